@@ -1,0 +1,1 @@
+"""One distribution layer for PyTorch, JAX and TensorFlow."""
