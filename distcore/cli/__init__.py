@@ -1,0 +1,5 @@
+"""The `distcore` command."""
+
+from distcore.cli.main import main
+
+__all__ = ["main"]

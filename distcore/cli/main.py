@@ -1,0 +1,44 @@
+"""Reading the command line and choosing a command."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from distcore.cli import run
+from distcore.errors import ArgumentError, DistcoreError
+
+COMMANDS = (run,)
+"""Modules with `add_parser(subparsers)`, which sets `handler`: a function from arguments to an exit code."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `distcore` command and return its exit code, which is 2 for bad arguments."""
+    parser = argparse.ArgumentParser(
+        prog="distcore",
+        description="One distribution layer for PyTorch, JAX and TensorFlow.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"distcore {_version()}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in COMMANDS:
+        command.add_parser(subparsers)
+    try:
+        arguments = parser.parse_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    try:
+        return arguments.handler(arguments)
+    except DistcoreError as error:
+        print(f"distcore: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ArgumentError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _version() -> str:
+    try:
+        return metadata.version("distcore")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"

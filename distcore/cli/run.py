@@ -1,0 +1,82 @@
+"""`distcore run`: start a job on this machine."""
+
+import argparse
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+from distcore.errors import ArgumentError
+from distcore.launch import LocalJob, launch
+from distcore.launch.job import MAX_PROCESSES
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = subparsers.add_parser(
+        "run",
+        help="run a program as several processes on this machine",
+        description="Run a Python program as one job of N processes on this machine.",
+        usage="distcore run -n N [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "-n", "--processes", type=int, required=True, metavar="N", help=f"how many, from 1 to {MAX_PROCESSES}"
+    )
+    add("--backend", metavar="B", help="the backend that dc.init() uses when the program names none")
+    add(
+        "--devices-per-process", type=int, metavar="K", help="how many devices each process owns (default: 1)"
+    )
+    add("--cpu", action="store_true", help="hide the GPUs from the job")
+    add(
+        "--no-pin",
+        dest="pin",
+        action="store_false",
+        help="do not confine each process to its share of the cores",
+    )
+    add("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
+    add(
+        "program",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT ARGS",
+        help="what follows SCRIPT goes to it untouched",
+    )
+    parser.set_defaults(handler=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    job = LocalJob(
+        command=_command(arguments.program, arguments.module),
+        processes=arguments.processes,
+        backend=arguments.backend,
+        devices_per_process=arguments.devices_per_process,
+        pin=arguments.pin,
+        cpu=arguments.cpu,
+    )
+    return launch(job)
+
+
+def _command(words: list[str], is_module: bool) -> list[str]:
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        raise ArgumentError("There is nothing to run. Name a script or a module: distcore run -n 2 train.py")
+    target = words[0]
+    if is_module:
+        if not _package_exists(target.partition(".")[0]):
+            raise ArgumentError(
+                f"There is no module {target!r}. Check the name, or install it for {sys.executable}."
+            )
+        return [sys.executable, "-m", *words]
+    if not os.path.exists(target):
+        is_interpreter = os.path.basename(target).startswith("python") and len(words) > 1
+        remedy = "Leave out the interpreter." if is_interpreter else "Check the path, or use -m for a module."
+        raise ArgumentError(f"There is no script {target!r}. {remedy}")
+    return [sys.executable, *(["--"] if target.startswith("-") else []), *words]
+
+
+def _package_exists(name: str) -> bool:
+    """Look where `python -m` does, without importing anything."""
+    if not name:
+        return False
+    in_working_directory = importlib.machinery.PathFinder.find_spec(name, [os.getcwd()])
+    return bool(in_working_directory or name in sys.modules or importlib.util.find_spec(name))

@@ -1,0 +1,47 @@
+"""Counting the GPUs without importing a framework."""
+
+import itertools
+import subprocess
+from collections.abc import Mapping
+
+from distcore.cluster import environment as env
+from distcore.errors import ArgumentError
+
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+_BACKENDS_WITHOUT_GPUS = frozenset({"numpy"})
+_QUERY_SECONDS = 20
+
+
+def count(environ: Mapping[str, str]) -> int:
+    """Return how many NVIDIA GPUs a process with these variables sees."""
+    if VISIBLE_DEVICES in environ:
+        # CUDA reads the list only as far as the first entry that names no device, such as -1.
+        entries = (entry.strip() for entry in environ[VISIBLE_DEVICES].split(","))
+        return len(set(itertools.takewhile(lambda e: e.isdigit() or e.startswith(("GPU-", "MIG-")), entries)))
+    try:
+        listing = subprocess.run(
+            ["nvidia-smi", "-L"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=environ,
+            timeout=_QUERY_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return 0
+    return sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines())
+
+
+def check_enough(processes: int, environ: Mapping[str, str]) -> None:
+    """Refuse a job that would run on GPUs but cannot give every rank its own."""
+    each = env.read_count(environ, env.DEVICES_PER_PROCESS) or 1
+    needed = processes * each
+    if needed == 1 or environ.get(env.BACKEND) in _BACKENDS_WITHOUT_GPUS:
+        return
+    found = count(environ)
+    if 0 < found < needed:
+        source = f"{VISIBLE_DEVICES} lists" if VISIBLE_DEVICES in environ else "this machine has"
+        fewer = f"at most -n {found // each}" if found >= each else "fewer processes and devices per process"
+        raise ArgumentError(
+            f"The job needs {needed} GPUs (processes: {processes}, devices per process: {each}), "
+            f"but {source} {found}. Use {fewer}, or pass --cpu to run without GPUs."
+        )

@@ -1,0 +1,151 @@
+"""Running a local job from start to end."""
+
+import contextlib
+import errno
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, TextIO
+
+from distcore.errors import ArgumentError, CommunicationTimeoutError, DistcoreError
+from distcore.launch.group import Outcome, WorkerGroup
+from distcore.launch.job import LocalJob, plan_workers
+from distcore.launch.output import Relay, start_relays
+from distcore.launch.supervisor import STOP_SIGNALS
+
+_TICK_SECONDS = 0.05
+_STALL_SECONDS = 3.0
+"""How long a job that has failed waits for a reader that takes none of its output."""
+_TIMED_OUT = Outcome(1, "the job ran out of time")
+_OUTPUT_CLOSED = Outcome(128 + signal.SIGPIPE, "the job's output was closed")
+
+
+def launch(
+    job: LocalJob,
+    *,
+    timeout: float | None = None,
+    stdout: BinaryIO | None = None,
+    stderr: BinaryIO | None = None,
+) -> int:
+    """Run a job until all its processes have gone, and return the exit code of the first that failed, or 0.
+
+    Output goes to `stdout` and `stderr`, by default this process's own. After `timeout` seconds the job is ended
+    and `CommunicationTimeoutError` is raised. On the main thread, Ctrl-C, SIGTERM and SIGHUP end the job, and the
+    code is 128 plus the signal's number.
+    """
+    if timeout is not None and not timeout > 0:
+        raise ArgumentError(f"timeout is {timeout}. Give a positive number of seconds, or None for no limit.")
+    _fill_standard_descriptors()
+    stdout = _unbuffered(1, sys.stdout) if stdout is None else stdout
+    stderr = _unbuffered(2, sys.stderr) if stderr is None else stderr
+    deadline = time.monotonic() + (timeout or math.inf)
+    with contextlib.ExitStack() as stack:
+        group = stack.enter_context(contextlib.closing(_start(job)))
+        relays = start_relays(stdout, group.stdout, stderr, group.stderr)
+        for relay in relays:
+            stack.callback(relay.abandon)
+        watch = _Watch(group, relays, deadline)
+        stack.enter_context(
+            _handling({**dict.fromkeys(STOP_SIGNALS, watch.stop), signal.SIGTSTP: watch.pause})
+        )
+        outcome = watch.run()
+    if outcome is _TIMED_OUT:
+        raise CommunicationTimeoutError(
+            f"The job of {job.processes} processes did not finish within {timeout:g} s and was ended. "
+            "Its output shows how far each rank got; if it was only slow, raise the timeout."
+        )
+    return outcome.code
+
+
+class _Watch:
+    """Follows a running job, and ends it for the reasons that its supervisor cannot see."""
+
+    def __init__(self, group: WorkerGroup, relays: list[Relay], deadline: float) -> None:
+        self._group = group
+        self._relays = relays
+        self._deadline = deadline
+        self._cause: Outcome | None = None
+
+    def run(self) -> Outcome:
+        while (outcome := self._group.wait(_TICK_SECONDS)) is None:
+            self._check()
+        if outcome.requested and self._cause:
+            outcome = self._cause
+        for relay in self._relays[:-1]:
+            self._drain(relay, outcome, b"")
+        quiet = outcome.code == 0 or outcome is _OUTPUT_CLOSED
+        self._drain(self._relays[-1], outcome, b"" if quiet else f"distcore: {outcome.reason}\n".encode())
+        return outcome if outcome.code else self._cause or outcome
+
+    def stop(self, number: int) -> None:
+        self._cause = self._cause or Outcome.stopped_by(number)
+        self._group.signal(number)
+
+    def pause(self, number: int) -> None:
+        """Pass Ctrl-Z on, since the terminal does not reach the workers."""
+        self._group.signal(signal.SIGSTOP)
+        handler = signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        signal.signal(number, handler)
+        self._group.signal(signal.SIGCONT)
+
+    def _check(self) -> None:
+        if self._cause:
+            return
+        error = next((relay.error for relay in self._relays if relay.error), None)
+        if isinstance(error, BrokenPipeError):
+            self._cause = _OUTPUT_CLOSED
+        elif error:
+            self._cause = Outcome(1, f"could not write the job's output: {error}")
+        elif time.monotonic() > self._deadline:
+            self._cause = _TIMED_OUT
+        if self._cause:
+            self._group.signal(signal.SIGTERM)
+
+    def _drain(self, relay: Relay, outcome: Outcome, closing_line: bytes) -> None:
+        """Wait for the rest of the output: after a success, for as long as its reader likes."""
+        relay.finish(closing_line)
+        while relay.is_alive():
+            relay.join(_TICK_SECONDS)
+            self._check()
+            if (outcome.code or self._cause) and time.monotonic() - relay.last_progress > _STALL_SECONDS:
+                return
+
+
+def _start(job: LocalJob) -> WorkerGroup:
+    try:
+        return WorkerGroup(plan_workers(job))
+    except OSError as error:
+        remedy = f" Raise `ulimit -n` above {4 * job.processes + 32}." if error.errno == errno.EMFILE else ""
+        raise DistcoreError(f"Could not start {job.processes} processes: {error}.{remedy}") from None
+
+
+def _fill_standard_descriptors() -> None:
+    """Put the null device where a standard stream is closed, lest one of the job's pipes take its number."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+def _unbuffered(descriptor: int, stream: TextIO | None) -> BinaryIO:
+    """Bypass a standard stream's buffer, whose lock a stalled relay would hold while Python exits."""
+    if stream is not None:
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    return open(descriptor, "wb", buffering=0, closefd=False)
+
+
+@contextlib.contextmanager
+def _handling(handlers: dict[signal.Signals, Callable[[int], None]]) -> Iterator[None]:
+    """Install signal handlers where Python allows it. A signal that is ignored, as by nohup, stays ignored."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in handlers:
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    previous = signal.signal(number, lambda got, _: handlers[signal.Signals(got)](got))
+                    stack.callback(signal.signal, number, previous)
+        yield

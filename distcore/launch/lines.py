@@ -1,0 +1,63 @@
+"""Merging several byte streams into one in which every line says where it came from."""
+
+import re
+
+import attrs
+
+MAX_HELD_BYTES = 1 << 20
+"""An unfinished line is held back up to this size, and then passed on in pieces."""
+
+_PIECE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+
+
+@attrs.define(eq=False)
+class Source:
+    """One of the streams."""
+
+    prefix: bytes
+    held: bytearray = attrs.Factory(bytearray)
+    unfinished: bool = False
+    """Whether some of its current line has been passed on already."""
+
+
+class LineMerger:
+    """Turns what the sources write into what the reader sees. No line holds text from two sources."""
+
+    def __init__(self) -> None:
+        self._owner: Source | None = None  # Whose text is on the current line.
+        self._at_margin = True
+
+    def feed(self, source: Source, data: bytes) -> bytes:
+        """Take some bytes, and return the lines that they complete. A carriage return completes one too."""
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        source.held += data[:end]
+        merged = self.release(source) if end else b""
+        source.held += data[end:]
+        return merged + self.release(source) if len(source.held) > MAX_HELD_BYTES else merged
+
+    def release(self, source: Source) -> bytes:
+        """Return all that is held for a source, finished or not."""
+        merged = b"".join(self._place(source, piece) for piece in _PIECE.findall(source.held))
+        source.held.clear()
+        return merged
+
+    def end_line(self) -> bytes:
+        """Return what it takes to get to the start of an empty line."""
+        ending = b"" if self._owner is None else b"\n"
+        self._owner, self._at_margin = None, True
+        return ending
+
+    def _place(self, source: Source, piece: bytes) -> bytes:
+        if piece == b"\r" or (source.unfinished and piece in (b"\n", b"\r\n")):
+            # A bare ending belongs to the source's earlier text, whose line may have been ended for it.
+            if self._owner is not source:
+                source.unfinished = False
+                return b""
+            lead = b""
+        else:
+            lead = b"" if self._owner is source else self.end_line()
+            lead += source.prefix if self._at_margin else b""
+        source.unfinished = not piece.endswith(b"\n")
+        self._owner = source if source.unfinished else None
+        self._at_margin = piece.endswith((b"\n", b"\r"))
+        return lead + piece
