@@ -26,7 +26,7 @@ def count(environ: Mapping[str, str]) -> int:
             env=environ,
             timeout=_QUERY_SECONDS,
         )
-    except (OSError, subprocess.TimeoutExpired):
+    except (OSError, ValueError, subprocess.TimeoutExpired):
         return 0
     return sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines())
 

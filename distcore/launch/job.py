@@ -21,7 +21,7 @@ def _to_command(value: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
         raise ArgumentError(
             f"command is {value!r:.100}. Give a list of strings, such as [sys.executable, 'train.py']."
         )
-    return tuple(map(os.fspath, words))
+    return tuple(os.fspath(word) for word in words)
 
 
 def _to_environ(value: Mapping[str, str]) -> Mapping[str, str]:

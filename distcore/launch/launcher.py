@@ -18,8 +18,8 @@ from distcore.launch.output import Relay, start_relays
 from distcore.launch.supervisor import STOP_SIGNALS
 
 _TICK_SECONDS = 0.05
-_STALL_SECONDS = 3.0
-"""How long a job that has failed waits for a reader that takes none of its output."""
+_DRAIN_SECONDS = 5.0
+"""How long a job that has failed waits for the reader of its last output."""
 _TIMED_OUT = Outcome(1, "the job ran out of time")
 _OUTPUT_CLOSED = Outcome(128 + signal.SIGPIPE, "the job's output was closed")
 
@@ -33,9 +33,9 @@ def launch(
 ) -> int:
     """Run a job until all its processes have gone, and return the exit code of the first that failed, or 0.
 
-    Output goes to `stdout` and `stderr`, by default this process's own. After `timeout` seconds the job is ended
-    and `CommunicationTimeoutError` is raised. On the main thread, Ctrl-C, SIGTERM and SIGHUP end the job, and the
-    code is 128 plus the signal's number.
+    Output goes to `stdout` and `stderr`, by default this process's own. After `timeout` seconds the job is
+    ended and `CommunicationTimeoutError` is raised. On the main thread, Ctrl-C, SIGTERM and SIGHUP end the
+    job, and the code is 128 plus the signal's number.
     """
     if timeout is not None and not timeout > 0:
         raise ArgumentError(f"timeout is {timeout}. Give a positive number of seconds, or None for no limit.")
@@ -73,13 +73,17 @@ class _Watch:
     def run(self) -> Outcome:
         while (outcome := self._group.wait(_TICK_SECONDS)) is None:
             self._check()
-        if outcome.requested and self._cause:
-            outcome = self._cause
-        for relay in self._relays[:-1]:
-            self._drain(relay, outcome, b"")
-        quiet = outcome.code == 0 or outcome is _OUTPUT_CLOSED
-        self._drain(self._relays[-1], outcome, b"" if quiet else f"distcore: {outcome.reason}\n".encode())
-        return outcome if outcome.code else self._cause or outcome
+        if outcome.requested:
+            outcome = self._cause or outcome
+        failure = outcome if outcome.code else None
+        *others, last = self._relays
+        for relay in others:
+            self._drain(relay, failure, b"")
+        told = failure or self._cause
+        # Like any filter, the launcher says nothing when its reader has simply had enough.
+        line = f"distcore: {told.reason}\n" if told and told is not _OUTPUT_CLOSED else ""
+        self._drain(last, failure, line.encode(errors="replace"))
+        return failure or self._cause or outcome
 
     def stop(self, number: int) -> None:
         self._cause = self._cause or Outcome.stopped_by(number)
@@ -106,14 +110,19 @@ class _Watch:
         if self._cause:
             self._group.signal(signal.SIGTERM)
 
-    def _drain(self, relay: Relay, outcome: Outcome, closing_line: bytes) -> None:
+    def _drain(self, relay: Relay, failure: Outcome | None, closing_line: bytes) -> None:
         """Wait for the rest of the output: after a success, for as long as its reader likes."""
         relay.finish(closing_line)
-        while relay.is_alive():
+        give_up_at = math.inf
+        while time.monotonic() < give_up_at:
             relay.join(_TICK_SECONDS)
-            self._check()
-            if (outcome.code or self._cause) and time.monotonic() - relay.last_progress > _STALL_SECONDS:
+            done = not relay.is_alive()
+            if relay.error or not done:
+                self._check()
+            if done:
                 return
+            if failure or self._cause:
+                give_up_at = min(give_up_at, time.monotonic() + _DRAIN_SECONDS)
 
 
 def _start(job: LocalJob) -> WorkerGroup:
@@ -141,7 +150,7 @@ def _unbuffered(descriptor: int, stream: TextIO | None) -> BinaryIO:
 
 @contextlib.contextmanager
 def _handling(handlers: dict[signal.Signals, Callable[[int], None]]) -> Iterator[None]:
-    """Install signal handlers where Python allows it. A signal that is ignored, as by nohup, stays ignored."""
+    """Install signal handlers where Python allows it. An ignored signal, as under nohup, stays ignored."""
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in handlers:

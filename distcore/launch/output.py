@@ -14,8 +14,7 @@ from typing import BinaryIO
 
 from distcore.launch.lines import LineMerger, Source
 
-_READ_BYTES = 1 << 16
-_WRITE_BYTES = 1 << 12
+_CHUNK_BYTES = 1 << 16
 _TICK_SECONDS = 0.1
 
 
@@ -37,32 +36,29 @@ class Relay(threading.Thread):
         super().__init__(name="distcore-output", daemon=True)
         self.error: Exception | None = None
         """Why the destination takes no more output. From then on, output is read and dropped."""
-        self.last_progress = time.monotonic()
         self._sink = sink
         self._merger = LineMerger()
         self._sources: dict[int, Source] = {}
-        # For a person, a prompt or a progress bar matters more than keeping a slowly written line in one piece.
+        # To a person, seeing a prompt or a progress bar matters more than keeping a slow line whole.
         self._watched: set[int] = set()
         for by_rank in pipes:
             for rank, pipe in by_rank.items():
                 self._sources[pipe] = Source(f"[{rank}] ".encode())
                 if len(by_rank) == 1 or sink.isatty() or (rank == 0 and os.isatty(0)):
                     self._watched.add(pipe)
-        self._closing_line: bytes | None = None
+        self._closing_line = b""
         self._abandoned = False
         self._ending = threading.Event()
 
-    def finish(self, closing_line: bytes = b"") -> None:
+    def finish(self, closing_line: bytes) -> None:
         """Have the thread copy what is left in the pipes, add a last line and end."""
-        if self._closing_line is None:
-            self._closing_line = closing_line
-            self.last_progress = time.monotonic()
-            self._ending.set()
+        self._closing_line = closing_line
+        self._ending.set()
 
     def abandon(self) -> None:
         """Have the thread end without writing any more."""
         self._abandoned = True
-        self.finish()
+        self._ending.set()
 
     def run(self) -> None:
         try:
@@ -72,7 +68,7 @@ class Relay(threading.Thread):
                 # Not to the end of the file, which a process outside the job could put off for ever.
                 left = os.read(pipe, _bytes_waiting(pipe))
                 self._write(self._merger.feed(source, left) + self._merger.release(source))
-            self._write(self._merger.end_line() + (self._closing_line or b""))
+            self._write(self._merger.end_line() + self._closing_line)
         finally:
             for pipe in self._sources:
                 os.close(pipe)
@@ -85,7 +81,7 @@ class Relay(threading.Thread):
             while selector.get_map() and not self._ending.is_set():
                 polled_at = time.monotonic()
                 for key, _ in selector.select(_TICK_SECONDS):
-                    source, data = self._sources[key.fd], os.read(key.fd, _READ_BYTES)
+                    source, data = self._sources[key.fd], os.read(key.fd, _CHUNK_BYTES)
                     if not data:
                         selector.unregister(key.fd)
                     merged = self._merger.feed(source, data) if data else self._merger.release(source)
@@ -101,15 +97,13 @@ class Relay(threading.Thread):
     def _write(self, data: bytes) -> None:
         done = 0
         try:
-            # Small writes tell a slow reader from one that has stopped.
             while done < len(data) and self.error is None and not self._abandoned:
-                written = self._sink.write(data[done : done + _WRITE_BYTES])
+                written = self._sink.write(data[done : done + _CHUNK_BYTES])
                 if written is None and isinstance(self._sink, io.RawIOBase):  # It is non-blocking, and full.
                     select.select([], [self._sink], [], _TICK_SECONDS)
                     continue
                 self._sink.flush()
-                done += written or _WRITE_BYTES
-                self.last_progress = time.monotonic()
+                done += written or _CHUNK_BYTES
         except Exception as error:  # The launcher's own thread ends the job and reports it.
             self.error = error
 

@@ -1,10 +1,10 @@
 """The parent of a job's workers, which sees to it that no process of the job outlives it.
 
-It is a program of its own, in a session of its own, so that it survives whatever kills the launcher and is never
-held up by output. It imports only the standard library, and so starts in milliseconds.
+It is a program of its own, in a session of its own, so that it survives whatever kills the launcher and is
+never held up by output. It imports only the standard library, and so starts quickly.
 
-It talks to the launcher over one socket. The launcher sends a line of JSON that describes the workers, then one
-byte for each signal to pass on. The answer, once every process has gone, is a line of JSON with the outcome.
+It talks to the launcher over one socket. The launcher sends a line of JSON that describes the workers, then
+one byte for each signal to pass on. The answer, once every process has gone, is the outcome as a JSON line.
 """
 
 import contextlib
