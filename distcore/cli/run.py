@@ -71,6 +71,8 @@ def _command(words: list[str], is_module: bool) -> list[str]:
         is_interpreter = os.path.basename(target).startswith("python") and len(words) > 1
         remedy = "Leave out the interpreter." if is_interpreter else "Check the path, or use -m for a module."
         raise ArgumentError(f"There is no script {target!r}. {remedy}")
+    if os.path.isdir(target) and not os.path.exists(os.path.join(target, "__main__.py")):
+        raise ArgumentError(f"{target!r} is a directory with no __main__.py. Name a script in it.")
     return [sys.executable, *(["--"] if target.startswith("-") else []), *words]
 
 

@@ -1,13 +1,9 @@
 """Merging several byte streams into one in which every line says where it came from."""
 
-import re
-
 import attrs
 
 MAX_HELD_BYTES = 1 << 20
 """An unfinished line is held back up to this size, and then passed on in pieces."""
-
-_PIECE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
 @attrs.define(eq=False)
@@ -37,7 +33,9 @@ class LineMerger:
 
     def release(self, source: Source) -> bytes:
         """Return all that is held for a source, finished or not."""
-        merged = b"".join(self._place(source, piece) for piece in _PIECE.findall(source.held))
+        merged = b"".join(
+            self._place(source, piece) for piece in bytes(source.held).splitlines(keepends=True)
+        )
         source.held.clear()
         return merged
 

@@ -22,6 +22,7 @@ def test_what_follows_the_program_reaches_it_untouched(jobs, capfd, as_module):
         ("-n 2 missing.py", "There is no script 'missing.py'"),
         ("-n 2 python script0.py", "Leave out the interpreter"),
         ("-n 2 -m missing.module", "There is no module 'missing.module'"),
+        ("-n 2 .", "is a directory"),
         ("-n 2", "nothing to run"),
         ("script0.py", "required: -n"),
         ("-n two script0.py", "invalid int value: 'two'"),
