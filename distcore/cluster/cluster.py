@@ -53,9 +53,13 @@ class Cluster:
             "local_rank": env.LOCAL_RANK,
             "local_world_size": env.LOCAL_WORLD_SIZE,
         }
-        found = {f: count for f, name in fields.items() if (count := env.read_count(environ, name)) is not None}
+        found = {
+            f: count for f, name in fields.items() if (count := env.read_count(environ, name)) is not None
+        }
         if found and not {"rank", "world_size"} <= found.keys():
-            raise ClusterError(f"Set both {env.RANK} and {env.WORLD_SIZE}, or start the job with `distcore run`.")
+            raise ClusterError(
+                f"Set both {env.RANK} and {env.WORLD_SIZE}, or start the job with `distcore run`."
+            )
         try:
             return cls(coordinator=environ.get(env.COORDINATOR) or None, **found)
         except ClusterError as error:

@@ -1,0 +1,60 @@
+"""Collectives on a framework's tensors through the shared-memory kernel."""
+
+from collections.abc import Sequence
+
+from distcore.allreduce.group import Group
+from distcore.allreduce.shm import Channel
+from distcore.tensors import Tensor, TensorOps
+
+
+class SharedMemoryGroup(Group):
+    """Processes of one host. The kernel streams many tensors as one, so nothing is packed."""
+
+    def __init__(self, ops: TensorOps, channel: Channel, size: int, native: Group) -> None:
+        self._ops = ops
+        self._channel = channel
+        self._size = size
+        self._native = native
+
+    def all_reduce(self, tensors: Sequence[Tensor], op: str, *, overwrite: bool = False) -> list[Tensor]:
+        dtype = self._ops.dtype(tensors[0])
+        return self._ops.on_host(
+            lambda inputs, outputs: self._channel.all_reduce(inputs, outputs, dtype, op),
+            tensors,
+            overwrite=overwrite,
+        )
+
+    def broadcast(self, tensors: Sequence[Tensor], root: int, *, overwrite: bool = False) -> list[Tensor]:
+        return self._ops.on_host(
+            lambda inputs, outputs: self._channel.broadcast(inputs, outputs, root),
+            tensors,
+            overwrite=overwrite,
+        )
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return self._ops.on_host(
+            lambda inputs, outputs: self._channel.all_gather(inputs[0], outputs[0]),
+            [tensor],
+            lambda shape: (self._size, *shape),
+        )[0]
+
+    def reduce_scatter(self, stacked: Tensor, op: str) -> Tensor:
+        dtype = self._ops.dtype(stacked)
+        return self._ops.on_host(
+            lambda inputs, outputs: self._channel.reduce_scatter(inputs[0], outputs[0], dtype, op),
+            [stacked],
+            lambda shape: shape[1:],
+        )[0]
+
+    def all_to_all(self, stacked: Tensor) -> Tensor:
+        return self._ops.on_host(
+            lambda inputs, outputs: self._channel.all_to_all(inputs[0], outputs[0]), [stacked]
+        )[0]
+
+    def permute(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
+        """The kernel has no point-to-point transfer, so this one goes through the engine."""
+        return self._native.permute(tensor, pairs)
+
+    def barrier(self) -> None:
+        # Through the backend, so that a barrier in traced code runs with the code and not with the trace.
+        self._ops.on_host(lambda inputs, outputs: self._channel.barrier(), [])

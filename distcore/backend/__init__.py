@@ -1,0 +1,8 @@
+"""The contract between the core and a framework's plugin."""
+
+from distcore.backend.contract import Backend, Job
+from distcore.backend.hooks import BackendInfo, hookimpl
+from distcore.backend.network import Lane, Network
+from distcore.backend.training import Training
+
+__all__ = ["Backend", "BackendInfo", "Job", "Lane", "Network", "Training", "hookimpl"]

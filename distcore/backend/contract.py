@@ -1,0 +1,61 @@
+"""What a backend provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import attrs
+
+from distcore.allreduce import Engine
+from distcore.backend.network import Lane, Network, Partition
+from distcore.backend.training import Training
+from distcore.cluster import Cluster
+from distcore.tensors import TensorOps
+
+
+@attrs.frozen(kw_only=True)
+class Job:
+    """What a backend is told when it starts."""
+
+    cluster: Cluster
+    devices_per_process: int
+    timeout: float
+    """Seconds that a collective may wait for a peer."""
+    host: str
+    """The address of this machine on which the framework should listen."""
+    exchange: Callable[[Any], list[Any]]
+    """Gives every rank each rank's JSON value, such as a port. All ranks call it in the same order."""
+
+
+class Backend(ABC):
+    """One framework, connected to the other ranks of a job. Constructing it is collective.
+
+    A process may open several runtimes in its life, so a backend reuses whatever its framework can start
+    only once.
+    """
+
+    name: ClassVar[str]
+    differentiates: ClassVar[bool] = True
+    """Whether the framework has autodiff."""
+    version: str
+    """Of the framework."""
+    device_type: str = "cpu"
+    """Of this process's `job.devices_per_process` devices."""
+    ops: TensorOps
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @abstractmethod
+    def engine(self, partition: Partition, lane: Lane) -> Engine:
+        """Return the framework's collectives among the ranks in this rank's part, in ascending order.
+
+        Every rank calls this once per partition and lane, in the same order. Parts have two ranks or more.
+        """
+
+    @abstractmethod
+    def training(self, network: Network) -> Training:
+        """Return the framework's side of training. Called once, after every rank has started."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the backend holds. Never waits for a rank that may have failed."""

@@ -1,0 +1,123 @@
+"""Finding backends through entry points, and choosing one."""
+
+import functools
+import importlib.util
+import logging
+import pkgutil
+import sys
+from collections.abc import Mapping
+
+import attrs
+import pluggy
+
+from distcore.backend import hooks
+from distcore.backend.contract import Backend
+from distcore.backend.hooks import BackendInfo
+from distcore.cluster.environment import BACKEND
+from distcore.errors import BackendError, offer
+
+logger = logging.getLogger("distcore")
+
+
+@attrs.frozen
+class Registry:
+    """The backends that plugins provide, and why each broken plugin failed."""
+
+    backends: Mapping[str, BackendInfo]
+    failures: Mapping[str, str]
+
+    def find(self, name: str) -> BackendInfo:
+        """Return the backend of that name, if its framework is installed."""
+        if name in self.failures and name not in self.backends:
+            raise BackendError(f"The plugin {name!r} is broken: {self.failures[name]}. Reinstall it.")
+        if name not in self.backends:
+            raise BackendError(f"Unknown backend {name!r}. {offer(name, self.backends)}")
+        info = self.backends[name]
+        if not is_installed(info):
+            raise BackendError(
+                f"The {name} backend needs {info.requires}. Install it: {install_command(info)}"
+            )
+        return info
+
+    def choose(self) -> BackendInfo:
+        """Return the backend of the framework already imported, or else of the only one installed."""
+        frameworks = [info for info in self.backends.values() if info.requires]
+        imported = [info for info in frameworks if sys.modules.get(info.requires or "")]
+        incidental = {module for info in imported for module in info.also_imports}
+        for found, state in (
+            ([info for info in imported if info.requires not in incidental], "imported"),
+            ([info for info in frameworks if is_installed(info)], "installed"),
+            ([info for info in self.backends.values() if not info.requires], "available"),
+        ):
+            if len(found) == 1:
+                return found[0]
+            if found:
+                raise BackendError(
+                    f"Several backends are {state}: {', '.join(info.name for info in found)}. "
+                    f"Name one, as in dc.init({found[0].name!r}), or set {BACKEND}."
+                )
+        raise BackendError(
+            "No backend is registered. Install distcore with pip, so that its entry points exist."
+        )
+
+
+@functools.cache
+def discover() -> Registry:
+    """Load every plugin. One that fails is reported and leaves the others usable."""
+    from importlib import metadata  # Slow to import, and only needed here.
+
+    backends: dict[str, BackendInfo] = {}
+    failures: dict[str, str] = {}
+    for entry in sorted(metadata.entry_points(group=hooks.PROJECT), key=lambda entry: entry.name):
+        try:
+            offered = {info.name: info for info in _offered_by(entry.load())}
+            if taken := [name for name, info in offered.items() if backends.get(name, info) != info]:
+                raise BackendError(f"another plugin already provides the backend {taken[0]!r}")
+            backends |= offered
+        except (Exception, SystemExit) as error:
+            failures[entry.name] = f"{type(error).__name__}: {error}"
+            logger.warning(
+                "The distcore plugin %r is broken and left out: %s", entry.name, failures[entry.name]
+            )
+    return Registry(backends, failures)
+
+
+def _offered_by(plugin: object) -> list[BackendInfo]:
+    # A manager for each plugin, so that a failing or misspelt hook is laid at the right door.
+    manager = pluggy.PluginManager(hooks.PROJECT)
+    manager.add_hookspecs(hooks)
+    manager.register(plugin)
+    manager.check_pending()
+    offered = [info for result in manager.hook.distcore_backends() for info in result]
+    if not all(isinstance(info, BackendInfo) for info in offered):
+        raise TypeError("distcore_backends must return a list of BackendInfo")
+    return offered
+
+
+def is_installed(info: BackendInfo) -> bool:
+    """Whether the backend's framework can be found, without importing it."""
+    if info.requires is None:
+        return True
+    try:
+        spec = importlib.util.find_spec(info.requires)
+    except (ImportError, ValueError):
+        return False
+    # A plain folder of that name, next to the user's script, is not the framework.
+    return spec is not None and spec.origin is not None
+
+
+def install_command(info: BackendInfo) -> str:
+    """Return the command that installs the backend's framework."""
+    return f"pip install {info.install or info.requires}"
+
+
+def load(info: BackendInfo) -> type[Backend]:
+    """Import the backend and its framework."""
+    try:
+        factory: type[Backend] = pkgutil.resolve_name(info.factory)
+    except Exception as error:
+        remedy = f" Check the framework's installation: {install_command(info)}" if info.requires else ""
+        raise BackendError(
+            f"The {info.name} backend failed to import ({type(error).__name__}: {error}).{remedy}"
+        ) from error
+    return factory

@@ -1,0 +1,30 @@
+"""The hooks that a plugin implements. Its entry-point module imports no framework."""
+
+import attrs
+import pluggy
+
+PROJECT = "distcore"
+"""The pluggy project, and the entry-point group in which plugins are found."""
+
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+
+@attrs.frozen(kw_only=True)
+class BackendInfo:
+    """What distcore knows of a backend before it imports the framework."""
+
+    name: str
+    factory: str
+    """``module:name`` of the `Backend` subclass."""
+    requires: str | None = None
+    """The module of the framework. A backend without one is chosen only when no framework is installed."""
+    install: str = ""
+    """What to give ``pip install`` to get the framework."""
+    also_imports: tuple[str, ...] = ()
+    """Other frameworks that importing this one may load, which then say nothing of the user's choice."""
+
+
+@hookspec
+def distcore_backends() -> list[BackendInfo]:  # type: ignore[empty-body]
+    """Return the backends that this plugin provides."""

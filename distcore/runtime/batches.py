@@ -1,0 +1,99 @@
+"""Splitting a global batch between the replicas, and averaging over it."""
+
+from typing import Any
+
+import numpy as np
+
+from distcore.backend import Training
+from distcore.errors import ArgumentError, offer
+from distcore.runtime.operands import HOST_VALUES, host_array
+from distcore.tensors import Tensor, TensorOps, nest
+from distcore.tensors.dtypes import numpy_dtype
+from distcore.tensors.shapes import stack
+
+REMAINDERS = ("error", "pad", "drop")
+
+
+def shard_batch(training: Training, batch: Any, remainder: str) -> Any:
+    """See `Runtime.shard_batch`."""
+    if remainder not in REMAINDERS:
+        raise ArgumentError(f"shard_batch: unknown remainder {remainder!r}. {offer(remainder, REMAINDERS)}")
+    ops, shards = training.ops, training.batch_shards
+    leaves, rebuild = nest.flatten(ops, batch)
+    tensors = [_batch_tensor(ops, batch, leaf) for leaf in leaves]
+    rows = _count_rows(ops, batch, leaves, tensors)
+    if rows % shards and remainder == "error":
+        raise ArgumentError(
+            f"shard_batch: {rows} rows do not divide between {shards} replicas. Pass remainder='pad' to get "
+            "a full batch and a mask, or remainder='drop'."
+        )
+    kept = rows + -rows % shards if remainder == "pad" else rows - rows % shards
+    sharded = rebuild([training.shard_rows(_resize(ops, tensor, rows, kept)) for tensor in tensors])
+    if remainder != "pad":
+        return sharded
+    return sharded, training.shard_rows((np.arange(kept) < rows).astype(np.float32))
+
+
+def mean(training: Training, values: Any, weight: Any) -> Tensor:
+    """See `Runtime.mean`."""
+    ops, xp = training.ops, training.ops.xp
+    if not ops.is_tensor(values):
+        values = ops.from_numpy(host_array(values, "mean: the value"))
+    dtype = "float64" if ops.dtype(values) == "float64" else "float32"
+    values = ops.cast(values, dtype)
+    weights = xp.ones_like(values)
+    if weight is not None:
+        weights = weights * _align(ops, weight, values, dtype)
+        # Padding may hold anything, and zero times NaN is NaN.
+        values = xp.where(weights == 0, xp.zeros_like(values), values) * weights
+    totals = training.sum_over_batch(stack(ops, [ops.sum(values), ops.sum(weights)]))
+    total, count = totals[0], totals[1]
+    return total / xp.where(count == 0, xp.ones_like(count), count)
+
+
+def _batch_tensor(ops: TensorOps, batch: Any, leaf: Any) -> Any:
+    if ops.is_tensor(leaf) and not ops.is_global(leaf):
+        return leaf
+    what = f"shard_batch: batch{nest.path_of(ops, batch, leaf)}"
+    if isinstance(leaf, HOST_VALUES):
+        return host_array(leaf, what)
+    kind = "sharded already" if ops.is_tensor(leaf) else f"a {type(leaf).__name__}"
+    raise ArgumentError(f"{what} is {kind}. Pass the whole batch as NumPy arrays or ordinary tensors.")
+
+
+def _count_rows(ops: TensorOps, batch: Any, leaves: list[Any], tensors: list[Any]) -> int:
+    counts = {
+        tensor.shape[0]: leaf for leaf, tensor in zip(leaves, tensors, strict=True) if len(tensor.shape)
+    }
+    if len(counts) == 1 and None not in counts:
+        return int(next(iter(counts)))
+    if not counts:
+        raise ArgumentError(
+            "shard_batch: the batch holds no tensor with rows. Pass arrays, not lists of numbers."
+        )
+    found = ", ".join(f"batch{nest.path_of(ops, batch, leaf)} has {rows}" for rows, leaf in counts.items())
+    raise ArgumentError(f"shard_batch: every tensor needs the same, known number of rows, but {found}.")
+
+
+def _resize(ops: TensorOps, tensor: Any, rows: int, wanted: int) -> Any:
+    """Drop rows, or pad with copies of the first, which unlike zeros is sure to be valid input."""
+    if wanted == rows or not len(tensor.shape):
+        return tensor
+    if wanted < rows:
+        return tensor[:wanted]
+    pieces = [tensor, *[tensor[:1]] * (wanted - rows)]
+    return ops.concat(pieces) if ops.is_tensor(tensor) else np.concatenate(pieces)
+
+
+def _align(ops: TensorOps, weight: Any, values: Tensor, dtype: str) -> Tensor:
+    """Shape a weight so that it lines up with the leading dimensions of the values."""
+    if not ops.is_tensor(weight):
+        weight = ops.from_numpy(host_array(weight, "mean: the weight").astype(numpy_dtype(dtype)), values)
+    missing = len(values.shape) - len(weight.shape)
+    sizes = zip(weight.shape, values.shape, strict=False)
+    if missing < 0 or any(None not in (mine, theirs) and mine not in (1, theirs) for mine, theirs in sizes):
+        raise ArgumentError(
+            f"mean: the weight has shape {tuple(weight.shape)} and the values {tuple(values.shape)}. "
+            "Give one weight per value, or per row."
+        )
+    return ops.reshape(ops.cast(weight, dtype), (*ops.shape(weight), *[1] * missing))

@@ -1,0 +1,152 @@
+"""The collectives on nests, as users call them."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from distcore.allreduce import Group, Peers, Reduction
+from distcore.allreduce.algorithm import Transport
+from distcore.allreduce.reduction import batches, check_op, result_dtype
+from distcore.errors import ArgumentError
+from distcore.runtime.operands import Operands
+from distcore.tensors import Tensor, TensorOps
+from distcore.tensors.shapes import cut, join, narrow, pad_to, stack, static_size
+
+
+def all_reduce(peers: Peers, operands: Operands, reduction: Reduction, weight: Any, inplace: bool) -> Any:
+    """See `Runtime.all_reduce`."""
+    ops = peers.ops
+    if inplace:
+        for index, dtype in enumerate(map(ops.dtype, operands.tensors)):
+            if (wanted := result_dtype(dtype, reduction.op)) != dtype:
+                raise ArgumentError(
+                    f"{operands.name(index)} is {dtype} and its {reduction.op} is {wanted}. "
+                    "Drop inplace=True, or convert it first."
+                )
+    overwrite = inplace and operands.may_overwrite()
+    with operands.exact():
+        if weight is None:
+            results = reduction(peers, operands.tensors, overwrite=overwrite)
+        else:
+            results = reduction.weighted_mean(peers, operands.tensors, _scalar_weight(ops, weight))
+        return operands.results(results, inplace=inplace)
+
+
+def broadcast(peers: Peers, operands: Operands, transport: Transport, root: int, inplace: bool) -> Any:
+    """See `Runtime.broadcast`."""
+    if not isinstance(root, numbers.Integral) or not 0 <= root < peers.size:
+        raise ArgumentError(f"broadcast: root is {root!r}. Use one from 0 to {peers.size - 1}.")
+    overwrite = inplace and operands.may_overwrite()
+    results = list(operands.tensors)
+    with operands.exact():
+        for batch in batches(peers.ops, results):
+            tensors = [results[i] for i in batch]
+            sent = transport.group(peers, tensors).broadcast(tensors, int(root), overwrite=overwrite)
+            for i, tensor in zip(batch, sent, strict=True):
+                results[i] = tensor
+        return operands.results(results, inplace=inplace)
+
+
+def all_gather(peers: Peers, operands: Operands, transport: Transport, dim: int) -> Any:
+    """See `Runtime.all_gather`."""
+    ops = peers.ops
+    tensors = [t if len(t.shape) else ops.reshape(t, (1,)) for t in operands.tensors]
+    dims = [_dim(operands, i, tensor, dim) for i, tensor in enumerate(tensors)]
+    results = []
+    with operands.exact():
+        for tensor, d in zip(tensors, dims, strict=True):
+            group = transport.group(peers, [tensor])
+            lengths, longest = _gather_lengths(peers, group, tensor, d)
+            stacked = _unless_empty(ops, group.all_gather, pad_to(ops, tensor, d, longest), peers.size)
+            if all(isinstance(length, int) and length == longest for length in lengths):
+                results.append(join(ops, stacked, d))
+            else:
+                results.append(ops.concat([narrow(stacked[i], d, 0, n) for i, n in enumerate(lengths)], d))
+        return operands.results(results)
+
+
+def reduce_scatter(peers: Peers, operands: Operands, transport: Transport, op: str, dim: int) -> Any:
+    """See `Runtime.reduce_scatter`."""
+    check_op(op)
+    ops = peers.ops
+    dims = [_dim(operands, i, tensor, dim) for i, tensor in enumerate(operands.tensors)]
+    results = []
+    with operands.exact():
+        for tensor, d in zip(operands.tensors, dims, strict=True):
+            parts = cut(ops, ops.cast(tensor, result_dtype(ops.dtype(tensor), op)), d, peers.size)
+            empty = static_size(ops, parts) == 0
+            mine = parts[0] if empty else transport.group(peers, [parts]).reduce_scatter(parts, op)
+            results.append(_trim(peers, mine, d, ops.shape(tensor)[d]))
+        return operands.results(results)
+
+
+def all_to_all(peers: Peers, operands: Operands, transport: Transport, dim: int, concat_dim: int) -> Any:
+    """See `Runtime.all_to_all`."""
+    ops = peers.ops
+    dims = [
+        (_dim(operands, i, t, dim), _dim(operands, i, t, concat_dim)) for i, t in enumerate(operands.tensors)
+    ]
+    results = []
+    with operands.exact():
+        for tensor, (d, concat_d) in zip(operands.tensors, dims, strict=True):
+            parts = cut(ops, tensor, d, peers.size)
+            if static_size(ops, parts) != 0:
+                parts = transport.group(peers, [parts]).all_to_all(parts)
+            results.append(join(ops, _trim(peers, parts, d + 1, ops.shape(tensor)[d]), concat_d))
+        return operands.results(results)
+
+
+def _scalar_weight(ops: TensorOps, weight: Any) -> Any:
+    if not isinstance(weight, np.ndarray | np.generic) and ops.is_tensor(weight):
+        (tensor,) = Operands(ops, "all_reduce's weight", weight).tensors
+        if static_size(ops, tensor) == 1:
+            return ops.reshape(tensor, ())
+    elif isinstance(weight, numbers.Real | np.ndarray | np.generic) and np.size(weight) == 1:
+        number = float(np.reshape(weight, ()))
+        if 0 <= number < math.inf:
+            return number
+    raise ArgumentError(f"all_reduce: weight is {weight!r}. Give one finite number per process, 0 or more.")
+
+
+def _dim(operands: Operands, index: int, tensor: Tensor, dim: int) -> int:
+    ndim = len(tensor.shape)
+    if ndim == 0:
+        raise ArgumentError(
+            f"{operands.name(index)} is a scalar, which cannot be split. Use all_reduce or all_gather."
+        )
+    if not isinstance(dim, numbers.Integral) or not -ndim <= dim < ndim:
+        raise ArgumentError(
+            f"{operands.name(index)} has shape {tuple(tensor.shape)} and no dimension {dim!r}. "
+            f"Use one from {-ndim} to {ndim - 1}."
+        )
+    return int(dim) % ndim
+
+
+def _gather_lengths(peers: Peers, group: Group, tensor: Tensor, dim: int) -> tuple[list[Any], Any]:
+    """Return each peer's size in one dimension, and the largest. In traced code they are tensors."""
+    ops = peers.ops
+    length = ops.shape(tensor)[dim]
+    if peers.size == 1:
+        return [length], length
+    mine = ops.from_numpy(np.array(length, np.int32), tensor) if isinstance(length, int) else length
+    lengths = group.all_gather(mine)
+    if ops.is_traced(lengths):
+        return [lengths[i] for i in range(peers.size)], ops.xp.max(lengths)
+    known = ops.to_numpy(lengths).tolist()
+    return known, max(known)
+
+
+def _unless_empty(ops: TensorOps, gather: Callable[[Tensor], Tensor], tensor: Tensor, copies: int) -> Tensor:
+    return stack(ops, [tensor] * copies) if static_size(ops, tensor) == 0 else gather(tensor)
+
+
+def _trim(peers: Peers, part: Tensor, dim: int, total: Any) -> Tensor:
+    """Cut the padding off this peer's part of a dimension of size `total`."""
+    full = peers.ops.shape(part)[dim]
+    left = total - peers.index * full
+    if isinstance(left, int):
+        return part if left >= full else narrow(part, dim, 0, max(left, 0))
+    return narrow(part, dim, 0, peers.ops.xp.clip(left, 0, full))

@@ -1,0 +1,110 @@
+"""Turning the nest that a user passes to a collective into tensors, and the results back into a nest."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distcore.errors import ArgumentError
+from distcore.tensors import Tensor, TensorOps, nest
+from distcore.tensors.dtypes import ITEM_SIZES
+
+HOST_VALUES = (np.ndarray, np.generic, bool, int, float)
+
+
+def host_array(value: Any, what: str) -> np.ndarray:
+    """Return a host value as an array, in the machine's byte order, of a dtype that distcore moves."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ArgumentError(f"{what} is not an array of numbers: {error}") from None
+    if array.dtype.name not in ITEM_SIZES:
+        raise ArgumentError(f"{what} has dtype {array.dtype}. Use one of: {', '.join(ITEM_SIZES)}.")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+class Operands:
+    """The checked leaves of a nest. NumPy values and Python numbers come back as what they were."""
+
+    def __init__(self, ops: TensorOps, collective: str, tree: Any) -> None:
+        self._ops = ops
+        self._collective = collective
+        self._tree = tree
+        self._leaves, self._rebuild = nest.flatten(ops, tree)
+        self._wide = False
+        self.tensors = [self._admit(leaf) for leaf in self._leaves]
+
+    def name(self, index: int) -> str:
+        """Return how an error refers to one of the tensors."""
+        return self._name(self._leaves[index])
+
+    def exact(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the scope in which to compute on the tensors, so that none is narrowed."""
+        return self._ops.exact() if self._wide else contextlib.nullcontext()
+
+    def may_overwrite(self) -> bool:
+        """Check that every leaf can be written, and say whether each has its memory to itself."""
+        ranges = []
+        for leaf in self._leaves:
+            try:
+                if self._ops.is_tensor(leaf):
+                    ranges.append(self._ops.writable_range(leaf))
+                elif isinstance(leaf, np.ndarray) and not leaf.flags.writeable:
+                    raise ArgumentError("it is read-only")
+            except ArgumentError as error:
+                raise ArgumentError(
+                    f"{self._name(leaf)} cannot be changed in place: {error}. Drop inplace=True."
+                ) from None
+        spans = sorted(span for span in ranges if span is not None)
+        return all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
+
+    def results(self, tensors: Sequence[Tensor], *, inplace: bool = False) -> Any:
+        """Return the nest of results, after storing them in the leaves if `inplace`."""
+        return self._rebuild(
+            [self._restore(*pair, inplace) for pair in zip(self._leaves, tensors, strict=True)]
+        )
+
+    def _name(self, leaf: Any) -> str:
+        path = nest.path_of(self._ops, self._tree, leaf)
+        return f"{self._collective}: the value{f' at {path}' if path else ''}"
+
+    def _admit(self, leaf: Any) -> Tensor:
+        ops = self._ops
+        if ops.is_tensor(leaf):
+            if ops.is_global(leaf):
+                raise ArgumentError(
+                    f"{self._name(leaf)} is a global tensor, which already spans the devices. "
+                    "Collectives take one ordinary tensor per process."
+                )
+            tensor = ops.operand(leaf)
+        elif isinstance(leaf, HOST_VALUES):
+            try:
+                tensor = ops.from_numpy(host_array(leaf, "it"))
+            except ArgumentError as error:
+                raise ArgumentError(f"{self._name(leaf)} cannot be sent: {error}") from None
+        else:
+            raise ArgumentError(
+                f"{self._name(leaf)} is a {type(leaf).__name__}. Pass this backend's tensors, NumPy arrays or "
+                "numbers, alone or in dicts, lists and tuples."
+            )
+        dtype = ops.dtype(tensor)
+        if dtype not in ITEM_SIZES:
+            raise ArgumentError(f"{self._name(leaf)} has dtype {dtype}. Use one of: {', '.join(ITEM_SIZES)}.")
+        self._wide = self._wide or ITEM_SIZES[dtype] == 8
+        return tensor
+
+    def _restore(self, leaf: Any, result: Tensor, inplace: bool) -> Any:
+        ops = self._ops
+        if ops.is_tensor(leaf):
+            return ops.write(leaf, result) if inplace else result
+        if ops.is_traced(result):
+            return result
+        array = ops.to_numpy(result)
+        if not isinstance(leaf, np.ndarray):
+            return array if array.ndim else array[()] if isinstance(leaf, np.generic) else array.item()
+        if inplace:
+            leaf[...] = array
+            return leaf
+        return array

@@ -1,0 +1,220 @@
+"""The object through which a program uses its job."""
+
+import atexit
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from distcore.allreduce import AllReduceAlgorithm, Peers, Reduction
+from distcore.allreduce.algorithm import find_transport
+from distcore.backend import Backend, Network, Training
+from distcore.cluster import Cluster, Device
+from distcore.errors import ArgumentError, DistcoreError
+from distcore.runtime import batches, collectives
+from distcore.runtime.operands import Operands, host_array
+from distcore.sharding import Mesh, current_mesh
+from distcore.tensors import Tensor
+
+Axes = str | Sequence[str] | None
+
+
+class Runtime:
+    """One process's handle on a job, made by `distcore.init`.
+
+    Collectives take one value per process: a tensor, or a nest of dicts, lists and tuples, in which None
+    stays None. They run over all processes or, with `axis`, over those along an axis of the default mesh,
+    or else of the latest made by `mesh`. ``algorithm="native"`` forces the framework's own engine.
+    """
+
+    def __init__(
+        self, backend: Backend, network: Network, training: Training, resources: contextlib.ExitStack
+    ) -> None:
+        self.backend = backend
+        self.cluster: Cluster = backend.job.cluster
+        self.rank: int = self.cluster.rank
+        self.world_size: int = self.cluster.world_size
+        self.devices: tuple[Device, ...] = network.devices
+        self.local_devices: tuple[Device, ...] = network.local_devices
+        self._ops = backend.ops
+        self._network = network
+        self._training = training
+        self._resources = resources
+        self._latest_mesh: Mesh | None = None
+        self._closed = False
+        atexit.register(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Runtime {self.backend.name}, rank {self.rank} of {self.world_size}>"
+
+    def close(self) -> None:
+        """Leave the job. This also happens at the end of a ``with`` block and when the program exits."""
+        self._closed = True
+        atexit.unregister(self.close)
+        self._resources.close()
+
+    @property
+    def uses_shared_memory(self) -> bool:
+        """Whether ``algorithm="auto"`` sends CPU tensors between all processes through shared memory."""
+        return self._network.world().shared is not None
+
+    def mesh(self, axes: Mapping[str, int] | None = None, /, **sizes: int) -> Mesh:
+        """Lay the job's devices out along named axes, major first. One size may be -1, for the rest."""
+        self._latest_mesh = Mesh.over(self.devices, {**(axes or {}), **sizes} or {"data": -1})
+        return self._latest_mesh
+
+    # Tensors
+
+    def tensor(self, array: Any) -> Tensor:
+        """Copy an array, with its dtype, to this process's first device."""
+        return self._ops.from_numpy(host_array(array, "tensor: the value"))
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        """Copy a tensor that this process holds whole to a NumPy array."""
+        if self._ops.is_tensor(tensor):
+            return self._ops.to_numpy(tensor)
+        return host_array(tensor, "to_numpy: the value").copy()
+
+    # Collectives
+
+    def all_reduce(
+        self,
+        tree: Any,
+        op: str | None = None,
+        *,
+        algorithm: str | AllReduceAlgorithm = "auto",
+        compression: str | None = None,
+        weight: Any = None,
+        inplace: bool = False,
+        axis: Axes = None,
+    ) -> Any:
+        """Combine every process's values, giving all the same bits.
+
+        Args:
+            op: "sum", "mean", "min" or "max". The default is "sum", or "mean" when there is a weight.
+            compression: "fp16" or "bf16" sends float32 and float64 values at half precision.
+            weight: This process's weight in a mean, such as its number of tokens.
+            inplace: Store the results in the inputs, where the framework's tensors are mutable.
+        """
+        if weight is not None and op not in (None, "mean"):
+            raise ArgumentError(f"all_reduce: a weight needs op='mean', not {op!r}.")
+        reduction = Reduction(
+            ("sum" if weight is None else "mean") if op is None else op, algorithm, compression
+        )
+        return collectives.all_reduce(*self._enter("all_reduce", tree, axis), reduction, weight, inplace)
+
+    def broadcast(
+        self, tree: Any, root: int = 0, *, algorithm: str = "auto", inplace: bool = False, axis: Axes = None
+    ) -> Any:
+        """Return the values of rank `root`, or with `axis`, of the process at that index along it."""
+        return collectives.broadcast(
+            *self._enter("broadcast", tree, axis), find_transport(algorithm), root, inplace
+        )
+
+    def all_gather(self, tree: Any, *, dim: int = 0, algorithm: str = "auto", axis: Axes = None) -> Any:
+        """Concatenate every process's tensor along `dim`, in which sizes may differ. Scalars form a vector."""
+        return collectives.all_gather(*self._enter("all_gather", tree, axis), find_transport(algorithm), dim)
+
+    def reduce_scatter(
+        self, tree: Any, op: str = "sum", *, dim: int = 0, algorithm: str = "auto", axis: Axes = None
+    ) -> Any:
+        """Combine every process's tensor, and return this process's part of dimension `dim`."""
+        return collectives.reduce_scatter(
+            *self._enter("reduce_scatter", tree, axis), find_transport(algorithm), op, dim
+        )
+
+    def all_to_all(
+        self,
+        tree: Any,
+        *,
+        dim: int = 0,
+        concat_dim: int | None = None,
+        algorithm: str = "auto",
+        axis: Axes = None,
+    ) -> Any:
+        """Send part i of `dim` to process i, and join what arrives along `concat_dim`, by default `dim`."""
+        peers, operands = self._enter("all_to_all", tree, axis)
+        concat_dim = dim if concat_dim is None else concat_dim
+        return collectives.all_to_all(peers, operands, find_transport(algorithm), dim, concat_dim)
+
+    def barrier(self, *, algorithm: str = "auto", axis: Axes = None) -> None:
+        """Wait until every process has got here."""
+        find_transport(algorithm).group(self._peers(axis), []).barrier()
+
+    # Training
+
+    def distribute(
+        self,
+        model: Any,
+        *,
+        optimizer: Any = None,
+        algorithm: str | AllReduceAlgorithm = "auto",
+        compression: str | None = None,
+    ) -> Any:
+        """Make a model data parallel: all ranks take rank 0's state, and gradients come out averaged.
+
+        Returns the model, or the model and the optimizer if one was given. Use what is returned.
+        """
+        self._check_open()
+        model, distributed = self._training.distribute(
+            model, optimizer, Reduction("mean", algorithm, compression)
+        )
+        return model if optimizer is None else (model, distributed)
+
+    def shard_batch(self, batch: Any, remainder: str = "error") -> Any:
+        """Split the rows of a global batch, the same on every rank, between the replicas.
+
+        Rows that do not divide are an error unless `remainder` is "drop" or "pad". With "pad" the result
+        is the batch and a float32 mask, 1 for real rows, to pass to `mean` as the weight.
+        """
+        self._check_open()
+        return batches.shard_batch(self._training, batch, remainder)
+
+    def mean(self, per_example: Tensor, weight: Any = None) -> Tensor:
+        """Return the differentiable mean of all elements over the global batch.
+
+        The weight has the shape of the values or of their leading dimensions. With no weight in all, the
+        mean is 0.
+        """
+        self._check_open()
+        return batches.mean(self._training, per_example, weight)
+
+    def value_and_grad(self, loss_fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
+        """Turn ``loss_fn(model, *args)`` into a function that returns the loss and its reduced gradients.
+
+        With `has_aux`, `loss_fn` returns ``(loss, aux)`` and the result is ``(loss, aux), gradients``.
+        """
+        self._check_open()
+        return self._training.value_and_grad(loss_fn, has_aux)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Return a scope in which ``backward()`` only accumulates. The next one outside it reduces the sum."""
+        return self._training.no_sync()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise DistcoreError(
+                "This runtime is closed. Use it inside its `with` block, or call dc.init again."
+            )
+
+    def _enter(self, collective: str, tree: Any, axis: Axes) -> tuple[Peers, Operands]:
+        operands = Operands(self._ops, collective, tree)
+        return self._peers(axis), operands
+
+    def _peers(self, axis: Axes) -> Peers:
+        self._check_open()
+        if axis is None:
+            return self._network.world()
+        mesh = current_mesh() or self._latest_mesh
+        if mesh is None:
+            raise ArgumentError(
+                f"axis={axis!r} names a mesh axis, and there is no mesh. Make one with rt.mesh(...)."
+            )
+        return self._network.along(mesh, axis)

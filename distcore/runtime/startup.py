@@ -1,0 +1,103 @@
+"""Joining a job."""
+
+import contextlib
+import logging
+import numbers
+import os
+import socket
+from typing import Any
+
+from distcore.allreduce.shm import SharedMemory
+from distcore.backend import Job, Network, discovery
+from distcore.cluster import Cluster, Device
+from distcore.cluster import environment as env
+from distcore.cluster.rendezvous import Rendezvous
+from distcore.errors import ArgumentError, ClusterError
+from distcore.runtime.runtime import Runtime
+
+logger = logging.getLogger("distcore")
+
+MAX_DEVICES_PER_PROCESS = 1024
+MAX_TIMEOUT = 1e6
+
+
+def init(
+    backend: str | None = None,
+    *,
+    cluster: Cluster | None = None,
+    devices_per_process: int | None = None,
+    timeout: float = 600.0,
+) -> Runtime:
+    """Join the job and return its runtime. Every rank calls this, before the framework computes anything.
+
+    Args:
+        backend: Defaults to ``$DISTCORE_BACKEND``, else the framework already imported, else the only one
+            installed.
+        cluster: Defaults to `Cluster.detect`, which without a launcher is a one-process job.
+        devices_per_process: Defaults to what the launcher was told, else 1.
+        timeout: Seconds to wait for another rank, at start-up and in each collective.
+    """
+    devices_per_process = _device_count(devices_per_process)
+    if not isinstance(timeout, numbers.Real) or not 0 < timeout <= MAX_TIMEOUT:
+        raise ArgumentError(f"timeout is {timeout!r}. Give seconds, above 0 and at most {MAX_TIMEOUT:.0f}.")
+    if cluster is not None and not isinstance(cluster, Cluster):
+        raise ArgumentError(f"cluster is a {type(cluster).__name__}. Pass a dc.Cluster, or leave it out.")
+    cluster = cluster or Cluster.detect()
+    registry = discovery.discover()
+    name = backend or os.environ.get(env.BACKEND)
+    info = registry.find(name) if name else registry.choose()
+    factory = discovery.load(info)
+
+    with contextlib.ExitStack() as resources:
+        rendezvous = Rendezvous(cluster, timeout, os.environ.get(env.TOKEN, ""))
+        resources.callback(rendezvous.close)
+        _agree("backend", rendezvous.exchange(info.name))
+        _agree("devices_per_process", rendezvous.exchange(devices_per_process))
+        memory = SharedMemory.connect(cluster.rank, cluster.world_size, rendezvous.exchange, timeout)
+        resources.callback(memory.close)
+        job = Job(
+            cluster=cluster,
+            devices_per_process=devices_per_process,
+            timeout=float(timeout),
+            host=rendezvous.host,
+            exchange=rendezvous.exchange,
+        )
+        started = factory(job)
+        resources.callback(started.close)
+        _agree("device type", rendezvous.exchange(started.device_type))
+        if memory.reason and not memory.disabled and cluster.rank == 0 and cluster.world_size > 1:
+            logger.warning(
+                "distcore uses %s's own collectives, not shared memory: %s", info.name, memory.reason
+            )
+        devices = _number_devices(
+            rendezvous.exchange(socket.gethostname()), devices_per_process, started.device_type
+        )
+        network = Network(started.ops, started.engine, memory, devices, cluster.rank)
+        network.world()
+        return Runtime(started, network, started.training(network), resources.pop_all())
+
+
+def _device_count(given: int | None) -> int:
+    count = env.read_count(os.environ, env.DEVICES_PER_PROCESS) if given is None else given
+    if count is None:
+        return 1
+    if not isinstance(count, numbers.Integral) or not 1 <= count <= MAX_DEVICES_PER_PROCESS:
+        raise ArgumentError(f"devices_per_process is {count!r}. Give 1 to {MAX_DEVICES_PER_PROCESS}.")
+    return int(count)
+
+
+def _agree(setting: str, values: list[Any]) -> None:
+    for rank, value in enumerate(values):
+        if value != values[0]:
+            raise ClusterError(
+                f"The {setting} is {values[0]!r} on rank 0 and {value!r} on rank {rank}. Use one on all ranks."
+            )
+
+
+def _number_devices(host_names: list[str], per_process: int, device_type: str) -> list[Device]:
+    hosts = {name: number for number, name in enumerate(dict.fromkeys(host_names))}
+    return [
+        Device(rank * per_process + index, rank, index, device_type, hosts[name])
+        for rank, name in enumerate(host_names)
+        for index in range(per_process)
+    ]

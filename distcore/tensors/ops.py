@@ -1,0 +1,175 @@
+"""The tensor operations in which the core writes its logic once for every framework."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from distcore.tensors.buffers import aligned_empty
+from distcore.tensors.dtypes import numpy_dtype
+
+Tensor: TypeAlias = Any
+"""A framework's own tensor."""
+
+Shape: TypeAlias = tuple[Any, ...]
+"""Sizes are ints. One that traced code learns only when it runs is a scalar integer tensor."""
+
+HostKernel: TypeAlias = Callable[[list[np.ndarray], list[np.ndarray]], None]
+"""Reads the first arrays and fills the second. All are C-contiguous."""
+
+ShapeRule: TypeAlias = Callable[[Shape], Shape]
+
+Rebuild: TypeAlias = Callable[[list[Any]], Any]
+
+
+class TensorOps(ABC):
+    """One framework's tensors. Indexing, arithmetic and comparison use Python's operators.
+
+    The defaults call `xp` as they would call NumPy; a backend overrides those where its framework differs.
+    """
+
+    xp: Any
+    """A namespace with NumPy's abs, ceil, clip, isfinite, isnan, log2, max, ones_like, where and zeros_like."""
+
+    # Inspection
+
+    @abstractmethod
+    def is_tensor(self, value: object) -> bool:
+        """Whether this is a tensor or a variable of the framework, sharded or not."""
+
+    def is_global(self, tensor: Tensor) -> bool:
+        """Whether this is the framework's sharded type, which spans devices."""
+        return False
+
+    def is_traced(self, tensor: Tensor) -> bool:
+        """Whether the tensor stands for a value in a function being traced."""
+        return False
+
+    def on_cpu(self, tensor: Tensor) -> bool:
+        """Whether `on_host` can reach the tensor without moving it off its device."""
+        return True
+
+    def dtype(self, tensor: Tensor) -> str:
+        """Return the element type's NumPy name."""
+        return str(tensor.dtype.name)
+
+    def shape(self, tensor: Tensor) -> Shape:
+        """Return the size of each dimension."""
+        return tuple(tensor.shape)
+
+    def children(self, node: object) -> tuple[list[Any], Rebuild] | None:
+        """Open a container type that only the framework knows; return None for anything else."""
+        return None
+
+    # Conversion
+
+    @abstractmethod
+    def from_numpy(self, array: np.ndarray, like: Tensor | None = None) -> Tensor:
+        """Copy an array, with its exact dtype, to the device of `like` or to this process's first."""
+
+    @abstractmethod
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        """Return the values of an ordinary tensor in an array of the caller's own."""
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        """Return the dense value that a collective between processes sends, outside autodiff.
+
+        Raises if such a collective cannot take the tensor.
+        """
+        return tensor
+
+    def exact(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a scope in which the framework keeps 64-bit values as they are."""
+        return contextlib.nullcontext()
+
+    # Computation
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        """Convert the elements. Integers wrap around. The result may be the argument."""
+        return tensor.astype(numpy_dtype(dtype), copy=False)
+
+    def reshape(self, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+        """Give the elements another shape, in row-major order."""
+        return self.xp.reshape(tensor, tuple(shape))
+
+    def transpose(self, tensor: Tensor, order: Sequence[int]) -> Tensor:
+        """Put the dimensions in another order."""
+        return self.xp.transpose(tensor, tuple(order))
+
+    def concat(self, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+        """Join tensors along a dimension."""
+        return self.xp.concatenate(list(tensors), dim)
+
+    def split(self, flat: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        """Cut a vector into consecutive pieces."""
+        return list(self.xp.split(flat, np.cumsum(sizes)[:-1].tolist()))
+
+    def pad(self, tensor: Tensor, dim: int, amount: Any) -> Tensor:
+        """Append zeros to a dimension."""
+        return self.xp.pad(tensor, [(0, amount if d == dim else 0) for d in range(len(tensor.shape))])
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add up all elements."""
+        return self.xp.sum(tensor)
+
+    def linear(
+        self, forward: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor], tensor: Tensor
+    ) -> Tensor:
+        """Return `forward(tensor)`, whose gradient autodiff takes from `adjoint`."""
+        return forward(tensor)
+
+    # Mutation
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """Return an equal tensor that later writes to the argument do not change."""
+        return tensor
+
+    def writable_range(self, tensor: Tensor) -> tuple[int, int] | None:
+        """Return the addresses that `write` would touch, or None if it would make a new tensor.
+
+        Raises `ArgumentError` for a mutable type that cannot be written, such as a broadcast view.
+        """
+        return None
+
+    def write(self, target: Tensor, value: Tensor) -> Tensor:
+        """Store a value in the target and return the target. An immutable one is replaced by the value."""
+        return value
+
+    # Host access, for the shared-memory kernel
+
+    def view(self, tensor: Tensor) -> np.ndarray:
+        """Return an array over a CPU tensor's memory, read-only if the tensor is immutable."""
+        return np.asarray(tensor)
+
+    def adopt(self, array: np.ndarray, like: Tensor) -> Tensor:
+        """Return a tensor over an aligned array that nothing else uses, on the device of `like`."""
+        return self.from_numpy(array, like)
+
+    def on_host(
+        self,
+        kernel: HostKernel,
+        tensors: Sequence[Tensor],
+        result_shape: ShapeRule = tuple,
+        *,
+        overwrite: bool = False,
+    ) -> list[Tensor]:
+        """Run a kernel that makes one result, of the same dtype, from each CPU tensor.
+
+        With `overwrite` a result may be its input. A backend that traces extends this to traced tensors,
+        whose kernels must run once each, in program order.
+        """
+        views = [self.view(tensor) for tensor in tensors]
+        inputs = [view if view.flags.c_contiguous else view.copy() for view in views]
+        outputs = [
+            view
+            if overwrite and view.flags.c_contiguous and view.flags.writeable
+            else aligned_empty(result_shape(view.shape), view.dtype)
+            for view in views
+        ]
+        kernel(inputs, outputs)
+        return [
+            tensor if output is view else self.adopt(output, tensor)
+            for tensor, view, output in zip(tensors, views, outputs, strict=True)
+        ]

@@ -1,0 +1,74 @@
+"""What the three training examples share: options, model sizes, initial weights and batches.
+
+The model is a pre-norm transformer over bytes. Its layers have these names on every framework:
+
+    embed, position                      embeddings
+    blocks.N.attn_norm, blocks.N.mlp_norm
+    blocks.N.attn.query, .key, .value    dense, without bias
+    blocks.N.attn.out                    dense
+    blocks.N.mlp.up, .down               dense, with an exact GELU between
+    norm, head
+"""
+
+import argparse
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+VOCABULARY = 256
+CONTEXT = 64
+WIDTH = 64
+HEADS = 4
+BLOCKS = 2
+NORM_EPSILON = 1e-5
+BATCH = 24
+LEARNING_RATE = 3e-3
+ADAM_EPSILON = 1e-8
+
+
+def parse_options(description: str | None) -> argparse.Namespace:
+    """Read the command line. In the result, `text` holds the bytes to train on."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "--text", type=Path, metavar="FILE", help="text to learn (default: Python's own help)"
+    )
+    parser.add_argument("--steps", type=int, default=100, metavar="N", help="optimizer steps (default: 100)")
+    options = parser.parse_args()
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
+    try:
+        text = options.text.read_bytes() if options.text else "".join(topics.values()).encode()
+    except OSError as error:
+        parser.error(f"cannot read {options.text}: {error.strerror}")
+    if len(text) <= CONTEXT:
+        parser.error(f"{options.text} has {len(text)} bytes; give a text of more than {CONTEXT}")
+    options.text = np.frombuffer(text, np.uint8)
+    return options
+
+
+def initial_matrix(layer: str, inputs: int, outputs: int) -> np.ndarray:
+    """Return the starting weights, as [inputs, outputs], of the dense or embedding layer at a dotted path.
+
+    Biases start at zero, and the scales of norms at one.
+    """
+    generator = np.random.default_rng(zlib.crc32(layer.encode()))
+    return generator.normal(0.0, 0.02, (inputs, outputs)).astype(np.float32)
+
+
+def batches(options: argparse.Namespace) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield each step's global batch of (bytes, next bytes), both int32 of shape [BATCH, CONTEXT]."""
+    for step in range(options.steps):
+        starts = np.random.default_rng(step).integers(len(options.text) - CONTEXT, size=(BATCH, 1))
+        windows = options.text[starts + np.arange(CONTEXT + 1)].astype(np.int32)
+        yield windows[:, :-1], windows[:, 1:]
+
+
+def report(options: argparse.Namespace, step: int, loss: float) -> None:
+    """Show progress. Steps count from 1."""
+    if step == 1 or step % 10 == 0:
+        print(f"step {step}/{options.steps}  loss {loss:.4f}", flush=True)
+    if step == options.steps:
+        print(f"final loss: {loss:.7f}", flush=True)

@@ -1,0 +1,33 @@
+"""The reference backend: one process, any number of simulated devices, no autodiff."""
+
+import numpy as np
+
+from distcore.allreduce import Engine
+from distcore.backend import Backend, Job, Lane, Network
+from distcore.backend.network import Partition
+from distcore.errors import UnsupportedError
+from distcore_numpy.tensors import NumpyOps
+from distcore_numpy.training import NumpyTraining
+
+_ONE_PROCESS = (
+    "The numpy backend runs in one process. Simulate devices with devices_per_process, "
+    "or use the torch, jax or tensorflow backend."
+)
+
+
+class NumpyBackend(Backend):
+    name = "numpy"
+    version = np.__version__
+    differentiates = False
+
+    def __init__(self, job: Job) -> None:
+        if job.cluster.world_size > 1:
+            raise UnsupportedError(_ONE_PROCESS)
+        super().__init__(job)
+        self.ops = NumpyOps()
+
+    def engine(self, partition: Partition, lane: Lane) -> Engine:
+        raise UnsupportedError(_ONE_PROCESS)
+
+    def training(self, network: Network) -> NumpyTraining:
+        return NumpyTraining(network)

@@ -1,0 +1,36 @@
+"""NumPy arrays as the core's tensors."""
+
+import numpy as np
+
+from distcore.errors import ArgumentError
+from distcore.tensors import Tensor, TensorOps
+from distcore.tensors.buffers import strided_range
+
+
+class NumpyOps(TensorOps):
+    xp = np
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, np.ndarray | np.generic)
+
+    def from_numpy(self, array: np.ndarray, like: Tensor | None = None) -> Tensor:
+        return np.array(array)
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        return np.array(tensor)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor.copy()
+
+    def writable_range(self, tensor: Tensor) -> tuple[int, int] | None:
+        if isinstance(tensor, np.generic):
+            return None
+        if not tensor.flags.writeable:
+            raise ArgumentError("it is read-only")
+        return strided_range(tensor.ctypes.data, tensor.shape, tensor.strides, tensor.itemsize)
+
+    def write(self, target: Tensor, value: Tensor) -> Tensor:
+        if isinstance(target, np.generic):
+            return value
+        target[...] = value
+        return target
