@@ -1,0 +1,26 @@
+/* The collectives. They know nothing of Python, trust the sizes given, and return false on failure. */
+#ifndef DISTCORE_COLLECTIVES_H
+#define DISTCORE_COLLECTIVES_H
+
+#include "arithmetic.h"
+#include "channel.h"
+
+typedef struct {
+    char *data;
+    size_t bytes;
+} Span;
+
+/* One collective's arguments. The spans of a side are read as one stream of `bytes` bytes; the
+ * collectives that deal in pieces take one span a side, and `bytes` is the size of a piece. */
+typedef struct {
+    const Span *inputs, *outputs;
+    size_t bytes;
+    Reduction reduction;
+    int root;
+} Work;
+
+typedef bool Collective(Channel *channel, const Work *work);
+
+Collective all_reduce, broadcast, all_gather, reduce_scatter, all_to_all, barrier;
+
+#endif

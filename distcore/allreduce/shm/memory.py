@@ -1,0 +1,183 @@
+"""Finding which ranks share a host, and giving each such set one segment of shared memory."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from distcore.allreduce.shm import handover
+from distcore.allreduce.shm.channel import Channel
+from distcore.allreduce.shm.cores import own_cores, short_of_cores
+from distcore.cluster.environment import SHARED_MEMORY, read_count
+from distcore.errors import ArgumentError, ClusterError
+
+try:
+    import distcore.allreduce.shm._kernel as _kernel
+except ImportError:
+    _COMPILED = False
+else:
+    _COMPILED = True
+
+_SWITCHED_OFF = f"{SHARED_MEMORY} is 0"
+
+Exchange = Callable[[Any], list[Any]]
+
+
+class _Unavailable(Exception):
+    """Why shared memory cannot be used."""
+
+
+def probe() -> str | None:
+    """Return why this process cannot use shared memory, or None if it can."""
+    try:
+        _check_platform()
+        os.close(_reserve(1))
+    except (_Unavailable, ClusterError) as problem:
+        return str(problem)
+    return None
+
+
+class SharedMemory:
+    """This rank's share of its host's segment, or the reason that the job has none.
+
+    Attributes:
+        hosts: All ranks, in sets that share a segment. Each is alone if shared memory is unavailable.
+        reason: Why it is unavailable, or None. Like `hosts`, it is the same on all ranks.
+        disabled: Whether the reason is the user's own switch.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        hosts: tuple[tuple[int, ...], ...],
+        segment: _kernel.Segment | None,
+        reason: str | None = None,
+    ) -> None:
+        self.hosts = hosts
+        self.reason = reason
+        self.disabled = reason is not None and reason.endswith(_SWITCHED_OFF)
+        self._segment = segment
+        self._indices = {peer: index for host in hosts if rank in host for index, peer in enumerate(host)}
+
+    @classmethod
+    def connect(cls, rank: int, world_size: int, exchange: Exchange, timeout: float) -> SharedMemory:
+        """Set up shared memory on all ranks or on none. Every rank calls this.
+
+        `exchange` is an all-gather of JSON values. `timeout`, in seconds, bounds every later wait.
+        """
+        if not 0 <= rank < world_size:
+            raise ArgumentError(f"There is no rank {rank} in a job of {world_size}.")
+        if not timeout > 0:
+            raise ArgumentError(f"The timeout is {timeout}. Give a positive number of seconds.")
+        try:
+            with contextlib.ExitStack() as cleanup:
+                setup = _Setup(rank, timeout, cleanup)
+                offers = _agree(exchange, lambda: setup.offer(world_size))
+                leaders = _agree(exchange, lambda: setup.find_leader(offers))
+                hosts: dict[int, list[int]] = {}
+                for peer, leader in enumerate(leaders):
+                    hosts.setdefault(leader, []).append(peer)
+                _agree(exchange, lambda: setup.attach(tuple(hosts[leaders[rank]]), offers))
+                return cls(rank, tuple(map(tuple, hosts.values())), setup.keep_segment())
+        except _Unavailable as problem:
+            return cls(rank, tuple((peer,) for peer in range(world_size)), None, str(problem))
+
+    def channel(self, ranks: Sequence[int], lane: int) -> Channel | None:
+        """Return the collectives of a group, or None unless all its ranks share this rank's segment.
+
+        `ranks` is in member order and includes this rank. Lane 0 is for the program's own thread and
+        lane 1 for a background thread; calls on one lane never wait for the other.
+        """
+        if self._segment is None or not all(rank in self._indices for rank in ranks):
+            return None
+        return self._segment.channel(tuple(self._indices[rank] for rank in ranks), lane)
+
+    def close(self) -> None:
+        """Give the memory back. Calls that still need this rank, here or on its peers, raise."""
+        if self._segment is not None:
+            self._segment.close()
+
+
+class _Setup:
+    """One rank's steps in connecting. Everything they open is closed by `cleanup`, unless kept."""
+
+    def __init__(self, rank: int, timeout: float, cleanup: contextlib.ExitStack) -> None:
+        self._rank = rank
+        self._timeout = timeout
+        self._cleanup = cleanup
+        self._link: socket.socket | None = None
+
+    def offer(self, world_size: int) -> dict[str, Any]:
+        _check_platform()
+        with _trying("open a local socket"):
+            self._listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+            return {"name": handover.listen(self._listener, world_size), "cores": own_cores()}
+
+    def find_leader(self, offers: list[Any]) -> int:
+        """Return the lowest rank that this one can reach. Host names prove nothing in containers."""
+        with _trying("connect to the other ranks of the host"):
+            reached = handover.reach_first([offer["name"] for offer in offers[: self._rank]])
+        if reached is None:
+            return self._rank
+        self._link = self._cleanup.enter_context(reached[1])
+        return reached[0]
+
+    def attach(self, host: tuple[int, ...], offers: list[Any]) -> None:
+        short = short_of_cores([offers[peer]["cores"] for peer in host])
+        # Closing the listener at once tells the host's ranks when the leader has nothing to send.
+        with self._listener, _trying("share the memory"), contextlib.ExitStack() as unowned:
+            link = self._link
+            descriptor = _reserve(len(host)) if link is None else handover.receive_file(link, self._timeout)
+            unowned.callback(os.close, descriptor)
+            handover.send_file(self._listener, descriptor)
+            self._segment = _kernel.Segment(descriptor, host, host.index(self._rank), self._timeout, short)
+            unowned.pop_all()
+        self._unkept = self._cleanup.enter_context(contextlib.ExitStack())
+        self._unkept.callback(self._segment.close)
+
+    def keep_segment(self) -> _kernel.Segment:
+        self._unkept.pop_all()
+        return self._segment
+
+
+def _agree(exchange: Exchange, step: Callable[[], Any]) -> list[Any]:
+    """Return every rank's result of a step. If it fails on any rank, raise one problem on all."""
+    try:
+        outcome = [step(), None]
+    except _Unavailable as error:
+        outcome = [None, str(error)]
+    results, problems = zip(*exchange(outcome), strict=True)
+    problem = _SWITCHED_OFF if _SWITCHED_OFF in problems else next(filter(None, problems), None)
+    if problem is not None:
+        everywhere = set(problems) == {problem}
+        raise _Unavailable(problem if everywhere else f"on rank {problems.index(problem)}, {problem}")
+    return list(results)
+
+
+@contextlib.contextmanager
+def _trying(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _Unavailable(f"distcore could not {action} ({error.strerror or error})") from error
+
+
+def _check_platform() -> None:
+    if read_count(os.environ, SHARED_MEMORY) == 0:
+        raise _Unavailable(_SWITCHED_OFF)
+    if not sys.platform.startswith("linux"):
+        raise _Unavailable("the shared-memory kernel needs Linux")
+    if not _COMPILED:
+        raise _Unavailable("the shared-memory kernel is not compiled (reinstall distcore with a C compiler)")
+
+
+def _reserve(ranks: int) -> int:
+    if ranks > _kernel.MAX_RANKS:
+        raise _Unavailable(f"{ranks} ranks share a host, and the limit is {_kernel.MAX_RANKS}")
+    size = ranks * _kernel.BYTES_PER_RANK
+    with _trying(f"reserve {size >> 20} MiB in {handover.DIRECTORY}"):
+        return handover.create_file(size)
