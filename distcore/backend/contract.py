@@ -37,6 +37,8 @@ class Backend(ABC):
     name: ClassVar[str]
     differentiates: ClassVar[bool] = True
     """Whether the framework has autodiff."""
+    traces_collectives: ClassVar[bool] = True
+    """Whether collectives between processes also work inside the functions that the framework traces."""
     version: str
     """Of the framework."""
     device_type: str = "cpu"

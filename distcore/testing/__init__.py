@@ -1,0 +1,9 @@
+"""The conformance suite, and the runner that takes it, or checks of your own, through a real job.
+
+A check is a function named ``check_*`` that takes a `Case`. Every rank runs every check, in order.
+"""
+
+from distcore.testing.case import Case
+from distcore.testing.runner import SUITE, Report, check_names, run_checks
+
+__all__ = ["SUITE", "Case", "Report", "check_names", "run_checks"]

@@ -1,0 +1,1 @@
+"""The checks of the conformance suite, one topic a file."""

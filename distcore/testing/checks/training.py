@@ -1,0 +1,85 @@
+"""Data-parallel training of a linear model, against gradients worked out by hand."""
+
+from typing import Any
+
+import numpy as np
+
+from distcore.errors import ArgumentError, UnsupportedError
+from distcore.testing import Case
+
+
+def _problem(case: Case, rows: int) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+    weights = {"w": case.random((3, 2)) / 8, "b": case.random((2,)) / 8}
+    return weights, case.random((rows, 3)) / 8, case.random((rows, 2)) / 8
+
+
+def _by_hand(
+    weights: dict[str, np.ndarray], x: np.ndarray, y: np.ndarray
+) -> tuple[Any, dict[str, np.ndarray]]:
+    error = x @ weights["w"] + weights["b"] - y
+    slope = 2 * error / error.size
+    return np.mean(error**2), {"w": x.T @ slope, "b": slope.sum(0)}
+
+
+def _differentiates(case: Case) -> bool:
+    if not case.rt.backend.differentiates:
+        with case.raises(UnsupportedError, "autodiff"):
+            case.rt.value_and_grad(sum)
+    return case.rt.backend.differentiates
+
+
+def check_ranks_start_from_the_weights_of_rank_0(case: Case) -> None:
+    weights = case.per_rank((3, 2))
+    case.equal(case.rt.distribute({"w": case.mine(weights)}), {"w": weights[0]})
+
+
+def check_mean_is_over_the_global_batch(case: Case) -> None:
+    rt = case.rt
+    values = case.random((3 * len(rt.devices), 2))
+    weights = np.abs(case.random(values.shape))
+    weights[:3] = 0
+    weights[-1] = 1
+    expected = np.average(values, weights=weights)
+    rows, by_token, by_row, nothing = rt.shard_batch((values, weights, weights[:, 0], 0 * weights))
+    for mean in case.modes(rt.mean):
+        case.close(mean(rows), values.mean(), atol=1e-6)
+        case.close(mean(rows, by_token), expected, atol=1e-6)
+        case.close(mean(rows, by_row), np.average(values.mean(1), weights=weights[:, 0]), atol=1e-6)
+        case.equal(mean(rows, nothing), np.float32(0))
+    with case.raises(ArgumentError, "one weight per value"):
+        rt.mean(by_row, by_token)
+
+
+def check_rows_that_do_not_divide(case: Case) -> None:
+    rt = case.rt
+    values = np.arange(13, dtype=np.float32)
+    padded, mask = rt.shard_batch({"x": values}, remainder="pad")
+    case.close(rt.mean(padded["x"], mask), values.mean())
+    if rt.world_size > 1:
+        case.expect(float(rt.to_numpy(rt.mean(rt.shard_batch(values, remainder="drop")))) < values.mean())
+        with case.raises(ArgumentError, "13 rows do not divide.*pad.*drop"):
+            rt.shard_batch(values)
+    with case.raises(ArgumentError, r"batch\['x'\] has 13, batch\['y'\] has 12"):
+        rt.shard_batch({"x": values, "y": values[1:]}, remainder="pad")
+
+
+def check_gradients_equal_those_of_one_device(case: Case) -> None:
+    rt = case.rt
+    if not _differentiates(case):
+        return
+
+    def loss(model: Any, batch: Any) -> Any:
+        x, y, mask = batch
+        return rt.mean((x @ model["w"] + model["b"] - y) ** 2, mask)
+
+    weights, x, y = _problem(case, 13)
+    rows, mask = rt.shard_batch((x, y), remainder="pad")
+    options: list[tuple[dict[str, Any], float]] = [
+        ({}, 1e-6),
+        ({"algorithm": "native"}, 1e-6),
+        ({"compression": "fp16"}, 2e-3),
+    ]
+    for option, atol in options:
+        model = rt.distribute({name: rt.tensor(value) for name, value in weights.items()}, **option)
+        for step in case.modes(rt.value_and_grad(loss)):
+            case.close(step(model, (*rows, mask)), _by_hand(weights, x, y), str(option), atol=atol)

@@ -1,0 +1,48 @@
+"""What each rank of a job started by `run_checks` runs."""
+
+import importlib.util
+import json
+import pkgutil
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from distcore.runtime import init
+from distcore.testing.case import Case
+from distcore.testing.runner import SUITE
+
+
+def _load(path: Path) -> dict[str, Any]:
+    if path not in SUITE:  # A user's checks may import the files beside them.
+        sys.path.append(str(path.parent))
+    spec = importlib.util.spec_from_file_location(f"checks_{path.stem}", path)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"{path} is not a Python file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return vars(module)
+
+
+def main(folder: str, order: dict[str, Any]) -> None:
+    """Run the checks, writing one line for each. An exception ends the job, as ranks may be out of step."""
+    with init(timeout=order["timeout"]) as rt, Path(folder, str(rt.rank)).open("w") as results:
+        checks = {name: value for file in order["files"] for name, value in _load(Path(file)).items()}
+        tracer = order["tracer"] and pkgutil.resolve_name(order["tracer"])
+        for name in order["names"]:
+            case = Case(rt, name, tracer)
+            start = time.perf_counter()
+            try:
+                checks[f"check_{name}"](case)
+            except BaseException:
+                case.failures.append(traceback.format_exc())
+                raise
+            finally:
+                print(
+                    json.dumps([name, case.failures, time.perf_counter() - start]), file=results, flush=True
+                )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], json.loads(sys.argv[2]))
