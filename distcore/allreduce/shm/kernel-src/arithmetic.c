@@ -120,7 +120,8 @@ FORMAT(f16c, uint16_t, float, from_float16, to_float16)
     }
 
 #define LOOPS(name, format, vector_format, ...)                                                              \
-    LOOP(plain, name, format, __VA_ARGS__) LOOP(vector, name, vector_format, __VA_ARGS__)
+    LOOP(plain, name, format, __VA_ARGS__)                                                                   \
+    LOOP(vector, name, vector_format, __VA_ARGS__)
 
 #define ADD(a, b) ((a) + (b))
 #define LESSER(a, b) ((b) < (a) ? (b) : (a))
@@ -158,9 +159,13 @@ INTEGERS(64)
 
 #define BOTH(name) {name##_plain, name##_vector}
 #define FLOAT_ROW(name, itemsize)                                                                            \
-    {#name, itemsize, {BOTH(sum_##name), BOTH(mean_##name), BOTH(min_##name), BOTH(max_##name)}}
+    {                                                                                                        \
+        #name, itemsize, { BOTH(sum_##name), BOTH(mean_##name), BOTH(min_##name), BOTH(max_##name) }         \
+    }
 #define INTEGER_ROW(name, bits)                                                                              \
-    {#name, bits / 8, {BOTH(sum_##bits), {NULL, NULL}, BOTH(min_##name), BOTH(max_##name)}}
+    {                                                                                                        \
+        #name, bits / 8, { BOTH(sum_##bits), {NULL, NULL}, BOTH(min_##name), BOTH(max_##name) }              \
+    }
 
 static const char *const OPS[OP_COUNT] = {"sum", "mean", "min", "max"};
 
@@ -169,12 +174,18 @@ static const struct {
     size_t itemsize;
     Loop *loops[OP_COUNT][2];
 } DTYPES[] = {
-    FLOAT_ROW(float32, 4),   FLOAT_ROW(bfloat16, 2),
-    FLOAT_ROW(float16, 2),   FLOAT_ROW(float64, 8),
-    INTEGER_ROW(int8, 8),    INTEGER_ROW(uint8, 8),
-    INTEGER_ROW(int16, 16),  INTEGER_ROW(uint16, 16),
-    INTEGER_ROW(int32, 32),  INTEGER_ROW(uint32, 32),
-    INTEGER_ROW(int64, 64),  INTEGER_ROW(uint64, 64),
+    FLOAT_ROW(float32, 4),
+    FLOAT_ROW(bfloat16, 2),
+    FLOAT_ROW(float16, 2),
+    FLOAT_ROW(float64, 8),
+    INTEGER_ROW(int8, 8),
+    INTEGER_ROW(uint8, 8),
+    INTEGER_ROW(int16, 16),
+    INTEGER_ROW(uint16, 16),
+    INTEGER_ROW(int32, 32),
+    INTEGER_ROW(uint32, 32),
+    INTEGER_ROW(int64, 64),
+    INTEGER_ROW(uint64, 64),
     {"bool", 1, {[OP_MIN] = BOTH(min_uint8), [OP_MAX] = BOTH(max_uint8)}},
 };
 
@@ -185,7 +196,8 @@ __attribute__((constructor)) static void inspect_processor(void) {
 #ifdef __x86_64__
     unsigned a, b, c, d;
     __builtin_cpu_init();
-    has_vector_instructions = __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+    has_vector_instructions =
+        __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
 #endif
 }
 

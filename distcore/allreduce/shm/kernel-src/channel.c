@@ -46,7 +46,8 @@ static bool give_up(Channel *channel, Status status) {
     return false;
 }
 
-__attribute__((format(printf, 3, 4))) static bool fail(Channel *channel, Status status, const char *format, ...) {
+__attribute__((format(printf, 3, 4))) static bool fail(Channel *channel, Status status, const char *format,
+                                                       ...) {
     Cause *cause = &own_region(channel)->cause;
     va_list arguments;
     va_start(arguments, format);
@@ -60,8 +61,8 @@ static void describe(const Call *call, char text[DESCRIPTION_BYTES]) {
     char detail[48] = "";
     if (call->op[0]) snprintf(detail, sizeof detail, "%.7s, %.11s, ", call->op, call->dtype);
     if (call->root >= 0) snprintf(detail, sizeof detail, "from rank %d, ", call->root);
-    snprintf(text, DESCRIPTION_BYTES, "%.15s(%s%" PRIu64 " bytes, among %" PRIu64 " ranks)", call->name, detail,
-             call->bytes, call->group_size);
+    snprintf(text, DESCRIPTION_BYTES, "%.15s(%s%" PRIu64 " bytes, among %" PRIu64 " ranks)", call->name,
+             detail, call->bytes, call->group_size);
 }
 
 static bool fail_on_mismatch(Channel *channel, int peer, const Call *theirs) {
@@ -69,11 +70,12 @@ static bool fail_on_mismatch(Channel *channel, int peer, const Call *theirs) {
     char own[DESCRIPTION_BYTES], other[DESCRIPTION_BYTES];
     describe(&channel->call, own);
     describe(theirs, other);
-    return fail(channel, FAILED,
-                "Ranks disagree: rank %d called %s but rank %d called %s%s. "
-                "Every member of a group must make the same calls in the same order.",
-                segment->ranks[segment->me], own, segment->ranks[peer], other,
-                theirs->group_hash == channel->group_hash ? "" : " with other members or another member order");
+    return fail(
+        channel, FAILED,
+        "Ranks disagree: rank %d called %s but rank %d called %s%s. "
+        "Every member of a group must make the same calls in the same order.",
+        segment->ranks[segment->me], own, segment->ranks[peer], other,
+        theirs->group_hash == channel->group_hash ? "" : " with other members or another member order");
 }
 
 /* Passes on the peer's own cause, if it has one, so that every rank reports the first failure. */
@@ -118,7 +120,8 @@ static int find_deserter(Channel *channel) {
     return -1;
 }
 
-static bool sleep_until(Channel *channel, int peer, _Atomic uint32_t *counter, uint32_t target, int64_t start) {
+static bool sleep_until(Channel *channel, int peer, _Atomic uint32_t *counter, uint32_t target,
+                        int64_t start) {
     const Segment *segment = channel->segment;
     const int rank = segment->ranks[segment->me];
     Region *mine = own_region(channel);
@@ -131,7 +134,8 @@ static bool sleep_until(Channel *channel, int peer, _Atomic uint32_t *counter, u
         if (reached(counter, target)) return true;
         if (lost) return fail_on_loss(channel, peer);
         if (atomic_load(&mine->closed))
-            return fail(channel, FAILED, "Rank %d closed its shared memory during %s.", rank, channel->call.name);
+            return fail(channel, FAILED, "Rank %d closed its shared memory during %s.", rank,
+                        channel->call.name);
 
         bool signalled = doze(mine, peer, CHECK_EVERY_NS);
         if (!signalled && reached(counter, target)) return true;
@@ -139,8 +143,8 @@ static bool sleep_until(Channel *channel, int peer, _Atomic uint32_t *counter, u
         if (!signalled && now - checked < CHECK_EVERY_NS) continue;
         checked = now;
         if (channel->interrupted(channel->context))
-            return fail(channel, INTERRUPTED, "Rank %d was interrupted while it waited for rank %d in %s.", rank,
-                        segment->ranks[peer], channel->call.name);
+            return fail(channel, INTERRUPTED, "Rank %d was interrupted while it waited for rank %d in %s.",
+                        rank, segment->ranks[peer], channel->call.name);
         if ((dead = is_gone(channel, peer))) continue;
         int deserter = find_deserter(channel);
         if (reached(counter, target)) return true;
@@ -148,10 +152,11 @@ static bool sleep_until(Channel *channel, int peer, _Atomic uint32_t *counter, u
         if ((double)(now - start) * 1e-9 >= segment->timeout) {
             char call[DESCRIPTION_BYTES];
             describe(&channel->call, call);
-            return fail(channel, TIMED_OUT,
-                        "Rank %d waited %g s for rank %d in %s. That rank is stuck, slow or skipped the call; "
-                        "if it is only slow, raise the timeout.",
-                        rank, segment->timeout, segment->ranks[peer], call);
+            return fail(
+                channel, TIMED_OUT,
+                "Rank %d waited %g s for rank %d in %s. That rank is stuck, slow or skipped the call; "
+                "if it is only slow, raise the timeout.",
+                rank, segment->timeout, segment->ranks[peer], call);
         }
     }
 }
@@ -173,7 +178,8 @@ static bool wait_for(Channel *channel, int peer, _Atomic uint32_t *counter, uint
 
 /* Messages */
 
-void channel_begin(Channel *channel, const char *name, const char *dtype, const char *op, int root, size_t bytes) {
+void channel_begin(Channel *channel, const char *name, const char *dtype, const char *op, int root,
+                   size_t bytes) {
     Call *call = &channel->call;
     *call = (Call){
         .root = root < 0 ? -1 : channel->segment->ranks[channel->peers[root]],

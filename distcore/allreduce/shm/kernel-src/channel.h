@@ -30,7 +30,8 @@ static inline Region *own_region(const Channel *channel) {
 }
 
 /* Brackets a collective. `root` is a member or -1. */
-void channel_begin(Channel *channel, const char *name, const char *dtype, const char *op, int root, size_t bytes);
+void channel_begin(Channel *channel, const char *name, const char *dtype, const char *op, int root,
+                   size_t bytes);
 void channel_end(Channel *channel);
 
 /* Those that can fail return NULL or false, with the status and the cause in the own region. */

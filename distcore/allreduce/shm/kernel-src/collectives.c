@@ -108,7 +108,8 @@ static bool all_reduce_in_two_rounds(Channel *channel, const Work *work) {
         if (step >= 1 && step <= chunks &&
             !reduce_share(channel, &work->reduction, part_bytes(bytes, SLOT_BYTES, step - 1)))
             return false;
-        if (step >= 2 && !gather_shares(channel, &output, part_bytes(bytes, SLOT_BYTES, step - 2))) return false;
+        if (step >= 2 && !gather_shares(channel, &output, part_bytes(bytes, SLOT_BYTES, step - 2)))
+            return false;
     }
     return true;
 }
@@ -149,8 +150,8 @@ bool all_gather(Channel *channel, const Work *work) {
         if (step == 0) continue;
         if (!channel_receive(channel, EVERYONE)) return false;
         for (int member = 0; member < channel->size; member++)
-            memcpy(work->outputs->data + (size_t)member * piece + (step - 1) * SLOT_BYTES, channel->inbox[member],
-                   part_bytes(piece, SLOT_BYTES, step - 1));
+            memcpy(work->outputs->data + (size_t)member * piece + (step - 1) * SLOT_BYTES,
+                   channel->inbox[member], part_bytes(piece, SLOT_BYTES, step - 1));
         channel_release(channel, EVERYONE);
     }
     return true;
@@ -169,7 +170,8 @@ static bool scatter(Channel *channel, const Work *work, const Reduction *reducti
             if (!slot) return false;
             for (size_t m = 0; m < n; m++)
                 if (m != me)
-                    memcpy(slot + m * chunk, input + m * piece + step * chunk, part_bytes(piece, chunk, step));
+                    memcpy(slot + m * chunk, input + m * piece + step * chunk,
+                           part_bytes(piece, chunk, step));
             channel_post(channel);
         }
         if (step == 0) continue;
@@ -188,7 +190,8 @@ static bool scatter(Channel *channel, const Work *work, const Reduction *reducti
 }
 
 bool reduce_scatter(Channel *channel, const Work *work) {
-    channel_begin(channel, "reduce_scatter", work->reduction.dtype, work->reduction.op, -1, work->inputs->bytes);
+    channel_begin(channel, "reduce_scatter", work->reduction.dtype, work->reduction.op, -1,
+                  work->inputs->bytes);
     return scatter(channel, work, &work->reduction);
 }
 

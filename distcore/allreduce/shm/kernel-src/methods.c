@@ -12,7 +12,8 @@ typedef struct {
 
 static bool reserve(Buffers *buffers, size_t count) {
     buffers->count = 0;
-    buffers->views = count <= FEW ? buffers->few_views : PyMem_Calloc(count, sizeof(Py_buffer) + sizeof(Span));
+    buffers->views =
+        count <= FEW ? buffers->few_views : PyMem_Calloc(count, sizeof(Py_buffer) + sizeof(Span));
     if (!buffers->views) return PyErr_NoMemory();
     buffers->spans = count <= FEW ? buffers->few_spans : (Span *)(buffers->views + count);
     return true;
@@ -28,8 +29,9 @@ static bool hold(Buffers *buffers, PyObject *array, int flags) {
     Py_buffer *view = &buffers->views[buffers->count];
     if (PyObject_GetBuffer(array, view, flags)) {
         PyErr_Clear();
-        PyErr_SetString(ArgumentError, flags == PyBUF_WRITABLE ? "An output must be a writable C-contiguous array."
-                                                               : "An input must be a C-contiguous array.");
+        PyErr_SetString(ArgumentError, flags == PyBUF_WRITABLE
+                                           ? "An output must be a writable C-contiguous array."
+                                           : "An input must be a C-contiguous array.");
         return false;
     }
     buffers->spans[buffers->count++] = (Span){view->buf, (size_t)view->len};
@@ -63,10 +65,11 @@ bool parse_reduction(PyObject *dtype, PyObject *op, bool vector, Reduction *redu
     const char *op_name = dtype_name ? PyUnicode_AsUTF8AndSize(op, NULL) : NULL;
     if (!op_name) return false;
     if (find_reduction(dtype_name, op_name, vector, reduction)) return true;
-    return PyErr_Format(ArgumentError,
-                        "Shared memory cannot take the %.40R of %.40R. It has min and max for floats, integers "
-                        "and bool, sum for floats and integers, and mean for floats.",
-                        op, dtype);
+    return PyErr_Format(
+        ArgumentError,
+        "Shared memory cannot take the %.40R of %.40R. It has min and max for floats, integers "
+        "and bool, sum for floats and integers, and mean for floats.",
+        op, dtype);
 }
 
 /* Runs signal handlers. An exception from one stays set until the call returns. */
@@ -93,8 +96,10 @@ static bool check_usable(const ChannelObject *self) {
     const Segment *segment = &self->owner->segment;
     int rank = segment->ranks[segment->me];
     if (segment_inherited(segment))
-        return PyErr_Format(CommunicationError, "A forked child of rank %d cannot take part in collectives.", rank);
-    if (self->owner->closed) return PyErr_Format(CommunicationError, "Rank %d has closed its shared memory.", rank);
+        return PyErr_Format(CommunicationError, "A forked child of rank %d cannot take part in collectives.",
+                            rank);
+    if (self->owner->closed)
+        return PyErr_Format(CommunicationError, "Rank %d has closed its shared memory.", rank);
     if (self->owner->busy[self->lane])
         return PyErr_Format(CommunicationError,
                             "Rank %d started a collective while another thread was inside one. "
@@ -102,8 +107,8 @@ static bool check_usable(const ChannelObject *self) {
                             rank);
     Region *mine = own_region(&self->channel);
     if (atomic_load_explicit(&mine->status, memory_order_relaxed) != OK)
-        return PyErr_Format(CommunicationError, "Rank %d refuses collectives after an earlier failure: %s", rank,
-                            mine->cause.text);
+        return PyErr_Format(CommunicationError, "Rank %d refuses collectives after an earlier failure: %s",
+                            rank, mine->cause.text);
     return true;
 }
 
@@ -123,14 +128,17 @@ static PyObject *run(ChannelObject *self, Collective *collective, const Work *wo
 }
 
 /* For collectives whose first two arguments are sequences of arrays with matching sizes. */
-static PyObject *run_on_streams(ChannelObject *self, Collective *collective, Work *work, PyObject *const *args) {
+static PyObject *run_on_streams(ChannelObject *self, Collective *collective, Work *work,
+                                PyObject *const *args) {
     Py_ssize_t count = PySequence_Size(args[0]), outputs = count < 0 ? -1 : PySequence_Size(args[1]);
     if (outputs < 0) return NULL;
-    if (count != outputs) return PyErr_Format(ArgumentError, "There are %zd inputs but %zd outputs.", count, outputs);
+    if (count != outputs)
+        return PyErr_Format(ArgumentError, "There are %zd inputs but %zd outputs.", count, outputs);
     Buffers buffers;
     PyObject *result = NULL;
     if (!reserve(&buffers, 2 * (size_t)count)) return NULL;
-    if (!hold_each(&buffers, args[0], count, PyBUF_SIMPLE) || !hold_each(&buffers, args[1], count, PyBUF_WRITABLE))
+    if (!hold_each(&buffers, args[0], count, PyBUF_SIMPLE) ||
+        !hold_each(&buffers, args[1], count, PyBUF_WRITABLE))
         goto done;
     work->inputs = buffers.spans;
     work->outputs = buffers.spans + count;
@@ -160,7 +168,8 @@ static PyObject *run_on_pieces(ChannelObject *self, Collective *collective, Work
     work->inputs = buffers.spans;
     work->outputs = buffers.spans + 1;
     work->bytes = work->inputs->bytes / (size_t)input_pieces;
-    if (work->inputs->bytes % (size_t)input_pieces || work->outputs->bytes != work->bytes * (size_t)output_pieces)
+    if (work->inputs->bytes % (size_t)input_pieces ||
+        work->outputs->bytes != work->bytes * (size_t)output_pieces)
         PyErr_Format(ArgumentError,
                      "The input (%zu bytes) must hold %d and the output (%zu bytes) %d pieces of one size.",
                      work->inputs->bytes, input_pieces, work->outputs->bytes, output_pieces);

@@ -75,7 +75,8 @@ static PyObject *segment_channel(PyObject *object, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!i", &PyTuple_Type, &tuple, &lane) ||
         !parse_indices(tuple, owner->segment.size, peers))
         return NULL;
-    if (lane < 0 || lane >= LANES) return PyErr_Format(ArgumentError, "There is no lane %d. Use 0 or 1.", lane);
+    if (lane < 0 || lane >= LANES)
+        return PyErr_Format(ArgumentError, "There is no lane %d. Use 0 or 1.", lane);
     const size_t size = (size_t)PyTuple_Size(tuple);
     bool seen[MAX_RANKS] = {false};
     for (size_t member = 0; member < size; member++) {
@@ -162,7 +163,8 @@ PyMODINIT_FUNC PyInit__kernel(void) {
                  (CommunicationTimeoutError = PyObject_GetAttrString(errors, "CommunicationTimeoutError")) &&
                  (channel_type = (PyTypeObject *)PyType_FromSpec(&channel_spec)) &&
                  (segment_type = PyType_FromSpec(&segment_spec)) && (module = PyModule_Create(&definition)) &&
-                 !PyModule_AddType(module, channel_type) && !PyModule_AddObjectRef(module, "Segment", segment_type) &&
+                 !PyModule_AddType(module, channel_type) &&
+                 !PyModule_AddObjectRef(module, "Segment", segment_type) &&
                  !PyModule_AddIntMacro(module, BYTES_PER_RANK) && !PyModule_AddIntMacro(module, MAX_RANKS);
     Py_XDECREF(errors);
     Py_XDECREF(segment_type);

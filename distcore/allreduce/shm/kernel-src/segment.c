@@ -38,7 +38,8 @@ bool peer_alive(const Segment *segment, int peer) {
 bool segment_map(Segment *segment, bool short_of_cores) {
     struct flock lock = sign_of_life(segment->me);
     if (fcntl(segment->descriptor, F_SETLK, &lock)) return false;
-    void *memory = mmap(NULL, mapped_bytes(segment), PROT_READ | PROT_WRITE, MAP_SHARED, segment->descriptor, 0);
+    void *memory =
+        mmap(NULL, mapped_bytes(segment), PROT_READ | PROT_WRITE, MAP_SHARED, segment->descriptor, 0);
     if (memory == MAP_FAILED) return false;
     madvise(memory, mapped_bytes(segment), MADV_DONTFORK);
     segment->memory = memory;
