@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 
+from distcore.backend.discovery import discover
 from distcore.errors import ArgumentError
 from distcore.launch import LocalJob, launch
 from distcore.launch.job import MAX_PROCESSES
@@ -45,13 +46,15 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def run(arguments: argparse.Namespace) -> int:
+    # One clear error here, instead of the same traceback from every rank.
+    info = discover().find(arguments.backend) if arguments.backend else None
     job = LocalJob(
         command=_command(arguments.program, arguments.module),
         processes=arguments.processes,
         backend=arguments.backend,
         devices_per_process=arguments.devices_per_process,
         pin=arguments.pin,
-        cpu=arguments.cpu,
+        cpu=arguments.cpu or (info is not None and info.requires is None),
     )
     return launch(job)
 

@@ -2,6 +2,8 @@
 
 import attrs
 
+MAX_DEVICES_PER_PROCESS = 1024
+
 
 @attrs.frozen
 class Device:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from distcore.errors import ClusterError
 
+PREFIX = "DISTCORE_"
 RANK = "DISTCORE_RANK"
 WORLD_SIZE = "DISTCORE_WORLD_SIZE"
 LOCAL_RANK = "DISTCORE_LOCAL_RANK"

@@ -8,7 +8,6 @@ from distcore.cluster import environment as env
 from distcore.errors import ArgumentError
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
-_BACKENDS_WITHOUT_GPUS = frozenset({"numpy"})
 _QUERY_SECONDS = 20
 
 
@@ -35,7 +34,7 @@ def check_enough(processes: int, environ: Mapping[str, str]) -> None:
     """Refuse a job that would run on GPUs but cannot give every rank its own."""
     each = env.read_count(environ, env.DEVICES_PER_PROCESS) or 1
     needed = processes * each
-    if needed == 1 or environ.get(env.BACKEND) in _BACKENDS_WITHOUT_GPUS:
+    if needed == 1:
         return
     found = count(environ)
     if 0 < found < needed:

@@ -8,11 +8,11 @@ import attrs
 
 from distcore.cluster import Address, Cluster
 from distcore.cluster import environment as env
+from distcore.cluster.devices import MAX_DEVICES_PER_PROCESS
 from distcore.errors import ArgumentError
 from distcore.launch import cores, gpus
 
 MAX_PROCESSES = 256
-MAX_DEVICES_PER_PROCESS = 1024
 
 
 def _to_command(value: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:

@@ -11,13 +11,13 @@ from distcore.allreduce.shm import SharedMemory
 from distcore.backend import Job, Network, discovery
 from distcore.cluster import Cluster, Device
 from distcore.cluster import environment as env
+from distcore.cluster.devices import MAX_DEVICES_PER_PROCESS
 from distcore.cluster.rendezvous import Rendezvous
 from distcore.errors import ArgumentError, ClusterError
 from distcore.runtime.runtime import Runtime
 
 logger = logging.getLogger("distcore")
 
-MAX_DEVICES_PER_PROCESS = 1024
 MAX_TIMEOUT = 1e6
 
 

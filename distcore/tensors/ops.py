@@ -84,6 +84,9 @@ class TensorOps(ABC):
         """Return a scope in which the framework keeps 64-bit values as they are."""
         return contextlib.nullcontext()
 
+    def wait(self, tensor: Tensor) -> None:  # noqa: B027
+        """Block until the tensor's values exist, where the framework computes asynchronously."""
+
     # Computation
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:

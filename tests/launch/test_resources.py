@@ -86,7 +86,7 @@ def test_a_job_needs_a_gpu_for_each_device_and_sees_them_all():
         job = LocalJob(["true"], processes, environ={"CUDA_VISIBLE_DEVICES": "3,1,0,2"}, **options)
         return {worker.environ["CUDA_VISIBLE_DEVICES"] for worker in plan_workers(job)}
 
-    assert visible(2, devices_per_process=2) == visible(5, backend="numpy") == {"3,1,0,2"}
+    assert visible(2, devices_per_process=2) == {"3,1,0,2"}
     assert visible(5, cpu=True) == {""}
     with pytest.raises(ArgumentError, match=r"needs 6 GPUs.* lists 4\. Use at most -n 2, or pass --cpu"):
         visible(3, devices_per_process=2)

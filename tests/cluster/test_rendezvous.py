@@ -1,0 +1,78 @@
+import contextlib
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import distcore as dc
+from distcore.cluster.rendezvous import Rendezvous
+
+
+@pytest.fixture
+def rank():
+    """Starts a rank, on a thread, that joins and then exchanges ten times its number."""
+    address = dc.Address.free()
+
+    def work(number, size, timeout, token, leave):
+        cluster = dc.Cluster(rank=number, world_size=size, coordinator=address)
+        with contextlib.closing(Rendezvous(cluster, timeout, token)) as rendezvous:
+            return None if leave else rendezvous.exchange(10 * number)
+
+    with ThreadPoolExecutor(8) as pool:
+
+        def start(number, size, timeout=30, token="secret", leave=False):
+            return pool.submit(work, number, size, timeout, token, leave)
+
+        start.address = address
+        yield start
+
+
+def test_ranks_may_start_in_any_order(rank):
+    assert [future.result() for future in [rank(2, 3), rank(1, 3), rank(0, 3)]] == [[0, 10, 20]] * 3
+
+
+def test_everyone_learns_who_is_missing(rank):
+    for future in [rank(0, 3, timeout=2), rank(1, 3)]:
+        with pytest.raises(dc.CommunicationTimeoutError, match="Rank 2 did not join"):
+            future.result()
+
+
+def test_a_missing_coordinator_is_named(rank):
+    with pytest.raises(dc.CommunicationTimeoutError, match=f"Rank 0 did not answer at {rank.address}"):
+        rank(1, 2, timeout=0.1).result()
+
+
+def test_everyone_learns_who_left(rank):
+    *staying, _ = rank(0, 3), rank(1, 3), rank(2, 3, leave=True)
+    for future in staying:
+        with pytest.raises(dc.CommunicationError, match="Rank 2 has left"):
+            future.result()
+
+
+@pytest.mark.parametrize(
+    ("others", "message"), [([(1, 3), (1, 3)], "claim to be rank 1"), ([(1, 2)], "expects 2")]
+)
+def test_ranks_that_contradict_each_other(rank, others, message):
+    for future in [rank(0, 3), *(rank(*other) for other in others)]:
+        with pytest.raises(dc.CommunicationError, match=message):
+            future.result()
+
+
+def test_strangers_on_the_port_do_not_disturb_the_job(rank):
+    first = rank(0, 2)
+    with pytest.raises(dc.CommunicationError, match="another job"):
+        rank(1, 2, token="other").result()
+    for junk in (b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\2{}", b"\0\0\x0f\xa0" + b"[" * 4000, b""):
+        with socket.create_connection((rank.address.host, rank.address.port)) as stranger:
+            stranger.sendall(junk)
+            time.sleep(0.01)
+    assert rank(1, 2).result() == first.result() == [0, 10]
+
+
+def test_a_port_in_use_is_named(rank):
+    with (
+        socket.create_server((rank.address.host, rank.address.port)),
+        pytest.raises(dc.ClusterError, match="listen"),
+    ):
+        rank(0, 2).result()

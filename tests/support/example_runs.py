@@ -1,0 +1,43 @@
+"""Running the programs in docs/examples as a user does."""
+
+import functools
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "docs" / "examples"
+
+
+def run_example(script, processes, *arguments, python=sys.executable, options=()):
+    """Return the output. One process runs without the launcher."""
+    launcher = (
+        ["-m", "distcore", "run", "--no-pin", "-n", str(processes), *options]
+        if processes > 1 or options
+        else []
+    )
+    command = [python, *launcher, EXAMPLES / script, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=280, cwd=EXAMPLES)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@functools.cache
+def losses(backend, processes, python=sys.executable):
+    """Return the first and the final loss of 30 steps."""
+    output = run_example(f"train_{backend}.py", processes, "--steps", "30", python=python)
+    final = re.fullmatch(r"(?:\[0\] )?final loss: (\S+)", output.splitlines()[-1])
+    return float(re.search(r"step 1/30 +loss (\S+)", output)[1]), float(final[1])
+
+
+def training_test(backend):
+    @pytest.mark.parametrize("processes", [2, 4])
+    def test(processes):
+        first, final = losses(backend, processes)
+        assert final == pytest.approx(losses(backend, 1)[1], rel=1e-4)
+        assert final < 0.7 * first
+
+    return test
