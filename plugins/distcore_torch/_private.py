@@ -1,0 +1,42 @@
+"""Every use of PyTorch's private names."""
+
+import datetime
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def backward_id() -> int:
+    """Return the number of the running backward pass. A pass nested in another has its own."""
+    return int(torch._C._current_graph_task_id())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call a function when the running backward pass ends. If the pass fails, it is dropped uncalled."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_node() -> Any:
+    """Return the autograd node that this thread is inside, or None."""
+    return torch._C._current_autograd_node()
+
+
+def nccl_group(store: dist.Store, index: int, size: int, timeout: datetime.timedelta) -> Any:
+    """Return an NCCL group, which connects at its first collective."""
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, index, size, options)
+
+
+def all_gather_into(group: Any, output: torch.Tensor, tensor: torch.Tensor) -> dist.Work:
+    """Start gathering vectors into one."""
+    return group._allgather_base(output, tensor)
+
+
+def reduce_scatter_into(group: Any, output: torch.Tensor, tensor: torch.Tensor, op: Any) -> dist.Work:
+    """Start reducing a vector, of which each member keeps a part."""
+    options = dist.ReduceScatterOptions()
+    options.reduceOp = op
+    return group._reduce_scatter_base(output, tensor, options)

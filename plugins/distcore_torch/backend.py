@@ -1,0 +1,52 @@
+"""The PyTorch backend."""
+
+import torch
+
+from distcore.backend import Backend, Job, Lane, Network
+from distcore.backend.network import Partition
+from distcore.errors import BackendError
+from distcore_torch.cluster import ProcessGroups, choose_devices
+from distcore_torch.collectives import TorchEngine
+from distcore_torch.reducer import Reducer
+from distcore_torch.tensors import TorchOps
+from distcore_torch.training import TorchTraining
+from distcore_torch.worker import Worker
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    version = str(torch.__version__)
+    network: Network
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if gpus and not torch.distributed.is_nccl_available():
+            raise BackendError("This PyTorch has no NCCL. Set CUDA_VISIBLE_DEVICES='' to run on the CPU.")
+        self.devices = choose_devices(job, gpus)
+        """This process's devices. New tensors and distributed models go to the first."""
+        device = self.devices[0]
+        if gpus:
+            self.device_type = "gpu"
+            torch.cuda.set_device(device)
+        self.ops = TorchOps(device)
+        self._groups = ProcessGroups(job, device)
+        self.worker = Worker(device)
+        self._training: TorchTraining | None = None
+
+    def engine(self, partition: Partition, lane: Lane) -> TorchEngine:
+        rank = self.job.cluster.rank
+        ranks = next(part for part in partition if rank in part)
+        groups = self._groups.connect(ranks, f"{lane.name} {hash(partition)}")
+        return TorchEngine(groups, ranks, rank, self.job.timeout)
+
+    def training(self, network: Network) -> TorchTraining:
+        self.network = network
+        self._training = TorchTraining(network, self.devices[0], Reducer(network, self.worker))
+        return self._training
+
+    def close(self) -> None:
+        if self._training is not None:
+            self._training.close()
+        self.worker.close()
+        self._groups.close()

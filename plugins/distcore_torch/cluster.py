@@ -1,0 +1,181 @@
+"""Choosing this process's devices, and starting PyTorch's process groups."""
+
+import contextlib
+import datetime
+import fcntl
+import ipaddress
+import os
+import socket
+import struct
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from distcore.backend import Job
+from distcore.errors import BackendError, ClusterError, CommunicationError, CommunicationTimeoutError
+from distcore_torch import _private
+
+_SIOCGIFADDR = 0x8915
+
+
+def choose_devices(job: Job, gpus: int) -> list[torch.device]:
+    """Return this process's devices, given the number of GPUs that it sees."""
+    count = job.devices_per_process
+    if gpus == 0:
+        return [torch.device("cpu")] * count
+    first = 0 if gpus == count else job.cluster.local_rank * count
+    if first + count > gpus:
+        raise BackendError(
+            f"Local rank {job.cluster.local_rank} needs GPUs {first} to {first + count - 1} and sees {gpus}. "
+            "Use fewer processes or devices per process, or set CUDA_VISIBLE_DEVICES='' to run on the CPU."
+        )
+    return [torch.device("cuda", index) for index in range(first, first + count)]
+
+
+def failure(action: str, error: RuntimeError, timeout: float) -> CommunicationError:
+    """Return distcore's error for one that gloo, NCCL or a store raised."""
+    cause = str(error).partition("\n")[0]
+    if "timed out" in cause.lower() or "timeout" in cause.lower():
+        return CommunicationTimeoutError(
+            f"{action} timed out after {timeout:g} s. Make sure that every rank gets there, or pass a longer "
+            f"timeout to dc.init. PyTorch says: {cause}"
+        )
+    return CommunicationError(f"{action} failed; another rank has probably ended. PyTorch says: {cause}")
+
+
+class ProcessGroups:
+    """Makes the groups of one runtime, and keeps PyTorch's default group alive for DeviceMesh and DDP.
+
+    The runtime's own groups are not registered with PyTorch, so only their members need to make them, and
+    they never interleave with the program's own calls to `torch.distributed`.
+    """
+
+    _default_users: ClassVar[int] = 0
+    """How many open runtimes share a default group that distcore made."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self._job = job
+        self._cuda = device.type == "cuda"
+        self._timeout = datetime.timedelta(seconds=job.timeout)
+        with contextlib.ExitStack() as resources, self._connecting(range(job.cluster.world_size)):
+            self._resources = resources
+            self._choose_interface()
+            # Every rank serves a store, so that no group depends on the life of a rank outside it.
+            store, port = self._serve()
+            self._stores = {job.cluster.rank: store}
+            resources.callback(self._stores.clear)
+            self._addresses = job.exchange([job.host, port])
+            self._share_default_group()
+            self._resources = resources.pop_all()
+
+    def connect(self, ranks: Sequence[int], name: str) -> dict[str, Any]:
+        """Return a new group of these ranks for each type of device. Its members all call this."""
+        index, size = ranks.index(self._job.cluster.rank), len(ranks)
+        with self._connecting(ranks):
+            store = dist.PrefixStore(name, self._store(ranks[0]))
+            groups = {"cpu": dist.ProcessGroupGloo(store, index, size, self._timeout)}
+            # The first rank must not leave while the others still read its store.
+            groups["cpu"].barrier(dist.BarrierOptions()).wait()
+            if self._cuda:
+                groups["cuda"] = _private.nccl_group(
+                    dist.PrefixStore("nccl", store), index, size, self._timeout
+                )
+                self._resources.callback(groups["cuda"].shutdown)
+        # Dropping a gloo group closes its sockets, which tells waiting ranks that this one has left.
+        self._resources.callback(groups.clear)
+        return groups
+
+    def close(self) -> None:
+        """Close the groups and the stores."""
+        self._resources.close()
+
+    @contextlib.contextmanager
+    def _connecting(self, ranks: Sequence[int]) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            action = f"Connecting rank {self._job.cluster.rank} to a group of {len(ranks)}"
+            raise failure(action, error, self._job.timeout) from error
+
+    def _choose_interface(self) -> None:
+        """Without these variables, gloo looks up the host's name and listens wherever that leads."""
+        interface = _interface_of(self._job.host)
+        if interface is None:
+            return
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        # Between hosts, NCCL is the better judge of which network is fastest.
+        if self._cuda and ipaddress.ip_address(self._job.host).is_loopback:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+
+    def _serve(self) -> tuple[dist.Store, int]:
+        if self._job.cluster.world_size == 1:
+            return dist.HashStore(), 0
+        # Left to itself, a store listens on every address.
+        host = self._job.host
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            host, port, is_master=True, timeout=self._timeout, master_listen_fd=listener.detach()
+        )
+        return store, port
+
+    def _store(self, rank: int) -> dist.Store:
+        if rank not in self._stores:
+            self._stores[rank] = dist.TCPStore(*self._addresses[rank], timeout=self._timeout)
+        return self._stores[rank]
+
+    def _share_default_group(self) -> None:
+        cluster = self._job.cluster
+        if not any(self._job.exchange(dist.is_initialized())):
+            excepthook = sys.excepthook
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if self._cuda else "gloo",
+                store=dist.PrefixStore("default", self._store(0)),
+                rank=cluster.rank,
+                world_size=cluster.world_size,
+                timeout=self._timeout,
+            )
+            sys.excepthook = excepthook  # PyTorch's would repeat the launcher's rank prefix.
+        elif not ProcessGroups._default_users:
+            theirs = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
+            if theirs not in (None, (cluster.rank, cluster.world_size)):
+                raise ClusterError(
+                    f"This is rank {dist.get_rank()} of {dist.get_world_size()} in torch.distributed, "
+                    f"but rank {cluster.rank} of {cluster.world_size} in distcore. Start the job with "
+                    "`distcore run`, or pass dc.init a cluster that matches."
+                )
+            return
+        ProcessGroups._default_users += 1
+        self._resources.callback(self._leave_default_group)
+
+    @staticmethod
+    def _leave_default_group() -> None:
+        ProcessGroups._default_users -= 1
+        if not ProcessGroups._default_users and dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _interface_of(host: str) -> str | None:
+    """Return the name of the network interface that has this address, if it can be found."""
+    address = ipaddress.ip_address(host)
+    names = [name for _, name in socket.if_nameindex()]
+    if address.is_loopback:
+        return next((name for name in names if name in ("lo", "lo0")), None)
+    if address.version == 6:
+        with contextlib.suppress(OSError):
+            rows = [line.split() for line in Path("/proc/net/if_inet6").read_text().splitlines()]
+            return next((row[-1] for row in rows if row[0] == address.packed.hex()), None)
+        return None
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for name in names:
+            with contextlib.suppress(OSError):
+                if (
+                    fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24]
+                    == address.packed
+                ):
+                    return name
+    return None

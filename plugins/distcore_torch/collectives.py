@@ -1,0 +1,124 @@
+"""Collectives on gloo, for CPU tensors, and on NCCL, for CUDA tensors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from distcore.allreduce import Engine
+from distcore.errors import CommunicationError, UnsupportedError
+from distcore.tensors.dtypes import FLOATS
+from distcore_torch import _private
+from distcore_torch.cluster import failure
+
+_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
+
+
+class TorchEngine(Engine):
+    """One group of ranks. A CUDA result is ordered on the current stream; the host does not wait for it."""
+
+    dtypes = (*FLOATS, "bool", "int8", "uint8", "int32", "int64")
+
+    def __init__(self, groups: Mapping[str, Any], ranks: Sequence[int], rank: int, timeout: float) -> None:
+        self._groups = groups
+        self._ranks = list(ranks)
+        self._index = ranks.index(rank)
+        self._size = len(ranks)
+        self._timeout = timeout
+
+    def all_reduce(self, tensor: torch.Tensor, op: str, *, overwrite: bool = False) -> torch.Tensor:
+        result = _writable(tensor, overwrite)
+        options = dist.AllreduceOptions()
+        options.reduceOp = _OPS[op]
+        self._run("all_reduce", tensor.device.type, lambda group: group.allreduce([_wire(result)], options))
+        return result
+
+    def broadcast(self, tensor: torch.Tensor, root: int, *, overwrite: bool = False) -> torch.Tensor:
+        result = _writable(tensor, overwrite)
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        self._run("broadcast", tensor.device.type, lambda group: group.broadcast([_wire(result)], options))
+        return result
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        result = tensor.new_empty((self._size, *tensor.shape))
+        self._run(
+            "all_gather",
+            tensor.device.type,
+            lambda group: _private.all_gather_into(group, _wire(result), _wire(tensor)),
+        )
+        return result
+
+    def reduce_scatter(self, stacked: torch.Tensor, op: str) -> torch.Tensor:
+        if stacked.is_cpu:
+            # Gloo's own is an all-reduce, which sends twice as much as this.
+            parts = self._trade("reduce_scatter", stacked)
+            if op == "sum":
+                return parts.sum(0, dtype=parts.dtype)
+            return parts.amin(0) if op == "min" else parts.amax(0)
+        result = stacked.new_empty(stacked.shape[1:])
+        self._run(
+            "reduce_scatter",
+            stacked.device.type,
+            lambda group: _private.reduce_scatter_into(group, _wire(result), _wire(stacked), _OPS[op]),
+        )
+        return result
+
+    def all_to_all(self, stacked: torch.Tensor) -> torch.Tensor:
+        return self._trade("all_to_all", stacked)
+
+    def permute(self, tensor: torch.Tensor, pairs: Sequence[tuple[int, int]]) -> torch.Tensor:
+        # An all-to-all whose other parts are empty. Separate sends and receives can deadlock on NCCL.
+        members = range(self._size)
+        sends = [tensor.numel() * ((self._index, member) in pairs) for member in members]
+        receives = [tensor.numel() * ((member, self._index) in pairs) for member in members]
+        result = tensor.new_zeros(tensor.shape)
+        output, source = _wire(result)[: sum(receives)], _wire(tensor)[: sum(sends)]
+        self._run(
+            "permute",
+            tensor.device.type,
+            lambda group: group.alltoall_base(output, source, receives, sends, dist.AllToAllOptions()),
+        )
+        return result
+
+    def barrier(self) -> None:
+        self._run("barrier", "cpu", lambda group: group.barrier(dist.BarrierOptions()))
+
+    def _trade(self, name: str, stacked: torch.Tensor) -> torch.Tensor:
+        result = stacked.new_empty(stacked.shape)
+        self._run(
+            name,
+            stacked.device.type,
+            lambda group: group.alltoall_base(_wire(result), _wire(stacked), [], [], dist.AllToAllOptions()),
+        )
+        return result
+
+    def _run(self, name: str, device_type: str, start: Callable[[Any], dist.Work]) -> None:
+        if not self._groups:
+            raise CommunicationError(f"{name}: this runtime is closed. Call dc.init again.")
+        if device_type not in self._groups:
+            raise UnsupportedError(
+                f"{name}: the tensor is on a {device_type} device. Move it to {' or '.join(self._groups)}."
+            )
+        try:
+            start(self._groups[device_type]).wait()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            others = [rank for rank in self._ranks if rank != self._ranks[self._index]]
+            listed = ", ".join(map(str, others[:8])) + (", ..." if len(others) > 8 else "")
+            action = f"{name} with rank{'s' if len(others) > 1 else ''} {listed}"
+            raise failure(action, error, self._timeout) from error
+
+
+def _writable(tensor: torch.Tensor, overwrite: bool) -> torch.Tensor:
+    if overwrite and tensor.is_contiguous():
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _wire(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the elements as a vector that the engines take: a view, if the tensor is contiguous."""
+    flat = tensor.contiguous().view(-1)
+    return flat.view(torch.uint8) if flat.dtype is torch.bool else flat

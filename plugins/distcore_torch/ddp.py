@@ -1,0 +1,70 @@
+"""distcore's reductions inside an existing DistributedDataParallel."""
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from distcore.allreduce import AllReduceAlgorithm, Reduction
+from distcore.backend import Lane
+from distcore.errors import ArgumentError
+from distcore.runtime import Runtime
+from distcore_torch.backend import TorchBackend
+from distcore_torch.gradients import average_dense, average_sparse
+
+__all__ = ["register_comm_hook"]
+
+
+def register_comm_hook(
+    rt: Runtime,
+    ddp: DistributedDataParallel,
+    *,
+    algorithm: str | AllReduceAlgorithm = "auto",
+    compression: str | None = None,
+) -> None:
+    """Have distcore average the model's gradient buckets. Every rank calls this before any backward."""
+    backend = rt.backend
+    if not isinstance(backend, TorchBackend):
+        raise ArgumentError(f"register_comm_hook: the backend is {backend.name}. Use dc.init('torch').")
+    if not isinstance(ddp, DistributedDataParallel):
+        raise ArgumentError(
+            f"register_comm_hook: the model is a {type(ddp).__name__}. Pass a DistributedDataParallel, "
+            "or use rt.distribute."
+        )
+    if ddp.process_group.size() != rt.world_size:
+        raise ArgumentError(
+            f"register_comm_hook: the model's process group has {ddp.process_group.size()} ranks and the job "
+            f"has {rt.world_size}. Build it on the default group."
+        )
+    reduction = Reduction("mean", algorithm, compression)
+    peers, worker = backend.network.world(Lane.BACKGROUND), backend.worker
+    failed = False
+
+    def average(buffer: torch.Tensor, future: torch.futures.Future) -> None:
+        nonlocal failed
+        try:
+            if failed:  # Each later bucket would wait out the timeout again.
+                return
+            if buffer.is_sparse:
+                buffer = average_sparse(peers, reduction, buffer)
+            else:
+                average_dense(peers, reduction, [buffer], [buffer])
+        except Exception:
+            failed = True
+            raise
+        finally:
+            future.set_result(buffer)
+
+    def distcore_hook(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        nonlocal failed
+        buffer = bucket.buffer()
+        future = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
+        worker.submit(lambda: average(buffer, future))
+        if bucket.is_last():
+            # Raised here, an error keeps its type. DistributedDataParallel would wait next anyway.
+            try:
+                worker.wait()
+            finally:
+                failed = False
+        return future
+
+    ddp.register_comm_hook(None, distcore_hook)

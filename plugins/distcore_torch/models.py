@@ -1,0 +1,112 @@
+"""What counts as a model: a module, or a nest of tensors and modules."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from distcore.errors import ArgumentError, UnsupportedError
+from distcore.runtime.operands import host_array
+from distcore.tensors import TensorOps, nest
+
+
+def differentiable(tensor: torch.Tensor) -> bool:
+    """Whether a tensor of this type can have a gradient."""
+    return bool(tensor.is_floating_point() or tensor.is_complex())
+
+
+class Model:
+    """The leaves of a model, with NumPy arrays turned into tensors."""
+
+    def __init__(self, ops: TensorOps, model: Any, caller: str) -> None:
+        self._ops = ops
+        leaves, self._rebuild = [model], lambda values: values[0]
+        if not isinstance(model, torch.nn.Module):
+            leaves, self._rebuild = nest.flatten(ops, model)
+        self._leaves = [
+            ops.from_numpy(host_array(leaf, f"{caller}: an array of the model"))
+            if isinstance(leaf, np.ndarray | np.generic)
+            else leaf
+            for leaf in leaves
+        ]
+        if not any(isinstance(leaf, torch.Tensor | torch.nn.Module) for leaf in self._leaves):
+            raise ArgumentError(
+                f"{caller}: the model is a {type(model).__name__} with no tensors. "
+                "Pass a torch.nn.Module, or tensors in dicts, lists and tuples."
+            )
+
+    @property
+    def value(self) -> Any:
+        """The model in the form in which it came."""
+        return self._rebuild(self._leaves)
+
+    def check_distributable(self) -> None:
+        """Refuse a model whose values cannot be copied between ranks, or that has a reducer already."""
+        for leaf in self._leaves:
+            modules = leaf.modules() if isinstance(leaf, torch.nn.Module) else ()
+            if any(isinstance(module, torch.nn.parallel.DistributedDataParallel) for module in modules):
+                raise ArgumentError(
+                    "distribute: DistributedDataParallel already reduces this model's gradients. "
+                    "Pass the module without it, or use distcore_torch.ddp.register_comm_hook."
+                )
+        for name, tensor in self.state().items():
+            if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                raise ArgumentError(
+                    f"distribute: {name} has no values yet. Run a lazy module once, or give a meta module "
+                    "memory with to_empty, before distributing it."
+                )
+            if self._ops.is_global(tensor):
+                raise UnsupportedError(
+                    f"distribute: {name} is a DTensor. Pass the model before it is sharded."
+                )
+
+    def move(self, device: torch.device) -> None:
+        """Move the model. Parameters stay the same objects, so optimizers still hold them."""
+        for leaf in self._leaves:
+            if isinstance(leaf, torch.nn.Module):
+                leaf.to(device)
+            elif isinstance(leaf, torch.Tensor) and leaf.device != device:
+                leaf.data = leaf.data.to(device)
+
+    def require_gradients(self, *, in_place: bool) -> None:
+        """Make float tensors into autograd leaves that require gradients. A frozen Parameter stays frozen."""
+        made: dict[int, torch.Tensor] = {}
+        for leaf in self._leaves:
+            if isinstance(leaf, torch.Tensor) and not isinstance(leaf, torch.nn.Parameter):
+                keep = leaf.is_leaf and (in_place or leaf.requires_grad)
+                if differentiable(leaf) and id(leaf) not in made:
+                    made[id(leaf)] = (leaf if keep else leaf.detach()).requires_grad_()
+        self._leaves = [made.get(id(leaf), leaf) for leaf in self._leaves]
+
+    def parameters(self) -> list[torch.Tensor]:
+        """Return each parameter once."""
+        found = {}
+        for leaf in self._leaves:
+            if isinstance(leaf, torch.nn.Module):
+                found.update({id(parameter): parameter for parameter in leaf.parameters()})
+            elif isinstance(leaf, torch.Tensor):
+                found[id(leaf)] = leaf
+        return list(found.values())
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """Return the parameters and buffers, under names for error messages."""
+        found = {}
+        for index, leaf in enumerate(self._leaves):
+            if isinstance(leaf, torch.nn.Module):
+                suffix = f" of leaf {index}" if len(self._leaves) > 1 else ""
+                found.update(
+                    {name + suffix: t for name, t in (*leaf.named_parameters(), *leaf.named_buffers())}
+                )
+            elif isinstance(leaf, torch.Tensor):
+                found[f"leaf {index}"] = leaf
+        return found
+
+    def gradients(self) -> Any:
+        """Return the gradients in the model's form, with a dict by parameter name for each module."""
+        return self._rebuild([_gradients(leaf) for leaf in self._leaves])
+
+
+def _gradients(leaf: Any) -> Any:
+    if isinstance(leaf, torch.nn.Module):
+        return {name: p.grad for name, p in leaf.named_parameters() if p.requires_grad}
+    return leaf.grad if isinstance(leaf, torch.Tensor) and leaf.requires_grad else None

@@ -1,0 +1,228 @@
+"""Following backward through hooks on parameters, so that gradients are averaged when it returns."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from distcore.allreduce import Peers, Reduction
+from distcore.backend import Lane, Network
+from distcore_torch import _private
+from distcore_torch.buckets import Averaging
+from distcore_torch.worker import Worker
+
+BUCKET_BYTES = 8 << 20
+"""Gradients go to the worker once this many bytes of them are ready."""
+
+_SLOTS = WeakIdKeyDictionary()
+"""The slot of each distributed parameter. A parameter has one, however many runtimes are open."""
+
+
+class _Slot:
+    """A parameter's hooks and its place in a reducer. It does not keep the parameter alive."""
+
+    def __init__(self, reducer: "Reducer", parameter: torch.Tensor, reduction: Reduction) -> None:
+        self.reducer = reducer
+        self.parameter: Callable[[], torch.Tensor | None] = weakref.ref(parameter)
+        self.reduction = reduction
+        self.position = -1
+        self.changed = False
+        """Whether the gradient holds something that is not averaged yet."""
+        self._hooks: list[RemovableHandle] = []
+
+    def attach(self, parameter: torch.Tensor) -> None:
+        reducer = self.reducer
+        # A frozen parameter refuses hooks but keeps them, and may be unfrozen later.
+        trainable = parameter.requires_grad
+        parameter.requires_grad_(True)
+        self._hooks = [
+            parameter.register_hook(unserializable_hook(functools.partial(reducer.before_gradient, self))),
+            parameter.register_post_accumulate_grad_hook(functools.partial(reducer.after_gradient, self)),
+        ]
+        parameter.requires_grad_(trainable)
+
+    def release(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        if (parameter := self.parameter()) is not None and _SLOTS.get(parameter) is self:
+            del _SLOTS[parameter]
+
+
+class _Round:
+    """The gradients of one call of backward."""
+
+    def __init__(self, peers: Peers, worker: Worker, slots: list[_Slot]) -> None:
+        self.passes: set[int] = set()
+        self._peers = peers
+        self._worker = worker
+        self._slots = slots
+        self._parameters: list[Any] = [slot.parameter() for slot in slots]
+        self._reductions = [slot.reduction for slot in slots]
+        self._averaging = Averaging(peers, self._parameters, self._reductions)
+        self._ready: list[int] = []
+        self._ready_bytes = 0
+        self._lent: dict[int, torch.Tensor] = {}
+
+    def protect(self, position: int) -> None:
+        """Keep autograd from adding to a gradient that the worker has; it then starts a new one.
+
+        This happens when reentrant checkpoints share a parameter.
+        """
+        if position in self._lent and self._parameters[position].grad is self._lent[position]:
+            self._parameters[position].grad = None
+
+    def add(self, position: int, gradient: torch.Tensor) -> None:
+        if position in self._lent:
+            return
+        self._ready.append(position)
+        self._ready_bytes += 0 if gradient.is_sparse else gradient.nbytes
+        if self._ready_bytes >= BUCKET_BYTES:
+            bucket = {i: g for i in self._ready if (g := self._parameters[i].grad) is not None}
+            self._lent.update(bucket)
+            self._ready, self._ready_bytes = [], 0
+            self._worker.submit(functools.partial(self._averaging.offer, bucket))
+
+    def finish(self) -> None:
+        rest, late = {}, {}
+        for i, parameter in enumerate(self._parameters):
+            if parameter is not None and (gradient := parameter.grad) is not None:
+                if i not in self._lent:
+                    rest[i] = gradient
+                elif gradient is not self._lent[i]:
+                    late[i] = gradient
+        try:
+            self._worker.wait()
+            more = self._averaging.finish(rest, [i for i in rest if self._slots[i].changed], bool(late))
+        except BaseException:
+            self.abandon()
+            raise
+        results = self._averaging.results
+        if more:
+            second = Averaging(self._peers, self._parameters, self._reductions)
+            second.finish(late, late)
+            for i, gradient in second.results.items():
+                results[i] = gradient + results[i] if results[i].is_sparse else results[i] + gradient
+        for i, gradient in results.items():
+            self._slots[i].changed = False
+            if self._parameters[i].grad is not gradient:
+                self._parameters[i].grad = gradient
+
+    def abandon(self) -> None:
+        self._averaging.abandon()
+        self._worker.join_stream()
+        self._worker.submit(functools.partial(self._averaging.offer, {}))
+
+
+class _Ending:
+    """Reports how a backward pass ends. Autograd calls it after a success, and drops it after a failure."""
+
+    def __init__(self, reducer: "Reducer", current: _Round) -> None:
+        self._reducer = reducer
+        self._round: _Round | None = current
+
+    def __call__(self) -> None:
+        current, self._round = self._round, None
+        self._reducer.end(current)
+
+    def __del__(self) -> None:
+        self._reducer.fail(self._round)
+
+
+class Reducer:
+    """Averages the gradients of every distributed parameter of a runtime, whichever model it is in."""
+
+    def __init__(self, network: Network, worker: Worker) -> None:
+        self._network = network
+        self._worker = worker
+        self._slots: list[_Slot] = []
+        self._round: _Round | None = None
+        self._syncing = True
+
+    def has(self, parameter: torch.Tensor) -> bool:
+        """Whether the parameter is distributed."""
+        return parameter in _SLOTS and _SLOTS[parameter].reducer is self
+
+    def add(self, parameters: Sequence[torch.Tensor], reduction: Reduction) -> None:
+        """Average these parameters' gradients from now on. Every rank calls this."""
+        self._network.world(Lane.BACKGROUND)
+        self._forget_the_dead()
+        for parameter in parameters:
+            if self.has(parameter):
+                _SLOTS[parameter].reduction = reduction
+                continue
+            if parameter in _SLOTS:
+                _SLOTS[parameter].release()
+            slot = _SLOTS[parameter] = _Slot(self, parameter, reduction)
+            self._slots.append(slot)
+            if self._network.world_size > 1:
+                slot.attach(parameter)
+        for position, slot in enumerate(self._slots):
+            slot.position = position
+
+    @contextlib.contextmanager
+    def syncing(self, enabled: bool) -> Iterator[None]:
+        """Return a scope in which backward does, or does not, average."""
+        before, self._syncing = self._syncing, enabled
+        try:
+            yield
+        finally:
+            self._syncing = before
+
+    def close(self) -> None:
+        """Remove the hooks."""
+        for slot in self._slots:
+            slot.release()
+        self._slots, self._round = [], None
+
+    # Called from inside backward
+
+    def join(self) -> _Round | None:
+        """Make the running backward take part in averaging, even if it reaches no parameter on this rank."""
+        if not (self._syncing and self._slots and self._network.world_size > 1):
+            return None
+        if self._round is None:
+            self._round = _Round(self._network.world(Lane.BACKGROUND), self._worker, self._slots)
+        if (number := _private.backward_id()) not in self._round.passes:
+            self._round.passes.add(number)
+            _private.after_backward(_Ending(self, self._round))
+        return self._round
+
+    def before_gradient(self, slot: _Slot, gradient: torch.Tensor) -> None:
+        if self._round is not None:
+            self._round.protect(slot.position)
+
+    def after_gradient(self, slot: _Slot, parameter: torch.Tensor) -> None:
+        slot.changed = True
+        if (current := self.join()) is not None and (gradient := parameter.grad) is not None:
+            current.add(slot.position, gradient)
+
+    def end(self, current: _Round | None) -> None:
+        if current is None or current is not self._round:
+            return
+        if (node := _private.running_node()) is None:
+            self._round = None
+            current.finish()
+            return
+
+        # A reentrant checkpoint's inner pass has ended. The round goes on to the end of the outer one.
+        def rejoin(*gradients: Any) -> None:
+            handle.remove()
+            self.join()
+
+        handle = node.register_hook(rejoin)
+
+    def fail(self, current: _Round | None) -> None:
+        if current is not None and current is self._round:
+            self._round = None
+            current.abandon()
+
+    def _forget_the_dead(self) -> None:
+        """Ranks collect garbage at different times, so they drop a slot only when all agree."""
+        alive = torch.tensor([slot.parameter() is not None for slot in self._slots], dtype=bool, device="cpu")
+        (anywhere,) = Reduction("max")(self._network.world(), [alive])
+        self._slots = [slot for slot, kept in zip(self._slots, anywhere.tolist(), strict=True) if kept]

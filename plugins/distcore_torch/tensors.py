@@ -1,0 +1,170 @@
+"""PyTorch tensors as the core's tensors."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from distcore.errors import ArgumentError
+from distcore.tensors import HostKernel, Shape, ShapeRule, Tensor, TensorOps
+from distcore.tensors.buffers import aligned_empty, strided_range
+from distcore.tensors.dtypes import ITEM_SIZES, numpy_dtype
+
+DTYPES = {name: getattr(torch, name) for name in ITEM_SIZES}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_HUGE_BYTES = 4 << 20
+"""From this size NumPy asks for huge pages, which makes a fresh result much quicker to fill."""
+
+
+class _Memory(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
+    """The bytes from some address on, and the tensor that keeps them alive."""
+
+    owner: torch.Tensor
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, forward: Callable[..., Any], adjoint: Callable[..., Any]) -> Tensor:
+        ctx.reverse = adjoint, forward
+        return forward(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Linear.apply(gradient, *ctx.reverse), None, None
+
+
+class TorchOps(TensorOps):
+    xp = torch
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def is_global(self, tensor: Tensor) -> bool:
+        if type(tensor) in _PLAIN:
+            return False
+        # The module is slow to import, and there is no DTensor until something has.
+        module = sys.modules.get("torch.distributed.tensor")
+        return module is not None and isinstance(tensor, module.DTensor)
+
+    def on_cpu(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu
+
+    def dtype(self, tensor: Tensor) -> str:
+        return _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
+
+    def from_numpy(self, array: np.ndarray, like: Tensor | None = None) -> Tensor:
+        tensor = torch.empty(array.shape, dtype=DTYPES[array.dtype.name], device="cpu")
+        self.view(tensor)[...] = array
+        return tensor.to(self.device if like is None else like.device)
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        if self.is_global(tensor):
+            raise ArgumentError(
+                "to_numpy: the tensor is a DTensor. Pass its full_tensor() or its to_local()."
+            )
+        dense = self.operand(tensor).cpu()
+        if dense.is_complex():
+            return np.array(dense.numpy(force=True))
+        if dense.dtype not in _NAMES:
+            raise ArgumentError(f"to_numpy: NumPy has no {dense.dtype}. Convert the tensor first.")
+        return self.view(dense).copy()
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        if tensor.is_meta or tensor.is_nested:
+            kind = "A meta tensor has no values" if tensor.is_meta else "A nested tensor has no single shape"
+            raise ArgumentError(f"{kind}. Pass an ordinary tensor.")
+        if tensor.requires_grad:
+            tensor = tensor.detach()
+        return tensor.resolve_neg() if tensor.layout is torch.strided else tensor.to_dense()
+
+    def wait(self, tensor: Tensor) -> None:
+        if tensor.is_cuda:
+            torch.cuda.synchronize(tensor.device)
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.to(DTYPES[dtype])
+
+    def transpose(self, tensor: Tensor, order: Sequence[int]) -> Tensor:
+        return tensor.permute(tuple(order))
+
+    def split(self, flat: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        # Autograd forbids changing the results of Tensor.split in place; these pieces are the caller's own.
+        return [piece.data for piece in flat.split(list(sizes))]
+
+    def pad(self, tensor: Tensor, dim: int, amount: Any) -> Tensor:
+        zeros = tensor.new_zeros((*tensor.shape[:dim], amount, *tensor.shape[dim + 1 :]))
+        return torch.cat([tensor, zeros], dim)
+
+    def linear(
+        self, forward: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor], tensor: Tensor
+    ) -> Tensor:
+        return _Linear.apply(tensor, forward, adjoint)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def writable_range(self, tensor: Tensor) -> tuple[int, int] | None:
+        if tensor.layout is not torch.strided:
+            raise ArgumentError("it is sparse")
+        start = tensor.data_ptr()
+        if tensor.is_contiguous():
+            return (start, start + tensor.nbytes) if start else None
+        item = tensor.element_size()
+        return strided_range(start, tensor.shape, [stride * item for stride in tensor.stride()], item)
+
+    def write(self, target: Tensor, value: Tensor) -> Tensor:
+        if value is target or (value.data_ptr() == target.data_ptr() and value.stride() == target.stride()):
+            # It was written behind autograd's back, which must still notice that saved values are gone.
+            torch.autograd.graph.increment_version(target)
+        else:
+            with torch.inference_mode(target.is_inference()):
+                target.detach().copy_(value)
+        return target
+
+    def view(self, tensor: Tensor) -> np.ndarray:
+        # Tensor.numpy refuses bfloat16, and forbids resizing the tensor's storage ever after.
+        dtype, address = _numpy_dtype(tensor.dtype), tensor.data_ptr()
+        if not address:
+            if tensor.numel():
+                raise ArgumentError(f"This {type(tensor).__name__} has no memory. Pass an ordinary tensor.")
+            return np.empty(tensor.shape, dtype)
+        memory = _Memory.from_address(address)
+        memory.owner = tensor
+        strides = None if tensor.is_contiguous() else [stride * dtype.itemsize for stride in tensor.stride()]
+        return np.ndarray(tensor.shape, dtype, memory, 0, strides)
+
+    def on_host(
+        self,
+        kernel: HostKernel,
+        tensors: Sequence[Tensor],
+        result_shape: ShapeRule = tuple,
+        *,
+        overwrite: bool = False,
+    ) -> list[Tensor]:
+        inputs, outputs, results = [], [], []
+        for tensor in tensors:
+            source = tensor.contiguous()
+            inputs.append(self.view(source))
+            results.append(source if overwrite else _empty(source, result_shape(source.shape)))
+            outputs.append(inputs[-1] if overwrite else self.view(results[-1]))
+        kernel(inputs, outputs)
+        return results
+
+
+@functools.cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return numpy_dtype(_NAMES[dtype])
+
+
+def _empty(like: torch.Tensor, shape: Shape) -> torch.Tensor:
+    if like.nbytes < _HUGE_BYTES:
+        return like.new_empty(shape)
+    return torch.from_numpy(aligned_empty(shape, np.dtype(f"i{like.element_size()}"))).view(like.dtype)
