@@ -62,6 +62,12 @@ class Mesh:
         object.__setattr__(self, "device_type", device_type and device_type.lower())
 
     @classmethod
+    def from_array(cls, device_ids: "ArrayLike") -> "Mesh":
+        """Return the mesh shaped like an array of device ids, with axes named ``axis0``, ``axis1``, ..."""
+        ids = _as_array(device_ids)
+        return cls({f"axis{position}": size for position, size in enumerate(ids.shape)}, ids)
+
+    @classmethod
     def over(cls, devices: Sequence[Device], axes: Mapping[str, int], *, name: str = "") -> "Mesh":
         """Arrange all of ``devices`` so that the last axes cross hosts as little as they can.
 
@@ -305,15 +311,19 @@ def _fitted_axes(axes: Mapping[str, int], count: int) -> dict[str, int]:
     return sizes
 
 
+def _as_array(device_ids: "ArrayLike") -> np.ndarray:
+    try:
+        return np.asarray(device_ids)
+    except ValueError as error:
+        raise ShardingError(f"The device ids {brief(device_ids)} are not a rectangular array.") from error
+
+
 def _checked_ids(device_ids: "ArrayLike | None", sizes: dict[str, int]) -> tuple[int, ...]:
     shape = tuple(sizes.values())
     total = math.prod(shape)
     if device_ids is None:
         return tuple(range(total))
-    try:
-        ids = np.asarray(device_ids)
-    except ValueError as error:
-        raise ShardingError(f"The device ids {brief(device_ids)} are not a rectangular array.") from error
+    ids = _as_array(device_ids)
     if ids.shape not in (shape, (total,)):
         raise ShardingError(
             f"The mesh {sizes} needs {total} device ids, flat or of shape {shape}, but they have shape "

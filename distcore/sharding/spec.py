@@ -10,6 +10,7 @@ from distcore.errors import ShardingError
 from distcore.sharding.checks import MAX_DIMS, as_dim, as_int, as_rank, as_shape, brief
 from distcore.sharding.extents import extent, shard_size
 from distcore.sharding.mesh import Axes, Mesh
+from distcore.sharding.picture import Picture, draw
 from distcore.sharding.scopes import current_dim_prefix, current_manual_axes
 
 Entry = str | tuple[str, ...] | None
@@ -154,6 +155,13 @@ class ShardingSpec:
             raise ShardingError(f"All shards must have the same number of dimensions, but they have {ranks}.")
         self._missing_dims(ranks[0], "Each shard")
         return tuple(self._full_size(shapes, dim) for dim in range(ranks[0]))
+
+    def picture(self, shape: Sequence[int] | None = None) -> Picture:
+        """Return a drawing of which devices hold which part, to print or to show in a notebook."""
+        return draw(self, shape)
+
+    def _repr_html_(self) -> str:
+        return self.picture()._repr_html_()
 
     def _full_size(self, shapes: Mapping[int, tuple[int, ...]], dim: int) -> int:
         first, *copies = self.mesh.groups(self.axes_of(dim))

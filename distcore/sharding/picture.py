@@ -1,0 +1,106 @@
+"""Drawings of which device holds which part of a tensor."""
+
+import html
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+
+from distcore.sharding.checks import as_shape
+
+if TYPE_CHECKING:
+    from distcore.sharding.spec import ShardingSpec
+
+_MAX_ROWS = 16
+_MAX_COLUMNS = 8
+_MAX_HOLDERS = 4
+_MAX_TITLE = 300
+_GAP = ("...",)
+
+Cell = tuple[str, ...]
+"""The lines of text in one box."""
+
+
+@attrs.frozen(repr=False)
+class Picture:
+    """A grid with one box per distinct shard. It prints as text and shows as a table in a notebook."""
+
+    title: str
+    rows: tuple[tuple[Cell, ...], ...]
+
+    def __repr__(self) -> str:
+        columns = zip(*self.rows, strict=True)
+        widths = [max(len(line) for cell in column for line in cell) for column in columns]
+        rule = "+" + "+".join("-" * (width + 2) for width in widths) + "+"
+        lines = [self.title, rule]
+        for row in self.rows:
+            for level in range(max(map(len, row))):
+                texts = [cell[level] if level < len(cell) else "" for cell in row]
+                lines.append("| " + " | ".join(map(str.ljust, texts, widths)) + " |")
+            lines.append(rule)
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        body = ""
+        for down, row in enumerate(self.rows):
+            # Steps of the golden angle keep neighbouring boxes apart in hue.
+            boxes = (_box(cell, (down * len(row) + across) * 137 % 360) for across, cell in enumerate(row))
+            body += f"<tr>{''.join(boxes)}</tr>"
+        caption = f"<caption><code>{html.escape(self.title)}</code></caption>"
+        return f'<table style="border-collapse:collapse">{caption}{body}</table>'
+
+
+def draw(spec: "ShardingSpec", shape: Sequence[int] | None) -> Picture:
+    """Draw ``spec``. The last split dimension after the first runs across, and all others run down."""
+    title = repr(spec)
+    if len(title) > _MAX_TITLE:
+        title = title[:_MAX_TITLE] + "..."
+    if shape is not None:
+        shape = as_shape(shape)
+        spec = spec.with_rank(len(shape), name=f"A tensor of shape {shape}")
+        title += f" on shape {shape}"
+    parts = [spec.parts(dim) for dim in range(len(spec.dims))]
+    width = next((count for count in reversed(parts[1:]) if count > 1), 1)
+    unused = [axis for axis in spec.mesh.axis_names if axis not in spec.used_axes]
+    holders = spec.mesh.transpose([*spec.used_axes, *unused]).array.reshape(math.prod(parts), -1)
+
+    def cell(row: int | None, column: int | None) -> Cell:
+        if row is None or column is None:
+            return _GAP
+        devices = holders[row * width + column].tolist()
+        return _name_devices(devices), _name_part(spec, shape, devices[0])
+
+    columns = _shown(width, _MAX_COLUMNS)
+    rows = _shown(len(holders) // width, _MAX_ROWS)
+    return Picture(title, tuple(tuple(cell(row, column) for column in columns) for row in rows))
+
+
+def _shown(count: int, limit: int) -> Sequence[int | None]:
+    """Return the positions to draw, with ``None`` where some are left out."""
+    return range(count) if count <= limit else [*range(limit - 2), None, count - 1]
+
+
+def _name_devices(devices: list[int]) -> str:
+    if len(devices) == 1:
+        return f"device {devices[0]}"
+    more = f" and {len(devices) - _MAX_HOLDERS} more" if len(devices) > _MAX_HOLDERS else ""
+    return f"devices {', '.join(map(str, devices[:_MAX_HOLDERS]))}{more}"
+
+
+def _name_part(spec: "ShardingSpec", shape: Sequence[int] | None, device_id: int) -> str:
+    if shape is None:
+        places = [
+            f"part {spec.mesh.index(device_id, spec.axes_of(dim))}" if spec.parts(dim) > 1 else ":"
+            for dim in range(len(spec.dims))
+        ]
+        return f"[{', '.join(places) or '...'}]"
+    pieces = spec.slices(shape, device_id)
+    empty = " empty" if any(piece.start == piece.stop for piece in pieces) else ""
+    return f"[{', '.join(f'{piece.start}:{piece.stop}' for piece in pieces) or '...'}]{empty}"
+
+
+def _box(cell: Cell, hue: int) -> str:
+    colour = "" if cell == _GAP else f";background:hsl({hue},60%,88%);color:#000"
+    text = "<br/>".join(map(html.escape, cell))
+    return f'<td style="border:1px solid #888;padding:6px 10px;text-align:center{colour}">{text}</td>'
