@@ -1,4 +1,4 @@
-/* Element-wise reductions of several buffers into one. */
+/* The loops that touch the data: element-wise reductions, and copying. */
 #ifndef DISTCORE_ARITHMETIC_H
 #define DISTCORE_ARITHMETIC_H
 
@@ -21,5 +21,8 @@ typedef struct {
 bool find_reduction(const char *dtype, const char *op, bool vector, Reduction *found);
 
 void reduce(const Reduction *how, char *out, const char *const *sources, int n, size_t offset, size_t bytes);
+
+/* The buffers are the same or do not overlap. */
+void copy(char *to, const char *from, size_t bytes);
 
 #endif

@@ -3,8 +3,6 @@
  * members rarely wait for one another. A chunk is read before it is overwritten: outputs may be inputs. */
 #include "collectives.h"
 
-#include <string.h>
-
 /* Up to this many bytes read from all members together, one round beats two. */
 enum { ONE_ROUND_BYTES = 64 << 10 };
 
@@ -30,14 +28,22 @@ static Span advance(Cursor *cursor, size_t bytes) {
     return run;
 }
 
+static void skip(Cursor *cursor, size_t bytes) {
+    while (bytes) bytes -= advance(cursor, bytes).bytes;
+}
+
+static void read_stream(Cursor *input, char *to, size_t bytes) {
+    for (size_t done = 0; done < bytes;) {
+        Span run = advance(input, bytes - done);
+        copy(to + done, run.data, run.bytes);
+        done += run.bytes;
+    }
+}
+
 static bool post_stream(Channel *channel, Cursor *input, size_t bytes) {
     char *slot = channel_acquire(channel);
     if (!slot) return false;
-    for (size_t done = 0; done < bytes;) {
-        Span run = advance(input, bytes - done);
-        memcpy(slot + done, run.data, run.bytes);
-        done += run.bytes;
-    }
+    read_stream(input, slot, bytes);
     channel_post(channel);
     return true;
 }
@@ -45,7 +51,7 @@ static bool post_stream(Channel *channel, Cursor *input, size_t bytes) {
 static void write_stream(Cursor *output, const char *from, size_t bytes) {
     for (size_t done = 0; done < bytes;) {
         Span run = advance(output, bytes - done);
-        memcpy(run.data, from + done, run.bytes);
+        copy(run.data, from + done, run.bytes);
         done += run.bytes;
     }
 }
@@ -56,59 +62,87 @@ static bool meet(Channel *channel) {
     return true;
 }
 
-/* Every member reduces everything: reads n times the data. */
+/* Every member reduces everything, which fits one slot: reads n times the data. */
 static bool all_reduce_in_one_round(Channel *channel, const Work *work) {
     Cursor input = {work->inputs, 0}, output = {work->outputs, 0};
-    size_t chunks = count_chunks(work->bytes, SLOT_BYTES);
-    for (size_t step = 0; step <= chunks; step++) {
-        if (step < chunks && !post_stream(channel, &input, part_bytes(work->bytes, SLOT_BYTES, step)))
-            return false;
-        if (step == 0) continue;
-        if (!channel_receive(channel, EVERYONE)) return false;
-        for (size_t done = 0, bytes = part_bytes(work->bytes, SLOT_BYTES, step - 1); done < bytes;) {
-            Span run = advance(&output, bytes - done);
-            reduce(&work->reduction, run.data, channel->inbox, channel->size, done, run.bytes);
-            done += run.bytes;
-        }
-        channel_release(channel, EVERYONE);
+    if (!post_stream(channel, &input, work->bytes) || !channel_receive(channel, EVERYONE)) return false;
+    for (size_t done = 0; done < work->bytes;) {
+        Span run = advance(&output, work->bytes - done);
+        reduce(&work->reduction, run.data, channel->inbox, channel->size, done, run.bytes);
+        done += run.bytes;
     }
+    channel_release(channel, EVERYONE);
     return true;
 }
 
-/* Each member's share of a chunk, in whole cache lines and hence whole elements. */
-static size_t share_of(const Channel *channel, size_t bytes) {
-    return count_chunks(bytes, (size_t)channel->size * CACHE_LINE) * CACHE_LINE;
+/* A chunk cut into a share per member, in whole cache lines and hence whole elements. */
+typedef struct {
+    size_t bytes, share;
+    size_t before, own, after; /* bytes, relative to this member's share */
+} Chunk;
+
+static Chunk cut_chunk(const Channel *channel, const Work *work, size_t index) {
+    size_t bytes = part_bytes(work->bytes, SLOT_BYTES, index), me = (size_t)channel->me;
+    size_t share = count_chunks(bytes, (size_t)channel->size * CACHE_LINE) * CACHE_LINE;
+    size_t before = least(bytes, me * share), own = part_bytes(bytes, share, me);
+    return (Chunk){bytes, share, before, own, bytes - before - own};
 }
 
-static bool reduce_share(Channel *channel, const Reduction *reduction, size_t bytes) {
-    size_t share = share_of(channel, bytes), me = (size_t)channel->me;
+static bool post_others_shares(Channel *channel, Cursor *input, Chunk chunk) {
+    char *slot = channel_acquire(channel);
+    if (!slot) return false;
+    read_stream(input, slot, chunk.before);
+    skip(input, chunk.own);
+    read_stream(input, slot + chunk.before + chunk.own, chunk.after);
+    channel_post(channel);
+    return true;
+}
+
+/* Reduces straight from the input to the output, and posts the result. */
+static bool reduce_own_share(Channel *channel, const Work *work, Cursor *input, Chunk chunk) {
     char *slot = channel_acquire(channel);
     if (!slot || !channel_receive(channel, EVERYONE)) return false;
-    reduce(reduction, slot, channel->inbox, channel->size, me * share, part_bytes(bytes, share, me));
+    skip(input, chunk.before);
+    for (size_t done = 0, stride = chunk.before; done < chunk.own;) {
+        Span run = advance(input, chunk.own - done);
+        char *output = work->outputs[input->span - work->inputs].data + (run.data - input->span->data);
+        for (int member = 0; member < channel->size; member++)
+            channel->inbox[member] = member == channel->me ? run.data : channel->inbox[member] + stride;
+        reduce(&work->reduction, output, channel->inbox, channel->size, 0, run.bytes);
+        copy(slot + done, output, run.bytes);
+        done += run.bytes;
+        stride = run.bytes;
+    }
+    skip(input, chunk.after);
     channel_release(channel, EVERYONE);
     channel_post(channel);
     return true;
 }
 
-static bool gather_shares(Channel *channel, Cursor *output, size_t bytes) {
-    size_t share = share_of(channel, bytes);
+static bool gather_others_shares(Channel *channel, Cursor *output, Chunk chunk) {
     if (!channel_receive(channel, EVERYONE)) return false;
-    for (int member = 0; member < channel->size; member++)
-        write_stream(output, channel->inbox[member], part_bytes(bytes, share, (size_t)member));
+    for (int member = 0; member < channel->size; member++) {
+        if (member == channel->me)
+            skip(output, chunk.own);
+        else
+            write_stream(output, channel->inbox[member],
+                         part_bytes(chunk.bytes, chunk.share, (size_t)member));
+    }
     channel_release(channel, EVERYONE);
     return true;
 }
 
 /* Reduce-scatter, then all-gather (Rabenseifner, 2004): reads twice the data, whatever n is. */
 static bool all_reduce_in_two_rounds(Channel *channel, const Work *work) {
-    Cursor input = {work->inputs, 0}, output = {work->outputs, 0};
-    size_t bytes = work->bytes, chunks = count_chunks(bytes, SLOT_BYTES);
+    Cursor posted = {work->inputs, 0}, reduced = posted, gathered = {work->outputs, 0};
+    size_t chunks = count_chunks(work->bytes, SLOT_BYTES);
     for (size_t step = 0; step < chunks + 2; step++) {
-        if (step < chunks && !post_stream(channel, &input, part_bytes(bytes, SLOT_BYTES, step))) return false;
-        if (step >= 1 && step <= chunks &&
-            !reduce_share(channel, &work->reduction, part_bytes(bytes, SLOT_BYTES, step - 1)))
+        if (step < chunks && !post_others_shares(channel, &posted, cut_chunk(channel, work, step)))
             return false;
-        if (step >= 2 && !gather_shares(channel, &output, part_bytes(bytes, SLOT_BYTES, step - 2)))
+        if (step >= 1 && step <= chunks &&
+            !reduce_own_share(channel, work, &reduced, cut_chunk(channel, work, step - 1)))
+            return false;
+        if (step >= 2 && !gather_others_shares(channel, &gathered, cut_chunk(channel, work, step - 2)))
             return false;
     }
     return true;
@@ -116,7 +150,7 @@ static bool all_reduce_in_two_rounds(Channel *channel, const Work *work) {
 
 bool all_reduce(Channel *channel, const Work *work) {
     channel_begin(channel, "all_reduce", work->reduction.dtype, work->reduction.op, -1, work->bytes);
-    bool one_round = channel->size <= 2 || work->bytes <= ONE_ROUND_BYTES / (size_t)channel->size;
+    bool one_round = work->bytes <= ONE_ROUND_BYTES / (size_t)channel->size;
     return one_round ? all_reduce_in_one_round(channel, work) : all_reduce_in_two_rounds(channel, work);
 }
 
@@ -132,7 +166,7 @@ bool broadcast(Channel *channel, const Work *work) {
         for (size_t done = 0; done < bytes;) {
             Span run = advance(&output, bytes - done);
             bool in_place = root && work->inputs[output.span - work->outputs].data == output.span->data;
-            if (!in_place) memcpy(run.data, channel->inbox[work->root] + done, run.bytes);
+            if (!in_place) copy(run.data, channel->inbox[work->root] + done, run.bytes);
             done += run.bytes;
         }
         channel_release(channel, from);
@@ -150,8 +184,8 @@ bool all_gather(Channel *channel, const Work *work) {
         if (step == 0) continue;
         if (!channel_receive(channel, EVERYONE)) return false;
         for (int member = 0; member < channel->size; member++)
-            memcpy(work->outputs->data + (size_t)member * piece + (step - 1) * SLOT_BYTES,
-                   channel->inbox[member], part_bytes(piece, SLOT_BYTES, step - 1));
+            copy(work->outputs->data + (size_t)member * piece + (step - 1) * SLOT_BYTES,
+                 channel->inbox[member], part_bytes(piece, SLOT_BYTES, step - 1));
         channel_release(channel, EVERYONE);
     }
     return true;
@@ -170,8 +204,7 @@ static bool scatter(Channel *channel, const Work *work, const Reduction *reducti
             if (!slot) return false;
             for (size_t m = 0; m < n; m++)
                 if (m != me)
-                    memcpy(slot + m * chunk, input + m * piece + step * chunk,
-                           part_bytes(piece, chunk, step));
+                    copy(slot + m * chunk, input + m * piece + step * chunk, part_bytes(piece, chunk, step));
             channel_post(channel);
         }
         if (step == 0) continue;
@@ -183,7 +216,7 @@ static bool scatter(Channel *channel, const Work *work, const Reduction *reducti
         if (reduction)
             reduce(reduction, output, channel->inbox, channel->size, 0, bytes);
         else
-            for (size_t m = 0; m < n; m++) memmove(output + m * piece, channel->inbox[m], bytes);
+            for (size_t m = 0; m < n; m++) copy(output + m * piece, channel->inbox[m], bytes);
         channel_release(channel, EVERYONE);
     }
     return true;
