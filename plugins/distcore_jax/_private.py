@@ -1,0 +1,70 @@
+"""Every use of JAX's private API."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import core, distributed, xla_bridge
+from jax._src.interpreters import partial_eval
+from jax._src.lib import _jax
+
+
+def backends_started() -> bool:
+    """Whether JAX has fixed its devices."""
+    return bool(xla_bridge.backends_are_initialized())
+
+
+def coordination_client() -> Any:
+    """Return this process's connection to JAX's coordination service."""
+    return distributed.global_state.client
+
+
+def forget_coordination_client() -> None:
+    """Keep JAX from disconnecting a second time when the program exits."""
+    distributed.global_state.client = None
+
+
+def bind_gloo(host: str) -> None:
+    """Have gloo listen on one address. Left alone, it takes whatever the machine's name resolves to."""
+
+    def make_client() -> Any:
+        gloo = _jax.make_gloo_tcp_collectives(coordination_client(), hostname=host)
+        return xla_bridge.make_cpu_client(gloo)
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def adopt(array: np.ndarray, sharding: Any, device: Any, committed: bool) -> jax.Array:
+    """Do what `jax.device_put` does, several times faster and without narrowing 64-bit values."""
+    aval = core.ShapedArray(array.shape, array.dtype)
+    return _jax.batched_device_put(aval, sharding, [array], [device], committed, enable_x64=True)
+
+
+def is_eager() -> bool:
+    """Whether no transformation is active."""
+    return bool(core.trace_state_clean())
+
+
+def is_staging() -> bool:
+    """Whether the innermost transformation records a program, as `jax.jit` and `jax.lax.scan` do."""
+    return isinstance(core.trace_ctx.trace, partial_eval.DynamicJaxprTrace)
+
+
+def concrete_value(tensor: jax.Array) -> jax.Array | None:
+    """Return the array behind a value, which eager autodiff has and `jax.jit` has not."""
+    return core.to_concrete_value(tensor)
+
+
+def apply_equation(equation: Any, operands: list[Any]) -> list[Any]:
+    """Evaluate one equation of a jaxpr."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def uncommit(array: jax.Array) -> jax.Array:
+    """Return the same buffer as an array that JAX may move, and so combine with global arrays."""
+    aval = core.ShapedArray(array.shape, array.dtype)
+    sharding = jax.sharding.SingleDeviceSharding(*array.devices())
+    return type(array)(aval, sharding, [array], committed=False, _skip_checks=True)

@@ -1,0 +1,36 @@
+"""The JAX backend."""
+
+import jax
+
+from distcore.allreduce import Engine
+from distcore.backend import Backend, Job, Lane, Network
+from distcore.backend.network import Partition
+from distcore_jax import cluster
+from distcore_jax.collectives import ProcessEngine, connect
+from distcore_jax.tensors import JaxOps
+from distcore_jax.training import JaxTraining
+
+
+class JaxBackend(Backend):
+    name = "jax"
+    version = jax.__version__
+    ops: JaxOps
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._devices = cluster.start(job)
+        first = self._devices[job.cluster.rank][0]
+        self.device_type = first.platform
+        self.ops = JaxOps(first)
+
+    def engine(self, partition: Partition, lane: Lane) -> Engine:
+        ranks = next(part for part in partition if self.job.cluster.rank in part)
+        return ProcessEngine([self._devices[rank][0] for rank in ranks], self.job.timeout)
+
+    def training(self, network: Network) -> JaxTraining:
+        devices = [device for own in self._devices for device in own]
+        if network.world_size > 1:
+            # Gloo gives a new group only 30 s to meet, so these two meet now, while the ranks are in step.
+            connect(tuple(own[0] for own in self._devices))
+            connect(tuple(devices))
+        return JaxTraining(network, self.ops, devices)

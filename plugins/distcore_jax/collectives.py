@@ -1,0 +1,162 @@
+"""XLA's collectives: along an axis in traced code, and eagerly between processes."""
+
+import contextlib
+import functools
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from distcore.allreduce import Engine
+from distcore.errors import CommunicationError, CommunicationTimeoutError
+from distcore.tensors import Tensor
+from distcore.tensors.dtypes import ITEM_SIZES
+from distcore_jax.cluster import TIMEOUT_OPTION
+from distcore_jax.tensors import return_to
+
+_MEMBERS = "members"
+_DTYPES = tuple(name for name in ITEM_SIZES if name != "bool")
+
+
+def line_mesh(devices: Sequence[jax.Device], axis: str) -> Mesh:
+    """Return a mesh with one axis, over which the compiler chooses layouts."""
+    return Mesh(np.array(devices), (axis,), axis_types=(AxisType.Auto,))
+
+
+class AxisEngine(Engine):
+    """The devices along a named axis, inside `jax.shard_map`."""
+
+    dtypes = _DTYPES
+
+    def __init__(self, axis: str | tuple[str, ...]) -> None:
+        self._axis = axis
+
+    def all_reduce(self, tensor: Tensor, op: str, *, overwrite: bool = False) -> Tensor:
+        return {"sum": lax.psum, "min": lax.pmin, "max": lax.pmax}[op](tensor, self._axis)
+
+    def broadcast(self, tensor: Tensor, root: int, *, overwrite: bool = False) -> Tensor:
+        # A sum of integers keeps every bit. One of floats would lose -0.0 and subnormals.
+        bits = lax.bitcast_convert_type(tensor, jnp.dtype(f"uint{8 * tensor.dtype.itemsize}"))
+        sent = jnp.where(lax.axis_index(self._axis) == root, bits, jnp.zeros_like(bits))
+        return lax.bitcast_convert_type(lax.psum(sent, self._axis), tensor.dtype)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return lax.all_gather(tensor, self._axis)
+
+    def reduce_scatter(self, stacked: Tensor, op: str) -> Tensor:
+        if op == "sum":
+            return lax.psum_scatter(stacked, self._axis)
+        return {"min": jnp.min, "max": jnp.max}[op](self.all_to_all(stacked), axis=0)
+
+    def all_to_all(self, stacked: Tensor) -> Tensor:
+        return lax.all_to_all(stacked, self._axis, 0, 0, tiled=True)
+
+    def permute(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
+        return lax.ppermute(tensor, self._axis, pairs)
+
+    def barrier(self) -> None:
+        """A compiled program is ordered by its data alone, so there is nothing to wait for."""
+
+
+class ProcessEngine(Engine):
+    """One device of each of some processes. Every call runs a small compiled program and waits for it."""
+
+    dtypes = _DTYPES
+
+    def __init__(self, devices: Sequence[jax.Device], timeout: float) -> None:
+        self._devices = tuple(devices)
+        self._sharding = NamedSharding(line_mesh(devices, _MEMBERS), PartitionSpec(_MEMBERS))
+        (self._device,) = self._sharding.addressable_devices
+        self._timeout = math.ceil(timeout)
+
+    def all_reduce(self, tensor: Tensor, op: str, *, overwrite: bool = False) -> Tensor:
+        return self._run("all_reduce", tensor, op)
+
+    def broadcast(self, tensor: Tensor, root: int, *, overwrite: bool = False) -> Tensor:
+        return self._run("broadcast", tensor, root)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return self._run("all_gather", tensor)
+
+    def reduce_scatter(self, stacked: Tensor, op: str) -> Tensor:
+        return self._run("reduce_scatter", stacked, op)
+
+    def all_to_all(self, stacked: Tensor) -> Tensor:
+        return self._run("all_to_all", stacked)
+
+    def permute(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
+        return self._run("permute", tensor, tuple(map(tuple, pairs)))
+
+    def barrier(self) -> None:
+        with jax.ensure_compile_time_eval():
+            self.all_reduce(jnp.zeros(1, jnp.int32), "sum")
+
+    def _run(self, collective: str, tensor: Tensor, *settings: Any) -> Tensor:
+        connect(self._devices)
+        (home,) = tensor.devices()
+        program = _program(self._sharding, self._timeout, collective, settings)
+        # The members' tensors lie end to end in a global array, which costs no copy but needs a dimension.
+        dimensions = tensor.ndim - (collective == "reduce_scatter")
+        with jax.enable_x64(True), _reporting(collective):
+            mine = tensor if dimensions else tensor[..., None]
+            mine = mine if home == self._device else jax.device_put(mine, self._device)
+            shape = (len(self._devices) * mine.shape[0], *mine.shape[1:])
+            joined = jax.make_array_from_single_device_arrays(shape, self._sharding, [mine])
+            result = program(joined).addressable_data(0).block_until_ready()
+            result = result if dimensions else result[..., 0]
+            return return_to(result, tensor)
+
+
+@functools.cache
+def connect(devices: tuple[jax.Device, ...]) -> None:
+    """Open the connections among some devices. Their processes all call this."""
+    sharding = NamedSharding(line_mesh(devices, _MEMBERS), PartitionSpec(_MEMBERS))
+    with _without_gloo_greeting(), _reporting("connecting"), jax.ensure_compile_time_eval():
+        zeros = jax.make_array_from_callback((len(devices),), sharding, lambda _: np.zeros(1, np.int32))
+        jax.jit(jnp.sum)(zeros).block_until_ready()
+
+
+@functools.cache
+def _program(
+    sharding: NamedSharding, timeout: int, collective: str, settings: tuple[Any, ...]
+) -> Callable[[jax.Array], jax.Array]:
+    def body(tensor: jax.Array) -> jax.Array:
+        return getattr(AxisEngine(_MEMBERS), collective)(tensor, *settings)
+
+    spec = sharding.spec
+    mapped = jax.shard_map(body, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return jax.jit(mapped, compiler_options={TIMEOUT_OPTION: timeout})
+
+
+@contextlib.contextmanager
+def _reporting(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        late = "timed out" in str(error).lower()
+        raise (CommunicationTimeoutError if late else CommunicationError)(
+            f"{action} failed on rank {jax.process_index()}. Check that every rank is alive and makes the "
+            f"same calls. XLA says: {error}"
+        ) from error
+
+
+@contextlib.contextmanager
+def _without_gloo_greeting() -> Iterator[None]:
+    """Hold standard output back, and pass on all but the lines that gloo prints for each new group."""
+    sys.stdout.flush()
+    with tempfile.TemporaryFile() as held, open(os.dup(1), "wb") as output:
+        os.dup2(held.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(output.fileno(), 1)
+            held.seek(0)
+            output.writelines(line for line in held if line.strip() and b"peer ranks" not in line)

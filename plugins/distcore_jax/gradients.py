@@ -1,0 +1,136 @@
+"""Gradients computed shard by shard, and reduced by the algorithm that the user chose."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from distcore.allreduce import Group, Peers, Reduction
+from distcore.allreduce.engine import EngineGroup
+from distcore.errors import CommunicationError
+from distcore_jax import _private, rows
+from distcore_jax.collectives import AxisEngine
+from distcore_jax.models import Objective
+from distcore_jax.tensors import JaxOps, chained
+
+DATA = "data"
+_CACHED_PROGRAMS = 32
+
+
+class ShardedGradients:
+    """Runs `jax.value_and_grad` inside `jax.shard_map` over the data axis."""
+
+    def __init__(self, ops: JaxOps, mesh: Mesh, shared: Group | None) -> None:
+        self._ops = ops
+        self._mesh = mesh
+        self._shared = shared
+        self._programs: dict[Any, Any] = {}
+        # Every program reads and writes this, which orders kernels between calls and between programs.
+        replicated = NamedSharding(mesh, PartitionSpec())
+        self._token = jax.new_ref(jax.make_array_from_callback((), replicated, lambda _: np.int32(0)))
+
+    def __call__(self, objective: Objective, batch_rows: int, reduction: Reduction) -> Any:
+        """Return what `jax.value_and_grad` gives for the objective, or raise `rows.Inseparable`.
+
+        Arguments with `batch_rows` rows are split. A wrong guess fails the check, and cannot change the answer.
+        """
+        inputs = objective.params, objective.arguments, objective.state
+        whole, result = _trace(objective, inputs)
+        if getattr(result[0], "shape", None) != () or not jnp.issubdtype(result[0].dtype, jnp.floating):
+            raise rows.Inseparable("its loss is not a float scalar")
+        split = [each.shape[:1] == (batch_rows,) for each in objective.arguments]
+        specs = [PartitionSpec(DATA) if flag else PartitionSpec() for flag in split]
+        dims: list[int | None] = []
+
+        def program(token: jax.Array, constants: list[Any], inputs: Any) -> Any:
+            token, gradients, same, by_rows = jax.shard_map(
+                functools.partial(self._on_shard, objective, whole, reduction, dims),
+                mesh=self._mesh,
+                in_specs=(PartitionSpec(), PartitionSpec(), (PartitionSpec(), specs, PartitionSpec())),
+                out_specs=(PartitionSpec(), PartitionSpec(), PartitionSpec(), PartitionSpec(DATA)),
+                check_vma=False,
+            )(token, constants, inputs)
+            outputs = [same[i] if d is None else jnp.moveaxis(by_rows[i], 0, d) for i, d in enumerate(dims)]
+            return token, (jax.tree.unflatten(jax.tree.structure(result), outputs), gradients)
+
+        run = functools.partial(self._run_now, program, reduction) if _private.is_eager() else program
+        token, answer = run(self._token[...], whole.consts, inputs)
+        self._token[...] = token
+        return answer
+
+    def _on_shard(
+        self,
+        objective: Objective,
+        whole: ClosedJaxpr,
+        reduction: Reduction,
+        dims: list[int | None],
+        token: jax.Array,
+        constants: list[Any],
+        inputs: Any,
+    ) -> Any:
+        """Return the token, the gradients, and the outputs without and with rows, whose `dims` it records."""
+        shards = self._mesh.size
+        part, _ = _trace(objective, inputs)
+        rows.check(whole, part, shards)
+        dims[:] = [
+            rows.row_dim(*pair, shards) for pair in zip(whole.jaxpr.outvars, part.jaxpr.outvars, strict=True)
+        ]
+        native = EngineGroup(self._ops, AxisEngine(DATA), shards)
+        peers = Peers(self._ops, shards, lax.axis_index(DATA), native, self._shared)
+        exact_sum = attrs.evolve(reduction, op="sum", compression=None)
+
+        def add_up(partial: jax.Array) -> jax.Array:
+            return _as_total(shards, partial, exact_sum(peers, [lax.stop_gradient(partial)])[0])
+
+        def forward(params: Any) -> tuple[jax.Array, Any]:
+            values = [*constants, *jax.tree.leaves((params, *inputs[1:]))]
+            with chained(token) as chain:
+                outputs = rows.evaluate(whole.jaxpr, part.jaxpr, values, add_up, shards)
+            return outputs[0], (chain.token, outputs)
+
+        gradients, (token, outputs) = jax.grad(forward, has_aux=True)(inputs[0])
+        leaves, structure = jax.tree.flatten(gradients)
+        with chained(token) as chain:
+            gradients = structure.unflatten(reduction(peers, leaves, overwrite=True))
+        same = {i: outputs[i] for i, dim in enumerate(dims) if dim is None}
+        by_rows = {i: jnp.moveaxis(outputs[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
+        return chain.token, gradients, same, by_rows
+
+    def _run_now(self, program: Callable[..., Any], reduction: Reduction, *args: Any) -> Any:
+        """Run eagerly. Each call is traced afresh, as eager code expects, but compiled only if it is new."""
+        lowered = jax.jit(program).lower(*args)
+        key = lowered.as_text(), lowered.in_tree, lowered.out_tree, id(reduction)
+        compiled, _ = self._programs.pop(key, None) or (lowered.compile(), None)
+        self._programs[key] = compiled, reduction
+        if len(self._programs) > _CACHED_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        try:
+            return jax.block_until_ready(compiled(*args))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise CommunicationError(f"value_and_grad could not reduce the gradients: {error}") from error
+
+
+def _trace(objective: Objective, inputs: Any) -> tuple[ClosedJaxpr, Any]:
+    try:
+        # A new function each time, or JAX would answer from its cache.
+        return jax.make_jaxpr(lambda *args: objective(*args), return_shape=True)(*inputs)
+    except Exception as error:  # If the fault is the function's own, running it whole raises it again.
+        raise rows.Inseparable(f"tracing it for a shard raised {type(error).__name__}") from error
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _as_total(shards: int, partial: jax.Array, total: jax.Array) -> jax.Array:
+    """Return the total, with a gradient whose mean over the shards is that of the total."""
+    return total
+
+
+@_as_total.defjvp
+def _as_total_jvp(shards: int, primals: Any, tangents: Any) -> Any:
+    return primals[1], tangents[0] * shards

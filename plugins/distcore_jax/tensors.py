@@ -1,0 +1,169 @@
+"""JAX arrays as the core's tensors."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.experimental.buffer_callback import buffer_callback
+from jax.sharding import SingleDeviceSharding
+
+from distcore.errors import ArgumentError, UnsupportedError
+from distcore.tensors import HostKernel, ShapeRule, Tensor, TensorOps
+from distcore.tensors.buffers import aligned_empty
+from distcore.tensors.dtypes import numpy_dtype
+from distcore.tensors.ops import Rebuild
+from distcore_jax import _private
+
+_NOT_UNDER_JIT = (
+    "Collectives between processes run eagerly, not under jax.jit or another transformation. Call this "
+    "outside it, or use rt.value_and_grad for gradients and rt.mean for means."
+)
+
+
+@attrs.define
+class Chain:
+    """Orders the kernels of traced code, which XLA would otherwise run as soon as their inputs are ready."""
+
+    token: jax.Array
+    """Each kernel takes this scalar from the one before it."""
+
+
+_chain: contextvars.ContextVar[Chain | None] = contextvars.ContextVar("chain", default=None)
+
+
+@contextlib.contextmanager
+def chained(token: jax.Array) -> Iterator[Chain]:
+    """Return a scope in which `JaxOps.on_host` takes traced tensors."""
+    chain = Chain(token)
+    previous = _chain.set(chain)
+    try:
+        yield chain
+    finally:
+        _chain.reset(previous)
+
+
+def return_to(result: jax.Array, like: jax.Array) -> jax.Array:
+    """Put a result on the device of a process-local array, and commit it only if that one is committed."""
+    if result.devices() != like.devices():
+        result = jax.device_put(result, *like.devices())
+    return result if like.committed else _private.uncommit(result)
+
+
+class JaxOps(TensorOps):
+    xp = jnp
+
+    def __init__(self, device: jax.Device) -> None:
+        self._device = device
+        self._sharding = SingleDeviceSharding(device)
+        self._cpu_only = device.platform == "cpu"
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, jax.Array)
+
+    def is_global(self, tensor: Tensor) -> bool:
+        return not isinstance(tensor, Tracer) and tensor.sharding.num_devices > 1
+
+    def is_traced(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, Tracer)
+
+    def on_cpu(self, tensor: Tensor) -> bool:
+        if self._cpu_only or isinstance(tensor, Tracer):
+            return self._cpu_only
+        return all(device.platform == "cpu" for device in tensor.devices())
+
+    def dtype(self, tensor: Tensor) -> str:
+        return _dtype_name(tensor.dtype)
+
+    def children(self, node: object) -> tuple[list[Any], Rebuild] | None:
+        children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
+        if len(children) == 1 and children[0] is node:
+            return None
+        # The core opens the standard containers itself, so that ranks agree on the order of a dict's keys.
+        return None if type(node).__module__ == "collections" else (children, structure.unflatten)
+
+    def from_numpy(self, array: np.ndarray, like: Tensor | None = None) -> Tensor:
+        if isinstance(like, Tracer):
+            return jnp.array(array)
+        return self.adopt(own_copy(array, array.dtype), None if like is None or self.is_global(like) else like)
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        if isinstance(tensor, Tracer):
+            raise ArgumentError("to_numpy: the value is being traced. Return it from the function first.")
+        if not (tensor.is_fully_addressable or tensor.is_fully_replicated):
+            raise ArgumentError(
+                f"to_numpy: the array of shape {tensor.shape} is split between processes. Reduce it with "
+                "rt.mean, or read this process's part from its addressable_shards."
+            )
+        return np.array(tensor)
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        if not _private.is_eager() and (isinstance(tensor, Tracer) or _private.is_staging()):
+            raise UnsupportedError(_NOT_UNDER_JIT)
+        return tensor
+
+    def exact(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.enable_x64(True)
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor if self.dtype(tensor) == dtype else tensor.astype(numpy_dtype(dtype))
+
+    def linear(
+        self, forward: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor], tensor: Tensor
+    ) -> Tensor:
+        function = jax.custom_vjp(lambda value: forward(value))
+        function.defvjp(lambda value: (forward(value), None), lambda _, cotangent: (adjoint(cotangent),))
+        return function(tensor)
+
+    def adopt(self, array: np.ndarray, like: Tensor | None) -> Tensor:
+        if like is None:
+            return _private.adopt(array, self._sharding, self._device, False)
+        (device,) = like.sharding.device_set
+        sharding = self._sharding if device is self._device else SingleDeviceSharding(device)
+        return _private.adopt(array, sharding, device, like.committed)
+
+    def on_host(
+        self,
+        kernel: HostKernel,
+        tensors: Sequence[Tensor],
+        result_shape: ShapeRule = tuple,
+        *,
+        overwrite: bool = False,
+    ) -> list[Tensor]:
+        chain = _chain.get()
+        if chain is None:
+            if _private.is_staging():
+                raise UnsupportedError(_NOT_UNDER_JIT)
+            return super().on_host(kernel, tensors, result_shape)
+
+        def callback(context: Any, outputs: list[Any], *inputs: Any) -> None:
+            kernel([np.asarray(each) for each in inputs[1:]], [np.asarray(each) for each in outputs[1:]])
+
+        operands = [chain.token, *tensors]
+        shapes = [(), *(result_shape(tensor.shape) for tensor in tensors)]
+        # XLA copies an aliased input that is still needed, so aliasing is safe even without `overwrite`.
+        chain.token, *results = buffer_callback(
+            callback,
+            [jax.ShapeDtypeStruct(shape, each.dtype) for shape, each in zip(shapes, operands, strict=True)],
+            input_output_aliases={i: i for i, each in enumerate(operands) if each.shape == shapes[i]},
+        )(*operands)
+        return results
+
+
+def own_copy(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """Return a copy that JAX can use as it is. Given the original, JAX might share the caller's memory."""
+    copy = aligned_empty(array.shape, dtype)
+    np.copyto(copy, array, casting="unsafe")
+    return copy
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    """NumPy spends microseconds on working a name out."""
+    return str(dtype.name)
