@@ -1,0 +1,68 @@
+"""The TensorFlow backend."""
+
+import contextlib
+import sys
+import threading
+from typing import cast
+
+import tensorflow as tf
+
+from distcore.allreduce import Engine
+from distcore.backend import Backend, Job, Lane, Network
+from distcore.backend.network import Partition
+from distcore.errors import CommunicationError
+from distcore_tensorflow import _private, cluster
+from distcore_tensorflow.collectives import TensorFlowEngine
+from distcore_tensorflow.ordering import Sequencer
+from distcore_tensorflow.tensors import TensorFlowOps
+from distcore_tensorflow.training import TensorFlowTraining
+
+_LINGER_SECONDS = 2.0
+
+_private.exempt_from_autograph("distcore")
+_private.exempt_from_autograph("distcore_tensorflow")
+
+
+class TensorFlowBackend(Backend):
+    name = "tensorflow"
+    version = tf.__version__
+    ops: TensorFlowOps
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.device_type = cluster.start(job)
+        self._resources = contextlib.ExitStack()
+        self._sequencer = None
+        if job.cluster.world_size > 1:
+            self._sequencer = Sequencer(job.timeout)
+            self._resources.callback(self._sequencer.close)
+            self._resources.callback(self._linger)
+        self.ops = TensorFlowOps(self.device_type, self._sequencer)
+
+    def engine(self, partition: Partition, lane: Lane) -> Engine:
+        rank = self.job.cluster.rank
+        ranks = next(part for part in partition if rank in part)
+        return TensorFlowEngine(self.ops, cast(Sequencer, self._sequencer), ranks, rank, lane)
+
+    def training(self, network: Network) -> TensorFlowTraining:
+        training = TensorFlowTraining(network)
+        self._resources.callback(training.close)
+        return training
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _linger(self) -> None:
+        """Give the other ranks a moment to finish: an op returns before its last bytes have left."""
+        if sys.exception() is not None or hasattr(sys, "last_value"):
+            return
+
+        def meet() -> None:
+            # The wait may outlast the connections, which close next.
+            with contextlib.suppress(CommunicationError, LookupError, RuntimeError):
+                self.job.exchange(None)
+
+        meeting = threading.Thread(target=meet, name="distcore-leave", daemon=True)
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
+            meeting.start()
+            meeting.join(_LINGER_SECONDS)

@@ -1,0 +1,101 @@
+"""Starting TensorFlow, which a process can do only once.
+
+TensorFlow's coordination service stays off: it takes over SIGTERM, and ends a process whose peer has failed
+before that process can say why. The job's own rendezvous does the little that is needed of it.
+"""
+
+import os
+
+import attrs
+import tensorflow as tf
+
+from distcore.backend import Job
+from distcore.cluster.address import Address
+from distcore.errors import BackendError, ClusterError
+from distcore_tensorflow import _private
+
+JOB_NAME = "worker"
+
+_DTENSOR_SETTINGS = {
+    # With this pass, a read that follows an update in a tf.function can return the old value.
+    "DTENSOR_ENABLE_COMBINE_ALL_REDUCES_OPTIMIZATION": "0",
+    # This relayout misplaces data on a mesh whose devices are not in ascending order.
+    "DTENSOR_USE_ALL_TO_ALL_RELAYOUT": "0",
+}
+
+
+@attrs.define
+class _Server:
+    """This process's place among TensorFlow's servers, once it has one."""
+
+    rank: int = 0
+    addresses: list[str] = attrs.Factory(list)
+
+
+_server = _Server()
+
+
+def start(job: Job) -> str:
+    """Give TensorFlow this process's devices and peers, and return the type of the devices."""
+    os.environ.update(_DTENSOR_SETTINGS)
+    if not _private.has_started():
+        _choose_devices(job)
+    device_type = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
+    if _private.has_started():
+        found = len(tf.config.list_logical_devices(device_type))
+        if found < job.devices_per_process:
+            raise _too_late(f"have {job.devices_per_process} {device_type} devices instead of {found}")
+    if job.cluster.world_size > 1:
+        _connect(job)
+    return device_type.lower()
+
+
+def _choose_devices(job: Job) -> None:
+    count = job.devices_per_process
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    if count > len(tf.config.get_logical_device_configuration(cpu) or [cpu]):
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
+    gpus = tf.config.get_visible_devices("GPU")
+    if len(gpus) in (0, count):
+        return
+    first = job.cluster.local_rank * count
+    if first + count > len(gpus):
+        raise ClusterError(
+            f"Local rank {job.cluster.local_rank} needs GPUs {first} to {first + count - 1}, and TensorFlow "
+            f"sees {len(gpus)}. Use fewer processes or devices, or set CUDA_VISIBLE_DEVICES= to use none."
+        )
+    tf.config.set_visible_devices(gpus[first : first + count], "GPU")
+
+
+def _connect(job: Job) -> None:
+    rank = job.cluster.rank
+    if _server.addresses:
+        addresses = job.exchange(_server.addresses[_server.rank])
+        if addresses != _server.addresses:
+            raise BackendError(
+                f"TensorFlow in this process is rank {_server.rank} of {len(_server.addresses)} in an "
+                "earlier job, and cannot join other processes or change its rank. Start new processes."
+            )
+        return
+    if _private.has_started():
+        raise _too_late(f"join a job of {job.cluster.world_size} processes")
+    addresses = job.exchange(str(Address.free(job.host)))
+    os.environ.update(
+        DTENSOR_JOBS=",".join(addresses), DTENSOR_CLIENT_ID=str(rank), DTENSOR_JOB_NAME=JOB_NAME
+    )
+    # gRPC would otherwise dial the other ranks through the machine's web proxy.
+    direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+    hosts = dict.fromkeys(Address.parse(address).host for address in addresses)
+    os.environ.update(no_grpc_proxy=",".join(filter(None, [direct, *hosts])))
+    try:
+        _private.start_server(JOB_NAME, addresses, rank)
+    except tf.errors.OpError as error:
+        raise BackendError(f"TensorFlow could not serve on {addresses[rank]}: {error.message}") from error
+    _server.rank, _server.addresses = rank, addresses
+
+
+def _too_late(goal: str) -> BackendError:
+    return BackendError(
+        f"TensorFlow has already run an operation, so it can no longer {goal}. "
+        "Call dc.init first, before making any tensor, variable, dataset or model."
+    )

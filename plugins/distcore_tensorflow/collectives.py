@@ -1,0 +1,154 @@
+"""TensorFlow's collective ops as an engine.
+
+TensorFlow pairs up the ops of different processes by a group key and an instance key, and remembers every
+pair of keys with its operation and shape for good. Here the group key stands for the members and the kind of
+operation, and the instance key is the number of elements. So keys need no counter, which ranks that trace at
+different times would disagree on, and a repeated collective takes no more memory.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from distcore.allreduce import Engine
+from distcore.errors import CommunicationError, CommunicationTimeoutError, UnsupportedError
+from distcore.tensors import Tensor
+from distcore_tensorflow.ordering import Sequencer
+from distcore_tensorflow.tensors import TensorFlowOps
+
+_FIRST_GROUP_KEY = 1 << 30
+"""DTensor counts its own keys up from zero."""
+_MAX_ELEMENTS = (1 << 31) - 1
+
+_MERGES = {"sum": "Add", "min": "Min", "max": "Max"}
+_LOCAL_REDUCTIONS = {"sum": tf.reduce_sum, "min": tf.reduce_min, "max": tf.reduce_max}
+
+
+class TensorFlowEngine(Engine):
+    dtypes = ("float16", "bfloat16", "float32", "float64", "int32", "int64")
+
+    def __init__(
+        self, ops: TensorFlowOps, sequencer: Sequencer, ranks: Sequence[int], rank: int, lane: int
+    ) -> None:
+        self._ops = ops
+        self._sequencer = sequencer
+        self._ranks = tuple(ranks)
+        self._index = self._ranks.index(rank)
+        self._lane = int(lane)
+
+    def all_reduce(self, tensor: Tensor, op: str, *, overwrite: bool = False) -> Tensor:
+        def reduce(flat: Tensor, **keys: Any) -> Tensor:
+            return tf.raw_ops.CollectiveReduceV2(
+                input=flat, ordering_token=[], merge_op=_MERGES[op], final_op="Id", **keys
+            )
+
+        return tf.reshape(self._launch(f"all_reduce ({op})", reduce, tensor), self._shape(tensor))
+
+    def broadcast(self, tensor: Tensor, root: int, *, overwrite: bool = False) -> Tensor:
+        return self._send(tensor, root, self._ranks)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        def gather(flat: Tensor, **keys: Any) -> Tensor:
+            return tf.raw_ops.CollectiveGatherV2(input=flat, ordering_token=[], **keys)
+
+        gathered = self._launch("all_gather", _as_bits(gather), tensor)
+        return tf.reshape(gathered, self._shape(tensor, len(self._ranks)))
+
+    def reduce_scatter(self, stacked: Tensor, op: str) -> Tensor:
+        # Only NCCL implements TensorFlow's own op. This sends the same number of bytes.
+        parts = self.all_to_all(stacked)
+        wide = tf.cast(parts, tf.float32) if parts.dtype.size == 2 else parts
+        return tf.cast(_LOCAL_REDUCTIONS[op](wide, 0), parts.dtype)
+
+    def all_to_all(self, stacked: Tensor) -> Tensor:
+        def exchange(flat: Tensor, **keys: Any) -> Tensor:
+            rows = tf.reshape(flat, (len(self._ranks), -1))
+            return tf.raw_ops.CollectiveAllToAllV2(input=rows, ordering_token=[], **keys)
+
+        return tf.reshape(self._launch("all_to_all", _as_bits(exchange), stacked), self._shape(stacked))
+
+    def permute(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
+        result = tf.zeros_like(tensor)
+        # A transfer holds both ends until it is over, so all members take the pairs in one order.
+        for source, target in _in_rounds(pairs):
+            if source == target == self._index:
+                result = tensor
+            elif self._index in (source, target):
+                sent = self._send(tensor, source, (self._ranks[source], self._ranks[target]))
+                result = sent if self._index == target else result
+        return result
+
+    def barrier(self) -> None:
+        self.all_reduce(tf.zeros(1, tf.int32), "max")
+
+    def _send(self, tensor: Tensor, root: int, ranks: tuple[int, ...]) -> Tensor:
+        def transfer(flat: Tensor, **keys: Any) -> Tensor:
+            if root == self._index:
+                return tf.raw_ops.CollectiveBcastSendV2(input=flat, **keys)
+            return tf.raw_ops.CollectiveBcastRecvV2(shape=tf.shape(flat), T=flat.dtype, **keys)
+
+        sent = self._launch(f"broadcast from rank {self._ranks[root]}", _as_bits(transfer), tensor, ranks)
+        return tf.reshape(sent, self._shape(tensor))
+
+    def _shape(self, tensor: Tensor, *leading: int) -> Any:
+        return (*leading, *self._ops.shape(tensor)) or tf.zeros(0, tf.int32)
+
+    def _launch(
+        self, name: str, op: Callable[..., Tensor], tensor: Tensor, ranks: tuple[int, ...] | None = None
+    ) -> Tensor:
+        ranks = ranks or self._ranks
+        elements = tensor.shape.num_elements()
+        if elements is not None and elements > _MAX_ELEMENTS:
+            raise UnsupportedError(
+                f"{name}: TensorFlow's engine takes at most {_MAX_ELEMENTS} elements, not {elements}. "
+                "Split the tensor."
+            )
+        # TensorFlow keeps int32 in host memory, out of NCCL's reach.
+        on_cpu = self._ops.on_cpu(tensor) or tensor.dtype is tf.int32
+        digest = hashlib.blake2s(repr((ranks, self._lane, name, tensor.dtype.name, on_cpu)).encode()).digest()
+        flat = tf.reshape(tensor, [-1])
+
+        def collective() -> list[Tensor]:
+            with tf.device("CPU:0" if on_cpu else "GPU:0"):
+                result = op(
+                    flat,
+                    group_size=len(ranks),
+                    group_key=_FIRST_GROUP_KEY + int.from_bytes(digest[:4]) % _FIRST_GROUP_KEY,
+                    instance_key=tf.size(flat) if elements is None else elements,
+                    communication_hint="ring" if on_cpu else "nccl",
+                )
+            return [result]
+
+        try:
+            return self._sequencer.run(collective, [flat], timed=True)[0]
+        except tf.errors.OpError as error:
+            late = isinstance(error, tf.errors.DeadlineExceededError)
+            raise (CommunicationTimeoutError if late else CommunicationError)(
+                f"{name} among ranks {list(ranks)} failed on rank {self._ranks[self._index]}. "
+                f"TensorFlow, whose tasks are the ranks, reports: {error.message}"
+            ) from None
+
+
+def _as_bits(move: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Let an op that only moves data take bfloat16, which most of them lack."""
+
+    def moved(flat: Tensor, **keys: Any) -> Tensor:
+        if flat.dtype is not tf.bfloat16:
+            return move(flat, **keys)
+        return tf.bitcast(move(tf.bitcast(flat, tf.float16), **keys), tf.bfloat16)
+
+    return moved
+
+
+def _in_rounds(pairs: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Order transfers so that those with no member in common run at the same time."""
+    busy: set[tuple[int, int]] = set()
+    placed = []
+    for pair in sorted(pairs):
+        # A member sends once and receives once, so a pair has at most two neighbours.
+        turn = next(turn for turn in range(3) if not any((turn, member) in busy for member in pair))
+        busy.update((turn, member) for member in pair)
+        placed.append((turn, pair))
+    return [pair for _, pair in sorted(placed)]

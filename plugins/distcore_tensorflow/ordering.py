@@ -1,0 +1,85 @@
+"""Keeping the collectives of a `tf.function` in program order, and ending those that wait too long."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from distcore.errors import UnsupportedError
+from distcore_tensorflow import _private
+
+Collective = Callable[[], list[tf.Tensor]]
+
+_LONGEST_POLL_SECONDS = 1.0
+
+
+class Sequencer:
+    """Runs the ops of one collective after those of the one before.
+
+    TensorFlow orders the writes to a variable, across nested functions, branches and loops, and never prunes
+    them. So each traced collective sits between two writes to a counter.
+
+    The counter is odd while the engine waits, which lets one thread enforce the timeout. The ops' own
+    `timeout_seconds` would leave a thread asleep for the whole timeout after every call.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        with tf.device("CPU:0"):
+            self._traced_count = tf.Variable(0, dtype=tf.int64, trainable=False, name="distcore_order")
+        self._eager_count = 0
+        # Some gradient graphs are built without TensorFlow's ordering, so each graph also has a chain.
+        self._latest: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
+        self._closed = threading.Event()
+        self._watchdog = threading.Thread(target=self._watch, name="distcore-timeout", daemon=True)
+        self._watchdog.start()
+
+    def close(self) -> None:
+        """Stop enforcing the timeout."""
+        self._closed.set()
+        self._watchdog.join()
+
+    def run(self, collective: Collective, inputs: Sequence[tf.Tensor], *, timed: bool) -> list[tf.Tensor]:
+        """Run or trace a collective. Without `timed`, it has to keep the timeout itself."""
+        if not tf.executing_eagerly():
+            return self._trace(collective, inputs, int(timed))
+        self._eager_count += timed
+        try:
+            return collective()
+        finally:
+            self._eager_count += timed
+
+    def _trace(self, collective: Collective, inputs: Sequence[tf.Tensor], waiting: int) -> list[tf.Tensor]:
+        if _private.in_xla():
+            raise UnsupportedError(
+                "XLA cannot compile collectives between processes, which include the gradients of a "
+                "distributed model. Drop jit_compile=True here, or move it to a function that has none."
+            )
+        graph, count = tf.compat.v1.get_default_graph(), self._traced_count
+        before = [graph.get_operation_by_name(self._latest[graph])] if graph in self._latest else []
+        # The wait starts when the inputs are ready, however long they take to compute.
+        with tf.control_dependencies([*before, *inputs]), tf.device("CPU:0"):
+            # Rounding down forgets a collective that an error elsewhere in its function cancelled.
+            entered = count.assign(count // 2 * 2 + (2 + waiting), read_value=False)
+        with tf.control_dependencies([entered]):
+            results = collective()
+        with tf.control_dependencies(results), tf.device("CPU:0"):
+            left = count.assign_add(waiting, read_value=False)
+        self._latest[graph] = left.name
+        with tf.control_dependencies([left]):
+            return [tf.identity(result) for result in results]
+
+    def _watch(self) -> None:
+        seen, since = (0, 0), time.monotonic()
+        while not self._closed.wait(min(self._timeout / 8, _LONGEST_POLL_SECONDS)):
+            counts = self._eager_count, int(self._traced_count.numpy())
+            if counts != seen or not any(count % 2 for count in counts):
+                seen, since = counts, time.monotonic()
+            elif time.monotonic() - since > self._timeout:
+                _private.abort_collectives(
+                    f"A rank did not arrive within {self._timeout:g} s. Check that every rank makes the same "
+                    "calls, or give dc.init a longer timeout."
+                )
+                return

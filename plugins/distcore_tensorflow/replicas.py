@@ -1,0 +1,146 @@
+"""Which variables are distributed, and making them equal on all ranks."""
+
+import functools
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from distcore.allreduce import Peers, Reduction
+from distcore.allreduce.reduction import batches
+from distcore.errors import ArgumentError
+from distcore.tensors.dtypes import ITEM_SIZES
+from distcore_tensorflow import _private
+from distcore_tensorflow.patching import Patches
+from distcore_tensorflow.tensors import VARIABLES, storage
+
+_SEED_STRIDE = 1_000_003
+"""Keras numbers related seeds consecutively, so ranks keep further apart than that."""
+
+
+def parts_of(model: Any) -> list[Any]:
+    """Return the Keras layers and the variables that make up a layer, a module or a variable."""
+    if isinstance(model, tf.Module) and not isinstance(model, keras.Layer):
+        return _private.members(model, (keras.Layer, *VARIABLES))
+    return [model]
+
+
+def gather(peers: Peers, numbers: Sequence[int]) -> list[list[int]]:
+    """Return a few integers from each rank."""
+    with tf.device("CPU:0"):
+        mine = tf.constant(numbers, tf.int64)
+    return peers.fastest([mine]).all_gather(mine).numpy().tolist()
+
+
+class Replicas:
+    """The variables of one runtime's distributed models, each with the reduction of its gradient."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        # By identity, because variables compare elementwise. An entry goes when its variable does.
+        self._reductions: dict[int, tuple[weakref.ref[Any], Reduction]] = {}
+        self._modules: weakref.WeakSet[tf.Module] = weakref.WeakSet()
+        self._unbuilt = Patches()
+
+    def close(self) -> None:
+        """Stop following the layers that are not built yet."""
+        self._unbuilt.close()
+
+    def add(self, models: Sequence[Any], reduction: Reduction) -> None:
+        """Give layers, modules and variables rank 0's values, now or as soon as they are built."""
+        parts = [part for model in models for part in parts_of(model)]
+        self._modules.update(model for model in models if isinstance(model, tf.Module))
+        self._admit(parts, reduction, again=True)
+
+    def reductions(self, sources: Sequence[Any]) -> list[Reduction | None]:
+        """Return the reduction of each source that is a distributed variable."""
+        found = [self._reductions.get(id(storage(source)), (None, None))[1] for source in sources]
+        unknown = {
+            id(storage(s)) for s, r in zip(sources, found, strict=True) if not r and isinstance(s, VARIABLES)
+        }
+        for module in self._modules if unknown else ():
+            for variable in module.trainable_variables:
+                if id(storage(variable)) in unknown:
+                    raise ArgumentError(
+                        f"The module {module.name!r} made the variable {variable.name!r} after it was "
+                        "distributed, so ranks may differ in it. Call the module once before rt.distribute."
+                    )
+        return found
+
+    def copy_from_first(self, variables: Sequence[Any], what: str) -> None:
+        """Give variables rank 0's values, after checking that all ranks have the same kinds."""
+        peers, ops = self._peers, self._peers.ops
+        if peers.size == 1:
+            return
+        stores = [storage(variable) for variable in variables if ops.dtype(variable) in ITEM_SIZES]
+        values = [ops.operand(store) for store in stores]
+        layout = zlib.crc32(repr([(value.dtype.name, tuple(value.shape)) for value in values]).encode())
+        summaries = gather(peers, [len(values), sum(value.shape.num_elements() for value in values), layout])
+        for rank, summary in enumerate(summaries):
+            if summary != summaries[0]:
+                raise ArgumentError(
+                    f"distribute: the {what} differs between ranks in its shapes or dtypes. It has "
+                    f"{summaries[0][0]} variables with {summaries[0][1]} elements on rank 0, and "
+                    f"{summary[0]} with {summary[1]} on rank {rank}. Build it in the same way on every rank."
+                )
+        for batch in batches(ops, values):
+            tensors = [values[i] for i in batch]
+            for i, value in zip(batch, peers.fastest(tensors).broadcast(tensors, 0), strict=True):
+                stores[i].assign(value)
+
+    def _admit(self, parts: Sequence[Any], reduction: Reduction, *, again: bool) -> None:
+        layers = [part for part in parts if isinstance(part, keras.Layer)]
+        held = [v for part in parts for v in (part.variables if isinstance(part, keras.Layer) else [part])]
+        stores = {id(store): store for store in map(storage, held) if store is not None}
+        fresh = {key: store for key, store in stores.items() if again or key not in self._reductions}
+        for store in fresh.values():
+            if self._peers.ops.is_global(store) or store.dtype.is_complex:
+                kind = "complex" if store.dtype.is_complex else "sharded already"
+                raise ArgumentError(f"distribute: {store.name!r} is {kind}. Use ordinary, real variables.")
+        if fresh or again:
+            self.copy_from_first(list(fresh.values()), "model")
+        for key, store in fresh.items():
+            self._reductions[key] = (
+                weakref.ref(store, functools.partial(self._reductions.pop, key)),
+                reduction,
+            )
+        if self._peers.size > 1:
+            self._vary_seeds(layers, fresh)
+        for layer in layers:
+            self._follow(layer, reduction)
+
+    def _vary_seeds(self, layers: Sequence[Any], fresh: dict[int, tf.Variable]) -> None:
+        """Make dropout differ between ranks. A layer's variables other than its weights are random states."""
+        weights = {id(storage(weight)) for layer in layers for weight in layer.weights}
+        states = {id(storage(variable)) for layer in layers for variable in layer.variables} - weights
+        for key in states & fresh.keys():
+            state = fresh[key].numpy()
+            state.flat[0] = (int(state.flat[0]) + self._peers.index * _SEED_STRIDE) % 2**31
+            if self._peers.index:
+                fresh[key].assign(state)
+
+    def _follow(self, root: Any, reduction: Reduction) -> None:
+        """Admit the variables of unbuilt layers between their creation and their first use."""
+        for layer in _private.layers_within(root):
+            self._unbuilt.restore(layer)
+            if not layer.built or any(storage(variable) is None for variable in layer.variables):
+                for name in _private.BUILD_METHODS:
+                    self._unbuilt.wrap(layer, name, functools.partial(self._build, layer, reduction))
+
+    def _build(
+        self, layer: Any, reduction: Reduction, build: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        with tf.variable_creator_scope(_create_now):
+            result = build(*args, **kwargs)
+        with tf.init_scope():
+            self._admit([layer], reduction, again=False)
+        return result
+
+
+def _create_now(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+    """Give a variable its value at once. `tf.function` would wait until it has finished tracing."""
+    with tf.init_scope():
+        return create(**options)

@@ -1,0 +1,176 @@
+"""TensorFlow's tensors and variables, and Keras's variables, as the core's tensors."""
+
+import math
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+
+from distcore.errors import ArgumentError
+from distcore.tensors import HostKernel, Shape, ShapeRule, Tensor, TensorOps
+from distcore_tensorflow import _private
+from distcore_tensorflow.ordering import Sequencer
+
+VARIABLES = (tf.Variable, keras.Variable)
+_TENSORS = (tf.Tensor, *VARIABLES, tf.IndexedSlices)
+
+
+def storage(value: Any) -> Any:
+    """Return the `tf.Variable` behind a Keras variable, and anything else as it is."""
+    return _private.backing_variable(value) if isinstance(value, keras.Variable) else value
+
+
+def dense(value: Any) -> tf.Tensor:
+    """Return the value of a variable or of sparse slices as a plain tensor."""
+    if isinstance(value, tf.Tensor):
+        return value
+    if isinstance(value, tf.IndexedSlices):
+        if value.dense_shape is None:
+            raise ArgumentError("An IndexedSlices without a dense_shape has no dense value. Give it one.")
+        return tf.math.unsorted_segment_sum(value.values, value.indices, value.dense_shape[0])
+    return tf.convert_to_tensor(storage(value))
+
+
+class TensorFlowOps(TensorOps):
+    xp = types.SimpleNamespace(
+        abs=tf.abs,
+        broadcast_to=tf.broadcast_to,
+        ceil=tf.math.ceil,
+        clip=tf.clip_by_value,
+        isfinite=tf.math.is_finite,
+        isnan=tf.math.is_nan,
+        log2=lambda tensor: tf.math.log(tensor) / math.log(2),
+        max=tf.reduce_max,
+        ones_like=tf.ones_like,
+        reshape=tf.reshape,
+        sum=tf.reduce_sum,
+        transpose=tf.transpose,
+        where=tf.where,
+        zeros_like=tf.zeros_like,
+    )
+
+    def __init__(self, device_type: str, sequencer: Sequencer | None) -> None:
+        """A one-process job has no collectives to put in order, and so no sequencer."""
+        self._only_cpus = device_type == "cpu"
+        self._sequencer = sequencer
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, _TENSORS)
+
+    def is_global(self, tensor: Tensor) -> bool:
+        # Unlike dtensor.is_dtensor, this works while tracing and does not start DTensor.
+        tensor = storage(tensor)
+        return isinstance(tensor, dtensor.DVariable) or ":CUSTOM:" in (tensor.device or "")
+
+    def is_traced(self, tensor: Tensor) -> bool:
+        return tf.is_symbolic_tensor(tensor)
+
+    def on_cpu(self, tensor: Tensor) -> bool:
+        return self._only_cpus or "CPU:" in (storage(tensor).device or "")
+
+    def dtype(self, tensor: Tensor) -> str:
+        return tensor.dtype if isinstance(tensor, keras.Variable) else tensor.dtype.name
+
+    def shape(self, tensor: Tensor) -> Shape:
+        sizes = tuple(tensor.shape)
+        if None not in sizes:
+            return sizes
+        actual = tf.shape(tensor)
+        return tuple(actual[dim] if size is None else size for dim, size in enumerate(sizes))
+
+    def from_numpy(self, array: np.ndarray, like: Tensor | None = None) -> Tensor:
+        # TensorFlow may keep the array's memory, which the caller is free to change.
+        array = np.array(array, order="C")
+        if self._only_cpus:
+            return tf.constant(array)
+        with tf.device("GPU:0" if like is None else storage(like).device or "GPU:0"):
+            return tf.identity(tf.constant(array))
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        tensor = dense(tensor)
+        if self.is_traced(tensor):
+            raise ArgumentError("A tensor has no value while tf.function traces. Return it, then convert it.")
+        return np.asarray(tensor.numpy())
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        tensor = dense(tensor)
+        if tf.executing_eagerly():
+            return tf.stop_gradient(tensor) if _private.may_record() else tensor
+        if tensor.shape.rank is None:
+            raise ArgumentError(
+                "A collective needs to know how many dimensions a traced tensor has. "
+                "Say so in the input_signature, or with tf.ensure_shape; the sizes may be None."
+            )
+        return tf.stop_gradient(tensor)
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tf.cast(dense(tensor), dtype)
+
+    def concat(self, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+        return tf.concat(list(tensors), dim)
+
+    def split(self, flat: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        return tf.split(flat, list(sizes))
+
+    def pad(self, tensor: Tensor, dim: int, amount: Any) -> Tensor:
+        # tf.pad stops at six dimensions.
+        shape = [amount if d == dim else size for d, size in enumerate(self.shape(tensor))]
+        return tf.concat([tensor, tf.zeros(shape, tensor.dtype)], dim)
+
+    def linear(
+        self, forward: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor], tensor: Tensor
+    ) -> Tensor:
+        @tf.custom_gradient
+        def apply(value: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+            return forward(value), lambda cotangent: self.linear(adjoint, forward, dense(cotangent))
+
+        return apply(tensor)
+
+    def write(self, target: Tensor, value: Tensor) -> Tensor:
+        if not isinstance(target, VARIABLES):
+            return value
+        target.assign(value)
+        return target
+
+    def view(self, tensor: Tensor) -> np.ndarray:
+        array = _private.alias(tensor)
+        array.flags.writeable = False
+        return array
+
+    def adopt(self, array: np.ndarray, like: Tensor) -> Tensor:
+        if not array.size:
+            return tf.zeros(array.shape, like.dtype)
+        if like.dtype is tf.bfloat16:  # NumPy does not export it.
+            return tf.bitcast(
+                tf.experimental.dlpack.from_dlpack(array.view(np.int16).__dlpack__()), like.dtype
+            )
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+    def on_host(
+        self,
+        kernel: HostKernel,
+        tensors: Sequence[Tensor],
+        result_shape: ShapeRule = tuple,
+        *,
+        overwrite: bool = False,
+    ) -> list[Tensor]:
+        run = super().on_host
+        if tf.executing_eagerly():
+            return run(kernel, tensors, result_shape)
+
+        # The extra result gives a kernel without tensors, the barrier, something to be waited on by.
+        def call(*values: Tensor) -> list[Any]:
+            return [*run(kernel, values, result_shape), True]
+
+        def trace() -> list[Tensor]:
+            with tf.device("CPU:0"):
+                return tf.py_function(call, tensors, [*(tensor.dtype for tensor in tensors), tf.bool])
+
+        results = self._sequencer.run(trace, tensors, timed=False) if self._sequencer else trace()
+        for result, tensor in zip(results, tensors, strict=False):
+            result.set_shape(result_shape(tuple(tensor.shape)))
+        return results[:-1]
