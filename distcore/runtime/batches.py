@@ -1,5 +1,6 @@
 """Splitting a global batch between the replicas, and averaging over it."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from distcore.backend import Training
 from distcore.errors import ArgumentError, offer
 from distcore.runtime.operands import HOST_VALUES, host_array
 from distcore.tensors import Tensor, TensorOps, nest
-from distcore.tensors.dtypes import numpy_dtype
+from distcore.tensors.dtypes import ITEM_SIZES, numpy_dtype
 from distcore.tensors.shapes import stack
 
 REMAINDERS = ("error", "pad", "drop")
@@ -36,9 +37,15 @@ def shard_batch(training: Training, batch: Any, remainder: str) -> Any:
 
 def mean(training: Training, values: Any, weight: Any) -> Tensor:
     """See `Runtime.mean`."""
-    ops, xp = training.ops, training.ops.xp
+    ops = training.ops
     if not ops.is_tensor(values):
         values = ops.from_numpy(host_array(values, "mean: the value"))
+    with ops.exact() if ITEM_SIZES.get(ops.dtype(values)) == 8 else contextlib.nullcontext():
+        return _mean(training, values, weight)
+
+
+def _mean(training: Training, values: Tensor, weight: Any) -> Tensor:
+    ops, xp = training.ops, training.ops.xp
     dtype = "float64" if ops.dtype(values) == "float64" else "float32"
     values = ops.cast(values, dtype)
     weights = xp.ones_like(values)
