@@ -110,16 +110,19 @@ class TensorFlowEngine(Engine):
         digest = hashlib.blake2s(repr((ranks, self._lane, name, tensor.dtype.name, on_cpu)).encode()).digest()
         flat = tf.reshape(tensor, [-1])
 
-        def collective() -> list[Tensor]:
+        def send() -> Tensor:
             with tf.device("CPU:0" if on_cpu else "GPU:0"):
-                result = op(
+                return op(
                     flat,
                     group_size=len(ranks),
                     group_key=_FIRST_GROUP_KEY + int.from_bytes(digest[:4]) % _FIRST_GROUP_KEY,
                     instance_key=tf.size(flat) if elements is None else elements,
                     communication_hint="ring" if on_cpu else "nccl",
                 )
-            return [result]
+
+        def collective() -> list[Tensor]:
+            # The ops crash on an empty tensor, which the core cannot rule out before a traced size is known.
+            return [tf.cond(tf.size(flat) > 0, send, lambda: flat) if elements is None else send()]
 
         try:
             return self._sequencer.run(collective, [flat], timed=True)[0]

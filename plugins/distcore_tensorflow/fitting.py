@@ -123,8 +123,8 @@ class _SharedMetrics:
             self._compile()
 
     def _compile(self) -> None:
-        wrap = (lambda function: function) if self._model.run_eagerly else tf.function
-        self._clear_now, self._merge_now = wrap(self._clear), wrap(self._merge)
+        self._clear_now = tf.function(self._clear).get_concrete_function()
+        self._merge_now = self._merge if self._model.run_eagerly else tf.function(self._merge)
 
     def _clear(self) -> None:
         for variable in self._variables:

@@ -65,7 +65,7 @@ class Replicas:
             for variable in module.trainable_variables:
                 if id(storage(variable)) in unknown:
                     raise ArgumentError(
-                        f"The module {module.name!r} made the variable {variable.name!r} after it was "
+                        f"The {type(module).__name__} made the variable {variable.name!r} after it was "
                         "distributed, so ranks may differ in it. Call the module once before rt.distribute."
                     )
         return found

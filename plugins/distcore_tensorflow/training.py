@@ -101,7 +101,7 @@ class TensorFlowTraining(Training):
             return tf.Variable(leaf, trainable=leaf.dtype.is_floating)
         if not parts_of(leaf):
             raise ArgumentError(
-                f"distribute: the module {leaf.name!r} has no variables yet. Call it once first."
+                f"distribute: the {type(leaf).__name__} has no variables yet. Call it once first."
             )
         return leaf
 
