@@ -2,10 +2,24 @@
 
 import datetime
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def untraced(function: Function) -> Function:
+    """Keep torch.compile out of a function and all that it calls.
+
+    `torch.compiler.disable` would import the compiler, which takes seconds, and add time to every call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True
+    return function
 
 
 def backward_id() -> int:

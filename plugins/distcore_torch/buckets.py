@@ -45,18 +45,24 @@ class Averaging:
         self._left = np.ones(len(parameters), bool)
         self._over = False
         self._abandoned = False
+        self._error: Exception | None = None
         self._writing = threading.Lock()
 
     def offer(self, bucket: Mapping[int, torch.Tensor]) -> None:
-        """Offer new gradients, and average those that all ranks now have."""
-        self._note(bucket, bucket)
-        self._step()
+        """Offer new gradients, and average those that all ranks now have. `finish` raises any error."""
+        try:
+            self._note(bucket, bucket)
+            self._step()
+        except Exception as error:
+            self._error = error
 
     def finish(self, rest: Mapping[int, torch.Tensor], changed: Collection[int], more: bool = False) -> bool:
         """Offer all other gradients and complete the pass. Return whether any rank asks for one `more`.
 
         A gradient that has changed on no rank is left alone.
         """
+        if self._error is not None:
+            raise self._error
         self._note(rest, changed)
         self._table[_WAITING] = 0
         self._table[_MORE] = more
@@ -88,8 +94,6 @@ class Averaging:
         mine = torch.from_numpy(self._table)
         table = self._peers.fastest([mine]).all_reduce([mine], "max")[0].numpy()
         if table[_FAILED]:
-            if self._abandoned:
-                return False
             raise CommunicationError(
                 f"backward() failed on rank {table[_FAILED] - 1}, so the gradients are not averaged. "
                 "See that rank's error; to go on, clear the gradients on every rank."

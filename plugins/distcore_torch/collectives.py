@@ -10,6 +10,7 @@ from distcore.allreduce import Engine
 from distcore.errors import CommunicationError, UnsupportedError
 from distcore.tensors.dtypes import FLOATS
 from distcore_torch import _private
+from distcore_torch._private import untraced
 from distcore_torch.cluster import failure
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
@@ -27,6 +28,7 @@ class TorchEngine(Engine):
         self._size = len(ranks)
         self._timeout = timeout
 
+    @untraced
     def all_reduce(self, tensor: torch.Tensor, op: str, *, overwrite: bool = False) -> torch.Tensor:
         result = _writable(tensor, overwrite)
         options = dist.AllreduceOptions()
@@ -34,6 +36,7 @@ class TorchEngine(Engine):
         self._run("all_reduce", tensor.device.type, lambda group: group.allreduce([_wire(result)], options))
         return result
 
+    @untraced
     def broadcast(self, tensor: torch.Tensor, root: int, *, overwrite: bool = False) -> torch.Tensor:
         result = _writable(tensor, overwrite)
         options = dist.BroadcastOptions()
@@ -41,6 +44,7 @@ class TorchEngine(Engine):
         self._run("broadcast", tensor.device.type, lambda group: group.broadcast([_wire(result)], options))
         return result
 
+    @untraced
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         result = tensor.new_empty((self._size, *tensor.shape))
         self._run(
@@ -50,6 +54,7 @@ class TorchEngine(Engine):
         )
         return result
 
+    @untraced
     def reduce_scatter(self, stacked: torch.Tensor, op: str) -> torch.Tensor:
         if stacked.is_cpu:
             # Gloo's own is an all-reduce, which sends twice as much as this.
@@ -65,9 +70,11 @@ class TorchEngine(Engine):
         )
         return result
 
+    @untraced
     def all_to_all(self, stacked: torch.Tensor) -> torch.Tensor:
         return self._trade("all_to_all", stacked)
 
+    @untraced
     def permute(self, tensor: torch.Tensor, pairs: Sequence[tuple[int, int]]) -> torch.Tensor:
         # An all-to-all whose other parts are empty. Separate sends and receives can deadlock on NCCL.
         members = range(self._size)
@@ -82,6 +89,7 @@ class TorchEngine(Engine):
         )
         return result
 
+    @untraced
     def barrier(self) -> None:
         self._run("barrier", "cpu", lambda group: group.barrier(dist.BarrierOptions()))
 

@@ -37,34 +37,28 @@ def register_comm_hook(
         )
     reduction = Reduction("mean", algorithm, compression)
     peers, worker = backend.network.world(Lane.BACKGROUND), backend.worker
-    failed = False
+    errors: list[Exception] = []
 
     def average(buffer: torch.Tensor, future: torch.futures.Future) -> None:
-        nonlocal failed
+        # After an error, each later bucket would only wait out the timeout again.
         try:
-            if failed:  # Each later bucket would wait out the timeout again.
-                return
-            if buffer.is_sparse:
+            if buffer.is_sparse and not errors:
                 buffer = average_sparse(peers, reduction, buffer)
-            else:
+            elif not errors:
                 average_dense(peers, reduction, [buffer], [buffer])
-        except Exception:
-            failed = True
-            raise
-        finally:
-            future.set_result(buffer)
+        except Exception as error:
+            errors.append(error)
+        future.set_result(buffer)
 
     def distcore_hook(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        nonlocal failed
         buffer = bucket.buffer()
         future = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
         worker.submit(lambda: average(buffer, future))
         if bucket.is_last():
             # Raised here, an error keeps its type. DistributedDataParallel would wait next anyway.
-            try:
-                worker.wait()
-            finally:
-                failed = False
+            worker.wait()
+            if errors:
+                raise errors.pop()
         return future
 
     ddp.register_comm_hook(None, distcore_hook)

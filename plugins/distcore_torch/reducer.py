@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import Lane, Network
 from distcore_torch import _private
+from distcore_torch._private import untraced
 from distcore_torch.buckets import Averaging
 from distcore_torch.worker import Worker
 
@@ -125,10 +126,12 @@ class _Ending:
         self._reducer = reducer
         self._round: _Round | None = current
 
+    @untraced
     def __call__(self) -> None:
         current, self._round = self._round, None
         self._reducer.end(current)
 
+    @untraced
     def __del__(self) -> None:
         self._reducer.fail(self._round)
 
@@ -181,6 +184,7 @@ class Reducer:
 
     # Called from inside backward
 
+    @untraced
     def join(self) -> _Round | None:
         """Make the running backward take part in averaging, even if it reaches no parameter on this rank."""
         if not (self._syncing and self._slots and self._network.world_size > 1):
@@ -192,10 +196,12 @@ class Reducer:
             _private.after_backward(_Ending(self, self._round))
         return self._round
 
+    @untraced
     def before_gradient(self, slot: _Slot, gradient: torch.Tensor) -> None:
         if self._round is not None:
             self._round.protect(slot.position)
 
+    @untraced
     def after_gradient(self, slot: _Slot, parameter: torch.Tensor) -> None:
         slot.changed = True
         if (current := self.join()) is not None and (gradient := parameter.grad) is not None:

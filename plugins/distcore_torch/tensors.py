@@ -13,6 +13,7 @@ from distcore.errors import ArgumentError
 from distcore.tensors import HostKernel, Shape, ShapeRule, Tensor, TensorOps
 from distcore.tensors.buffers import aligned_empty, strided_range
 from distcore.tensors.dtypes import ITEM_SIZES, numpy_dtype
+from distcore_torch._private import untraced
 
 DTYPES = {name: getattr(torch, name) for name in ITEM_SIZES}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -60,11 +61,13 @@ class TorchOps(TensorOps):
     def dtype(self, tensor: Tensor) -> str:
         return _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
 
+    @untraced
     def from_numpy(self, array: np.ndarray, like: Tensor | None = None) -> Tensor:
         tensor = torch.empty(array.shape, dtype=DTYPES[array.dtype.name], device="cpu")
         self.view(tensor)[...] = array
         return tensor.to(self.device if like is None else like.device)
 
+    @untraced
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         if self.is_global(tensor):
             raise ArgumentError(
@@ -141,6 +144,7 @@ class TorchOps(TensorOps):
         strides = None if tensor.is_contiguous() else [stride * dtype.itemsize for stride in tensor.stride()]
         return np.ndarray(tensor.shape, dtype, memory, 0, strides)
 
+    @untraced
     def on_host(
         self,
         kernel: HostKernel,

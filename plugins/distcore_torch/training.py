@@ -15,14 +15,13 @@ from distcore.errors import ArgumentError
 from distcore.runtime import collectives
 from distcore.runtime.operands import Operands
 from distcore.tensors import Tensor, nest
-from distcore_torch import state
+from distcore_torch import compiling, state
+from distcore_torch._private import untraced
 from distcore_torch.buckets import Averaging
 from distcore_torch.models import Model, differentiable
 from distcore_torch.reducer import Reducer
 
 _SUM, _MEAN = Reduction("sum"), Reduction("mean")
-_OPEN: dict[int, "TorchTraining"] = {}
-"""Compiled graphs hold only numbers, so they find their runtime here."""
 _numbers = itertools.count()
 
 
@@ -33,12 +32,12 @@ class TorchTraining(Training):
         self._reducer = reducer
         self._reduction = _MEAN
         self._number = next(_numbers)
-        _OPEN[self._number] = self
+        compiling.TOTALS[self._number] = self._total
 
     def close(self) -> None:
         """Make distributed models ordinary again."""
         self._reducer.close()
-        _OPEN.pop(self._number, None)
+        compiling.TOTALS.pop(self._number, None)
 
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction) -> tuple[Any, Any]:
         parts = Model(self.ops, model, "distribute")
@@ -79,10 +78,11 @@ class TorchTraining(Training):
         if self.network.world_size == 1:
             return partial
         if torch.compiler.is_compiling():
-            return _compiled_total(partial, self._number, False)
-        return self.ops.linear(self.total, functools.partial(self.total, backward=True), partial)
+            return compiling.total(partial, self._number, False)
+        return self.ops.linear(self._total, functools.partial(self._total, backward=True), partial)
 
-    def total(self, tensor: Tensor, backward: bool = False) -> Tensor:
+    @untraced
+    def _total(self, tensor: Tensor, backward: bool = False) -> Tensor:
         """Sum a tensor over the ranks, outside autograd."""
         if backward:
             self._reducer.join()
@@ -102,6 +102,7 @@ class TorchTraining(Training):
                 "parameters, or distribute the others first."
             )
 
+    @untraced
     def _differentiate(self, loss: torch.Tensor, parameters: list[torch.Tensor]) -> None:
         for parameter in parameters:
             parameter.grad = None
@@ -121,6 +122,7 @@ class TorchTraining(Training):
     def _join(self, anchor: torch.Tensor) -> None:
         self._reducer.join()
 
+    @untraced
     def _average_scalars(self, *values: Any) -> Any:
         leaves, rebuild = nest.flatten(self.ops, values)
         leaves = [leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
@@ -148,20 +150,3 @@ def _split(output: Any, has_aux: bool) -> tuple[torch.Tensor, Any]:
     found = f"{loss.dtype} of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
     remedy = "Pass has_aux=True" if pair and not has_aux else "Return a float scalar, such as rt.mean(losses)"
     raise ArgumentError(f"value_and_grad: the loss is a {found}. {remedy}.")
-
-
-# As an operator, the sum stays inside a compiled graph, so rt.mean causes no graph break.
-@torch.library.custom_op("distcore::sum_over_batch", mutates_args=())
-def _compiled_total(partial: torch.Tensor, number: int, backward: bool) -> torch.Tensor:
-    return _OPEN[number].total(partial, backward)
-
-
-def _remember_number(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.number = inputs[1]
-
-
-_compiled_total.register_fake(lambda partial, number, backward: partial.new_empty(partial.shape))
-_compiled_total.register_autograd(
-    lambda ctx, gradient: (_compiled_total(gradient, ctx.number, True), None, None),
-    setup_context=_remember_number,
-)

@@ -10,14 +10,13 @@ _CLOSE_SECONDS = 2.0
 
 
 class Worker:
-    """Runs tasks in order on one thread and, on a GPU, on a stream of its own."""
+    """Runs tasks in order on one thread and, on a GPU, on a stream of its own. Tasks do not raise."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._tasks: queue.Queue[tuple[Callable[[], None], torch.cuda.Event | None] | None] = queue.Queue()
         self._thread: threading.Thread | None = None
-        self._error: Exception | None = None
 
     def submit(self, task: Callable[[], None]) -> None:
         """Run a task after the earlier ones, and after what this thread has asked of the device so far."""
@@ -29,12 +28,9 @@ class Worker:
         self._tasks.put((task, ready))
 
     def wait(self) -> None:
-        """Return once every task has run, or raise the first error among them."""
+        """Return once every task has run."""
         self._tasks.join()
         self.join_stream()
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
 
     def join_stream(self) -> None:
         """Order this thread's later work on the device after what tasks have asked of it so far."""
@@ -59,9 +55,6 @@ class Worker:
         self._tasks.task_done()
 
     def _run(self, task: Callable[[], None], ready: torch.cuda.Event | None) -> None:
-        try:
-            if ready is not None:
-                ready.wait()
-            task()
-        except Exception as error:
-            self._error = self._error or error
+        if ready is not None:
+            ready.wait()
+        task()

@@ -1,0 +1,141 @@
+"""Tensors in collectives, and the life of the process groups."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+from pathlib import Path
+
+import attrs
+import ml_dtypes
+import numpy as np
+import torch
+import torch.distributed as dist
+from replicas import Pair, mlp, plain_loss, small_buckets
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import distcore as dc
+from distcore_torch.ddp import register_comm_hook
+
+ALGORITHMS = ("auto", "native")
+
+
+def check_in_place_on_parameters_and_views(case):
+    rt = case.rt
+    for algorithm in ALGORITHMS:
+        parameter = torch.nn.Parameter(torch.ones(3))
+        loss = parameter.square().sum()
+        case.expect(rt.all_reduce(parameter, inplace=True, algorithm=algorithm) is parameter)
+        case.equal(parameter, np.full(3, rt.world_size, np.float32))
+        with case.raises(RuntimeError, "modified by an inplace operation"):
+            loss.backward()
+        whole, expected = torch.ones(3, 4), np.ones((3, 4), np.float32)
+        rt.all_reduce([whole[:, 1], whole[1:, 2:].T], inplace=True, algorithm=algorithm)
+        expected[:, 1] = expected[1:, 2:] = rt.world_size
+        case.equal(whole, expected)
+        with case.raises(dc.ArgumentError, "broadcast view"):
+            rt.all_reduce(torch.ones(1).expand(3), inplace=True, algorithm=algorithm)
+        with torch.inference_mode():
+            case.equal(
+                rt.all_reduce(torch.tensor([1]), inplace=True, algorithm=algorithm),
+                [np.int64([rt.world_size])],
+            )
+
+
+def check_inputs_and_results_stay_ordinary_tensors(case):
+    for algorithm in ALGORITHMS:
+        tensor = torch.ones(3)
+        first, second = case.rt.all_reduce([tensor, tensor], algorithm=algorithm)
+        case.expect(tensor.resize_(1000).shape == (1000,))
+        first.mul_(torch.ones(3, requires_grad=True))
+        case.equal(second, np.full(3, case.rt.world_size, np.float32))
+
+
+def check_bfloat16_and_sparse_tensors(case):
+    rt = case.rt
+    array = np.array([[1.5, -2], [3e38, 0]], ml_dtypes.bfloat16)
+    case.expect(torch.equal(rt.tensor(array.T), torch.tensor([[1.5, 3e38], [-2, 0]], dtype=torch.bfloat16)))
+    case.expect(rt.to_numpy(rt.tensor(array).T).tobytes() == array.T.tobytes())
+    case.equal(rt.all_reduce(torch.eye(2).to_sparse()), np.eye(2, dtype=np.float32) * rt.world_size)
+
+
+def check_permute(case):
+    rt = case.rt
+    group = rt.backend.network.world().native
+    mine = torch.full((2, 2), rt.rank + 1)
+    ring = [(rank, (rank + 1) % rt.world_size) for rank in range(rt.world_size)]
+    case.equal(group.permute(mine, ring), np.full((2, 2), (rt.rank - 1) % rt.world_size + 1))
+    case.equal(group.permute(mine, [(1, 0)]), np.full((2, 2), 2 if rt.rank == 0 else 0))
+
+
+def check_a_collective_in_a_compiled_function(case):
+    for algorithm in ALGORITHMS:
+        step = torch.compile(
+            lambda x, a=algorithm: case.rt.all_reduce(x + 1, algorithm=a) * 2, backend="eager"
+        )
+        for value in (1, 2):
+            case.equal(step(torch.tensor([value])), np.int64([2 * (value + 1) * case.rt.world_size]))
+
+
+def check_dtensors_work_and_are_refused_by_collectives(case):
+    mesh = init_device_mesh("cpu", (case.rt.world_size,))
+    sharded = distribute_tensor(torch.arange(6.0), mesh, [Shard(0)])
+    case.equal(sharded.full_tensor(), np.arange(6, dtype=np.float32))
+    with case.raises(dc.ArgumentError, "global tensor"):
+        case.rt.all_reduce(sharded)
+
+
+def check_only_loopback_is_listened_on(case):
+    hosts = []
+    for entry in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if os.readlink(entry).startswith("socket:"):
+                with socket.socket(fileno=os.dup(int(entry.name))) as own:
+                    if own.family != socket.AF_UNIX and own.getsockopt(
+                        socket.SOL_SOCKET, socket.SO_ACCEPTCONN
+                    ):
+                        hosts.append(own.getsockname()[0])
+    case.expect(hosts and all(ipaddress.ip_address(host).is_loopback for host in hosts), str(hosts))
+
+
+def another_runtime(case, **options):
+    port = case.rt.broadcast(dc.Address.free().port)
+    return dc.init("torch", cluster=attrs.evolve(case.rt.cluster, coordinator=f"127.0.0.1:{port}"), **options)
+
+
+def check_a_second_runtime_takes_a_model_over(case):
+    pair = Pair(case)
+    with another_runtime(case) as other:
+        other.distribute(pair.model)
+        pair.check()
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    case.equal(total, np.float32([case.rt.world_size]))
+    case.rt.distribute(pair.model)
+    pair.check()
+
+
+def check_a_rank_that_never_arrives(case):
+    with another_runtime(case, timeout=3) as rt:
+        if rt.rank == 0:
+            with case.raises(dc.CommunicationTimeoutError, "all_reduce with ranks? 1.* after 3 s"):
+                rt.all_reduce(torch.ones(3), algorithm="native")
+        case.rt.barrier()
+
+
+def check_a_rank_that_has_left(case):
+    with another_runtime(case) as rt:
+        model = rt.distribute(mlp())
+        wrapped = DistributedDataParallel(mlp())
+        register_comm_hook(rt, wrapped)
+        case.rt.barrier()
+        if rt.rank == 0:
+            with small_buckets(), case.raises(dc.CommunicationError):
+                plain_loss(model, 0).backward()
+            with case.raises(dc.CommunicationError):
+                plain_loss(wrapped, 0).backward()
+            with case.raises(dc.CommunicationError, "has probably ended"):
+                rt.all_reduce(torch.ones(3), algorithm="native")
+    case.rt.barrier()
