@@ -1,0 +1,31 @@
+import io
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+
+import distcore as dc
+from distcore.errors import BackendError
+from distcore.launch import LocalJob, launch
+
+
+def test_only_one_device_can_be_had_once_tensorflow_has_run():
+    ones = tf.ones(2)
+    with pytest.raises(BackendError, match=r"Call dc\.init first"):
+        dc.init("tensorflow", devices_per_process=2)
+    with dc.init("tensorflow") as rt:
+        assert rt.to_numpy(rt.all_reduce(ones)).tolist() == [1, 1]
+
+
+def test_the_engine_times_out_and_a_failing_rank_ends_the_job():
+    output = io.BytesIO()
+    job = LocalJob(command=[sys.executable, str(Path(__file__).with_name("failing_job.py"))], processes=3)
+    code = launch(job, timeout=280, stdout=output, stderr=output)
+    text = output.getvalue().decode()
+    assert code == 7, text
+    assert re.search(r"eager: all_reduce \(sum\) among ranks \[0, 1, 2\].*did not arrive within 5 s", text), (
+        text
+    )
+    assert re.search(r"traced: .*did not arrive within 5 s", text), text
