@@ -1,12 +1,15 @@
 """Every use of JAX's private API."""
 
+import contextlib
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import core, distributed, xla_bridge
 from jax._src.interpreters import partial_eval
-from jax._src.lib import _jax
+from jax._src.lib import _jax, utils
 
 
 def backends_started() -> bool:
@@ -22,6 +25,22 @@ def coordination_client() -> Any:
 def forget_coordination_client() -> None:
     """Keep JAX from disconnecting a second time when the program exits."""
     distributed.global_state.client = None
+
+
+@contextlib.contextmanager
+def without_native_warnings() -> Iterator[None]:
+    """Return a scope in which XLA logs only errors, unless the user has asked it for more."""
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") != "1" or jax.config.jax_logging_level not in (
+        None,
+        "NOTSET",
+    ):
+        yield
+        return
+    utils.absl_set_min_log_level(2)
+    try:
+        yield
+    finally:
+        utils.absl_set_min_log_level(1)
 
 
 def bind_gloo(host: str) -> None:

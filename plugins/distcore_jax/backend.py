@@ -13,6 +13,7 @@ from distcore_jax.training import JaxTraining
 
 class JaxBackend(Backend):
     name = "jax"
+    traces_collectives = False
     version = jax.__version__
     ops: JaxOps
 

@@ -82,7 +82,7 @@ def _connect(job: Job) -> None:
     jax.config.update("jax_enable_recoverability", True)
     jax.config.update("jax_check_proxy_envs", False)
     try:
-        with _prefixed("no_grpc_proxy", Address.parse(address).host, ","):
+        with _prefixed("no_grpc_proxy", Address.parse(address).host, ","), _private.without_native_warnings():
             jax.distributed.initialize(
                 coordinator_address=address,
                 coordinator_bind_address=address,

@@ -20,7 +20,7 @@ from distcore.errors import CommunicationError, CommunicationTimeoutError
 from distcore.tensors import Tensor
 from distcore.tensors.dtypes import ITEM_SIZES
 from distcore_jax.cluster import TIMEOUT_OPTION
-from distcore_jax.tensors import return_to
+from distcore_jax.tensors import refuse_under_jit, return_to
 
 _MEMBERS = "members"
 _DTYPES = tuple(name for name in ITEM_SIZES if name != "bool")
@@ -96,8 +96,8 @@ class ProcessEngine(Engine):
         return self._run("permute", tensor, tuple(map(tuple, pairs)))
 
     def barrier(self) -> None:
-        with jax.ensure_compile_time_eval():
-            self.all_reduce(jnp.zeros(1, jnp.int32), "sum")
+        refuse_under_jit()
+        self.all_reduce(jax.device_put(np.zeros(1, np.int32), self._device), "sum")
 
     def _run(self, collective: str, tensor: Tensor, *settings: Any) -> Tensor:
         connect(self._devices)
@@ -119,7 +119,7 @@ class ProcessEngine(Engine):
 def connect(devices: tuple[jax.Device, ...]) -> None:
     """Open the connections among some devices. Their processes all call this."""
     sharding = NamedSharding(line_mesh(devices, _MEMBERS), PartitionSpec(_MEMBERS))
-    with _without_gloo_greeting(), _reporting("connecting"), jax.ensure_compile_time_eval():
+    with _without_gloo_greeting(), _reporting("connecting"):
         zeros = jax.make_array_from_callback((len(devices),), sharding, lambda _: np.zeros(1, np.int32))
         jax.jit(jnp.sum)(zeros).block_until_ready()
 

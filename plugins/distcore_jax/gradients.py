@@ -14,7 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from distcore.allreduce import Group, Peers, Reduction
 from distcore.allreduce.engine import EngineGroup
-from distcore.errors import CommunicationError
+from distcore.errors import CommunicationError, UnsupportedError
+from distcore.tensors.dtypes import FLOATS
 from distcore_jax import _private, rows
 from distcore_jax.collectives import AxisEngine
 from distcore_jax.models import Objective
@@ -45,6 +46,8 @@ class ShardedGradients:
         whole, result = _trace(objective, inputs)
         if getattr(result[0], "shape", None) != () or not jnp.issubdtype(result[0].dtype, jnp.floating):
             raise rows.Inseparable("its loss is not a float scalar")
+        if any(each.dtype.name not in FLOATS for each in whole.in_avals[: len(jax.tree.leaves(inputs[0]))]):
+            raise rows.Inseparable(f"its parameters are not all of {', '.join(FLOATS)}")
         split = [each.shape[:1] == (batch_rows,) for each in objective.arguments]
         specs = [PartitionSpec(DATA) if flag else PartitionSpec() for flag in split]
         dims: list[int | None] = []
@@ -60,7 +63,10 @@ class ShardedGradients:
             outputs = [same[i] if d is None else jnp.moveaxis(by_rows[i], 0, d) for i, d in enumerate(dims)]
             return token, (jax.tree.unflatten(jax.tree.structure(result), outputs), gradients)
 
-        run = functools.partial(self._run_now, program, reduction) if _private.is_eager() else program
+        if _private.is_eager():
+            run = functools.partial(self._run_now, program, reduction)
+        else:
+            run = _without_derivative(program)
         token, answer = run(self._token[...], whole.consts, inputs)
         self._token[...] = token
         return answer
@@ -123,6 +129,20 @@ def _trace(objective: Objective, inputs: Any) -> tuple[ClosedJaxpr, Any]:
         return jax.make_jaxpr(lambda *args: objective(*args), return_shape=True)(*inputs)
     except Exception as error:  # If the fault is the function's own, running it whole raises it again.
         raise rows.Inseparable(f"tracing it for a shard raised {type(error).__name__}") from error
+
+
+def _without_derivative(program: Callable[..., Any]) -> Any:
+    """Refuse second derivatives, for which `_as_total` is wrong."""
+
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise UnsupportedError(
+            "A compiled rt.value_and_grad cannot be differentiated again. Apply jax.jit last, or use "
+            "jax.value_and_grad for the inner gradient."
+        )
+
+    guarded = jax.custom_jvp(program)
+    guarded.defjvp(refuse)
+    return guarded
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

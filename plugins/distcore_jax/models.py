@@ -41,7 +41,9 @@ class Objective:
         state: All else that the NNX objects in the call hold.
     """
 
-    def __init__(self, loss_fn: Callable[..., Any], has_aux: bool, model: Any, args: Any, kwargs: Any) -> None:
+    def __init__(
+        self, loss_fn: Callable[..., Any], has_aux: bool, model: Any, args: Any, kwargs: Any
+    ) -> None:
         self._loss_fn = loss_fn
         self._has_aux = has_aux
         self._leaves, self._structure = jax.tree.flatten((args, kwargs), is_leaf=_is_mutable)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
+from distcore.tensors.dtypes import ITEM_SIZES
 from distcore_jax import _private
 
 _INDEPENDENT = frozenset(
@@ -20,8 +21,8 @@ _INDEPENDENT = frozenset(
     convert_element_type copy cos cosh digamma div dot_general eq erf erf_inv erfc exp exp2 expm1 floor ge gt
     integer_pow is_finite le lgamma log log1p logistic lt max min mul name ne neg not or pow reduce_and
     reduce_max reduce_min reduce_or reduce_precision reduce_prod reduce_sum rem round rsqrt select_n
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square squeeze stop_gradient sub
-    tan tanh transpose xor""".split()  # noqa: SIM905
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square squeeze stack stop_gradient
+    sub tan tanh transpose unstack xor""".split()  # noqa: SIM905
 )
 """Operations that cannot mix rows and still have rows in their result."""
 _ALONG = dict.fromkeys(("concatenate", "iota", "sort"), "dimension") | dict.fromkeys(
@@ -61,6 +62,7 @@ def evaluate(
     whole: Jaxpr, part: Jaxpr, values: Sequence[Any], add_up: Callable[[Any], Any], shards: int
 ) -> list[Any]:
     """Run a checked function on its constants and one shard's arguments. `add_up` sums over the shards."""
+    whole, part = _without_reshards(whole), _without_reshards(part)
     known = dict(zip([*whole.constvars, *whole.invars], values, strict=True))
 
     def read(variables: Sequence[Any]) -> list[Any]:
@@ -85,6 +87,7 @@ def _check(whole: Jaxpr, part: Jaxpr, shards: int, from_sums: list[bool], *, inl
 
     `evaluate` steps through what is `inlined`. The rest runs as in `part`, constants included.
     """
+    whole, part = _without_reshards(whole), _without_reshards(part)
     twins: dict[Any, Any] = {}
     summed = {variable for variable, flag in zip(whole.invars, from_sums, strict=True) if flag}
 
@@ -116,6 +119,8 @@ def _check(whole: Jaxpr, part: Jaxpr, shards: int, from_sums: list[bool], *, inl
             flags = _check(*inner, shards, flags, inlined=True)
         elif inlined and _sums_rows(big, small, shards):
             _require(big.params["axes"] == small.params["axes"])
+            if big.outvars[0].aval.dtype.name not in ITEM_SIZES:
+                raise Inseparable(f"it sums {big.outvars[0].aval.dtype} values over the batch")
             flags = [True]
         else:
             # The gradient of such a sum would differ between shards, and need a sum of its own.
@@ -173,6 +178,22 @@ def _keeps_rows(equation: JaxprEqn, inputs: list[int | None], output: Any) -> bo
         case "reduce_window_max" | "reduce_window_min" | "reduce_window_sum":
             return params["window_dimensions"][dim] == 1 and not any(params["padding"][dim])
     return False
+
+
+def _without_reshards(jaxpr: Jaxpr) -> Jaxpr:
+    """Drop the changes of layout, which JAX adds to a trace on global arrays and not to one on a shard."""
+    sources: dict[Any, Any] = {}
+
+    def resolve(variables: Sequence[Any]) -> list[Any]:
+        return [each if isinstance(each, Literal) else sources.get(each, each) for each in variables]
+
+    equations = []
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "reshard":
+            sources.update(zip(equation.outvars, resolve(equation.invars), strict=True))
+        else:
+            equations.append(equation.replace(invars=resolve(equation.invars)))
+    return jaxpr.replace(eqns=equations, outvars=resolve(jaxpr.outvars))
 
 
 def _sums_rows(big: JaxprEqn, small: JaxprEqn, shards: int) -> bool:

@@ -49,6 +49,12 @@ def chained(token: jax.Array) -> Iterator[Chain]:
         _chain.reset(previous)
 
 
+def refuse_under_jit() -> None:
+    """Keep a collective from running once, with the trace, and never with the compiled code."""
+    if _private.is_staging():
+        raise UnsupportedError(_NOT_UNDER_JIT)
+
+
 def return_to(result: jax.Array, like: jax.Array) -> jax.Array:
     """Put a result on the device of a process-local array, and commit it only if that one is committed."""
     if result.devices() != like.devices():
@@ -91,7 +97,9 @@ class JaxOps(TensorOps):
     def from_numpy(self, array: np.ndarray, like: Tensor | None = None) -> Tensor:
         if isinstance(like, Tracer):
             return jnp.array(array)
-        return self.adopt(own_copy(array, array.dtype), None if like is None or self.is_global(like) else like)
+        return self.adopt(
+            own_copy(array, array.dtype), None if like is None or self.is_global(like) else like
+        )
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         if isinstance(tensor, Tracer):
@@ -104,12 +112,15 @@ class JaxOps(TensorOps):
         return np.array(tensor)
 
     def operand(self, tensor: Tensor) -> Tensor:
-        if not _private.is_eager() and (isinstance(tensor, Tracer) or _private.is_staging()):
+        if isinstance(tensor, Tracer) or _private.is_staging():
             raise UnsupportedError(_NOT_UNDER_JIT)
         return tensor
 
     def exact(self) -> contextlib.AbstractContextManager[Any]:
         return jax.enable_x64(True)
+
+    def wait(self, tensor: Tensor) -> None:
+        tensor.block_until_ready()
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor if self.dtype(tensor) == dtype else tensor.astype(numpy_dtype(dtype))
@@ -138,8 +149,7 @@ class JaxOps(TensorOps):
     ) -> list[Tensor]:
         chain = _chain.get()
         if chain is None:
-            if _private.is_staging():
-                raise UnsupportedError(_NOT_UNDER_JIT)
+            refuse_under_jit()
             return super().on_host(kernel, tensors, result_shape)
 
         def callback(context: Any, outputs: list[Any], *inputs: Any) -> None:

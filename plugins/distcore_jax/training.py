@@ -17,6 +17,7 @@ from distcore.backend import Lane, Network, Training
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.runtime.operands import host_array
 from distcore.tensors import Tensor
+from distcore.tensors.dtypes import ITEM_SIZES
 from distcore_jax import _private, models
 from distcore_jax.collectives import line_mesh
 from distcore_jax.gradients import DATA, ShardedGradients
@@ -123,18 +124,10 @@ class JaxTraining(Training):
                 together = [tensors[i] for i in batch]
                 received = peers.fastest(together).broadcast(together, 0)
                 sent.update(zip([places[i] for i in batch], received, strict=True))
-        replicated = NamedSharding(self._mesh, PartitionSpec())
-        results = list(leaves)
-        for i, tensor in sent.items():
-            if not models.is_array(leaves[i]):
-                results[i] = type(leaves[i])(np.asarray(tensor).item())
-                continue
-            results[i] = _place(tensor, replicated, "distribute")
-            if _is_key(leaves[i]):
-                results[i] = jax.random.wrap_key_data(results[i], impl=jax.random.key_impl(leaves[i]))
-        return results
+        return [self._restore(leaf, sent[i]) if i in sent else leaf for i, leaf in enumerate(leaves)]
 
     def _local_value(self, leaf: Any) -> jax.Array:
+        """Return a leaf as a process-local array of a dtype that collectives move."""
         if not self.ops.is_tensor(leaf):
             return self.ops.from_numpy(host_array(leaf, "distribute: a value in the model"))
         leaf = self.ops.operand(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
@@ -142,7 +135,17 @@ class JaxTraining(Training):
             raise ArgumentError(
                 f"distribute: an array of shape {leaf.shape} is split between devices. Pass whole arrays."
             )
-        return jax.device_put(leaf.addressable_data(0), self._mesh.local_devices[0])
+        local = jax.device_put(leaf.addressable_data(0), self._mesh.local_devices[0])
+        return local if local.dtype.name in ITEM_SIZES else local.ravel().view(np.uint8)
+
+    def _restore(self, leaf: Any, received: jax.Array) -> Any:
+        """Undo `_local_value`, making an array global."""
+        if not models.is_array(leaf):
+            return type(leaf)(np.asarray(received).item())
+        if not _is_key(leaf) and leaf.dtype.name not in ITEM_SIZES:
+            received = received.view(leaf.dtype).reshape(leaf.shape)
+        placed = _place(received, NamedSharding(self._mesh, PartitionSpec()), "distribute")
+        return jax.random.wrap_key_data(placed, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else placed
 
 
 def _is_key(leaf: Any) -> bool:

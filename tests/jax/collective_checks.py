@@ -1,0 +1,50 @@
+"""What is particular to JAX in collectives. Every rank of a job runs these."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import distcore as dc
+from distcore.errors import UnsupportedError
+
+ALGORITHMS = ("auto", "native")
+
+
+def check_results_stay_where_their_inputs_were(case):
+    rt = case.rt
+    last = jax.local_devices()[-1]
+    for algorithm in ALGORITHMS:
+        placed = rt.all_reduce(jax.device_put(jnp.ones(3), last), algorithm=algorithm)
+        case.expect(placed.devices() == {last} and placed.committed, algorithm)
+        free = rt.all_reduce(jnp.ones(3), algorithm=algorithm)
+        case.equal(free * rt.distribute(jnp.ones(3)), np.full(3, rt.world_size, np.float32), algorithm)
+
+
+def check_pytree_nodes_are_nests(case):
+    rt = case.rt
+    total = rt.all_reduce(nnx.State({"w": nnx.Param(jnp.ones(2))}))
+    case.expect(isinstance(total, nnx.State) and isinstance(total["w"], nnx.Param))
+    case.equal(total["w"][...], np.full(2, rt.world_size, np.float32))
+
+
+def check_wide_values_need_no_x64(case):
+    rt = case.rt
+    for algorithm in ALGORITHMS:
+        gathered = rt.all_gather(rt.tensor(np.int64(2**60 + rt.rank)), algorithm=algorithm)
+        case.equal(gathered, 2**60 + np.arange(rt.world_size), algorithm)
+    case.close(rt.mean(np.array([1 + 2.0**-40])), np.float64(1 + 2.0**-40), rtol=1e-15, atol=0)
+    case.expect(jnp.arange(2).dtype == np.int32)
+
+
+def check_collectives_under_jit_are_refused(case):
+    for algorithm in ALGORITHMS:
+        with case.raises(UnsupportedError, "rt.value_and_grad"):
+            jax.jit(lambda x, algorithm=algorithm: case.rt.all_reduce(x, algorithm=algorithm))(1.0)
+        with case.raises(UnsupportedError, "rt.value_and_grad"):
+            jax.jit(lambda algorithm=algorithm: case.rt.barrier(algorithm=algorithm))()
+
+
+def check_a_second_runtime_reuses_jax(case):
+    with dc.init("jax", timeout=60) as again:
+        case.equal(again.all_reduce(jnp.ones(()), algorithm="native"), np.float32(again.world_size))

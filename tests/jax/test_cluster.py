@@ -1,0 +1,93 @@
+"""Starting and ending JAX jobs."""
+
+import io
+import signal
+import sys
+
+import pytest
+
+from distcore.errors import BackendError
+from distcore.launch import LocalJob, launch
+from distcore_jax.cluster import choose_gpus
+
+PRELUDE = """
+import os, signal, sys, time
+sys.modules["flax"] = sys.modules["optax"] = None
+import jax, jax.numpy as jnp, numpy as np, distcore as dc
+"""
+
+
+def run(program, processes=2):
+    output = io.BytesIO()
+    job = LocalJob(
+        command=[sys.executable, "-c", PRELUDE + program], processes=processes, backend="jax", pin=False
+    )
+    return launch(job, timeout=120, stdout=output, stderr=output), output.getvalue().decode()
+
+
+def test_rank_0_may_finish_first():
+    program = """
+rt = dc.init()
+loss, _ = rt.value_and_grad(lambda w, x: rt.mean(w * x))(rt.distribute(jnp.ones(())), rt.shard_batch(np.arange(4.0)))
+if rt.rank == 0:
+    sys.exit()
+time.sleep(4)
+print(loss + 1)
+"""
+    assert run(program) == (0, "[1] 2.5\n")
+
+
+@pytest.mark.parametrize(
+    ("rank", "ending", "code", "text"),
+    [
+        (0, "sys.exit(7)", 7, ""),
+        (1, "raise KeyError('mine')", 1, "KeyError: 'mine'"),
+        (1, "os.kill(os.getpid(), signal.SIGTERM)", 128 + signal.SIGTERM, ""),
+    ],
+)
+def test_a_failing_rank_does_not_wait_for_the_others(rank, ending, code, text):
+    exit_code, output = run(f"rt = dc.init()\nif rt.rank == {rank}: {ending}\ntime.sleep(600)")
+    assert exit_code == code, output
+    assert text in output
+
+
+def test_a_missing_rank_is_an_error():
+    program = """
+rt = dc.init(timeout=10)
+step = rt.value_and_grad(lambda w, x: rt.mean(w * x))
+args = rt.distribute(jnp.ones(())), rt.shard_batch(np.arange(4.0))
+if rt.rank == 0:
+    for call, kind in [
+        (lambda: step(*args), dc.errors.CommunicationError),
+        (lambda: jax.block_until_ready(jax.jit(step)(*args)), (jax.errors.JaxRuntimeError, ValueError)),
+        (lambda: rt.all_reduce(1.0, algorithm="native"), dc.errors.CommunicationError),
+    ]:
+        try:
+            call()
+        except kind:
+            print("noticed")
+"""
+    exit_code, output = run(program)
+    assert (exit_code, output.count("noticed")) == (0, 3), output
+
+
+def test_init_after_jax_has_started():
+    program = """
+jnp.ones(1)
+print(dc.init(cluster=dc.Cluster()).all_reduce(2))
+for options in {"cluster": dc.Cluster(), "devices_per_process": 2}, {}:
+    try:
+        dc.init(**options)
+    except dc.DistcoreError as error:
+        print(error)
+"""
+    exit_code, output = run(program)
+    assert (exit_code, output.count("] 2\n"), output.count("Call dc.init before")) == (0, 2, 4), output
+
+
+def test_choosing_gpus():
+    assert choose_gpus(visible=0, local_rank=1, wanted=1) is None
+    assert choose_gpus(visible=1, local_rank=3, wanted=1) == [0]
+    assert choose_gpus(visible=8, local_rank=1, wanted=2) == [2, 3]
+    with pytest.raises(BackendError, match="GPUs 2 to 3, but sees 3"):
+        choose_gpus(visible=3, local_rank=1, wanted=2)
