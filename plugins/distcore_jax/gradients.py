@@ -40,7 +40,7 @@ class ShardedGradients:
     def __call__(self, objective: Objective, batch_rows: int, reduction: Reduction) -> Any:
         """Return what `jax.value_and_grad` gives for the objective, or raise `rows.Inseparable`.
 
-        Arguments with `batch_rows` rows are split. A wrong guess fails the check, and cannot change the answer.
+        Arguments with `batch_rows` rows are split. A wrong guess cannot change the answer.
         """
         inputs = objective.params, objective.arguments, objective.state
         whole, result = _trace(objective, inputs)

@@ -17,12 +17,12 @@ from distcore.tensors.dtypes import ITEM_SIZES
 from distcore_jax import _private
 
 _INDEPENDENT = frozenset(
-    """abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh broadcast_in_dim cbrt ceil clamp
-    convert_element_type copy cos cosh digamma div dot_general eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    integer_pow is_finite le lgamma log log1p logistic lt max min mul name ne neg not or pow reduce_and
-    reduce_max reduce_min reduce_or reduce_precision reduce_prod reduce_sum rem round rsqrt select_n
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square squeeze stack stop_gradient
-    sub tan tanh transpose unstack xor""".split()  # noqa: SIM905
+    """abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh broadcast_in_dim cbrt ceil
+    clamp convert_element_type copy cos cosh digamma div dot_general eq erf erf_inv erfc exp exp2 expm1
+    floor ge gt integer_pow is_finite le lgamma log log1p logistic lt max min mul name ne neg not or pow
+    reduce_and reduce_max reduce_min reduce_or reduce_precision reduce_prod reduce_sum rem round rsqrt
+    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square squeeze
+    stack stop_gradient sub tan tanh transpose unstack xor""".split()  # noqa: SIM905
 )
 """Operations that cannot mix rows and still have rows in their result."""
 _ALONG = dict.fromkeys(("concatenate", "iota", "sort"), "dimension") | dict.fromkeys(

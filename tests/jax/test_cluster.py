@@ -28,7 +28,8 @@ def run(program, processes=2):
 def test_rank_0_may_finish_first():
     program = """
 rt = dc.init()
-loss, _ = rt.value_and_grad(lambda w, x: rt.mean(w * x))(rt.distribute(jnp.ones(())), rt.shard_batch(np.arange(4.0)))
+step = rt.value_and_grad(lambda w, x: rt.mean(w * x))
+loss, _ = step(rt.distribute(jnp.ones(())), rt.shard_batch(np.arange(4.0)))
 if rt.rank == 0:
     sys.exit()
 time.sleep(4)
