@@ -180,15 +180,18 @@ def check_compression_neither_overflows_nor_underflows(case: Case) -> None:
 def check_compression_rounds_floats_and_leaves_integers(case: Case) -> None:
     rt = case.rt
     integers = 2**20 + case.per_rank((3,), "int32")
-    thirds = [rt.tensor(np.full(4, 1 / 3, dtype)) for dtype in (np.float32, np.float64)]
+    # No multiple of this is a round number, as three thirds are.
+    inexact = [rt.tensor(np.full(4, 1 / np.pi, dtype)) for dtype in (np.float32, np.float64)]
     for compression, rtol in (("fp16", 2**-9), ("bf16", 2**-6)):
         reduce = functools.partial(rt.all_reduce, compression=compression)
         for run in case.modes(reduce) if rt.backend.traces_collectives else [reduce]:
-            *floats, count = run([*thirds, case.mine(integers)])
+            *floats, count = run([*inexact, case.mine(integers)])
             case.equal(count, integers.sum(0, dtype=np.int32))
-            case.close(floats, [np.full(4, rt.world_size / 3)] * 2, compression, rtol=rtol)
+            case.close(floats, [np.full(4, rt.world_size / np.pi)] * 2, compression, rtol=rtol)
             case.expect([rt.to_numpy(t).dtype for t in floats] == [np.float32, np.float64])
-            case.expect(abs(rt.to_numpy(floats[0])[0] / rt.world_size - 1 / 3) > 1e-6, "nothing was rounded")
+            case.expect(
+                abs(rt.to_numpy(floats[0])[0] / rt.world_size - 1 / np.pi) > 1e-6, "nothing was rounded"
+            )
 
 
 def check_bad_arguments_fail_before_any_communication(case: Case) -> None:
