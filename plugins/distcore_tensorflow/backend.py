@@ -1,8 +1,10 @@
 """The TensorFlow backend."""
 
 import contextlib
+import queue
 import sys
 import threading
+from collections.abc import Iterator
 from typing import cast
 
 import tensorflow as tf
@@ -36,7 +38,7 @@ class TensorFlowBackend(Backend):
         if job.cluster.world_size > 1:
             self._sequencer = Sequencer(job.timeout)
             self._resources.callback(self._sequencer.close)
-            self._resources.callback(self._linger)
+            self._resources.enter_context(_lingering(job))
         self.ops = TensorFlowOps(self.device_type, self._sequencer)
 
     def engine(self, partition: Partition, lane: Lane) -> Engine:
@@ -52,17 +54,21 @@ class TensorFlowBackend(Backend):
     def close(self) -> None:
         self._resources.close()
 
-    def _linger(self) -> None:
-        """Give the other ranks a moment to finish: an op returns before its last bytes have left."""
-        if sys.exception() is not None or hasattr(sys, "last_value"):
-            return
 
-        def meet() -> None:
+@contextlib.contextmanager
+def _lingering(job: Job) -> Iterator[None]:
+    """On leaving, give the other ranks a moment to finish: an op returns before its last bytes have left."""
+    leaving: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+    def meet() -> None:
+        if leaving.get():
             # The wait may outlast the connections, which close next.
             with contextlib.suppress(CommunicationError, LookupError, RuntimeError):
-                self.job.exchange(None)
+                job.exchange(None)
 
-        meeting = threading.Thread(target=meet, name="distcore-leave", daemon=True)
-        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
-            meeting.start()
-            meeting.join(_LINGER_SECONDS)
+    # Started now, because Python starts no thread once it is exiting.
+    meeting = threading.Thread(target=meet, name="distcore-leave", daemon=True)
+    meeting.start()
+    yield
+    leaving.put(sys.exception() is None and not hasattr(sys, "last_value"))
+    meeting.join(_LINGER_SECONDS)

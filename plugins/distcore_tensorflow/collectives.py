@@ -7,6 +7,7 @@ different times would disagree on, and a repeated collective takes no more memor
 """
 
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -128,9 +129,10 @@ class TensorFlowEngine(Engine):
             return self._sequencer.run(collective, [flat], timed=True)[0]
         except tf.errors.OpError as error:
             late = isinstance(error, tf.errors.DeadlineExceededError)
+            cause = re.sub(r"\{\{.*?\}\} ?", "", error.message.partition("=== Source Location")[0]).strip()
             raise (CommunicationTimeoutError if late else CommunicationError)(
                 f"{name} among ranks {list(ranks)} failed on rank {self._ranks[self._index]}. "
-                f"TensorFlow, whose tasks are the ranks, reports: {error.message}"
+                f"TensorFlow, whose tasks are the ranks, reports: {cause}"
             ) from None
 
 

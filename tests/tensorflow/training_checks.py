@@ -192,7 +192,7 @@ def check_fit_with_unequal_batches(case):
     batches = [samples(case, rows) for rows in (13, 7, 1)]
     mine = [[np.array_split(array, rt.world_size)[rt.rank] for array in batch] for batch in batches]
     x, y = samples(case)
-    reference = compiled(classifier(0))
+    reference = compiled(classifier(0), run_eagerly=True)
     expected = reference.fit(dataset(batches), validation_data=(x, y), epochs=2, shuffle=False, verbose=0)
     for model in (
         rt.distribute(compiled(classifier(rt.rank), jit_compile=True)),
