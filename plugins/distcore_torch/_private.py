@@ -37,6 +37,16 @@ def running_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+def borrows_memory(gradient: torch.Tensor) -> bool:
+    """Whether other tensors use the memory of a dense gradient that the program did not make as a view.
+
+    Autograd gives a parameter the memory of an incoming gradient, even if another branch also received it.
+    """
+    storage = gradient.untyped_storage()
+    owners = 2  # The gradient, and the storage's Python object.
+    return bool(torch._C._storage_Use_Count(storage._cdata) > owners and not gradient._is_view())
+
+
 def nccl_group(store: dist.Store, index: int, size: int, timeout: datetime.timedelta) -> Any:
     """Return an NCCL group, which connects at its first collective."""
     options = dist.ProcessGroupNCCL.Options()

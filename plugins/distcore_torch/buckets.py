@@ -16,6 +16,7 @@ import torch
 from distcore.allreduce import Peers, Reduction
 from distcore.allreduce.packing import group_indices
 from distcore.errors import CommunicationError
+from distcore_torch import _private
 from distcore_torch.gradients import average_dense, average_sparse, zeros
 
 # The table is combined by maximum. It has a column for each parameter, and a last one for the whole pass.
@@ -122,8 +123,9 @@ class Averaging:
         gradient = self._offered.get(position)
         if gradient is None or self._abandoned:
             return zeros(self._parameters[position], None if layout == _DENSE else layout)
-        if gradient.requires_grad:
+        dense = gradient.layout is torch.strided
+        if gradient.requires_grad or (dense and _private.borrows_memory(gradient)):
             gradient = gradient.clone()
         if layout == _DENSE:
-            return gradient if gradient.layout is torch.strided else gradient.to_dense()
+            return gradient if dense else gradient.to_dense()
         return gradient if gradient.sparse_dim() == layout else gradient.to_dense().to_sparse(layout)

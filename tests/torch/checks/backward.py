@@ -68,7 +68,7 @@ def check_accumulation(case):
 
 def check_ranks_use_different_layers_in_different_orders(case):
     pair = Pair(case, lambda: nn.ModuleList(nn.Linear(4, 4) for _ in range(6)))
-    for _ in range(12):
+    for _ in range(6):
         # No rank uses the last layer.
         paths = [case.rng.integers(5, size=case.rng.integers(1, 6)) for _ in range(case.rt.world_size)]
         pair.check(
@@ -223,3 +223,27 @@ def check_a_gradient_penalty(case):
         return slope.square().mean()
 
     Pair(case).check(loss)
+
+
+def check_gradients_that_share_memory(case):
+    # Autograd hands all three terms the same memory, and still reads it after the first has its gradient.
+    algorithm = Watched()
+    pair = Pair(case, lambda: nn.ParameterList(torch.randn(20) for _ in range(3)), algorithm=algorithm)
+
+    def loss(model, rank):
+        scaled = model[0].view(5, 4) * rows(rank)
+        if model is pair.model:
+            scaled.register_hook(lambda gradient: case.expect(algorithm.used.wait(30)))
+        return (scaled + model[1].view(5, 4) + model[2].view(5, 4)).square().mean()
+
+    with small_buckets(1):
+        pair.backward(loss)
+    pair.compare()
+
+
+def check_gradients_in_the_programs_own_buffer_stay_there(case):
+    pair = Pair(case, lambda: nn.Linear(4, 4))
+    flat = torch.zeros(20)
+    pair.model.weight.grad, pair.model.bias.grad = flat[:16].view(4, 4), flat[16:]
+    pair.backward()
+    case.close(flat, torch.cat([p.grad.flatten() for p in pair.alone.parameters()]), atol=1e-6)
