@@ -13,8 +13,9 @@ from distcore.errors import (
     ShardingError,
     UnsupportedError,
 )
-from distcore.runtime import Runtime, init
-from distcore.sharding import Mesh, ShardingSpec
+from distcore.runtime import ManualTensor, Runtime, init
+from distcore.sharding import Mesh, ShardingSpec, Tiled
+from distcore.variables import StackedVariable, TrackedVariable, VarWrapper
 
 __all__ = [
     "Address",
@@ -27,11 +28,16 @@ __all__ = [
     "CommunicationTimeoutError",
     "Device",
     "DistcoreError",
+    "ManualTensor",
     "Mesh",
     "Runtime",
     "ShardingError",
     "ShardingSpec",
+    "StackedVariable",
+    "Tiled",
+    "TrackedVariable",
     "UnsupportedError",
+    "VarWrapper",
     "init",
     "sharding",
 ]

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 
@@ -5,7 +6,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--vectors",
         type=Path,
-        default=Path(__file__).parent / "vectors" / "cases.json",
+        default=os.environ.get("DISTCORE_VECTORS") or Path(__file__).parent / "vectors" / "cases.json",
         metavar="FILE",
-        help="the file of worked cases that tests/test_vectors.py checks",
+        help="the file of worked cases that tests/test_vectors.py checks (default: $DISTCORE_VECTORS)",
     )

@@ -2,7 +2,9 @@ from conformance_jobs import conformance_test
 
 from distcore.testing import run_checks
 
-test_conformance = conformance_test("numpy", [(1, 1, True), (1, 4, True)])
+test_conformance = conformance_test(
+    "numpy", [(1, 1, True), (1, 4, True)], [(1, k, True) for k in (1, 3, 4, 6, 8)]
+)
 
 
 def test_the_runner_reports_wrong_values_errors_and_checks_never_reached(tmp_path):

@@ -56,6 +56,8 @@ class Peers:
     """Over the framework's own engine."""
     shared: Group | None = None
     """Over shared memory, if all of them are processes that have it in common."""
+    uniform: bool = False
+    """Whether all their tensors have one shape, as in per-device code. Uneven parts then stay padded."""
 
     def fastest(self, tensors: Sequence[Tensor]) -> Group:
         """Return shared memory if it can carry these tensors, and otherwise the engine."""

@@ -3,6 +3,7 @@
 from distcore.backend.contract import Backend, Job
 from distcore.backend.hooks import BackendInfo, hookimpl
 from distcore.backend.network import Lane, Network
+from distcore.backend.sharding import Region, Sharding
 from distcore.backend.training import Training
 
-__all__ = ["Backend", "BackendInfo", "Job", "Lane", "Network", "Training", "hookimpl"]
+__all__ = ["Backend", "BackendInfo", "Job", "Lane", "Network", "Region", "Sharding", "Training", "hookimpl"]

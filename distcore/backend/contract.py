@@ -8,6 +8,7 @@ import attrs
 
 from distcore.allreduce import Engine
 from distcore.backend.network import Lane, Network, Partition
+from distcore.backend.sharding import Sharding
 from distcore.backend.training import Training
 from distcore.cluster import Cluster
 from distcore.tensors import TensorOps
@@ -58,6 +59,10 @@ class Backend(ABC):
     @abstractmethod
     def training(self, network: Network) -> Training:
         """Return the framework's side of training. Called once, after every rank has started."""
+
+    @abstractmethod
+    def sharding(self, network: Network) -> Sharding:
+        """Return the framework's side of sharded tensors. Called once, before `training`."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the backend holds. Never waits for a rank that may have failed."""

@@ -22,7 +22,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser = subparsers.add_parser(
         "doctor",
         help="show backends, versions, devices and shared memory",
-        description="Start each installed backend and show what it finds. Exits with 1 if something is broken.",
+        description="Start each installed backend and show what it finds. Exits with 1 if one is broken.",
     )
     parser.set_defaults(handler=doctor)
 

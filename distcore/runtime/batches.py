@@ -1,6 +1,5 @@
-"""Splitting a global batch between the replicas, and averaging over it."""
+"""Splitting a global batch between the replicas."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -8,9 +7,7 @@ import numpy as np
 from distcore.backend import Training
 from distcore.errors import ArgumentError, offer
 from distcore.runtime.operands import HOST_VALUES, host_array
-from distcore.tensors import Tensor, TensorOps, nest
-from distcore.tensors.dtypes import ITEM_SIZES, numpy_dtype
-from distcore.tensors.shapes import stack
+from distcore.tensors import TensorOps, nest
 
 REMAINDERS = ("error", "pad", "drop")
 
@@ -33,29 +30,6 @@ def shard_batch(training: Training, batch: Any, remainder: str) -> Any:
     if remainder != "pad":
         return sharded
     return sharded, training.shard_rows((np.arange(kept) < rows).astype(np.float32))
-
-
-def mean(training: Training, values: Any, weight: Any) -> Tensor:
-    """See `Runtime.mean`."""
-    ops = training.ops
-    if not ops.is_tensor(values):
-        values = ops.from_numpy(host_array(values, "mean: the value"))
-    with ops.exact() if ITEM_SIZES.get(ops.dtype(values)) == 8 else contextlib.nullcontext():
-        return _mean(training, values, weight)
-
-
-def _mean(training: Training, values: Tensor, weight: Any) -> Tensor:
-    ops, xp = training.ops, training.ops.xp
-    dtype = "float64" if ops.dtype(values) == "float64" else "float32"
-    values = ops.cast(values, dtype)
-    weights = xp.ones_like(values)
-    if weight is not None:
-        weights = weights * _align(ops, weight, values, dtype)
-        # Padding may hold anything, and zero times NaN is NaN.
-        values = xp.where(weights == 0, xp.zeros_like(values), values) * weights
-    totals = training.sum_over_batch(stack(ops, [ops.sum(values), ops.sum(weights)]))
-    total, count = totals[0], totals[1]
-    return total / xp.where(count == 0, xp.ones_like(count), count)
 
 
 def _batch_tensor(ops: TensorOps, batch: Any, leaf: Any) -> Any:
@@ -90,17 +64,3 @@ def _resize(ops: TensorOps, tensor: Any, rows: int, wanted: int) -> Any:
         return tensor[:wanted]
     pieces = [tensor, *[tensor[:1]] * (wanted - rows)]
     return ops.concat(pieces) if ops.is_tensor(tensor) else np.concatenate(pieces)
-
-
-def _align(ops: TensorOps, weight: Any, values: Tensor, dtype: str) -> Tensor:
-    """Shape a weight so that it lines up with the leading dimensions of the values."""
-    if not ops.is_tensor(weight):
-        weight = ops.from_numpy(host_array(weight, "mean: the weight").astype(numpy_dtype(dtype)), values)
-    missing = len(values.shape) - len(weight.shape)
-    sizes = zip(weight.shape, values.shape, strict=False)
-    if missing < 0 or any(None not in (mine, theirs) and mine not in (1, theirs) for mine, theirs in sizes):
-        raise ArgumentError(
-            f"mean: the weight has shape {tuple(weight.shape)} and the values {tuple(values.shape)}. "
-            "Give one weight per value, or per row."
-        )
-    return ops.reshape(ops.cast(weight, dtype), (*ops.shape(weight), *[1] * missing))

@@ -1,14 +1,17 @@
 """The collectives on nests, as users call them."""
 
+import functools
 import math
 import numbers
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from distcore.allreduce import Group, Peers, Reduction
 from distcore.allreduce.algorithm import Transport
+from distcore.allreduce.packing import map_fused
 from distcore.allreduce.reduction import batches, check_op, result_dtype
 from distcore.errors import ArgumentError
 from distcore.runtime.operands import Operands
@@ -31,7 +34,7 @@ def all_reduce(peers: Peers, operands: Operands, reduction: Reduction, weight: A
         if weight is None:
             results = reduction(peers, operands.tensors, overwrite=overwrite)
         else:
-            results = reduction.weighted_mean(peers, operands.tensors, _scalar_weight(ops, weight))
+            results = reduction.weighted_mean(peers, operands.tensors, _scalar_weight(peers, weight))
         return operands.results(results, inplace=inplace)
 
 
@@ -99,13 +102,47 @@ def all_to_all(peers: Peers, operands: Operands, transport: Transport, dim: int,
         return operands.results(results)
 
 
-def _scalar_weight(ops: TensorOps, weight: Any) -> Any:
+def permute(peers: Peers, operands: Operands, pairs: Iterable[tuple[int, int]]) -> Any:
+    """See `Runtime.permute`."""
+    ops, checked = peers.ops, _checked_pairs(pairs, peers.size)
+    results = list(operands.tensors)
+    with operands.exact():
+        for batch in batches(ops, results):
+            tensors = [results[i] for i in batch]
+            send = functools.partial(_permute, peers.fastest(tensors), checked)
+            for i, tensor in zip(batch, map_fused(ops, send, tensors), strict=True):
+                results[i] = tensor
+        return operands.results(results)
+
+
+def _permute(group: Group, pairs: list[tuple[int, int]], tensor: Tensor, packed: bool) -> Tensor:
+    return group.permute(tensor, pairs)
+
+
+def _checked_pairs(pairs: Iterable[tuple[int, int]], size: int) -> list[tuple[int, int]]:
+    try:
+        checked = [(operator.index(source), operator.index(target)) for source, target in pairs]
+    except (TypeError, ValueError):
+        raise ArgumentError(
+            f"permute: pairs is {pairs!r:.200}. Give (source, destination) integers."
+        ) from None
+    for side in zip(*checked, strict=True):
+        if len(set(side)) < len(side) or not set(side) <= set(range(size)):
+            raise ArgumentError(
+                f"permute: in {checked!r:.200}, each of 0 to {size - 1} may be a source once and a "
+                "destination once."
+            )
+    return checked
+
+
+def _scalar_weight(peers: Peers, weight: Any) -> Any:
+    ops = peers.ops
     if not isinstance(weight, np.ndarray | np.generic) and ops.is_tensor(weight):
-        (tensor,) = Operands(ops, "all_reduce's weight", weight).tensors
+        (tensor,) = Operands(ops, "all_reduce's weight", weight, peers.uniform).tensors
         if static_size(ops, tensor) == 1:
             return ops.reshape(tensor, ())
-    elif isinstance(weight, numbers.Real | np.ndarray | np.generic) and np.size(weight) == 1:
-        number = float(np.reshape(weight, ()))
+    elif isinstance(weight, numbers.Real | np.ndarray | np.generic) and np.asarray(weight).size == 1:
+        number = float(np.asarray(weight).item())
         if 0 <= number < math.inf:
             return number
     raise ArgumentError(f"all_reduce: weight is {weight!r}. Give one finite number per process, 0 or more.")
@@ -129,8 +166,8 @@ def _gather_lengths(peers: Peers, group: Group, tensor: Tensor, dim: int) -> tup
     """Return each peer's size in one dimension, and the largest. In traced code they are tensors."""
     ops = peers.ops
     length = ops.shape(tensor)[dim]
-    if peers.size == 1:
-        return [length], length
+    if peers.size == 1 or peers.uniform:
+        return [length] * peers.size, length
     mine = ops.from_numpy(np.array(length, np.int32), tensor) if isinstance(length, int) else length
     lengths = group.all_gather(mine)
     if ops.is_traced(lengths):
@@ -145,6 +182,8 @@ def _unless_empty(ops: TensorOps, gather: Callable[[Tensor], Tensor], tensor: Te
 
 def _trim(peers: Peers, part: Tensor, dim: int, total: Any) -> Tensor:
     """Cut the padding off this peer's part of a dimension of size `total`."""
+    if peers.uniform:
+        return part
     full = peers.ops.shape(part)[dim]
     left = total - peers.index * full
     if isinstance(left, int):

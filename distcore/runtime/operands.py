@@ -28,7 +28,9 @@ def host_array(value: Any, what: str) -> np.ndarray:
 class Operands:
     """The checked leaves of a nest. NumPy values and Python numbers come back as what they were."""
 
-    def __init__(self, ops: TensorOps, collective: str, tree: Any) -> None:
+    def __init__(self, ops: TensorOps, collective: str, tree: Any, per_device: bool = False) -> None:
+        """`per_device` says that the leaves are values inside `Runtime.manual`, and so stay in autodiff."""
+        self._per_device = per_device
         self._ops = ops
         self._collective = collective
         self._tree = tree
@@ -72,11 +74,13 @@ class Operands:
 
     def _admit(self, leaf: Any) -> Tensor:
         ops = self._ops
-        if ops.is_tensor(leaf):
+        if self._per_device and ops.is_tensor(leaf):
+            tensor = leaf
+        elif ops.is_tensor(leaf):
             if ops.is_global(leaf):
                 raise ArgumentError(
                     f"{self._name(leaf)} is a global tensor, which already spans the devices. "
-                    "Collectives take one ordinary tensor per process."
+                    "Pass one ordinary tensor per process, or call the collective inside rt.manual."
                 )
             tensor = ops.operand(leaf)
         elif isinstance(leaf, HOST_VALUES):
@@ -86,8 +90,8 @@ class Operands:
                 raise ArgumentError(f"{self._name(leaf)} cannot be sent: {error}") from None
         else:
             raise ArgumentError(
-                f"{self._name(leaf)} is a {type(leaf).__name__}. Pass this backend's tensors, NumPy arrays or "
-                "numbers, alone or in dicts, lists and tuples."
+                f"{self._name(leaf)} is a {type(leaf).__name__}. Pass this backend's tensors, NumPy arrays "
+                "or numbers, alone or in dicts, lists and tuples."
             )
         dtype = ops.dtype(tensor)
         if dtype not in ITEM_SIZES:
@@ -99,7 +103,7 @@ class Operands:
         ops = self._ops
         if ops.is_tensor(leaf):
             return ops.write(leaf, result) if inplace else result
-        if ops.is_traced(result):
+        if self._per_device or ops.is_traced(result):
             return result
         array = ops.to_numpy(result)
         if not isinstance(leaf, np.ndarray):

@@ -2,35 +2,42 @@
 
 import atexit
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from distcore.allreduce import AllReduceAlgorithm, Peers, Reduction
 from distcore.allreduce.algorithm import find_transport
-from distcore.backend import Backend, Network, Training
+from distcore.backend import Backend, Network
 from distcore.cluster import Cluster, Device
 from distcore.errors import ArgumentError, DistcoreError
 from distcore.runtime import batches, collectives
+from distcore.runtime.means import Mean
 from distcore.runtime.operands import Operands, host_array
-from distcore.sharding import Mesh, current_mesh
+from distcore.runtime.sharded import shards
+from distcore.runtime.sharded.blocks import index_tensor
+from distcore.runtime.sharded.manual_tensor import ManualTensor
+from distcore.runtime.sharded.scope import check_automatic, current_scope
+from distcore.runtime.sharded.sharder import Sharder
+from distcore.runtime.sharded_api import ShardedApi
 from distcore.tensors import Tensor
+from distcore.variables import VarWrapper
 
 Axes = str | Sequence[str] | None
 
 
-class Runtime:
+class Runtime(ShardedApi):
     """One process's handle on a job, made by `distcore.init`.
 
     Collectives take one value per process: a tensor, or a nest of dicts, lists and tuples, in which None
     stays None. They run over all processes or, with `axis`, over those along an axis of the default mesh,
-    or else of the latest made by `mesh`. ``algorithm="native"`` forces the framework's own engine.
+    or else of the latest made by `mesh`. Inside `manual` they take one value per device instead, run over
+    all manual axes by default, and are differentiable. ``algorithm="native"`` forces the framework's own
+    engine.
     """
 
-    def __init__(
-        self, backend: Backend, network: Network, training: Training, resources: contextlib.ExitStack
-    ) -> None:
+    def __init__(self, backend: Backend, network: Network, resources: contextlib.ExitStack) -> None:
         self.backend = backend
         self.cluster: Cluster = backend.job.cluster
         self.rank: int = self.cluster.rank
@@ -39,9 +46,10 @@ class Runtime:
         self.local_devices: tuple[Device, ...] = network.local_devices
         self._ops = backend.ops
         self._network = network
-        self._training = training
-        self._resources = resources
-        self._latest_mesh: Mesh | None = None
+        self._sharder = Sharder(backend.sharding(network), backend.job.exchange)
+        self._training = backend.training(network)
+        self._mean = Mean(self._sharder, self._training)
+        self._resources = resources.pop_all()
         self._closed = False
         atexit.register(self.close)
 
@@ -65,11 +73,6 @@ class Runtime:
         """Whether ``algorithm="auto"`` sends CPU tensors between all processes through shared memory."""
         return self._network.world().shared is not None
 
-    def mesh(self, axes: Mapping[str, int] | None = None, /, **sizes: int) -> Mesh:
-        """Lay the job's devices out along named axes, major first. One size may be -1, for the rest."""
-        self._latest_mesh = Mesh.over(self.devices, {**(axes or {}), **sizes} or {"data": -1})
-        return self._latest_mesh
-
     # Tensors
 
     def tensor(self, array: Any) -> Tensor:
@@ -78,9 +81,11 @@ class Runtime:
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         """Copy a tensor that this process holds whole to a NumPy array."""
-        if self._ops.is_tensor(tensor):
-            return self._ops.to_numpy(tensor)
-        return host_array(tensor, "to_numpy: the value").copy()
+        if isinstance(tensor, VarWrapper):
+            tensor = tensor.value()
+        if isinstance(tensor, ManualTensor) and len(local := tensor.local()) == 1:
+            tensor = local[0]
+        return shards.gather(self._sharder, tensor, alone=True)
 
     # Collectives
 
@@ -101,25 +106,27 @@ class Runtime:
             op: "sum", "mean", "min" or "max". The default is "sum", or "mean" when there is a weight.
             compression: "fp16" or "bf16" sends float32 and float64 values at half precision.
             weight: This process's weight in a mean, such as its number of tokens.
-            inplace: Store the results in the inputs, where the framework's tensors are mutable.
+            inplace: Store the results in the inputs, where tensors are mutable: not inside `manual`.
         """
         if weight is not None and op not in (None, "mean"):
             raise ArgumentError(f"all_reduce: a weight needs op='mean', not {op!r}.")
         reduction = Reduction(
             ("sum" if weight is None else "mean") if op is None else op, algorithm, compression
         )
+        inplace = inplace and current_scope() is None
         return collectives.all_reduce(*self._enter("all_reduce", tree, axis), reduction, weight, inplace)
 
     def broadcast(
         self, tree: Any, root: int = 0, *, algorithm: str = "auto", inplace: bool = False, axis: Axes = None
     ) -> Any:
         """Return the values of rank `root`, or with `axis`, of the process at that index along it."""
+        inplace = inplace and current_scope() is None
         return collectives.broadcast(
             *self._enter("broadcast", tree, axis), find_transport(algorithm), root, inplace
         )
 
     def all_gather(self, tree: Any, *, dim: int = 0, algorithm: str = "auto", axis: Axes = None) -> Any:
-        """Concatenate every process's tensor along `dim`, in which sizes may differ. Scalars form a vector."""
+        """Concatenate every process's tensor along `dim`, where sizes may differ. Scalars form a vector."""
         return collectives.all_gather(*self._enter("all_gather", tree, axis), find_transport(algorithm), dim)
 
     def reduce_scatter(
@@ -146,7 +153,17 @@ class Runtime:
 
     def barrier(self, *, algorithm: str = "auto", axis: Axes = None) -> None:
         """Wait until every process has got here."""
+        check_automatic("barrier")
         find_transport(algorithm).group(self._peers(axis), []).barrier()
+
+    def permute(self, tree: Any, pairs: Iterable[tuple[int, int]], *, axis: Axes = None) -> Any:
+        """Send values along (source, destination) pairs. Whoever is no destination gets zeros."""
+        return collectives.permute(*self._enter("permute", tree, axis), pairs)
+
+    def axis_index(self, axis: Axes = None) -> Any:
+        """Return this process's place along an axis, or inside `manual` this device's, as an int32 tensor."""
+        peers = self._peers(axis)
+        return index_tensor(peers) if peers.uniform else peers.index
 
     # Training
 
@@ -178,13 +195,13 @@ class Runtime:
         return batches.shard_batch(self._training, batch, remainder)
 
     def mean(self, per_example: Tensor, weight: Any = None) -> Tensor:
-        """Return the differentiable mean of all elements over the global batch.
+        """Return the differentiable mean of all elements over the global batch, or of a sharded tensor.
 
         The weight has the shape of the values or of their leading dimensions. With no weight in all, the
         mean is 0.
         """
         self._check_open()
-        return batches.mean(self._training, per_example, weight)
+        return self._mean(per_example, weight)
 
     def value_and_grad(self, loss_fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
         """Turn ``loss_fn(model, *args)`` into a function that returns the loss and its reduced gradients.
@@ -195,7 +212,7 @@ class Runtime:
         return self._training.value_and_grad(loss_fn, has_aux)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Return a scope in which ``backward()`` only accumulates. The next one outside it reduces the sum."""
+        """Return a scope in which ``backward()`` only accumulates. The next one after it reduces all."""
         return self._training.no_sync()
 
     def _check_open(self) -> None:
@@ -205,16 +222,19 @@ class Runtime:
             )
 
     def _enter(self, collective: str, tree: Any, axis: Axes) -> tuple[Peers, Operands]:
-        operands = Operands(self._ops, collective, tree)
+        operands = Operands(self._ops, collective, tree, current_scope() is not None)
         return self._peers(axis), operands
 
     def _peers(self, axis: Axes) -> Peers:
         self._check_open()
+        if (scope := current_scope()) is not None:
+            return scope.peers(axis)
         if axis is None:
             return self._network.world()
-        mesh = current_mesh() or self._latest_mesh
+        mesh = self._sharder.default_mesh()
         if mesh is None:
             raise ArgumentError(
                 f"axis={axis!r} names a mesh axis, and there is no mesh. Make one with rt.mesh(...)."
             )
+        self._sharder.backend.check_fits(mesh)
         return self._network.along(mesh, axis)

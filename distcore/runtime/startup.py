@@ -74,7 +74,7 @@ def init(
         )
         network = Network(started.ops, started.engine, memory, devices, cluster.rank)
         network.world()
-        return Runtime(started, network, started.training(network), resources.pop_all())
+        return Runtime(started, network, resources)
 
 
 def _device_count(given: int | None) -> int:
@@ -90,7 +90,7 @@ def _agree(setting: str, values: list[Any]) -> None:
     for rank, value in enumerate(values):
         if value != values[0]:
             raise ClusterError(
-                f"The {setting} is {values[0]!r} on rank 0 and {value!r} on rank {rank}. Use one on all ranks."
+                f"The {setting} is {values[0]!r} on rank 0 and {value!r} on rank {rank}. Make them agree."
             )
 
 

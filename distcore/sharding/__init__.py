@@ -19,6 +19,7 @@ from distcore.sharding.scopes import (
     manual_axes,
 )
 from distcore.sharding.spec import ShardingSpec
+from distcore.sharding.tiled import Tiled
 from distcore.sharding.xla import OpSharding, OpShardingType
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "OpShardingType",
     "Picture",
     "ShardingSpec",
+    "Tiled",
     "check_unspecified_dims",
     "current_dim_prefix",
     "current_manual_axes",

@@ -1,6 +1,7 @@
 """Nests: dicts, lists and tuples, to any depth up to `MAX_DEPTH`, with tensors at the leaves."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -10,22 +11,54 @@ from distcore.tensors.ops import Rebuild, TensorOps
 MAX_DEPTH = 100
 
 
-def flatten(ops: TensorOps, tree: Any) -> tuple[list[Any], Rebuild]:
+IsLeaf = Callable[[Any], bool] | None
+
+
+class Container(ABC):
+    """One of distcore's own objects that holds tensors."""
+
+    @abstractmethod
+    def open(self) -> tuple[list[Any], Rebuild]:
+        """Return what it holds, and a function that builds its like around other values."""
+
+
+def flatten(ops: TensorOps | None, tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Rebuild]:
     """Return the leaves other than None, and a function that builds the same nest around new ones.
 
     Dicts are read in key order, so ranks agree however they filled them, and rebuilt in their own order.
+    Without `ops`, the framework's own containers are leaves.
     """
-    if ops.is_tensor(tree):
+    if ops is not None and ops.is_tensor(tree):
         return [tree], _only
     leaves: list[Any] = []
-    build = _flatten(ops, tree, leaves, 0)
+    build = _visit(ops, tree, is_leaf, leaves, 0)
     return leaves, lambda values: build(iter(values))
 
 
-def map_leaves(ops: TensorOps, function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(ops: TensorOps | None, function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply a function to each leaf other than None."""
     leaves, rebuild = flatten(ops, tree)
     return rebuild([function(leaf) for leaf in leaves])
+
+
+def match(
+    ops: TensorOps, prefix: Any, tree: Any, is_leaf: IsLeaf, prefix_name: str, tree_name: str
+) -> list[tuple[Any, Any]]:
+    """Pair each leaf of `prefix` with the part of `tree` at its place. The names are for the error."""
+    if prefix is None and not flatten(ops, tree, is_leaf)[0]:
+        return []
+    ours = _open(ops, prefix)
+    if ours is None and prefix is not None:
+        return [(prefix, tree)]
+    theirs = None if is_leaf and is_leaf(tree) else _open(ops, tree)
+    if ours is None or theirs is None or _keys(prefix, ours[0]) != _keys(tree, theirs[0]):
+        wanted = "None" if ours is None else f"entries {_keys(prefix, ours[0])}"
+        found = f"a {type(tree).__name__}" if theirs is None else f"entries {_keys(tree, theirs[0])}"
+        raise ArgumentError(f"{prefix_name} has {wanted} where {tree_name} have {found}. Make them match.")
+    pairs = zip(ours[0], theirs[0], strict=True)
+    return [
+        pair for left, right in pairs for pair in match(ops, left, right, is_leaf, prefix_name, tree_name)
+    ]
 
 
 def path_of(ops: TensorOps, tree: Any, leaf: Any) -> str:
@@ -36,37 +69,45 @@ def path_of(ops: TensorOps, tree: Any, leaf: Any) -> str:
         if node is leaf:
             return path
         if opened := _open(ops, node):
-            keys = _sorted_keys(node) if isinstance(node, Mapping) else range(len(opened[0]))
-            pending += [(f"{path}[{key!r}]", child) for key, child in zip(keys, opened[0], strict=False)]
+            children = zip(_keys(node, opened[0]), opened[0], strict=False)
+            pending += [(f"{path}[{key!r}]", child) for key, child in children]
     return ""
 
 
-def _only(values: list[Any]) -> Any:
-    return values[0]
-
-
-def _flatten(ops: TensorOps, node: Any, leaves: list[Any], depth: int) -> Callable[[Iterator[Any]], Any]:
+def _visit(
+    ops: TensorOps | None, node: Any, is_leaf: IsLeaf, leaves: list[Any], depth: int
+) -> Callable[[Iterator[Any]], Any]:
     if node is None:
         return lambda values: None
-    opened = _open(ops, node)
+    opened = None if is_leaf and is_leaf(node) else _open(ops, node)
     if opened is None:
         leaves.append(node)
         return next
     if depth == MAX_DEPTH:
         raise ArgumentError(f"The nest is more than {MAX_DEPTH} levels deep, or contains itself. Flatten it.")
     children, rebuild = opened
-    builders = [_flatten(ops, child, leaves, depth + 1) for child in children]
+    builders = [_visit(ops, child, is_leaf, leaves, depth + 1) for child in children]
     return lambda values: rebuild([build(values) for build in builders])
 
 
-def _open(ops: TensorOps, node: Any) -> tuple[list[Any], Rebuild] | None:
+def _only(values: list[Any]) -> Any:
+    return values[0]
+
+
+def _keys(node: Any, children: list[Any]) -> list[Any]:
+    return _sorted_keys(node) if isinstance(node, Mapping) else list(range(len(children)))
+
+
+def _open(ops: TensorOps | None, node: Any) -> tuple[list[Any], Rebuild] | None:
     kind = type(node)
     if kind is list or kind is tuple:
         return list(node), kind
     if kind is not dict:
-        if ops.is_tensor(node):
+        if ops is not None and ops.is_tensor(node):
             return None
-        if opened := ops.children(node):
+        if isinstance(node, Container):
+            return node.open()
+        if ops is not None and (opened := ops.children(node)):
             return opened
     if isinstance(node, Mapping):
         keys = _sorted_keys(node)

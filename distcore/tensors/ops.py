@@ -31,7 +31,8 @@ class TensorOps(ABC):
     """
 
     xp: Any
-    """A namespace with NumPy's abs, ceil, clip, isfinite, isnan, log2, max, ones_like, where and zeros_like."""
+    """A namespace like NumPy's, with at least abs, broadcast_to, ceil, clip, isfinite, isnan, log2, max,
+    ones_like, where and zeros_like."""
 
     # Inspection
 
@@ -116,6 +117,14 @@ class TensorOps(ABC):
     def sum(self, tensor: Tensor) -> Tensor:
         """Add up all elements."""
         return self.xp.sum(tensor)
+
+    def extreme(self, stacked: Tensor, op: str) -> Tensor:
+        """Take the "min" or the "max" over the first dimension. A NaN wins."""
+        return (self.xp.max if op == "max" else self.xp.min)(stacked, 0)
+
+    def take(self, tensor: Tensor, indices: Tensor, dim: int) -> Tensor:
+        """Pick positions of one dimension by a vector of int32 indices, all in range."""
+        return self.xp.take(tensor, indices, dim)
 
     def linear(
         self, forward: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor], tensor: Tensor

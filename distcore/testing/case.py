@@ -1,6 +1,7 @@
 """What a check works with."""
 
 import contextlib
+import math
 import re
 import traceback
 import zlib
@@ -10,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from distcore.runtime import Runtime
+from distcore.runtime.sharded.manual import is_whole
+from distcore.sharding import ShardingSpec
 from distcore.tensors import nest
 from distcore.tensors.dtypes import FLOATS, numpy_dtype
 
@@ -50,6 +53,24 @@ class Case:
         """Expect a function of collectives between processes to give exactly this, in every mode it has."""
         for run in self.modes(function) if self.rt.backend.traces_collectives else [function]:
             self.equal(run(tree), expected, f"{note}{'' if run is function else ' (traced)'}")
+
+    def placed(self, tensor: Any, array: np.ndarray, spec: ShardingSpec, note: str = "") -> None:
+        """Expect each local device to hold exactly its part of the array, by the one rule for splitting."""
+        mesh, wanted = spec.mesh, []
+        for device in (device.id for device in self.rt.local_devices if device.id in mesh):
+            place, part = dict(zip(mesh.axis_names, np.argwhere(mesh.array == device)[0], strict=True)), array
+            for dim in range(array.ndim):
+                sizes = [mesh.axes[axis] for axis in spec.axes_of(dim)]
+                index = (
+                    np.ravel_multi_index([place[axis] for axis in spec.axes_of(dim)], sizes) if sizes else 0
+                )
+                step = -(-array.shape[dim] // math.prod(sizes))
+                part = part[(*[slice(None)] * dim, slice(index * step, (index + 1) * step))]
+            wanted.append(part)
+        self.expect(
+            tuple(tensor.shape) == array.shape, f"{note}: shape {tuple(tensor.shape)}, not {array.shape}"
+        )
+        self.equal(self.rt.local_shards(tensor), wanted, f"{note} under {spec}")
 
     def expect(self, condition: object, note: str = "") -> None:
         """Expect something to be true."""
@@ -94,12 +115,12 @@ class Case:
 
     def _pairs(self, actual: Any, expected: Any, note: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         ops = self.rt.backend.ops
-        leaves, wanted_leaves = nest.flatten(ops, actual)[0], nest.flatten(ops, expected)[0]
+        leaves, wanted_leaves = (nest.flatten(ops, tree, is_whole)[0] for tree in (actual, expected))
         self.expect(
             len(leaves) == len(wanted_leaves), f"{note}: {len(leaves)} leaves, not {len(wanted_leaves)}"
         )
         for leaf, wanted_leaf in zip(leaves, wanted_leaves, strict=False):
-            got, wanted = self.rt.to_numpy(leaf), self.rt.to_numpy(wanted_leaf)
+            got, wanted = self.rt.gather(leaf), self.rt.gather(wanted_leaf)
             self.expect(got.shape == wanted.shape, f"{note}: shape {got.shape}, not {wanted.shape}")
             if got.shape == wanted.shape:
                 yield got, wanted

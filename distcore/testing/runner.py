@@ -16,8 +16,12 @@ from distcore.launch import LocalJob, launch
 
 Files = str | Path | Sequence[str | Path]
 
-SUITE: tuple[Path, ...] = tuple(sorted(Path(__file__).resolve().with_name("checks").glob("[a-z]*.py")))
-"""The files of the conformance suite."""
+_CHECKS = Path(__file__).resolve().with_name("checks")
+PROCESS_SUITE = tuple(_CHECKS / f"{name}.py" for name in ("all_reduce", "collectives", "training"))
+"""The part of the conformance suite on collectives between processes and on training."""
+SHARDING_SUITE = tuple(_CHECKS / f"{name}.py" for name in ("placement", "manual", "variables"))
+"""The part on sharded tensors and variables."""
+SUITE = PROCESS_SUITE + SHARDING_SUITE
 
 
 def _paths(files: Files) -> list[Path]:

@@ -6,6 +6,7 @@ from distcore.allreduce import Engine
 from distcore.backend import Backend, Job, Lane, Network
 from distcore.backend.network import Partition
 from distcore.errors import UnsupportedError
+from distcore_numpy.sharding import NumpySharding
 from distcore_numpy.tensors import NumpyOps
 from distcore_numpy.training import NumpyTraining
 
@@ -28,6 +29,9 @@ class NumpyBackend(Backend):
 
     def engine(self, partition: Partition, lane: Lane) -> Engine:
         raise UnsupportedError(_ONE_PROCESS)
+
+    def sharding(self, network: Network) -> NumpySharding:
+        return NumpySharding(network)
 
     def training(self, network: Network) -> NumpyTraining:
         return NumpyTraining(network)

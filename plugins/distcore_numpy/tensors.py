@@ -5,13 +5,17 @@ import numpy as np
 from distcore.errors import ArgumentError
 from distcore.tensors import Tensor, TensorOps
 from distcore.tensors.buffers import strided_range
+from distcore_numpy.array import ShardedArray
 
 
 class NumpyOps(TensorOps):
     xp = np
 
     def is_tensor(self, value: object) -> bool:
-        return isinstance(value, np.ndarray | np.generic)
+        return isinstance(value, np.ndarray | np.generic | ShardedArray)
+
+    def is_global(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, ShardedArray)
 
     def from_numpy(self, array: np.ndarray, like: Tensor | None = None) -> Tensor:
         return np.array(array)

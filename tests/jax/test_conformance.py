@@ -1,3 +1,3 @@
 from conformance_jobs import JOBS, conformance_test
 
-test_conformance = conformance_test("jax", [*JOBS, (2, 2, True)], tracer="jax:jit")
+test_conformance = conformance_test("jax", [*JOBS, (2, 2, True)], [(1, 8, True), (4, 1, True)], "jax:jit")

@@ -4,30 +4,33 @@ import functools
 
 import pytest
 
-from distcore.testing import check_names, run_checks
+from distcore.testing import PROCESS_SUITE, SHARDING_SUITE, check_names, run_checks
 
 # Processes, devices per process, and whether the shared-memory kernel is on.
 JOBS = [(1, 1, True), *((processes, 1, kernel) for processes in (2, 3, 4) for kernel in (True, False))]
 
 
-def conformance_test(backend, jobs=JOBS, tracer=None):
-    @functools.cache
-    def report(processes, devices, kernel):
-        return run_checks(
-            backend,
-            processes=processes,
-            devices_per_process=devices,
-            shared_memory=kernel,
-            tracer=tracer,
-            timeout=580,
-        )
+def conformance_test(backend, jobs, sharding_jobs, tracer=None):
+    """A job in both lists is launched once."""
 
-    @pytest.mark.timeout(600)
-    @pytest.mark.parametrize("name", check_names())
-    @pytest.mark.parametrize(
-        "job", jobs, ids=lambda job: f"{job[0]}x{job[1]}-{'kernel' if job[2] else 'engine'}"
-    )
+    def files(job):
+        return PROCESS_SUITE * (job in jobs) + SHARDING_SUITE * (job in sharding_jobs)
+
+    @functools.cache
+    def report(job):
+        processes, devices, kernel = job
+        options = {"processes": processes, "devices_per_process": devices, "shared_memory": kernel}
+        return run_checks(backend, files(job), tracer=tracer, timeout=880, **options)
+
+    cases = [
+        pytest.param(job, name, id=f"{job[0]}x{job[1]}-{'kernel' if job[2] else 'engine'}-{name}")
+        for job in dict.fromkeys([*jobs, *sharding_jobs])
+        for name in check_names(files(job))
+    ]
+
+    @pytest.mark.timeout(900)
+    @pytest.mark.parametrize(("job", "name"), cases)
     def test(job, name):
-        report(*job).require(name)
+        report(job).require(name)
 
     return test

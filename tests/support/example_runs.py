@@ -41,3 +41,12 @@ def training_test(backend):
         assert final < 0.7 * first
 
     return test
+
+
+def pipeline_test(backend, processes, devices):
+    def test():
+        options = ("--backend", backend, "--devices-per-process", str(devices))
+        output = run_example("pipeline.py", processes, options=options)
+        assert f"{processes * devices} stages match the sequential result" in output
+
+    return test

@@ -1,3 +1,4 @@
-from conformance_jobs import conformance_test
+from conformance_jobs import JOBS, conformance_test
 
-test_conformance = conformance_test("torch")
+# A sharded PyTorch tensor needs a process for each device.
+test_conformance = conformance_test("torch", JOBS, [(1, 1, True), (3, 1, False), (4, 1, True), (8, 1, True)])

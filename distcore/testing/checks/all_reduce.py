@@ -81,7 +81,8 @@ def check_nests_keep_their_structure(case: Case) -> None:
     case.equal(
         [result["a"].left, result["b"][0]], [np.float32(rt.world_size), np.full(2, 2 * rt.world_size, "f")]
     )
-    for empty in (None, {}, [], ((), [None])):
+    empties: list[object] = [None, {}, [], ((), [None])]
+    for empty in empties:
         case.expect(rt.all_reduce(empty) == empty)
 
 

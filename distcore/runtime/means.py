@@ -1,0 +1,98 @@
+"""Means over values that are spread across processes or devices."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from distcore.allreduce import Reduction
+from distcore.backend import Training
+from distcore.errors import ArgumentError, ShardingError
+from distcore.runtime.sharded.blocks import zero_padding
+from distcore.runtime.sharded.scope import ManualScope, current_scope
+from distcore.runtime.sharded.sharder import Sharder
+from distcore.sharding import ShardingSpec
+from distcore.sharding.tiled import Tiling
+from distcore.tensors import Tensor
+from distcore.tensors.dtypes import numpy_dtype
+from distcore.tensors.shapes import stack
+
+_KEPT_PROGRAMS = 64
+
+
+class Mean:
+    """See `Runtime.mean`."""
+
+    def __init__(self, sharder: Sharder, training: Training) -> None:
+        self._sharder = sharder
+        self._training = training
+        self._ops = sharder.ops
+        self._of_sharded = functools.lru_cache(_KEPT_PROGRAMS)(self._build)
+
+    def __call__(self, values: Any, weight: Any) -> Tensor:
+        sharder = self._sharder
+        values = sharder.admit(values, "mean: the value")
+        weights = [] if weight is None else [self._checked_weight(weight, values)]
+        with sharder.exact(values):
+            if (scope := current_scope()) is not None:
+                if scope.has_padding and not weights:
+                    raise ShardingError(
+                        "mean: the shards in this rt.manual are padded. Pass a weight that is zero on the "
+                        "padding, as any sharded argument is."
+                    )
+                return self._ratio(self._adder(scope, scope.axes), values, *weights)
+            if (tiling := sharder.unpack(values)[1]) is not None:
+                return self._of_sharded(tiling, *(tuple(w.shape) for w in weights))(values, *weights)
+            return self._ratio(self._training.sum_over_batch, values, *weights)
+
+    def _checked_weight(self, weight: Any, values: Any) -> Any:
+        dtype = self._dtype(values)
+        weight = self._sharder.admit(weight, "mean: the weight")
+        sizes = zip(weight.shape, values.shape, strict=False)
+        clash = any(None not in (mine, theirs) and mine not in (1, theirs) for mine, theirs in sizes)
+        if clash or len(weight.shape) > len(values.shape):
+            raise ArgumentError(
+                f"mean: the weight has shape {tuple(weight.shape)} and the values {tuple(values.shape)}. "
+                "Give one weight per value, or per row."
+            )
+        return weight.astype(numpy_dtype(dtype)) if isinstance(weight, np.ndarray) else weight
+
+    def _dtype(self, values: Any) -> str:
+        return "float64" if self._sharder.dtype(values) == "float64" else "float32"
+
+    def _ratio(
+        self, add_up: Callable[[Tensor], Tensor], values: Any, weight: Any = None, real: Tensor | None = None
+    ) -> Tensor:
+        """Divide the weighted sum by the sum of weights. `real` is 1 for values, and 0 for padding."""
+        ops, xp, dtype = self._ops, self._ops.xp, self._dtype(values)
+        values = ops.cast(values if ops.is_tensor(values) else ops.from_numpy(values), dtype)
+        weights = xp.ones_like(values) if real is None else ops.cast(real, dtype)
+        if weight is not None:
+            weight = ops.cast(weight, dtype) if ops.is_tensor(weight) else ops.from_numpy(weight, values)
+            trailing = [1] * (len(values.shape) - len(weight.shape))
+            weights = weights * ops.reshape(weight, (*ops.shape(weight), *trailing))
+            # A value that does not count may be anything, and zero times NaN is NaN.
+            values = xp.where(weights == 0, xp.zeros_like(values), values) * weights
+        totals = add_up(stack(ops, [ops.sum(values), ops.sum(weights)]))
+        total, count = totals[0], totals[1]
+        return total / xp.where(count == 0, xp.ones_like(count), count)
+
+    def _adder(self, scope: ManualScope, axes: tuple[str, ...]) -> Callable[[Tensor], Tensor]:
+        return lambda partial: Reduction("sum")(scope.peers(axes), [partial])[0] if axes else partial
+
+    def _build(self, tiling: Tiling, *weight_shapes: tuple[int, ...]) -> Callable[..., Any]:
+        spec = tiling.spec
+
+        def per_device(values: Tensor, weight: Tensor | None = None) -> Tensor:
+            scope: Any = current_scope()
+            real = zero_padding(self._ops, scope.region, self._ops.xp.ones_like(values), tiling)
+            return self._ratio(self._adder(scope, spec.used_axes), values, weight, real)
+
+        specs = [spec]
+        for shape in weight_shapes:
+            entries = [
+                spec.dims[dim] if size == tiling.shape[dim] else None for dim, size in enumerate(shape)
+            ]
+            specs.append(ShardingSpec(spec.mesh, entries))
+        return self._sharder.manual(per_device, specs, ShardingSpec.replicated(spec.mesh))

@@ -1,0 +1,1 @@
+"""Sharded tensors, written once over each backend's `Sharding`."""

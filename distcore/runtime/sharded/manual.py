@@ -1,0 +1,268 @@
+"""Running a function on each device's shards."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from distcore.backend.sharding import Region
+from distcore.errors import ShardingError
+from distcore.runtime.sharded.blocks import zero_padding
+from distcore.runtime.sharded.layouts import Layouts
+from distcore.runtime.sharded.placing import Placer
+from distcore.runtime.sharded.scope import ManualScope, check_automatic
+from distcore.sharding import ShardingSpec, Tiled
+from distcore.sharding.tiled import Tiling, fold_spec
+from distcore.tensors import Tensor, nest
+from distcore.variables import VarWrapper
+from distcore.variables.stacked import is_stacked
+
+_KEPT_PROGRAMS = 64
+
+Shapes = Sequence[Sequence[int] | None]
+
+
+def is_whole(node: object) -> bool:
+    """Whether a node of a nest is one sharded value, not to be opened."""
+    return isinstance(node, Tiled)
+
+
+@attrs.frozen
+class Signature:
+    """All that decides how a call is traced."""
+
+    skeleton: Any = attrs.field(eq=repr)
+    """The arguments, with each tensor replaced by its position."""
+    tilings: tuple[Tiling, ...]
+    """Of the tensors among the arguments, then of the variables."""
+    dtypes: tuple[str, ...]
+    wrappers: tuple[VarWrapper, ...]
+    """Stacked variables among the arguments, which the function gets as they are."""
+    variables: tuple[VarWrapper, ...]
+
+
+class ManualFunction:
+    """What `Runtime.manual` returns. It keeps a program for each signature that it is called with."""
+
+    def __init__(
+        self,
+        layouts: Layouts,
+        placer: Placer,
+        function: Callable[..., Any],
+        in_specs: Any,
+        out_specs: Any,
+        axes: str | Sequence[str] | None = None,
+        out_shapes: Shapes | None = None,
+    ) -> None:
+        self.layouts = layouts
+        self.function = function
+        self.out_specs = out_specs
+        self.out_shapes = out_shapes
+        self._placer = placer
+        self._in_specs = in_specs
+        specs = nest.flatten(None, (in_specs, out_specs))[0]
+        if not specs or not all(isinstance(spec, ShardingSpec) for spec in specs):
+            raise ShardingError(
+                "manual: in_specs and out_specs are each a dc.ShardingSpec or a nest of them."
+            )
+        self.mesh = specs[0].mesh
+        self.axes = self.mesh.axis_names if axes is None else self.mesh.names_of(axes)
+        for spec in specs:
+            if spec.mesh != self.mesh:
+                raise ShardingError(f"manual: all specs need one mesh, not {self.mesh!r} and {spec.mesh!r}.")
+            if not self.axes or not set(spec.used_axes) <= set(self.axes):
+                raise ShardingError(
+                    f"manual: the spec {spec.dims} may name only the manual axes, {self.axes}, of which "
+                    "there must be one or more. The framework lays out the others."
+                )
+        layouts.backend.register(self.mesh)
+        self._variables: list[VarWrapper] = []
+        self._trace = functools.lru_cache(_KEPT_PROGRAMS)(functools.partial(_Trace, self))
+
+    def __call__(self, *args: Any) -> Any:
+        check_automatic("Another manual function")
+        if not self.layouts.backend.local_ids(self.mesh):
+            raise ShardingError(
+                f"manual: this process has no device in {self.mesh!r}. Call it on the mesh's ranks."
+            )
+        ops = self.layouts.ops
+        leaves, rebuild = nest.flatten(ops, args, is_whole)
+        specs = [
+            spec
+            for spec, part in nest.match(
+                ops, self._in_specs, args, is_whole, "manual: in_specs", "the arguments"
+            )
+            for _ in nest.flatten(ops, part, is_whole)[0]
+        ]
+        wrappers = tuple(filter(is_stacked, leaves))
+        count = itertools.count()
+        skeleton = rebuild([leaf if is_stacked(leaf) else next(count) for leaf in leaves])
+        inputs = [
+            self._input(leaf, spec, f"manual: the argument at {nest.path_of(ops, args, leaf)}")
+            for leaf, spec in zip(leaves, specs, strict=True)
+            if not is_stacked(leaf)
+        ]
+        while True:
+            variables = tuple(self._variables)
+            bound = [self._input(v, self._variable_spec(v), "manual: a stacked variable") for v in variables]
+            evens, tilings = [[pair[side] for pair in inputs + bound] for side in (0, 1)]
+            dtypes = tuple(map(ops.dtype, evens))
+            trace = self._trace(Signature(skeleton, tuple(tilings), dtypes, wrappers, variables))
+            try:
+                with self.layouts.exact(*evens):
+                    return trace.run(evens)
+            except Exception:
+                # The function is pure, so it can start again with the variable that it turned out to use.
+                if not trace.unbound:
+                    raise
+                self._variables.append(trace.unbound[0])
+
+    def _input(self, value: Any, spec: ShardingSpec, name: str) -> tuple[Tensor, Tiling]:
+        layouts = self.layouts
+        value = layouts.admit(value, name)
+        tiling = layouts.tiling(value.shape, spec, name)
+        held = layouts.unpack(value)[1]
+        if held is None and layouts.ops.is_tensor(value) and layouts.ops.is_traced(value):
+            if tiling.storage_shape == tiling.shape:  # The backend constrains it, along the manual axes only.
+                return value, tiling
+        elif held is not None and held.spec.mesh == self.mesh:
+            spec = self._keeping_automatic_splits(tiling, held.spec)
+        with layouts.exact(value):
+            native = layouts.unpack(self._placer.place(value, spec, name))[0]
+            return layouts.to_even(native, layouts.tiling(value.shape, spec, name)), tiling
+
+    def _keeping_automatic_splits(self, tiling: Tiling, held: ShardingSpec) -> ShardingSpec:
+        entries = list(tiling.spec.dims)
+        for dim, size in enumerate(tiling.shape):
+            axes = held.axes_of(dim)
+            if (
+                entries[dim] is None
+                and len(axes) == 1
+                and axes[0] not in self.axes
+                and size % held.parts(dim) == 0
+            ):
+                entries[dim] = axes
+        return ShardingSpec(self.mesh, entries)
+
+    def _variable_spec(self, variable: VarWrapper) -> ShardingSpec:
+        spec = variable.spec
+        if spec.mesh != self.mesh or not set(spec.axes_of(0)) <= set(self.axes):
+            self._variables.remove(variable)
+            raise ShardingError(
+                f"A variable stacked over {spec.axes_of(0)} of {spec.mesh!r} needs a function that is "
+                f"manual over those axes of that mesh, not over {self.axes} of {self.mesh!r}."
+            )
+        splits = map(spec.axes_of, range(len(spec.dims)))
+        return ShardingSpec(self.mesh, [axes if set(axes) <= set(self.axes) else None for axes in splits])
+
+
+class _Trace:
+    """The program for one signature, and what running its body reveals about the results."""
+
+    def __init__(self, owner: ManualFunction, signature: Signature) -> None:
+        self._owner = owner
+        self._signature = signature
+        self._layouts = layouts = owner.layouts
+        self._arguments = len(signature.tilings) - len(signature.variables)
+        self.unbound: list[VarWrapper] = []
+        self._skeleton: Any = None
+        self._results: list[Tiling] = []
+        out_specs = nest.flatten(None, owner.out_specs)[0]
+        out_specs += [tiling.spec for tiling in signature.tilings[self._arguments :]]
+        self._program = layouts.backend.per_device(
+            self._body,
+            owner.mesh,
+            owner.axes,
+            [tiling.storage_spec for tiling in signature.tilings],
+            [fold_spec(spec) if layouts.folds(spec) else spec for spec in out_specs],
+        )
+
+    def run(self, evens: Sequence[Tensor]) -> Any:
+        groups, layouts, variables = self._program(evens), self._layouts, self._signature.variables
+        split = len(groups) - len(variables)
+        for variable, tiling, written in zip(
+            variables, self._signature.tilings[self._arguments :], groups[split:], strict=True
+        ):
+            for even in written:
+                variable.assign(layouts.from_even(even, tiling), read_value=False)
+        results = list(map(layouts.from_even, itertools.chain(*groups[:split]), self._results))
+        return nest.map_leaves(layouts.ops, results.__getitem__, self._skeleton)
+
+    def _body(self, region: Region, stored: list[Tensor]) -> list[list[Tensor]]:
+        owner, signature, ops = self._owner, self._signature, self._layouts.ops
+        shards = [
+            zero_padding(
+                ops, region, ops.reshape(shard, tiling.shard_shape) if tiling.folded else shard, tiling
+            )
+            for shard, tiling in zip(stored, signature.tilings, strict=True)
+        ]
+        slices = {
+            variable: ops.reshape(shard, ops.shape(shard)[1:])
+            for variable, shard in zip(signature.variables, shards[self._arguments :], strict=True)
+        }
+        has_padding = any(tiling.is_padded for tiling in signature.tilings)
+        scope = ManualScope(region, owner.mesh, owner.axes, has_padding, slices, self.unbound)
+        args = nest.map_leaves(
+            ops, lambda leaf: shards[leaf] if isinstance(leaf, int) else leaf, signature.skeleton
+        )
+        with scope.entered():
+            result = owner.function(*args)
+            parts = nest.match(ops, owner.out_specs, result, is_whole, "manual: out_specs", "the results")
+            outputs = [
+                [(self._tensor(leaf), spec) for leaf in nest.flatten(ops, part)[0]] for spec, part in parts
+            ]
+        tilings: list[Tiling] = []
+        groups: list[list[Tensor]] = []
+        for group in outputs:
+            groups.append([])
+            for shard, spec in group:
+                tilings.append(self._result_tiling(shard, spec, len(tilings)))
+                groups[-1].append(self._stored(region, shard, tilings[-1]))
+        for variable, tiling in zip(signature.variables, signature.tilings[self._arguments :], strict=True):
+            changed = [ops.reshape(slices[variable], tiling.shard_shape)] if variable in scope.written else []
+            groups.append([self._stored(region, shard, tiling) for shard in changed])
+        self._skeleton, self._results = nest.flatten(ops, result)[1](list(range(len(tilings)))), tilings
+        return groups
+
+    def _tensor(self, leaf: Any) -> Tensor:
+        value = self._layouts.admit(leaf, "manual: a result")
+        return value if self._layouts.ops.is_tensor(value) else self._layouts.ops.from_numpy(value)
+
+    def _stored(self, region: Region, shard: Tensor, tiling: Tiling) -> Tensor:
+        shard = zero_padding(self._layouts.ops, region, shard, tiling)
+        return self._layouts.ops.reshape(shard, tiling.storage_shard_shape) if tiling.folded else shard
+
+    def _result_tiling(self, shard: Tensor, spec: ShardingSpec, number: int) -> Tiling:
+        name = f"manual: result {number}"
+        local = self._layouts.tiling(shard.shape, spec, f"{name} on one device").shape
+        shapes = self._owner.out_shapes
+        if shapes is None:
+            return self._layouts.tiling(
+                [self._size(spec, *pair, name) for pair in enumerate(local)], spec, name
+            )
+        given = shapes[number] if number < len(shapes) else None
+        shape = [size * spec.parts(dim) for dim, size in enumerate(local)] if given is None else given
+        tiling = self._layouts.tiling(shape, spec, name)
+        if tiling.shard_shape != local:
+            raise ShardingError(
+                f"{name} should have shape {tiling.shape}, whose shards under {spec.dims} are "
+                f"{tiling.shard_shape}, but the function made a shard of {local}."
+            )
+        return tiling
+
+    def _size(self, spec: ShardingSpec, dim: int, local: int, name: str) -> int:
+        """Return a result's true size: that of the inputs' dimensions with the same axes and shard size."""
+        sizes = {
+            size
+            for tiling in self._signature.tilings
+            for d, size in enumerate(tiling.shape)
+            if tiling.spec.axes_of(d) == spec.axes_of(dim) and tiling.shard_shape[d] == local
+        }
+        if len(sizes) > 1:
+            raise ShardingError(
+                f"{name} has shards of {local} in dimension {dim}, which may mean any of the inputs' sizes "
+                f"{sorted(sizes)}. Pass out_shapes."
+            )
+        return sizes.pop() if sizes else local * spec.parts(dim)

@@ -1,0 +1,61 @@
+"""Per-device values outside a manual function."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from distcore.errors import ShardingError
+from distcore.sharding import Mesh, ShardingSpec
+from distcore.tensors import Tensor, nest
+
+if TYPE_CHECKING:
+    from distcore.runtime.sharded.sharder import Sharder
+
+
+@attrs.frozen(eq=False, repr=False)
+class ManualTensor:
+    """A value that each device along some axes of a mesh has for itself, all of one shape."""
+
+    _sharder: "Sharder"
+    stacked: Any
+    """The devices' values, stacked along a first dimension that `axes` split."""
+    mesh: Mesh
+    axes: tuple[str, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one device's value."""
+        return tuple(self.stacked.shape[1:])
+
+    @property
+    def spec(self) -> ShardingSpec:
+        """Of `stacked`, as far as the manual axes go."""
+        return ShardingSpec(self.mesh, (self.axes,))
+
+    def local(self) -> list[Tensor]:
+        """Return the values on this process's devices, as ordinary tensors. Not in traced code."""
+        return [
+            shard[0] for shard in self._sharder.local_shards(self._sharder.shard(self.stacked, self.spec))
+        ]
+
+    def map(self, function: Callable[..., Any], *others: "ManualTensor") -> Any:
+        """Apply a function, as `Runtime.manual` would, to each device's value of this and other tensors."""
+        for other in others:
+            if not isinstance(other, ManualTensor) or other.spec != self.spec:
+                raise ShardingError(f"{self!r} can only be combined with its like, not with {other!r:.200}.")
+        ops = self._sharder.ops
+
+        def per_device(*rows: Tensor) -> Any:
+            result = function(*(ops.reshape(row, ops.shape(row)[1:]) for row in rows))
+            return nest.map_leaves(ops, lambda leaf: ops.reshape(leaf, (1, *ops.shape(leaf))), result)
+
+        run = self._sharder.manual(per_device, self.spec, self.spec, self.axes)
+        stacked = run(self.stacked, *(other.stacked for other in others))
+        return self._sharder.map_values(lambda value: attrs.evolve(self, stacked=value), stacked)
+
+    def __array__(self, *args: object, **kwargs: object) -> Any:
+        raise ShardingError(f"{self!r} differs between devices. Use rt.manual_to_auto, or its map or local.")
+
+    def __repr__(self) -> str:
+        return f"ManualTensor(shape={self.shape}, axes={self.axes}, mesh={self.mesh!r})"

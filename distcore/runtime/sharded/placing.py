@@ -1,0 +1,117 @@
+"""Putting values on a mesh, and moving them from one layout to another."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distcore.backend.sharding import Program, Region
+from distcore.errors import ShardingError
+from distcore.runtime.sharded.blocks import apply_moves
+from distcore.runtime.sharded.layouts import Layouts
+from distcore.sharding import ShardingSpec, Tiled
+from distcore.sharding.moves import plan_moves
+from distcore.sharding.tiled import Tiling
+from distcore.tensors import Tensor
+from distcore.tensors.dtypes import FLOATS
+from distcore.tensors.shapes import pad_to
+
+_KEPT_PROGRAMS = 1024
+
+
+class Placer:
+    """Shards and reshards. Gradients go back by the opposite reshard."""
+
+    def __init__(self, layouts: Layouts) -> None:
+        self._layouts = layouts
+        self._backend = layouts.backend
+        self._ops = layouts.ops
+        self._program = functools.lru_cache(_KEPT_PROGRAMS)(self._build_program)
+
+    def place(self, value: Any, spec: ShardingSpec, name: str, source: ShardingSpec | None = None) -> Any:
+        """Return any value as a sharded one. `source` is the layout of a tensor that cannot tell its own."""
+        layouts = self._layouts
+        value = layouts.admit(value, name)
+        target = layouts.tiling(value.shape, spec, name)
+        with layouts.exact(value):
+            native, held = layouts.unpack(value)
+            if held is None and source is not None:
+                native, held = layouts.unpack(self.place(value, source, name))
+                held = held or layouts.tiling(value.shape, source, name)
+            if held is not None and set(held.spec.mesh.device_ids) != set(spec.mesh.device_ids):
+                raise ShardingError(
+                    f"{name} is on {held.spec.mesh!r} and cannot move to {spec.mesh!r}, which has other "
+                    "devices. Gather it, and shard the result."
+                )
+            if not self._backend.local_ids(spec.mesh):
+                return self._backend.tiled(None, target, layouts.dtype(value))
+            if held == target:
+                return layouts.pack(native, target)
+            if held is not None:
+                even = self._move(layouts.to_even(native, held), held, target)
+            elif isinstance(value, np.ndarray):
+                slices: list[Any] = [
+                    (*spec.slices(target.shape, i), ...) for i in self._backend.local_ids(spec.mesh)
+                ]
+                return self.assemble([value[part] for part in slices], target)
+            else:
+                even = self._constrain(native, target)
+            return layouts.from_even(even, target)
+
+    def assemble(self, shards: Sequence[Any], tiling: Tiling) -> Any:
+        """Make a sharded value from this process's shards, which have the right shapes and no padding."""
+        stored = []
+        for shard in shards:
+            if isinstance(shard, np.ndarray):
+                gaps = [(0, full - size) for size, full in zip(shard.shape, tiling.shard_shape, strict=True)]
+                padded = np.pad(shard, gaps) if shard.shape != tiling.shard_shape else shard
+                stored.append(padded.reshape(tiling.storage_shard_shape))
+            else:
+                stored.append(self._reshaped(shard, tiling.shard_shape, tiling.storage_shard_shape))
+        return self._layouts.from_even(self._backend.from_shards(stored, tiling.storage_spec), tiling)
+
+    def untile(self, value: Any) -> Any:
+        """Return a `Tiled` as a native tensor, gathering only the dimensions that the backend cannot hold."""
+        if not isinstance(value, Tiled):
+            return value
+        if value.storage is None:
+            raise ShardingError(f"This process has no device in the mesh of {value!r}. Use rt.gather.")
+        entries: list[Any] = [None] * value.ndim
+        for dim in range(value.ndim):
+            entries[dim] = value.spec.axes_of(dim)
+            if not self._backend.holds(ShardingSpec(value.spec.mesh, entries), value.shape):
+                entries[dim] = None
+        return self.place(value, ShardingSpec(value.spec.mesh, entries), "untile: the tensor")
+
+    def _constrain(self, native: Tensor, target: Tiling) -> Tensor:
+        padded_shape = target.spec.padded_shape(target.shape)
+        stored = self._reshaped(native, padded_shape, target.storage_shape)
+        return self._backend.constrain(stored, target.storage_spec)
+
+    def _reshaped(self, tensor: Tensor, padded_shape: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
+        for dim, size in enumerate(padded_shape):
+            tensor = pad_to(self._ops, tensor, dim, size)
+        return tensor if shape == padded_shape else self._ops.reshape(tensor, shape)
+
+    def _move(self, even: Tensor, source: Tiling, target: Tiling) -> Tensor:
+        def forward(tensor: Tensor) -> Tensor:
+            return self._program(source, target)([tensor])[0][0]
+
+        def backward(gradient: Tensor) -> Tensor:
+            return self._program(target, source)([gradient])[0][0]
+
+        return self._ops.linear(forward, backward, even) if self._ops.dtype(even) in FLOATS else forward(even)
+
+    def _build_program(self, source: Tiling, target: Tiling) -> Program:
+        ops, mesh = self._ops, source.spec.mesh
+        moves = plan_moves(source.shape, source.spec, target.spec) if math.prod(source.shape) else []
+
+        def body(region: Region, shards: list[Tensor]) -> list[list[Tensor]]:
+            shard = apply_moves(ops, region, ops.reshape(shards[0], source.shard_shape), source, moves)
+            return [[ops.reshape(shard, target.storage_shard_shape)]]
+
+        return self._backend.per_device(
+            body, mesh, mesh.axis_names, [source.storage_spec], [target.storage_spec]
+        )

@@ -1,0 +1,70 @@
+"""The state of one device while it runs a manual function."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+
+import attrs
+
+from distcore.allreduce import Peers
+from distcore.allreduce.differentiable import differentiable
+from distcore.backend.sharding import Region
+from distcore.errors import ShardingError
+from distcore.sharding import Mesh, default_mesh, manual_axes
+from distcore.tensors import Tensor
+from distcore.variables import VarWrapper
+
+_CURRENT: ContextVar["ManualScope | None"] = ContextVar("distcore.manual_scope", default=None)
+
+
+class UnboundVariableError(Exception):
+    """A manual function met a stacked variable that is not yet among its inputs."""
+
+
+@attrs.define
+class ManualScope:
+    region: Region
+    mesh: Mesh
+    axes: tuple[str, ...]
+    has_padding: bool
+    slices: dict[VarWrapper, Tensor]
+    """This device's slice of each stacked variable that is an input."""
+    unbound: list[VarWrapper]
+    """Collects those that are not, so that the function can be run again with them."""
+    written: set[VarWrapper] = attrs.Factory(set)
+
+    def peers(self, axis: str | Sequence[str] | None) -> Peers:
+        """Return the devices along some manual axes, by default all, with differentiable collectives."""
+        names = self.axes if axis is None else self.mesh.names_of(axis)
+        if automatic := [name for name in names if name not in self.axes]:
+            raise ShardingError(
+                f"Axis {automatic[0]!r} is not manual here; only {self.axes} are. Add it to rt.manual's axes."
+            )
+        return differentiable(self.region.peers(names))
+
+    def slice_of(self, variable: VarWrapper) -> Tensor:
+        if variable not in self.slices:
+            self.unbound.append(variable)
+            raise UnboundVariableError
+        return self.slices[variable]
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _CURRENT.set(self)
+        try:
+            with default_mesh(self.mesh), manual_axes(*self.axes):
+                yield
+        finally:
+            _CURRENT.reset(token)
+
+
+current_scope = _CURRENT.get
+
+
+def check_automatic(action: str) -> None:
+    """Refuse something that concerns whole tensors while one device's code is running."""
+    if current_scope() is not None:
+        raise ShardingError(
+            f"{action} does not work inside rt.manual, which sees one device's shards. Do it outside, and "
+            "pass the tensor as an argument."
+        )

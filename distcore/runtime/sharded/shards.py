@@ -1,0 +1,132 @@
+"""Taking a sharded value apart into ordinary tensors, and putting one together from them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from distcore.allreduce.algorithm import Auto
+from distcore.errors import ShardingError
+from distcore.runtime import collectives
+from distcore.runtime.operands import Operands
+from distcore.runtime.sharded.layouts import Layouts
+from distcore.runtime.sharded.placing import Placer
+from distcore.sharding import ShardingSpec
+from distcore.sharding.tiled import Tiling
+from distcore.tensors import Tensor
+from distcore.tensors.dtypes import numpy_dtype
+
+
+def read_layout(layouts: Layouts, value: Any, call: str) -> tuple[Tensor, Tiling | None]:
+    """Unpack a value for a call that works only outside traced code."""
+    native, tiling = layouts.unpack(layouts.admit(value, f"{call}: the value"))
+    if layouts.ops.is_tensor(native) and layouts.ops.is_traced(native):
+        raise ShardingError(
+            f"{call} does not work on a traced tensor. Call it outside, or use rt.manual inside."
+        )
+    return native, tiling
+
+
+def local_shards(layouts: Layouts, value: Any) -> list[Tensor]:
+    """See `Runtime.local_shards`."""
+    ops, backend = layouts.ops, layouts.backend
+    native, tiling = read_layout(layouts, value, "local_shards")
+    if tiling is None:
+        return [native if ops.is_tensor(native) else ops.from_numpy(native)]
+    if native is None:
+        return []
+    shards = []
+    with layouts.exact(native):
+        stored = backend.shards(layouts.to_even(native, tiling), tiling.storage_spec)
+        for device, shard in zip(backend.local_ids(tiling.spec.mesh), stored, strict=True):
+            shard = ops.reshape(shard, tiling.shard_shape) if tiling.folded else shard
+            shape = tiling.spec.local_shape(tiling.shape, device)
+            shards.append(shard if shape == tiling.shard_shape else shard[tuple(map(slice, shape))])
+    return shards
+
+
+def gather(layouts: Layouts, value: Any, *, alone: bool = False) -> np.ndarray:
+    """See `Runtime.gather`. Each distinct shard is sent once, and not at all if every process has it.
+
+    With `alone`, nothing is sent, and a tensor that this process lacks a part of is an error.
+    """
+    ops, network = layouts.ops, layouts.backend.network
+    call = "to_numpy" if alone else "gather"
+    value = layouts.admit(value, f"{call}: the value")
+    native, tiling = read_layout(layouts, value, call)
+    if tiling is None:
+        return ops.to_numpy(native) if ops.is_tensor(native) else np.array(native)
+    spec, mesh = tiling.spec, tiling.spec.mesh
+    whole = np.empty(tiling.shape, numpy_dtype(layouts.dtype(value)))
+    copies = mesh.groups([axis for axis in mesh.axis_names if axis not in spec.used_axes])
+    local = dict(zip(layouts.backend.local_ids(mesh), local_shards(layouts, value), strict=True))
+    if alone and not all(any(i in local for i in group) for group in copies):
+        raise ShardingError(
+            f"This process has only part of the tensor, which is under {spec!r}. Use rt.gather."
+        )
+    if alone or all(len({network.devices[i].rank for i in group}) == network.world_size for group in copies):
+        for device in (next(i for i in group if i in local) for group in copies):
+            whole[spec.slices(whole.shape, device)] = ops.to_numpy(local[device])
+        return whole
+    senders = sorted(map(min, copies))
+    mine = [ops.to_numpy(local[device]).ravel() for device in senders if device in local]
+    sent = Operands(ops, "gather", np.concatenate([whole.ravel()[:0], *mine]))
+    flat, start = collectives.all_gather(network.world(), sent, Auto(), 0), 0
+    for device in senders:
+        shape = spec.local_shape(whole.shape, device)
+        whole[spec.slices(whole.shape, device)] = flat[start : start + math.prod(shape)].reshape(shape)
+        start += math.prod(shape)
+    return whole
+
+
+def from_local_shards(
+    layouts: Layouts,
+    placer: Placer,
+    exchange: Callable[[Any], list[Any]],
+    shards: Any,
+    spec: ShardingSpec,
+    shape: Sequence[int] | None,
+) -> Any:
+    """See `Runtime.from_local_shards`."""
+    name = "from_local_shards: the tensor"
+    if not isinstance(spec, ShardingSpec):
+        raise ShardingError(f"{name} needs a dc.ShardingSpec, not a {type(spec).__name__}.")
+    layouts.backend.register(spec.mesh)
+    ids = layouts.backend.local_ids(spec.mesh)
+    pieces = []
+    for shard in shards if isinstance(shards, list | tuple) else [shards]:
+        piece, tiling = read_layout(layouts, shard, "from_local_shards")
+        if tiling is not None and tiling.spec.mesh.size > 1:
+            raise ShardingError(
+                "from_local_shards takes ordinary tensors, and one of these is sharded already."
+            )
+        pieces.append(piece)
+    # Everything is checked after the exchange, so that all ranks refuse together.
+    report: list[Any] = [
+        ids,
+        [list(map(int, piece.shape)) for piece in pieces],
+        [layouts.dtype(piece) for piece in pieces],
+    ]
+    shapes: dict[int, Sequence[int]] = {}
+    dtypes: set[str] = set()
+    for devices, their_shapes, their_dtypes in exchange(report) if shape is None else [report]:
+        if len(devices) != len(their_shapes):
+            raise ShardingError(
+                f"from_local_shards got {len(their_shapes)} shards for devices {devices}. Give one for each."
+            )
+        shapes |= dict(zip(devices, their_shapes, strict=True))
+        dtypes.update(their_dtypes)
+    if len(dtypes) > 1:
+        raise ShardingError(f"from_local_shards got shards of dtypes {sorted(dtypes)}. Give them one dtype.")
+    tiling = layouts.tiling(spec.full_shape(shapes) if shape is None else shape, spec, name)
+    for device in ids:
+        if tuple(shapes[device]) != (wanted := spec.local_shape(tiling.shape, device)):
+            raise ShardingError(
+                f"Device {device} holds {wanted} of a tensor of shape {tiling.shape} under {spec.dims}, but "
+                f"its shard has shape {tuple(shapes[device])}."
+            )
+    if not ids:
+        return layouts.backend.tiled(None, tiling, next(iter(dtypes), "float32"))
+    with layouts.exact(*pieces):
+        return placer.assemble(pieces, tiling)

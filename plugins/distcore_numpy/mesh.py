@@ -1,0 +1,60 @@
+"""Running a function on every simulated device of a mesh."""
+
+import contextvars
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from distcore.allreduce import Peers
+from distcore.allreduce.engine import EngineGroup
+from distcore.backend import Region
+from distcore.sharding import Mesh, ShardingSpec
+from distcore.tensors import Tensor, TensorOps
+from distcore_numpy.collectives import Meeting, ThreadEngine
+
+Result = TypeVar("Result")
+
+
+class ThreadRegion(Region):
+    def __init__(self, ops: TensorOps, meeting: Meeting, mesh: Mesh, device: int) -> None:
+        self.device = device
+        self._ops = ops
+        self._meeting = meeting
+        self._mesh = mesh
+
+    def peers(self, axes: tuple[str, ...]) -> Peers:
+        group = self._mesh.along(axes, self.device).device_ids
+        native = EngineGroup(self._ops, ThreadEngine(self._meeting, group, self.device), len(group))
+        return Peers(self._ops, len(group), group.index(self.device), native)
+
+    def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
+        """Along the axes that are not manual, one thread holds the whole value."""
+        return tensor
+
+
+def run_on_devices(
+    ops: TensorOps, mesh: Mesh, devices: Sequence[int], work: Callable[[ThreadRegion], Result]
+) -> dict[int, Result]:
+    """Return what `work` gives on each device, or raise the first error that any of them met."""
+    meeting = Meeting()
+    results: dict[int, Result] = {}
+    errors: list[BaseException] = []
+
+    def run(device: int) -> None:
+        try:
+            results[device] = work(ThreadRegion(ops, meeting, mesh, device))
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            meeting.finish(device)
+
+    threads = [
+        threading.Thread(target=contextvars.copy_context().run, args=(run, i), daemon=True) for i in devices
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return results
