@@ -26,7 +26,8 @@ BLOCKS = 2
 NORM_EPSILON = 1e-5
 BATCH = 24
 LEARNING_RATE = 3e-3
-ADAM_EPSILON = 1e-8
+# Tiny, because Keras adds it before Adam's bias correction and the others after.
+ADAM_EPSILON = 1e-12
 
 
 def parse_options(description: str | None) -> argparse.Namespace:
