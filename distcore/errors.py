@@ -20,6 +20,10 @@ class ShardingError(ArgumentError):
     """A mesh, a sharding spec and a tensor do not fit together."""
 
 
+class PlanError(ShardingError):
+    """A plan is invalid, or does not fit the model or the devices."""
+
+
 class BackendError(DistcoreError):
     """A backend is unknown, is not installed, or could not start."""
 

@@ -1,0 +1,141 @@
+"""Turning a plan's rules into a spec for each parameter."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from distcore.errors import PlanError
+from distcore.plans.matching import Names
+from distcore.plans.naming import neutral_name
+from distcore.plans.parameters import Parameter, Use
+from distcore.plans.rules import AxisNames, Rule, blaming
+from distcore.sharding import Mesh, ShardingSpec
+from distcore.sharding.extents import shard_size
+
+FSDP_MIN_ELEMENTS = 1024
+"""Smaller parameters save too little to be worth a gather."""
+
+Dims = tuple[AxisNames, ...]
+
+
+def resolve(
+    rules: Sequence[Rule],
+    fsdp: str | None,
+    parameters: Sequence[Parameter],
+    mesh: Mesh,
+    batch_axes: AxisNames,
+) -> dict[str, ShardingSpec]:
+    """Return each parameter's spec by its path."""
+    for path, count in Counter(parameter.path for parameter in parameters).items():
+        if count > 1:
+            raise PlanError(f"{count} parameters have the path {path!r}. Give their layers distinct names.")
+    names = Names(parameters)
+    # A parameter that maps to None is taken by a rule that leaves it to follow its layer's weight.
+    taken: dict[int, Dims | None] = {}
+    for rule in rules:
+        with blaming(f"rule {rule.pattern!r}"):
+            for index, use in _matches(rule, parameters, names).items():
+                if index not in taken:
+                    taken[index] = _split(rule, parameters[index], use, mesh, batch_axes)
+    ruled = {index: dims for index, dims in taken.items() if dims is not None}
+    out_splits = {
+        (use.layer, neutral_name(use.name)): dims[use.out_dim]
+        for index, dims in ruled.items()
+        for use in parameters[index].uses
+        if use.out_dim is not None
+    }
+    spec_of = functools.cache(functools.partial(ShardingSpec, mesh))
+    specs = {}
+    for index, parameter in enumerate(parameters):
+        dims = ruled[index] if index in ruled else _following(parameter, out_splits)
+        specs[parameter.path] = spec_of(_with_fsdp(dims, parameter.shape, fsdp, mesh))
+    return specs
+
+
+def _matches(rule: Rule, parameters: Sequence[Parameter], names: Names) -> dict[int, Use | None]:
+    """Return each matched parameter's first use that the rule can split, if it has one."""
+    by_layer, by_path = names.match(rule.pattern)
+    found: dict[int, Use | None] = {}
+    for place in sorted(by_layer | by_path):
+        index, position = place
+        if found.get(index) is None:
+            use = parameters[index].uses[position]
+            if rule.dims is None:
+                fits = (rule.inputs and use.in_dim is not None) or (rule.outputs and use.out_dim is not None)
+            else:
+                # A pattern that ends in a star matches a layer and all in it, but its list is for the weight.
+                has_rank = place in by_path and len(parameters[index].shape) == len(rule.dims)
+                fits = place not in by_layer or has_rank or neutral_name(use.name) == "weight"
+            found[index] = use if fits else None
+    if not found:
+        raise PlanError(f"It matches no layer and no parameter. {names.advice(rule.pattern)}")
+    if rule.axes and not any(found.values()):
+        example = parameters[next(iter(found))]
+        sides = " or ".join(side for side, axes in (("input", rule.inputs), ("output", rule.outputs)) if axes)
+        lack = f"has no known {sides} features" if sides else "is not its layer's weight"
+        raise PlanError(
+            f"It can split nothing that it matches: {example.path!r}, of shape {example.shape}, {lack}. "
+            "Name the parameter itself, and give a list with one entry per dimension."
+        )
+    return found
+
+
+def _split(rule: Rule, parameter: Parameter, use: Use | None, mesh: Mesh, gathered: AxisNames) -> Dims | None:
+    """Return how a rule splits a parameter, or None if it speaks only of the layer's weight."""
+    ndim, head = len(parameter.shape), parameter.head
+    if use is None:
+        return ((),) * ndim if rule.dims is None else None
+    dims = list(((),) * ndim if rule.dims is None else rule.dims)
+    if len(dims) != ndim:
+        raise PlanError(
+            f"Its list is for {len(dims)} dimensions, but {use.path!r} has {ndim}: its shape is "
+            f'{parameter.shape}. Give one entry per dimension, with "-" for unsplit.'
+        )
+    for dim, axes in ((use.in_dim, rule.inputs), (use.out_dim, rule.outputs)):
+        if dim is not None and axes:
+            dims[dim] += axes
+            if rule.head_size:
+                head = (parameter.head[0] if parameter.head else dim, rule.head_size)
+    if head is not None:
+        dim, size = head
+        _check_heads(use.path, parameter.shape[dim], size, [a for a in dims[dim] if a not in gathered], mesh)
+    return tuple(dims)
+
+
+def _check_heads(path: str, features: int, size: int, axes: Sequence[str], mesh: Mesh) -> None:
+    parts = math.prod(mesh.axes[axis] for axis in axes)
+    if parts > 1 and (shard := shard_size(features, parts)) % size:
+        heads = features // size
+        if features % size:
+            remedy = f"Check the head size, which does not divide {features}."
+        elif heads == 1:
+            remedy = "Leave this dimension unsplit."
+        else:
+            remedy = f"Use a number of parts that divides its {heads} heads, or leave the layer unsplit."
+        raise PlanError(
+            f"It splits {path!r} through an attention head: {features} features in {parts} parts, over "
+            f"{' and '.join(map(repr, axes))}, make shards of {shard}, but a head has {size}. {remedy}"
+        )
+
+
+def _following(parameter: Parameter, out_splits: dict[tuple[str, str], AxisNames]) -> Dims:
+    """Return the split of a parameter that no rule names: a bias goes with its weight's output features."""
+    dims: list[AxisNames] = [()] * len(parameter.shape)
+    for use in parameter.uses:
+        name = neutral_name(use.name)
+        if use.out_dim is None or not name.endswith("bias"):
+            continue
+        if axes := out_splits.get((use.layer, name.removesuffix("bias") + "weight")):
+            dims[use.out_dim] = axes
+            break
+    return tuple(dims)
+
+
+def _with_fsdp(dims: Dims, shape: Sequence[int], axis: str | None, mesh: Mesh) -> Dims:
+    free = [dim for dim, axes in enumerate(dims) if not axes]
+    if axis is None or not free or math.prod(shape) < FSDP_MIN_ELEMENTS or any(axis in axes for axes in dims):
+        return dims
+    even = [dim for dim in free if shape[dim] % mesh.axes[axis] == 0]
+    chosen = even[0] if even else max(free, key=shape.__getitem__)
+    return (*dims[:chosen], (axis,), *dims[chosen + 1 :])
