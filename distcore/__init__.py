@@ -2,7 +2,7 @@
 
 from distcore import sharding
 from distcore.allreduce import AllReduceAlgorithm
-from distcore.cluster import Address, Cluster, Device
+from distcore.cluster import Address, Cluster, Device, InfeedContext, current_infeed, infeed_scope
 from distcore.errors import (
     ArgumentError,
     BackendError,
@@ -10,10 +10,12 @@ from distcore.errors import (
     CommunicationError,
     CommunicationTimeoutError,
     DistcoreError,
+    PlanError,
     ShardingError,
     UnsupportedError,
 )
-from distcore.runtime import ManualTensor, Runtime, init
+from distcore.plans import Plan
+from distcore.runtime import Comparison, ManualTensor, Metrics, Runtime, init
 from distcore.sharding import Mesh, ShardingSpec, Tiled
 from distcore.variables import StackedVariable, TrackedVariable, VarWrapper
 
@@ -26,10 +28,15 @@ __all__ = [
     "ClusterError",
     "CommunicationError",
     "CommunicationTimeoutError",
+    "Comparison",
     "Device",
     "DistcoreError",
+    "InfeedContext",
     "ManualTensor",
     "Mesh",
+    "Metrics",
+    "Plan",
+    "PlanError",
     "Runtime",
     "ShardingError",
     "ShardingSpec",
@@ -38,6 +45,8 @@ __all__ = [
     "TrackedVariable",
     "UnsupportedError",
     "VarWrapper",
+    "current_infeed",
+    "infeed_scope",
     "init",
     "sharding",
 ]

@@ -11,7 +11,9 @@ from distcore.backend.network import Lane, Network, Partition
 from distcore.backend.sharding import Sharding
 from distcore.backend.training import Training
 from distcore.cluster import Cluster
+from distcore.plans import Parameter
 from distcore.tensors import TensorOps
+from distcore.variables.wrapper import Placement
 
 
 @attrs.frozen(kw_only=True)
@@ -57,12 +59,17 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def training(self, network: Network) -> Training:
+    def training(self, network: Network, placement: Placement) -> Training:
         """Return the framework's side of training. Called once, after every rank has started."""
 
     @abstractmethod
     def sharding(self, network: Network) -> Sharding:
         """Return the framework's side of sharded tensors. Called once, before `training`."""
+
+    @classmethod
+    @abstractmethod
+    def parameters_of(cls, factory: Callable[[], Any]) -> list[Parameter]:
+        """Describe the model that a factory builds, without a job and, if possible, without its memory."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the backend holds. Never waits for a rank that may have failed."""

@@ -1,58 +1,181 @@
-"""A framework's side of data-parallel training."""
+"""A framework's side of training."""
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from distcore.allreduce import Reduction
+from distcore.allreduce import Peers, Reduction
 from distcore.backend.network import Network
+from distcore.cluster.infeed import InfeedContext
+from distcore.errors import ShardingError
+from distcore.plans import Layout, Parameter, Plan
+from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor
+from distcore.tensors.dtypes import accumulator
+from distcore.variables.wrapper import Placement
+
+
+class Step(NamedTuple):
+    """What one optimizer step saw and left, by `Parameter.path`, in values that `Runtime.gather` takes."""
+
+    loss: Tensor
+    gradients: Mapping[str, Any]
+    state: Mapping[str, Any]
+    """The parameters and other state, such as batch statistics, after the update. Not random state."""
+
+
+class Feed(Iterable[Any], Protocol):
+    """Iterates over a source of global batches, sharding each. See `Training.shard_source`."""
+
+    remainder: str
+
+    def shard(self, batch: Any) -> Any:
+        """Do `Runtime.shard_batch`."""
+
+    def positions(self, rows: int) -> list[int]:
+        """Return which rows of a global batch of that many this process needs. If none, skip the batch."""
+
+    def finish(self, own: Any, rows: int) -> Any:
+        """Return what `shard` would for a global batch of that many rows, from only those at `positions`."""
 
 
 class Training(ABC):
-    """Keeps the replicas of a model equal. The defaults give each process its own rows of a batch.
+    """Keeps a model equal to the one that a single device would train.
 
-    A gradient is the *mean* of the replicas' gradients. A loss from `Runtime.mean` and a plain mean over
-    equal shares of the batch then both give the gradient of one device.
+    Where processes compute on their own rows, a gradient is the *mean* of theirs. A loss from `Runtime.mean`
+    and a plain mean over equal shares of the batch then both give the gradient of one device.
     """
 
-    def __init__(self, network: Network) -> None:
+    global_batches: ClassVar[bool] = False
+    """Whether a batch is a global tensor when `rows` is set. If not, each process gets its own rows."""
+
+    def __init__(self, network: Network, placement: Placement) -> None:
         self.network = network
+        self.placement = placement
         self.ops = network.ops
+        self.rows: ShardingSpec | None = None
+        """How the first dimension of a batch is split. None is plain data parallelism."""
+
+    # Models
 
     @abstractmethod
-    def distribute(self, model: Any, optimizer: Any, reduction: Reduction) -> tuple[Any, Any]:
-        """Give every replica rank 0's state, and have gradients averaged by `reduction` from now on.
+    def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
+        """Lay out rank 0's state as `lay_out` says, and have gradients reduced by `reduction` from now on.
 
-        The optimizer may be None. Besides the framework's own kinds, a nest of tensors is a model.
+        The optimizer may be None. A model that is laid out by this plan already keeps its state. Besides the
+        framework's own kinds, a nest of tensors is a model, at least under a plan that splits nothing.
         """
 
     @abstractmethod
+    def create(self, factory: Callable[[], Any], reduction: Reduction, plan: Plan) -> Any:
+        """Return what distributing the factory's model would, without ever holding the whole of it."""
+
+    def lay_out(self, plan: Plan, parameters: Sequence[Parameter]) -> Layout:
+        """Apply a plan to a model's parameters, and split batches to match from now on."""
+        layout = plan.apply(parameters, self.network.devices)
+        self.rows = None if layout.is_data_parallel else ShardingSpec(layout.mesh, (layout.batch_axes,))
+        return layout
+
+    # Gradients
+
+    @abstractmethod
     def value_and_grad(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
-        """Return a function of (model, *args) that gives the loss and its gradients, both averaged."""
+        """Return a function of (model, *args) that gives the loss and its gradients, both reduced."""
+
+    @abstractmethod
+    def stepper(
+        self, model: Any, optimizer: Any, loss_fn: Callable[[Any, Any], Tensor], distributed: bool
+    ) -> Callable[[Any], Step]:
+        """Return a function that trains on one batch, with the framework's own autodiff and this optimizer.
+
+        If the model is not `distributed`, only this process runs it, and nothing may communicate.
+        """
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Return a scope in which gradients that the framework accumulates are not yet reduced."""
         return contextlib.nullcontext()
 
+    def gradients_in(self, tree: Any) -> Any:
+        """Return a nest of gradients. Where parameters hold their gradients, a model stands for those."""
+        return tree
+
+    def keep_gradients(self, model: Any, gradients: Any) -> None:  # noqa: B027
+        """Store gradients shaped like `value_and_grad`'s where the framework's optimizers look for them."""
+
+    def sum_of_squares(self, gradients: Sequence[Tensor]) -> Tensor:
+        """Return one scalar for reduced gradients, ordinary or global, counting each element once."""
+        wide = [self.ops.cast(tensor, accumulator(self.ops.dtype(tensor))) for tensor in gradients]
+        return sum(self.ops.cast(self.ops.sum(tensor * tensor), "float32") for tensor in wide)
+
+    def scale(self, gradient: Tensor, factor: Tensor) -> Tensor:
+        """Multiply a gradient by a scalar made from `sum_of_squares`, in place if parameters hold it."""
+        return gradient * self.ops.cast(factor, self.ops.dtype(gradient))
+
+    # Batches
+
     @property
     def batch_shards(self) -> int:
         """The number of equal parts into which a batch is cut."""
-        return self.network.world_size
+        return self.network.world_size if self.rows is None else self.rows.parts(0)
+
+    def shards_of(self, rank: int) -> list[int]:
+        """Return which of those parts a process holds, in ascending order."""
+        if self.rows is None:
+            each = self.batch_shards // self.network.world_size
+            return list(range(rank * each, (rank + 1) * each))
+        mesh, axes = self.rows.mesh, self.rows.axes_of(0)
+        return sorted({mesh.index(device.id, axes) for device in self.network.devices if device.rank == rank})
+
+    def infeed(self) -> InfeedContext:
+        """Return this process's place among the groups of processes that hold the same rows."""
+        shares = sorted({tuple(self.shards_of(rank)) for rank in range(self.network.world_size)})
+        if sum(map(len, shares)) != self.batch_shards or len(set(map(len, shares))) > 1:
+            raise ShardingError(
+                f"Under {self.rows!r} processes hold overlapping parts of a batch, so they cannot each read "
+                "a share of the input. Change the mesh or the devices per process, or pass global batches."
+            )
+        return InfeedContext(shares.index(tuple(self.shards_of(self.network.rank))), len(shares))
+
+    def batch_peers(self) -> Peers:
+        """Return this process and those with the other rows of a batch."""
+        if self.rows is None:
+            return self.network.world()
+        return self.network.along(self.rows.mesh, self.rows.axes_of(0))
 
     def shard_rows(self, rows: Tensor | np.ndarray) -> Tensor:
         """Place one tensor of a global batch. Its rows divide by `batch_shards`, or it is a scalar."""
+        if self.rows is not None and self.global_batches:
+            return self.placement.shard(rows, ShardingSpec(self.rows.mesh, self.rows.dims[: len(rows.shape)]))
         if len(rows.shape):
+            mine = self.shards_of(self.network.rank)
             share = (self.ops.shape(rows) if self.ops.is_tensor(rows) else rows.shape)[0] // self.batch_shards
-            rows = rows[self.network.rank * share : (self.network.rank + 1) * share]
+            rows = rows[mine[0] * share : (mine[-1] + 1) * share]
         return rows if self.ops.is_tensor(rows) else self.ops.from_numpy(rows)
+
+    def join_rows(self, own: Tensor | np.ndarray) -> Tensor:
+        """Return what `shard_rows` would, from only the parts that this process holds, concatenated."""
+        if self.rows is None or not self.global_batches:
+            return own if self.ops.is_tensor(own) else self.ops.from_numpy(own)
+        return self.join_global_rows(own, self.rows)
+
+    def join_global_rows(self, own: Tensor | np.ndarray, rows: ShardingSpec) -> Tensor:
+        """Make a global tensor from this process's parts of a batch."""
+        mine = self.shards_of(self.network.rank)
+        share = own.shape[0] // len(mine)
+        places = [mine.index(rows.mesh.index(d.id, rows.axes_of(0))) for d in self.network.local_devices]
+        parts = [own[place * share : (place + 1) * share] for place in places]
+        return self.placement.from_local_shards(parts, rows, (share * self.batch_shards, *own.shape[1:]))
+
+    def shard_source(self, source: Any, feed: Feed) -> Any:
+        """Return the feed, or something better for one of the framework's own input pipelines."""
+        return feed
 
     def sum_over_batch(self, partial: Tensor) -> Tensor:
         """Add up, differentiably, what each shard of the batch computed."""
-        peers = self.network.world()
+        peers = self.batch_peers()
 
         def total(tensor: Tensor) -> Tensor:
             return Reduction("sum")(peers, [self.ops.operand(tensor)])[0]

@@ -31,6 +31,13 @@ class Mean:
         self._of_sharded = functools.lru_cache(_KEPT_PROGRAMS)(self._build)
 
     def __call__(self, values: Any, weight: Any) -> Tensor:
+        return self._evaluate(self._ratio, values, weight)
+
+    def totals(self, values: Any, weight: Any) -> Tensor:
+        """Return the weighted sum and the sum of the weights, as a vector."""
+        return self._evaluate(self._totals, values, weight)
+
+    def _evaluate(self, formula: Callable[..., Tensor], values: Any, weight: Any) -> Tensor:
         sharder = self._sharder
         values = sharder.admit(values, "mean: the value")
         weights = [] if weight is None else [self._checked_weight(weight, values)]
@@ -41,10 +48,10 @@ class Mean:
                         "mean: the shards in this rt.manual are padded. Pass a weight that is zero on the "
                         "padding, as any sharded argument is."
                     )
-                return self._ratio(self._adder(scope, scope.axes), values, *weights)
+                return formula(self._adder(scope, scope.axes), values, *weights)
             if (tiling := sharder.unpack(values)[1]) is not None:
-                return self._of_sharded(tiling, *(tuple(w.shape) for w in weights))(values, *weights)
-            return self._ratio(self._training.sum_over_batch, values, *weights)
+                return self._of_sharded(formula, tiling, *(tuple(w.shape) for w in weights))(values, *weights)
+            return formula(self._training.sum_over_batch, values, *weights)
 
     def _checked_weight(self, weight: Any, values: Any) -> Any:
         dtype = self._dtype(values)
@@ -61,10 +68,15 @@ class Mean:
     def _dtype(self, values: Any) -> str:
         return "float64" if self._sharder.dtype(values) == "float64" else "float32"
 
-    def _ratio(
+    def _ratio(self, *arguments: Any) -> Tensor:
+        totals, xp = self._totals(*arguments), self._ops.xp
+        total, count = totals[0], totals[1]
+        return total / xp.where(count == 0, xp.ones_like(count), count)
+
+    def _totals(
         self, add_up: Callable[[Tensor], Tensor], values: Any, weight: Any = None, real: Tensor | None = None
     ) -> Tensor:
-        """Divide the weighted sum by the sum of weights. `real` is 1 for values, and 0 for padding."""
+        """`real` is 1 for values, and 0 for padding."""
         ops, xp, dtype = self._ops, self._ops.xp, self._dtype(values)
         values = ops.cast(values if ops.is_tensor(values) else ops.from_numpy(values), dtype)
         weights = xp.ones_like(values) if real is None else ops.cast(real, dtype)
@@ -74,20 +86,20 @@ class Mean:
             weights = weights * ops.reshape(weight, (*ops.shape(weight), *trailing))
             # A value that does not count may be anything, and zero times NaN is NaN.
             values = xp.where(weights == 0, xp.zeros_like(values), values) * weights
-        totals = add_up(stack(ops, [ops.sum(values), ops.sum(weights)]))
-        total, count = totals[0], totals[1]
-        return total / xp.where(count == 0, xp.ones_like(count), count)
+        return add_up(stack(ops, [ops.sum(values), ops.sum(weights)]))
 
     def _adder(self, scope: ManualScope, axes: tuple[str, ...]) -> Callable[[Tensor], Tensor]:
         return lambda partial: Reduction("sum")(scope.peers(axes), [partial])[0] if axes else partial
 
-    def _build(self, tiling: Tiling, *weight_shapes: tuple[int, ...]) -> Callable[..., Any]:
+    def _build(
+        self, formula: Callable[..., Tensor], tiling: Tiling, *weight_shapes: tuple[int, ...]
+    ) -> Callable[..., Any]:
         spec = tiling.spec
 
         def per_device(values: Tensor, weight: Tensor | None = None) -> Tensor:
             scope: Any = current_scope()
             real = zero_padding(self._ops, scope.region, self._ops.xp.ones_like(values), tiling)
-            return self._ratio(self._adder(scope, spec.used_axes), values, weight, real)
+            return formula(self._adder(scope, spec.used_axes), values, weight, real)
 
         specs = [spec]
         for shape in weight_shapes:

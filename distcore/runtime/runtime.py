@@ -2,7 +2,7 @@
 
 import atexit
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from distcore.allreduce.algorithm import find_transport
 from distcore.backend import Backend, Network
 from distcore.cluster import Cluster, Device
 from distcore.errors import ArgumentError, DistcoreError
-from distcore.runtime import batches, collectives
+from distcore.runtime import collectives
 from distcore.runtime.means import Mean
 from distcore.runtime.operands import Operands, host_array
 from distcore.runtime.sharded import shards
@@ -21,13 +21,14 @@ from distcore.runtime.sharded.manual_tensor import ManualTensor
 from distcore.runtime.sharded.scope import check_automatic, current_scope
 from distcore.runtime.sharded.sharder import Sharder
 from distcore.runtime.sharded_api import ShardedApi
+from distcore.runtime.training.api import TrainingApi
 from distcore.tensors import Tensor
 from distcore.variables import VarWrapper
 
 Axes = str | Sequence[str] | None
 
 
-class Runtime(ShardedApi):
+class Runtime(ShardedApi, TrainingApi):
     """One process's handle on a job, made by `distcore.init`.
 
     Collectives take one value per process: a tensor, or a nest of dicts, lists and tuples, in which None
@@ -47,7 +48,7 @@ class Runtime(ShardedApi):
         self._ops = backend.ops
         self._network = network
         self._sharder = Sharder(backend.sharding(network), backend.job.exchange)
-        self._training = backend.training(network)
+        self._training = backend.training(network, self._sharder)
         self._mean = Mean(self._sharder, self._training)
         self._resources = resources.pop_all()
         self._closed = False
@@ -164,56 +165,6 @@ class Runtime(ShardedApi):
         """Return this process's place along an axis, or inside `manual` this device's, as an int32 tensor."""
         peers = self._peers(axis)
         return index_tensor(peers) if peers.uniform else peers.index
-
-    # Training
-
-    def distribute(
-        self,
-        model: Any,
-        *,
-        optimizer: Any = None,
-        algorithm: str | AllReduceAlgorithm = "auto",
-        compression: str | None = None,
-    ) -> Any:
-        """Make a model data parallel: all ranks take rank 0's state, and gradients come out averaged.
-
-        Returns the model, or the model and the optimizer if one was given. Use what is returned.
-        """
-        self._check_open()
-        model, distributed = self._training.distribute(
-            model, optimizer, Reduction("mean", algorithm, compression)
-        )
-        return model if optimizer is None else (model, distributed)
-
-    def shard_batch(self, batch: Any, remainder: str = "error") -> Any:
-        """Split the rows of a global batch, the same on every rank, between the replicas.
-
-        Rows that do not divide are an error unless `remainder` is "drop" or "pad". With "pad" the result
-        is the batch and a float32 mask, 1 for real rows, to pass to `mean` as the weight.
-        """
-        self._check_open()
-        return batches.shard_batch(self._training, batch, remainder)
-
-    def mean(self, per_example: Tensor, weight: Any = None) -> Tensor:
-        """Return the differentiable mean of all elements over the global batch, or of a sharded tensor.
-
-        The weight has the shape of the values or of their leading dimensions. With no weight in all, the
-        mean is 0.
-        """
-        self._check_open()
-        return self._mean(per_example, weight)
-
-    def value_and_grad(self, loss_fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
-        """Turn ``loss_fn(model, *args)`` into a function that returns the loss and its reduced gradients.
-
-        With `has_aux`, `loss_fn` returns ``(loss, aux)`` and the result is ``(loss, aux), gradients``.
-        """
-        self._check_open()
-        return self._training.value_and_grad(loss_fn, has_aux)
-
-    def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Return a scope in which ``backward()`` only accumulates. The next one after it reduces all."""
-        return self._training.no_sync()
 
     def _check_open(self) -> None:
         if self._closed:

@@ -47,10 +47,10 @@ def match(
     """Pair each leaf of `prefix` with the part of `tree` at its place. The names are for the error."""
     if prefix is None and not flatten(ops, tree, is_leaf)[0]:
         return []
-    ours = _open(ops, prefix)
+    ours = open_node(ops, prefix)
     if ours is None and prefix is not None:
         return [(prefix, tree)]
-    theirs = None if is_leaf and is_leaf(tree) else _open(ops, tree)
+    theirs = None if is_leaf and is_leaf(tree) else open_node(ops, tree)
     if ours is None or theirs is None or _keys(prefix, ours[0]) != _keys(tree, theirs[0]):
         wanted = "None" if ours is None else f"entries {_keys(prefix, ours[0])}"
         found = f"a {type(tree).__name__}" if theirs is None else f"entries {_keys(tree, theirs[0])}"
@@ -68,7 +68,7 @@ def path_of(ops: TensorOps, tree: Any, leaf: Any) -> str:
         path, node = pending.pop()
         if node is leaf:
             return path
-        if opened := _open(ops, node):
+        if opened := open_node(ops, node):
             children = zip(_keys(node, opened[0]), opened[0], strict=False)
             pending += [(f"{path}[{key!r}]", child) for key, child in children]
     return ""
@@ -79,7 +79,7 @@ def _visit(
 ) -> Callable[[Iterator[Any]], Any]:
     if node is None:
         return lambda values: None
-    opened = None if is_leaf and is_leaf(node) else _open(ops, node)
+    opened = None if is_leaf and is_leaf(node) else open_node(ops, node)
     if opened is None:
         leaves.append(node)
         return next
@@ -90,6 +90,16 @@ def _visit(
     return lambda values: rebuild([build(values) for build in builders])
 
 
+def dotted_paths(ops: TensorOps | None, tree: Any) -> list[str]:
+    """Return the path of each leaf, such as ``layers.0.weight``, in the order of `flatten`."""
+    if tree is None or (opened := open_node(ops, tree)) is None:
+        return [] if tree is None else [""]
+    children = zip(_keys(tree, opened[0]), opened[0], strict=True)
+    return [
+        f"{key}.{path}" if path else str(key) for key, child in children for path in dotted_paths(ops, child)
+    ]
+
+
 def _only(values: list[Any]) -> Any:
     return values[0]
 
@@ -98,7 +108,8 @@ def _keys(node: Any, children: list[Any]) -> list[Any]:
     return _sorted_keys(node) if isinstance(node, Mapping) else list(range(len(children)))
 
 
-def _open(ops: TensorOps | None, node: Any) -> tuple[list[Any], Rebuild] | None:
+def open_node(ops: TensorOps | None, node: Any) -> tuple[list[Any], Rebuild] | None:
+    """Return a container's children and a function that builds its like, or None for a leaf."""
     kind = type(node)
     if kind is list or kind is tuple:
         return list(node), kind

@@ -4,6 +4,23 @@ A check is a function named ``check_*`` that takes a `Case`. Every rank runs eve
 """
 
 from distcore.testing.case import Case
-from distcore.testing.runner import PROCESS_SUITE, SHARDING_SUITE, SUITE, Report, check_names, run_checks
+from distcore.testing.runner import (
+    LOOP_SUITE,
+    PROCESS_SUITE,
+    SHARDING_SUITE,
+    SUITE,
+    Report,
+    check_names,
+    run_checks,
+)
 
-__all__ = ["PROCESS_SUITE", "SHARDING_SUITE", "SUITE", "Case", "Report", "check_names", "run_checks"]
+__all__ = [
+    "LOOP_SUITE",
+    "PROCESS_SUITE",
+    "SHARDING_SUITE",
+    "SUITE",
+    "Case",
+    "Report",
+    "check_names",
+    "run_checks",
+]

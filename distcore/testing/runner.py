@@ -21,7 +21,9 @@ PROCESS_SUITE = tuple(_CHECKS / f"{name}.py" for name in ("all_reduce", "collect
 """The part of the conformance suite on collectives between processes and on training."""
 SHARDING_SUITE = tuple(_CHECKS / f"{name}.py" for name in ("placement", "manual", "variables"))
 """The part on sharded tensors and variables."""
-SUITE = PROCESS_SUITE + SHARDING_SUITE
+LOOP_SUITE = (_CHECKS / "loops.py",)
+"""The part on what a training loop needs under a plan."""
+SUITE = PROCESS_SUITE + SHARDING_SUITE + LOOP_SUITE
 
 
 def _paths(files: Files) -> list[Path]:

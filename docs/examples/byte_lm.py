@@ -37,6 +37,9 @@ def parse_options(description: str | None) -> argparse.Namespace:
         "--text", type=Path, metavar="FILE", help="text to learn (default: Python's own help)"
     )
     parser.add_argument("--steps", type=int, default=100, metavar="N", help="optimizer steps (default: 100)")
+    parser.add_argument(
+        "--plan", type=Path, metavar="FILE", help="a plan, as in plans/ (default: data parallel)"
+    )
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1")

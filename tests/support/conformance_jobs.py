@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from distcore.testing import PROCESS_SUITE, SHARDING_SUITE, check_names, run_checks
+from distcore.testing import LOOP_SUITE, PROCESS_SUITE, SHARDING_SUITE, check_names, run_checks
 
 # Processes, devices per process, and whether the shared-memory kernel is on.
 JOBS = [(1, 1, True), *((processes, 1, kernel) for processes in (2, 3, 4) for kernel in (True, False))]
@@ -14,7 +14,7 @@ def conformance_test(backend, jobs, sharding_jobs, tracer=None):
     """A job in both lists is launched once."""
 
     def files(job):
-        return PROCESS_SUITE * (job in jobs) + SHARDING_SUITE * (job in sharding_jobs)
+        return PROCESS_SUITE * (job in jobs) + (SHARDING_SUITE + LOOP_SUITE) * (job in sharding_jobs)
 
     @functools.cache
     def report(job):

@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "docs" / "examples"
+PLANS = ["data", "tensor", "fsdp", "hybrid"]
 
 
 def run_example(script, processes, *arguments, python=sys.executable, options=()):
@@ -26,17 +27,18 @@ def run_example(script, processes, *arguments, python=sys.executable, options=()
 
 
 @functools.cache
-def losses(backend, processes, python=sys.executable):
+def losses(backend, processes, python=sys.executable, plan=None):
     """Return the first and the final loss of 30 steps."""
-    output = run_example(f"train_{backend}.py", processes, "--steps", "30", python=python)
+    arguments = ["--steps", "30", *(["--plan", f"plans/{plan}.toml"] if plan else [])]
+    output = run_example(f"train_{backend}.py", processes, *arguments, python=python)
     final = re.fullmatch(r"(?:\[0\] )?final loss: (\S+)", output.splitlines()[-1])
     return float(re.search(r"step 1/30 +loss (\S+)", output)[1]), float(final[1])
 
 
 def training_test(backend):
-    @pytest.mark.parametrize("processes", [2, 4])
-    def test(processes):
-        first, final = losses(backend, processes)
+    @pytest.mark.parametrize(("processes", "plan"), [(2, None), *((4, plan) for plan in PLANS)])
+    def test(processes, plan):
+        first, final = losses(backend, processes, plan=plan)
         assert final == pytest.approx(losses(backend, 1)[1], rel=1e-4)
         assert final < 0.7 * first
 

@@ -1,0 +1,1 @@
+"""What a correct training loop needs, written once over each backend's `Training`."""

@@ -1,0 +1,216 @@
+"""The part of the runtime that trains models."""
+
+import contextlib
+import hashlib
+import numbers
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from distcore.allreduce import AllReduceAlgorithm, Reduction
+from distcore.backend import Training
+from distcore.cluster.infeed import InfeedContext
+from distcore.errors import ArgumentError
+from distcore.plans import Plan
+from distcore.runtime.means import Mean
+from distcore.runtime.sharded.sharder import Sharder
+from distcore.runtime.training import batches, comparison, feeds, gradients
+from distcore.runtime.training.metrics import Metrics
+from distcore.sharding import ShardingSpec
+from distcore.tensors import Tensor
+
+PlanLike = Plan | str | os.PathLike[str] | None
+
+
+class TrainingApi:
+    """Batches are split as the latest `distribute` needs or, before any, by the default mesh's data axis."""
+
+    _training: Training
+    _sharder: Sharder
+    _mean: Mean
+    _check_open: Callable[[], None]
+    _has_distributed = False
+
+    # Models
+
+    def distribute(
+        self,
+        model: Any,
+        plan: PlanLike = None,
+        *,
+        optimizer: Any = None,
+        algorithm: str | AllReduceAlgorithm = "auto",
+        compression: str | None = None,
+    ) -> Any:
+        """Lay a model out by a plan, or a plan file; by default, data parallel. Ranks take rank 0's state.
+
+        Returns the model, or the model and the optimizer if one was given. Use what is returned.
+        """
+        reduction = Reduction("mean", algorithm, compression)
+        with self._laying_out(plan) as checked:
+            model, distributed = self._training.distribute(model, optimizer, reduction, checked)
+        return model if optimizer is None else (model, distributed)
+
+    def create(
+        self,
+        factory: Callable[[], Any],
+        plan: PlanLike = None,
+        *,
+        algorithm: str | AllReduceAlgorithm = "auto",
+        compression: str | None = None,
+    ) -> Any:
+        """Do ``distribute(factory(), plan)`` in such a way that no process ever holds the whole model."""
+        if not callable(factory):
+            raise ArgumentError(
+                f"create takes a function that builds a model, not a {type(factory).__name__}."
+            )
+        reduction = Reduction("mean", algorithm, compression)
+        with self._laying_out(plan) as checked:
+            return self._training.create(factory, reduction, checked)
+
+    def compare(
+        self,
+        plan: PlanLike,
+        make_model: Callable[[], Any],
+        make_optimizer: Callable[[Any], Any],
+        losses: Callable[[Any, Any], Tensor],
+        batches: Iterable[Any],
+        *,
+        rtol: float = 1e-3,
+    ) -> comparison.Comparison:
+        """Train under a plan and on one device, and name the first parameter that differs.
+
+        Args:
+            make_model: Builds the same model on each call, with dropout off. Rank 0 needs room for it whole.
+            make_optimizer: Builds the optimizer of a model.
+            losses: From a model and a batch to one loss per example or token, whose mean is minimised.
+            batches: A global batch for each step.
+            rtol: The largest error allowed in any gradient, parameter or loss, relative to its norm.
+        """
+        runtime: Any = self
+        return comparison.compare(
+            runtime, self._training, _as_plan(plan), make_model, make_optimizer, losses, batches, rtol
+        )
+
+    # Input
+
+    @property
+    def infeed(self) -> InfeedContext:
+        """Which share of the input this process should read, and of how many."""
+        return self._batching().infeed()
+
+    def shard_batch(self, batch: Any, remainder: str = "error") -> Any:
+        """Split the rows of a global batch, the same on every rank, between the replicas.
+
+        Rows that do not divide are an error unless `remainder` is "drop" or "pad". With "pad" the result
+        is the batch and a float32 mask, 1 for real rows, to pass to `mean` as the weight.
+        """
+        return batches.shard_batch(self._batching(), batch, remainder)
+
+    def shard_batches(self, source: Any, remainder: str = "error") -> Any:
+        """Return an iterable of what `shard_batch` gives, with equally many items on every rank.
+
+        The source is an iterable of global batches, such as a ``DataLoader`` or a ``tf.data.Dataset``, or a
+        function that takes `infeed` and returns an iterable of only this process's rows.
+        """
+        return feeds.shard_batches(self._batching(), source, remainder)
+
+    def seed(self, seed: int, axis: str | Sequence[str] | None = None) -> int:
+        """Derive a 31-bit seed that differs along some mesh axes and agrees along the others.
+
+        By default it differs wherever the rows of a batch do. It is that of this process's first device.
+        """
+        if not isinstance(seed, numbers.Integral):
+            raise ArgumentError(f"seed is {seed!r}. Give an integer.")
+        training = self._batching()
+        place: Any = training.shards_of(training.network.rank)[0]
+        if axis is not None:
+            mesh = self._sharder.whole_spec(0).mesh
+            coordinates = mesh.coordinates(training.network.local_devices[0].id)
+            place = [(name, coordinates[name]) for name in sorted(mesh.names_of(axis))]
+        return int.from_bytes(hashlib.sha256(repr((int(seed), place)).encode()).digest()[:4]) >> 1
+
+    # Losses and gradients
+
+    def mean(self, per_example: Tensor, weight: Any = None) -> Tensor:
+        """Return the differentiable mean of all elements over the global batch, or of a sharded tensor.
+
+        The weight has the shape of the values or of their leading dimensions. With no weight in all, the
+        mean is 0.
+        """
+        self._check_open()
+        return self._mean(per_example, weight)
+
+    def metrics(self) -> Metrics:
+        """Return an empty set of running means."""
+        return Metrics(lambda values, weight: self._sharder.gather(self._mean.totals(values, weight)))
+
+    def value_and_grad(self, loss_fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
+        """Turn ``loss_fn(model, *args)`` into a function that returns the loss and its reduced gradients.
+
+        With `has_aux`, `loss_fn` returns ``(loss, aux)`` and the result is ``(loss, aux), gradients``.
+        """
+        self._check_open()
+        return self._training.value_and_grad(loss_fn, has_aux)
+
+    def accumulate(
+        self,
+        loss_fn: Callable[..., Any],
+        model: Any,
+        batches: Iterable[Any],
+        weights: Iterable[Any] | None = None,
+    ) -> tuple[Tensor, Any]:
+        """Return the mean of ``value_and_grad(loss_fn)(model, batch)`` over sharded micro-batches.
+
+        For the answer of one large batch, weigh each by its global number of examples or tokens.
+        """
+        self._check_open()
+        return gradients.accumulate(self._training, loss_fn, model, batches, weights)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Return a scope in which ``backward()`` only accumulates. The next one after it reduces all."""
+        return self._training.no_sync()
+
+    def global_norm(self, tree: Any) -> Tensor:
+        """Return the norm of a nest of gradients, or of a PyTorch model's, counting each element once."""
+        return gradients.global_norm(self._training, tree)
+
+    def clip_by_global_norm(self, tree: Any, max_norm: float) -> tuple[Any, Tensor]:
+        """Return gradients scaled to a norm of at most `max_norm`, and their norm before that.
+
+        PyTorch's are scaled in place.
+        """
+        return gradients.clip_by_global_norm(self._training, tree, max_norm)
+
+    @contextlib.contextmanager
+    def _laying_out(self, plan: PlanLike) -> Iterator[Plan]:
+        self._check_open()
+        checked, before = _as_plan(plan), self._training.rows
+        mesh = checked.mesh_over(self._training.network.devices)
+        try:
+            yield checked
+        except BaseException:
+            self._training.rows = before
+            raise
+        self._has_distributed = True
+        if plan is not None or self._sharder.latest_mesh is None:
+            self._sharder.latest_mesh = mesh
+
+    def _batching(self) -> Training:
+        self._check_open()
+        if not self._has_distributed:
+            mesh = self._sharder.whole_spec(0).mesh
+            has_copies = mesh.axes.get("data", mesh.size) < mesh.size == len(self._training.network.devices)
+            self._training.rows = ShardingSpec(mesh, ("data",)) if has_copies else None
+        return self._training
+
+
+def _as_plan(plan: PlanLike) -> Plan:
+    if plan is None or isinstance(plan, Plan):
+        return plan or Plan()
+    if isinstance(plan, str | os.PathLike):
+        return Plan.from_file(plan)
+    raise ArgumentError(
+        f"The plan is a {type(plan).__name__}. Pass a dc.Plan or the path of a plan file; an optimizer "
+        "goes in optimizer=."
+    )
