@@ -39,17 +39,22 @@ class DifferentiableGroup(Group):
         return map_fused(self._ops, reduce, tensors)
 
     def broadcast(self, tensors: Sequence[Tensor], root: int, *, overwrite: bool = False) -> list[Tensor]:
+        xp = self._ops.xp
+
         def send(tensor: Tensor) -> Tensor:
             return self._inner.broadcast([tensor], root)[0]
 
         def collect(gradient: Tensor) -> Tensor:
             (total,) = self._inner.all_reduce([gradient], "sum")
-            zeros = self._ops.xp.zeros_like(total)
-            if isinstance(self._index, int):
-                return total if self._index == root else zeros
-            return self._ops.xp.where(self._index == root, total, zeros)
+            return xp.zeros_like(total) if isinstance(self._index, int) and self._index != root else total
 
-        return map_fused(self._ops, lambda tensor, packed: self._linear(send, collect, tensor), tensors)
+        def spread(tensor: Tensor, packed: bool) -> Tensor:
+            # A traced index is gone by the time `collect` runs, so it picks the root's gradient out here.
+            if not isinstance(self._index, int) and self._ops.dtype(tensor) in FLOATS:
+                tensor = xp.where(self._index == root, tensor, xp.zeros_like(tensor))
+            return self._linear(send, collect, tensor)
+
+        return map_fused(self._ops, spread, tensors)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         return self._linear(self._inner.all_gather, lambda g: self._inner.reduce_scatter(g, "sum"), tensor)

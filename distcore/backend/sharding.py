@@ -91,7 +91,8 @@ class Sharding(ABC):
     def holds(self, spec: ShardingSpec, shape: tuple[int, ...]) -> bool:
         """Whether the framework's global type can place a tensor exactly as the spec does.
 
-        It must, when each dimension has at most one axis and divides by it.
+        It must, when each dimension has at most one axis and divides by it, unless the tensor is empty and
+        split.
         """
 
     # Global tensors
