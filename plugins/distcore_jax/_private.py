@@ -87,3 +87,21 @@ def uncommit(array: jax.Array) -> jax.Array:
     aval = core.ShapedArray(array.shape, array.dtype)
     sharding = jax.sharding.SingleDeviceSharding(*array.devices())
     return type(array)(aval, sharding, [array], committed=False, _skip_checks=True)
+
+
+def device_order(sharding: Any) -> tuple[Any, ...]:
+    """Return a sharding's devices in the order in which a compiled program numbers them."""
+    return tuple(sharding._device_assignment)
+
+
+def op_sharding(sharding: Any, ndim: int) -> Any:
+    """Return XLA's message for any sharding. Its devices are positions in `device_order`."""
+    return sharding._to_xla_hlo_sharding(ndim).to_proto()
+
+
+def is_live(tracer: Any) -> bool:
+    """Whether a traced value belongs to a transformation that is still running."""
+    trace = core.trace_ctx.trace
+    while trace is not None and trace is not tracer._trace:
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None

@@ -7,6 +7,7 @@ from distcore.backend import Backend, Job, Lane, Network
 from distcore.backend.network import Partition
 from distcore_jax import cluster
 from distcore_jax.collectives import ProcessEngine, connect
+from distcore_jax.sharding import JaxSharding
 from distcore_jax.tensors import JaxOps
 from distcore_jax.training import JaxTraining
 
@@ -27,6 +28,9 @@ class JaxBackend(Backend):
     def engine(self, partition: Partition, lane: Lane) -> Engine:
         ranks = next(part for part in partition if self.job.cluster.rank in part)
         return ProcessEngine([self._devices[rank][0] for rank in ranks], self.job.timeout)
+
+    def sharding(self, network: Network) -> JaxSharding:
+        return JaxSharding(network, self._devices)
 
     def training(self, network: Network) -> JaxTraining:
         devices = [device for own in self._devices for device in own]

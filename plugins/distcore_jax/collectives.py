@@ -105,7 +105,7 @@ class ProcessEngine(Engine):
         program = _program(self._sharding, self._timeout, collective, settings)
         # The members' tensors lie end to end in a global array, which costs no copy but needs a dimension.
         dimensions = tensor.ndim - (collective == "reduce_scatter")
-        with jax.enable_x64(True), _reporting(collective):
+        with jax.enable_x64(True), reporting(collective):
             mine = tensor if dimensions else tensor[..., None]
             mine = mine if home == self._device else jax.device_put(mine, self._device)
             shape = (len(self._devices) * mine.shape[0], *mine.shape[1:])
@@ -119,7 +119,7 @@ class ProcessEngine(Engine):
 def connect(devices: tuple[jax.Device, ...]) -> None:
     """Open the connections among some devices. Their processes all call this."""
     sharding = NamedSharding(line_mesh(devices, _MEMBERS), PartitionSpec(_MEMBERS))
-    with _without_gloo_greeting(), _reporting("connecting"):
+    with without_gloo_greeting(), reporting("connecting"):
         zeros = jax.make_array_from_callback((len(devices),), sharding, lambda _: np.zeros(1, np.int32))
         jax.jit(jnp.sum)(zeros).block_until_ready()
 
@@ -137,7 +137,8 @@ def _program(
 
 
 @contextlib.contextmanager
-def _reporting(action: str) -> Iterator[None]:
+def reporting(action: str) -> Iterator[None]:
+    """Return a scope that turns a failure of XLA's collectives into distcore's error."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -149,7 +150,7 @@ def _reporting(action: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_gloo_greeting() -> Iterator[None]:
+def without_gloo_greeting() -> Iterator[None]:
     """Hold standard output back, and pass on all but the lines that gloo prints for each new group."""
     sys.stdout.flush()
     with tempfile.TemporaryFile() as held, open(os.dup(1), "wb") as output:

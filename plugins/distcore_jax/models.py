@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from distcore.errors import ArgumentError
+from distcore.variables import VarWrapper
 
 
 def is_array(value: object) -> bool:
@@ -46,7 +47,9 @@ class Objective:
     ) -> None:
         self._loss_fn = loss_fn
         self._has_aux = has_aux
-        self._leaves, self._structure = jax.tree.flatten((args, kwargs), is_leaf=_is_mutable)
+        self._leaves, self._structure = jax.tree.flatten(
+            (args, kwargs), is_leaf=lambda node: _is_mutable(node) or isinstance(node, VarWrapper)
+        )
         self.arguments = [leaf for leaf in self._leaves if is_array(leaf)]
         self._objects = {str(i): leaf for i, leaf in enumerate(self._leaves) if _is_mutable(leaf)}
         self.params, self.state = model, None

@@ -19,7 +19,9 @@ from distcore.tensors import HostKernel, ShapeRule, Tensor, TensorOps
 from distcore.tensors.buffers import aligned_empty
 from distcore.tensors.dtypes import numpy_dtype
 from distcore.tensors.ops import Rebuild
+from distcore.variables import VarWrapper
 from distcore_jax import _private
+from distcore_jax.linear import linear
 
 _NOT_UNDER_JIT = (
     "Collectives between processes run eagerly, not under jax.jit or another transformation. Call this "
@@ -88,6 +90,8 @@ class JaxOps(TensorOps):
         return _dtype_name(tensor.dtype)
 
     def children(self, node: object) -> tuple[list[Any], Rebuild] | None:
+        if isinstance(node, VarWrapper):
+            return None
         children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
         if len(children) == 1 and children[0] is node:
             return None
@@ -128,9 +132,7 @@ class JaxOps(TensorOps):
     def linear(
         self, forward: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor], tensor: Tensor
     ) -> Tensor:
-        function = jax.custom_vjp(lambda value: forward(value))
-        function.defvjp(lambda value: (forward(value), None), lambda _, cotangent: (adjoint(cotangent),))
-        return function(tensor)
+        return linear(forward, adjoint, tensor) if isinstance(tensor, Tracer) else forward(tensor)
 
     def adopt(self, array: np.ndarray, like: Tensor | None) -> Tensor:
         if like is None:

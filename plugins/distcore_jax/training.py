@@ -18,7 +18,7 @@ from distcore.errors import ArgumentError, UnsupportedError
 from distcore.runtime.operands import host_array
 from distcore.tensors import Tensor
 from distcore.tensors.dtypes import ITEM_SIZES
-from distcore_jax import _private, models
+from distcore_jax import _private, arrays, models
 from distcore_jax.collectives import line_mesh
 from distcore_jax.gradients import DATA, ShardedGradients
 from distcore_jax.rows import Inseparable
@@ -69,6 +69,7 @@ class JaxTraining(Training):
             objective = models.Objective(loss_fn, has_aux, model, args, kwargs)
             (loss, (aux, changes)), gradients = self._differentiate(objective)
             objective.commit(changes)
+            gradients = jax.tree.map(arrays.lay_out_like, gradients, objective.params)
             return ((loss, aux) if has_aux else loss), gradients
 
         return evaluate
@@ -85,6 +86,8 @@ class JaxTraining(Training):
         try:
             if not (_private.is_eager() or _private.is_staging()):
                 raise Inseparable("it runs under a transformation other than jax.jit")
+            if not all(map(self._is_data_parallel, jax.tree.leaves(inputs))):
+                raise Inseparable("it takes arrays on a mesh of their own")
             return self._sharded(objective, self._find_rows(objective.arguments), reduction)
         except Inseparable as reason:
             if reduction.compression or not isinstance(reduction.algorithm, Auto | Native):
@@ -94,6 +97,13 @@ class JaxTraining(Training):
                     stacklevel=3,
                 )
         return plain(*inputs)
+
+    def _is_data_parallel(self, leaf: Any) -> bool:
+        if not self.ops.is_tensor(leaf) or not _is_global(leaf):
+            return True
+        if (value := _private.concrete_value(leaf)) is None:
+            return bool(jax.typeof(leaf).sharding.mesh.shape_tuple == self._mesh.shape_tuple)
+        return _private.device_order(value.sharding) == tuple(self._mesh.devices.flat)
 
     def _find_rows(self, arguments: list[Any]) -> int:
         for argument in arguments:

@@ -1,0 +1,155 @@
+"""Per-device code: `jax.shard_map` over some or all axes of a mesh."""
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import Tracer
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from distcore.allreduce import Peers
+from distcore.allreduce.engine import EngineGroup
+from distcore.backend.sharding import Body, Region
+from distcore.errors import ShardingError
+from distcore.sharding import ShardingSpec
+from distcore.tensors import Tensor, TensorOps
+from distcore_jax import _private, arrays
+from distcore_jax.collectives import AxisEngine, reporting, without_gloo_greeting
+from distcore_jax.linear import linear
+
+_id = operator.attrgetter("id")
+
+
+class MeshRegion(Region):
+    def __init__(self, ops: TensorOps, mesh: Mesh) -> None:
+        self._ops = ops
+        self._mesh = mesh
+
+    def peers(self, axes: tuple[str, ...]) -> Peers:
+        engine = _MeshEngine(self._mesh, axes)
+        size = math.prod(self._mesh.shape[axis] for axis in axes)
+        return Peers(self._ops, size, lax.axis_index(axes), EngineGroup(self._ops, engine, size))
+
+    def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
+        return lax.with_sharding_constraint(tensor, PartitionSpec(*spec.dims))
+
+
+class _MeshEngine(AxisEngine):
+    """`lax.ppermute` alone counts devices in the mesh's order of axes, whatever order it is given."""
+
+    def __init__(self, mesh: Mesh, axes: tuple[str, ...]) -> None:
+        super().__init__(axes)
+        ordered = [axis for axis in mesh.axis_names if axis in axes]
+        sizes = [mesh.shape[axis] for axis in ordered]
+        places = np.arange(math.prod(sizes)).reshape(sizes).transpose([ordered.index(axis) for axis in axes])
+        self._places = places.ravel().tolist()
+        self._ordered = AxisEngine(tuple(ordered))
+
+    def permute(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
+        return self._ordered.permute(tensor, [(self._places[a], self._places[b]) for a, b in pairs])
+
+
+class DeviceProgram:
+    """A compiled body. Outputs for another mesh leave it as one row per device, which that mesh unstacks."""
+
+    def __init__(
+        self,
+        body: Body,
+        region: Region,
+        mesh: Mesh,
+        axes: tuple[str, ...],
+        inputs: Sequence[NamedSharding],
+        outputs: Sequence[NamedSharding],
+    ) -> None:
+        self._mesh = mesh
+        self._inputs = inputs
+        self._outputs = outputs
+        self._first_call = True
+
+        def per_device(*shards: jax.Array) -> list[list[jax.Array]]:
+            groups = zip(body(region, list(shards)), outputs, strict=True)
+            return [[shard if to.mesh == mesh else shard[None] for shard in group] for group, to in groups]
+
+        made = [to if to.mesh == mesh else _rows(mesh) for to in outputs]
+        self._run = _compile(per_device, mesh, axes, inputs, made)
+        self._unstack = {
+            to: _compile(lambda row: [row[0]], to.mesh, to.mesh.axis_names, [_rows(to.mesh)], [to])
+            for to in outputs
+            if to.mesh != mesh
+        }
+
+    def __call__(self, tensors: Sequence[jax.Array]) -> list[list[jax.Array]]:
+        tensors = [arrays.reachable(*pair) for pair in zip(tensors, self._inputs, strict=True)]
+        if self._mesh.is_multi_process and _private.is_eager():
+            quiet = without_gloo_greeting() if self._first_call else contextlib.nullcontext()
+            if self._first_call:  # What tracing raises is no failure to communicate.
+                self._run.trace(*tensors)
+            with quiet, reporting("A sharded operation"):
+                groups = jax.block_until_ready(self._run(*tensors))
+            self._first_call = False
+        else:
+            groups = self._run(*tensors)
+        return [
+            group if to.mesh == self._mesh else [self._hand_over(rows, to) for rows in group]
+            for group, to in zip(groups, self._outputs, strict=True)
+        ]
+
+    def _hand_over(self, rows: jax.Array, to: NamedSharding) -> jax.Array:
+        if _private.device_order(to) != tuple(self._mesh.devices.flat):
+            rows = linear(lambda r: _reorder(r, to.mesh), lambda r: _reorder(r, self._mesh), rows)
+        return self._unstack[to](rows)[0]
+
+
+def _reorder(rows: jax.Array, mesh: Mesh) -> jax.Array:
+    """Make an array on another mesh in which each device keeps its row."""
+    if isinstance(rows, Tracer):
+        raise ShardingError(
+            "JAX compiles a program for one order of devices, so under jax.jit or jax.vmap a tensor cannot "
+            "move to a mesh that lists its devices in another order. Reshard it outside."
+        )
+    # A host mesh has other devices than its accelerators' mesh, but in the same order of ids.
+    held = arrays.buffers(arrays.lay_out(rows, _rows(rows.sharding.mesh)))
+    mine = [held[device] for device in sorted(held, key=_id)]
+    shards = dict(zip(sorted(mesh.local_devices, key=_id), mine, strict=True))
+    return arrays.assemble(shards, rows.shape, _rows(mesh))
+
+
+def _rows(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+
+
+def _compile(
+    function: Callable[..., Any],
+    mesh: Mesh,
+    axes: tuple[str, ...],
+    inputs: Sequence[NamedSharding],
+    outputs: Sequence[NamedSharding],
+) -> Any:
+    def run(*tensors: jax.Array) -> Any:
+        # XLA fails on an empty input, so each device makes its own.
+        def per_device(*shards: jax.Array | None) -> Any:
+            return function(
+                *(
+                    jnp.zeros(sharding.shard_shape(whole.shape), whole.dtype) if shard is None else shard
+                    for shard, whole, sharding in zip(shards, tensors, inputs, strict=True)
+                )
+            )
+
+        # The caller may have set a mesh of their own, such as one with explicit axes.
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return jax.shard_map(
+                per_device,
+                mesh=mesh,
+                in_specs=tuple(sharding.spec for sharding in inputs),
+                out_specs=[sharding.spec for sharding in outputs],
+                axis_names=set(axes),
+                check_vma=False,
+            )(*(tensor if tensor.size else None for tensor in tensors))
+
+    return jax.jit(run, out_shardings=list(outputs)) if len(axes) == len(mesh.axis_names) else jax.jit(run)
