@@ -1,11 +1,12 @@
 """Every use of PyTorch's private names."""
 
 import datetime
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -64,3 +65,44 @@ def reduce_scatter_into(group: Any, output: torch.Tensor, tensor: torch.Tensor, 
     options = dist.ReduceScatterOptions()
     options.reduceOp = op
     return group._reduce_scatter_base(output, tensor, options)
+
+
+def find_group(name: str) -> dist.ProcessGroup | None:
+    """Return the group that `register_group` made under a name, if it still exists."""
+    return next((group for group, known in c10d._world.pg_names.items() if known == name), None)
+
+
+def register_group(
+    name: str, store: dist.Store, ranks: Sequence[int], backends: Mapping[str, Any]
+) -> dist.ProcessGroup:
+    """Make connected backends, by device type, into a group that `torch.distributed` knows.
+
+    `new_group` sorts the ranks. It also names a group by how many came before, on which ranks disagree once
+    some have made a group without the others.
+    """
+    kinds = {"cpu": dist.ProcessGroup.BackendType.GLOO, "cuda": dist.ProcessGroup.BackendType.NCCL}
+    group = dist.ProcessGroup(store, ranks.index(dist.get_rank()), len(ranks))
+    for device_type, backend in backends.items():
+        group._register_backend(torch.device(device_type), kinds[device_type], backend)
+    group._set_default_backend(kinds["cuda" if "cuda" in backends else "cpu"])
+    group._set_group_name(c10d.GroupName(name))
+    config = "cpu:gloo,cuda:nccl" if "cuda" in backends else "gloo"
+    world = c10d._world
+    world.pg_map[group] = config, store
+    world.pg_names[group] = group.group_name
+    world.pg_backend_config[group] = str(dist.BackendConfig(dist.Backend(config)))
+    world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    world.pg_to_tag[group] = f"ptd:{name}"
+    world.tags_to_pg[f"ptd:{name}"] = [group]
+    torch._C._distributed_c10d._register_process_group(group.group_name, group)
+    return group
+
+
+def set_apart(mesh: Any, label: str) -> None:
+    """Make a new DeviceMesh unequal to those without this label. DTensor's caches mix up equal meshes."""
+    mesh._thread_id = label
+
+
+def split_of(placement: Any) -> tuple[int, int]:
+    """Return a shard's dimension, and the number of pieces that it takes a part of: 1 unless it is strided."""
+    return placement.dim, getattr(placement, "split_factor", 1)

@@ -7,7 +7,9 @@ from distcore.backend.network import Partition
 from distcore.errors import BackendError
 from distcore_torch.cluster import ProcessGroups, choose_devices
 from distcore_torch.collectives import TorchEngine
+from distcore_torch.mesh import Meshes
 from distcore_torch.reducer import Reducer
+from distcore_torch.sharding import TorchSharding
 from distcore_torch.tensors import TorchOps
 from distcore_torch.training import TorchTraining
 from distcore_torch.worker import Worker
@@ -40,9 +42,15 @@ class TorchBackend(Backend):
         groups = self._groups.connect(ranks, f"{lane.name} {hash(partition)}")
         return TorchEngine(groups, ranks, rank, self.job.timeout)
 
+    def sharding(self, network: Network) -> TorchSharding:
+        self._sharding = TorchSharding(network, Meshes(self._groups, network.rank, self.devices[0].type))
+        return self._sharding
+
     def training(self, network: Network) -> TorchTraining:
         self.network = network
-        self._training = TorchTraining(network, self.devices[0], Reducer(network, self.worker))
+        self._training = TorchTraining(
+            network, self.devices[0], Reducer(network, self.worker), self._sharding
+        )
         return self._training
 
     def close(self) -> None:

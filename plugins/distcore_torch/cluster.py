@@ -74,6 +74,23 @@ class ProcessGroups:
 
     def connect(self, ranks: Sequence[int], name: str) -> dict[str, Any]:
         """Return a new group of these ranks for each type of device. Its members all call this."""
+        groups = self._backends(ranks, name)[1]
+        if self._cuda:
+            self._resources.callback(groups["cuda"].shutdown)
+        # Dropping a gloo group closes its sockets, which tells waiting ranks that this one has left.
+        self._resources.callback(groups.clear)
+        return groups
+
+    def register(self, ranks: Sequence[int], name: str) -> dist.ProcessGroup:
+        """Return a new group of ranks in any order, which PyTorch owns. Only its members call this."""
+        store, backends = self._backends(ranks, name)
+        return _private.register_group(name, store, ranks, backends)
+
+    def close(self) -> None:
+        """Close the groups and the stores."""
+        self._resources.close()
+
+    def _backends(self, ranks: Sequence[int], name: str) -> tuple[dist.Store, dict[str, Any]]:
         index, size = ranks.index(self._job.cluster.rank), len(ranks)
         with self._connecting(ranks):
             store = dist.PrefixStore(name, self._store(ranks[0]))
@@ -84,14 +101,7 @@ class ProcessGroups:
                 groups["cuda"] = _private.nccl_group(
                     dist.PrefixStore("nccl", store), index, size, self._timeout
                 )
-                self._resources.callback(groups["cuda"].shutdown)
-        # Dropping a gloo group closes its sockets, which tells waiting ranks that this one has left.
-        self._resources.callback(groups.clear)
-        return groups
-
-    def close(self) -> None:
-        """Close the groups and the stores."""
-        self._resources.close()
+        return store, groups
 
     @contextlib.contextmanager
     def _connecting(self, ranks: Sequence[int]) -> Iterator[None]:

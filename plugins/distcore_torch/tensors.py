@@ -100,11 +100,17 @@ class TorchOps(TensorOps):
 
     def split(self, flat: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         # Autograd forbids changing the results of Tensor.split in place; these pieces are the caller's own.
-        return [piece.data for piece in flat.split(list(sizes))]
+        return [piece.clone() if flat.requires_grad else piece.data for piece in flat.split(list(sizes))]
 
     def pad(self, tensor: Tensor, dim: int, amount: Any) -> Tensor:
         zeros = tensor.new_zeros((*tensor.shape[:dim], amount, *tensor.shape[dim + 1 :]))
         return torch.cat([tensor, zeros], dim)
+
+    def extreme(self, stacked: Tensor, op: str) -> Tensor:
+        return stacked.amax(0) if op == "max" else stacked.amin(0)
+
+    def take(self, tensor: Tensor, indices: Tensor, dim: int) -> Tensor:
+        return tensor.index_select(dim, indices)
 
     def linear(
         self, forward: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor], tensor: Tensor

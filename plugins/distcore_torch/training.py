@@ -20,16 +20,20 @@ from distcore_torch._private import untraced
 from distcore_torch.buckets import Averaging
 from distcore_torch.models import Model, differentiable
 from distcore_torch.reducer import Reducer
+from distcore_torch.sharding import TorchSharding
 
 _SUM, _MEAN = Reduction("sum"), Reduction("mean")
 _numbers = itertools.count()
 
 
 class TorchTraining(Training):
-    def __init__(self, network: Network, device: torch.device, reducer: Reducer) -> None:
+    def __init__(
+        self, network: Network, device: torch.device, reducer: Reducer, sharding: TorchSharding
+    ) -> None:
         super().__init__(network)
         self._device = device
         self._reducer = reducer
+        self._sharding = sharding
         self._reduction = _MEAN
         self._number = next(_numbers)
         compiling.TOTALS[self._number] = self._total
@@ -62,8 +66,12 @@ class TorchTraining(Training):
             parts.require_gradients(in_place=False)
             with torch.enable_grad():
                 loss, aux = _split(loss_fn(parts.value, *args, **kwargs), has_aux)
+                shared = self.ops.is_global(loss)
+                loss = self._sharding.dtensors.whole(loss) if shared else loss
                 self._differentiate(loss, [p for p in parts.parameters() if p.requires_grad])
-            loss, aux = self._average_scalars(loss, aux)
+            # A global loss is the same on all ranks already.
+            mean, aux = self._average_scalars(None if shared else loss, aux)
+            loss = loss.detach() if shared else mean
             return ((loss, aux) if has_aux else loss), parts.gradients()
 
         return evaluate
@@ -111,7 +119,10 @@ class TorchTraining(Training):
         anchor.register_post_accumulate_grad_hook(self._join)
         with self._reducer.syncing(True):
             (loss + anchor).backward()
-        others = [parameter for parameter in parameters if not self._reducer.has(parameter)]
+        for parameter in filter(self.ops.is_global, parameters):
+            if parameter.grad is not None:
+                parameter.grad = self._sharding.dtensors.like(parameter.grad, parameter)
+        others = [p for p in parameters if not self._reducer.has(p) and not self.ops.is_global(p)]
         if others and self.network.world_size > 1:
             averaging = Averaging(self.network.world(), others, [self._reduction] * len(others))
             gradients = {i: p.grad for i, p in enumerate(others) if p.grad is not None}
@@ -126,7 +137,8 @@ class TorchTraining(Training):
     def _average_scalars(self, *values: Any) -> Any:
         leaves, rebuild = nest.flatten(self.ops, values)
         leaves = [leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        scalars = Operands(self.ops, "value_and_grad", {i: x for i, x in enumerate(leaves) if _is_scalar(x)})
+        own = {i: x for i, x in enumerate(leaves) if _is_scalar(x) and not self.ops.is_global(x)}
+        scalars = Operands(self.ops, "value_and_grad", own)
         means = collectives.all_reduce(self.network.world(), scalars, _MEAN, None, False)
         return rebuild([means.get(i, leaf) for i, leaf in enumerate(leaves)])
 
