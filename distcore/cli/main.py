@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from distcore.cli import bench, doctor, run
+from distcore.cli import bench, doctor, plan, run
 from distcore.errors import ArgumentError, DistcoreError
 
-COMMANDS = (run, doctor, bench)
+COMMANDS = (run, plan, doctor, bench)
 """Modules with `add_parser(subparsers)`, which sets `handler`: a function from arguments to an exit code."""
 
 

@@ -48,6 +48,8 @@ class Names:
         wanted = pattern.removeprefix("*.")
         kept = -len(wanted.split(".")) if wanted != pattern else 0
         ends = {".".join(name.split(".")[kept:])[-200:].lower(): name for name in reversed(names)}
+        if "*" in wanted:  # It most likely stands for a layer's number, so the first layer speaks for all.
+            ends = {re.sub(r"\b\d+\b", "*", end): name for end, name in ends.items()}
         nearest = difflib.get_close_matches(wanted[-200:].lower(), ends, n=1, cutoff=0)[0]
         return f"The nearest path is {ends[nearest]!r}. Correct the pattern or remove the rule."
 

@@ -19,6 +19,7 @@ _STRING_OR_COMMENT = (
     r"'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#.*"
 )
 _HINTS = (
+    (r"^\s*```", "Remove the Markdown fence."),
     (r"[\u2018\u2019\u201c\u201d]", "Replace the curly quotes with straight ones."),
     (r"[\u2013\u2212]", "Replace the dash with a plain minus sign."),
     (r"[\u00a0\u200b\u202f\u3000\ufeff]", "Replace the special space with a plain one."),
@@ -34,6 +35,8 @@ def read(path: str) -> dict[str, Any]:
     import tomllib
 
     text = _text_of(path)
+    if not text.strip():  # More likely the remains of a failed command than a wish for the defaults.
+        raise PlanError("The file is empty. For data parallelism, write [mesh] and below it data = -1.")
     _check_nesting(text)
     try:
         return tomllib.loads(text)
