@@ -105,3 +105,12 @@ def is_live(tracer: Any) -> bool:
     while trace is not None and trace is not tracer._trace:
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
+
+
+def program_inputs() -> Iterator[Any]:
+    """Yield the types of the arguments and constants of the programs that are being recorded."""
+    trace = core.trace_ctx.trace
+    while trace is not None:
+        if isinstance(trace, partial_eval.DynamicJaxprTrace):
+            yield from (variable.aval for variable in (*trace.frame.invars, *trace.frame.constvar_to_val))
+        trace = getattr(trace, "parent_trace", None)

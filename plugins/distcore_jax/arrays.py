@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 from jax.experimental.shard_alike import shard_alike
-from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from distcore_jax import _private
 from distcore_jax.linear import linear
@@ -56,12 +56,17 @@ def lay_out(tensor: jax.Array, sharding: NamedSharding) -> jax.Array:
 def reachable(tensor: jax.Array, sharding: NamedSharding) -> jax.Array:
     """Return a value that a program on the sharding's devices, in their order, can take."""
     value = _private.concrete_value(tensor)
+    explicit = bool(jax.typeof(tensor).sharding.mesh.explicit_axes)
+    if explicit and (value is None or _private.is_staging()):
+        # Over automatic axes, this changes the value's type and leaves its layout open.
+        with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+            return jax.sharding.reshard(tensor, PartitionSpec())
     if value is None or not value.committed:
         return tensor
     held = value.sharding
-    if _private.device_order(held) == _private.device_order(sharding):
+    if _private.device_order(held) == _private.device_order(sharding) and not explicit:
         return tensor
-    if held.num_devices == 1:
+    if isinstance(held, SingleDeviceSharding):
         return linear(_private.uncommit, lambda gradient: gradient, tensor)
     return linear(lambda t: lay_out(t, sharding), lambda gradient: lay_out(gradient, held), tensor)
 
@@ -72,6 +77,7 @@ def lay_out_like(tensor: jax.Array, model: jax.Array) -> jax.Array:
         return tensor
     value = _private.concrete_value(model)
     if value is None:
-        on_mesh = jax.typeof(model).sharding.mesh.size > 1 and _private.is_staging()
-        return shard_alike(model, tensor)[1] if on_mesh else tensor
+        mesh = jax.typeof(model).sharding.mesh
+        undecided = mesh.size > 1 and mesh.are_all_axes_auto and _private.is_staging()
+        return shard_alike(model, tensor)[1] if undecided else tensor
     return lay_out(tensor, value.sharding) if isinstance(value.sharding, NamedSharding) else tensor

@@ -27,12 +27,14 @@ _id = operator.attrgetter("id")
 
 
 class MeshRegion(Region):
-    def __init__(self, ops: TensorOps, mesh: Mesh) -> None:
+    def __init__(self, ops: TensorOps, mesh: Mesh, manual: tuple[str, ...]) -> None:
         self._ops = ops
+        self._unsafe = _unsafe_dtypes(mesh, manual)
         self._mesh = mesh
 
     def peers(self, axes: tuple[str, ...]) -> Peers:
         engine = _MeshEngine(self._mesh, axes)
+        engine.dtypes = tuple(name for name in engine.dtypes if name not in self._unsafe)
         size = math.prod(self._mesh.shape[axis] for axis in axes)
         return Peers(self._ops, size, lax.axis_index(axes), EngineGroup(self._ops, engine, size))
 
@@ -124,6 +126,18 @@ def _rows(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
 
 
+def _unsafe_dtypes(mesh: Mesh, manual: tuple[str, ...]) -> tuple[str, ...]:
+    """Return what XLA aborts on when it sums over manual axes, as it also does for an input's gradient."""
+    partly_manual_on_cpu = len(manual) < len(mesh.axis_names) and mesh.devices.flat[0].platform == "cpu"
+    return ("bfloat16",) if partly_manual_on_cpu else ()
+
+
+def _restore(shard: jax.Array | None, whole: jax.Array, sharding: NamedSharding) -> jax.Array:
+    if shard is None:
+        return jnp.zeros(sharding.shard_shape(whole.shape), whole.dtype)
+    return shard.astype(whole.dtype)
+
+
 def _compile(
     function: Callable[..., Any],
     mesh: Mesh,
@@ -131,15 +145,16 @@ def _compile(
     inputs: Sequence[NamedSharding],
     outputs: Sequence[NamedSharding],
 ) -> Any:
+    unsafe = _unsafe_dtypes(mesh, axes)
+
+    def enter(tensor: jax.Array) -> jax.Array | None:
+        if not tensor.size:  # XLA fails on an empty input, so each device makes its own.
+            return None
+        return tensor.astype(jnp.float32) if tensor.dtype.name in unsafe else tensor
+
     def run(*tensors: jax.Array) -> Any:
-        # XLA fails on an empty input, so each device makes its own.
         def per_device(*shards: jax.Array | None) -> Any:
-            return function(
-                *(
-                    jnp.zeros(sharding.shard_shape(whole.shape), whole.dtype) if shard is None else shard
-                    for shard, whole, sharding in zip(shards, tensors, inputs, strict=True)
-                )
-            )
+            return function(*map(_restore, shards, tensors, inputs))
 
         # The caller may have set a mesh of their own, such as one with explicit axes.
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -150,6 +165,6 @@ def _compile(
                 out_specs=[sharding.spec for sharding in outputs],
                 axis_names=set(axes),
                 check_vma=False,
-            )(*(tensor if tensor.size else None for tensor in tensors))
+            )(*map(enter, tensors))
 
     return jax.jit(run, out_shardings=list(outputs)) if len(axes) == len(mesh.axis_names) else jax.jit(run)

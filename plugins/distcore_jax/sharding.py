@@ -75,12 +75,12 @@ class JaxSharding(Sharding):
         elif held.num_devices == 1 and not (isinstance(held, NamedSharding) and held.mesh.axis_names):
             return None
         spec = self._read_sharding(held, value.ndim)
-        if isinstance(tensor, Tracer) or _private.is_staging():
-            return tensor, spec
         sharding = self._sharding(spec)
-        if not (isinstance(held, NamedSharding) and held.mesh == sharding.mesh):
-            tensor = arrays.assemble(arrays.buffers(tensor), tensor.shape, sharding)
-        return tensor, spec
+        if isinstance(held, NamedSharding) and held.mesh == sharding.mesh:
+            return tensor, spec
+        if isinstance(tensor, Tracer) or _private.is_staging():
+            return arrays.reachable(tensor, sharding), spec
+        return arrays.assemble(arrays.buffers(tensor), tensor.shape, sharding), spec
 
     def from_shards(self, shards: Sequence[Tensor | np.ndarray], spec: ShardingSpec) -> Tensor:
         placed = {
@@ -114,7 +114,7 @@ class JaxSharding(Sharding):
     ) -> Program:
         native = self.register(mesh)
         inputs, outputs = ([self._sharding(spec) for spec in specs] for specs in (in_specs, out_specs))
-        program = DeviceProgram(body, MeshRegion(self.ops, native), native, axes, inputs, outputs)
+        program = DeviceProgram(body, MeshRegion(self.ops, native, axes), native, axes, inputs, outputs)
         if len(axes) < len(mesh.axis_names):
             return program
         return lambda tensors: [
@@ -164,7 +164,7 @@ class JaxSharding(Sharding):
         ids = {device: i for i, device in enumerate(self._devices(platform))}
         if foreign := [device for device in devices if device not in ids]:
             raise ShardingError(
-                f"{foreign[0]} is not among the job's {len(ids)} devices. Raise dc.init's devices_per_process."
+                f"{foreign[0]} is not among the job's {len(ids)} devices. Raise devices_per_process."
             )
         return Mesh(axes, [ids[device] for device in devices], device_type=platform)
 

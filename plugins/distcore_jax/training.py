@@ -57,6 +57,10 @@ class JaxTraining(Training):
         if self.network.world_size == 1 or _is_global(partial):
             return partial
         if _private.concrete_value(partial) is None:
+            # A value that comes from two meshes names neither, but a program with one global input is global.
+            kinds = (getattr(kind, "sharding", None) for kind in _private.program_inputs())
+            if any(sharding is not None and sharding.mesh.size > 1 for sharding in kinds):
+                return partial
             raise UnsupportedError(
                 "mean: under jax.jit the values must come from global arrays. Pass the batch through "
                 "rt.shard_batch, or call rt.mean outside jax.jit."

@@ -1,5 +1,6 @@
 """Runs the checks beside this file in real jobs."""
 
+import functools
 from pathlib import Path
 
 import pytest
@@ -7,18 +8,25 @@ import pytest
 from distcore.testing import check_names, run_checks
 
 FILES = [Path(__file__).with_name(name) for name in ("collective_checks.py", "training_checks.py")]
+SHARDING = [Path(__file__).with_name("sharding_checks.py")]
 
 
-@pytest.fixture(scope="module", params=[(3, 1), (2, 2)], ids=["3 processes", "2 processes of 2 devices"])
-def report(request):
-    processes, devices = request.param
-    return run_checks("jax", FILES, processes=processes, devices_per_process=devices)
+JOBS = {(3, 1): FILES, (2, 2): FILES + SHARDING}
+"""By processes and devices per process."""
 
 
-@pytest.mark.parametrize("name", check_names(FILES))
-def test_check(report, name):
-    report.require(name)
+@functools.cache
+def report(job):
+    return run_checks("jax", JOBS[job], processes=job[0], devices_per_process=job[1])
 
 
-def test_the_job_prints_nothing(report):
-    assert report.output == ""
+@pytest.mark.parametrize(
+    ("job", "name"), [(job, name) for job, files in JOBS.items() for name in check_names(files)], ids=str
+)
+def test_check(job, name):
+    report(job).require(name)
+
+
+@pytest.mark.parametrize("job", JOBS, ids=str)
+def test_the_job_prints_nothing(job):
+    assert report(job).output == ""
