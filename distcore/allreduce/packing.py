@@ -45,7 +45,8 @@ def map_fused(
     if len(tensors) == 1:
         return [collective(tensors[0], False)]
     item = ITEM_SIZES[ops.dtype(tensors[0])]
-    sizes = [static_size(ops, tensor) for tensor in tensors]
+    # Packing a tensor that automatic axes split would gather it.
+    sizes = [None if ops.is_global(tensor) else static_size(ops, tensor) for tensor in tensors]
     small = {i: size for i, size in enumerate(sizes) if size is not None and size * item <= SMALL_BYTES}
     results: dict[int, Tensor] = {}
     for pack in fill_buckets(((i, size * item) for i, size in small.items()), PACK_BYTES):

@@ -7,6 +7,7 @@ from distcore.errors import ArgumentError, ShardingError
 from distcore.runtime.sharded import shards
 from distcore.runtime.sharded.manual import Shapes
 from distcore.runtime.sharded.manual_tensor import ManualTensor
+from distcore.runtime.sharded.scope import current_scope
 from distcore.runtime.sharded.sharder import Sharder
 from distcore.sharding import Mesh, ShardingSpec, Tiled, annotations
 from distcore.tensors import Tensor
@@ -217,7 +218,8 @@ class ShardedApi:
         if isinstance(tensor, VarWrapper):
             return tensor.shape, tensor.spec
         value = self._sharder.admit(tensor, "The tensor")
-        tiling = self._sharder.unpack(value)[1]
+        # A per-device value's own layout, if it has one, is over the automatic axes alone.
+        tiling = None if current_scope() else self._sharder.unpack(value)[1]
         return tuple(value.shape), tiling.spec if tiling else None
 
     def _annotate(self, tensor: Any, spec: ShardingSpec | None, use_sharding_op: bool) -> Any:

@@ -34,7 +34,7 @@ def local_shards(layouts: Layouts, value: Any) -> list[Tensor]:
     native, tiling = read_layout(layouts, value, "local_shards")
     if tiling is None:
         return [native if ops.is_tensor(native) else ops.from_numpy(native)]
-    if native is None:
+    if not backend.local_ids(tiling.spec.mesh):
         return []
     shards = []
     with layouts.exact(native):
