@@ -1,8 +1,8 @@
 """The state of one device while it runs a manual function."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 
 import attrs
 
@@ -14,7 +14,15 @@ from distcore.sharding import Mesh, default_mesh, manual_axes
 from distcore.tensors import Tensor
 from distcore.variables import VarWrapper
 
-_CURRENT: ContextVar["ManualScope | None"] = ContextVar("distcore.manual_scope", default=None)
+
+class _Current(threading.local):
+    """Not a context variable, because `Runtime.mean` reads this in code that compilers must trace."""
+
+    def __init__(self) -> None:
+        self.scope: ManualScope | None = None
+
+
+_CURRENT = _Current()
 
 
 class UnboundVariableError(Exception):
@@ -50,15 +58,17 @@ class ManualScope:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        token = _CURRENT.set(self)
+        outer, _CURRENT.scope = _CURRENT.scope, self
         try:
             with default_mesh(self.mesh), manual_axes(*self.axes):
                 yield
         finally:
-            _CURRENT.reset(token)
+            _CURRENT.scope = outer
 
 
-current_scope = _CURRENT.get
+def current_scope() -> ManualScope | None:
+    """Return the scope of the manual function that this thread is running, if any."""
+    return _CURRENT.scope
 
 
 def check_automatic(action: str) -> None:
