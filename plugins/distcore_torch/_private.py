@@ -104,5 +104,5 @@ def set_apart(mesh: Any, label: str) -> None:
 
 
 def split_of(placement: Any) -> tuple[int, int]:
-    """Return a shard's dimension, and the number of pieces that it takes a part of: 1 unless it is strided."""
+    """Return a shard's dimension, and of how many pieces it takes a part: 1 unless it is strided."""
     return placement.dim, getattr(placement, "split_factor", 1)

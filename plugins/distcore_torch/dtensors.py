@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
+import attrs
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from distcore.allreduce import Reduction
 from distcore.backend import Sharding
-from distcore.errors import ShardingError
 from distcore.runtime.sharded.layouts import Layouts
 from distcore.runtime.sharded.placing import Placer
 from distcore.sharding import Mesh, ShardingSpec
@@ -19,8 +19,34 @@ from distcore_torch.placements import expressible, placements_of, spec_of
 _SUM = Reduction("sum")
 
 
+@attrs.frozen
+class Layout:
+    """How a DTensor is laid out, in PyTorch's terms."""
+
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+    shape: torch.Size
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tensor.device_mesh, tensor.placements, tensor.shape)
+
+    def fits(self, tensor: Tensor) -> bool:
+        """Whether this is a DTensor laid out so."""
+        return isinstance(tensor, DTensor) and Layout.of(tensor) == self
+
+    def wrap(self, local: Tensor) -> Tensor:
+        """Return the DTensor with this shard, outside autograd."""
+        strides = torch.empty(self.shape, device="meta").stride()
+        shard = local.detach().contiguous()
+        return DTensor.from_local(shard, self.mesh, self.placements, shape=self.shape, stride=strides)
+
+
 class DTensors:
-    """Gradients may arrive in any layout, and leave in that of the tensor they belong to."""
+    """Gradients may arrive in any layout, and leave in that of the tensor they belong to.
+
+    A second derivative goes through a linear map's forward function, so those take any layout too.
+    """
 
     def __init__(self, sharding: Sharding, meshes: Meshes) -> None:
         self.network = sharding.network
@@ -32,16 +58,20 @@ class DTensors:
     def join(self, local: Tensor, spec: ShardingSpec, shape: Sequence[int] | None = None) -> Tensor:
         """Return the DTensor of which this is this rank's shard. `shape` is needed if it is uneven."""
         whole = [size * spec.parts(dim) for dim, size in enumerate(local.shape)] if shape is None else shape
-        native, placements, device = self._register(spec.mesh), placements_of(spec), local.device
+        device = local.device
         return self.ops.linear(
-            lambda shard: _wrap(shard, native, placements, whole),
-            lambda gradient: _unwrap(self.constrain(gradient, spec)).to(device),
-            local,
+            self._layout(spec, whole).wrap, lambda g: _unwrap(self.constrain(g, spec)).to(device), local
         )
 
     def local(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         """Return this rank's shard under a spec that DTensor holds."""
-        return self._local(self.constrain(tensor, spec))
+        layout = self._layout(spec, tensor.shape)
+        placed = self.constrain(tensor, spec)
+        return self.ops.linear(lambda value: _unwrap(self.constrain(value, spec)), layout.wrap, placed)
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """Return all of a DTensor as an ordinary tensor."""
+        return self.local(tensor, ShardingSpec(self._meshes.read(tensor.device_mesh), ()))
 
     def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         """Lay a tensor out by the core's plan, since DTensor's own may gather all of it."""
@@ -54,45 +84,38 @@ class DTensors:
 
     def describe(self, tensor: Tensor) -> tuple[Tensor, ShardingSpec]:
         """Return the tensor in a layout that a spec expresses, on the registered mesh, and the spec."""
-        mesh = self._meshes.read(tensor.device_mesh)
-        if (native := self._register(mesh)) is None:
-            raise ShardingError(f"This process has no device in the DTensor's {mesh!r}. Use it on its ranks.")
-        placed = list(zip(mesh.axis_names, tensor.placements, strict=True))
-        if tensor.device_mesh is not native:
-            split = [axis for axis, p in placed if not p.is_replicate() and not p.is_partial()]
-            self._meshes.check_order(tensor.device_mesh, split)
-        wanted = expressible(mesh, tensor.placements, tensor.shape)
-        spec = spec_of(mesh, wanted).with_rank(tensor.ndim)
-        if tensor.placements == wanted and tensor.device_mesh == native:
+        given, mesh = Layout.of(tensor), self._meshes.read(tensor.device_mesh)
+        spec = spec_of(mesh, expressible(mesh, given.placements, given.shape)).with_rank(tensor.ndim)
+        wanted = self._layout(spec, given.shape)
+        if given == wanted or self.network.rank not in mesh:
             return tensor, spec
-        pending = tuple(axis for axis, p in placed if type(p) is Partial and p.reduce_op == "sum")
-        between = tuple(p if axis in pending else new for (axis, p), new in zip(placed, wanted, strict=True))
-        local = self._local(
-            tensor if between == tensor.placements else tensor.redistribute(placements=between)
+        placed = dict(zip(mesh.axis_names, given.placements, strict=True))
+        split = [axis for axis, p in placed.items() if not p.is_replicate() and not p.is_partial()]
+        self._meshes.check_order(given.mesh, split)
+        sums = tuple(axis for axis, p in placed.items() if type(p) is Partial and p.reduce_op == "sum")
+        between = tuple(
+            placed[axis] if axis in sums else p for axis, p in zip(placed, wanted.placements, strict=True)
         )
-        if pending:
-            local = self.ops.linear(self.adder(mesh, pending), torch.detach, local)
-        return self.join(local, spec, tensor.shape), spec
+
+        def settle(value: Tensor) -> Tensor:
+            if not given.fits(value):
+                return self.constrain(value, spec)
+            local = _unwrap(value if between == given.placements else value.redistribute(placements=between))
+            return wanted.wrap(self.adder(mesh, sums)(local) if sums else local)
+
+        return self.ops.linear(settle, lambda gradient: self._arrange(gradient, given), tensor), spec
 
     def like(self, tensor: Tensor, model: Tensor) -> Tensor:
         """Return a tensor in the layout of a DTensor of the same shape, outside autograd."""
-        mesh, placements = self._meshes.read(model.device_mesh), _reduced(model.placements)
-        nearest = expressible(mesh, placements, model.shape)
         with torch.no_grad():
-            local = self.local(tensor, spec_of(mesh, nearest))
-            result = _wrap(local, model.device_mesh, nearest, model.shape)
-            return result if nearest == placements else result.redistribute(placements=placements)
-
-    def whole(self, tensor: Tensor) -> Tensor:
-        """Return all of a DTensor as an ordinary tensor."""
-        return self.local(tensor, ShardingSpec(self._meshes.read(tensor.device_mesh), ()))
+            return self._arrange(tensor, Layout.of(model))
 
     def copy(self, tensor: Tensor) -> Tensor:
         """Return a copy in the same layout. DTensor's own `clone` may choose another."""
-        native, placements = tensor.device_mesh, tensor.placements
+        layout = Layout.of(tensor)
         return self.ops.linear(
-            lambda t: _wrap(_unwrap(t).clone(), native, placements, t.shape),
-            lambda gradient: self.like(gradient, tensor),
+            lambda value: Layout.of(value).wrap(_unwrap(value).clone()),
+            lambda gradient: self._arrange(gradient, layout),
             tensor,
         )
 
@@ -100,32 +123,21 @@ class DTensors:
         """Return a function that sums an ordinary tensor along some axes, outside autograd."""
         return lambda tensor: _SUM(self.network.along(mesh, axes), [tensor.detach()])[0]
 
-    def _local(self, tensor: Tensor) -> Tensor:
-        # The gradient of a term of a pending sum is that of the sum.
-        native, placements, shape = tensor.device_mesh, _reduced(tensor.placements), tensor.shape
-        mesh = self._meshes.read(native)
+    def _layout(self, spec: ShardingSpec, shape: Sequence[int]) -> Layout:
+        return Layout(self._register(spec.mesh), placements_of(spec), torch.Size(shape))
 
-        def unwrap(value: Tensor) -> Tensor:
-            # A second derivative comes here too, in any layout.
-            same = isinstance(value, DTensor) and value.placements == given
-            return _unwrap(value if same else self.constrain(value, spec_of(mesh, placements)))
-
-        given = tensor.placements
-        return self.ops.linear(unwrap, lambda gradient: _wrap(gradient, native, placements, shape), tensor)
-
-
-def _wrap(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> Tensor:
-    strides = torch.empty(tuple(shape), device="meta").stride()
-    return DTensor.from_local(
-        local.detach().contiguous(), mesh, placements, shape=torch.Size(shape), stride=strides
-    )
+    def _arrange(self, tensor: Tensor, layout: Layout) -> Tensor:
+        """Give a tensor any layout, but with reductions done: each term of a sum has the sum's gradient."""
+        if layout.fits(tensor) and not any(p.is_partial() for p in layout.placements):
+            return layout.wrap(_unwrap(tensor))
+        mesh = self._meshes.read(layout.mesh)
+        wanted = tuple(Replicate() if p.is_partial() else p for p in layout.placements)
+        nearest = expressible(mesh, wanted, layout.shape)
+        result = attrs.evolve(layout, placements=nearest).wrap(self.local(tensor, spec_of(mesh, nearest)))
+        return result if nearest == wanted else result.redistribute(placements=wanted)
 
 
 def _unwrap(tensor: Tensor) -> Tensor:
     local = tensor.to_local()
     # After one of DTensor's collectives, this may be a stand-in for values that are still on their way.
     return (local.wait() if hasattr(local, "wait") else local).detach()
-
-
-def _reduced(placements: Sequence[Placement]) -> tuple[Placement, ...]:
-    return tuple(Replicate() if placement.is_partial() else placement for placement in placements)

@@ -1,6 +1,7 @@
 """Running a function on this rank's shards. Importing this takes a second."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,22 +14,25 @@ from torch.overrides import TorchFunctionMode
 from distcore.allreduce import Group, Peers
 from distcore.backend.sharding import Body, Region
 from distcore.sharding import Mesh, ShardingSpec
-from distcore.tensors import Tensor, nest
+from distcore.tensors import Tensor, TensorOps, nest
 from distcore_torch.dtensors import DTensors
+from distcore_torch.lockstep import WatchingOps, refuse_gradient
+
+_IN_PLACE = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__")
+"""Python's other in-place operators arrive under names such as `add_`."""
 
 
 class TorchRegion(Region):
     """Per-device values are ordinary tensors or, if some axes are automatic, DTensors over those."""
 
-    def __init__(self, dtensors: DTensors, mesh: Mesh, axes: tuple[str, ...]) -> None:
+    def __init__(self, dtensors: DTensors, mesh: Mesh, inner: Mesh | None, ops: TensorOps) -> None:
         self._dtensors = dtensors
         self._mesh = mesh
-        self._axes = axes
-        automatic = [axis for axis in mesh.axis_names if axis not in axes]
-        self._inner = mesh.along(automatic, dtensors.network.rank) if automatic else None
+        self._inner = inner
+        self._ops = ops
 
     def peers(self, axes: tuple[str, ...]) -> Peers:
-        peers = self._dtensors.network.along(self._mesh, axes)
+        peers = attrs.evolve(self._dtensors.network.along(self._mesh, axes), ops=self._ops)
         if self._inner is None:
             return peers
         shared = peers.shared and _ShardwiseGroup(self._dtensors, peers.shared)
@@ -38,21 +42,44 @@ class TorchRegion(Region):
         inner = self._inner
         return tensor if inner is None else self._dtensors.constrain(tensor, ShardingSpec(inner, spec.dims))
 
-    def run(
+
+class PerDevice:
+    """Applies a body to the shards of global tensors, with the gradients of the global function."""
+
+    def __init__(
         self,
+        dtensors: DTensors,
         body: Body,
+        mesh: Mesh,
+        axes: tuple[str, ...],
         in_specs: Sequence[ShardingSpec],
         out_specs: Sequence[ShardingSpec],
-        tensors: Sequence[Tensor],
-    ) -> list[list[Tensor]]:
-        """Apply the body to global tensors."""
-        shards = [self._enter(tensor, spec) for tensor, spec in zip(tensors, in_specs, strict=True)]
-        with contextlib.nullcontext() if self._inner is None else _Mixing(self._dtensors, self._inner):
-            groups = body(self, shards)
-        return [
-            [self._leave(shard, spec) for shard in group]
-            for group, spec in zip(groups, out_specs, strict=True)
-        ]
+    ) -> None:
+        self._dtensors = dtensors
+        self._body = body
+        self._mesh = mesh
+        self._axes = axes
+        self._in_specs = in_specs
+        self._out_specs = out_specs
+        automatic = [axis for axis in mesh.axis_names if axis not in axes]
+        self._inner = mesh.along(automatic, dtensors.network.rank) if automatic else None
+        self._in_step: set[tuple[bool, ...]] = set()
+        """The choices of inputs to differentiate by for which the ranks' graphs are known to match."""
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+        dtensors, mesh, inner = self._dtensors, self._mesh, self._inner
+        shards = [self._enter(tensor, spec) for tensor, spec in zip(tensors, self._in_specs, strict=True)]
+        wanted = tuple(shard.requires_grad for shard in shards)
+        watcher = WatchingOps(shards) if any(wanted) and wanted not in self._in_step else None
+        with contextlib.nullcontext() if inner is None else _Mixing(dtensors, inner):
+            groups = self._body(TorchRegion(dtensors, mesh, inner, watcher or dtensors.ops), shards)
+        if watcher is not None:
+            if watcher.agree(dtensors.network.along(mesh, mesh.axis_names), list(itertools.chain(*groups))):
+                self._in_step.add(wanted)
+            else:
+                groups = [[dtensors.ops.linear(torch.detach, refuse_gradient, x) for x in g] for g in groups]
+        pairs = zip(groups, self._out_specs, strict=True)
+        return [[self._leave(shard, spec) for shard in group] for group, spec in pairs]
 
     def _enter(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         dtensors = self._dtensors
@@ -117,15 +144,19 @@ class _Mixing(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.reshape and len(args) == 2 and isinstance(args[0], DTensor):
             return self._reshape(*args)
-        leaves, rebuild = nest.flatten(None, (args, kwargs or {}))
-        ordinary = [isinstance(leaf, torch.Tensor) and not isinstance(leaf, DTensor) for leaf in leaves]
-        if any(ordinary) and any(isinstance(leaf, DTensor) for leaf in leaves):
-            pairs = zip(leaves, ordinary, strict=True)
-            args, kwargs = rebuild([self._dtensors.join(x, self._whole) if lift else x for x, lift in pairs])
-        return function(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        leaves, rebuild = nest.flatten(None, (args, kwargs))
+        if any(map(_is_ordinary, leaves)) and any(isinstance(leaf, DTensor) for leaf in leaves):
+            dtensors = self._dtensors
+            if _is_ordinary(_target(function, args, kwargs)):  # It cannot turn into a DTensor.
+                leaves = [dtensors.whole(x) if isinstance(x, DTensor) else x for x in leaves]
+            else:
+                leaves = [dtensors.join(x, self._whole) if _is_ordinary(x) else x for x in leaves]
+            args, kwargs = rebuild(leaves)
+        return function(*args, **kwargs)
 
     def _reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-        """Keep each split that a dimension of the result can take over. DTensor refuses to drop the others."""
+        """Keep each split that a new dimension can take over. DTensor refuses to drop the others."""
         tensor, held = self._dtensors.describe(tensor)
         shape = torch.empty(tensor.shape, device="meta").reshape(shape).shape
         # Two dimensions start at the same place if as many rows come before each.
@@ -144,6 +175,17 @@ class _Mixing(TorchFunctionMode):
         spec = ShardingSpec(held.mesh, after)
         local = self._dtensors.local(tensor, ShardingSpec(held.mesh, before))
         return self._dtensors.join(local.reshape(spec.shard_shape(shape)), spec)
+
+
+def _is_ordinary(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
+
+
+def _target(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Return the argument that a call writes to, or None."""
+    name = getattr(function, "__name__", "")
+    in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+    return args[0] if in_place and args else kwargs.get("out")
 
 
 class _ShardwiseGroup(Group):

@@ -94,9 +94,9 @@ class TorchSharding(Sharding):
         in_specs: Sequence[ShardingSpec],
         out_specs: Sequence[ShardingSpec],
     ) -> Program:
-        from distcore_torch.region import TorchRegion
+        from distcore_torch.region import PerDevice
 
-        return functools.partial(TorchRegion(self.dtensors, mesh, axes).run, body, in_specs, out_specs)
+        return PerDevice(self.dtensors, body, mesh, axes, in_specs, out_specs)
 
     def pad(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         local = self.dtensors.local(tensor, spec)

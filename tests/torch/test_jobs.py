@@ -1,4 +1,4 @@
-"""The files in checks/, on two processes with shared memory and on three without."""
+"""The files in checks/, on three processes without shared memory, and on two or four with it."""
 
 import functools
 from pathlib import Path
@@ -7,15 +7,17 @@ import pytest
 
 from distcore.testing import check_names, run_checks
 
-FILES = [Path(__file__).with_name("checks") / f"{name}.py" for name in ("backward", "models", "runtime")]
+*FILES, SHARDED = (
+    Path(__file__).with_name("checks") / f"{name}.py" for name in ("backward", "models", "runtime", "sharded")
+)
+JOBS = {2: FILES, 3: [*FILES, SHARDED], 4: [SHARDED]}  # A mesh with two real axes needs four.
 
 
 @functools.cache
 def report(processes):
-    return run_checks("torch", FILES, processes=processes, shared_memory=processes == 2)
+    return run_checks("torch", JOBS[processes], processes=processes, shared_memory=processes != 3)
 
 
-@pytest.mark.parametrize("name", check_names(FILES))
-@pytest.mark.parametrize("processes", [2, 3])
+@pytest.mark.parametrize(("processes", "name"), [(n, name) for n in JOBS for name in check_names(JOBS[n])])
 def test_check(processes, name):
     report(processes).require(name)

@@ -39,6 +39,14 @@ def test_the_default_group_lasts_as_long_as_some_runtime():
         assert not dist.is_initialized()
 
 
+def test_meshes_work_again_in_a_later_runtime():
+    for _ in range(2):
+        with dc.init("torch") as rt:
+            tensor = rt.shard(torch.ones(2), dc.ShardingSpec(rt.mesh(x=1), ["x"])) * 2
+            assert tensor.device_mesh.get_group().size() == 1
+            assert tensor.full_tensor().tolist() == [2, 2]
+
+
 def test_the_programs_own_group_is_kept(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
