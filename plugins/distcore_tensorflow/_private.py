@@ -1,19 +1,27 @@
 """Every use of TensorFlow's and Keras's private APIs."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.function import trace_type
 from tensorflow.core.protobuf import error_codes_pb2
+from tensorflow.dtensor.python import api as dtensor_api
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
-from tensorflow.python.eager import context, record
-from tensorflow.python.ops import control_flow_util
+from tensorflow.python.eager import cancellation, context, record
+from tensorflow.python.ops import control_flow_util, gen_array_ops, gen_math_ops
 
 BUILD_METHODS = ("build", "_maybe_build")
 """The methods of a Keras layer inside which its variables come to exist."""
 END_OF_PASS_METHOD = "_get_metrics_result_or_logs"
 """The method that a Keras model calls once after the last batch of an epoch or of an evaluation."""
+
+CancellationManager = cancellation.CancellationManager
+stop_recording = record.stop_recording
 
 
 def has_started() -> bool:
@@ -50,6 +58,11 @@ def exempt_from_autograph(package: str) -> None:
     )
 
 
+def keep_from_autograph(kind: Any) -> None:
+    """Have AutoGraph let a type of exception through, instead of turning it into a `StagingError`."""
+    kind.ag_pass_through = True
+
+
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """Convert a user's function as AutoGraph would if the caller were not exempt."""
     if tf.executing_eagerly():
@@ -68,6 +81,59 @@ def may_record() -> bool:
     return record.could_possibly_record()
 
 
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    """Undo any enclosing `stop_recording`, so that new tapes work."""
+    stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+    pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+    try:
+        yield
+    finally:
+        if stopped:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
+def container_type(container: Any, tracing_context: Any) -> Any:
+    """Return the type that `tf.function` gives an object with `__tf_flatten__` and no `__array__`."""
+    metadata, parts = container.__tf_flatten__()
+    types = tuple(trace_type.from_value(part, tracing_context) for part in parts)
+    return trace_type.custom_nest_trace_type.CustomNestTraceType(type(container), metadata, types)
+
+
+def is_watched(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether an active tape would record an operation on these tensors."""
+    return record.should_record_backprop(tensors)
+
+
+def record_operation(
+    results: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], backward: Callable[..., Sequence[Any]]
+) -> None:
+    """Tell the active tapes how to get the inputs' gradients from the results', without adding an op."""
+    record.record_operation("Distcore", results, inputs, backward)
+
+
+def dtensor_has_started() -> bool:
+    """Whether this process may have a DTensor."""
+    return dtensor_api._dtensor_singleton is not None
+
+
+def ops_in_functions(graph: tf.Graph) -> set[str]:
+    """Return the types of op in the functions that a graph calls, such as the branches of its conditions."""
+    return {node.op for function in graph._functions.values() for node in function.cached_definition.node_def}
+
+
+@contextlib.contextmanager
+def wrapping_ops(select: Callable[..., Any], strided_slice: Callable[..., Any]) -> Iterator[None]:
+    """Route `tf.where` and indexing through functions that take the original op first."""
+    originals = gen_math_ops.select_v2, gen_array_ops.strided_slice
+    gen_math_ops.select_v2 = functools.partial(select, originals[0])
+    gen_array_ops.strided_slice = functools.partial(strided_slice, originals[1])
+    try:
+        yield
+    finally:
+        gen_math_ops.select_v2, gen_array_ops.strided_slice = originals
+
+
 def alias(tensor: tf.Tensor) -> np.ndarray:
     """Return an array over an eager CPU tensor's memory. Unlike DLPack, this also serves bfloat16."""
     return np.asarray(tensor._numpy())
@@ -76,6 +142,11 @@ def alias(tensor: tf.Tensor) -> np.ndarray:
 def backing_variable(variable: Any) -> tf.Variable | None:
     """Return the `tf.Variable` behind a Keras variable, or None if Keras has put off creating it."""
     return variable._value
+
+
+def set_backing_variable(variable: Any, backing: tf.Variable) -> None:
+    """Put another `tf.Variable` behind a Keras variable."""
+    variable._value = backing
 
 
 def layers_within(layer: Any) -> list[Any]:

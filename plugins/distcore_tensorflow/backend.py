@@ -12,10 +12,14 @@ import tensorflow as tf
 from distcore.allreduce import Engine
 from distcore.backend import Backend, Job, Lane, Network
 from distcore.backend.network import Partition
-from distcore.errors import CommunicationError
+from distcore.errors import CommunicationError, DistcoreError
 from distcore_tensorflow import _private, cluster
 from distcore_tensorflow.collectives import TensorFlowEngine
+from distcore_tensorflow.launching import Launcher
+from distcore_tensorflow.layouts import noting_arguments
 from distcore_tensorflow.ordering import Sequencer
+from distcore_tensorflow.placing import Placer
+from distcore_tensorflow.sharding import TensorFlowSharding
 from distcore_tensorflow.tensors import TensorFlowOps
 from distcore_tensorflow.training import TensorFlowTraining
 
@@ -23,6 +27,7 @@ _LINGER_SECONDS = 2.0
 
 _private.exempt_from_autograph("distcore")
 _private.exempt_from_autograph("distcore_tensorflow")
+_private.keep_from_autograph(DistcoreError)
 
 
 class TensorFlowBackend(Backend):
@@ -46,8 +51,15 @@ class TensorFlowBackend(Backend):
         ranks = next(part for part in partition if rank in part)
         return TensorFlowEngine(self.ops, cast(Sequencer, self._sequencer), ranks, rank, lane)
 
+    def sharding(self, network: Network) -> TensorFlowSharding:
+        launcher = Launcher(self.job.devices_per_process, self._sequencer)
+        self._resources.callback(launcher.close)
+        self._resources.enter_context(noting_arguments())
+        self._placer = Placer(network, launcher)
+        return TensorFlowSharding(network, self._placer)
+
     def training(self, network: Network) -> TensorFlowTraining:
-        training = TensorFlowTraining(network)
+        training = TensorFlowTraining(network, self._placer)
         self._resources.callback(training.close)
         return training
 

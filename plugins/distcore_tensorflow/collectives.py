@@ -23,7 +23,7 @@ _FIRST_GROUP_KEY = 1 << 30
 """DTensor counts its own keys up from zero."""
 _MAX_ELEMENTS = (1 << 31) - 1
 
-_MERGES = {"sum": "Add", "min": "Min", "max": "Max"}
+MERGES = {"sum": "Add", "min": "Min", "max": "Max"}
 _LOCAL_REDUCTIONS = {"sum": tf.reduce_sum, "min": tf.reduce_min, "max": tf.reduce_max}
 
 
@@ -42,7 +42,7 @@ class TensorFlowEngine(Engine):
     def all_reduce(self, tensor: Tensor, op: str, *, overwrite: bool = False) -> Tensor:
         def reduce(flat: Tensor, **keys: Any) -> Tensor:
             return tf.raw_ops.CollectiveReduceV2(
-                input=flat, ordering_token=[], merge_op=_MERGES[op], final_op="Id", **keys
+                input=flat, ordering_token=[], merge_op=MERGES[op], final_op="Id", **keys
             )
 
         return tf.reshape(self._launch(f"all_reduce ({op})", reduce, tensor), self._shape(tensor))
@@ -59,9 +59,7 @@ class TensorFlowEngine(Engine):
 
     def reduce_scatter(self, stacked: Tensor, op: str) -> Tensor:
         # Only NCCL implements TensorFlow's own op. This sends the same number of bytes.
-        parts = self.all_to_all(stacked)
-        wide = tf.cast(parts, tf.float32) if parts.dtype.size == 2 else parts
-        return tf.cast(_LOCAL_REDUCTIONS[op](wide, 0), parts.dtype)
+        return combine(self.all_to_all(stacked), op)
 
     def all_to_all(self, stacked: Tensor) -> Tensor:
         def exchange(flat: Tensor, **keys: Any) -> Tensor:
@@ -129,11 +127,21 @@ class TensorFlowEngine(Engine):
             return self._sequencer.run(collective, [flat], timed=True)[0]
         except tf.errors.OpError as error:
             late = isinstance(error, tf.errors.DeadlineExceededError)
-            cause = re.sub(r"\{\{.*?\}\} ?", "", error.message.partition("=== Source Location")[0]).strip()
             raise (CommunicationTimeoutError if late else CommunicationError)(
                 f"{name} among ranks {list(ranks)} failed on rank {self._ranks[self._index]}. "
-                f"TensorFlow, whose tasks are the ranks, reports: {cause}"
+                f"TensorFlow, whose tasks are the ranks, reports: {cause_of(error)}"
             ) from None
+
+
+def combine(parts: Tensor, op: str) -> Tensor:
+    """Reduce over the first dimension."""
+    wide = tf.cast(parts, tf.float32) if parts.dtype.size == 2 else parts
+    return tf.cast(_LOCAL_REDUCTIONS[op](wide, 0), parts.dtype)
+
+
+def cause_of(error: tf.errors.OpError) -> str:
+    """Return the part of an error's message that is meant for people."""
+    return re.sub(r"\{\{.*?\}\} ?", "", error.message.partition("=== Source Location")[0]).strip()
 
 
 def _as_bits(move: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from distcore.errors import UnsupportedError
 from distcore_tensorflow import _private
+from distcore_tensorflow.layouts import runs_on_mesh
 
 Collective = Callable[[], list[tf.Tensor]]
 
@@ -58,6 +59,11 @@ class Sequencer:
                 "distributed model. Drop jit_compile=True here, or move it to a function that has none."
             )
         graph, count = tf.compat.v1.get_default_graph(), self._traced_count
+        if runs_on_mesh(graph):
+            raise UnsupportedError(
+                "A tf.function that has sharded tensors cannot also run collectives between processes. "
+                "Shard the value and use rt.manual, or make this call outside the function."
+            )
         before = [graph.get_operation_by_name(self._latest[graph])] if graph in self._latest else []
         # The wait starts when the inputs are ready, however long they take to compute.
         with tf.control_dependencies([*before, *inputs]), tf.device("CPU:0"):

@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.experimental import dtensor
 
 from distcore.errors import ArgumentError
 from distcore.tensors import HostKernel, Shape, ShapeRule, Tensor, TensorOps
 from distcore_tensorflow import _private
+from distcore_tensorflow.layouts import layout_of, mesh_of, noted
 from distcore_tensorflow.ordering import Sequencer
 
 VARIABLES = (tf.Variable, keras.Variable)
@@ -32,7 +32,31 @@ def dense(value: Any) -> tf.Tensor:
         if value.dense_shape is None:
             raise ArgumentError("An IndexedSlices without a dense_shape has no dense value. Give it one.")
         return tf.math.unsorted_segment_sum(value.values, value.indices, value.dense_shape[0])
-    return tf.convert_to_tensor(storage(value))
+    value = storage(value)
+    layout = getattr(value, "layout", None)
+    return tf.convert_to_tensor(value) if layout is None else noted(tf.convert_to_tensor(value), layout)
+
+
+def linear_map(
+    forward: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor], tensor: Tensor
+) -> Tensor:
+    """See `TensorOps.linear`."""
+    with _private.stop_recording():
+        result = forward(tensor)
+    if not tensor.dtype.is_floating:
+        return result
+
+    def backward(cotangent: Tensor) -> Tensor:
+        return linear_map(adjoint, forward, dense(cotangent))
+
+    mesh, source = mesh_of(result), mesh_of(tensor)
+    crosses = mesh is not None and source is not None and mesh != source
+    # A custom gradient passes input and result through one op, which DTensor would have to compile in eager
+    # code, and which cannot span two meshes.
+    if mesh is not None and result is not tensor and (crosses or tf.executing_eagerly()):
+        _private.record_operation([result], [tensor], lambda cotangent: [backward(cotangent)])
+        return result
+    return noted(tf.custom_gradient(lambda _: (result, backward))(tensor), layout_of(result), mesh)
 
 
 class TensorFlowOps(TensorOps):
@@ -62,9 +86,8 @@ class TensorFlowOps(TensorOps):
         return isinstance(value, _TENSORS)
 
     def is_global(self, tensor: Tensor) -> bool:
-        # Unlike dtensor.is_dtensor, this works while tracing and does not start DTensor.
-        tensor = storage(tensor)
-        return isinstance(tensor, dtensor.DVariable) or ":CUSTOM:" in (tensor.device or "")
+        tensor = tensor.values if isinstance(tensor, tf.IndexedSlices) else storage(tensor)
+        return mesh_of(tensor.handle if isinstance(tensor, tf.Variable) else tensor) is not None
 
     def is_traced(self, tensor: Tensor) -> bool:
         return tf.is_symbolic_tensor(tensor)
@@ -124,11 +147,13 @@ class TensorFlowOps(TensorOps):
     def linear(
         self, forward: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor], tensor: Tensor
     ) -> Tensor:
-        @tf.custom_gradient
-        def apply(value: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-            return forward(value), lambda cotangent: self.linear(adjoint, forward, dense(cotangent))
+        return linear_map(forward, adjoint, dense(tensor))
 
-        return apply(tensor)
+    def take(self, tensor: Tensor, indices: Tensor, dim: int) -> Tensor:
+        return tf.gather(tensor, indices, axis=dim)
+
+    def extreme(self, stacked: Tensor, op: str) -> Tensor:
+        return tf.reduce_max(stacked, 0) if op == "max" else tf.reduce_min(stacked, 0)
 
     def write(self, target: Tensor, value: Tensor) -> Tensor:
         if not isinstance(target, VARIABLES):

@@ -12,20 +12,22 @@ import tensorflow as tf
 from distcore.allreduce import Reduction
 from distcore.backend import Network, Training
 from distcore.errors import ArgumentError, UnsupportedError
-from distcore.tensors import nest
+from distcore.tensors import Tensor, nest
 from distcore_tensorflow import _private
 from distcore_tensorflow.fitting import Fitting
 from distcore_tensorflow.gradients import average, local_gradients, tapes
+from distcore_tensorflow.placing import Placer
 from distcore_tensorflow.replicas import Replicas, gather, parts_of
-from distcore_tensorflow.tensors import VARIABLES, storage
+from distcore_tensorflow.tensors import VARIABLES, dense, storage
 
 _MODELS = (keras.Layer, tf.Module)
 _MEAN = Reduction("mean")
 
 
 class TensorFlowTraining(Training):
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, placer: Placer) -> None:
         super().__init__(network)
+        self._placer = placer
         self._peers = network.world()
         self._replicas = Replicas(self._peers)
         self._fitting = Fitting(self._peers)
@@ -78,25 +80,38 @@ class TensorFlowTraining(Training):
             sources = tf.nest.flatten(wanted)
             with local_gradients():
                 gradients = tape.gradient(loss, [storage(source) for source in sources])
+            if self.ops.is_global(loss):  # It spans the processes already, and so do its gradients.
+                pairs = zip(gradients, sources, strict=True)
+                gradients = [
+                    g if g is None else self._placer.lay_out_like(dense(g), dense(s)) for g, s in pairs
+                ]
+                return value, rebuild(tf.nest.pack_sequence_as(wanted, gradients))
             reductions = [found or _MEAN for found in self._replicas.reductions(sources)]
             gradients = average(self._peers, sources, gradients, reductions)
             return self._average_scalars(value), rebuild(tf.nest.pack_sequence_as(wanted, gradients))
 
         return evaluate
 
+    def sum_over_batch(self, partial: Tensor) -> Tensor:
+        return partial if self.ops.is_global(partial) else super().sum_over_batch(partial)
+
     def _as_source(self, tree: Any, leaf: Any, caller: str) -> Any:
-        if isinstance(leaf, _MODELS) or (self.ops.is_tensor(leaf) and not self.ops.is_global(leaf)):
+        if isinstance(leaf, _MODELS) or self.ops.is_tensor(leaf):
             return leaf
         if isinstance(leaf, np.ndarray | np.generic):
             return self.ops.from_numpy(np.asarray(leaf))
-        kind = "sharded already" if self.ops.is_tensor(leaf) else f"a {type(leaf).__name__}"
         raise ArgumentError(
-            f"{caller}: model{nest.path_of(self.ops, tree, leaf)} is {kind}. "
-            "Pass a Keras model, a tf.Module, or a nest of ordinary variables or tensors."
+            f"{caller}: model{nest.path_of(self.ops, tree, leaf)} is a {type(leaf).__name__}. "
+            "Pass a Keras model, a tf.Module, or a nest of variables or tensors."
         )
 
     def _as_model(self, tree: Any, leaf: Any) -> Any:
         leaf = self._as_source(tree, leaf, "distribute")
+        if self.ops.is_tensor(leaf) and self.ops.is_global(leaf):
+            raise ArgumentError(
+                f"distribute: model{nest.path_of(self.ops, tree, leaf)} is sharded already. "
+                "Pass ordinary variables or tensors."
+            )
         if not isinstance(leaf, _MODELS + VARIABLES):
             return tf.Variable(leaf, trainable=leaf.dtype.is_floating)
         if not parts_of(leaf):

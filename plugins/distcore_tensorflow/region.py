@@ -1,0 +1,164 @@
+"""Collectives among the devices of a mesh, in code that is traced once and runs on all of them.
+
+They are TensorFlow's plain collective ops, with keys that each device looks up by its place. DTensor's own
+take their keys from a counter in each process, which a mesh that leaves out a process puts out of step.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+
+from distcore.allreduce import Engine, Peers
+from distcore.allreduce.engine import EngineGroup
+from distcore.allreduce.solo import SoloGroup
+from distcore.backend import Region
+from distcore.sharding import ShardingSpec
+from distcore.tensors import Tensor, TensorOps
+from distcore_tensorflow.collectives import MERGES, combine
+from distcore_tensorflow.mesh import Grid
+
+_KEYS = 1 << 29
+"""Group keys start here and span as many, between DTensor's and those of the collectives among processes."""
+
+Groups = Sequence[Sequence[int]]
+"""Disjoint sets of device ids, of one size, each in the order of its members."""
+
+
+class MeshRegion(Region):
+    def __init__(self, ops: TensorOps, grid: Grid, place: tf.Tensor, call: tf.Tensor) -> None:
+        """`call` tells apart the uses of this code that may run at the same time."""
+        self.mesh = grid.mesh
+        self._ops = ops
+        self._grid = grid
+        self._place = place
+        self._call = call
+        self._count = itertools.count()
+
+    def peers(self, axes: tuple[str, ...]) -> Peers:
+        groups = self.mesh.groups(axes)
+        size = len(groups[0])
+        if size == 1:
+            return Peers(self._ops, 1, 0, SoloGroup(self._ops))
+        index = self.look_up({device: i for group in groups for i, device in enumerate(group)})
+        return Peers(self._ops, size, index, EngineGroup(self._ops, _MeshEngine(self, groups, index), size))
+
+    def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
+        if not tensor.shape.num_elements():
+            return tensor
+        return dtensor.relayout(tensor, self._grid.layout(spec, tensor.shape.rank))
+
+    def look_up(self, table: dict[int, Any]) -> tf.Tensor:
+        """Return the running device's integers from a table by device id, or 0 if it has no entry."""
+        rows = np.array([table.get(device, 0) for device in self.mesh.device_ids], np.int32)
+        return tf.constant(rows[0]) if (rows == rows[0]).all() else tf.gather(rows, self._place)
+
+    def launch(self, op: Callable[..., Tensor], groups: Groups, tensor: Tensor, **options: str) -> Tensor:
+        """Trace a collective op, in which TensorFlow orders a group's members by device id."""
+        keys: dict[int, int] = {}
+        for group in groups:
+            keys |= dict.fromkeys(group, _KEYS + _digest(self._grid.mesh.device_ids, sorted(group)))
+        # TensorFlow remembers an instance's operation, dtype and shape for good.
+        what = op.__name__, options, tensor.dtype.name, tensor.shape.as_list()
+        return op(
+            input=tensor,
+            group_size=len(groups[0]),
+            group_key=self.look_up(keys),
+            instance_key=self._call + _digest(self.mesh.axis_names, next(self._count), what),
+            ordering_token=[],
+            **options,
+        )
+
+
+def _digest(*values: Any) -> int:
+    return int.from_bytes(hashlib.blake2s(repr(values).encode()).digest()[:4]) % _KEYS
+
+
+class _MeshEngine(Engine):
+    dtypes = ("float16", "float32", "float64", "int32", "int64")
+
+    def __init__(self, region: MeshRegion, groups: Groups, index: tf.Tensor) -> None:
+        self._region = region
+        self._groups = groups
+        self._index = index
+        self._size = len(groups[0])
+
+    def all_reduce(self, tensor: Tensor, op: str, *, overwrite: bool = False) -> Tensor:
+        reduce, flat = tf.raw_ops.CollectiveReduceV2, tf.reshape(tensor, [-1])
+        total = self._region.launch(reduce, self._groups, flat, merge_op=MERGES[op], final_op="Id")
+        return tf.reshape(total, tensor.shape)
+
+    def broadcast(self, tensor: Tensor, root: int, *, overwrite: bool = False) -> Tensor:
+        # Adding minus zero changes nothing, not even the sign of a zero.
+        nothing = tf.constant(-0.0 if tensor.dtype.is_floating else 0, tensor.dtype)
+        return self.all_reduce(tf.where(self._index == root, tensor, nothing), "sum")
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        # DTensor cannot work out the shape of TensorFlow's own op. This sends the same number of bytes.
+        rows = tf.tile(tf.reshape(tensor, [1, -1]), [self._size, 1])
+        return tf.reshape(self._reorder(self._exchange(rows), back=True), [self._size, *tensor.shape])
+
+    def reduce_scatter(self, stacked: Tensor, op: str) -> Tensor:
+        return combine(self.all_to_all(stacked), op)
+
+    def all_to_all(self, stacked: Tensor) -> Tensor:
+        rows = self._reorder(tf.reshape(stacked, [self._size, -1]), back=False)
+        return tf.reshape(self._reorder(self._exchange(rows), back=True), stacked.shape)
+
+    def permute(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
+        # All devices run the same ops, so none can only send or only receive. But two can swap.
+        flat = tf.reshape(tensor, [1, -1])
+        for swaps in _as_swaps(pairs):
+            flat = self._swap(flat, [(group[a], group[b]) for group in self._groups for a, b in swaps])
+        moved = tf.reshape(flat, tensor.shape)
+        if len(pairs) == self._size:
+            return moved
+        receives = self._region.look_up({group[target]: 1 for group in self._groups for _, target in pairs})
+        return tf.where(receives > 0, moved, tf.zeros_like(moved))
+
+    def barrier(self) -> None:
+        self.all_reduce(tf.zeros(1, tf.int32), "max")
+
+    def _exchange(self, rows: Tensor) -> Tensor:
+        return self._region.launch(tf.raw_ops.CollectiveAllToAllV2, self._groups, rows)
+
+    def _reorder(self, rows: Tensor, back: bool) -> Tensor:
+        """Put one row for each member in TensorFlow's order, or back in the members'."""
+        orders = np.argsort(self._groups)
+        if (orders == np.arange(self._size)).all():
+            return rows
+        pairs = zip(self._groups, np.argsort(orders) if back else orders, strict=True)
+        return tf.gather(rows, self._region.look_up({d: order for group, order in pairs for d in group}))
+
+    def _swap(self, row: Tensor, couples: Groups) -> Tensor:
+        region = self._region
+
+        def exchange() -> Tensor:
+            rows = region.launch(tf.raw_ops.CollectiveAllToAllV2, couples, tf.concat([row, row], 0))
+            return tf.gather(rows, tf.reshape(region.look_up(dict.fromkeys(map(min, couples), 1)), [1]))
+
+        if 2 * len(couples) == region.mesh.size:
+            return exchange()
+        busy = region.look_up(dict.fromkeys(itertools.chain(*couples), 1))
+        return tf.cond(busy > 0, exchange, lambda: row)
+
+
+def _as_swaps(pairs: Sequence[tuple[int, int]]) -> list[list[tuple[int, int]]]:
+    """Return at most two rounds of disjoint swaps that take each source's value to its target.
+
+    A chain of transfers is closed into a cycle, and turning a cycle by one is reflecting it twice.
+    """
+    targets = dict(pairs)
+    rounds: list[list[tuple[int, int]]] = [[], []]
+    for start in [*sorted(set(targets) - set(targets.values())), *sorted(targets)]:
+        cycle = [start]
+        while (member := targets.pop(cycle[-1], start)) != start:
+            cycle.append(member)
+        for turn, swaps in enumerate(rounds):
+            mirrored = ((i, (turn - i) % len(cycle)) for i in range(len(cycle)))
+            swaps += [(cycle[i], cycle[j]) for i, j in mirrored if i < j]
+    return [swaps for swaps in rounds if swaps]

@@ -1,0 +1,62 @@
+"""TensorFlow's, DTensor's and Keras's variables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+
+from distcore.tensors import Tensor
+from distcore.variables import Storage
+from distcore.variables.storage import Write
+from distcore_tensorflow import _private
+from distcore_tensorflow.layouts import layout_of, mesh_of, noted
+from distcore_tensorflow.placing import Placer
+from distcore_tensorflow.tensors import dense, storage
+
+_METHODS = {"assign": "assign", "add": "assign_add", "subtract": "assign_sub"}
+
+
+def make_variable(value: Tensor, trainable: bool, name: str | None = None) -> tf.Variable:
+    """Return a `DVariable` for a DTensor, and else a plain variable."""
+    kind = tf.Variable if layout_of(value) is None else dtensor.DVariable
+    return kind(value, trainable=trainable, name=name)
+
+
+class VariableStorage(Storage):
+    def __init__(self, raw: Any, placer: Placer) -> None:
+        super().__init__(raw)
+        self._placer = placer
+
+    def read(self) -> Tensor:
+        return dense(self.raw)
+
+    def write(self, value: Tensor, how: Write) -> Any:
+        variable, value = storage(self.raw), dense(value)
+        if (layout := getattr(variable, "layout", None)) is not None:
+            value = self._placer.lay_out(
+                value, self._placer.grid_of(layout.mesh), self._placer.spec_of(layout)
+            )
+        write = getattr(variable, _METHODS[how.update])
+        return write(value, use_locking=how.use_locking, name=how.name, read_value=False)
+
+    def replace(self, value: Tensor) -> None:
+        old = storage(self.raw)
+        new = make_variable(value, old.trainable, old.name.partition(":")[0])
+        if isinstance(self.raw, keras.Variable) and new.shape == old.shape:
+            _private.set_backing_variable(self.raw, new)
+        else:
+            self.raw = new
+
+    def after(self, results: Sequence[Any], value: Tensor) -> Tensor:
+        if tf.executing_eagerly():
+            return value
+        graph = tf.compat.v1.get_default_graph()
+        writes = [r for r in results if tf.is_symbolic_tensor(r) or isinstance(r, tf.Operation)]
+
+        def wait(tensor: Tensor) -> Tensor:
+            return noted(tf.identity(tensor := dense(tensor)), layout_of(tensor), mesh_of(tensor))
+
+        with tf.control_dependencies([write for write in writes if write.graph is graph]):
+            return tf.nest.map_structure(wait, value)

@@ -1,0 +1,55 @@
+"""Letting DTensor compile any op in per-device code."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from distcore_tensorflow import _private
+
+_ops_seen: weakref.WeakKeyDictionary[tf.Graph, int] = weakref.WeakKeyDictionary()
+
+
+def allow_ops() -> None:
+    """Let DTensor run as they are those ops of the current graph for which it has no rule."""
+    graph = tf.compat.v1.get_default_graph()
+    ops = graph.get_operations()
+    kinds = {op.type for op in ops[_ops_seen.get(graph, 0) :]}
+    _ops_seen[graph] = len(ops)
+    for kind in kinds | _private.ops_in_functions(graph):
+        os.environ[f"DTENSOR_ENABLE_REPLICATED_SPMD_AS_DEFAULT_TF.{kind.upper()}"] = "1"
+
+
+@contextlib.contextmanager
+def avoiding_crashes() -> Iterator[None]:
+    """Trace two everyday expressions in other words, because DTensor's compiler segfaults on them."""
+    with _private.wrapping_ops(select=_select, strided_slice=_strided_slice):
+        yield
+
+
+def _select(original: Callable[..., Any], condition: Any, t: Any, e: Any, name: str | None = None) -> Any:
+    """Give the condition of `tf.where` as many dimensions as the branches have."""
+    condition = tf.convert_to_tensor(condition)
+    ranks = [tf.convert_to_tensor(operand).shape.rank for operand in (condition, t, e)]
+    if None not in ranks:
+        for _ in range(max(ranks) - ranks[0]):
+            condition = tf.expand_dims(condition, 0)
+    return original(condition, t, e, name)
+
+
+def _strided_slice(original: Callable[..., Any], input: Any, begin: Any, **options: Any) -> Any:
+    """Add the new dimensions of an index such as ``x[None]`` first, and slice afterwards."""
+    tensor, begin = tf.convert_to_tensor(input), tf.convert_to_tensor(begin)
+    new, entries = options["new_axis_mask"], begin.shape.num_elements()
+    if new and entries is not None and tensor.shape.rank is not None:
+        skipped = tensor.shape.rank + new.bit_count() - entries
+        for i in range(entries):
+            if new >> i & 1:
+                tensor = tf.expand_dims(tensor, i + (skipped if options["ellipsis_mask"] % (1 << i) else 0))
+        options.update(
+            new_axis_mask=0, begin_mask=options["begin_mask"] | new, end_mask=options["end_mask"] | new
+        )
+    return original(tensor, begin, **options)
