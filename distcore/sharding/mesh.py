@@ -1,5 +1,6 @@
 """Named axes over the devices of a job."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,6 @@ from functools import cached_property, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-import attrs
 import numpy as np
 
 from distcore.cluster import Device
@@ -26,7 +26,8 @@ Axes = Axis | Sequence[Axis]
 """One axis, or several with the major one first."""
 
 
-@attrs.frozen(init=False, eq=False, repr=False)
+# Not attrs: `tf.nest` takes those classes apart, and calls the constructor with the fields.
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class Mesh:
     """An array of device ids whose axes have names, such as ``Mesh({"data": 4, "model": 2})``.
 
