@@ -23,6 +23,7 @@ def shard_batch(training: Training, batch: Any, remainder: str) -> Any:
     leaves, rebuild = nest.flatten(ops, batch)
     tensors = [_batch_tensor(ops, batch, leaf) for leaf in leaves]
     rows = _count_rows(ops, batch, leaves, tensors)
+    _refuse_listed_rows(ops, batch, rows, "batch")
     if rows % shards and remainder == "error":
         raise ArgumentError(
             f"shard_batch: {rows} rows do not divide between {shards} replicas. Pass remainder='pad' to get "
@@ -80,6 +81,20 @@ def _count_rows(ops: TensorOps, batch: Any, leaves: list[Any], tensors: list[Any
         )
     found = ", ".join(f"batch{nest.path_of(ops, batch, leaf)} has {rows}" for rows, leaf in counts.items())
     raise ArgumentError(f"shard_batch: every tensor needs the same, known number of rows, but {found}.")
+
+
+def _refuse_listed_rows(ops: TensorOps, node: Any, rows: int, path: str) -> None:
+    """A list with a number for each row is a nest of scalars, which every rank would get whole."""
+    if isinstance(node, list | tuple):
+        leaves = nest.flatten(ops, node)[0] if len(node) == rows else []
+        if leaves and not any(len(getattr(leaf, "shape", ())) for leaf in leaves):
+            raise ArgumentError(
+                f"shard_batch: {path} lists numbers for the {rows} rows, and only arrays are split. "
+                "Convert it with numpy.asarray."
+            )
+        node = dict(enumerate(node))
+    for key, child in node.items() if hasattr(node, "items") else ():
+        _refuse_listed_rows(ops, child, rows, f"{path}[{key!r}]")
 
 
 def _resize(ops: TensorOps, tensor: Any, rows: int, wanted: int) -> Any:

@@ -74,6 +74,7 @@ class Runtime:
 
     def tensor(self, array: Any) -> Tensor:
         """Copy an array, with its dtype, to this process's first device."""
+        array = self._ops.to_numpy(array) if self._ops.is_tensor(array) else array
         return self._ops.from_numpy(host_array(array, "tensor: the value"))
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
@@ -183,6 +184,8 @@ class Runtime:
         The weight has the shape of the values or of their leading dimensions. With no weight in all, the
         mean is 0.
         """
+        if isinstance(per_example, list | tuple) and any(map(self._ops.is_tensor, per_example)):
+            raise ArgumentError("mean: the value is a list of tensors. Stack or concatenate them first.")
         self._check_open()
         return batches.mean(self._training, per_example, weight)
 

@@ -101,6 +101,11 @@ def check_host_values_come_back_as_host_values(case: Case) -> None:
     case.expect(isinstance(array, np.ndarray) and array.tolist() == [0, size, 2 * size])
 
 
+def check_tensor_takes_the_frameworks_own_tensors(case: Case) -> None:
+    values = case.random((3,), "bfloat16")
+    case.equal(case.rt.tensor(case.rt.tensor(values)), values)
+
+
 def check_many_tensors_of_many_sizes(case: Case) -> None:
     sizes = [*case.rng.integers(1, 3000, 30), 65535, 65536, 65537, 300_001, 1_200_007]
     inputs = [case.per_rank((size,), "float32" if i % 5 else "int32") for i, size in enumerate(sizes)]

@@ -63,6 +63,17 @@ def check_rows_that_do_not_divide(case: Case) -> None:
         rt.shard_batch({"x": values, "y": values[1:]}, remainder="pad")
 
 
+def check_lists_are_not_mistaken_for_tensors(case: Case) -> None:
+    rt, rows = case.rt, 2 * len(case.rt.devices)
+    x = case.random((rows, 3))
+    for labels in (list(range(rows)), x.tolist(), tuple(x[:, 0])):
+        with case.raises(ArgumentError, r"batch\[1\]\['y'\] lists numbers"):
+            rt.shard_batch((x, {"y": labels}))
+    case.equal(rt.shard_batch([x, np.float32(3)])[1], np.float32(3))
+    with case.raises(ArgumentError, "list of tensors"):
+        rt.mean([rt.tensor(x), rt.tensor(x)])
+
+
 def check_gradients_equal_those_of_one_device(case: Case) -> None:
     rt = case.rt
     if not _differentiates(case):
