@@ -27,6 +27,16 @@ def replace_leaves(tree: Any, replace: Callable[[list[Any]], list[Any]]) -> Any:
     return structure.unflatten(old if new is None else new for old, new in zip(leaves, replaced, strict=True))
 
 
+def check_model(model: Any) -> None:
+    """Refuse an object whose arrays JAX cannot see, so that ranks would silently keep their own."""
+    opaque = jax.tree_util.all_leaves([model]) and not _is_mutable(model)
+    if opaque and not (is_array(model) or isinstance(model, int | float)):
+        raise ArgumentError(
+            f"distribute: the model is a {type(model).__name__}, in which JAX sees no arrays. "
+            "Pass its parameters as a pytree, or an NNX module."
+        )
+
+
 def parameters(model: Any) -> Any:
     """Return the pytree that a model's gradients mirror."""
     return _nnx().state(model, _nnx().Param) if _has_objects(model) else model

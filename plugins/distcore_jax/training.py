@@ -42,6 +42,7 @@ class JaxTraining(Training):
         return int(self._mesh.size)
 
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction) -> tuple[Any, Any]:
+        models.check_model(model)
         model, optimizer = models.replace_leaves((model, optimizer), self._replicate)
         self._latest = self._reductions[_signature(models.parameters(model))] = reduction
         return model, optimizer
@@ -82,6 +83,7 @@ class JaxTraining(Training):
             return plain(*inputs)
         if not any(_is_global(leaf) for leaf in jax.tree.leaves(inputs) if self.ops.is_tensor(leaf)):
             return self._average_processes(plain(*inputs), reduction)
+        self._warn_of_local_batch(objective.arguments)
         try:
             if not (_private.is_eager() or _private.is_staging()):
                 raise Inseparable("it runs under a transformation other than jax.jit")
@@ -95,6 +97,17 @@ class JaxTraining(Training):
                 )
         return plain(*inputs)
 
+    def _warn_of_local_batch(self, arguments: list[Any]) -> None:
+        """A program that never shards a batch probably feeds each rank its own, as PyTorch allows."""
+        if self._batch_rows or self.network.world_size == 1 or not any(each.ndim for each in arguments):
+            return
+        if not any(_is_global(each) for each in arguments if self.ops.is_tensor(each)):
+            warnings.warn(
+                "value_and_grad got no global batch, so it reduces nothing: ranks with different arrays "
+                "drift apart. Pass the whole batch through rt.shard_batch.",
+                stacklevel=4,
+            )
+
     def _find_rows(self, arguments: list[Any]) -> int:
         for argument in arguments:
             if argument.ndim and argument.shape[0] in self._batch_rows:
@@ -107,6 +120,10 @@ class JaxTraining(Training):
         peers = self.network.world()
         if peers.size == 1 or _is_global(loss):
             return result
+        if _private.is_staging():
+            raise UnsupportedError(
+                "value_and_grad: under jax.jit the batch must be global. Pass it through rt.shard_batch."
+            )
         leaves, structure = jax.tree.flatten(gradients)
         (loss,) = Reduction("mean", reduction.algorithm)(peers, [self.ops.operand(loss)])
         return (loss, extra), structure.unflatten(reduction(peers, leaves))
