@@ -1,10 +1,13 @@
 """Joining a job."""
 
+import atexit
 import contextlib
 import logging
 import numbers
 import os
 import socket
+import sys
+import time
 from typing import Any
 
 from distcore.allreduce.shm import SharedMemory
@@ -13,12 +16,13 @@ from distcore.cluster import Cluster, Device
 from distcore.cluster import environment as env
 from distcore.cluster.devices import MAX_DEVICES_PER_PROCESS
 from distcore.cluster.rendezvous import Rendezvous
-from distcore.errors import ArgumentError, ClusterError
+from distcore.errors import ArgumentError, ClusterError, CommunicationError
 from distcore.runtime.runtime import Runtime
 
 logger = logging.getLogger("distcore")
 
 MAX_TIMEOUT = 1e6
+_ECHO_SECONDS = 3.0
 
 
 def init(
@@ -47,6 +51,9 @@ def init(
     name = backend or os.environ.get(env.BACKEND)
     info = registry.find(name) if name else registry.choose()
     factory = discovery.load(info)
+    if cluster.world_size > 1:  # Now, so that it runs after the runtime and the backend have left.
+        atexit.unregister(_exit_after_the_cause)
+        atexit.register(_exit_after_the_cause)
 
     with contextlib.ExitStack() as resources:
         rendezvous = Rendezvous(cluster, timeout, os.environ.get(env.TOKEN, ""))
@@ -75,6 +82,13 @@ def init(
         network = Network(started.ops, started.engine, memory, devices, cluster.rank)
         network.world()
         return Runtime(started, network, started.training(network), resources.pop_all())
+
+
+def _exit_after_the_cause() -> None:
+    """Delay a rank that dies because another has left, since launchers blame the first to exit."""
+    error = getattr(sys, "last_value", None)
+    if isinstance(error, CommunicationError) and not isinstance(error, TimeoutError):
+        time.sleep(_ECHO_SECONDS)
 
 
 def _device_count(given: int | None) -> int:

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -49,3 +52,18 @@ def test_the_programs_own_group_is_kept(monkeypatch):
         assert dist.group.WORLD is group
     finally:
         dist.destroy_process_group()
+
+
+def test_the_rank_that_fails_is_blamed_even_if_it_is_slower_to_exit(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import atexit, sys, time, distcore as dc\n"
+        "with dc.init('torch') as rt:\n"
+        "    if rt.rank == 1:\n"
+        "        atexit.register(time.sleep, 0.5)\n"
+        "        sys.exit(3)\n"
+        "    rt.barrier()\n"
+    )
+    command = [sys.executable, "-m", "distcore", "run", "-n", "2", script]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (3, "distcore: rank 1 exited with code 3")
