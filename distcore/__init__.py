@@ -1,20 +1,24 @@
 """One distribution layer for PyTorch, JAX and TensorFlow. Importing it imports none of them."""
 
-from distcore import sharding
-from distcore.allreduce import AllReduceAlgorithm
-from distcore.cluster import Address, Cluster, Device
-from distcore.errors import (
-    ArgumentError,
-    BackendError,
-    ClusterError,
-    CommunicationError,
-    CommunicationTimeoutError,
-    DistcoreError,
-    ShardingError,
-    UnsupportedError,
-)
-from distcore.runtime import Runtime, init
-from distcore.sharding import Mesh, ShardingSpec
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from distcore import sharding
+    from distcore.allreduce import AllReduceAlgorithm
+    from distcore.cluster import Address, Cluster, Device
+    from distcore.errors import (
+        ArgumentError,
+        BackendError,
+        ClusterError,
+        CommunicationError,
+        CommunicationTimeoutError,
+        DistcoreError,
+        ShardingError,
+        UnsupportedError,
+    )
+    from distcore.runtime import Runtime, init
+    from distcore.sharding import Mesh, ShardingSpec
 
 __all__ = [
     "Address",
@@ -35,3 +39,20 @@ __all__ = [
     "init",
     "sharding",
 ]
+
+_SOURCES = ("errors", "cluster", "sharding", "allreduce", "runtime")
+"""The modules that define the public names, lowest first."""
+
+
+def __getattr__(name: str) -> Any:
+    """Load a name when it is first used, which keeps NumPy and the rest out of ``import distcore``."""
+    if name in _SOURCES:
+        return importlib.import_module(f"{__name__}.{name}")
+    for source in _SOURCES if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"{__name__}.{source}"), name):
+            return globals().setdefault(name, getattr(module, name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -50,9 +50,15 @@ def test_a_job_that_cannot_start_says_why(tmp_path, arguments, message):
 
 
 def test_importing_distcore_loads_no_framework_plugin_or_command():
-    code = "import sys, distcore; print(*sys.modules)"
+    code = "import sys; from distcore import *; print(*sys.modules)"
     modules = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()
     heavy = ("torch", "jax", "tensorflow", "distcore_", "distcore.cli", "distcore.launch", "ml_dtypes")
     assert [name for name in modules if name.startswith(heavy)] == []
+
+
+def test_public_names_load_on_first_use():
+    code = "import sys, distcore as dc; print('numpy' in sys.modules, 'init' in dir(dc), hasattr(dc, 'nit'))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["False", "True", "False"]
