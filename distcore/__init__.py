@@ -17,8 +17,9 @@ if TYPE_CHECKING:
         ShardingError,
         UnsupportedError,
     )
-    from distcore.runtime import Runtime, init
-    from distcore.sharding import Mesh, ShardingSpec
+    from distcore.runtime import ManualTensor, Runtime, init
+    from distcore.sharding import Mesh, ShardingSpec, Tiled
+    from distcore.variables import StackedVariable, TrackedVariable, VarWrapper
 
 __all__ = [
     "Address",
@@ -31,16 +32,21 @@ __all__ = [
     "CommunicationTimeoutError",
     "Device",
     "DistcoreError",
+    "ManualTensor",
     "Mesh",
     "Runtime",
     "ShardingError",
     "ShardingSpec",
+    "StackedVariable",
+    "Tiled",
+    "TrackedVariable",
     "UnsupportedError",
+    "VarWrapper",
     "init",
     "sharding",
 ]
 
-_SOURCES = ("errors", "cluster", "sharding", "allreduce", "runtime")
+_SOURCES = ("errors", "cluster", "sharding", "allreduce", "variables", "runtime")
 """The modules that define the public names, lowest first."""
 
 

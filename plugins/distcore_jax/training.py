@@ -18,7 +18,7 @@ from distcore.errors import ArgumentError, UnsupportedError
 from distcore.runtime.operands import host_array
 from distcore.tensors import Tensor
 from distcore.tensors.dtypes import ITEM_SIZES
-from distcore_jax import _private, models
+from distcore_jax import _private, arrays, models
 from distcore_jax.collectives import line_mesh
 from distcore_jax.gradients import DATA, ShardedGradients
 from distcore_jax.rows import Inseparable
@@ -58,6 +58,10 @@ class JaxTraining(Training):
         if self.network.world_size == 1 or _is_global(partial):
             return partial
         if _private.concrete_value(partial) is None:
+            # A value that comes from two meshes names neither, but a program with one global input is global.
+            kinds = (getattr(kind, "sharding", None) for kind in _private.program_inputs())
+            if any(sharding is not None and sharding.mesh.size > 1 for sharding in kinds):
+                return partial
             raise UnsupportedError(
                 "mean: under jax.jit the values must come from global arrays. Pass the batch through "
                 "rt.shard_batch, or call rt.mean outside jax.jit."
@@ -70,6 +74,7 @@ class JaxTraining(Training):
             objective = models.Objective(loss_fn, has_aux, model, args, kwargs)
             (loss, (aux, changes)), gradients = self._differentiate(objective)
             objective.commit(changes)
+            gradients = jax.tree.map(arrays.lay_out_like, gradients, objective.params)
             return ((loss, aux) if has_aux else loss), gradients
 
         return evaluate
@@ -87,6 +92,8 @@ class JaxTraining(Training):
         try:
             if not (_private.is_eager() or _private.is_staging()):
                 raise Inseparable("it runs under a transformation other than jax.jit")
+            if not all(map(self._is_data_parallel, jax.tree.leaves(inputs))):
+                raise Inseparable("it takes arrays on a mesh of their own")
             return self._sharded(objective, self._find_rows(objective.arguments), reduction)
         except Inseparable as reason:
             if reduction.compression or not isinstance(reduction.algorithm, Auto | Native):
@@ -107,6 +114,13 @@ class JaxTraining(Training):
                 "drift apart. Pass the whole batch through rt.shard_batch.",
                 stacklevel=4,
             )
+
+    def _is_data_parallel(self, leaf: Any) -> bool:
+        if not self.ops.is_tensor(leaf) or not _is_global(leaf):
+            return True
+        if (value := _private.concrete_value(leaf)) is None:
+            return bool(jax.typeof(leaf).sharding.mesh.shape_tuple == self._mesh.shape_tuple)
+        return _private.device_order(value.sharding) == tuple(self._mesh.devices.flat)
 
     def _find_rows(self, arguments: list[Any]) -> int:
         for argument in arguments:
