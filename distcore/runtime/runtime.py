@@ -78,6 +78,7 @@ class Runtime(ShardedApi, TrainingApi):
 
     def tensor(self, array: Any) -> Tensor:
         """Copy an array, with its dtype, to this process's first device."""
+        array = self._ops.to_numpy(array) if self._ops.is_tensor(array) else array
         return self._ops.from_numpy(host_array(array, "tensor: the value"))
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
