@@ -64,6 +64,11 @@ def is_eager() -> bool:
     return bool(core.trace_state_clean())
 
 
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Return a scope in which operations on concrete arrays run at once, even while a program is recorded."""
+    return core.eval_context()
+
+
 def is_staging() -> bool:
     """Whether the innermost transformation records a program, as `jax.jit` and `jax.lax.scan` do."""
     return isinstance(core.trace_ctx.trace, partial_eval.DynamicJaxprTrace)

@@ -21,12 +21,21 @@ def on_device(array: np.ndarray, device: jax.Device) -> jax.Array:
 
 def assemble(shards: Mapping[jax.Device, jax.Array], shape: tuple[int, ...], sharding: Sharding) -> jax.Array:
     """Make a global array of this process's shards, copying only those that lie on another device."""
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), _private.eagerly():
         placed = [
             shard if shard.devices() == {device} else jax.device_put(shard, device)
             for device, shard in shards.items()
         ]
         return jax.make_array_from_single_device_arrays(shape, sharding, placed)
+
+
+def capture(tensor: jax.Array) -> jax.Array:
+    """Let compiled code use an array that spans processes: JAX closes over such a reference, but no array."""
+    if isinstance(tensor, Tracer) or tensor.is_fully_addressable or not _private.is_staging():
+        return tensor
+    with _private.eagerly():
+        reference = jax.new_ref(tensor)
+    return reference[...]
 
 
 def buffers(array: jax.Array) -> dict[jax.Device, jax.Array]:
@@ -55,6 +64,7 @@ def lay_out(tensor: jax.Array, sharding: NamedSharding) -> jax.Array:
 
 def reachable(tensor: jax.Array, sharding: NamedSharding) -> jax.Array:
     """Return a value that a program on the sharding's devices, in their order, can take."""
+    tensor = capture(tensor)
     value = _private.concrete_value(tensor)
     explicit = bool(jax.typeof(tensor).sharding.mesh.explicit_axes)
     if explicit and (value is None or _private.is_staging()):

@@ -88,10 +88,10 @@ class JaxSharding(Sharding):
             for device, shard in zip(self._local_devices(spec.mesh), shards, strict=True)
         }
         shape = tuple(size * spec.parts(dim) for dim, size in enumerate(shards[0].shape))
-        return self._remember(arrays.assemble(placed, shape, self._sharding(spec)), spec)
+        return self._remember(arrays.capture(arrays.assemble(placed, shape, self._sharding(spec))), spec)
 
     def shards(self, tensor: Tensor, spec: ShardingSpec) -> list[Tensor]:
-        with jax.ensure_compile_time_eval():
+        with _private.eagerly():
             held = arrays.buffers(arrays.lay_out(tensor, self._sharding(spec)))
         return [held[device] for device in self._local_devices(spec.mesh)]
 

@@ -164,6 +164,13 @@ def check_gradients_reach_a_variable(case):
     case.equal(jax.grad(lambda w: jnp.sum(rt.untile(w) ** 2))(uneven.value()), 2 * array[1:], "its value")
 
 
+def check_compiled_code_takes_arrays_that_are_not_arguments(case):
+    rt, (array, rows, columns) = case.rt, line(case)
+    tensor, add = rt.shard(array, rows), rt.manual(jnp.add, columns, columns)
+    compiled = jax.jit(lambda: add(array, tensor))
+    case.equal([compiled(), compiled(), tensor], [2 * array, 2 * array, array])
+
+
 def check_nnx_variables(case):
     rt, (array, rows, columns) = case.rt, line(case)
     for ref, jit in ((False, nnx.jit), (True, jax.jit)):

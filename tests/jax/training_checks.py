@@ -259,7 +259,7 @@ def check_batches_are_global_and_narrowed_with_care(case):
             case.equal(shard.data, np.split(whole.astype(np.int32), len(rt.devices))[device.id])
     with case.raises(ArgumentError, "do not fit int32"):
         rt.shard_batch(whole << 28)
-    with case.raises(ArgumentError, "split between processes"):
+    with case.raises(ArgumentError, "only part.*rt.gather"):
         rt.to_numpy(batch["ints"])
     with case.raises(ArgumentError, "global tensor"):
         rt.all_reduce(batch["ints"])
