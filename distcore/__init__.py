@@ -1,23 +1,27 @@
 """One distribution layer for PyTorch, JAX and TensorFlow. Importing it imports none of them."""
 
-from distcore import sharding
-from distcore.allreduce import AllReduceAlgorithm
-from distcore.cluster import Address, Cluster, Device, InfeedContext, current_infeed, infeed_scope
-from distcore.errors import (
-    ArgumentError,
-    BackendError,
-    ClusterError,
-    CommunicationError,
-    CommunicationTimeoutError,
-    DistcoreError,
-    PlanError,
-    ShardingError,
-    UnsupportedError,
-)
-from distcore.plans import Plan
-from distcore.runtime import Comparison, ManualTensor, Metrics, Runtime, init
-from distcore.sharding import Mesh, ShardingSpec, Tiled
-from distcore.variables import StackedVariable, TrackedVariable, VarWrapper
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from distcore import sharding
+    from distcore.allreduce import AllReduceAlgorithm
+    from distcore.cluster import Address, Cluster, Device, InfeedContext, current_infeed, infeed_scope
+    from distcore.errors import (
+        ArgumentError,
+        BackendError,
+        ClusterError,
+        CommunicationError,
+        CommunicationTimeoutError,
+        DistcoreError,
+        PlanError,
+        ShardingError,
+        UnsupportedError,
+    )
+    from distcore.plans import Plan
+    from distcore.runtime import Comparison, ManualTensor, Metrics, Runtime, init
+    from distcore.sharding import Mesh, ShardingSpec, Tiled
+    from distcore.variables import StackedVariable, TrackedVariable, VarWrapper
 
 __all__ = [
     "Address",
@@ -50,3 +54,20 @@ __all__ = [
     "init",
     "sharding",
 ]
+
+_SOURCES = ("errors", "cluster", "sharding", "allreduce", "plans", "variables", "runtime")
+"""The modules that define the public names, lowest first."""
+
+
+def __getattr__(name: str) -> Any:
+    """Load a name when it is first used, which keeps NumPy and the rest out of ``import distcore``."""
+    if name in _SOURCES:
+        return importlib.import_module(f"{__name__}.{name}")
+    for source in _SOURCES if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"{__name__}.{source}"), name):
+            return globals().setdefault(name, getattr(module, name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -39,6 +39,8 @@ class Mean:
 
     def _evaluate(self, formula: Callable[..., Tensor], values: Any, weight: Any) -> Tensor:
         sharder = self._sharder
+        if isinstance(values, list | tuple) and any(map(self._ops.is_tensor, values)):
+            raise ArgumentError("mean: the value is a list of tensors. Stack or concatenate them first.")
         values = sharder.admit(values, "mean: the value")
         weights = [] if weight is None else [self._checked_weight(weight, values)]
         with sharder.exact(values):

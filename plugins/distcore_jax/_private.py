@@ -64,6 +64,11 @@ def is_eager() -> bool:
     return bool(core.trace_state_clean())
 
 
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Return a scope in which operations on concrete arrays run at once, even while a program is recorded."""
+    return core.eval_context()
+
+
 def is_staging() -> bool:
     """Whether the innermost transformation records a program, as `jax.jit` and `jax.lax.scan` do."""
     return isinstance(core.trace_ctx.trace, partial_eval.DynamicJaxprTrace)
@@ -105,3 +110,12 @@ def is_live(tracer: Any) -> bool:
     while trace is not None and trace is not tracer._trace:
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
+
+
+def program_inputs() -> Iterator[Any]:
+    """Yield the types of the arguments and constants of the programs that are being recorded."""
+    trace = core.trace_ctx.trace
+    while trace is not None:
+        if isinstance(trace, partial_eval.DynamicJaxprTrace):
+            yield from (variable.aval for variable in (*trace.frame.invars, *trace.frame.constvar_to_val))
+        trace = getattr(trace, "parent_trace", None)

@@ -31,6 +31,7 @@ class Batch:
                 f"shard_batch: every tensor needs the same, known number of rows, but {found}."
             )
         self.rows = int(next(iter(counts)))
+        self._refuse_listed_rows(tree, "batch")
 
     def resized(self, wanted: int) -> list[Any]:
         """Drop rows, or pad with copies of the first, which unlike zeros is sure to be valid input."""
@@ -43,6 +44,19 @@ class Batch:
             return tensor[:wanted]
         pieces = [tensor, *[tensor[:1]] * (wanted - self.rows)]
         return self._ops.concat(pieces) if self._ops.is_tensor(tensor) else np.concatenate(pieces)
+
+    def _refuse_listed_rows(self, node: Any, path: str) -> None:
+        """A list with a number for each row is a nest of scalars, which every rank would get whole."""
+        if isinstance(node, list | tuple):
+            leaves = nest.flatten(self._ops, node)[0] if len(node) == self.rows else []
+            if leaves and not any(len(getattr(leaf, "shape", ())) for leaf in leaves):
+                raise ArgumentError(
+                    f"shard_batch: {path} lists numbers for the {self.rows} rows, and only arrays are split. "
+                    "Convert it with numpy.asarray."
+                )
+            node = dict(enumerate(node))
+        for key, child in node.items() if hasattr(node, "items") else ():
+            self._refuse_listed_rows(child, f"{path}[{key!r}]")
 
     def _admit(self, leaf: Any) -> Any:
         ops = self._ops
