@@ -15,6 +15,7 @@ import distcore as dc
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()
+        self.head_dim = WIDTH // HEADS
         self.query = nn.Linear(WIDTH, WIDTH, bias=False)
         self.key = nn.Linear(WIDTH, WIDTH, bias=False)
         self.value = nn.Linear(WIDTH, WIDTH, bias=False)
@@ -23,7 +24,7 @@ class Attention(nn.Module):
     def forward(self, x):
         rows, length, _ = x.shape
         query, key, value = (
-            layer(x).reshape(rows, length, -1, WIDTH // HEADS).transpose(1, 2)
+            layer(x).reshape(rows, length, -1, self.head_dim).transpose(1, 2)
             for layer in (self.query, self.key, self.value)
         )
         mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -106,3 +108,87 @@ def set_apart(mesh: Any, label: str) -> None:
 def split_of(placement: Any) -> tuple[int, int]:
     """Return a shard's dimension, and of how many pieces it takes a part: 1 unless it is strided."""
     return placement.dim, getattr(placement, "split_factor", 1)
+
+
+# Tensors and modules
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+DispatchMode: Any = TorchDispatchMode
+CONVERT = torch.ops.aten._to_copy.default
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+map_only = pytree.tree_map_only
+
+
+def flatten(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """Return the leaves in the containers that PyTorch knows, and a function that rebuilds those."""
+    leaves, structure = pytree.tree_flatten(tree)
+    return leaves, structure.unflatten
+
+
+def without_memory(kind: Any, outline: torch.Tensor, device: torch.device) -> Any:
+    """Return a tensor of a subclass that is laid out like a meta tensor, and has no values of its own."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, outline.shape, outline.stride(), outline.storage_offset(), dtype=outline.dtype, device=device
+    )
+
+
+def without_torch_dispatch(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator as if its tensors were ordinary."""
+    with torch._C._DisableTorchDispatch():
+        return operator(*args, **kwargs)
+
+
+def writes_first_argument(operator: Any) -> bool:
+    """Whether an operator works in place."""
+    alias = operator._schema.arguments[0].alias_info
+    return alias is not None and alias.is_write
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """Whether autograd knows the tensor as a view of another."""
+    return bool(tensor._is_view())
+
+
+def is_in_use(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor has this storage."""
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 1)
+
+
+def shard_of(tensor: Any) -> Any:
+    """Return a DTensor's own local tensor, outside autograd. Anything else is returned as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def parameter_table(module: torch.nn.Module) -> Any:
+    """Return the dict in which a module looks up its parameters."""
+    return module._parameters
+
+
+def set_parameter_table(module: torch.nn.Module, table: dict[str, Any]) -> None:
+    """Replace that dict."""
+    module._parameters = table
+
+
+def forget_flat_weights(recurrent: torch.nn.RNNBase) -> None:
+    """Drop a recurrent layer's weak references to its weights. It then looks them up at its next call."""
+    recurrent._flat_weight_refs = [lambda: None] * len(recurrent._flat_weight_refs)
+
+
+# FSDP2
+
+
+def start_fsdp(root: Any) -> None:
+    """Do what FSDP2 does at a model's first call, so that one of its blocks may be called before it."""
+    root._get_fsdp_state()._lazy_init()
+
+
+def before_fsdp_reduces(unit: Any, callback: Callable[[list[torch.Tensor | None]], None]) -> None:
+    """Show a function a unit's gathered parameters, with their gradients, before each reduce-scatter."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    reduce = group.post_backward
+
+    def post_backward(*unused: Any) -> None:
+        callback([getattr(parameter, "_unsharded_param", None) for parameter in group.fsdp_params])
+        reduce(*unused)
+
+    group.post_backward = post_backward

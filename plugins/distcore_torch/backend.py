@@ -1,14 +1,21 @@
 """The PyTorch backend."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from distcore.backend import Backend, Job, Lane, Network
 from distcore.backend.network import Partition
 from distcore.errors import BackendError
+from distcore.plans import Parameter
+from distcore.variables.wrapper import Placement
 from distcore_torch.cluster import ProcessGroups, choose_devices
 from distcore_torch.collectives import TorchEngine
 from distcore_torch.mesh import Meshes
-from distcore_torch.reducer import Reducer
+from distcore_torch.models import Model
+from distcore_torch.parameters import describe
+from distcore_torch.reducer import Reducers
 from distcore_torch.sharding import TorchSharding
 from distcore_torch.tensors import TorchOps
 from distcore_torch.training import TorchTraining
@@ -46,12 +53,22 @@ class TorchBackend(Backend):
         self._sharding = TorchSharding(network, Meshes(self._groups, network.rank, self.devices[0].type))
         return self._sharding
 
-    def training(self, network: Network) -> TorchTraining:
+    def training(self, network: Network, placement: Placement) -> TorchTraining:
         self.network = network
         self._training = TorchTraining(
-            network, self.devices[0], Reducer(network, self.worker), self._sharding
+            network, placement, self.devices[0], Reducers(network, self.worker), self._sharding
         )
         return self._training
+
+    @classmethod
+    def parameters_of(cls, factory: Callable[[], Any]) -> list[Parameter]:
+        try:
+            with torch.device("meta"):
+                model = factory()
+        except (RuntimeError, TypeError):  # The factory reads values, which meta tensors lack.
+            model = factory()
+        leaves = Model(TorchOps(torch.device("cpu")), model, "plan").by_path()
+        return [held.description for held in describe(leaves)]
 
     def close(self) -> None:
         if self._training is not None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distcore.errors import ArgumentError, UnsupportedError
+from distcore.errors import ArgumentError
 from distcore.runtime.operands import host_array
 from distcore.tensors import TensorOps, nest
 
@@ -55,16 +55,13 @@ class Model:
                     f"distribute: {name} has no values yet. Run a lazy module once, or give a meta module "
                     "memory with to_empty, before distributing it."
                 )
-            if self._ops.is_global(tensor):
-                raise UnsupportedError(
-                    f"distribute: {name} is a DTensor. Pass the model before it is sharded."
-                )
 
     def move(self, device: torch.device) -> None:
         """Move the model. Parameters stay the same objects, so optimizers still hold them."""
         for leaf in self._leaves:
             if isinstance(leaf, torch.nn.Module):
-                leaf.to(device)
+                if any(tensor.device != device for tensor in (*leaf.parameters(), *leaf.buffers())):
+                    leaf.to(device)
             elif isinstance(leaf, torch.Tensor) and leaf.device != device:
                 leaf.data = leaf.data.to(device)
 
@@ -77,6 +74,21 @@ class Model:
                 if differentiable(leaf) and id(leaf) not in made:
                     made[id(leaf)] = (leaf if keep else leaf.detach()).requires_grad_()
         self._leaves = [made.get(id(leaf), leaf) for leaf in self._leaves]
+
+    def modules(self) -> list[torch.nn.Module]:
+        """Return the leaves that are modules."""
+        return [leaf for leaf in self._leaves if isinstance(leaf, torch.nn.Module)]
+
+    def by_path(self) -> dict[str, Any]:
+        """Return the leaves by their dotted paths. That of a lone module is empty."""
+        value = self.value
+        paths = [""] if isinstance(value, torch.nn.Module) else nest.dotted_paths(self._ops, value)
+        return dict(zip(paths, self._leaves, strict=True))
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Return the modules' buffers by path."""
+        modules = {path: leaf for path, leaf in self.by_path().items() if isinstance(leaf, torch.nn.Module)}
+        return {name: b for path, module in modules.items() for name, b in module.named_buffers(path)}
 
     def parameters(self) -> list[torch.Tensor]:
         """Return each parameter once."""
@@ -104,6 +116,19 @@ class Model:
     def gradients(self) -> Any:
         """Return the gradients in the model's form, with a dict by parameter name for each module."""
         return self._rebuild([_gradients(leaf) for leaf in self._leaves])
+
+    def set_gradients(self, gradients: Any) -> None:
+        """Store gradients that have the form of `gradients`."""
+        pairs = [(self.value, gradients)]
+        while pairs:
+            node, given = pairs.pop()
+            if isinstance(node, torch.nn.Module):
+                pairs += [(p, given[name]) for name, p in node.named_parameters() if name in given]
+            elif isinstance(node, torch.Tensor):
+                if node.requires_grad and node.is_leaf:
+                    node.grad = given
+            elif (ours := nest.open_node(self._ops, node)) and (theirs := nest.open_node(self._ops, given)):
+                pairs += zip(ours[0], theirs[0], strict=True)
 
 
 def _gradients(leaf: Any) -> Any:

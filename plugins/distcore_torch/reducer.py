@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import Lane, Network
+from distcore.plans import Layout
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.buckets import Averaging
@@ -20,6 +21,7 @@ from distcore_torch.worker import Worker
 BUCKET_BYTES = 8 << 20
 """Gradients go to the worker once this many bytes of them are ready."""
 
+_SUM = Reduction("sum")
 _SLOTS = WeakIdKeyDictionary()
 """The slot of each distributed parameter. A parameter has one, however many runtimes are open."""
 
@@ -54,6 +56,23 @@ class _Slot:
             del _SLOTS[parameter]
 
 
+class _Shard:
+    """Stands for a DTensor parameter, with this rank's shard of the gradient as its `grad`."""
+
+    def __init__(self, parameter: torch.Tensor) -> None:
+        self._parameter = parameter
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return _private.shard_of(self._parameter.grad)
+
+    @grad.setter
+    def grad(self, shard: torch.Tensor | None) -> None:
+        from distcore_torch import dtensors
+
+        self._parameter.grad = None if shard is None else dtensors.Layout.of(self._parameter).wrap(shard)
+
+
 class _Round:
     """The gradients of one call of backward."""
 
@@ -62,9 +81,11 @@ class _Round:
         self._peers = peers
         self._worker = worker
         self._slots = slots
-        self._parameters: list[Any] = [slot.parameter() for slot in slots]
+        parameters: list[Any] = [slot.parameter() for slot in slots]
+        self._shards = list(map(_private.shard_of, parameters))
+        self._parameters = [p if p is s else _Shard(p) for p, s in zip(parameters, self._shards, strict=True)]
         self._reductions = [slot.reduction for slot in slots]
-        self._averaging = Averaging(peers, self._parameters, self._reductions)
+        self._averaging = Averaging(peers, self._shards, self._reductions)
         self._ready: list[int] = []
         self._ready_bytes = 0
         self._lent: dict[int, torch.Tensor] = {}
@@ -104,7 +125,7 @@ class _Round:
             raise
         results = self._averaging.results
         if more:
-            second = Averaging(self._peers, self._parameters, self._reductions)
+            second = Averaging(self._peers, self._shards, self._reductions)
             second.finish(late, late)
             for i, gradient in second.results.items():
                 results[i] = gradient + results[i] if results[i].is_sparse else results[i] + gradient
@@ -137,10 +158,11 @@ class _Ending:
 
 
 class Reducer:
-    """Averages the gradients of every distributed parameter of a runtime, whichever model it is in."""
+    """Averages the gradients of parameters over one group of ranks, whichever model they are in."""
 
-    def __init__(self, network: Network, worker: Worker) -> None:
-        self._network = network
+    def __init__(self, peers: Callable[[Lane], Peers], worker: Worker) -> None:
+        self._peers = peers(Lane.CALLER)
+        self._background = functools.cache(lambda: peers(Lane.BACKGROUND))
         self._worker = worker
         self._slots: list[_Slot] = []
         self._round: _Round | None = None
@@ -152,7 +174,7 @@ class Reducer:
 
     def add(self, parameters: Sequence[torch.Tensor], reduction: Reduction) -> None:
         """Average these parameters' gradients from now on. Every rank calls this."""
-        self._network.world(Lane.BACKGROUND)
+        self._background()
         self._forget_the_dead()
         for parameter in parameters:
             if self.has(parameter):
@@ -162,7 +184,7 @@ class Reducer:
                 _SLOTS[parameter].release()
             slot = _SLOTS[parameter] = _Slot(self, parameter, reduction)
             self._slots.append(slot)
-            if self._network.world_size > 1:
+            if self._peers.size > 1:
                 slot.attach(parameter)
         for position, slot in enumerate(self._slots):
             slot.position = position
@@ -187,10 +209,10 @@ class Reducer:
     @untraced
     def join(self) -> _Round | None:
         """Make the running backward take part in averaging, even if it reaches no parameter on this rank."""
-        if not (self._syncing and self._slots and self._network.world_size > 1):
+        if not (self._syncing and self._slots and self._peers.size > 1):
             return None
         if self._round is None:
-            self._round = _Round(self._network.world(Lane.BACKGROUND), self._worker, self._slots)
+            self._round = _Round(self._background(), self._worker, self._slots)
         if (number := _private.backward_id()) not in self._round.passes:
             self._round.passes.add(number)
             _private.after_backward(_Ending(self, self._round))
@@ -205,7 +227,7 @@ class Reducer:
     def after_gradient(self, slot: _Slot, parameter: torch.Tensor) -> None:
         slot.changed = True
         if (current := self.join()) is not None and (gradient := parameter.grad) is not None:
-            current.add(slot.position, gradient)
+            current.add(slot.position, _private.shard_of(gradient))
 
     def end(self, current: _Round | None) -> None:
         if current is None or current is not self._round:
@@ -230,5 +252,56 @@ class Reducer:
     def _forget_the_dead(self) -> None:
         """Ranks collect garbage at different times, so they drop a slot only when all agree."""
         alive = torch.tensor([slot.parameter() is not None for slot in self._slots], dtype=bool, device="cpu")
-        (anywhere,) = Reduction("max")(self._network.world(), [alive])
+        (anywhere,) = Reduction("max")(self._peers, [alive])
         self._slots = [slot for slot, kept in zip(self._slots, anywhere.tolist(), strict=True) if kept]
+
+
+class Reducers:
+    """A runtime's reducers: one for each way in which its plans have split the batch."""
+
+    def __init__(self, network: Network, worker: Worker) -> None:
+        self._network = network
+        self._worker = worker
+        self._by_peers = {network.world(): Reducer(network.world, worker)}
+
+    def along(self, layout: Layout) -> Reducer:
+        """Return the one for the ranks that have the other rows of a batch."""
+        peers: Callable[[Lane], Peers] = self._network.world
+        if not layout.is_data_parallel:
+            peers = functools.partial(self._network.along, layout.mesh, layout.batch_axes)
+        return self._by_peers.setdefault(peers(Lane.CALLER), Reducer(peers, self._worker))
+
+    def covers(self, parameter: torch.Tensor) -> bool:
+        """Whether the parameter's gradient needs no further averaging."""
+        is_global = self._network.ops.is_global(parameter)
+        return is_global or any(reducer.has(parameter) for reducer in self._by_peers.values())
+
+    def total(self, peers: Peers, partial: torch.Tensor) -> torch.Tensor:
+        """Sum a tensor over the shards of a batch, differentiably."""
+        add = functools.partial(self.add_up, peers)
+        return self._network.ops.linear(add, functools.partial(add, backward=True), partial)
+
+    @untraced
+    def add_up(self, peers: Peers, tensor: torch.Tensor, backward: bool = False) -> torch.Tensor:
+        """Do the same outside autograd, for either pass."""
+        if backward:
+            self.join()
+        return _SUM(peers, [peers.ops.operand(tensor)])[0]
+
+    def join(self) -> None:
+        """See `Reducer.join`."""
+        for reducer in self._by_peers.values():
+            reducer.join()
+
+    @contextlib.contextmanager
+    def syncing(self, enabled: bool) -> Iterator[None]:
+        """See `Reducer.syncing`."""
+        with contextlib.ExitStack() as scopes:
+            for reducer in self._by_peers.values():
+                scopes.enter_context(reducer.syncing(enabled))
+            yield
+
+    def close(self) -> None:
+        """Remove all hooks."""
+        for reducer in self._by_peers.values():
+            reducer.close()

@@ -18,13 +18,13 @@ from distcore_torch.gradients import memory_order
 def check_same(peers: Peers, tensors: Mapping[str, torch.Tensor]) -> None:
     """Raise on every rank unless all have tensors of the same shapes, types and memory orders."""
     mine = [_outline(tensor) for tensor in tensors.values()]
-    first = _from_rank(peers, 0, mine)
+    first = from_rank(peers, 0, mine)
     differs = torch.tensor([mine != first], device="cpu")
     verdicts = collectives.all_gather(peers, Operands(peers.ops, "distribute", differs), Auto(), 0).tolist()
     if not any(verdicts):
         return
     rank = verdicts.index(True)
-    names, theirs = _from_rank(peers, rank, [list(tensors), mine])
+    names, theirs = from_rank(peers, rank, [list(tensors), mine])
     conflicts = (
         f"{name} is {there} on rank {rank} and {here} on rank 0"
         for name, there, here in zip(names, theirs, first, strict=False)
@@ -44,7 +44,7 @@ def broadcast_optimizer(peers: Peers, optimizer: torch.optim.Optimizer, device: 
     """Give the optimizer rank 0's state and settings, even if only rank 0 has loaded a checkpoint."""
     saved = optimizer.state_dict()
     tensors: list[torch.Tensor] = []
-    description = _from_rank(peers, 0, _describe(saved, tensors))
+    description = from_rank(peers, 0, _describe(saved, tensors))
     if peers.index != 0:
         tensors = []
         saved = _build(description, saved, tensors, device)
@@ -70,7 +70,7 @@ def _sendable(peers: Peers, tensor: torch.Tensor) -> torch.Tensor:
     return view if peers.ops.dtype(view) in ITEM_SIZES else view.view(torch.uint8)
 
 
-def _from_rank(peers: Peers, root: int, value: Any) -> Any:
+def from_rank(peers: Peers, root: int, value: Any) -> Any:
     """Return one rank's JSON value."""
 
     def send(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,9 @@
-"""Data-parallel training with an ordinary backward and an ordinary optimizer."""
+"""Training with an ordinary backward and an ordinary optimizer."""
 
 import contextlib
-import functools
 import itertools
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,54 +11,70 @@ import torch
 
 from distcore.allreduce import Reduction
 from distcore.backend import Network, Training
+from distcore.backend.training import Feed, Step
 from distcore.errors import ArgumentError
+from distcore.plans import Plan
 from distcore.runtime import collectives
 from distcore.runtime.operands import Operands
 from distcore.tensors import Tensor, nest
-from distcore_torch import compiling, state
-from distcore_torch._private import untraced
+from distcore.variables.wrapper import Placement
+from distcore_torch import compiling, loaders
+from distcore_torch._private import shard_of, untraced
 from distcore_torch.buckets import Averaging
-from distcore_torch.models import Model, differentiable
-from distcore_torch.reducer import Reducer
+from distcore_torch.distributor import Distributor
+from distcore_torch.models import Model
+from distcore_torch.parameters import describe
+from distcore_torch.parking import Parking
+from distcore_torch.reducer import Reducers
 from distcore_torch.sharding import TorchSharding
 
-_SUM, _MEAN = Reduction("sum"), Reduction("mean")
+_MEAN = Reduction("mean")
 _numbers = itertools.count()
 
 
 class TorchTraining(Training):
     def __init__(
-        self, network: Network, device: torch.device, reducer: Reducer, sharding: TorchSharding
+        self,
+        network: Network,
+        placement: Placement,
+        device: torch.device,
+        reducers: Reducers,
+        sharding: TorchSharding,
     ) -> None:
-        super().__init__(network)
+        super().__init__(network, placement)
         self._device = device
-        self._reducer = reducer
+        self._reducers = reducers
         self._sharding = sharding
+        self._distributor = Distributor(sharding, reducers, device)
         self._reduction = _MEAN
         self._number = next(_numbers)
         compiling.TOTALS[self._number] = self._total
 
     def close(self) -> None:
-        """Make distributed models ordinary again."""
-        self._reducer.close()
+        """Make distributed models ordinary again, unless they are sharded."""
+        self._distributor.close()
+        self._reducers.close()
         compiling.TOTALS.pop(self._number, None)
 
-    def distribute(self, model: Any, optimizer: Any, reduction: Reduction) -> tuple[Any, Any]:
-        parts = Model(self.ops, model, "distribute")
-        parts.check_distributable()
-        parts.require_gradients(in_place=True)
-        if optimizer is not None:
-            self._check_optimizer(optimizer, parts.parameters())
-        parts.move(self._device)
-        peers = self.network.world()
-        tensors = parts.state()
-        state.check_same(peers, tensors)
-        state.broadcast_tensors(peers, list(tensors.values()))
-        if optimizer is not None:
-            state.broadcast_optimizer(peers, optimizer, self._device)
-        self._reducer.add(list(filter(differentiable, parts.parameters())), reduction)
+    def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
+        return self._distribute(Model(self.ops, model, "distribute"), optimizer, reduction, plan), optimizer
+
+    def create(self, factory: Callable[[], Any], reduction: Reduction, plan: Plan) -> Any:
+        may_split = self.network.world_size > 1 and (plan.rules or plan.fsdp)
+        parking = Parking(self.network.world()) if may_split else None
+        model = factory() if parking is None else parking.build(factory)
+        return self._distribute(Model(self.ops, model, "create"), None, reduction, plan, parking)
+
+    def _distribute(
+        self, model: Model, optimizer: Any, reduction: Reduction, plan: Plan, parking: Parking | None = None
+    ) -> Any:
+        model.check_distributable()
+        model.require_gradients(in_place=True)
+        held = describe(model.by_path())
+        layout = self.lay_out(plan, [each.description for each in held])
+        self._distributor.distribute(model, held, layout, optimizer, reduction, parking)
         self._reduction = reduction
-        return parts.value, optimizer
+        return model.value
 
     def value_and_grad(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
         def evaluate(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -76,39 +92,90 @@ class TorchTraining(Training):
 
         return evaluate
 
+    def stepper(
+        self, model: Any, optimizer: Any, loss_fn: Callable[[Any, Any], Tensor], distributed: bool
+    ) -> Callable[[Any], Step]:
+        parts = Model(self.ops, model, "compare")
+        parts.require_gradients(in_place=True)
+        parts.move(self._device)
+        parameters = {each.path: each.tensor for each in describe(parts.by_path())}
+
+        def step(batch: Any) -> Step:
+            for parameter in parameters.values():
+                parameter.grad = None
+            loss = loss_fn(parts.value, batch)
+            loss.backward()
+            gradients = {path: p.grad.clone() for path, p in parameters.items() if p.grad is not None}
+            optimizer.step()
+            state = parameters | parts.buffers()
+            return Step(loss.detach(), gradients, {path: tensor.detach() for path, tensor in state.items()})
+
+        return step
+
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        return self._reducer.syncing(False)
+        return self._reducers.syncing(False)
+
+    def gradients_in(self, tree: Any) -> Any:
+        def gradients(leaf: Any) -> Any:
+            return (
+                Model(self.ops, leaf, "gradients").gradients() if isinstance(leaf, torch.nn.Module) else leaf
+            )
+
+        return (
+            gradients(tree)
+            if isinstance(tree, torch.nn.Module)
+            else nest.map_leaves(self.ops, gradients, tree)
+        )
+
+    def keep_gradients(self, model: Any, gradients: Any) -> None:
+        Model(self.ops, model, "accumulate").set_gradients(gradients)
+
+    @torch.no_grad()
+    def sum_of_squares(self, gradients: Sequence[Tensor]) -> Tensor:
+        groups: dict[Any, list[Tensor]] = defaultdict(list)
+        for gradient in gradients:
+            place = None
+            if described := self._sharding.describe(gradient):
+                gradient, spec = described
+                place = spec.mesh, tuple(sorted(spec.used_axes))
+            local = shard_of(gradient)
+            values = local.coalesce().values() if local.is_sparse else local
+            groups[place].append(torch.view_as_real(values) if values.is_complex() else values)
+        total = 0
+        for place, shards in groups.items():
+            own = super().sum_of_squares(shards)
+            total += self._sharding.dtensors.adder(*place)(own) if place and place[1] else own
+        return total
+
+    @torch.no_grad()
+    def scale(self, gradient: Tensor, factor: Tensor) -> Tensor:
+        shard_of(gradient).mul_(factor)
+        return gradient
 
     def shard_rows(self, rows: Tensor | np.ndarray) -> Tensor:
         return super().shard_rows(rows).to(self._device)
+
+    def join_rows(self, own: Tensor | np.ndarray) -> Tensor:
+        return super().join_rows(own).to(self._device)
+
+    def shard_source(self, source: Any, feed: Feed) -> Any:
+        if not loaders.picks_rows(source):
+            return feed
+        ranks = range(self.network.world_size)
+        shares = {tuple(self.shards_of(rank)): None for rank in ranks}
+        copies = tuple(tuple(r for r in ranks if tuple(self.shards_of(r)) == share) for share in shares)
+        return loaders.OwnRows(source, feed, self.network.world(), self.network.peers(copies))
 
     def sum_over_batch(self, partial: Tensor) -> Tensor:
         if self.network.world_size == 1:
             return partial
         if torch.compiler.is_compiling():
             return compiling.total(partial, self._number, False)
-        return self.ops.linear(self._total, functools.partial(self._total, backward=True), partial)
+        return self._reducers.total(self.batch_peers(), partial)
 
     @untraced
-    def _total(self, tensor: Tensor, backward: bool = False) -> Tensor:
-        """Sum a tensor over the ranks, outside autograd."""
-        if backward:
-            self._reducer.join()
-        return _SUM(self.network.world(), [self.ops.operand(tensor)])[0]
-
-    def _check_optimizer(self, optimizer: Any, parameters: list[torch.Tensor]) -> None:
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise ArgumentError(
-                f"distribute: the optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer."
-            )
-        own = set(map(id, parameters))
-        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if foreign := [p for p in held if id(p) not in own and not self._reducer.has(p)]:
-            raise ArgumentError(
-                f"distribute: {len(foreign)} of the optimizer's {len(held)} parameters are not in the model, "
-                f"such as one of shape {tuple(foreign[0].shape)}. Build the optimizer from this model's "
-                "parameters, or distribute the others first."
-            )
+    def _total(self, tensor: Tensor, backward: bool) -> Tensor:
+        return self._reducers.add_up(self.batch_peers(), tensor, backward)
 
     @untraced
     def _differentiate(self, loss: torch.Tensor, parameters: list[torch.Tensor]) -> None:
@@ -117,12 +184,12 @@ class TorchTraining(Training):
         # Through the anchor, a rank whose loss is a constant still runs a backward and takes part.
         anchor = loss.new_zeros((), requires_grad=True)
         anchor.register_post_accumulate_grad_hook(self._join)
-        with self._reducer.syncing(True):
+        with self._reducers.syncing(True):
             (loss + anchor).backward()
         for parameter in filter(self.ops.is_global, parameters):
             if parameter.grad is not None:
                 parameter.grad = self._sharding.dtensors.like(parameter.grad, parameter)
-        others = [p for p in parameters if not self._reducer.has(p) and not self.ops.is_global(p)]
+        others = [p for p in parameters if not self._reducers.covers(p)]
         if others and self.network.world_size > 1:
             averaging = Averaging(self.network.world(), others, [self._reduction] * len(others))
             gradients = {i: p.grad for i, p in enumerate(others) if p.grad is not None}
@@ -131,7 +198,7 @@ class TorchTraining(Training):
                 others[i].grad = gradient
 
     def _join(self, anchor: torch.Tensor) -> None:
-        self._reducer.join()
+        self._reducers.join()
 
     @untraced
     def _average_scalars(self, *values: Any) -> Any:
