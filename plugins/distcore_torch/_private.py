@@ -169,11 +169,6 @@ def set_parameter_table(module: torch.nn.Module, table: dict[str, Any]) -> None:
     module._parameters = table
 
 
-def forget_flat_weights(recurrent: torch.nn.RNNBase) -> None:
-    """Drop a recurrent layer's weak references to its weights. It then looks them up at its next call."""
-    recurrent._flat_weight_refs = [lambda: None] * len(recurrent._flat_weight_refs)
-
-
 # FSDP2
 
 

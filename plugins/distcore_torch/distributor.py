@@ -11,7 +11,7 @@ from torch import nn
 from distcore.allreduce import Peers, Reduction
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.plans import Layout
-from distcore_torch import _private, batch_norm, state, wrapping
+from distcore_torch import _private, batch_norm, optimizers, state, wrapping
 from distcore_torch.models import Model, differentiable
 from distcore_torch.parameters import Held
 from distcore_torch.parking import Parking
@@ -62,16 +62,20 @@ class Distributor:
         state.check_same(world, tensors)
         if optimizer is not None:
             state.broadcast_optimizer(world, optimizer, self._device)
+        successors = {}
         for each in stored:
+            whole = each.held.tensor
             if parking is not None:
-                parking.fetch(each.held.tensor)
-            state.broadcast_tensors(world, [each.held.tensor])
+                parking.fetch(whole)
+            state.broadcast_tensors(world, [whole])
             each.convert()
+            successors[id(whole)] = each.held.tensor
         if parking is not None:
             parking.finish()
         model.move(self._device)
         state.broadcast_tensors(world, [t for t in model.state().values() if not world.ops.is_global(t)])
         if optimizer is not None:
+            optimizers.repoint(optimizer, successors)
             self._place_state(optimizer, stored)
         self._install(model, stored, layout)
         self._reduce(model, stored, layout, reduction)

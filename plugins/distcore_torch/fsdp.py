@@ -1,8 +1,8 @@
 """Handing the parameters that a batch axis splits to FSDP2, block by block.
 
 FSDP2 sees ordinary tensors, of the shape that tensor parallelism leaves to this rank. It then adopts the
-model's own DTensors as its shards, as it does after a checkpoint is loaded by assignment. So parameters stay
-the same objects, on the plan's whole mesh, and the model never computes on a DTensor.
+model's own DTensors as its shards, as it does after a checkpoint is loaded by assignment. So all parameters
+are on the plan's one mesh, and the model never computes on a DTensor.
 """
 
 import functools

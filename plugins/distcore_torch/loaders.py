@@ -93,9 +93,7 @@ class OwnRows:
         ops, checksum = self._copies.ops, 0
         for tensor in nest.flatten(ops, batch)[0]:
             checksum = zlib.crc32(ops.to_numpy(tensor).tobytes(), checksum)
-        remedy = (
-            "Ranks that share rows must load the same values. Seed the dataset's randomness alike on them."
-        )
+        remedy = "Ranks that share rows must load the same values. Seed the dataset alike on them."
         agree(self._copies, f"use a batch with checksum {checksum}", remedy)
 
 

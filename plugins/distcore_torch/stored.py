@@ -1,18 +1,19 @@
 """A parameter that is stored as a DTensor, and the form in which a running model gets it."""
 
-import weakref
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
 from distcore.allreduce import Reduction
-from distcore.errors import ArgumentError, UnsupportedError
+from distcore.errors import UnsupportedError
 from distcore.plans import Layout
 from distcore.sharding import ShardingSpec
 from distcore_torch import _private, dtensors, split_activations  # noqa: F401  (It fills in the rules.)
 from distcore_torch.agreement import agree
 from distcore_torch.cuts import Cut
+from distcore_torch.optimizers import retire
 from distcore_torch.parameters import Held
 from distcore_torch.placements import holds, placements_of
 from distcore_torch.sharding import TorchSharding
@@ -26,11 +27,6 @@ def check_storable(held: Held, spec: ShardingSpec) -> None:
     homes = [module for module, _ in held.homes]
     if any(isinstance(module, torch.jit.ScriptModule) for module in homes):
         raise UnsupportedError(f"distribute: {held.path} is in a TorchScript module. Pass the Python module.")
-    if homes and weakref.getweakrefs(held.tensor) and not any(isinstance(m, nn.RNNBase) for m in homes):
-        raise ArgumentError(
-            f"distribute: {held.path} cannot be sharded in place, because the model has been distributed "
-            "or compiled already. Build it afresh, and distribute it before running it."
-        )
     if spec.is_replicated:
         return
     if not homes:
@@ -99,21 +95,14 @@ class Stored:
         return self.spec == layout.specs[path] and self._batch is batch
 
     def convert(self) -> None:
-        """Turn the parameter into a DTensor. It stays the same object, so optimizers and ties hold."""
-        tensor = self.held.tensor
-        for module, _ in self.held.homes:
-            if isinstance(module, nn.RNNBase):
-                _private.forget_flat_weights(module)
-        sharded = nn.Parameter(self.place(tensor), tensor.requires_grad)
-        vars(sharded).update(vars(tensor))
-        tensor.grad = None
-        try:
-            torch.utils.swap_tensors(tensor, sharded)
-        except RuntimeError as error:
-            raise ArgumentError(
-                f"distribute: {self.held.path} cannot be sharded in place while a view of it, or a graph that "
-                "uses it, exists. Delete those, or distribute the model before running it."
-            ) from error
+        """Replace the parameter by a DTensor, in every module that has it."""
+        whole = self.held.tensor
+        sharded = nn.Parameter(self.place(whole), whole.requires_grad)
+        vars(sharded).update(vars(whole))
+        self.held = attrs.evolve(self.held, tensor=sharded)
+        for module, name in self.held.homes:
+            setattr(module, name, sharded)
+        retire(whole, self.held.path)
 
     def for_use(self, current: torch.Tensor) -> torch.Tensor:
         """Return what model code computes with, given what the module holds at the moment."""
