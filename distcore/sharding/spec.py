@@ -1,10 +1,9 @@
 """How the dimensions of a tensor are split over the axes of a mesh."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import attrs
 
 from distcore.errors import ShardingError
 from distcore.sharding.checks import MAX_DIMS, as_dim, as_int, as_rank, as_shape, brief
@@ -17,7 +16,7 @@ Entry = str | tuple[str, ...] | None
 """What one dimension is split over: nothing, an axis, or several axes with the major one first."""
 
 
-@attrs.frozen(init=False, repr=False)
+@dataclasses.dataclass(frozen=True, init=False, repr=False)  # Not attrs, for the same reason as `Mesh`.
 class ShardingSpec:
     """The mesh axes that split each dimension of a tensor, such as ``ShardingSpec(mesh, ("data", None))``.
 
@@ -26,7 +25,7 @@ class ShardingSpec:
     """
 
     mesh: Mesh
-    dims: tuple[Entry, ...] = attrs.field(eq=False)
+    dims: tuple[Entry, ...] = dataclasses.field(compare=False)
     """One entry per dimension given. A lone axis is a string and no axis is ``None``."""
     _splits: tuple[tuple[str, ...], ...]
     """The axes of each dimension, up to the last that has any."""
@@ -37,7 +36,9 @@ class ShardingSpec:
         entries = tuple(axes[0] if len(axes) == 1 else axes or None for axes in splits)
         while splits and not splits[-1]:
             splits.pop()
-        self.__attrs_init__(mesh, entries, tuple(splits))
+        object.__setattr__(self, "mesh", mesh)
+        object.__setattr__(self, "dims", entries)
+        object.__setattr__(self, "_splits", tuple(splits))
 
     @classmethod
     def replicated(cls, mesh: Mesh, ndim: int = 0) -> "ShardingSpec":
