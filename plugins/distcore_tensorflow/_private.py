@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.function import trace_type
+from tensorflow.core.function.polymorphism import function_type
 from tensorflow.core.protobuf import error_codes_pb2
 from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python import pywrap_tfe
@@ -132,6 +133,34 @@ def wrapping_ops(select: Callable[..., Any], strided_slice: Callable[..., Any]) 
         yield
     finally:
         gen_math_ops.select_v2, gen_array_ops.strided_slice = originals
+
+
+@contextlib.contextmanager
+def typing_arguments(refine: Callable[[tf.Tensor, tf.TensorSpec], Any]) -> Iterator[None]:
+    """Have `tf.function` key its traces by what `refine` makes of each tensor argument and its spec."""
+    of_tensor, of_argument = tf.Tensor.__tf_tracing_type__, function_type._make_validated_mono_param
+
+    def type_of_argument(name: str, value: Any, kind: Any, type_context: Any, constraint: Any) -> Any:
+        type_context.distcore_argument = True  # TensorFlow's other uses of these types need real specs.
+        return of_argument(name, value, kind, type_context, constraint)
+
+    def type_of_tensor(tensor: tf.Tensor, type_context: Any) -> Any:
+        spec = of_tensor(tensor, type_context)
+        return refine(tensor, spec) if hasattr(type_context, "distcore_argument") else spec
+
+    tf.Tensor.__tf_tracing_type__, function_type._make_validated_mono_param = type_of_tensor, type_of_argument
+    try:
+        yield
+    finally:
+        tf.Tensor.__tf_tracing_type__, function_type._make_validated_mono_param = of_tensor, of_argument
+
+
+def skip_graph_optimizer() -> None:
+    """Have this thread run functions as they were traced."""
+    config = context.context().config
+    config.allow_soft_placement = True
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    context.context().function_call_options = context.FunctionCallOptions(config_proto=config)
 
 
 def alias(tensor: tf.Tensor) -> np.ndarray:

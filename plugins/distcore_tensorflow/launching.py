@@ -19,7 +19,8 @@ class Launcher:
     """A thread for each device, because each waits in its collectives for the others."""
 
     def __init__(self, devices: int, sequencer: Sequencer | None) -> None:
-        self._threads = futures.ThreadPoolExecutor(devices, "distcore-device")
+        # Optimizing a function once for each device takes longer than eager code gains by it.
+        self._threads = futures.ThreadPoolExecutor(devices, "distcore-device", _private.skip_graph_optimizer)
         self._sequencer = sequencer
         self._lock = threading.Lock()
 

@@ -82,7 +82,7 @@ def outside_graphs() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
 
 
-@attrs.define(slots=False, unsafe_hash=True)  # TensorFlow sets an attribute on the types of captures.
+@attrs.frozen
 class _OnMesh(tf.types.experimental.TraceType):
     """The type by which `tf.function` tells a DTensor argument from others."""
 
@@ -105,7 +105,7 @@ class _OnMesh(tf.types.experimental.TraceType):
         return self.spec.to_tensors(value)
 
     def from_tensors(self, tensors: Iterator[tf.Tensor]) -> tf.Tensor:
-        return noted(next(tensors), self.layout, self.mesh)
+        return next(tensors)
 
     def flatten(self) -> list[tf.TensorSpec]:
         return [self.spec]
@@ -140,19 +140,12 @@ def _wrapper_type(wrapper: VarWrapper, context: Any) -> _Wrapper:
 VarWrapper.__tf_tracing_type__ = _wrapper_type  # type: ignore[attr-defined]
 
 
-@contextlib.contextmanager
-def noting_arguments() -> Iterator[None]:
+def noting_arguments() -> contextlib.AbstractContextManager[None]:
     """Have `tf.function` trace once for each layout of its arguments, as DTensor compiles once for each."""
-    original = tf.Tensor.__tf_tracing_type__
 
-    def tracing_type(tensor: tf.Tensor, context: Any) -> Any:
-        spec = original(tensor, context)
+    def refine(tensor: tf.Tensor, spec: tf.TensorSpec) -> Any:
         if tensor.dtype in (tf.resource, tf.variant) or (mesh := mesh_of(tensor)) is None:
             return spec
         return _OnMesh(spec, mesh, layout_of(tensor))
 
-    tf.Tensor.__tf_tracing_type__ = tracing_type
-    try:
-        yield
-    finally:
-        tf.Tensor.__tf_tracing_type__ = original
+    return _private.typing_arguments(refine)

@@ -1,6 +1,7 @@
 """A DTensor mesh, and the values that its devices hold."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -59,28 +60,25 @@ class Grid:
         parts, inside = self._inside(layout, axes)
         shape = [size // count for size, count in zip(tensor.shape, parts, strict=True)]
         if 0 in shape:
-            return self.zeros(shape, tensor.dtype, inside)
-        tensor = dtensor.relayout(tensor, layout)
-        if shape != tensor.shape:
-            # An op with a parted operand runs on each device as it is written, so this is the whole shard.
-            tensor = dtensor.relayout(tensor, layout.to_parted())[tuple(map(slice, shape))]
-        return noted(dtensor.relayout(tensor, inside), inside)
+            return self.relayout(tf.zeros(shape, tensor.dtype), inside)
+        tensor = self.relayout(tensor, layout)
+        if shape == tensor.shape:
+            return self.relayout(tensor, inside)
+        # An op with a parted operand runs on each device as it is written, so this is the whole shard.
+        return self.relayout(dtensor.relayout(tensor, layout.to_parted())[tuple(map(slice, shape))], inside)
 
     def leave(self, shard: tf.Tensor, layout: dtensor.Layout, axes: Sequence[str]) -> tf.Tensor:
         """Undo `enter`."""
         parts, inside = self._inside(layout, axes)
-        shape = [size * count for size, count in zip(shard.shape, parts, strict=True)]
-        if 0 in shape:
-            return self.zeros(shape, shard.dtype, layout)
-        # This relayout keeps the split from spreading backwards. Each device then tiles only its own part.
-        shard = dtensor.relayout(shard, inside)
-        return noted(
-            dtensor.relayout(shard if shape == shard.shape else tf.tile(shard, parts), layout), layout
-        )
+        # This keeps the split from spreading backwards. Each device then tiles only its own part.
+        shard = self.relayout(shard, inside)
+        return self.relayout(tf.tile(shard, parts) if math.prod(parts) > 1 else shard, layout)
 
-    def zeros(self, shape: Sequence[int], dtype: tf.DType, layout: dtensor.Layout) -> tf.Tensor:
-        """Stand in for an empty tensor, on which a collective would abort all later ones."""
-        return noted(dtensor.relayout(tf.zeros(shape, dtype), layout), layout)
+    def relayout(self, tensor: tf.Tensor, layout: dtensor.Layout) -> tf.Tensor:
+        """Have DTensor lay out a traced tensor that is on this mesh or on none."""
+        if not tensor.shape.num_elements():  # A collective on it would abort all later ones.
+            tensor = dtensor.relayout(tf.zeros(tensor.shape, tensor.dtype), self.whole(layout.rank))
+        return noted(dtensor.relayout(tensor, layout), layout)
 
     def place(self) -> tf.Tensor:
         """Return each device's place, in the graph being traced."""

@@ -91,10 +91,8 @@ class Placer:
             return tensor
         if not tf.executing_eagerly():
             grid.anchor()
-            tensor = self.onto_mesh(tensor, grid, layout)
-            if not tensor.shape.num_elements():
-                return linear_map(lambda t: grid.zeros(t.shape, t.dtype, layout), tf.identity, tensor)
-            return noted(dtensor.relayout(tensor, layout), layout)
+            relayout = functools.partial(grid.relayout, layout=layout)
+            return linear_map(relayout, relayout, self.onto_mesh(tensor, grid, layout))
         with _private.stop_recording():
             result = grid.pack(self._shards(tensor, held, grid, spec), spec)
         if tensor.dtype.is_floating:
@@ -132,8 +130,9 @@ class Placer:
                 f"In tf.function, DTensor moves a tensor only between meshes that start on one process, but "
                 f"{source.mesh!r} starts on rank {first} and {grid.mesh!r} on rank {second}. Reshard eagerly."
             )
-        here, there = source.whole(tensor.shape.rank), grid.whole(tensor.shape.rank)
-        return noted(dtensor.relayout(dtensor.relayout(tensor, here), there), there)
+        return linear_map(
+            functools.partial(_copy, source, grid), functools.partial(_copy, grid, source), tensor
+        )
 
     def _shards(
         self, tensor: Tensor, held: dtensor.Layout | None, grid: Grid, spec: ShardingSpec
@@ -177,6 +176,12 @@ class Placer:
             d.id: f"/job:{job}/replica:0/task:{d.rank}/device:{(kind or d.type).upper()}:{d.index}"
             for d in self._network.devices
         }
+
+
+def _copy(source: Grid, target: Grid, tensor: Tensor) -> Tensor:
+    """DTensor takes only replicated tensors from one mesh to another."""
+    ndim = tensor.shape.rank
+    return target.relayout(source.relayout(tensor, source.whole(ndim)), target.whole(ndim))
 
 
 def _captured(tensor: Tensor, layout: dtensor.Layout | None) -> Tensor:

@@ -16,7 +16,7 @@ from tensorflow.experimental import dtensor
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor
 from distcore_tensorflow import _private, workarounds
-from distcore_tensorflow.layouts import layout_of, noted
+from distcore_tensorflow.layouts import layout_of
 from distcore_tensorflow.local_code import LocalCode, floating
 from distcore_tensorflow.mesh import Grid
 from distcore_tensorflow.region import MeshRegion
@@ -101,7 +101,7 @@ class GlobalCode:
         ]
 
     def _trace(self, *tensors: Tensor) -> list[Tensor]:
-        grid, axes = self._grid, self._axes
+        grid = self._grid
         shards = []
         for tensor, spec in self._with_specs(tensors):
             layout = grid.layout(spec, tensor.shape.rank)
@@ -131,7 +131,7 @@ class GlobalCode:
         rows = region.peers(self._axes).native.all_gather(shard)
         workarounds.allow_ops()
         whole = source.whole(rows.shape.rank)
-        rows = self._placer.onto_mesh(noted(dtensor.relayout(rows, whole), whole), target, layout)
+        rows = self._placer.onto_mesh(source.relayout(rows, whole), target, layout)
         order = tf.constant([source.mesh.index(device, self._axes) for device in target.mesh.device_ids])
         return target.leave(tf.gather(rows, tf.gather(order, target.place())), layout, axes)
 

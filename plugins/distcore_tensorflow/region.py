@@ -4,6 +4,7 @@ They are TensorFlow's plain collective ops, with keys that each device looks up 
 take their keys from a counter in each process, which a mesh that leaves out a process puts out of step.
 """
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.experimental import dtensor
 
 from distcore.allreduce import Engine, Peers
 from distcore.allreduce.engine import EngineGroup
@@ -21,6 +21,7 @@ from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor, TensorOps
 from distcore_tensorflow.collectives import MERGES, combine
 from distcore_tensorflow.mesh import Grid
+from distcore_tensorflow.tensors import dense, linear_map
 
 _KEYS = 1 << 29
 """Group keys start here and span as many, between DTensor's and those of the collectives among processes."""
@@ -48,9 +49,8 @@ class MeshRegion(Region):
         return Peers(self._ops, size, index, EngineGroup(self._ops, _MeshEngine(self, groups, index), size))
 
     def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
-        if not tensor.shape.num_elements():
-            return tensor
-        return dtensor.relayout(tensor, self._grid.layout(spec, tensor.shape.rank))
+        relayout = functools.partial(self._grid.relayout, layout=self._grid.layout(spec, tensor.shape.rank))
+        return linear_map(relayout, relayout, dense(tensor))
 
     def look_up(self, table: dict[int, Any]) -> tf.Tensor:
         """Return the running device's integers from a table by device id, or 0 if it has no entry."""
