@@ -82,7 +82,7 @@ def checked_value(variable: VarWrapper, value: Any, shape: tuple[int, ...]) -> A
             raise ShardingError(f"The variable is {dtype} and the value is {array.dtype}. Convert the value.")
         array = array.astype(numpy_dtype(dtype), copy=False)
         value = np.broadcast_to(array, shape) if array.ndim == 0 else array
-    elif (given := value.dtype if isinstance(value, Tiled) else ops.dtype(value)) != dtype:
+    elif (given := variable.placement.dtype(value)) != dtype:
         raise ShardingError(f"The variable is {dtype} and the value is {given}. Convert the value.")
     if tuple(value.shape) != shape:
         raise ShardingError(f"The variable takes values of shape {shape}, not {tuple(value.shape)}.")
