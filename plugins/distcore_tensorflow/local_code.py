@@ -50,8 +50,8 @@ class LocalCode:
         """From the shards and the floating results' cotangents to those of the floating shards."""
         if drawn := [op.type for op in self.function.graph.get_operations() if _draws(op)]:
             raise UnsupportedError(
-                f"An eager gradient runs the function of rt.manual again, and its {drawn[0]} would draw other "
-                "numbers. Use a tf.random.stateless_* function, or take the gradient inside tf.function."
+                f"An eager gradient runs the function of rt.manual again, and its {drawn[0]} would draw "
+                "anew. Use a tf.random.stateless_* function, or take the gradient inside tf.function."
             )
 
         def pull_back(place: Tensor, call: Tensor, *inputs: Tensor) -> list[Tensor]:

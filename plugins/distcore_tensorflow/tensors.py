@@ -1,5 +1,6 @@
 """TensorFlow's tensors and variables, and Keras's variables, as the core's tensors."""
 
+import contextlib
 import math
 import types
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 from distcore.errors import ArgumentError
 from distcore.tensors import HostKernel, Shape, ShapeRule, Tensor, TensorOps
-from distcore_tensorflow import _private
+from distcore_tensorflow import _private, workarounds
 from distcore_tensorflow.layouts import layout_of, mesh_of, noted
 from distcore_tensorflow.ordering import Sequencer
 
@@ -47,7 +48,8 @@ def linear_map(
         return result
 
     def backward(cotangent: Tensor) -> Tensor:
-        return linear_map(adjoint, forward, dense(cotangent))
+        with contextlib.nullcontext() if mesh is None else workarounds.avoiding_crashes():
+            return linear_map(adjoint, forward, dense(cotangent))
 
     mesh, source = mesh_of(result), mesh_of(tensor)
     crosses = mesh is not None and source is not None and mesh != source
@@ -87,7 +89,9 @@ class TensorFlowOps(TensorOps):
 
     def is_global(self, tensor: Tensor) -> bool:
         tensor = tensor.values if isinstance(tensor, tf.IndexedSlices) else storage(tensor)
-        return mesh_of(tensor.handle if isinstance(tensor, tf.Variable) else tensor) is not None
+        if isinstance(tensor, tf.Variable):
+            return hasattr(tensor, "layout") or ":CUSTOM:" in (tensor.device or "")
+        return mesh_of(tensor) is not None
 
     def is_traced(self, tensor: Tensor) -> bool:
         return tf.is_symbolic_tensor(tensor)

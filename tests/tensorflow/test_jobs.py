@@ -5,7 +5,7 @@ import pytest
 
 from distcore.testing import check_names, run_checks
 
-FILES = [Path(__file__).with_name(f"{topic}_checks.py") for topic in ("tracing", "training")]
+FILES = [Path(__file__).with_name(f"{topic}_checks.py") for topic in ("tracing", "training", "sharding")]
 
 
 @functools.cache
