@@ -22,6 +22,8 @@ from distcore_tensorflow.tensors import TensorFlowOps
 _FIRST_GROUP_KEY = 1 << 30
 """DTensor counts its own keys up from zero."""
 _MAX_ELEMENTS = (1 << 31) - 1
+MAX_EXCHANGE = 11
+"""In a larger group TensorFlow's all-to-all mixes up messages: 1 to 11 has the same key as 11 to 1."""
 
 MERGES = {"sum": "Add", "min": "Min", "max": "Max"}
 _LOCAL_REDUCTIONS = {"sum": tf.reduce_sum, "min": tf.reduce_min, "max": tf.reduce_max}
@@ -62,6 +64,15 @@ class TensorFlowEngine(Engine):
         return combine(self.all_to_all(stacked), op)
 
     def all_to_all(self, stacked: Tensor) -> Tensor:
+        if (size := len(self._ranks)) > MAX_EXCHANGE:
+            parts = {}
+            for shift in range(size):
+                pairs = [(member, (member + shift) % size) for member in range(size)]
+                parts[(self._index - shift) % size] = self.permute(
+                    stacked[(self._index + shift) % size], pairs
+                )
+            return tf.stack([parts[member] for member in range(size)])
+
         def exchange(flat: Tensor, **keys: Any) -> Tensor:
             rows = tf.reshape(flat, (len(self._ranks), -1))
             return tf.raw_ops.CollectiveAllToAllV2(input=rows, ordering_token=[], **keys)

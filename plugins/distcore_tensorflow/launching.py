@@ -50,6 +50,7 @@ class Launcher:
 
         with self._lock:
             results = self._sequencer.run(launch, [], timed=True) if self._sequencer else launch()
+        errors.sort(key=lambda error: isinstance(error, tf.errors.CancelledError))  # The cause goes first.
         if errors and isinstance(errors[0], _LOST):
             late = isinstance(errors[0], tf.errors.DeadlineExceededError)
             raise (CommunicationTimeoutError if late else CommunicationError)(

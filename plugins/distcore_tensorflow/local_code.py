@@ -22,7 +22,13 @@ _SCALAR = tf.TensorSpec((), tf.int32)
 class LocalCode:
     """A function of a device's place, the number of the call, and the shards."""
 
-    def __init__(self, function: Callable[..., list[Tensor]], shards: Sequence[tf.TensorSpec]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., list[Tensor]],
+        shards: Sequence[tf.TensorSpec],
+        is_gradient: bool = False,
+    ) -> None:
+        self._is_gradient = is_gradient
         self.shards = shards
         self._python = function
         # Outside the caller's graph and device scope, because the result serves every graph and device.
@@ -48,20 +54,25 @@ class LocalCode:
     @functools.cached_property
     def gradient(self) -> "LocalCode":
         """From the shards and the floating results' cotangents to those of the floating shards."""
+        if self._is_gradient:
+            raise UnsupportedError(
+                "A second derivative through rt.manual needs both tapes, and the call, in one tf.function."
+            )
         if drawn := [op.type for op in self.function.graph.get_operations() if _draws(op)]:
             raise UnsupportedError(
-                f"An eager gradient runs the function of rt.manual again, and its {drawn[0]} would draw "
-                "anew. Use a tf.random.stateless_* function, or take the gradient inside tf.function."
+                f"This gradient runs the function of rt.manual again, and its {drawn[0]} would draw "
+                "anew. Use a tf.random.stateless_* function."
             )
 
         def pull_back(place: Tensor, call: Tensor, *inputs: Tensor) -> list[Tensor]:
+            # Not the Python function, whose closure may have changed since.
             shards, cotangents = inputs[: len(self.shards)], list(inputs[len(self.shards) :])
             with _private.recording(), tf.GradientTape() as tape:
                 tape.watch(floating(shards))
-                results = (self.function if mesh_of(place) is None else self.inline)(place, call, *shards)
+                results = self.function(place, call, *shards)
             return list(map(dense, tape.gradient(floating(results), floating(shards), cotangents, "zero")))
 
-        return LocalCode(pull_back, [*self.shards, *floating(self.results)])
+        return LocalCode(pull_back, [*self.shards, *floating(self.results)], is_gradient=True)
 
 
 def trace_body(

@@ -67,18 +67,20 @@ class Placer:
         in_specs: Sequence[ShardingSpec],
         out_specs: Sequence[ShardingSpec],
     ) -> Program:
-        """See `Sharding.per_device`. The body is traced once for each set of shapes and dtypes."""
+        """See `Sharding.per_device`. Eager calls share traces; each call in a graph has its own."""
 
-        @functools.cache
         def build(*shards: tf.TensorSpec) -> tuple[GlobalCode, list[int]]:
             code, counts = trace_body(self.ops, body, grid, axes, (in_specs, out_specs), shards)
             specs = [spec for spec, count in zip(out_specs, counts, strict=True) for _ in range(count)]
             return GlobalCode(self, code, grid, axes, in_specs, specs), counts
 
+        cached = functools.cache(build)
+
         def run(values: Sequence[Tensor]) -> list[list[Tensor]]:
             tensors = list(map(dense, values))
             pairs = zip(tensors, in_specs, strict=True)
-            code, counts = build(*(tf.TensorSpec(s.shard_shape(tuple(t.shape)), t.dtype) for t, s in pairs))
+            shards = [tf.TensorSpec(spec.shard_shape(tuple(t.shape)), t.dtype) for t, spec in pairs]
+            code, counts = (cached if tf.executing_eagerly() else build)(*shards)
             results = iter(code(tensors))
             return [[next(results) for _ in range(count)] for count in counts]
 
@@ -113,7 +115,7 @@ class Placer:
     def onto_mesh(self, tensor: Tensor, grid: Grid, layout: dtensor.Layout) -> Tensor:
         """Return a traced tensor in a form from which DTensor can reach a layout on this grid."""
         held, mesh = layout_of(tensor), mesh_of(tensor)
-        tensor = tensor if tf.is_symbolic_tensor(tensor) else _captured(tensor, held)
+        tensor = noted(tf.compat.v1.get_default_graph().capture(tensor), held, mesh)
         if mesh is None or (held is not None and held == layout):
             return tensor
         source = self.grid_of(mesh)
@@ -182,7 +184,3 @@ def _copy(source: Grid, target: Grid, tensor: Tensor) -> Tensor:
     """DTensor takes only replicated tensors from one mesh to another."""
     ndim = tensor.shape.rank
     return target.relayout(source.relayout(tensor, source.whole(ndim)), target.whole(ndim))
-
-
-def _captured(tensor: Tensor, layout: dtensor.Layout | None) -> Tensor:
-    return noted(tf.compat.v1.get_default_graph().capture(tensor), layout)

@@ -16,7 +16,7 @@ from tensorflow.experimental import dtensor
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor
 from distcore_tensorflow import _private, workarounds
-from distcore_tensorflow.layouts import layout_of
+from distcore_tensorflow.layouts import layout_of, noted
 from distcore_tensorflow.local_code import LocalCode, floating
 from distcore_tensorflow.mesh import Grid
 from distcore_tensorflow.region import MeshRegion
@@ -50,7 +50,7 @@ class GlobalCode:
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         self._code.check_constants()
         if not tf.executing_eagerly():
-            return self._trace(*tensors)
+            return self._with_own_gradient(tensors, self._trace(*tensors))
         tensors = [self._placer.lay_out(t, self._grid, spec) for t, spec in self._with_specs(tensors)]
         with _private.stop_recording():
             # Only DTensor can lay out the axes that are not manual.
@@ -80,6 +80,25 @@ class GlobalCode:
         in_specs = [*self._in_specs, *of_floats(self._out_specs, code.results)]
         out_specs = of_floats(self._in_specs, code.shards)
         return GlobalCode(self._placer, code.gradient, self._grid, self._axes, in_specs, out_specs)
+
+    def _with_own_gradient(self, tensors: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
+        """Have a gradient that is built in another graph start again from the global inputs.
+
+        It would otherwise receive per-device values as arguments, and DTensor, taking them for replicated,
+        compiles small ones in as the first device's constants. A tape in this graph has no such trouble.
+        """
+        floats = floating(results)
+        if not floats or not floating(tensors) or any(s.mesh != self._grid.mesh for s in self._out_specs):
+            return results
+
+        def backward(*cotangents: Tensor) -> list[Tensor]:
+            return self._gradient([*tensors, *map(dense, cotangents)])
+
+        with _private.stop_recording():
+            copies = tf.custom_gradient(lambda *_: (floats, backward))(*floating(tensors))
+        _private.record_operation(copies, floats, lambda *cotangents: cotangents)
+        ordered = iter(copies)
+        return [noted(next(ordered), layout_of(r)) if r.dtype.is_floating else r for r in results]
 
     def _with_specs(self, tensors: Sequence[Tensor]) -> list[tuple[Tensor, ShardingSpec]]:
         """Pair each input with its spec, or with its layout if that differs only along automatic axes."""
@@ -145,4 +164,7 @@ def _cross(
 
 def _next_call() -> Tensor:
     """Number the calls in a graph. Eager calls, which run one at a time, are all number 0."""
-    return tf.constant(next(_calls.setdefault(tf.compat.v1.get_default_graph(), itertools.count(1))))
+    graph = tf.compat.v1.get_default_graph()
+    while graph.outer_graph.building_function:
+        graph = graph.outer_graph
+    return tf.constant(next(_calls.setdefault(graph, itertools.count(1))))

@@ -19,7 +19,7 @@ from distcore.allreduce.solo import SoloGroup
 from distcore.backend import Region
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor, TensorOps
-from distcore_tensorflow.collectives import MERGES, combine
+from distcore_tensorflow.collectives import MAX_EXCHANGE, MERGES, combine
 from distcore_tensorflow.mesh import Grid
 from distcore_tensorflow.tensors import dense, linear_map
 
@@ -100,14 +100,13 @@ class _MeshEngine(Engine):
     def all_gather(self, tensor: Tensor) -> Tensor:
         # DTensor cannot work out the shape of TensorFlow's own op. This sends the same number of bytes.
         rows = tf.tile(tf.reshape(tensor, [1, -1]), [self._size, 1])
-        return tf.reshape(self._reorder(self._exchange(rows), back=True), [self._size, *tensor.shape])
+        return tf.reshape(self._exchange(rows), [self._size, *tensor.shape])
 
     def reduce_scatter(self, stacked: Tensor, op: str) -> Tensor:
         return combine(self.all_to_all(stacked), op)
 
     def all_to_all(self, stacked: Tensor) -> Tensor:
-        rows = self._reorder(tf.reshape(stacked, [self._size, -1]), back=False)
-        return tf.reshape(self._reorder(self._exchange(rows), back=True), stacked.shape)
+        return tf.reshape(self._exchange(tf.reshape(stacked, [self._size, -1])), stacked.shape)
 
     def permute(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
         # All devices run the same ops, so none can only send or only receive. But two can swap.
@@ -124,7 +123,23 @@ class _MeshEngine(Engine):
         self.all_reduce(tf.zeros(1, tf.int32), "max")
 
     def _exchange(self, rows: Tensor) -> Tensor:
-        return self._region.launch(tf.raw_ops.CollectiveAllToAllV2, self._groups, rows)
+        """Send row i to member i, and return the rows that arrive."""
+        size = self._size
+        if size <= MAX_EXCHANGE:
+            rows = self._reorder(rows, back=False)
+            rows = self._region.launch(tf.raw_ops.CollectiveAllToAllV2, self._groups, rows)
+            return self._reorder(rows, back=True)
+        # In each turn, two members swap if their indices add up to it.
+        members, received = tf.range(size), []
+        for turn, row in enumerate(tf.split(tf.gather(rows, (members - self._index) % size), size)):
+            couples = [
+                (g[i], g[(turn - i) % size])
+                for g in self._groups
+                for i in range(size)
+                if i < (turn - i) % size
+            ]
+            received.append(self._swap(row, couples))
+        return tf.gather(tf.concat(received, 0), (members + self._index) % size)
 
     def _reorder(self, rows: Tensor, back: bool) -> Tensor:
         """Put one row for each member in TensorFlow's order, or back in the members'."""
