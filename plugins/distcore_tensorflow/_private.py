@@ -23,6 +23,7 @@ END_OF_PASS_METHOD = "_get_metrics_result_or_logs"
 
 CancellationManager = cancellation.CancellationManager
 stop_recording = record.stop_recording
+recording_is_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped
 
 
 def has_started() -> bool:
@@ -85,7 +86,7 @@ def may_record() -> bool:
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
     """Undo any enclosing `stop_recording`, so that new tapes work."""
-    stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+    stopped = recording_is_stopped()
     pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
     try:
         yield

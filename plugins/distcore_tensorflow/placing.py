@@ -67,7 +67,7 @@ class Placer:
         in_specs: Sequence[ShardingSpec],
         out_specs: Sequence[ShardingSpec],
     ) -> Program:
-        """See `Sharding.per_device`. Eager calls share traces; each call in a graph has its own."""
+        """See `Sharding.per_device`."""
 
         def build(*shards: tf.TensorSpec) -> tuple[GlobalCode, list[int]]:
             code, counts = trace_body(self.ops, body, grid, axes, (in_specs, out_specs), shards)
@@ -80,7 +80,9 @@ class Placer:
             tensors = list(map(dense, values))
             pairs = zip(tensors, in_specs, strict=True)
             shards = [tf.TensorSpec(spec.shard_shape(tuple(t.shape)), t.dtype) for t, spec in pairs]
-            code, counts = (cached if tf.executing_eagerly() else build)(*shards)
+            # A graph's gradient may call the traced function, and DTensor cannot compile two calls of one.
+            shared = tf.executing_eagerly() or _private.recording_is_stopped()
+            code, counts = (cached if shared else build)(*shards)
             results = iter(code(tensors))
             return [[next(results) for _ in range(count)] for count in counts]
 

@@ -79,6 +79,14 @@ def check_a_tape_reaches_variables(case):
         case.close(run(), [counts * scales.repeat(2, 0), sums], atol=1e-5)
 
 
+def check_an_eager_tape_goes_through_a_traced_function(case):
+    rt, (rows, array) = case.rt, rows_and_array(case)
+    scale = rt.manual(lambda x: x * tf.cast(rt.axis_index("x"), tf.float32), rows, rows)
+    loss = tf.function(lambda x: rt.mean(scale(x)) * array.size, autograph=False)
+    expected = np.broadcast_to(np.arange(len(array))[:, None] // 2, array.shape)
+    case.close(rt.value_and_grad(loss)(rt.shard(array, rows))[1], expected, atol=1e-5)
+
+
 def check_gradients_keep_the_type_and_layout_of_their_source(case):
     rt, (rows, array) = case.rt, rows_and_array(case)
     square = rt.manual(lambda x, y: x * x * y, (rows, dc.ShardingSpec(rows.mesh, [])), rows)
