@@ -7,7 +7,7 @@ DTensor compiles it with everything else.
 import functools
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import tensorflow as tf
@@ -124,21 +124,28 @@ class GlobalCode:
         shards = []
         for tensor, spec in self._with_specs(tensors):
             layout = grid.layout(spec, tensor.shape.rank)
-            tensor = self._placer.onto_mesh(tensor, grid, layout)
-            shards.append(linear_map(*self._border(layout), tensor))
+            shards.append(
+                self._cross(grid.enter, grid.leave, self._placer.onto_mesh(tensor, grid, layout), layout)
+            )
         results = self._code.inline(grid.place(), _next_call(), *shards)
         workarounds.allow_ops()
         return [
-            linear_map(*self._border(grid.layout(spec, shard.shape.rank))[::-1], shard)
+            self._cross(grid.leave, grid.enter, shard, grid.layout(spec, shard.shape.rank))
             if spec.mesh == grid.mesh
             else self._hand_over(shard, spec)
             for shard, spec in zip(results, self._out_specs, strict=True)
         ]
 
-    def _border(self, layout: dtensor.Layout) -> tuple[functools.partial[Tensor], ...]:
-        """Return the ways into and out of the region, each of which is the other's transpose."""
-        ways = self._grid.enter, self._grid.leave
-        return tuple(functools.partial(_cross, way, layout, self._axes) for way in ways)
+    def _cross(
+        self, way: Callable[..., Tensor], back: Callable[..., Tensor], tensor: Tensor, layout: dtensor.Layout
+    ) -> Tensor:
+        """Go into or out of the region. Each way is the other's transpose."""
+
+        def adjoint(cotangent: Tensor) -> Tensor:
+            workarounds.allow_ops()  # By now the graph has gained the ops of the gradient.
+            return back(cotangent, layout, self._axes)
+
+        return linear_map(lambda value: way(value, layout, self._axes), adjoint, tensor)
 
     def _hand_over(self, shard: Tensor, spec: ShardingSpec) -> Tensor:
         """Leave on another mesh. DTensor moves only replicated tensors there, so all get every shard."""
@@ -153,13 +160,6 @@ class GlobalCode:
         rows = self._placer.onto_mesh(source.relayout(rows, whole), target, layout)
         order = tf.constant([source.mesh.index(device, self._axes) for device in target.mesh.device_ids])
         return target.leave(tf.gather(rows, tf.gather(order, target.place())), layout, axes)
-
-
-def _cross(
-    way: functools.partial[Tensor], layout: dtensor.Layout, axes: tuple[str, ...], tensor: Tensor
-) -> Tensor:
-    workarounds.allow_ops()  # On the way back, the graph has gained the code's gradient.
-    return way(tensor, layout, axes)
 
 
 def _next_call() -> Tensor:

@@ -139,7 +139,7 @@ class TensorFlowOps(TensorOps):
 
     def reshape(self, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
         # Each op costs a millisecond to trace.
-        same = isinstance(tensor, tf.Tensor) and all(type(size) is int for size in shape)
+        same = isinstance(tensor, tf.Tensor) and all(type(size) is int and size >= 0 for size in shape)
         return tensor if same and tensor.shape == tuple(shape) else super().reshape(tensor, shape)
 
     def concat(self, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
