@@ -19,7 +19,8 @@ class Launcher:
     """A thread for each device, because each waits in its collectives for the others."""
 
     def __init__(self, devices: int, sequencer: Sequencer | None) -> None:
-        self._threads = futures.ThreadPoolExecutor(devices, "distcore-device")
+        # Optimizing a function once for each device takes longer than eager code gains by it.
+        self._threads = futures.ThreadPoolExecutor(devices, "distcore-device", _private.skip_graph_optimizer)
         self._sequencer = sequencer
         self._lock = threading.Lock()
 
@@ -49,6 +50,7 @@ class Launcher:
 
         with self._lock:
             results = self._sequencer.run(launch, [], timed=True) if self._sequencer else launch()
+        errors.sort(key=lambda error: isinstance(error, tf.errors.CancelledError))  # The cause goes first.
         if errors and isinstance(errors[0], _LOST):
             late = isinstance(errors[0], tf.errors.DeadlineExceededError)
             raise (CommunicationTimeoutError if late else CommunicationError)(

@@ -4,6 +4,7 @@ They are TensorFlow's plain collective ops, with keys that each device looks up 
 take their keys from a counter in each process, which a mesh that leaves out a process puts out of step.
 """
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.experimental import dtensor
 
 from distcore.allreduce import Engine, Peers
 from distcore.allreduce.engine import EngineGroup
@@ -19,8 +19,9 @@ from distcore.allreduce.solo import SoloGroup
 from distcore.backend import Region
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor, TensorOps
-from distcore_tensorflow.collectives import MERGES, combine
+from distcore_tensorflow.collectives import MAX_EXCHANGE, MERGES, combine
 from distcore_tensorflow.mesh import Grid
+from distcore_tensorflow.tensors import dense, linear_map
 
 _KEYS = 1 << 29
 """Group keys start here and span as many, between DTensor's and those of the collectives among processes."""
@@ -48,9 +49,8 @@ class MeshRegion(Region):
         return Peers(self._ops, size, index, EngineGroup(self._ops, _MeshEngine(self, groups, index), size))
 
     def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
-        if not tensor.shape.num_elements():
-            return tensor
-        return dtensor.relayout(tensor, self._grid.layout(spec, tensor.shape.rank))
+        relayout = functools.partial(self._grid.relayout, layout=self._grid.layout(spec, tensor.shape.rank))
+        return linear_map(relayout, relayout, dense(tensor))
 
     def look_up(self, table: dict[int, Any]) -> tf.Tensor:
         """Return the running device's integers from a table by device id, or 0 if it has no entry."""
@@ -100,14 +100,13 @@ class _MeshEngine(Engine):
     def all_gather(self, tensor: Tensor) -> Tensor:
         # DTensor cannot work out the shape of TensorFlow's own op. This sends the same number of bytes.
         rows = tf.tile(tf.reshape(tensor, [1, -1]), [self._size, 1])
-        return tf.reshape(self._reorder(self._exchange(rows), back=True), [self._size, *tensor.shape])
+        return tf.reshape(self._exchange(rows), [self._size, *tensor.shape])
 
     def reduce_scatter(self, stacked: Tensor, op: str) -> Tensor:
         return combine(self.all_to_all(stacked), op)
 
     def all_to_all(self, stacked: Tensor) -> Tensor:
-        rows = self._reorder(tf.reshape(stacked, [self._size, -1]), back=False)
-        return tf.reshape(self._reorder(self._exchange(rows), back=True), stacked.shape)
+        return tf.reshape(self._exchange(tf.reshape(stacked, [self._size, -1])), stacked.shape)
 
     def permute(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
         # All devices run the same ops, so none can only send or only receive. But two can swap.
@@ -124,7 +123,23 @@ class _MeshEngine(Engine):
         self.all_reduce(tf.zeros(1, tf.int32), "max")
 
     def _exchange(self, rows: Tensor) -> Tensor:
-        return self._region.launch(tf.raw_ops.CollectiveAllToAllV2, self._groups, rows)
+        """Send row i to member i, and return the rows that arrive."""
+        size = self._size
+        if size <= MAX_EXCHANGE:
+            rows = self._reorder(rows, back=False)
+            rows = self._region.launch(tf.raw_ops.CollectiveAllToAllV2, self._groups, rows)
+            return self._reorder(rows, back=True)
+        # In each turn, two members swap if their indices add up to it.
+        members, received = tf.range(size), []
+        for turn, row in enumerate(tf.split(tf.gather(rows, (members - self._index) % size), size)):
+            couples = [
+                (g[i], g[(turn - i) % size])
+                for g in self._groups
+                for i in range(size)
+                if i < (turn - i) % size
+            ]
+            received.append(self._swap(row, couples))
+        return tf.gather(tf.concat(received, 0), (members + self._index) % size)
 
     def _reorder(self, rows: Tensor, back: bool) -> Tensor:
         """Put one row for each member in TensorFlow's order, or back in the members'."""
