@@ -7,7 +7,7 @@ DTensor compiles it with everything else.
 import functools
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import tensorflow as tf
@@ -50,7 +50,7 @@ class GlobalCode:
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         self._code.check_constants()
         if not tf.executing_eagerly():
-            return self._trace(*tensors)
+            return self._with_own_gradient(tensors, self._trace(*tensors))
         tensors = [self._placer.lay_out(t, self._grid, spec) for t, spec in self._with_specs(tensors)]
         with _private.stop_recording():
             # Only DTensor can lay out the axes that are not manual.
@@ -81,6 +81,25 @@ class GlobalCode:
         out_specs = of_floats(self._in_specs, code.shards)
         return GlobalCode(self._placer, code.gradient, self._grid, self._axes, in_specs, out_specs)
 
+    def _with_own_gradient(self, tensors: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
+        """Have a gradient that is built in another graph start again from the global inputs.
+
+        It would otherwise receive per-device values as arguments, and DTensor, taking them for replicated,
+        compiles small ones in as the first device's constants. A tape in this graph has no such trouble.
+        """
+        floats = floating(results)
+        if not floats or not floating(tensors) or any(s.mesh != self._grid.mesh for s in self._out_specs):
+            return results
+
+        def backward(*cotangents: Tensor) -> list[Tensor]:
+            return self._gradient([*tensors, *map(dense, cotangents)])
+
+        with _private.stop_recording():
+            copies = tf.custom_gradient(lambda *_: (floats, backward))(*floating(tensors))
+        _private.record_operation(copies, floats, lambda *cotangents: cotangents)
+        ordered = iter(copies)
+        return [noted(next(ordered), layout_of(r)) if r.dtype.is_floating else r for r in results]
+
     def _with_specs(self, tensors: Sequence[Tensor]) -> list[tuple[Tensor, ShardingSpec]]:
         """Pair each input with its spec, or with its layout if that differs only along automatic axes."""
         pairs = []
@@ -101,25 +120,32 @@ class GlobalCode:
         ]
 
     def _trace(self, *tensors: Tensor) -> list[Tensor]:
-        grid, axes = self._grid, self._axes
+        grid = self._grid
         shards = []
         for tensor, spec in self._with_specs(tensors):
             layout = grid.layout(spec, tensor.shape.rank)
-            tensor = self._placer.onto_mesh(tensor, grid, layout)
-            shards.append(linear_map(*self._border(layout), tensor))
+            shards.append(
+                self._cross(grid.enter, grid.leave, self._placer.onto_mesh(tensor, grid, layout), layout)
+            )
         results = self._code.inline(grid.place(), _next_call(), *shards)
         workarounds.allow_ops()
         return [
-            linear_map(*self._border(grid.layout(spec, shard.shape.rank))[::-1], shard)
+            self._cross(grid.leave, grid.enter, shard, grid.layout(spec, shard.shape.rank))
             if spec.mesh == grid.mesh
             else self._hand_over(shard, spec)
             for shard, spec in zip(results, self._out_specs, strict=True)
         ]
 
-    def _border(self, layout: dtensor.Layout) -> tuple[functools.partial[Tensor], ...]:
-        """Return the ways into and out of the region, each of which is the other's transpose."""
-        ways = self._grid.enter, self._grid.leave
-        return tuple(functools.partial(_cross, way, layout, self._axes) for way in ways)
+    def _cross(
+        self, way: Callable[..., Tensor], back: Callable[..., Tensor], tensor: Tensor, layout: dtensor.Layout
+    ) -> Tensor:
+        """Go into or out of the region. Each way is the other's transpose."""
+
+        def adjoint(cotangent: Tensor) -> Tensor:
+            workarounds.allow_ops()  # By now the graph has gained the ops of the gradient.
+            return back(cotangent, layout, self._axes)
+
+        return linear_map(lambda value: way(value, layout, self._axes), adjoint, tensor)
 
     def _hand_over(self, shard: Tensor, spec: ShardingSpec) -> Tensor:
         """Leave on another mesh. DTensor moves only replicated tensors there, so all get every shard."""
@@ -131,18 +157,14 @@ class GlobalCode:
         rows = region.peers(self._axes).native.all_gather(shard)
         workarounds.allow_ops()
         whole = source.whole(rows.shape.rank)
-        rows = self._placer.onto_mesh(noted(dtensor.relayout(rows, whole), whole), target, layout)
+        rows = self._placer.onto_mesh(source.relayout(rows, whole), target, layout)
         order = tf.constant([source.mesh.index(device, self._axes) for device in target.mesh.device_ids])
         return target.leave(tf.gather(rows, tf.gather(order, target.place())), layout, axes)
 
 
-def _cross(
-    way: functools.partial[Tensor], layout: dtensor.Layout, axes: tuple[str, ...], tensor: Tensor
-) -> Tensor:
-    workarounds.allow_ops()  # On the way back, the graph has gained the code's gradient.
-    return way(tensor, layout, axes)
-
-
 def _next_call() -> Tensor:
     """Number the calls in a graph. Eager calls, which run one at a time, are all number 0."""
-    return tf.constant(next(_calls.setdefault(tf.compat.v1.get_default_graph(), itertools.count(1))))
+    graph = tf.compat.v1.get_default_graph()
+    while graph.outer_graph.building_function:
+        graph = graph.outer_graph
+    return tf.constant(next(_calls.setdefault(graph, itertools.count(1))))
