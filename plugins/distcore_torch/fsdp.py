@@ -96,7 +96,6 @@ def shard_blocks(
     free = {id(s.held.tensor): s for s in fitting if _axis_of(s) == axis and models[id(s.held.tensor)] == 1}
     units = []
     for root in roots:
-        paths = {module: path for path, module in root.named_modules()}
         blocks = list(dict.fromkeys(_blocks(root, _size(root))))
         inside = set()
         for unit in (*blocks, root):
@@ -107,7 +106,8 @@ def shard_blocks(
             members = [s for s in members if any(module not in inside for module, _ in s.held.homes)]
             members = [s for s in members if s.held.tensor.dtype == members[0].held.tensor.dtype]
             if members or (unit is root and inside):
-                _shard(unit, mesh, _Exchange(paths[unit] or "the model", members, *peers))
+                name = f"the block with {members[0].held.path}" if members else "the model"
+                _shard(unit, mesh, _Exchange(name, members, *peers))
                 units.append(unit)
                 inside |= modules
                 for member in members:
