@@ -108,8 +108,12 @@ def check_the_attention_layers_of_pytorch(case):
         layer = nn.TransformerEncoderLayer(32, 4, 35, dropout=0.0, batch_first=True)
         return nn.TransformerEncoder(layer, 2)
 
+    def losses(model, batch):
+        # Against a constant, a normalised output would have a gradient of nothing but rounding.
+        return (model(batch) - batch.flip(-1)).square()
+
     dense = {"*.linear1": OUT, "*.linear2": IN}
-    matches(case, hybrid({"*.self_attn": OUT} | dense), encoder, normal(4, 3, 32))
+    matches(case, hybrid({"*.self_attn": OUT} | dense), encoder, normal(4, 3, 32), losses)
     plan = tensor({"*.in_proj": OUT, "*.out_proj": IN} | dense)
     model, rows = case.rt.distribute(seeded(encoder)().eval(), plan), normal(4, 3, 32)[0]
     with torch.inference_mode():
