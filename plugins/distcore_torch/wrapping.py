@@ -32,7 +32,7 @@ def unwrap(module: nn.Module) -> None:
         _restore(vars(module), getter.args[1])
 
 
-def _state(module: nn.Module, own: Any) -> dict[str, Any]:
+def _state(module: Any, own: Any) -> dict[str, Any]:
     state = dict(type(module).__getstate__(module))
     _restore(state, own)
     return state
