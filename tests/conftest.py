@@ -10,3 +10,10 @@ def pytest_addoption(parser):
         metavar="FILE",
         help="the file of worked cases that tests/test_vectors.py checks (default: $DISTCORE_VECTORS)",
     )
+    parser.addoption("--full", action="store_true", help="also run the jobs that CI has no time for")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]

@@ -12,6 +12,11 @@ SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 13)
 """Primes, sizes smaller than a mesh, and sizes that divide."""
 
 
+def draws(case: Case, count: int) -> range:
+    """Count a check's random draws. Real processes, which are far dearer, take the first half."""
+    return range(count if case.rt.world_size == 1 else (count + 1) // 2)
+
+
 def random_mesh(case: Case, *, shuffled: bool = False) -> Mesh:
     """Draw a mesh of one to three axes over all devices."""
     rest, sizes = len(case.rt.devices), []

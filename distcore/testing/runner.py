@@ -76,7 +76,7 @@ def run_checks(
     shared_memory: bool = True,
     tracer: str | None = None,
     select: str = "",
-    timeout: float = 280.0,
+    timeout: float = 600.0,
 ) -> Report:
     """Run the checks of some files, by default the conformance suite, in one job of real processes.
 

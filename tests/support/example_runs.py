@@ -21,7 +21,7 @@ def run_example(script, processes, *arguments, python=sys.executable, options=()
         else []
     )
     command = [python, *launcher, EXAMPLES / script, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=280, cwd=EXAMPLES)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=EXAMPLES)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -36,7 +36,10 @@ def losses(backend, processes, python=sys.executable, plan=None):
 
 
 def training_test(backend):
-    @pytest.mark.parametrize(("processes", "plan"), [(2, None), *((4, plan) for plan in PLANS)])
+    """The hybrid plan has all three kinds of parallelism, so the others wait for --full."""
+    runs = [pytest.param(4, plan, marks=[pytest.mark.full] * (plan != "hybrid")) for plan in PLANS]
+
+    @pytest.mark.parametrize(("processes", "plan"), [(2, None), *runs])
     def test(processes, plan):
         first, final = losses(backend, processes, plan=plan)
         assert final == pytest.approx(losses(backend, 1)[1], rel=1e-4)

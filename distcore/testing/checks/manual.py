@@ -9,7 +9,7 @@ import numpy as np
 from distcore.errors import ArgumentError, ShardingError
 from distcore.sharding import ShardingSpec
 from distcore.testing import Case
-from distcore.testing.layouts import expect_gradients, grid, random_array, random_mesh, random_spec
+from distcore.testing.layouts import draws, expect_gradients, grid, random_array, random_mesh, random_spec
 
 
 def _linear(
@@ -127,7 +127,7 @@ def check_manual_on_random_layouts(case: Case) -> None:
         total = rt.backend.ops.sum(x)
         return x * x + (rt.all_reduce(total, axis=axes) if axes else total)
 
-    for draw in range(6):
+    for draw in draws(case, 6):
         array = random_array(case) % 5
         spec = random_spec(case, random_mesh(case, shuffled=draw % 2 == 1), array.ndim)
         function = rt.manual(functools.partial(centre, spec.used_axes), spec, spec, out_shapes=[array.shape])

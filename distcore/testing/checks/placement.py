@@ -8,7 +8,7 @@ import numpy as np
 from distcore.errors import ArgumentError, ShardingError
 from distcore.sharding import Mesh, ShardingSpec, Tiled, default_mesh, dim_prefix, manual_axes
 from distcore.testing import Case
-from distcore.testing.layouts import expect_gradients, grid, random_array, random_mesh, random_spec
+from distcore.testing.layouts import draws, expect_gradients, grid, random_array, random_mesh, random_spec
 
 DTYPES = (
     "float32",
@@ -26,7 +26,7 @@ DTYPES = (
 
 def check_every_device_gets_its_part(case: Case) -> None:
     rt = case.rt
-    for draw in range(30):
+    for draw in draws(case, 30):
         array = random_array(case, DTYPES[draw % len(DTYPES)])
         spec = random_spec(case, random_mesh(case, shuffled=draw % 2 == 1), array.ndim)
         tensor = rt.shard(rt.tensor(array) if draw % 7 == 3 else array, spec)
@@ -38,7 +38,7 @@ def check_every_device_gets_its_part(case: Case) -> None:
 
 def check_reshard_there_and_back(case: Case) -> None:
     rt = case.rt
-    for draw in range(20):
+    for draw in draws(case, 20):
         array = random_array(case, DTYPES[draw % len(DTYPES)])
         mesh = random_mesh(case, shuffled=draw % 3 == 0)
         source, target = (random_spec(case, mesh, array.ndim) for _ in range(2))
@@ -49,15 +49,15 @@ def check_reshard_there_and_back(case: Case) -> None:
 
 def check_reshard_between_meshes(case: Case) -> None:
     rt = case.rt
-    for draw in range(8):
+    for draw in draws(case, 8):
         array = random_array(case)
-        source, target = (random_spec(case, random_mesh(case, shuffled=draw > k), array.ndim) for k in (1, 3))
+        source, target = (random_spec(case, random_mesh(case, shuffled=draw > k), array.ndim) for k in (0, 1))
         case.placed(rt.reshard(rt.shard(array, source), target), array, target, f"from {source}")
 
 
 def check_reshard_is_traceable_and_differentiable(case: Case) -> None:
     rt = case.rt
-    for draw in range(8):
+    for draw in draws(case, 8):
         array = random_array(case)
         mesh = random_mesh(case, shuffled=draw % 4 == 0)
         source = random_spec(case, mesh, array.ndim)

@@ -7,14 +7,14 @@ import numpy as np
 from distcore.errors import ArgumentError, ShardingError
 from distcore.sharding import ShardingSpec
 from distcore.testing import Case
-from distcore.testing.layouts import grid, random_array, random_mesh, random_spec
+from distcore.testing.layouts import draws, grid, random_array, random_mesh, random_spec
 from distcore.variables import StackedVariable, TrackedVariable
 
 
 def check_reading_and_writing_variables(case: Case) -> None:
     rt = case.rt
-    for draw in range(6):
-        array = random_array(case, "int32" if draw == 5 else "float32")
+    for draw in draws(case, 6):
+        array = random_array(case, "int32" if draw == 2 else "float32")
         mesh = random_mesh(case, shuffled=draw % 2 == 1)
         spec, other = (random_spec(case, mesh, array.ndim) for _ in range(2))
         variable = rt.variable(array, spec)
