@@ -4,6 +4,7 @@ Autograd skips whatever a result does not depend on. A function that branches on
 leave some ranks waiting for the others, or pair up the wrong collectives.
 """
 
+import functools
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -33,16 +34,38 @@ class WatchingOps(TorchOps):
 
     def agree(self, peers: Peers, outputs: Sequence[Tensor]) -> bool:
         """Whether the outputs depend on the same inputs and collectives on all peers. This is collective."""
-        reached: set[Any] = set()
-        pending = [output.grad_fn for output in outputs]
-        while pending:
-            if (node := pending.pop()) is not None and node not in reached:
-                reached.add(node)
-                pending += [] if node in self._inputs else [parent for parent, _ in node.next_functions]
+        reached = _nodes_between(self._inputs, outputs)
         flags = [node in reached for node in self._nodes] + [output.requires_grad for output in outputs]
         digest = zlib.crc32(bytes(flags))
         (bounds,) = Reduction("max")(peers, [torch.tensor([digest, -digest], device="cpu")])
         return bool(bounds.sum() == 0)
+
+
+def guard_captured(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """Refuse the gradient of a tensor that the function closes over: it would be only this rank's part."""
+    borders = {tensor.grad_fn for tensor in inputs}
+    for node in _nodes_between(borders, outputs) - borders:
+        # Only the node of a leaf tensor has a variable.
+        if edges := [i for i, (parent, _) in enumerate(node.next_functions) if hasattr(parent, "variable")]:
+            node.register_hook(functools.partial(_refuse_captured, edges))
+
+
+def _refuse_captured(edges: Sequence[int], gradients: Sequence[Tensor], _: object) -> None:
+    if any(gradients[edge] is not None for edge in edges):
+        raise ShardingError(
+            "manual: the function closes over a tensor that needs a gradient. Pass that as an argument, with "
+            "a spec, or detach it."
+        )
+
+
+def _nodes_between(inputs: set[Any], outputs: Sequence[Tensor]) -> set[Any]:
+    reached: set[Any] = set()
+    pending = [output.grad_fn for output in outputs]
+    while pending:
+        if (node := pending.pop()) is not None and node not in reached:
+            reached.add(node)
+            pending += [] if node in inputs else [parent for parent, _ in node.next_functions]
+    return reached
 
 
 def refuse_gradient(gradient: Tensor) -> NoReturn:

@@ -16,7 +16,7 @@ from distcore.backend.sharding import Body, Region
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor, TensorOps, nest
 from distcore_torch.dtensors import DTensors
-from distcore_torch.lockstep import WatchingOps, refuse_gradient
+from distcore_torch.lockstep import WatchingOps, guard_captured, refuse_gradient
 
 _IN_PLACE = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__")
 """Python's other in-place operators arrive under names such as `add_`."""
@@ -79,7 +79,9 @@ class PerDevice:
             else:
                 groups = [[dtensors.ops.linear(torch.detach, refuse_gradient, x) for x in g] for g in groups]
         pairs = zip(groups, self._out_specs, strict=True)
-        return [[self._leave(shard, spec) for shard in group] for group, spec in pairs]
+        results = [[self._leave(shard, spec) for shard in group] for group, spec in pairs]
+        guard_captured(shards, list(itertools.chain(*results)))
+        return results
 
     def _enter(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         dtensors = self._dtensors

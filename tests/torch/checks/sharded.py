@@ -267,3 +267,15 @@ def check_a_backward_pass_that_would_not_meet_is_refused(case):
     case.equal(result, np.tile(array[:1], (mesh.size, 1)))
     with case.raises(dc.ShardingError, "torch.where"):
         result.sum().backward()
+
+
+def check_the_gradient_of_a_captured_parameter_is_refused(case):
+    rt, mesh = case.rt, case.rt.mesh(x=-1)
+    array, rows = case.random((mesh.size, 2)), dc.ShardingSpec(mesh, ["x"])
+    scale, tensor = torch.nn.Parameter(torch.full((2,), 3.0)), leaf(rt, array, rows)
+    scaled = rt.manual(lambda x: x * scale, rows, rows)
+    case.placed(torch.autograd.grad(scaled(tensor).sum(), tensor)[0], np.full_like(array, 3), rows)
+    for argument in (tensor, array):
+        with case.raises(dc.ShardingError, "closes over"):
+            scaled(argument).sum().backward()
+    case.expect(scale.grad is None)
