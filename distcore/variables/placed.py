@@ -13,6 +13,9 @@ from distcore.tensors.dtypes import FLOATS, numpy_dtype
 from distcore.variables.storage import Storage, Write
 from distcore.variables.wrapper import Placement, VarWrapper
 
+_OF_THE_VALUE = ("ndim", "size", "numel", "numpy", "sum", "mean", "min", "max", "std", "var", "norm", "T")
+"""Attributes that would count a native variable's padding."""
+
 
 class PlacedVariable(VarWrapper):
     """Brings each value to the variable's layout before the backend writes it."""
@@ -69,6 +72,11 @@ class PlacedVariable(VarWrapper):
         natives = [result.storage if isinstance(result, Tiled) else result for result in results]
         return self._storage.after(natives, value)
 
+    def __getattr__(self, name: str) -> Any:
+        if name in _OF_THE_VALUE and tuple(self.raw_var.shape) != self.shape:
+            return getattr(self.as_tensor(), name)
+        return super().__getattr__(name)
+
 
 def checked_value(variable: VarWrapper, value: Any, shape: tuple[int, ...]) -> Any:
     """Return a tensor or an array that fits a variable. Host values are converted, and numbers broadcast."""
@@ -77,6 +85,9 @@ def checked_value(variable: VarWrapper, value: Any, shape: tuple[int, ...]) -> A
         value = value.value()
     if isinstance(value, np.ndarray | np.generic) or not (isinstance(value, Tiled) or ops.is_tensor(value)):
         array = np.asarray(value)
+        if array.dtype.kind in "iu" and numpy_dtype(dtype).kind in "iu":
+            _check_range(array, dtype)
+            array = array.astype(dtype, copy=False)
         lossy = dtype not in FLOATS and not np.can_cast(array.dtype, numpy_dtype(dtype), "same_kind")
         if lossy or not (array.dtype.kind in "biu" or array.dtype.name in FLOATS):
             raise ShardingError(f"The variable is {dtype} and the value is {array.dtype}. Convert the value.")
@@ -87,3 +98,10 @@ def checked_value(variable: VarWrapper, value: Any, shape: tuple[int, ...]) -> A
     if tuple(value.shape) != shape:
         raise ShardingError(f"The variable takes values of shape {shape}, not {tuple(value.shape)}.")
     return value
+
+
+def _check_range(array: np.ndarray, dtype: str) -> None:
+    limits = np.iinfo(dtype)
+    for number in (int(array.min(initial=0)), int(array.max(initial=0))):
+        if not limits.min <= number <= limits.max:
+            raise ShardingError(f"The variable is {dtype}, which cannot hold {number}. Use a wider dtype.")

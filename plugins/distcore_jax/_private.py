@@ -76,7 +76,11 @@ def is_staging() -> bool:
 
 def concrete_value(tensor: jax.Array) -> jax.Array | None:
     """Return the array behind a value, which eager autodiff has and `jax.jit` has not."""
-    return core.to_concrete_value(tensor)
+    value = core.to_concrete_value(tensor)
+    if value is None or isinstance(value, jax.Array):
+        return value
+    with eagerly():  # Autodiff keeps a Python number or a NumPy array as it was given.
+        return jax.device_put(value)
 
 
 def apply_equation(equation: Any, operands: list[Any]) -> list[Any]:

@@ -217,3 +217,17 @@ def check_variables_in_jax_numpy(case):
     for variable in (rt.variable(array), rt.variable(array, rows)):
         case.equal([jnp.matmul(variable, variable), tensor @ variable], [array @ array] * 2)
     case.equal(jax.jit(lambda x: jnp.minimum(x, variable) + jnp.abs(variable))(tensor), array + abs(array))
+
+
+def check_eager_gradients_by_host_values(case):
+    rt, (array, rows, _) = case.rt, line(case)
+    scaled = rt.manual(jnp.multiply, (rows, dc.ShardingSpec(rows.mesh, [])), rows)
+    by_array, by_number = jax.grad(lambda x, s: rt.mean(scaled(x, s)), (0, 1))(array, 2.0)
+    case.close([by_array, by_number], [np.full_like(array, 2 / array.size), array.mean()], atol=1e-6)
+
+
+def check_a_variable_does_not_count_its_padding(case):
+    _, rows, _ = line(case)
+    variable = case.rt.variable(np.ones(rows.mesh.size + 1, np.float32), rows)
+    case.expect(variable.size == rows.mesh.size + 1)
+    case.close(variable.mean(), np.float32(1))

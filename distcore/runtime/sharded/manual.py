@@ -30,6 +30,13 @@ def is_whole(node: object) -> bool:
 
 
 @attrs.frozen
+class _Number:
+    """A Python number among the arguments. As a tensor it would have a dtype, and widen what it meets."""
+
+    value: bool | int | float
+
+
+@attrs.frozen
 class Signature:
     """All that decides how a call is traced."""
 
@@ -78,7 +85,8 @@ class ManualFunction:
                     "there must be one or more. The framework lays out the others."
                 )
         layouts.backend.register(self.mesh)
-        self._variables: list[VarWrapper] = []
+        # Kept apart by the wrappers among the arguments, so that a call does not carry earlier calls' too.
+        self._variables: Any = functools.lru_cache(_KEPT_PROGRAMS)(lambda wrappers: [])
         self._trace = functools.lru_cache(_KEPT_PROGRAMS)(functools.partial(_Trace, self))
 
     def __call__(self, *args: Any) -> Any:
@@ -97,15 +105,21 @@ class ManualFunction:
             for _ in nest.flatten(ops, part, is_whole)[0]
         ]
         wrappers = tuple(filter(is_stacked, leaves))
-        count = itertools.count()
-        skeleton = rebuild([leaf if is_stacked(leaf) else next(count) for leaf in leaves])
-        inputs = [
-            self._input(leaf, spec, f"manual: the argument at {nest.path_of(ops, args, leaf)}")
-            for leaf, spec in zip(leaves, specs, strict=True)
-            if not is_stacked(leaf)
-        ]
+        inputs: list[tuple[Tensor, Tiling]] = []
+        places: list[Any] = []
+        for leaf, spec in zip(leaves, specs, strict=True):
+            name = f"manual: the argument at {nest.path_of(ops, args, leaf)}"
+            if is_stacked(leaf):
+                places.append(leaf)
+            elif type(leaf) in (bool, int, float):
+                self.layouts.tiling((), spec, name)
+                places.append(_Number(leaf))
+            else:
+                places.append(len(inputs))
+                inputs.append(self._input(leaf, spec, name))
+        skeleton, used = rebuild(places), self._variables(wrappers)
         while True:
-            variables = tuple(self._variables)
+            variables = tuple(used)
             bound = [self._input(v, self._variable_spec(v), "manual: a stacked variable") for v in variables]
             evens, tilings = [[pair[side] for pair in inputs + bound] for side in (0, 1)]
             dtypes = tuple(map(ops.dtype, evens))
@@ -117,7 +131,7 @@ class ManualFunction:
                 # The function is pure, so it can start again with the variable that it turned out to use.
                 if not trace.unbound:
                     raise
-                self._variables.append(trace.unbound[0])
+                used.append(trace.unbound[0])
 
     def _input(self, value: Any, spec: ShardingSpec, name: str) -> tuple[Tensor, Tiling]:
         layouts = self.layouts
@@ -149,7 +163,7 @@ class ManualFunction:
     def _variable_spec(self, variable: VarWrapper) -> ShardingSpec:
         spec = variable.spec
         if spec.mesh != self.mesh or not set(spec.axes_of(0)) <= set(self.axes):
-            self._variables.remove(variable)
+            self._variables.cache_clear()
             raise ShardingError(
                 f"A variable stacked over {spec.axes_of(0)} of {spec.mesh!r} needs a function that is "
                 f"manual over those axes of that mesh, not over {self.axes} of {self.mesh!r}."
@@ -204,12 +218,18 @@ class _Trace:
         }
         has_padding = any(tiling.is_padded for tiling in signature.tilings)
         scope = ManualScope(region, owner.mesh, owner.axes, has_padding, slices, self.unbound)
-        args = nest.map_leaves(
-            ops, lambda leaf: shards[leaf] if isinstance(leaf, int) else leaf, signature.skeleton
-        )
+
+        def argument(place: Any) -> Any:
+            if isinstance(place, _Number):
+                return place.value
+            return shards[place] if isinstance(place, int) else place
+
+        args = nest.map_leaves(ops, argument, signature.skeleton)
         with scope.entered():
             result = owner.function(*args)
-            parts = nest.match(ops, owner.out_specs, result, is_whole, "manual: out_specs", "the results")
+            listed = isinstance(owner.out_specs, list | tuple) and not isinstance(result, list | tuple)
+            results = [result] if listed and len(owner.out_specs) == 1 else result
+            parts = nest.match(ops, owner.out_specs, results, is_whole, "manual: out_specs", "the results")
             outputs = [
                 [(self._tensor(leaf), spec) for leaf in nest.flatten(ops, part)[0]] for spec, part in parts
             ]
