@@ -22,6 +22,7 @@ from distcore.allreduce.algorithm import Transport
 from distcore.plans import Layout
 from distcore_torch import _private
 from distcore_torch.agreement import agree
+from distcore_torch.heap import trim_after
 from distcore_torch.sharding import TorchSharding
 from distcore_torch.stored import SAME_PATH, Stored
 
@@ -42,6 +43,7 @@ class _Exchange:
     def all_gather(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
         agree(self.batch, f"gather {self.name}", SAME_PATH)
         output_tensor.copy_(self.sharers.fastest([input_tensor]).all_gather(input_tensor).view(-1))
+        trim_after(output_tensor)
 
     def reduce_scatter(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
         reduction, stacked = self.members[0].reduction, input_tensor.view(self.sharers.size, -1)
@@ -50,6 +52,7 @@ class _Exchange:
             output_tensor.copy_(reduction(self.replicas, [own], overwrite=True)[0])
         else:  # These exist only as all-reduces.
             output_tensor.copy_(reduction(self.batch, [stacked], overwrite=True)[0][self.sharers.index])
+        trim_after(input_tensor)
 
     def complete(self, gathered: Sequence[torch.Tensor | None]) -> None:
         """Give all ranks dense gradients for the same parameters, which FSDP2 takes for granted."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from distcore.errors import ArgumentError
+from distcore.errors import ArgumentError, UnsupportedError
 
 _REPLACED = "distcore_replaced"
 
@@ -32,10 +32,10 @@ def repoint(optimizer: torch.optim.Optimizer, successors: Mapping[int, torch.Ten
 
 @functools.cache
 def _watch_steps() -> None:
-    register_optimizer_step_pre_hook(_refuse_replaced)
+    register_optimizer_step_pre_hook(_check_step)
 
 
-def _refuse_replaced(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if path := getattr(parameter, _REPLACED, None):
@@ -43,3 +43,12 @@ def _refuse_replaced(optimizer: torch.optim.Optimizer, *_: Any) -> None:
                     f"This optimizer holds {path} as it was before it was sharded, and would train nothing. "
                     "Pass the optimizer to distribute, or build it afterwards."
                 )
+            if isinstance(optimizer, torch.optim.Adafactor) and _is_split_matrix(parameter):
+                raise UnsupportedError(
+                    f"PyTorch's Adafactor cannot update a split parameter of shape {tuple(parameter.shape)}. "
+                    "Use another optimizer, such as AdamW, or a plan that splits nothing."
+                )
+
+
+def _is_split_matrix(parameter: torch.Tensor) -> bool:
+    return parameter.ndim > 1 and any(each.is_shard() for each in getattr(parameter, "placements", ()))

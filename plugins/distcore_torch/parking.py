@@ -18,6 +18,7 @@ from distcore.sharding.extents import shard_size
 from distcore_torch import _private
 from distcore_torch.agreement import agree
 from distcore_torch.cuts import Cut
+from distcore_torch.heap import trim_after
 
 _SMALLEST_BYTES = 4096
 _RESIDENT = 2
@@ -118,6 +119,7 @@ class Parking(_private.DispatchMode):
             entry.share = entry.cut.own(
                 self._peers.fastest([whole]).broadcast([whole], 0, overwrite=True)[0], 0
             )
+            trim_after(whole)
             entry.storage.resize_(0)
 
     def _restore(self, entry: _Entry) -> None:

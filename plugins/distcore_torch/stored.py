@@ -13,6 +13,7 @@ from distcore.sharding import ShardingSpec
 from distcore_torch import _private, dtensors, split_activations  # noqa: F401  (It fills in the rules.)
 from distcore_torch.agreement import agree
 from distcore_torch.cuts import Cut
+from distcore_torch.heap import trim_after
 from distcore_torch.optimizers import retire
 from distcore_torch.parameters import Held
 from distcore_torch.placements import holds, placements_of
@@ -102,6 +103,7 @@ class Stored:
         self.held = attrs.evolve(self.held, tensor=sharded)
         for module, name in self.held.homes:
             setattr(module, name, sharded)
+        trim_after(whole)
         retire(whole, self.held.path)
 
     def for_use(self, current: torch.Tensor) -> torch.Tensor:

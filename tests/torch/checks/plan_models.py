@@ -166,11 +166,12 @@ def check_optimizers(case):
     optimizers = [
         lambda model: torch.optim.AdamW(model.parameters(), foreach=True),
         lambda model: torch.optim.Adam(model.parameters(), fused=True),
-        lambda model: torch.optim.Adafactor(model.parameters()),
     ]
     for optimizer in optimizers:
         matches(case, hybrid(WIDE_RULES), wide, normal(4, 32), optimizer=optimizer)
     matches(case, tensor(WIDE_RULES), wide, normal(4, 32), optimizer=optimizers[1])
+    with case.raises(dc.UnsupportedError, "Adafactor cannot update a split parameter"):
+        torch.optim.Adafactor(case.rt.distribute(wide(), FSDP).parameters()).step()
 
 
 def check_compare_names_the_parameter_that_differs(case):
