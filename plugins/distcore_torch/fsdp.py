@@ -100,7 +100,7 @@ def shard_blocks(
     units = []
     for root in roots:
         blocks = list(dict.fromkeys(_blocks(root, _size(root))))
-        inside = set()
+        inside: set[nn.Module] = set()
         for unit in (*blocks, root):
             modules = set(unit.modules())
             candidates = [free[key] for key in _parameter_ids(unit) if key in free]

@@ -33,7 +33,8 @@ def unwrap(module: nn.Module) -> None:
 
 
 def _state(module: Any, own: Any) -> dict[str, Any]:
-    state = dict(type(module).__getstate__(module))
+    kind: Any = type(module)
+    state = dict(kind.__getstate__(module))
     _restore(state, own)
     return state
 
