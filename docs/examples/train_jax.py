@@ -28,6 +28,7 @@ def layer_norm(rngs):
 
 class Attention(nnx.Module):
     def __init__(self, path, rngs):
+        self.head_dim = WIDTH // HEADS
         self.query = dense(f"{path}.query", WIDTH, WIDTH, rngs, bias=False)
         self.key = dense(f"{path}.key", WIDTH, WIDTH, rngs, bias=False)
         self.value = dense(f"{path}.value", WIDTH, WIDTH, rngs, bias=False)

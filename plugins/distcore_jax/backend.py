@@ -1,12 +1,18 @@
 """The JAX backend."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 
 from distcore.allreduce import Engine
 from distcore.backend import Backend, Job, Lane, Network
 from distcore.backend.network import Partition
-from distcore_jax import cluster
+from distcore.plans import Parameter
+from distcore.variables.wrapper import Placement
+from distcore_jax import cluster, parameters
 from distcore_jax.collectives import ProcessEngine, connect
+from distcore_jax.creation import Blueprint
 from distcore_jax.sharding import JaxSharding
 from distcore_jax.tensors import JaxOps
 from distcore_jax.training import JaxTraining
@@ -32,10 +38,14 @@ class JaxBackend(Backend):
     def sharding(self, network: Network) -> JaxSharding:
         return JaxSharding(network, self._devices)
 
-    def training(self, network: Network) -> JaxTraining:
+    def training(self, network: Network, placement: Placement) -> JaxTraining:
         devices = [device for own in self._devices for device in own]
         if network.world_size > 1:
             # Gloo gives a new group only 30 s to meet, so these two meet now, while the ranks are in step.
             connect(tuple(own[0] for own in self._devices))
             connect(tuple(devices))
-        return JaxTraining(network, self.ops, devices)
+        return JaxTraining(network, placement, self.ops, devices)
+
+    @classmethod
+    def parameters_of(cls, factory: Callable[[], Any]) -> list[Parameter]:
+        return [parameter for parameter, _ in parameters.describe(Blueprint(factory).model)]

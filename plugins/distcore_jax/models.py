@@ -18,10 +18,10 @@ def is_array(value: object) -> bool:
 
 def replace_leaves(tree: Any, replace: Callable[[list[Any]], list[Any]]) -> Any:
     """Replace all leaves of a pytree in one call. NNX objects in it are updated in place."""
-    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_object)
-    objects = [leaf for leaf in leaves if _is_object(leaf)]
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_object)
+    objects = [leaf for leaf in leaves if is_object(leaf)]
     state = _nnx().state(objects) if objects else None
-    values, layout = jax.tree.flatten(([None if _is_object(leaf) else leaf for leaf in leaves], state))
+    values, layout = jax.tree.flatten(([None if is_object(leaf) else leaf for leaf in leaves], state))
     replaced, state = layout.unflatten(replace(values))
     if objects:
         _nnx().update(objects, state)
@@ -36,6 +36,16 @@ def check_model(model: Any) -> None:
             f"distribute: the model is a {type(model).__name__}, in which JAX sees no arrays. "
             "Pass its parameters as a pytree, or an NNX module."
         )
+
+
+def flatten(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """Return a pytree's leaves, and a function that builds its like. Ties in NNX objects are kept."""
+    if not _has_objects(tree):
+        leaves, structure = jax.tree.flatten(tree)
+        return leaves, structure.unflatten
+    graph, state = _nnx().split(tree)
+    leaves, structure = jax.tree.flatten(state)
+    return leaves, lambda new: _nnx().merge(graph, structure.unflatten(new))
 
 
 def parameters(model: Any) -> Any:
@@ -106,7 +116,8 @@ def _nnx() -> Any:
     return sys.modules.get("flax.nnx")
 
 
-def _is_object(value: object) -> bool:
+def is_object(value: object) -> bool:
+    """Whether this is an NNX module, optimizer or the like."""
     return _nnx() is not None and isinstance(value, _nnx().Pytree)
 
 
@@ -115,7 +126,7 @@ def _is_mutable(value: object) -> bool:
 
 
 def _has_objects(tree: Any) -> bool:
-    return any(map(_is_object, jax.tree.leaves(tree, is_leaf=_is_object)))
+    return any(map(is_object, jax.tree.leaves(tree, is_leaf=is_object)))
 
 
 def _variables(objects: dict[str, Any]) -> list[tuple[Any, Any]]:

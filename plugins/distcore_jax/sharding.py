@@ -18,13 +18,26 @@ from distcore.variables import Storage
 from distcore_jax import _private, arrays, variables
 from distcore_jax.mesh import DeviceProgram, MeshRegion
 
+
+def _rebuild_tiled(static: tuple[Any, Any], leaves: Any) -> Tiled:
+    tiled = Tiled(*leaves, *static)
+    # Adafactor's state has this shape in place of each statistic that it does not keep.
+    if getattr(tiled.storage, "shape", None) == (1,) != tiled.tiling.storage_shape and tiled.tiling.is_padded:
+        raise ShardingError(
+            f"A tensor of shape {tiled.shape} is stored with padding, which an optimizer such as Adafactor "
+            "would average over. Pass the Optax transformation to rt.distribute as optimizer=, and use the "
+            "one that it returns."
+        )
+    return tiled
+
+
 jax.tree_util.register_pytree_with_keys(
     Tiled,
     lambda tiled: (
         [(jax.tree_util.GetAttrKey("storage"), tiled.storage)],
         (tiled.tiling, tiled.dtype if tiled.storage is None else None),
     ),
-    lambda static, leaves: Tiled(*leaves, *static),
+    _rebuild_tiled,
 )
 
 

@@ -1,33 +1,44 @@
-"""Data-parallel training on global arrays: parameters replicated, batches split by rows."""
+"""Training on global arrays: parameters laid out by a plan, batches split by rows."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from distcore.allreduce import Reduction
 from distcore.allreduce.algorithm import Auto, Native
-from distcore.allreduce.reduction import batches
 from distcore.backend import Lane, Network, Training
+from distcore.backend.training import Step
 from distcore.errors import ArgumentError, UnsupportedError
-from distcore.runtime.operands import host_array
+from distcore.plans import Plan
+from distcore.sharding import Mesh, ShardingSpec, Tiled
 from distcore.tensors import Tensor
-from distcore.tensors.dtypes import ITEM_SIZES
-from distcore_jax import _private, arrays, models
+from distcore.variables.wrapper import Placement
+from distcore_jax import _private, arrays, copies, models, parameters, stepping, trees
 from distcore_jax.collectives import line_mesh
+from distcore_jax.creation import Blueprint
 from distcore_jax.gradients import DATA, ShardedGradients
+from distcore_jax.nnx_state import stored_of
+from distcore_jax.pacing import paced
 from distcore_jax.rows import Inseparable
-from distcore_jax.tensors import JaxOps, own_copy
+from distcore_jax.splitting import Registry, Splitter
+from distcore_jax.stored import Stored
+from distcore_jax.tensors import JaxOps
+from distcore_jax.trees import Path
 
 
 class JaxTraining(Training):
-    def __init__(self, network: Network, ops: JaxOps, devices: Sequence[jax.Device]) -> None:
-        super().__init__(network)
+    global_batches = True
+
+    def __init__(
+        self, network: Network, placement: Placement, ops: JaxOps, devices: Sequence[jax.Device]
+    ) -> None:
+        super().__init__(network, placement)
         self._mesh = line_mesh(devices, DATA)
         # The kernel joins processes, so it can stand in for the data axis only if each has one device.
         one_each = len(devices) == network.world_size
@@ -36,23 +47,66 @@ class JaxTraining(Training):
         self._batch_rows: set[int] = set()
         self._latest = Reduction("mean")
         self._reductions: dict[Any, Reduction] = {}
+        self._registry = Registry()
+        self._native_mesh = functools.cache(self._make_mesh)
 
-    @property
-    def batch_shards(self) -> int:
-        return int(self._mesh.size)
-
-    def distribute(self, model: Any, optimizer: Any, reduction: Reduction) -> tuple[Any, Any]:
+    def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
         models.check_model(model)
-        model, optimizer = models.replace_leaves((model, optimizer), self._replicate)
+        splitter = self._splitter(model, plan)
+        if splitter is None:
+            if any(
+                stored_of(e.leaf) or isinstance(e.value, Tiled) for e in trees.entries((model, optimizer))
+            ):
+                raise ArgumentError(
+                    "distribute: another plan has laid this model out. Pass that plan, or a new model."
+                )
+            model, optimizer = models.replace_leaves((model, optimizer), self._replicate)
+        else:
+            splitter.check(model)
+            splitter.check(optimizer)
+            _warn_if_chosen(reduction, "They apply only under a data-parallel plan.")
+            model, optimizer = (splitter.apply(tree, self._from_rank_0) for tree in (model, optimizer))
+        self._registry.add(model, splitter.parameters if splitter else {})
         self._latest = self._reductions[_signature(models.parameters(model))] = reduction
         return model, optimizer
 
+    def create(self, factory: Callable[[], Any], reduction: Reduction, plan: Plan) -> Any:
+        mesh = plan.mesh_over(self.network.devices)
+        if not plan.rules and plan.fsdp is None and mesh.axis_size(plan.batch_axes) == mesh.size:
+            return self.distribute(factory(), None, reduction, plan)[0]
+        blueprint = Blueprint(factory)
+        splitter = self._splitter(blueprint.model, plan)
+        model = factory() if splitter is None else blueprint.build(splitter, self.network)
+        return self.distribute(model, None, reduction, plan)[0]
+
+    def stepper(
+        self, model: Any, optimizer: Any, loss_fn: Callable[[Any, Any], Tensor], distributed: bool
+    ) -> Callable[[Any], Step]:
+        if distributed:
+            return stepping.stepper(model, optimizer, self.value_and_grad(loss_fn, False))
+        library = sys.modules["flax.nnx"] if models.is_object(model) else jax
+        return stepping.stepper(model, optimizer, library.value_and_grad(loss_fn))
+
+    @property
+    def batch_shards(self) -> int:
+        return int(self._mesh.size) if self.rows is None else self.rows.parts(0)
+
     def shard_rows(self, rows: Tensor | np.ndarray) -> Tensor:
-        sharding = NamedSharding(self._mesh, PartitionSpec(DATA) if rows.ndim else PartitionSpec())
+        sharding = self._batch_sharding(rows.ndim)
         self._batch_rows.update(rows.shape[:1])
         if self.ops.is_traced(rows):
             return jax.lax.with_sharding_constraint(rows, sharding)
-        return _place(rows, sharding, "shard_batch")
+        return copies.place(rows, sharding, "shard_batch")
+
+    def join_rows(self, own: Tensor | np.ndarray) -> Tensor:
+        mine, sharding = self.shards_of(self.network.rank), self._batch_sharding(1)
+        share, parts = own.shape[0] // len(mine), {}
+        for device, (index,) in sharding.addressable_devices_indices_map((self.batch_shards,)).items():
+            start = mine.index(index.start or 0) * share
+            parts[device] = slice(start, start + share)
+        shape = (share * self.batch_shards, *own.shape[1:])
+        self._batch_rows.add(shape[0])
+        return copies.place_parts(own, parts, shape, sharding, "shard_batches")
 
     def sum_over_batch(self, partial: Tensor) -> Tensor:
         if self.network.world_size == 1 or _is_global(partial):
@@ -71,15 +125,22 @@ class JaxTraining(Training):
     def value_and_grad(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
         @functools.wraps(loss_fn)
         def evaluate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            objective = models.Objective(loss_fn, has_aux, model, args, kwargs)
-            (loss, (aux, changes)), gradients = self._differentiate(objective)
+            layouts = self._registry.layouts(models.parameters(model))
+
+            def on_values(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+                args, kwargs = self._registry.for_use((args, kwargs), {})
+                return loss_fn(self._registry.for_use(model, layouts), *args, **kwargs)
+
+            objective = models.Objective(on_values, has_aux, model, args, kwargs)
+            (loss, (aux, changes)), gradients = self._differentiate(objective, layouts)
             objective.commit(changes)
-            gradients = jax.tree.map(arrays.lay_out_like, gradients, objective.params)
+            if not (layouts and _private.is_staging()):
+                gradients = jax.tree.map(arrays.lay_out_like, gradients, objective.params)
             return ((loss, aux) if has_aux else loss), gradients
 
         return evaluate
 
-    def _differentiate(self, objective: models.Objective) -> Any:
+    def _differentiate(self, objective: models.Objective, layouts: dict[Path, Stored]) -> Any:
         # Traced parameters have no identity, so a model is recognised by its shapes.
         reduction = self._reductions.get(_signature(objective.params), self._latest)
         inputs = objective.params, objective.arguments, objective.state
@@ -89,6 +150,8 @@ class JaxTraining(Training):
         if not any(_is_global(leaf) for leaf in jax.tree.leaves(inputs) if self.ops.is_tensor(leaf)):
             return self._average_processes(plain(*inputs), reduction)
         self._warn_of_local_batch(objective.arguments)
+        if layouts:
+            return paced(plain, layouts, *inputs)
         try:
             if not (_private.is_eager() or _private.is_staging()):
                 raise Inseparable("it runs under a transformation other than jax.jit")
@@ -96,12 +159,7 @@ class JaxTraining(Training):
                 raise Inseparable("it takes arrays on a mesh of their own")
             return self._sharded(objective, self._find_rows(objective.arguments), reduction)
         except Inseparable as reason:
-            if reduction.compression or not isinstance(reduction.algorithm, Auto | Native):
-                warnings.warn(
-                    "value_and_grad leaves the reduction to XLA, without the algorithm and compression given "
-                    f"to distribute. The loss function cannot run shard by shard: {reason}.",
-                    stacklevel=3,
-                )
+            _warn_if_chosen(reduction, f"The loss function cannot run shard by shard: {reason}.")
         return plain(*inputs)
 
     def _warn_of_local_batch(self, arguments: list[Any]) -> None:
@@ -142,45 +200,40 @@ class JaxTraining(Training):
         (loss,) = Reduction("mean", reduction.algorithm)(peers, [self.ops.operand(loss)])
         return (loss, extra), structure.unflatten(reduction(peers, leaves))
 
+    def _splitter(self, model: Any, plan: Plan) -> Splitter | None:
+        """Return the model's layout, unless that is plain data parallelism."""
+        described = parameters.describe(model)
+        layout = self.lay_out(plan, [parameter for parameter, _ in described])
+        return (
+            None if layout.is_data_parallel else Splitter(layout, self._native_mesh(layout.mesh), described)
+        )
+
+    def _make_mesh(self, mesh: Mesh) -> jax.sharding.Mesh:
+        return self.placement.shard(np.zeros((), np.float32), ShardingSpec.replicated(mesh)).sharding.mesh
+
+    def _batch_sharding(self, ndim: int) -> NamedSharding:
+        if self.rows is None:
+            return NamedSharding(self._mesh, PartitionSpec(*(DATA,)[:ndim]))
+        return NamedSharding(self._native_mesh(self.rows.mesh), PartitionSpec(*self.rows.dims[:ndim]))
+
+    def _from_rank_0(self, leaf: Any) -> Any:
+        return copies.from_rank_0(self.network, self._mesh.local_devices[0], [leaf])[0]
+
     def _replicate(self, leaves: list[Any]) -> list[Any]:
         """Give arrays and numbers rank 0's values, and make the arrays global."""
-        sent = {
-            i: self._local_value(leaf)
-            for i, leaf in enumerate(leaves)
-            if models.is_array(leaf) or isinstance(leaf, int | float)
-        }
-        peers, places, tensors = self.network.world(), list(sent), list(sent.values())
-        with self.ops.exact():
-            for batch in batches(self.ops, tensors):
-                together = [tensors[i] for i in batch]
-                received = peers.fastest(together).broadcast(together, 0)
-                sent.update(zip([places[i] for i in batch], received, strict=True))
-        return [self._restore(leaf, sent[i]) if i in sent else leaf for i, leaf in enumerate(leaves)]
-
-    def _local_value(self, leaf: Any) -> jax.Array:
-        """Return a leaf as a process-local array of a dtype that collectives move."""
-        if not self.ops.is_tensor(leaf):
-            return self.ops.from_numpy(host_array(leaf, "distribute: a value in the model"))
-        leaf = self.ops.operand(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-        if not leaf.is_fully_replicated:
-            raise ArgumentError(
-                f"distribute: an array of shape {leaf.shape} is split between devices. Pass whole arrays."
-            )
-        local = jax.device_put(leaf.addressable_data(0), self._mesh.local_devices[0])
-        return local if local.dtype.name in ITEM_SIZES else local.ravel().view(np.uint8)
-
-    def _restore(self, leaf: Any, received: jax.Array) -> Any:
-        """Undo `_local_value`, making an array global."""
-        if not models.is_array(leaf):
-            return type(leaf)(np.asarray(received).item())
-        if not _is_key(leaf) and leaf.dtype.name not in ITEM_SIZES:
-            received = received.view(leaf.dtype).reshape(leaf.shape)
-        placed = _place(received, NamedSharding(self._mesh, PartitionSpec()), "distribute")
-        return jax.random.wrap_key_data(placed, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else placed
+        everywhere = NamedSharding(self._mesh, PartitionSpec())
+        return [
+            copies.place(leaf, everywhere, "distribute") if models.is_array(leaf) else leaf
+            for leaf in copies.from_rank_0(self.network, self._mesh.local_devices[0], leaves)
+        ]
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def _warn_if_chosen(reduction: Reduction, why: str) -> None:
+    if reduction.compression or not isinstance(reduction.algorithm, Auto | Native):
+        warnings.warn(
+            f"XLA reduces these gradients, without the algorithm and compression given to distribute. {why}",
+            stacklevel=4,
+        )
 
 
 def _is_global(tensor: jax.Array) -> bool:
@@ -191,22 +244,3 @@ def _is_global(tensor: jax.Array) -> bool:
 
 def _signature(params: Any) -> tuple[Any, ...]:
     return tuple(getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(params))
-
-
-def _place(whole: Any, sharding: NamedSharding, caller: str) -> jax.Array:
-    """Make a global array of a value that every process has, copying only the parts that this one holds."""
-    dtype = whole.dtype if _is_key(whole) else jax.dtypes.canonicalize_dtype(whole.dtype)
-    if dtype != whole.dtype:
-        whole = np.asarray(whole)
-        if dtype.kind in "iu" and whole.size:
-            low, high, limits = int(whole.min()), int(whole.max()), np.iinfo(dtype)
-            if low < limits.min or high > limits.max:
-                raise ArgumentError(
-                    f"{caller}: {whole.dtype} values from {low} to {high} do not fit {dtype}, to which JAX "
-                    "narrows them. Set JAX_ENABLE_X64=1, or use smaller values."
-                )
-    shards = []
-    for device, index in sharding.addressable_devices_indices_map(whole.shape).items():
-        part = whole[index] if isinstance(whole, jax.Array) else own_copy(whole[index], dtype)
-        shards.append(jax.device_put(part, device))
-    return jax.make_array_from_single_device_arrays(whole.shape, sharding, shards)

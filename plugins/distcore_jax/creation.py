@@ -1,0 +1,67 @@
+"""Building a model without its memory, or with only each device's share of it."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from distcore.allreduce.algorithm import Auto
+from distcore.backend import Network
+from distcore.errors import ArgumentError
+from distcore.runtime import collectives
+from distcore.runtime.operands import Operands
+from distcore_jax import trees
+from distcore_jax.splitting import Splitter
+from distcore_jax.tracing import record
+
+
+class Blueprint:
+    """A factory that has been traced.
+
+    Attributes:
+        model: What it returns, with a `jax.ShapeDtypeStruct` for each array.
+    """
+
+    def __init__(self, factory: Callable[[], Any]) -> None:
+        try:
+            self._program, self._build = record(factory)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            raise ArgumentError(
+                "The model's factory must work under jax.jit, but it reads the values of its arrays. Change "
+                f"that, or build the model whole and distribute it. JAX says: {error}"
+            ) from error
+        self._shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in self._program.out_avals]
+        self.model = self._build(self._shapes)
+
+    def build(self, splitter: Splitter, network: Network) -> Any:
+        """Return the model, in which each device has computed only its own shards."""
+        found = {
+            id(e.value): splitter.layout_of(e) for e in trees.entries(self.model) if trees.is_tensor(e.value)
+        }
+        layouts = [found.get(id(shape)) or splitter.layouts.replicated(shape.shape) for shape in self._shapes]
+
+        def shards() -> list[jax.Array]:
+            values = jaxpr_as_fun(self._program)()
+            return [stored.storage_of(value) for stored, value in zip(layouts, values, strict=True)]
+
+        lowered = jax.jit(shards, out_shardings=[stored.sharding for stored in layouts]).lower()
+        _require_same(lowered.as_text(), network)
+        made = jax.block_until_ready(lowered.compile()())
+        return self._build([stored.around(value) for stored, value in zip(layouts, made, strict=True)])
+
+
+def _require_same(program: str, network: Network) -> None:
+    """Seeds are part of the program. With different ones, each rank would hold a piece of another model."""
+    if network.world_size == 1:
+        return
+    digest = np.frombuffer(hashlib.sha256(program.encode()).digest(), np.int32)
+    mine = Operands(network.ops, "create", digest[None])
+    digests = np.asarray(collectives.all_gather(network.world(), mine, Auto(), 0))
+    if other := np.argmax((digests != digests[0]).any(1)):
+        raise ArgumentError(
+            f"create: the factory builds another model on rank {other} than on rank 0. Each rank computes "
+            "only its share, so seed it alike on all ranks, or build the model whole and distribute it."
+        )
