@@ -37,6 +37,12 @@ def from_rank_0(network: Network, device: jax.Device, leaves: list[Any]) -> list
     return [_restore(leaf, sent[i]) if i in sent else leaf for i, leaf in enumerate(leaves)]
 
 
+def on_host_if_free(array: Any) -> Any:
+    """Return a CPU array as NumPy's, which slices and pads without compiling a program for each shape."""
+    is_local = isinstance(array, jax.Array) and not is_key(array) and array.sharding.num_devices == 1
+    return np.asarray(array) if is_local and next(iter(array.devices())).platform == "cpu" else array
+
+
 def place(whole: Any, sharding: NamedSharding, caller: str) -> jax.Array:
     """Make a global array of a value that every process has, copying only the parts that this one holds."""
     if is_key(whole):

@@ -10,6 +10,7 @@ from distcore.plans import Parameter, Use, use_by_name
 from distcore.plans.naming import head_size_of, projection_role
 from distcore_jax import trees
 from distcore_jax.copies import is_key
+from distcore_jax.models import is_object
 from distcore_jax.trees import Entry, Path
 
 _PROJECTIONS = ("query", "key", "value", "out")
@@ -45,11 +46,14 @@ def dotted(path: Path) -> str:
 def _is_described(entry: Entry) -> bool:
     if "opt_state" in entry.path or any(trees.is_variable(entry.leaf, k) for k in ("RngState", "OptState")):
         return False
+    # An NNX layer reads an array outside a variable as it is, so it must stay whole.
+    if not trees.is_variable(entry.leaf) and any(map(is_object, entry.owners)):
+        return False
     return trees.is_tensor(entry.value) and not is_key(entry.value)
 
 
 def _is_trainable(entry: Entry) -> bool:
-    if trees.is_variable(entry.leaf) or any(map(trees.is_object, entry.owners)):
+    if trees.is_variable(entry.leaf):
         return trees.is_variable(entry.leaf, "Param")
     return jnp.issubdtype(entry.value.dtype, jnp.inexact) and entry.path[:1] != ("batch_stats",)
 

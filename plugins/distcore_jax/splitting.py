@@ -1,7 +1,7 @@
 """Laying a model and its optimizer out by a plan that is not plain data parallelism."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from distcore.errors import UnsupportedError
 from distcore.plans import Layout, Parameter
 from distcore.sharding import ShardingSpec, Tiled
 from distcore.sharding.tiled import Tiling
-from distcore_jax import _private, nnx_state, trees
+from distcore_jax import _private, models, nnx_state, trees
 from distcore_jax.optimizers import LaidOutTransformation, Layouts
 from distcore_jax.stored import Stored
 from distcore_jax.trees import Entry, Path
@@ -34,6 +34,8 @@ class Splitter:
 
     def layout_of(self, entry: Entry) -> Stored:
         """Return how a tensor of the model or of its optimizer is stored."""
+        if not trees.is_variable(entry.leaf) and any(map(models.is_object, entry.owners)):
+            return self.layouts.replicated(entry.value.shape)
         return self.layouts.find(entry.path, entry.value.shape)
 
     def check(self, tree: Any) -> None:
@@ -55,9 +57,11 @@ class Splitter:
             if not trees.is_tensor(value):
                 return from_rank_0(value)
             stored = stored or self.layouts.replicated(value.shape)
-            is_kept = stored.holds(value) and (isinstance(value, Tiled) or value.sharding == stored.sharding)
-            if is_kept or (stored.holds(value) and not value.is_fully_replicated):
-                return value if is_kept else stored.write(value)
+            if stored.holds(value):
+                if isinstance(value, Tiled) or value.sharding == stored.sharding:
+                    return value
+                if not value.is_fully_replicated:  # The same layout, spelt in another way.
+                    return stored.write(value)
             return stored.place(from_rank_0(value))
 
         def lay_out(entry: Entry) -> Any:
@@ -89,13 +93,17 @@ class Registry:
     def add(self, model: Any, parameters: dict[Path, Stored]) -> None:
         """Note a model's layout, in place of that of any earlier model with its paths, shapes and mesh."""
         self._tilings.update({stored.tiling: stored for stored in parameters.values()})
+        if models.is_object(model):
+            return
         self._models[_signature(model)] = parameters
-        inner = model.get("params") if hasattr(model, "keys") else getattr(model, "params", None)
+        inner = model.get("params") if isinstance(model, Mapping) else getattr(model, "params", None)
         if inner is not None:
             self._models[_signature(inner)] = {p[1:]: s for p, s in parameters.items() if p[0] == "params"}
 
     def layouts(self, params: Any) -> dict[Path, Stored]:
         """Return the known layouts of what a loss is differentiated by."""
+        if not self._tilings:
+            return {}
         known = {e.path: stored for e in trees.entries(params) if (stored := nnx_state.stored_of(e.leaf))}
         return known or self._models.get(_signature(params), {})
 
@@ -104,7 +112,7 @@ class Registry:
 
         def read(entry: Entry) -> Any:
             leaf = entry.leaf
-            if not trees.is_tensor(leaf) or any(map(trees.is_object, entry.owners)):
+            if not trees.is_tensor(leaf) or any(map(models.is_object, entry.owners)):
                 return leaf
             stored = self._tilings.get(leaf.tiling) if isinstance(leaf, Tiled) else layouts.get(entry.path)
             return stored.read(leaf) if stored else leaf

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -55,7 +56,7 @@ class Stored:
 
     def place(self, whole: jax.Array) -> Any:
         """Keep this process's share of a value that all processes have."""
-        placed = copies.place(self._padded(whole), self.sharding, "distribute")
+        placed = copies.place(self._padded(copies.on_host_if_free(whole)), self.sharding, "distribute")
         return self.around(placed)
 
     def around(self, storage: jax.Array) -> Any:
@@ -100,11 +101,12 @@ class Stored:
     def _is_tail(self, shape: tuple[int, ...]) -> bool:
         return len(shape) <= len(self.shape) and self.shape[len(self.shape) - len(shape) :] == shape
 
-    def _padded(self, value: jax.Array) -> jax.Array:
+    def _padded(self, value: Any) -> Any:
         if not self.tiling.is_padded:
             return value
         gaps = self.tiling.spec.padding(self.shape)[len(self.shape) - value.ndim :]
-        return jnp.pad(value, [(0, gap) for gap in gaps])
+        widths = [(0, gap) for gap in gaps]
+        return np.pad(value, widths) if isinstance(value, np.ndarray) else jnp.pad(value, widths)
 
     def _constrain(self, value: jax.Array, without: tuple[str, ...] = ()) -> jax.Array:
         if jax.sharding.get_abstract_mesh().manual_axes:

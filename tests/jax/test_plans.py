@@ -1,0 +1,47 @@
+"""Runs plan_checks.py in one job, and describes models without any."""
+
+from pathlib import Path
+
+import pytest
+
+import distcore as dc
+from distcore.testing import check_names, run_checks
+from distcore_jax.backend import JaxBackend
+
+from . import small_models as small
+
+FILES = [Path(__file__).with_name("plan_checks.py")]
+
+
+@pytest.fixture(scope="module")
+def report():
+    return run_checks("jax", FILES, processes=4)
+
+
+@pytest.mark.parametrize("name", check_names(FILES))
+def test_check(report, name):
+    report.require(name)
+
+
+def split_dims(factory, rules):
+    layout = dc.Plan(mesh={"model": 2}, rules=rules).apply(JaxBackend.parameters_of(factory), 2)
+    return {path: spec.dims.index("model") for path, spec in layout.specs.items() if not spec.is_replicated}
+
+
+@pytest.mark.parametrize("factory", [small.Bert, small.Gpt2().random_variables], ids=["nnx", "linen"])
+def test_attention_splits_by_heads_as_a_whole_or_by_projection(factory):
+    expected = {"attn.out.kernel": 0}
+    for name in "query", "key", "value":
+        expected |= {f"attn.{name}.kernel": 1, f"attn.{name}.bias": 0}
+    assert split_dims(factory, {"attn": {"out": "model"}}) == expected
+    assert split_dims(factory, {"attn.out": {"in": "model"}, "attn.*": {"out": "model"}}) == expected
+
+
+def test_a_tied_variable_is_one_parameter_with_both_names():
+    (table,) = [each for each in JaxBackend.parameters_of(small.Llama) if small.VOCABULARY in each.shape]
+    assert [use.path for use in table.uses] == ["embed.embedding", "output"]
+
+
+def test_batch_statistics_are_not_trainable():
+    frozen = [each.path for each in JaxBackend.parameters_of(small.ConvNet) if not each.trainable]
+    assert frozen == ["norm.mean", "norm.var"]
