@@ -79,6 +79,10 @@ class Training(ABC):
         self.rows = None if layout.is_data_parallel else ShardingSpec(layout.mesh, (layout.batch_axes,))
         return layout
 
+    def for_use(self, tree: Any) -> Any:
+        """Return a nest as `Runtime.untile` should see it. A compiler can be told a model's layout here."""
+        return tree
+
     # Gradients
 
     @abstractmethod

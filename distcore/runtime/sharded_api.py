@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from distcore.backend import Training
 from distcore.errors import ArgumentError, ShardingError
 from distcore.runtime.sharded import shards
 from distcore.runtime.sharded.manual import Shapes
@@ -22,6 +23,7 @@ class ShardedApi:
     """
 
     _sharder: Sharder
+    _training: Training
 
     def mesh(self, axes: Mapping[str, int] | None = None, /, **sizes: int) -> Mesh:
         """Lay the job's devices out along named axes, major first. One size may be -1, for the rest."""
@@ -150,7 +152,7 @@ class ShardedApi:
 
     def untile(self, tree: Any) -> Any:
         """Replace each `Tiled` in a nest by a native tensor, gathering the dimensions that need it."""
-        return self._sharder.map_values(self._sharder.untile, tree)
+        return self._sharder.map_values(self._sharder.untile, self._training.for_use(tree))
 
     # Per-device code
 
