@@ -1,11 +1,13 @@
 """Building a model without its memory, or with only each device's share of it."""
 
 import hashlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 from jax.extend.core import jaxpr_as_fun
 
 from distcore.allreduce.algorithm import Auto
@@ -14,6 +16,7 @@ from distcore.errors import ArgumentError
 from distcore.runtime import collectives
 from distcore.runtime.operands import Operands
 from distcore_jax import trees
+from distcore_jax.models import is_object
 from distcore_jax.splitting import Splitter
 from distcore_jax.tracing import record
 
@@ -27,7 +30,7 @@ class Blueprint:
 
     def __init__(self, factory: Callable[[], Any]) -> None:
         try:
-            self._program, self._build = record(factory)
+            self._program, self._build = record(lambda: _with_arrays_as_data(factory()))
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise ArgumentError(
                 "The model's factory must work under jax.jit, but it reads the values of its arrays. Change "
@@ -51,6 +54,14 @@ class Blueprint:
         _require_same(lowered.as_text(), network)
         made = jax.block_until_ready(lowered.compile()())
         return self._build([stored.around(value) for stored, value in zip(layouts, made, strict=True)])
+
+
+def _with_arrays_as_data(model: Any) -> Any:
+    """NNX takes an attribute for a constant if the array that it was given was being traced."""
+    for path, leaf, owners in trees.entries(model):
+        if isinstance(leaf, Tracer) and owners and is_object(owners[-1]):
+            setattr(owners[-1], path[-1], sys.modules["flax.nnx"].data(leaf))
+    return model
 
 
 def _require_same(program: str, network: Network) -> None:

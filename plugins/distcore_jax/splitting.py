@@ -1,6 +1,7 @@
 """Laying a model and its optimizer out by a plan that is not plain data parallelism."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from distcore.sharding import ShardingSpec, Tiled
 from distcore.sharding.tiled import Tiling
 from distcore_jax import _private, models, nnx_state, trees
 from distcore_jax.optimizers import LaidOutTransformation, Layouts
-from distcore_jax.stored import Stored
+from distcore_jax.stored import Stored, is_staged
 from distcore_jax.trees import Entry, Path
 
 
@@ -89,6 +90,8 @@ class Registry:
     def __init__(self) -> None:
         self._models: dict[Any, dict[Path, Stored]] = {}
         self._tilings: dict[Tiling, Stored] = {}
+        self._in_use: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """What `for_use` has returned, and must not gather a second time."""
 
     def add(self, model: Any, parameters: dict[Path, Stored]) -> None:
         """Note a model's layout, in place of that of any earlier model with its paths, shapes and mesh."""
@@ -115,7 +118,12 @@ class Registry:
             if not trees.is_tensor(leaf) or any(map(models.is_object, entry.owners)):
                 return leaf
             stored = self._tilings.get(leaf.tiling) if isinstance(leaf, Tiled) else layouts.get(entry.path)
-            return stored.read(leaf) if stored else leaf
+            if stored is None or id(leaf) in self._in_use:
+                return leaf
+            value = stored.read(leaf)
+            if is_staged(value):
+                self._in_use[id(value)] = value
+            return value
 
         return trees.replace(tree, read) if self._tilings else tree
 

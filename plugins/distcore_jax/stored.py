@@ -66,7 +66,7 @@ class Stored:
     def read(self, value: Any, *, gather: bool = True) -> Any:
         """Return a stored value without padding. Its gradient is laid out as it is stored."""
         if not isinstance(value, Tiled):
-            return self._read(value, gather) if _is_staged(value) and self._is_tail(value.shape) else value
+            return self._read(value, gather) if is_staged(value) and self._is_tail(value.shape) else value
         storage: Any = value.storage
         lost = len(self.shape) - storage.ndim
         if lost < 0 or self.tiling.storage_shape != (*self.shape[:lost], *storage.shape):
@@ -74,13 +74,13 @@ class Stored:
                 f"{value!r} is stored with padding, as {self.tiling.storage_shape}, but is used as "
                 f"{storage.shape}. Split only dimensions that divide, or that no scan or vmap runs over."
             )
-        return self._read(storage, gather) if _is_staged(storage) else _read_now(self, storage, gather)
+        return self._read(storage, gather) if is_staged(storage) else _read_now(self, storage, gather)
 
     def write(self, value: Any) -> Any:
         """Return a value without padding as it is stored."""
         if isinstance(value, Tiled) or not self._is_tail(jnp.shape(value)):
             return value
-        if _is_staged(value) or _private.is_staging():
+        if is_staged(value) or _private.is_staging():
             return self.around(self.storage_of(value))
         if isinstance(value, jax.Array):
             if not self.tiling.is_padded and _private.concrete_value(value).sharding == self.sharding:
@@ -124,7 +124,8 @@ class Stored:
         return NamedSharding(self.mesh, PartitionSpec(*(axes or None for axes in entries)))
 
 
-def _is_staged(value: Any) -> bool:
+def is_staged(value: Any) -> bool:
+    """Whether this is an array in a program that is being compiled."""
     return isinstance(value, jax.Array) and _private.concrete_value(value) is None
 
 

@@ -27,7 +27,7 @@ from distcore_jax.nnx_state import stored_of
 from distcore_jax.pacing import paced
 from distcore_jax.rows import Inseparable
 from distcore_jax.splitting import Registry, Splitter
-from distcore_jax.stored import Stored
+from distcore_jax.stored import Stored, is_staged
 from distcore_jax.tensors import JaxOps
 from distcore_jax.trees import Path
 
@@ -78,6 +78,11 @@ class JaxTraining(Training):
         splitter = self._splitter(blueprint.model, plan)
         model = factory() if splitter is None else blueprint.build(splitter, self.network)
         return self.distribute(model, None, reduction, plan)[0]
+
+    def for_use(self, tree: Any) -> Any:
+        layouts = self._registry.layouts(tree)
+        is_traced = layouts and any(map(is_staged, jax.tree.leaves(tree)))
+        return self._registry.for_use(tree, layouts) if is_traced else tree
 
     def stepper(
         self, model: Any, optimizer: Any, loss_fn: Callable[[Any, Any], Tensor], distributed: bool

@@ -123,6 +123,8 @@ def check_each_device_holds_its_share_of_a_created_model(case):
         ):
             (stored,) = jax.tree.leaves(tree[layer][name])
             case.expect({shard.data.shape for shard in stored.addressable_shards} == {shape}, layer)
+    bare = rt.create(lambda: nnx.Dict(table=jnp.ones(1031)), dc.Plan(mesh=PAIRS, fsdp="data"))
+    case.equal(bare.table, np.ones(1031, np.float32))
     if rt.rank == 0:
         case.expect("Tiled" in repr(model.up))
     if rt.world_size > 1:
@@ -184,7 +186,7 @@ def check_pytrees_keep_their_layout(case):
     params, tx = rt.distribute(pytree(rt.rank), MLP, optimizer=ADAM)
     batch = rt.shard_batch(x)
     close(case, train(jax.value_and_grad, tx, params, tx.init(params), batch), (expected, 1))
-    close(case, train(rt.value_and_grad, ADAM, params, ADAM.init(params), batch)[0], expected)
+    close(case, train(jax.value_and_grad, ADAM, params, ADAM.init(params), batch)[0], expected)
     params, state = rt.distribute(pytree(), MLP, optimizer=ADAM.init(pytree()))
     close(case, train(rt.value_and_grad, ADAM, params, state, batch), (expected, 1))
     with case.raises(ShardingError, "Adafactor.*optimizer="):

@@ -10,7 +10,7 @@ VOCABULARY, LENGTH, WIDTH, HEADS, HIDDEN = 37, 6, 32, 4, 45
 
 
 def drawn(shapes):
-    """Fill a tree of shapes from NumPy, since JAX would compile a generator for each. Vectors are positive."""
+    """Fill a tree of shapes from NumPy, as JAX would compile a generator for each. Vectors are positive."""
     rng = np.random.default_rng(0)
     limits = {1: (0.5, 1.0)}
     return jax.tree.map(
