@@ -73,8 +73,13 @@ def _uses(
     size = head_size_of(attention) or head_size_of(getattr(attention, "config", None))
     dim = use.out_dim if role == "out" else use.in_dim
     # A layer with a dimension for the heads alone cannot be split through one.
-    flat = not isinstance(features := getattr(entry.owners[-1], f"{role}_features", 0), tuple)
-    return [use], (dim, size) if size and dim is not None and (flat or len(features) == 1) else None
+    is_flat = _feature_dims(entry.owners[-1], role) == 1
+    return [use], (dim, size) if size and dim is not None and is_flat else None
+
+
+def _feature_dims(layer: Any, side: str) -> int:
+    features = getattr(layer, f"{side}_features", None)
+    return len(features) if isinstance(features, tuple) else 1
 
 
 def _layer_use(owner: Any, layer: str, name: str, shape: tuple[int, ...]) -> Use:
@@ -82,10 +87,7 @@ def _layer_use(owner: Any, layer: str, name: str, shape: tuple[int, ...]) -> Use
     use, ndim = use_by_name(layer, name, shape), len(shape)
     if name not in ("kernel", "bias") or not hasattr(owner, "out_features"):
         return use
-    inputs, outputs = (
-        len(features) if isinstance(features := getattr(owner, side, 0), tuple) else 1
-        for side in ("in_features", "out_features")
-    )
+    inputs, outputs = _feature_dims(owner, "in"), _feature_dims(owner, "out")
     if name == "bias":
         return Use(layer, name, out_dim=ndim - outputs) if ndim >= outputs else use
     if getattr(owner, "transpose_kernel", False):

@@ -20,7 +20,7 @@ from distcore_jax.mesh import DeviceProgram, MeshRegion
 
 
 def _rebuild_tiled(static: tuple[Any, Any], leaves: Any) -> Tiled:
-    tiled = Tiled(*leaves, *static)
+    tiled = Tiled(leaves[0], *static)
     # Adafactor's state has this shape in place of each statistic that it does not keep.
     if getattr(tiled.storage, "shape", None) == (1,) != tiled.tiling.storage_shape and tiled.tiling.is_padded:
         raise ShardingError(

@@ -1,7 +1,6 @@
 """How one tensor of a model is stored under a plan, and the way from there to use and back."""
 
 import functools
-import math
 from typing import Any
 
 import attrs
@@ -83,7 +82,8 @@ class Stored:
         if is_staged(value) or _private.is_staging():
             return self.around(self.storage_of(value))
         if isinstance(value, jax.Array):
-            if not self.tiling.is_padded and _private.concrete_value(value).sharding == self.sharding:
+            held: Any = _private.concrete_value(value)
+            if not self.tiling.is_padded and held.sharding == self.sharding:
                 return value
             value = arrays.reachable(value, self.sharding)
         return self.around(_write_now(self, value))
@@ -119,7 +119,7 @@ class Stored:
             tuple(a for a in self.tiling.spec.axes_of(dim) if self.mesh.shape[a] > 1 and a not in without)
             for dim in range(len(self.shape) - ndim, len(self.shape))
         ]
-        while entries and not (entries[-1] and math.prod(self.shape)):
+        while entries and not entries[-1]:
             entries.pop()
         return NamedSharding(self.mesh, PartitionSpec(*(axes or None for axes in entries)))
 

@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from flax import nnx
 
 import distcore as dc
 from distcore.errors import ArgumentError, PlanError, ShardingError
+from distcore_jax import pacing
 
 OUT, IN = {"out": "model"}, {"in": "model"}
 PAIRS = {"data": 2, "model": 2}
@@ -89,7 +91,8 @@ def check_batch_statistics_are_global(case):
         {"images": normal(case, 8, 4, 4, 3), "targets": np.arange(8, dtype=np.int32) % 5} for _ in range(3)
     ]
     plan = dc.Plan(mesh=PAIRS, rules={"first": OUT, "head": OUT}, fsdp="data")
-    same_as_one_device(case, plan, small.ConvNet, batches)
+    with mock.patch.object(pacing, "MIN_ELEMENTS", 1):  # So that the step takes the route of a large model.
+        same_as_one_device(case, plan, small.ConvNet, batches)
 
 
 def check_compare_names_the_parameter_that_differs(case):
