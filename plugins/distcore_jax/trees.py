@@ -43,7 +43,8 @@ def is_transformation(value: Any) -> bool:
     """Whether this acts as an Optax transformation."""
     if is_variable(value) or is_object(value) or isinstance(value, type):
         return False
-    return callable(getattr(value, "init", None)) and callable(getattr(value, "update", None))
+    acts = callable(getattr(value, "init", None)) and callable(getattr(value, "update", None))
+    return acts and not any(map(is_tensor, jax.tree.leaves(value)))
 
 
 def entries(tree: Any) -> list[Entry]:
@@ -74,7 +75,10 @@ def replace(node: Any, function: Callable[[Entry], Any], path: Path = (), owners
     if not (is_tensor(node) or is_variable(node) or is_transformation(node)):
         children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
         if not (len(children) == 1 and children[0][1] is node):
-            new = [replace(old, function, (*path, *names(key)), (*owners, node)) for key, old in children]
+            new = [
+                replace(old, function, path if _is_box(node) else (*path, *_names(key)), (*owners, node))
+                for key, old in children
+            ]
             same = all(mine is old for mine, (_, old) in zip(new, children, strict=True))
             return node if same else structure.unflatten(new)
         if any(map(is_object, owners)):  # NNX takes such an attribute for a part of the program.
@@ -84,15 +88,22 @@ def replace(node: Any, function: Callable[[Entry], Any], path: Path = (), owners
 
 def map_tensors(function: Callable[[Path, Any], Any], tree: Any) -> Any:
     """Return a copy of a pytree with a function applied to its arrays and `Tiled`s, outside NNX objects."""
-    return jax.tree.map_with_path(
-        lambda keys, leaf: function(names(keys), leaf) if is_tensor(leaf) else leaf,
-        tree,
-        is_leaf=lambda node: isinstance(node, Tiled) or is_object(node),
-    )
+
+    def is_whole(node: Any) -> bool:
+        return isinstance(node, Tiled) or is_object(node)
+
+    def visit(keys: Sequence[Any], node: Any) -> Any:
+        return jax.tree.map(
+            lambda x: function(_names(keys), x) if is_tensor(x) else x, node, is_leaf=is_whole
+        )
+
+    return jax.tree.map_with_path(visit, tree, is_leaf=lambda node: is_whole(node) or _is_box(node))
 
 
-def names(keys: Sequence[Any]) -> Path:
-    """Spell out a path of JAX's, less the ``.value`` that leads into one of Flax's variables or boxes."""
-    if keys and keys[-1] == jax.tree_util.GetAttrKey("value"):
-        keys = keys[:-1]
+def _is_box(node: Any) -> bool:
+    """Whether this only adds metadata to a tensor, as NNX variables and Linen's `Partitioned` do."""
+    return is_variable(node) or hasattr(type(node), "unbox")
+
+
+def _names(keys: Sequence[Any]) -> Path:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)

@@ -1,8 +1,11 @@
 """Runs plan_checks.py in one job, and describes models without any."""
 
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import pytest
+from flax import linen
 
 import distcore as dc
 from distcore.testing import check_names, run_checks
@@ -40,6 +43,15 @@ def test_attention_splits_by_heads_as_a_whole_or_by_projection(factory):
 def test_a_tied_variable_is_one_parameter_with_both_names():
     (table,) = [each for each in JaxBackend.parameters_of(small.Llama) if small.VOCABULARY in each.shape]
     assert [use.path for use in table.uses] == ["embed.embedding", "output"]
+
+
+def test_paths_keep_a_field_named_value_and_skip_boxes():
+    class Attention(NamedTuple):
+        key: object
+        value: object
+
+    model = Attention(linen.Partitioned(np.ones(2), (None,)), {"kernel": np.ones((2, 2))})
+    assert [each.path for each in JaxBackend.parameters_of(lambda: model)] == ["key", "value.kernel"]
 
 
 def test_batch_statistics_are_not_trainable():
