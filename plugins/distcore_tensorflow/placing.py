@@ -67,18 +67,22 @@ class Placer:
         in_specs: Sequence[ShardingSpec],
         out_specs: Sequence[ShardingSpec],
     ) -> Program:
-        """See `Sharding.per_device`. The body is traced once for each set of shapes and dtypes."""
+        """See `Sharding.per_device`."""
 
-        @functools.cache
         def build(*shards: tf.TensorSpec) -> tuple[GlobalCode, list[int]]:
             code, counts = trace_body(self.ops, body, grid, axes, (in_specs, out_specs), shards)
             specs = [spec for spec, count in zip(out_specs, counts, strict=True) for _ in range(count)]
             return GlobalCode(self, code, grid, axes, in_specs, specs), counts
 
+        cached = functools.cache(build)
+
         def run(values: Sequence[Tensor]) -> list[list[Tensor]]:
             tensors = list(map(dense, values))
             pairs = zip(tensors, in_specs, strict=True)
-            code, counts = build(*(tf.TensorSpec(s.shard_shape(tuple(t.shape)), t.dtype) for t, s in pairs))
+            shards = [tf.TensorSpec(spec.shard_shape(tuple(t.shape)), t.dtype) for t, spec in pairs]
+            # A graph's gradient may call the traced function, and DTensor cannot compile two calls of one.
+            shared = tf.executing_eagerly() or _private.recording_is_stopped()
+            code, counts = (cached if shared else build)(*shards)
             results = iter(code(tensors))
             return [[next(results) for _ in range(count)] for count in counts]
 
@@ -91,10 +95,8 @@ class Placer:
             return tensor
         if not tf.executing_eagerly():
             grid.anchor()
-            tensor = self.onto_mesh(tensor, grid, layout)
-            if not tensor.shape.num_elements():
-                return linear_map(lambda t: grid.zeros(t.shape, t.dtype, layout), tf.identity, tensor)
-            return noted(dtensor.relayout(tensor, layout), layout)
+            relayout = functools.partial(grid.relayout, layout=layout)
+            return linear_map(relayout, relayout, self.onto_mesh(tensor, grid, layout))
         with _private.stop_recording():
             result = grid.pack(self._shards(tensor, held, grid, spec), spec)
         if tensor.dtype.is_floating:
@@ -115,7 +117,7 @@ class Placer:
     def onto_mesh(self, tensor: Tensor, grid: Grid, layout: dtensor.Layout) -> Tensor:
         """Return a traced tensor in a form from which DTensor can reach a layout on this grid."""
         held, mesh = layout_of(tensor), mesh_of(tensor)
-        tensor = tensor if tf.is_symbolic_tensor(tensor) else _captured(tensor, held)
+        tensor = noted(tf.compat.v1.get_default_graph().capture(tensor), held, mesh)
         if mesh is None or (held is not None and held == layout):
             return tensor
         source = self.grid_of(mesh)
@@ -132,8 +134,9 @@ class Placer:
                 f"In tf.function, DTensor moves a tensor only between meshes that start on one process, but "
                 f"{source.mesh!r} starts on rank {first} and {grid.mesh!r} on rank {second}. Reshard eagerly."
             )
-        here, there = source.whole(tensor.shape.rank), grid.whole(tensor.shape.rank)
-        return noted(dtensor.relayout(dtensor.relayout(tensor, here), there), there)
+        return linear_map(
+            functools.partial(_copy, source, grid), functools.partial(_copy, grid, source), tensor
+        )
 
     def _shards(
         self, tensor: Tensor, held: dtensor.Layout | None, grid: Grid, spec: ShardingSpec
@@ -179,5 +182,7 @@ class Placer:
         }
 
 
-def _captured(tensor: Tensor, layout: dtensor.Layout | None) -> Tensor:
-    return noted(tf.compat.v1.get_default_graph().capture(tensor), layout)
+def _copy(source: Grid, target: Grid, tensor: Tensor) -> Tensor:
+    """DTensor takes only replicated tensors from one mesh to another."""
+    ndim = tensor.shape.rank
+    return target.relayout(source.relayout(tensor, source.whole(ndim)), target.whole(ndim))
