@@ -97,6 +97,10 @@ class Sharding(ABC):
 
     # Global tensors
 
+    def as_stored(self, value: Any) -> Any:
+        """Return the sharded value that a model's parameter stores, if reading it gives another layout."""
+        return value
+
     @abstractmethod
     def describe(self, tensor: Tensor) -> tuple[Tensor, ShardingSpec] | None:
         """Return a global tensor, or a variable's value, and its spec. None if it is ordinary or cannot tell.

@@ -212,7 +212,9 @@ class ShardedApi:
             raise ArgumentError(
                 f"A {type(native).__name__} is not a variable of this backend. Make one with rt.variable."
             )
-        return PlacedVariable(self._sharder, storage, self._sharder.unpack(storage.read())[1])
+        stored = self._sharder.backend.as_stored(native)
+        tiling = self._sharder.unpack(storage.read() if stored is native else stored)[1]
+        return PlacedVariable(self._sharder, storage, tiling)
 
     def _look_at(self, tensor: Any) -> tuple[tuple[int, ...], ShardingSpec | None]:
         if isinstance(tensor, VarWrapper):

@@ -74,7 +74,7 @@ class Layouts:
 
     def unpack(self, value: Any) -> tuple[Tensor, Tiling | None]:
         """Return the native tensor, and its layout unless it is ordinary or traced code cannot tell."""
-        if isinstance(value, Tiled):
+        if isinstance(value := self.backend.as_stored(value), Tiled):
             return value.storage, value.tiling
         described = self.backend.describe(value) if self.ops.is_tensor(value) else None
         if described is None:
