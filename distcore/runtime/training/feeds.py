@@ -96,7 +96,7 @@ class OwnFeed:
         self, training: Training, make: Callable[[InfeedContext], Iterable[Any]], remainder: str
     ) -> None:
         self._training = training
-        self._remainder = remainder
+        self.remainder = remainder
         with infeed_scope(*training.infeed()) as self._context:
             self._source = make(self._context)
 
@@ -112,15 +112,15 @@ class OwnFeed:
             rows = batch.rows if batch else 0
             latest = batch if rows else latest
             counts, going, seen = _from_all(training, rows, batch is not None, latest is not None).T
-            if not (going.all() if self._remainder == "drop" else going.any()):
+            if not (going.all() if self.remainder == "drop" else going.any()):
                 return
-            if self._remainder == "error" and counts.min() != counts.max():
+            if self.remainder == "error" and counts.min() != counts.max():
                 raise ArgumentError(
                     f"shard_batches: rank {counts.argmin()} has {counts.min()} rows for this step and rank "
                     f"{counts.argmax()} has {counts.max()}. Pass remainder='pad' or remainder='drop'."
                 )
             kept = kept_rows(
-                int(counts.max() if self._remainder == "pad" else counts.min()), parts, self._remainder
+                int(counts.max() if self.remainder == "pad" else counts.min()), parts, self.remainder
             )
             if kept == 0:
                 continue
@@ -130,4 +130,4 @@ class OwnFeed:
                     "share at least one, or pass global batches."
                 )
             placed = join_batch(training, latest, kept)
-            yield (placed, training.join_rows(mask(rows, kept))) if self._remainder == "pad" else placed
+            yield (placed, training.join_rows(mask(rows, kept))) if self.remainder == "pad" else placed
