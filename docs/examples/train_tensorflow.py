@@ -23,6 +23,7 @@ def dense(path, outputs, bias=True):
 class Attention(layers.Layer):
     def __init__(self, path):
         super().__init__()
+        self.head_dim = WIDTH // HEADS
         self.query = dense(f"{path}.query", WIDTH, bias=False)
         self.key = dense(f"{path}.key", WIDTH, bias=False)
         self.value = dense(f"{path}.value", WIDTH, bias=False)
@@ -31,7 +32,7 @@ class Attention(layers.Layer):
     def call(self, x):
         length = x.shape[1]
         query, key, value = (
-            tf.reshape(layer(x), (-1, length, HEADS, WIDTH // HEADS))
+            tf.reshape(layer(x), (-1, length, HEADS, self.head_dim))
             for layer in (self.query, self.key, self.value)
         )
         mixed = keras.ops.dot_product_attention(query, key, value, is_causal=True)

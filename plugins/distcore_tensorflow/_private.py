@@ -7,19 +7,23 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from tensorflow.core.function import trace_type
 from tensorflow.core.function.polymorphism import function_type
 from tensorflow.core.protobuf import error_codes_pb2
 from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
-from tensorflow.python.eager import cancellation, context, record
-from tensorflow.python.ops import control_flow_util, gen_array_ops, gen_math_ops
+from tensorflow.python.eager import cancellation, context, execute, record
+from tensorflow.python.framework import op_def_registry, ops
+from tensorflow.python.ops import control_flow_util, gen_array_ops, gen_math_ops, resource_variable_ops
 
 BUILD_METHODS = ("build", "_maybe_build")
 """The methods of a Keras layer inside which its variables come to exist."""
 END_OF_PASS_METHOD = "_get_metrics_result_or_logs"
 """The method that a Keras model calls once after the last batch of an epoch or of an evaluation."""
+MOMENTS_METHOD = "_moments"
+"""The method from which a Keras batch normalization has the mean and the variance of its inputs."""
 
 CancellationManager = cancellation.CancellationManager
 stop_recording = record.stop_recording
@@ -186,3 +190,104 @@ def layers_within(layer: Any) -> list[Any]:
 def members(module: tf.Module, kinds: Any) -> list[Any]:
     """Return the objects of some types that a module and its submodules hold, in a fixed order."""
     return list(module._flatten(predicate=lambda member: isinstance(member, kinds)))
+
+
+def stateless_ops() -> list[str]:
+    """Return the names of the ops whose results depend on their inputs alone."""
+    definitions = map(op_def_registry.get, dir(tf.raw_ops))
+    return [definition.name for definition in definitions if definition and not definition.is_stateful]
+
+
+def symbolic_build(model: Any, batch: Any) -> None:
+    """Have a compiled Keras model make the variables of its metrics and its optimizer."""
+    model._symbolic_build(data_batch=batch)
+
+
+def variables_of(optimizer: Any) -> list[Any]:
+    """Return the variables that a built Keras optimizer updates, in the order of its lists of slots."""
+    return list(optimizer._trainable_variables)
+
+
+def reduction_dims(normalization: Any) -> list[int]:
+    """Return the dimensions over which a Keras batch normalization takes its statistics."""
+    return list(normalization._reduction_axes)
+
+
+@contextlib.contextmanager
+def retrying_ops(
+    is_curable: Callable[[str], bool], cure: Callable[[str, list[tf.Tensor]], list[tf.Tensor]]
+) -> Iterator[None]:
+    """Run an eager op or a function again, with the inputs that `cure` gives, after some error messages."""
+    run, refuse = execute.execute, ops.raise_from_not_ok_status
+
+    def execute_again(name: Any, num_outputs: int, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        while True:
+            try:
+                return run(name, num_outputs, inputs, *args, **kwargs)
+            except tf.errors.OpError as error:
+                if not is_curable(message := error.message):
+                    raise
+            inputs = cure(message, list(inputs))
+
+    def fall_through(status: Any, name: Any) -> None:
+        # When this returns, an op's wrapper goes on from its fast path to `execute`.
+        if not is_curable(status.message):
+            refuse(status, name)
+
+    execute.execute, ops.raise_from_not_ok_status = execute_again, fall_through
+    try:
+        yield
+    finally:
+        execute.execute, ops.raise_from_not_ok_status = run, refuse
+
+
+class RedirectedVariable(resource_variable_ops.ResourceVariable):
+    """A variable that stores something else than its value. Ordinary ones become this by `transform`."""
+
+    def read(self) -> tf.Tensor:
+        """Return the value."""
+        raise NotImplementedError
+
+    def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
+        return self.read()
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        return {"VARIABLE_VALUE": tf.constant(self.numpy())}
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> None:
+        self.assign(restored_tensors["VARIABLE_VALUE"])
+
+    def read_storage(self) -> tf.Tensor:
+        """Return what is stored, and have tapes watch the variable but not record the read."""
+        resource_variable_ops.variable_accessed(self)
+        with stop_recording():
+            return tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=self.dtype)
+
+
+def transform(variable: tf.Variable, kind: type, backing: tf.Variable, shape: Any = None) -> None:
+    """Give a variable another class and another's storage. Whatever refers to it goes on doing so."""
+    variable.__class__ = kind
+    variable._handle = backing.handle
+    variable._shape = variable.shape if shape is None else tf.TensorShape(shape)
+
+
+def contents_of(layer: Any) -> tuple[list[Any], list[Any]]:
+    """Return a Keras layer's own weights, and the layers directly below it."""
+    inner = layer.layers if hasattr(layer, "_functional") else layer._flatten_layers(False, False)
+    return [*layer._trainable_variables, *layer._non_trainable_variables], list(inner)
+
+
+def data_adapter(batches: Callable[[], Iterator[Any]]) -> Any:
+    """Return an input for `fit` whose batches reach the train function as they are, outside `tf.data`."""
+
+    class Batches(tf.distribute.DistributedDataset):
+        def __iter__(self) -> Iterator[Any]:
+            return batches()
+
+    class Adapter(DataAdapter):
+        num_batches = None
+
+        def get_tf_dataset(self) -> Batches:
+            return Batches()
+
+    return Adapter()

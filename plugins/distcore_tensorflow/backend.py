@@ -4,8 +4,8 @@ import contextlib
 import queue
 import sys
 import threading
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 import tensorflow as tf
 
@@ -13,12 +13,18 @@ from distcore.allreduce import Engine
 from distcore.backend import Backend, Job, Lane, Network
 from distcore.backend.network import Partition
 from distcore.errors import CommunicationError, DistcoreError
+from distcore.plans import Parameter
+from distcore.tensors import nest
+from distcore.variables.wrapper import Placement
 from distcore_tensorflow import _private, cluster
 from distcore_tensorflow.collectives import TensorFlowEngine
+from distcore_tensorflow.creation import hollowing
+from distcore_tensorflow.describing import describe
 from distcore_tensorflow.launching import Launcher
 from distcore_tensorflow.layouts import noting_arguments
 from distcore_tensorflow.ordering import Sequencer
 from distcore_tensorflow.placing import Placer
+from distcore_tensorflow.sharded_models import check_built
 from distcore_tensorflow.sharding import TensorFlowSharding
 from distcore_tensorflow.tensors import TensorFlowOps
 from distcore_tensorflow.training import TensorFlowTraining
@@ -58,10 +64,17 @@ class TensorFlowBackend(Backend):
         self._placer = Placer(network, launcher)
         return TensorFlowSharding(network, self._placer)
 
-    def training(self, network: Network) -> TensorFlowTraining:
-        training = TensorFlowTraining(network, self._placer)
+    def training(self, network: Network, placement: Placement) -> TensorFlowTraining:
+        training = TensorFlowTraining(network, placement, self._placer)
         self._resources.callback(training.close)
         return training
+
+    @classmethod
+    def parameters_of(cls, factory: Callable[[], Any]) -> list[Parameter]:
+        with hollowing():
+            model = factory()
+        check_built(nest.flatten(None, model)[0])
+        return [each.parameter for each in describe(model)]
 
     def close(self) -> None:
         self._resources.close()

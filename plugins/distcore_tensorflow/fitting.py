@@ -12,6 +12,7 @@ from distcore.allreduce import Peers, Reduction
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.tensors import Tensor
 from distcore_tensorflow import _private
+from distcore_tensorflow.feeding import Feeding
 from distcore_tensorflow.gradients import weighted_gradients
 from distcore_tensorflow.patching import Patches
 from distcore_tensorflow.replicas import gather
@@ -27,8 +28,9 @@ _MEANS_OVER_ROWS = ("sum_over_batch_size", "mean")
 class Fitting:
     """Makes Keras models take their steps together, and count every rank's rows in their metrics."""
 
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, peers: Peers, feeding: Feeding) -> None:
         self._peers = peers
+        self._feeding = feeding
         self._patches = Patches()
 
     def add(self, model: keras.Model) -> None:
@@ -39,11 +41,15 @@ class Fitting:
             self._patches.wrap(model, _private.END_OF_PASS_METHOD, self._finish)
         model.train_function = model.test_function = None
 
+    def remove(self, model: keras.Model) -> None:
+        """Give a model its own functions back."""
+        self._patches.restore(model)
+        model.train_function = model.test_function = None
+
     def close(self) -> None:
-        """Give the models their own functions back."""
+        """Give all models their own functions back."""
         for model in self._patches.owners():
-            model.train_function = model.test_function = None
-        self._patches.close()
+            self.remove(model)
 
     def _make(self, model: keras.Model, kind: str, make: Callable[..., Any], force: bool = False) -> Any:
         name = f"{kind}_function"
@@ -64,7 +70,8 @@ class Fitting:
 
         def steps(iterator: Iterator[Any]) -> Logs:
             logs = None
-            for index, batch in enumerate(itertools.islice(iterator, model.steps_per_execution)):
+            batches = map(self._feeding.own_rows, itertools.islice(iterator, model.steps_per_execution))
+            for index, batch in enumerate(batches):
                 rows = _count_rows(batch)
                 share.assign(rows * self._peers.size / max(self._total_rows(rows), 1))
                 if index == 0:

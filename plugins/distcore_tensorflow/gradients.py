@@ -15,6 +15,7 @@ import tensorflow as tf
 from distcore.allreduce import Peers, Reduction
 from distcore.allreduce.packing import group_indices
 from distcore.tensors import Tensor
+from distcore_tensorflow.stored import fit_gradient, is_sharded
 from distcore_tensorflow.tensors import dense, storage
 
 Lookup = Callable[[Sequence[Any]], list[Reduction | None]]
@@ -149,6 +150,9 @@ class _Tapes:
         unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
     ) -> Any:
         flat = tf.nest.flatten(sources)
+        if any(map(is_sharded, flat)):  # DTensor has reduced these.
+            gradients = original(target, flat, output_gradients, unconnected_gradients)
+            return tf.nest.pack_sequence_as(sources, list(map(fit_gradient, flat, gradients)))
         for peers, lookup in reversed(self._clients):
             reductions = lookup(flat)
             if any(reductions):

@@ -1,15 +1,36 @@
-"""Wrapping the methods of single Keras objects, whose class, and so whose saved form, stays as it is."""
+"""Wrapping the methods of Keras objects, whose class, and so whose saved form, stays the same."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 
+@contextlib.contextmanager
+def wrapping(kind: type, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Make ``instance.name(...)`` call ``around(original, instance, ...)`` for all instances of a class."""
+    original, was_own = getattr(kind, name), name in vars(kind)
+
+    @tf.autograph.experimental.do_not_convert
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(kind, name, method)
+    try:
+        yield
+    finally:
+        if was_own:
+            setattr(kind, name, original)
+        else:
+            delattr(kind, name)
+
+
 class Patches:
-    """Wrapped methods that can be put back. It keeps no object alive."""
+    """Wrapped methods of single objects that can be put back. It keeps no object alive."""
 
     def __init__(self) -> None:
         self._names: weakref.WeakKeyDictionary[Any, dict[str, bool]] = weakref.WeakKeyDictionary()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from distcore.allreduce import Peers, Reduction
@@ -28,11 +29,45 @@ def parts_of(model: Any) -> list[Any]:
     return [model]
 
 
+def variables_in(parts: Sequence[Any]) -> list[Any]:
+    """Return the weights and the random states of layers and variables."""
+    return [v for part in parts for v in (part.variables if isinstance(part, keras.Layer) else [part])]
+
+
 def gather(peers: Peers, numbers: Sequence[int]) -> list[list[int]]:
     """Return a few integers from each rank."""
     with tf.device("CPU:0"):
         mine = tf.constant(numbers, tf.int64)
     return peers.fastest([mine]).all_gather(mine).numpy().tolist()
+
+
+def is_same_everywhere(peers: Peers, arrays: Sequence[np.ndarray]) -> bool:
+    """Whether all ranks have these very arrays."""
+    if peers.size == 1:
+        return True
+    checksum = zlib.crc32(repr([array.shape for array in arrays]).encode())
+    for array in arrays:
+        checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
+    return all(theirs == [checksum] for theirs in gather(peers, [checksum]))
+
+
+def from_first(peers: Peers, values: Sequence[tf.Tensor], what: str) -> list[tf.Tensor]:
+    """Return rank 0's tensors, after checking that all ranks have the same kinds."""
+    layout = zlib.crc32(repr([(value.dtype.name, tuple(value.shape)) for value in values]).encode())
+    summaries = gather(peers, [len(values), sum(value.shape.num_elements() for value in values), layout])
+    for rank, summary in enumerate(summaries):
+        if summary != summaries[0]:
+            raise ArgumentError(
+                f"distribute: the {what} differs between ranks in its shapes or dtypes. It has "
+                f"{summaries[0][0]} variables with {summaries[0][1]} elements on rank 0, and "
+                f"{summary[0]} with {summary[1]} on rank {rank}. Build it in the same way on every rank."
+            )
+    results = list(values)
+    for batch in batches(peers.ops, values):
+        tensors = [values[i] for i in batch]
+        for i, value in zip(batch, peers.fastest(tensors).broadcast(tensors, 0), strict=True):
+            results[i] = value
+    return results
 
 
 class Replicas:
@@ -45,6 +80,9 @@ class Replicas:
         self._modules: weakref.WeakSet[tf.Module] = weakref.WeakSet()
         self._unbuilt = Patches()
 
+    def __contains__(self, variable: Any) -> bool:
+        return id(storage(variable)) in self._reductions
+
     def close(self) -> None:
         """Stop following the layers that are not built yet."""
         self._unbuilt.close()
@@ -54,6 +92,16 @@ class Replicas:
         parts = [part for model in models for part in parts_of(model)]
         self._modules.update(model for model in models if isinstance(model, tf.Module))
         self._admit(parts, reduction, again=True)
+
+    def remove(self, models: Sequence[Any]) -> None:
+        """Stop treating layers, modules and variables as replicas."""
+        parts = [part for model in models for part in parts_of(model)]
+        self._modules.difference_update(model for model in models if isinstance(model, tf.Module))
+        for variable in variables_in(parts):
+            self._reductions.pop(id(storage(variable)), None)
+        for part in parts:
+            for layer in _private.layers_within(part) if isinstance(part, keras.Layer) else ():
+                self._unbuilt.restore(layer)
 
     def reductions(self, sources: Sequence[Any]) -> list[Reduction | None]:
         """Return the reduction of each source that is a distributed variable."""
@@ -71,30 +119,17 @@ class Replicas:
         return found
 
     def copy_from_first(self, variables: Sequence[Any], what: str) -> None:
-        """Give variables rank 0's values, after checking that all ranks have the same kinds."""
+        """Give variables rank 0's values."""
         peers, ops = self._peers, self._peers.ops
         if peers.size == 1:
             return
         stores = [storage(variable) for variable in variables if ops.dtype(variable) in ITEM_SIZES]
-        values = [ops.operand(store) for store in stores]
-        layout = zlib.crc32(repr([(value.dtype.name, tuple(value.shape)) for value in values]).encode())
-        summaries = gather(peers, [len(values), sum(value.shape.num_elements() for value in values), layout])
-        for rank, summary in enumerate(summaries):
-            if summary != summaries[0]:
-                raise ArgumentError(
-                    f"distribute: the {what} differs between ranks in its shapes or dtypes. It has "
-                    f"{summaries[0][0]} variables with {summaries[0][1]} elements on rank 0, and "
-                    f"{summary[0]} with {summary[1]} on rank {rank}. Build it in the same way on every rank."
-                )
-        for batch in batches(ops, values):
-            tensors = [values[i] for i in batch]
-            for i, value in zip(batch, peers.fastest(tensors).broadcast(tensors, 0), strict=True):
-                stores[i].assign(value)
+        for store, value in zip(stores, from_first(peers, list(map(ops.operand, stores)), what), strict=True):
+            store.assign(value)
 
     def _admit(self, parts: Sequence[Any], reduction: Reduction, *, again: bool) -> None:
         layers = [part for part in parts if isinstance(part, keras.Layer)]
-        held = [v for part in parts for v in (part.variables if isinstance(part, keras.Layer) else [part])]
-        stores = {id(store): store for store in map(storage, held) if store is not None}
+        stores = {id(store): store for store in map(storage, variables_in(parts)) if store is not None}
         fresh = {key: store for key, store in stores.items() if again or key not in self._reductions}
         for store in fresh.values():
             if self._peers.ops.is_global(store) or store.dtype.is_complex:

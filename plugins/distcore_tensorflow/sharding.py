@@ -16,7 +16,8 @@ from distcore.variables import Storage
 from distcore_tensorflow import _private
 from distcore_tensorflow.layouts import layout_of, outside_graphs
 from distcore_tensorflow.placing import Placer
-from distcore_tensorflow.tensors import VARIABLES, dense
+from distcore_tensorflow.stored import ShardedStorage, is_sharded
+from distcore_tensorflow.tensors import VARIABLES, dense, storage
 from distcore_tensorflow.variables import VariableStorage, make_variable
 
 
@@ -56,6 +57,9 @@ class TensorFlowSharding(Sharding):
     def holds(self, spec: ShardingSpec, shape: tuple[int, ...]) -> bool:
         return all(len(spec.axes_of(d)) <= 1 and size % spec.parts(d) == 0 for d, size in enumerate(shape))
 
+    def as_stored(self, value: Any) -> Any:
+        return storage(value).as_stored() if is_sharded(value) else value
+
     def describe(self, tensor: Tensor) -> tuple[Tensor, ShardingSpec] | None:
         if not self.ops.is_global(tensor) or (layout := layout_of(tensor := dense(tensor))) is None:
             return None
@@ -92,4 +96,6 @@ class TensorFlowSharding(Sharding):
         return VariableStorage(make_variable(dense(value), trainable), self._placer)
 
     def wrap_variable(self, native: object) -> Storage | None:
-        return VariableStorage(native, self._placer) if isinstance(native, VARIABLES) else None
+        if not isinstance(native, VARIABLES):
+            return None
+        return (ShardedStorage if is_sharded(native) else VariableStorage)(native, self._placer)

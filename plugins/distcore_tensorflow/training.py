@@ -1,4 +1,4 @@
-"""Data-parallel training on ordinary variables, one replica in each process."""
+"""Training: a replica on ordinary variables in each process, or DTensors if the plan needs them."""
 
 import contextlib
 import functools
@@ -11,59 +11,113 @@ import tensorflow as tf
 
 from distcore.allreduce import Reduction
 from distcore.backend import Network, Training
+from distcore.backend.training import Step
 from distcore.errors import ArgumentError, UnsupportedError
+from distcore.plans import Plan
 from distcore.tensors import Tensor, nest
+from distcore.variables.wrapper import Placement
 from distcore_tensorflow import _private
+from distcore_tensorflow.creation import parking, unpark
+from distcore_tensorflow.describing import MODELS, describe
+from distcore_tensorflow.feeding import Feeding
 from distcore_tensorflow.fitting import Fitting
 from distcore_tensorflow.gradients import average, local_gradients, tapes
+from distcore_tensorflow.normalization import sharing_statistics
+from distcore_tensorflow.optimizers import state_of
 from distcore_tensorflow.placing import Placer
 from distcore_tensorflow.replicas import Replicas, gather, parts_of
+from distcore_tensorflow.sharded_models import ShardedModels, check_built, check_reduction
+from distcore_tensorflow.stored import fit_gradient, is_sharded
 from distcore_tensorflow.tensors import VARIABLES, dense, storage
 
-_MODELS = (keras.Layer, tf.Module)
 _MEAN = Reduction("mean")
 
 
 class TensorFlowTraining(Training):
-    def __init__(self, network: Network, placer: Placer) -> None:
-        super().__init__(network)
+    global_batches = True
+
+    def __init__(self, network: Network, placement: Placement, placer: Placer) -> None:
+        super().__init__(network, placement)
         self._placer = placer
         self._peers = network.world()
         self._replicas = Replicas(self._peers)
-        self._fitting = Fitting(self._peers)
+        self._feeding = Feeding(self, self._peers)
+        self._fitting = Fitting(self._peers, self._feeding)
+        self._sharded = ShardedModels(self, placer, self._replicas, self._feeding)
         self._wrappers: contextlib.ExitStack | None = None
 
     def close(self) -> None:
         """Leave tapes and models as they were before any was distributed."""
-        self._replicas.close()
-        self._fitting.close()
+        for part in (self._replicas, self._feeding, self._fitting, self._sharded):
+            part.close()
         if self._wrappers:
             self._wrappers.close()
 
-    def distribute(self, model: Any, optimizer: Any, reduction: Reduction) -> tuple[Any, Any]:
+    def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
         if not tf.executing_eagerly():
             raise UnsupportedError("distribute cannot be traced. Call it outside tf.function.")
         leaves, rebuild = nest.flatten(self.ops, model)
         models = [self._as_model(model, leaf) for leaf in leaves]
-        optimizers, _ = nest.flatten(self.ops, optimizer)
-        for given in optimizers:
-            if not hasattr(given, "variables"):
+        parts = [part for each in models for part in parts_of(each)]
+        fitted = [part for part in parts if isinstance(part, keras.Model)]
+        given, _ = nest.flatten(self.ops, optimizer)
+        for each in given:
+            if not hasattr(each, "variables"):
                 raise ArgumentError(
-                    f"distribute: the optimizer is a {type(given).__name__}. Pass a Keras optimizer, or none."
+                    f"distribute: the optimizer is a {type(each).__name__}. Pass a Keras optimizer, or none."
                 )
-        self._replicas.add(models, reduction)
-        if self._peers.size > 1:
-            for given in optimizers:
-                self._copy_optimizer(given, _trainable(models))
-            for part in (part for each in models for part in parts_of(each) if isinstance(part, keras.Model)):
+        described = []
+        if _may_split(plan):
+            check_built(parts)
+            described = describe(rebuild(models))
+        layout = self.lay_out(plan, [each.parameter for each in described])
+        if not layout.is_data_parallel:
+            check_built(parts)
+            check_reduction(reduction)
+        self._wrap_framework()
+        optimizers = self._built_alike(given, models, fitted)
+        for part in fitted:
+            self._feeding.add(part)
+            self._fitting.remove(part)
+        if layout.is_data_parallel:
+            self._sharded.remove(parts, optimizers)
+            self._replicas.add(models, reduction)
+            for each in optimizers:
+                self._replicas.copy_from_first(state_of(each), "optimizer")
+            for part in fitted if self._peers.size > 1 else ():
                 self._fitting.add(part)
-                own = getattr(part, "optimizer", None)
-                self._copy_optimizer(None if own in optimizers else own, part.trainable_variables)
-        # One process too needs dense gradients: Keras's optimizers treat repeated sparse indices differently.
-        if self._wrappers is None:
-            self._wrappers = contextlib.ExitStack()
-            self._wrappers.enter_context(tapes.averaging(self._peers, self._replicas.reductions))
+        else:
+            self._replicas.remove(models)
+            self._sharded.add(parts, optimizers, described, layout)
         return rebuild(models), optimizer
+
+    def create(self, factory: Callable[[], Any], reduction: Reduction, plan: Plan) -> Any:
+        if not _may_split(plan):
+            return self.distribute(factory(), None, reduction, plan)[0]
+        with parking(self._peers) as parked:
+            model = factory()
+        model, _ = self.distribute(model, None, reduction, plan)
+        unpark(parked)
+        return model
+
+    def stepper(
+        self, model: Any, optimizer: Any, loss_fn: Callable[[Any, Any], Tensor], distributed: bool
+    ) -> Callable[[Any], Step]:
+        def weights() -> dict[str, Any]:
+            return {each.parameter.path: each.variable for each in describe(model)}
+
+        def train(batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
+            with tf.GradientTape() as tape:
+                loss = loss_fn(model, batch)
+            trainable = {path: variable for path, variable in weights().items() if variable.trainable}
+            found = tape.gradient(loss, trainable)
+            gradients = {path: dense(found[path]) for path in trainable if found[path] is not None}
+            optimizer.apply(list(gradients.values()), [trainable[path] for path in gradients])
+            return loss, gradients
+
+        # DTensor compiles each eager op on its own, which takes longer than a whole function.
+        run = tf.function(train) if distributed and self.rows is not None else train
+        return lambda batch: Step(*run(batch), weights())
 
     def value_and_grad(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
         @tf.autograph.experimental.do_not_convert
@@ -76,15 +130,12 @@ class TensorFlowTraining(Training):
                 value = _private.with_autograph(loss_fn)(rebuild(leaves), *args, **kwargs)
             loss = self._loss_in(value, has_aux)
             # Only now, because the call may have built the model.
-            wanted = [list(x.trainable_variables) if isinstance(x, _MODELS) else x for x in leaves]
+            wanted = [list(x.trainable_variables) if isinstance(x, MODELS) else x for x in leaves]
             sources = tf.nest.flatten(wanted)
             with local_gradients():
                 gradients = tape.gradient(loss, [storage(source) for source in sources])
             if self.ops.is_global(loss):  # It spans the processes already, and so do its gradients.
-                pairs = zip(gradients, sources, strict=True)
-                gradients = [
-                    g if g is None else self._placer.lay_out_like(dense(g), dense(s)) for g, s in pairs
-                ]
+                gradients = list(map(self._laid_out, sources, gradients))
                 return value, rebuild(tf.nest.pack_sequence_as(wanted, gradients))
             reductions = [found or _MEAN for found in self._replicas.reductions(sources)]
             gradients = average(self._peers, sources, gradients, reductions)
@@ -95,8 +146,13 @@ class TensorFlowTraining(Training):
     def sum_over_batch(self, partial: Tensor) -> Tensor:
         return partial if self.ops.is_global(partial) else super().sum_over_batch(partial)
 
+    def _laid_out(self, source: Any, gradient: Any) -> Any:
+        if gradient is None or is_sharded(source):
+            return fit_gradient(source, gradient)
+        return self._placer.lay_out_like(dense(gradient), dense(source))
+
     def _as_source(self, tree: Any, leaf: Any, caller: str) -> Any:
-        if isinstance(leaf, _MODELS) or self.ops.is_tensor(leaf):
+        if isinstance(leaf, MODELS) or self.ops.is_tensor(leaf):
             return leaf
         if isinstance(leaf, np.ndarray | np.generic):
             return self.ops.from_numpy(np.asarray(leaf))
@@ -107,12 +163,12 @@ class TensorFlowTraining(Training):
 
     def _as_model(self, tree: Any, leaf: Any) -> Any:
         leaf = self._as_source(tree, leaf, "distribute")
-        if self.ops.is_tensor(leaf) and self.ops.is_global(leaf):
+        if self.ops.is_tensor(leaf) and self.ops.is_global(leaf) and not is_sharded(leaf):
             raise ArgumentError(
                 f"distribute: model{nest.path_of(self.ops, tree, leaf)} is sharded already. "
                 "Pass ordinary variables or tensors."
             )
-        if not isinstance(leaf, _MODELS + VARIABLES):
+        if not isinstance(leaf, MODELS + VARIABLES):
             return tf.Variable(leaf, trainable=leaf.dtype.is_floating)
         if not parts_of(leaf):
             raise ArgumentError(
@@ -120,16 +176,29 @@ class TensorFlowTraining(Training):
             )
         return leaf
 
-    def _copy_optimizer(self, optimizer: Any, trainable: Sequence[Any]) -> None:
-        """Take rank 0's state, which only it may have, for instance after it loaded a checkpoint."""
-        built = getattr(optimizer, "built", None)
-        states = gather(self._peers, [optimizer is not None, bool(built)])
-        if not all(present for present, _ in states):
-            return
-        if built is False and any(elsewhere for _, elsewhere in states):
-            optimizer.build(trainable)
-        variables = optimizer.variables
-        self._replicas.copy_from_first(variables() if callable(variables) else variables, "optimizer")
+    def _wrap_framework(self) -> None:
+        if self._wrappers is None:
+            self._wrappers = contextlib.ExitStack()
+            # One process too needs dense gradients: Keras's optimizers treat repeated indices differently.
+            self._wrappers.enter_context(tapes.averaging(self._peers, self._replicas.reductions))
+            if self._peers.size > 1:
+                self._wrappers.enter_context(sharing_statistics(self._peers, self._replicas.__contains__))
+
+    def _built_alike(self, given: list[Any], models: list[Any], fitted: list[keras.Model]) -> list[Any]:
+        """Return the optimizers that all ranks have. Only rank 0 may have built one, to load a checkpoint."""
+        candidates = [(optimizer, models) for optimizer in given]
+        for part in fitted:
+            own = getattr(part, "optimizer", None)
+            candidates.append((None if own in given else own, [part]))
+        optimizers = []
+        for optimizer, owners in candidates:
+            built = getattr(optimizer, "built", None)
+            states = gather(self._peers, [optimizer is not None, bool(built)])
+            if all(present for present, _ in states):
+                if built is False and any(elsewhere for _, elsewhere in states):
+                    optimizer.build(_trainable(owners))
+                optimizers.append(optimizer)
+        return optimizers
 
     def _loss_in(self, value: Any, has_aux: bool) -> tf.Tensor:
         if has_aux and not (isinstance(value, tuple | list) and len(value) == 2):
@@ -152,12 +221,16 @@ class TensorFlowTraining(Training):
         return rebuild(leaves)
 
 
+def _may_split(plan: Plan) -> bool:
+    return bool(plan.rules or plan.fsdp)
+
+
 def _is_float_scalar(value: Any) -> bool:
     return isinstance(value, tf.Tensor) and value.dtype.is_floating and value.shape.rank == 0
 
 
 def _trainable(models: Sequence[Any]) -> list[Any]:
     found = [
-        x for model in models for x in (model.trainable_variables if isinstance(model, _MODELS) else [model])
+        x for model in models for x in (model.trainable_variables if isinstance(model, MODELS) else [model])
     ]
     return [variable for variable in found if variable.trainable]

@@ -20,7 +20,12 @@ def allow_ops() -> None:
     kinds = {op.type for op in ops[_ops_seen.get(graph, 0) :]}
     _ops_seen[graph] = len(ops)
     for kind in kinds | _private.ops_in_functions(graph):
-        os.environ[f"DTENSOR_ENABLE_REPLICATED_SPMD_AS_DEFAULT_TF.{kind.upper()}"] = "1"
+        allow_op(kind)
+
+
+def allow_op(kind: str) -> None:
+    """Let DTensor run a type of op on whole inputs, if it has no rule for it."""
+    os.environ[f"DTENSOR_ENABLE_REPLICATED_SPMD_AS_DEFAULT_TF.{kind.upper()}"] = "1"
 
 
 @contextlib.contextmanager
