@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,13 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.eager import cancellation, context, execute, record
 from tensorflow.python.framework import op_def_registry, ops
-from tensorflow.python.ops import control_flow_util, gen_array_ops, gen_math_ops, resource_variable_ops
+from tensorflow.python.ops import (
+    control_flow_util,
+    gen_array_ops,
+    gen_math_ops,
+    gen_nn_ops,
+    resource_variable_ops,
+)
 
 BUILD_METHODS = ("build", "_maybe_build")
 """The methods of a Keras layer inside which its variables come to exist."""
@@ -128,15 +135,15 @@ def ops_in_functions(graph: tf.Graph) -> set[str]:
 
 
 @contextlib.contextmanager
-def wrapping_ops(select: Callable[..., Any], strided_slice: Callable[..., Any]) -> Iterator[None]:
-    """Route `tf.where` and indexing through functions that take the original op first."""
-    originals = gen_math_ops.select_v2, gen_array_ops.strided_slice
-    gen_math_ops.select_v2 = functools.partial(select, originals[0])
-    gen_array_ops.strided_slice = functools.partial(strided_slice, originals[1])
-    try:
+def wrapping_ops(**wrappers: Callable[..., Any]) -> Iterator[None]:
+    """Route ops, by their Python names, through functions that take the original op first."""
+    with contextlib.ExitStack() as restore:
+        for name, wrapper in wrappers.items():
+            module = next(each for each in (gen_array_ops, gen_math_ops, gen_nn_ops) if hasattr(each, name))
+            original = getattr(module, name)
+            restore.callback(setattr, module, name, original)
+            setattr(module, name, functools.partial(wrapper, original))
         yield
-    finally:
-        gen_math_ops.select_v2, gen_array_ops.strided_slice = originals
 
 
 @contextlib.contextmanager
@@ -220,10 +227,10 @@ def retrying_ops(
     """Run an eager op or a function again, with the inputs that `cure` gives, after some error messages."""
     run, refuse = execute.execute, ops.raise_from_not_ok_status
 
-    def execute_again(name: Any, num_outputs: int, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def execute_again(op: Any, num_outputs: int, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         while True:
             try:
-                return run(name, num_outputs, inputs, *args, **kwargs)
+                return run(op, num_outputs, inputs, *args, **kwargs)
             except tf.errors.OpError as error:
                 if not is_curable(message := error.message):
                     raise
@@ -266,9 +273,19 @@ class RedirectedVariable(resource_variable_ops.ResourceVariable):
 
 def transform(variable: tf.Variable, kind: type, backing: tf.Variable, shape: Any = None) -> None:
     """Give a variable another class and another's storage. Whatever refers to it goes on doing so."""
+    if not isinstance(variable, RedirectedVariable) and backing is not variable:
+        # A function that was traced earlier keeps the old storage. Emptied, it fails instead of going stale.
+        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros(0, variable.dtype))
     variable.__class__ = kind
     variable._handle = backing.handle
     variable._shape = variable.shape if shape is None else tf.TensorShape(shape)
+
+
+def forget_traces(owner: Any) -> None:
+    """Have an object's `tf.function` methods and attributes traced anew."""
+    for name, member in inspect.getmembers_static(owner):
+        if isinstance(member, tf.types.experimental.PolymorphicFunction):
+            getattr(owner, name)._function_cache.clear()
 
 
 def contents_of(layer: Any) -> tuple[list[Any], list[Any]]:

@@ -52,6 +52,12 @@ def describe(model: Any) -> list[Described]:
     ]
 
 
+def modules_in(model: Any) -> list[Any]:
+    """Return the layers and modules that have weights, at any depth."""
+    nodes = {id(owner.node): owner.node for _, owners in _walk("", model, ()) for owner in owners}
+    return [node for node in nodes.values() if isinstance(node, MODELS)]
+
+
 def _walk(path: str, node: Any, above: tuple[_Owner, ...]) -> Iterator[tuple[Any, tuple[_Owner, ...]]]:
     """Yield each variable with everything on the way to it, ending with itself."""
     if any(node is owner.node for owner in above):

@@ -59,7 +59,7 @@ class Feeding:
         elif not is_same_everywhere(self._peers, list(map(np.asarray, leaves))):
             raise ArgumentError(
                 "The batch differs between ranks, and this plan needs global ones. Give all ranks the same "
-                "data and seed its shuffling, or pass rt.shard_batches a function that reads each one's share."
+                "data and seed its shuffling, or pass rt.shard_batches a function that reads one share."
             )
         return _map(functools.partial(self._place, rows), batch)
 
@@ -68,11 +68,12 @@ class Feeding:
         given = call.arguments
         if isinstance(given.get("x"), _FEEDS) and any(given.get(name) is not None for name in _BESIDE_X):
             raise ArgumentError(
-                f"With rt.shard_batches, each batch is (x, y) or (x, y, weight). Leave out {', '.join(_BESIDE_X)}."
+                "With rt.shard_batches, each batch is (x, y) or (x, y, sample_weight). "
+                f"Leave out {', '.join(_BESIDE_X)}."
             )
         for name in ("x", "validation_data"):
             if isinstance(given.get(name), _FEEDS):
-                given[name] = _private.data_adapter(functools.partial(self._batches, given[name]))
+                given[name] = self._as_input(functools.partial(self._batches, given[name]))
         arrays = keras.tree.flatten([given.get(name) for name in ("x", "y", "sample_weight")])
         arrays = [array for array in arrays if array is not None]
         if any(tf.is_tensor(array) and self._training.ops.is_global(array) for array in arrays):
@@ -82,6 +83,13 @@ class Feeding:
             return method(*call.args, **call.kwargs)
         finally:
             self._from_arrays = before
+
+    def _as_input(self, batches: Callable[[], Iterator[Any]]) -> Any:
+        if self._peers.size > 1 or self._training.rows is not None:
+            return _private.data_adapter(batches)
+        # Keras runs its own train function here, which notices the end only of a dataset.
+        signature = _map(lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype), next(batches()))
+        return tf.data.Dataset.from_generator(batches, output_signature=signature)
 
     def _are_global(self, arrays: list[Any], batch_size: int | None) -> bool:
         if self._peers.size == 1:

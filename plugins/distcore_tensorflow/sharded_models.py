@@ -45,6 +45,11 @@ def check_reduction(reduction: Reduction) -> None:
         )
 
 
+def rows_under(layout: Layout) -> ShardingSpec:
+    """Return how a batch is split. DTensor puts at most one axis on a dimension, so that is the longest."""
+    return ShardingSpec(layout.mesh, (max(layout.batch_axes, key=layout.mesh.axis_size, default=None),))
+
+
 class ShardedModels:
     """One runtime's models of this kind."""
 
@@ -55,7 +60,7 @@ class ShardedModels:
         self._unbuilt = Patches()
         self._wrappers = contextlib.ExitStack()
         self._pending = [
-            ordinary_code(training.network.world(), placer),
+            ordinary_code(training, placer),
             following_parameters(self._adopt_all),
         ]
 
@@ -87,7 +92,7 @@ class ShardedModels:
                 }
                 self._guard(part)
             if isinstance(part, keras.Model):
-                self._fitting.add(part, ShardingSpec(layout.mesh, (layout.batch_axes,)), scalar)
+                self._fitting.add(part, rows_under(layout), scalar)
         self._adopt_all(list(holdings.values()))
         for optimizer in optimizers:
             self._adopt_all(holdings_of(optimizer, scalar))

@@ -18,15 +18,16 @@ from distcore.tensors import Tensor, nest
 from distcore.variables.wrapper import Placement
 from distcore_tensorflow import _private
 from distcore_tensorflow.creation import parking, unpark
-from distcore_tensorflow.describing import MODELS, describe
+from distcore_tensorflow.describing import MODELS, describe, modules_in
 from distcore_tensorflow.feeding import Feeding
 from distcore_tensorflow.fitting import Fitting
 from distcore_tensorflow.gradients import average, local_gradients, tapes
 from distcore_tensorflow.normalization import sharing_statistics
 from distcore_tensorflow.optimizers import state_of
 from distcore_tensorflow.placing import Placer
-from distcore_tensorflow.replicas import Replicas, gather, parts_of
-from distcore_tensorflow.sharded_models import ShardedModels, check_built, check_reduction
+from distcore_tensorflow.redirected import Redirected
+from distcore_tensorflow.replicas import Replicas, gather, parts_of, variables_in
+from distcore_tensorflow.sharded_models import ShardedModels, check_built, check_reduction, rows_under
 from distcore_tensorflow.stored import fit_gradient, is_sharded
 from distcore_tensorflow.tensors import VARIABLES, dense, storage
 
@@ -44,6 +45,7 @@ class TensorFlowTraining(Training):
         self._feeding = Feeding(self, self._peers)
         self._fitting = Fitting(self._peers, self._feeding)
         self._sharded = ShardedModels(self, placer, self._replicas, self._feeding)
+        self._stepped_paths: list[str] = []
         self._wrappers: contextlib.ExitStack | None = None
 
     def close(self) -> None:
@@ -74,11 +76,17 @@ class TensorFlowTraining(Training):
         if not layout.is_data_parallel:
             check_built(parts)
             check_reduction(reduction)
+            self.rows = rows_under(layout)
         self._wrap_framework()
         optimizers = self._built_alike(given, models, fitted)
         for part in fitted:
             self._feeding.add(part)
             self._fitting.remove(part)
+        if not layout.is_data_parallel or any(
+            isinstance(storage(v), Redirected) for v in variables_in(parts)
+        ):
+            for module in modules_in(models):
+                _private.forget_traces(module)
         if layout.is_data_parallel:
             self._sharded.remove(parts, optimizers)
             self._replicas.add(models, reduction)
@@ -104,7 +112,11 @@ class TensorFlowTraining(Training):
         self, model: Any, optimizer: Any, loss_fn: Callable[[Any, Any], Tensor], distributed: bool
     ) -> Callable[[Any], Step]:
         def weights() -> dict[str, Any]:
-            return {each.parameter.path: each.variable for each in describe(model)}
+            # Keras numbers unnamed layers through the whole process, so the twin's paths may differ.
+            described = describe(model)
+            if distributed or len(described) != len(self._stepped_paths):
+                self._stepped_paths = [each.parameter.path for each in described]
+            return dict(zip(self._stepped_paths, (each.variable for each in described), strict=True))
 
         def train(batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
             with tf.GradientTape() as tape:

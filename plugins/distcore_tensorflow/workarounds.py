@@ -31,7 +31,7 @@ def allow_op(kind: str) -> None:
 @contextlib.contextmanager
 def avoiding_crashes() -> Iterator[None]:
     """Trace two everyday expressions in other words, because DTensor's compiler segfaults on them."""
-    with _private.wrapping_ops(select=_select, strided_slice=_strided_slice):
+    with _private.wrapping_ops(select_v2=_select, strided_slice=_strided_slice):
         yield
 
 
