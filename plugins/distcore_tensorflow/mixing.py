@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import re
+import string
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -44,7 +45,8 @@ def ordinary_code(training: Training, placer: Placer) -> Iterator[None]:
     with (
         workarounds.avoiding_crashes(),
         _private.retrying_ops(_is_curable, cure),
-        _private.wrapping_ops(split=_split_evenly, split_v=_split, **dict.fromkeys(_WINDOW_OPS, by_rows)),
+        _private.wrapping_ops(**dict.fromkeys(_WINDOW_OPS, by_rows)),
+        _private.wrapping_ops(split=_split_evenly, split_v=_split, batch_mat_mul_v2=_batch_matmul),
     ):
         yield
 
@@ -100,6 +102,16 @@ def _slices(value: tf.Tensor, sizes: Sequence[int], dim: int) -> list[tf.Tensor]
     """DTensor refuses `tf.split` along a split dimension, but gathers one that is sliced."""
     before, edges = [slice(None)] * (dim % value.shape.rank), itertools.accumulate(sizes, initial=0)
     return [value[(*before, slice(int(start), int(end)))] for start, end in itertools.pairwise(edges)]
+
+
+def _batch_matmul(
+    original: Callable[..., Any], x: Any, y: Any, adj_x: bool = False, adj_y: bool = False, **options: Any
+) -> Any:
+    """Multiply by a weight with einsum. The op's own gradient makes a matrix for each row, then adds those."""
+    if _automatic_mesh(y) is None or y.shape.rank != 2 or not x.shape.rank or adj_x or y.dtype.is_complex:
+        return original(x, y, adj_x, adj_y, **options)
+    rows = string.ascii_uppercase[: x.shape.rank - 1]
+    return tf.einsum(f"{rows}i,{'oi' if adj_y else 'io'}->{rows}o", x, y)
 
 
 def _by_rows(
