@@ -129,7 +129,12 @@ class TensorFlowTraining(Training):
 
         # DTensor compiles each eager op on its own, which takes longer than a whole function.
         run = tf.function(train) if distributed and self.rows is not None else train
-        return lambda batch: Step(*run(batch), weights())
+
+        def step(batch: Any) -> Step:
+            loss, gradients = run(batch)
+            return Step(loss, gradients, weights())
+
+        return step
 
     def value_and_grad(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
         @tf.autograph.experimental.do_not_convert
