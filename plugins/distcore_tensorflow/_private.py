@@ -34,6 +34,7 @@ MOMENTS_METHOD = "_moments"
 
 CancellationManager = cancellation.CancellationManager
 stop_recording = record.stop_recording
+recording_is_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped
 
 
 def has_started() -> bool:
@@ -96,7 +97,7 @@ def may_record() -> bool:
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
     """Undo any enclosing `stop_recording`, so that new tapes work."""
-    stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+    stopped = recording_is_stopped()
     pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
     try:
         yield
