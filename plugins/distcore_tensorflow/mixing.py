@@ -107,7 +107,7 @@ def _slices(value: tf.Tensor, sizes: Sequence[int], dim: int) -> list[tf.Tensor]
 def _batch_matmul(
     original: Callable[..., Any], x: Any, y: Any, adj_x: bool = False, adj_y: bool = False, **options: Any
 ) -> Any:
-    """Multiply by a weight with einsum. The op's own gradient makes a matrix for each row, then adds those."""
+    """Multiply by a weight with einsum, since this op's gradient makes a matrix for each row."""
     if _automatic_mesh(y) is None or y.shape.rank != 2 or not x.shape.rank or adj_x or y.dtype.is_complex:
         return original(x, y, adj_x, adj_y, **options)
     rows = string.ascii_uppercase[: x.shape.rank - 1]

@@ -187,8 +187,15 @@ def fit_gradient(source: Any, gradient: Any) -> Any:
 
     One that comes out of a function that was traced on its own has the shape of the storage.
     """
-    if gradient is None or not is_sharded(source):
+    if gradient is None or not isinstance(variable := storage(source), tf.Variable):
         return gradient
-    holding, gradient = storage(source).holding, dense(gradient)
+    if not is_sharded(variable):
+        if isinstance(variable, dtensor.DVariable):
+            return gradient
+        raise ArgumentError(
+            f"The variable {variable.name!r} is trained with a sharded model but is not distributed, so ranks "
+            "may differ in it. Make it before rt.distribute, as part of the model."
+        )
+    holding, gradient = variable.holding, dense(gradient)
     is_stored = tuple(gradient.shape) == holding.tiling.storage_shape
     return holding.unpad(gradient) if is_stored else pin(gradient, holding.resting)

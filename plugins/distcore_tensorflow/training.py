@@ -82,9 +82,8 @@ class TensorFlowTraining(Training):
         for part in fitted:
             self._feeding.add(part)
             self._fitting.remove(part)
-        if not layout.is_data_parallel or any(
-            isinstance(storage(v), Redirected) for v in variables_in(parts)
-        ):
+        was_split = any(isinstance(storage(variable), Redirected) for variable in variables_in(parts))
+        if was_split or not layout.is_data_parallel:
             for module in modules_in(models):
                 _private.forget_traces(module)
         if layout.is_data_parallel:

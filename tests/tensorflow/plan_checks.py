@@ -99,7 +99,7 @@ def check_a_rank_holds_only_its_share(case):
     after.build(model.trainable_variables)
     case.expect(list(map(stored_shape, model.weights)) == shares)
     for optimizer in (before, after):
-        slots = [shape for shape in map(stored_shape, optimizer.variables[2:])]
+        slots = list(map(stored_shape, optimizer.variables[2:]))
         case.expect(sorted(slots) == sorted(2 * shares), str(slots))
     case.equal(before.variables[2], np.ones((WIDTH, 48), np.float32))
     first = seeded(models.perceptron)().get_weights()
@@ -143,6 +143,20 @@ def check_an_eager_loop_with_missing_and_sparse_gradients(case):
             model["table"] * tf.fill((5, 2), float(rt.rank))
 
 
+def check_a_method_that_was_traced_before_is_traced_anew(case):
+    class Traced(models.Linear):
+        @tf.function
+        def __call__(self, x):
+            return super().__call__(x)
+
+    def called():
+        model = Traced(WIDTH, 5)
+        model(tf.zeros((4, WIDTH)))
+        return model
+
+    matches(case, Plan(PAIRS, {"w": ["-", "model"]}), called, [labelled(case, 4)])
+
+
 def check_dropout_differs_by_replica_and_agrees_between_copies(case):
     rt = case.rt
     model = keras.Sequential([keras.Input((64,)), layers.Dropout(0.5, seed=rt.rank)])
@@ -154,9 +168,9 @@ def check_dropout_differs_by_replica_and_agrees_between_copies(case):
 
 
 def check_fit_and_evaluate_take_global_input(case):
-    def compiled(model):
+    def compiled(model, eager):
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(adam(), loss, metrics=["accuracy"], jit_compile=False)
+        model.compile(adam(), loss, metrics=["accuracy"], run_eagerly=eager)
         return model
 
     def run(model, feed):
@@ -167,9 +181,9 @@ def check_fit_and_evaluate_take_global_input(case):
 
     rt, (x, y) = case.rt, labelled(case, 11)
     dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(8)
-    expected = run(compiled(seeded(models.perceptron)()), dataset)
+    expected = run(compiled(seeded(models.perceptron)(), True), dataset)
     for plan in (None, HYBRID):
-        model = compiled(rt.distribute(seeded(models.perceptron, rt.rank)(), plan))
+        model = compiled(rt.distribute(seeded(models.perceptron, rt.rank)(), plan), plan is None)
         case.close(run(model, rt.shard_batches(dataset, remainder="pad")), expected, str(plan), **TOLERANCE)
     alone = seeded(models.perceptron)()
     alone.set_weights(expected[2])
@@ -187,5 +201,10 @@ def check_what_cannot_work_is_refused(case):
         rt.distribute(models.perceptron(), Plan(PAIRS, {"upp": OUT}))
     with case.raises(ArgumentError, "is not built"):
         rt.distribute(models.Llama(), Plan(fsdp="data"))
+    model, outside = rt.distribute({"w": np.float32(2)}, Plan(PAIRS)), tf.Variable(1.0)
+    with tf.GradientTape() as tape:
+        loss = model["w"] * outside
+    with case.raises(ArgumentError, "is not distributed"):
+        tape.gradient(loss, [model["w"], outside])
     with case.raises(UnsupportedError, "compression="):
         rt.distribute(models.perceptron(), HYBRID, compression="fp16")
