@@ -193,8 +193,8 @@ def fit_gradient(source: Any, gradient: Any) -> Any:
         if isinstance(variable, dtensor.DVariable):
             return gradient
         raise ArgumentError(
-            f"The variable {variable.name!r} is trained with a sharded model but is not distributed, so ranks "
-            "may differ in it. Make it before rt.distribute, as part of the model."
+            f"The variable {variable.name!r} is trained with a sharded model but is not distributed, so "
+            "ranks may differ in it. Make it before rt.distribute, as part of the model."
         )
     holding, gradient = variable.holding, dense(gradient)
     is_stored = tuple(gradient.shape) == holding.tiling.storage_shape

@@ -208,3 +208,30 @@ def check_what_cannot_work_is_refused(case):
         tape.gradient(loss, [model["w"], outside])
     with case.raises(UnsupportedError, "compression="):
         rt.distribute(models.perceptron(), HYBRID, compression="fp16")
+
+
+def splits(case, factory, rules):
+    layout = Plan({"model": 2}, rules).apply(case.rt.backend.parameters_of(factory), 2)
+    return {path: spec.dims for path, spec in layout.specs.items() if not spec.is_replicated}
+
+
+def check_attention_is_described_as_a_whole_and_by_projection(case):
+    expected = {"attn.attention_output.kernel": ("model", None, None)}
+    for name in ("query", "key", "value"):
+        expected |= {f"attn.{name}.kernel": (None, "model", None), f"attn.{name}.bias": ("model", None)}
+    for rules in ({"attn": OUT}, {"attn.attention_output": IN, "attn.*": OUT}):
+        case.expect((found := splits(case, models.bert, rules)) == expected, str(found))
+    with case.raises(PlanError, "through an attention head"):
+        splits(case, models.bert, {"attn.query.kernel": ["-", "-", "model"]})
+
+
+def check_a_tied_weight_is_described_by_both_its_paths(case):
+    case.expect(splits(case, models.Gpt2, {"lm_head": ["model", "-"]}) == {"wte": ("model", None)})
+
+
+def check_a_model_is_described_without_its_memory(case):
+    def huge():
+        return keras.Sequential([keras.Input((1 << 20,)), layers.Dense(1 << 20, name="wide")])
+
+    shapes = {parameter.path: parameter.shape for parameter in case.rt.backend.parameters_of(huge)}
+    case.expect(shapes == {"wide.kernel": (1 << 20, 1 << 20), "wide.bias": (1 << 20,)}, str(shapes))
