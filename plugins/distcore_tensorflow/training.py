@@ -22,6 +22,7 @@ from distcore_tensorflow.describing import MODELS, describe, modules_in
 from distcore_tensorflow.feeding import Feeding
 from distcore_tensorflow.fitting import Fitting
 from distcore_tensorflow.gradients import average, local_gradients, tapes
+from distcore_tensorflow.heap import release_large_blocks
 from distcore_tensorflow.normalization import sharing_statistics
 from distcore_tensorflow.optimizers import state_of
 from distcore_tensorflow.placing import Placer
@@ -77,6 +78,8 @@ class TensorFlowTraining(Training):
             check_built(parts)
             check_reduction(reduction)
             self.rows = rows_under(layout)
+            if plan.fsdp:
+                release_large_blocks()
         self._wrap_framework()
         optimizers = self._built_alike(given, models, fitted)
         for part in fitted:
@@ -101,6 +104,8 @@ class TensorFlowTraining(Training):
     def create(self, factory: Callable[[], Any], reduction: Reduction, plan: Plan) -> Any:
         if not _may_split(plan):
             return self.distribute(factory(), None, reduction, plan)[0]
+        if plan.fsdp:
+            release_large_blocks()
         with parking(self._peers) as parked:
             model = factory()
         model, _ = self.distribute(model, None, reduction, plan)
