@@ -40,6 +40,7 @@ class TensorFlowBackend(Backend):
     name = "tensorflow"
     version = tf.__version__
     ops: TensorFlowOps
+    _placer: Any = None
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -77,7 +78,15 @@ class TensorFlowBackend(Backend):
         return [each.parameter for each in describe(model)]
 
     def close(self) -> None:
+        # A rank that never read its last result would leave the others in the middle of a step.
+        if self._placer and self.job.cluster.world_size > 1 and _ending_well():
+            with contextlib.suppress(tf.errors.OpError):
+                self._placer.drain()
         self._resources.close()
+
+
+def _ending_well() -> bool:
+    return sys.exception() is None and not hasattr(sys, "last_value")
 
 
 @contextlib.contextmanager
@@ -95,5 +104,5 @@ def _lingering(job: Job) -> Iterator[None]:
     meeting = threading.Thread(target=meet, name="distcore-leave", daemon=True)
     meeting.start()
     yield
-    leaving.put(sys.exception() is None and not hasattr(sys, "last_value"))
+    leaving.put(_ending_well())
     meeting.join(_LINGER_SECONDS)

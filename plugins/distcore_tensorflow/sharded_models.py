@@ -2,19 +2,16 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import keras
-import numpy as np
-import tensorflow as tf
 
 from distcore.allreduce import Reduction
 from distcore.backend import Training
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.plans import Layout
-from distcore.sharding import Mesh, ShardingSpec
+from distcore.sharding import ShardingSpec
 from distcore_tensorflow import _private
 from distcore_tensorflow.describing import Described
 from distcore_tensorflow.feeding import Feeding
@@ -61,7 +58,6 @@ class ShardedModels:
         self._replicas = replicas
         self._fitting = GlobalFitting(feeding, self._adopt_all)
         self._unbuilt = Patches()
-        self._zeros: dict[Mesh, tf.Tensor] = {}
         self._wrappers = contextlib.ExitStack()
         self._pending = [
             ordinary_code(training, placer),
@@ -69,12 +65,7 @@ class ShardedModels:
         ]
 
     def close(self) -> None:
-        """Leave TensorFlow and Keras as they were, after the steps that are still queued."""
-        # DTensor runs behind the program. A rank that never read its loss would leave the others mid-step.
-        if sys.exception() is None and not hasattr(sys, "last_value"):
-            with contextlib.suppress(tf.errors.OpError):
-                for zero in self._zeros.values():
-                    tf.negative(zero).numpy()
+        """Leave TensorFlow and Keras as they were."""
         self._fitting.close()
         self._unbuilt.close()
         self._wrappers.close()
@@ -88,7 +79,6 @@ class ShardedModels:
         while self._pending:
             self._wrappers.enter_context(self._pending.pop())
         scalar, holdings = self._holding((), ShardingSpec.replicated(layout.mesh)), {}
-        self._zeros[layout.mesh] = scalar.place(np.zeros((), np.float32))
         for variable in variables_in(parts):
             holdings[id(storage(variable))] = variable, scalar.whole(tuple(variable.shape))
         for variable, parameter, is_convolved in described:

@@ -23,6 +23,8 @@ from distcore.launch import LocalJob, launch
 PLANS = {"data": dc.Plan(), "fsdp": dc.Plan(fsdp="data")}
 WIDTH, LAYERS, ROWS, STEPS, PROCESSES = 2048, 24, 16, 3, 4
 TARGET = 0.45
+# glibc otherwise keeps freed blocks, which would count against whichever plan makes no effort to return them.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
 
 
 def resident_mib(field):
@@ -47,7 +49,7 @@ def measure(backend, plan):
 
 def run(backend, plan):
     output = io.BytesIO()
-    job = LocalJob([sys.executable, __file__, "--rank-of", plan, backend], PROCESSES)
+    job = LocalJob([sys.executable, __file__, "--rank-of", plan, backend], PROCESSES, environ=ALLOCATOR)
     if launch(job, timeout=1200, stdout=output):
         sys.exit(f"The {plan} job on {backend} failed.")
     return json.loads(re.search(rb"result (.*)", output.getvalue())[1])
