@@ -148,6 +148,8 @@ class ShardedApi:
 
     def gather(self, tree: Any) -> Any:
         """Return the whole of a tensor, or of each in a nest, as NumPy. All ranks of the job call this."""
+        if self._sharder.backend.is_variable(tree):  # It may be a nest too, and would come back as one.
+            tree = self._sharder.backend.as_stored(tree)
         return self._sharder.map_values(self._sharder.gather, tree)
 
     def untile(self, tree: Any) -> Any:

@@ -15,7 +15,7 @@ from distcore.errors import ArgumentError, ShardingError
 from distcore.sharding import Mesh, OpSharding, ShardingSpec, Tiled
 from distcore.tensors import Tensor
 from distcore.variables import Storage
-from distcore_jax import _private, arrays, variables
+from distcore_jax import _private, arrays, trees, variables
 from distcore_jax.mesh import DeviceProgram, MeshRegion
 
 
@@ -75,6 +75,10 @@ class JaxSharding(Sharding):
     def holds(self, spec: ShardingSpec, shape: tuple[int, ...]) -> bool:
         # XLA replaces an empty array by a constant, and forgets how it was split.
         return not any(spec.padding(shape)) and (0 not in shape or spec.is_replicated)
+
+    def as_stored(self, value: Any) -> Any:
+        held = value.get_raw_value() if trees.is_variable(value) else None
+        return held if isinstance(held, Tiled | jax.Array) and not isinstance(held, jax.Ref) else value
 
     def describe(self, tensor: Tensor) -> tuple[Tensor, ShardingSpec] | None:
         if (known := self._made.get(id(tensor))) is not None:

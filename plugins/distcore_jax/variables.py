@@ -10,6 +10,8 @@ from jax import lax
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 
+from distcore.errors import UnsupportedError
+from distcore.sharding import Tiled
 from distcore.tensors import Tensor
 from distcore.variables import PlacedVariable, StackedVariable, Storage, TrackedVariable
 from distcore.variables.storage import Write
@@ -74,19 +76,25 @@ class RefStorage(_Ordered):
 
 
 class NnxStorage(_Ordered):
-    """The variable holds an array, or a reference to one."""
+    """The variable holds an array, a reference to one, or under a plan a `Tiled`."""
 
     def read(self) -> Tensor:
-        held = self.raw.get_raw_value()
+        if isinstance(held := self.raw.get_raw_value(), Tiled):
+            return held.storage
         return RefStorage(held).read() if isinstance(held, jax.Ref) else self.raw.get_value()
 
     def write(self, value: Tensor, how: Write) -> None:
         if isinstance(held := self.raw.get_raw_value(), jax.Ref):
             return RefStorage(held).write(value, how)
         with _exact(value):
-            self.raw.set_value(lax.stop_gradient(how.apply(self.read(), value)))
+            value = lax.stop_gradient(how.apply(self.read(), value))
+            self.raw.set_value(held.around(value) if isinstance(held, Tiled) else value)
 
     def replace(self, value: Tensor) -> None:
+        if isinstance(self.raw.get_raw_value(), Tiled):
+            raise UnsupportedError(
+                "A plan has laid out this variable. Distribute a new model to change that."
+            )
         is_ref = isinstance(self.raw.get_raw_value(), jax.Ref)
         self.raw.set_raw_value(RefStorage.holding(value).raw if is_ref else value)
 

@@ -206,7 +206,11 @@ def check_eager_gradients_and_assignment(case):
     for each in model, alone:
         each.layers[0].bias[1] = 2.0
         nnx.update(each.layers[0], {"kernel": np.eye(4, 5, dtype=np.float32)})
-    case.expect(isinstance(model.layers[0].kernel.get_raw_value(), dc.Tiled))
+    kernel, whole = model.layers[0].kernel, np.eye(4, 5, dtype=np.float32)
+    rt.wrap(kernel).assign(whole)
+    case.expect(isinstance(kernel.get_raw_value(), dc.Tiled) and isinstance(rt.gather(kernel), np.ndarray))
+    case.expect((spec := rt.spec_of(kernel)).dims == (None, "model"))
+    case.equal(rt.local_shards(kernel), [whole[spec.slices(whole.shape, d.id)] for d in rt.local_devices])
     result = rt.value_and_grad(lambda model, x: model(x).sum())(model, rt.shard_batch(x))
     expected = nnx.value_and_grad(lambda model: model(x).sum())(alone)
     close(case, nnx.as_pure(result), nnx.as_pure(expected))

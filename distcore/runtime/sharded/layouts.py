@@ -1,6 +1,7 @@
 """Telling what a value is, and converting between sharded values and the even storage of backends."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,14 @@ class Layouts:
         """Return a tensor, a `Tiled` or an array of a dtype that distcore moves."""
         if isinstance(value, VarWrapper):
             value = value.value()
+        elif not self.ops.is_tensor(value) and self.backend.is_variable(value):
+            value = self.backend.as_stored(value)
         if not isinstance(value, Tiled) and not self.ops.is_tensor(value):
+            if callable(value) or isinstance(value, Iterator):
+                raise ArgumentError(
+                    f"{name} is a {type(value).__name__}, not a tensor. For a model, pass its weights in a "
+                    "list or a dict."
+                )
             return host_array(value, name)
         if (dtype := self.dtype(value)) not in ITEM_SIZES:
             raise ArgumentError(f"{name} has dtype {dtype}. Use one of: {', '.join(ITEM_SIZES)}.")

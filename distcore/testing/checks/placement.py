@@ -215,6 +215,8 @@ def check_bad_layouts_fail_before_any_communication(case: Case) -> None:
             rt.mesh_split(tensor, mesh, ["z", -1])
         with case.raises(ShardingError, "ShardingSpec"):
             rt.shard(array, ("x", None))  # type: ignore[arg-type]
+        with case.raises(ArgumentError, "generator, not a tensor"):
+            rt.gather(each for each in [tensor])
         if mesh.size > 1:
             with case.raises(ArgumentError, "global tensor.*rt.manual"):
                 rt.all_reduce(tensor)
