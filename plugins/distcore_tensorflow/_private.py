@@ -32,6 +32,7 @@ END_OF_PASS_METHOD = "_get_metrics_result_or_logs"
 MOMENTS_METHOD = "_moments"
 """The method from which a Keras batch normalization has the mean and the variance of its inputs."""
 
+EagerTensor = ops._EagerTensorBase
 CancellationManager = cancellation.CancellationManager
 stop_recording = record.stop_recording
 recording_is_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped
@@ -247,6 +248,11 @@ def retrying_ops(
         yield
     finally:
         execute.execute, ops.raise_from_not_ok_status = run, refuse
+
+
+def select_by_slow_path(condition: Any, t: Any, e: Any, name: str | None) -> tf.Tensor:
+    """Run `tf.where` eagerly, in the way that `retrying_ops` can repeat."""
+    return gen_math_ops.select_v2_eager_fallback(condition, t, e, name, context.context())
 
 
 class RedirectedVariable(resource_variable_ops.ResourceVariable):

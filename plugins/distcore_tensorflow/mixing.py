@@ -18,6 +18,7 @@ from distcore.runtime.sharded.scope import current_scope
 from distcore.sharding import ShardingSpec
 from distcore_tensorflow import _private, workarounds
 from distcore_tensorflow.layouts import mesh_of
+from distcore_tensorflow.patching import wrapping
 from distcore_tensorflow.placing import Placer
 from distcore_tensorflow.replicas import is_same_everywhere
 from distcore_tensorflow.stored import pin
@@ -44,11 +45,18 @@ def ordinary_code(training: Training, placer: Placer) -> Iterator[None]:
     by_rows = functools.partial(_by_rows, training, placer)
     with (
         workarounds.avoiding_crashes(),
+        wrapping(_private.EagerTensor, "__format__", _format),
         _private.retrying_ops(_is_curable, cure),
         _private.wrapping_ops(**dict.fromkeys(_WINDOW_OPS, by_rows)),
         _private.wrapping_ops(split=_split_evenly, split_v=_split, batch_mat_mul_v2=_batch_matmul),
     ):
         yield
+
+
+def _format(original: Callable[..., str], tensor: tf.Tensor, spec: str) -> str:
+    """Format a scalar, such as a loss, as a number. TensorFlow would format a DTensor's description."""
+    is_number = tensor.shape.rank == 0 and mesh_of(tensor) is not None
+    return format(tensor.numpy(), spec) if is_number else original(tensor, spec)
 
 
 def _is_curable(message: str) -> bool:

@@ -42,7 +42,10 @@ def _select(original: Callable[..., Any], condition: Any, t: Any, e: Any, name: 
     if None not in ranks:
         for _ in range(max(ranks) - ranks[0]):
             condition = tf.expand_dims(condition, 0)
-    return original(condition, t, e, name)
+    try:
+        return original(condition, t, e, name)
+    except UnboundLocalError:  # On its way to a retry, the op's wrapper loses `e` to an `except ... as e`.
+        return _private.select_by_slow_path(condition, t, e, name)
 
 
 def _strided_slice(original: Callable[..., Any], input: Any, begin: Any, **options: Any) -> Any:

@@ -135,6 +135,8 @@ def check_an_eager_loop_with_missing_and_sparse_gradients(case):
     gradients = tape.gradient(loss, model)
     counts = np.bincount(rows, minlength=5).astype(np.float32)[:, None].repeat(2, 1)
     case.expect(gradients["unused"] is None)
+    case.expect(f"{loss:.1f}" == f"{float(loss):.1f}")
+    case.equal(tf.where(start > 0, model["table"], np.zeros_like(start)), np.maximum(start, 0))
     case.equal(gradients["table"], counts)
     keras.optimizers.SGD(1.0).apply([gradients["table"]], [model["table"]])
     case.equal(model, {"table": start - counts, "unused": start})
