@@ -171,7 +171,19 @@ class TorchTraining(Training):
             return partial
         if torch.compiler.is_compiling():
             return compiling.total(partial, self._number, False)
-        return self._reducers.total(self.batch_peers(), partial)
+        total = self._reducers.total(self.batch_peers(), partial)
+        if self.rows is not None and total.requires_grad:
+            total.register_hook(self._check_gradient)
+        return total
+
+    @untraced
+    def _check_gradient(self, gradient: Tensor | None) -> None:
+        """Such a loss could be differentiated, but its ``item()`` would be only this rank's term of it."""
+        if gradient is not None and self.ops.is_global(gradient):
+            raise ArgumentError(
+                "The loss mixes rt.mean with a DTensor, such as a penalty on sharded parameters. Call "
+                "full_tensor() on that term, or compute it inside the model's forward."
+            )
 
     @untraced
     def _total(self, tensor: Tensor, backward: bool) -> Tensor:

@@ -63,6 +63,21 @@ def check_accumulation_and_clipping(case):
         case.close([p.grad for p in model.parameters()], list(gradients(alone).values()), str(plan))
 
 
+def check_a_penalty_on_the_parameters(case):
+    rt, rows = case.rt, normal(4, 32)[0]
+    alone, model = seeded(wide)(), rt.distribute(seeded(wide)(), FSDP)
+    expected = squares(alone, rows).mean() + sum(p.square().mean() for p in alone.parameters())
+    penalty = sum(p.full_tensor().square().mean() for p in model.parameters())
+    loss = rt.mean(squares(model, rt.shard_batch(rows))) + penalty
+    expected.backward()
+    loss.backward()
+    case.close(
+        (loss, [p.grad for p in model.parameters()]), (expected, [*gradients(alone).values()]), atol=1e-6
+    )
+    with case.raises(dc.ArgumentError, "full_tensor"):
+        (rt.mean(torch.ones(2, requires_grad=True)) + model[0].weight.detach().sum()).backward()
+
+
 def check_compression_reaches_the_reduce_scatter(case):
     rt, rows, found = case.rt, normal(4, 32)[0], []
     for options in ({"algorithm": "native"}, {"compression": "bf16"}):
