@@ -72,6 +72,23 @@ def check_losses_across_rows_are_left_to_the_compiler(case):
     compare(case, centred, per_shard=False)
 
 
+def check_repeated_rows_of_a_table_and_weights_that_few_rows_use(case):
+    """JAX's gradients are dense, and zero for what is unused, so Optax treats them as on one device."""
+    rt = case.rt
+    params = {name: case.random((5, 2)) for name in ("table", "first_row_only", "unused")}
+    tokens = np.array([4, 1, 1, 1, 0, 1] * 2, np.int32)
+    first = (np.arange(ROWS) == 0).astype(np.float32)
+
+    def loss(params, tokens, first):
+        return jnp.mean(params["table"][tokens] ** 2 + first[:, None] * params["first_row_only"][tokens])
+
+    expected = {name: np.zeros((5, 2), np.float32) for name in params}
+    np.add.at(expected["table"], tokens, params["table"][tokens] / ROWS)
+    expected["first_row_only"][4] = 1 / (2 * ROWS)
+    gradients = jax.jit(rt.value_and_grad(loss))(rt.distribute(params), *rt.shard_batch((tokens, first)))[1]
+    close(case, gradients, expected)
+
+
 def check_padded_batch_with_aux_and_other_arguments(case):
     rt = case.rt
     params, x, y = problem(case, 11)
