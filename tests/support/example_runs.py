@@ -1,7 +1,6 @@
 """Running the programs in docs/examples as a user does."""
 
 import functools
-import os
 import re
 import subprocess
 import sys
@@ -22,9 +21,7 @@ def run_example(script, processes, *arguments, python=sys.executable, options=()
         else []
     )
     command = [python, *launcher, EXAMPLES / script, *arguments]
-    # tox sets this, and it would keep an example from importing the file beside it.
-    environ = {name: value for name, value in os.environ.items() if name != "PYTHONSAFEPATH"}
-    done = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=600, cwd=EXAMPLES)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=EXAMPLES)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
