@@ -1,5 +1,6 @@
 """Keras's `fit` and `evaluate`, with each rank feeding its own rows."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -76,7 +77,7 @@ class Fitting:
                 share.assign(rows * self._peers.size / max(self._total_rows(rows), 1))
                 if index == 0:
                     metrics.leave_to_first()
-                with weighted_gradients(share):
+                with weighted_gradients(share), contextlib.nullcontext() if rows else metrics.unchanged():
                     logs = step(iter([batch]))
             if logs is None:
                 raise StopIteration
@@ -116,6 +117,16 @@ class _SharedMetrics:
         if self._peers.index:
             self._refresh()
             self._clear_now()
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Undo what a step does to the metrics. Without rows, Keras would add a loss of NaN."""
+        self._refresh()
+        before = {id(variable): tf.identity(storage(variable)) for variable in self._variables}
+        yield
+        self._refresh()
+        for variable in self._variables:
+            variable.assign(before.get(id(variable), tf.zeros(variable.shape, variable.dtype)))
 
     def merge(self, logs: Logs) -> Logs:
         """Add up the ranks' states after a step, and return its logs for the whole job."""
