@@ -97,7 +97,7 @@ def check_a_mean_leaves_the_padding_out(case: Case) -> None:
 def check_assembling_uneven_shards(case: Case) -> None:
     rt, count = case.rt, len(case.rt.devices)
     spec = ShardingSpec(rt.mesh(x=-1), ["x"])
-    array = np.arange(2 * (3 * count - 2), dtype=np.float32).reshape(-1, 2)
+    array = np.arange(2 * (3 * count - (2 if count > 2 else 1)), dtype=np.float32).reshape(-1, 2)
     shards = [rt.tensor(array[3 * device.id : 3 * device.id + 3]) for device in rt.local_devices]
     case.equal(rt.from_local_shards(shards, spec), array)
     case.equal(rt.from_local_shards(shards, spec, array.shape), array)
