@@ -90,6 +90,14 @@ def _visit(
     return lambda values: rebuild([build(values) for build in builders])
 
 
+def leaf_paths(ops: TensorOps, tree: Any, is_leaf: IsLeaf = None) -> list[str]:
+    """Return where every leaf is, as `path_of` writes it, in the order of `flatten`."""
+    if tree is None or (opened := None if is_leaf and is_leaf(tree) else open_node(ops, tree)) is None:
+        return [] if tree is None else [""]
+    children = zip(_keys(tree, opened[0]), opened[0], strict=False)
+    return [f"[{key!r}]{path}" for key, child in children for path in leaf_paths(ops, child, is_leaf)]
+
+
 def dotted_paths(ops: TensorOps | None, tree: Any) -> list[str]:
     """Return the path of each leaf, such as ``layers.0.weight``, in the order of `flatten`."""
     if tree is None or (opened := open_node(ops, tree)) is None:

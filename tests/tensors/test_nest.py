@@ -27,6 +27,7 @@ def test_a_nest_is_rebuilt_as_it_was(seed):
     tree = random_nest(random.Random(seed), 4)
     leaves, rebuild = nest.flatten(OPS, tree)
     assert repr(rebuild(leaves)) == repr(tree)
+    assert nest.leaf_paths(OPS, tree) == [nest.path_of(OPS, tree, leaf) for leaf in leaves]
     for leaf in leaves:
         assert nest.path_of(OPS, tree, leaf).startswith("[") or leaf is tree
 

@@ -107,8 +107,8 @@ class ManualFunction:
         wrappers = tuple(filter(is_stacked, leaves))
         inputs: list[tuple[Tensor, Tiling]] = []
         places: list[Any] = []
-        for leaf, spec in zip(leaves, specs, strict=True):
-            name = f"manual: the argument at {nest.path_of(ops, args, leaf)}"
+        for leaf, spec, path in zip(leaves, specs, nest.leaf_paths(ops, args, is_whole), strict=True):
+            name = f"manual: the argument at {path}"
             if is_stacked(leaf):
                 places.append(leaf)
             elif type(leaf) in (bool, int, float):

@@ -93,7 +93,11 @@ def mask(real: int, rows: int) -> np.ndarray:
 def shard_batch(training: Training, tree: Any, remainder: str) -> Any:
     """See `Runtime.shard_batch`."""
     check_remainder(remainder)
-    batch = Batch(training.ops, tree)
+    return split_batch(training, Batch(training.ops, tree), remainder)
+
+
+def split_batch(training: Training, batch: Batch, remainder: str) -> Any:
+    """Place a global batch that has been checked."""
     kept = kept_rows(batch.rows, training.batch_shards, remainder)
     sharded = batch.rebuild([training.shard_rows(tensor) for tensor in batch.resized(kept)])
     return (sharded, training.shard_rows(mask(batch.rows, kept))) if remainder == "pad" else sharded

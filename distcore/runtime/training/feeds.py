@@ -12,7 +12,15 @@ from distcore.cluster.infeed import InfeedContext, infeed_scope
 from distcore.errors import ArgumentError
 from distcore.runtime import collectives
 from distcore.runtime.operands import Operands
-from distcore.runtime.training.batches import Batch, check_remainder, join_batch, kept_rows, mask, shard_batch
+from distcore.runtime.training.batches import (
+    Batch,
+    check_remainder,
+    join_batch,
+    kept_rows,
+    mask,
+    shard_batch,
+    split_batch,
+)
 
 _END = object()
 
@@ -49,8 +57,8 @@ class GlobalFeed:
             batch = Batch(self._training.ops, tree)
             if number == 0:
                 self._check_same(batch)
-            if self.positions(batch.rows):
-                yield self.shard(tree)
+            if kept_rows(batch.rows, self._training.batch_shards, self.remainder):
+                yield split_batch(self._training, batch, self.remainder)
 
     def shard(self, batch: Any) -> Any:
         return shard_batch(self._training, batch, self.remainder)

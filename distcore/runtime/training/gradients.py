@@ -14,18 +14,21 @@ from distcore.tensors import Tensor, nest
 
 def global_norm(training: Training, gradients: Any) -> Tensor:
     """See `Runtime.global_norm`."""
-    ops = training.ops
-    leaves = _tensors(training, training.gradients_in(gradients))[0]
-    return training.sum_of_squares(leaves) ** 0.5 if leaves else ops.from_numpy(np.zeros((), np.float32))
+    return _norm(training, _tensors(training, training.gradients_in(gradients))[0])
+
+
+def _norm(training: Training, leaves: list[Tensor]) -> Tensor:
+    if not leaves:
+        return training.ops.from_numpy(np.zeros((), np.float32))
+    return training.sum_of_squares(leaves) ** 0.5
 
 
 def clip_by_global_norm(training: Training, gradients: Any, max_norm: float) -> tuple[Any, Tensor]:
     """See `Runtime.clip_by_global_norm`."""
     if not isinstance(max_norm, numbers.Real) or not 0 < max_norm < math.inf:
         raise ArgumentError(f"clip_by_global_norm: max_norm is {max_norm!r}. Give a finite number above 0.")
-    gradients = training.gradients_in(gradients)
-    leaves, rebuild = _tensors(training, gradients)
-    norm = global_norm(training, gradients)
+    leaves, rebuild = _tensors(training, training.gradients_in(gradients))
+    norm = _norm(training, leaves)
     factor = 1 / training.ops.xp.clip(norm / max_norm, 1.0, math.inf)
     return rebuild([training.scale(leaf, factor) for leaf in leaves]), norm
 
