@@ -32,14 +32,11 @@ class Feed(Iterable[Any], Protocol):
 
     remainder: str
 
-    def shard(self, batch: Any) -> Any:
-        """Do `Runtime.shard_batch`."""
-
     def positions(self, rows: int) -> list[int]:
         """Return which rows of a global batch of that many this process needs. If none, skip the batch."""
 
     def finish(self, own: Any, rows: int) -> Any:
-        """Return what `shard` would for a global batch of that many rows, from only those at `positions`."""
+        """Return the feed's item for a global batch of that many rows, from only those at `positions`."""
 
 
 class Training(ABC):

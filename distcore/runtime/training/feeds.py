@@ -18,7 +18,6 @@ from distcore.runtime.training.batches import (
     join_batch,
     kept_rows,
     mask,
-    shard_batch,
     split_batch,
 )
 
@@ -59,9 +58,6 @@ class GlobalFeed:
                 self._check_same(batch)
             if kept_rows(batch.rows, self._training.batch_shards, self.remainder):
                 yield split_batch(self._training, batch, self.remainder)
-
-    def shard(self, batch: Any) -> Any:
-        return shard_batch(self._training, batch, self.remainder)
 
     def positions(self, rows: int) -> list[int]:
         return [row if row < rows else 0 for row in self._own_rows(rows)]
