@@ -2,21 +2,17 @@
 
 import functools
 import importlib.util
-import logging
 import pkgutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import attrs
-import pluggy
 
-from distcore.backend import hooks
+from distcore import hooks
 from distcore.backend.contract import Backend
-from distcore.backend.hooks import BackendInfo
+from distcore.backend.info import BackendInfo
 from distcore.cluster.environment import BACKEND
 from distcore.errors import BackendError, offer
-
-logger = logging.getLogger("distcore")
 
 
 @attrs.frozen
@@ -64,34 +60,14 @@ class Registry:
 @functools.cache
 def discover() -> Registry:
     """Load every plugin. One that fails is reported and leaves the others usable."""
-    from importlib import metadata  # Slow to import, and only needed here.
-
-    backends: dict[str, BackendInfo] = {}
-    failures: dict[str, str] = {}
-    for entry in sorted(metadata.entry_points(group=hooks.PROJECT), key=lambda entry: entry.name):
-        try:
-            offered = {info.name: info for info in _offered_by(entry.load())}
-            if taken := [name for name, info in offered.items() if backends.get(name, info) != info]:
-                raise BackendError(f"another plugin already provides the backend {taken[0]!r}")
-            backends |= offered
-        except (Exception, SystemExit) as error:
-            failures[entry.name] = f"{type(error).__name__}: {error}"
-            logger.warning(
-                "The distcore plugin %r is broken and left out: %s", entry.name, failures[entry.name]
-            )
-    return Registry(backends, failures)
+    return Registry(*hooks.collect("distcore_backends", _by_name))
 
 
-def _offered_by(plugin: object) -> list[BackendInfo]:
-    # A manager for each plugin, so that a failing or misspelt hook is laid at the right door.
-    manager = pluggy.PluginManager(hooks.PROJECT)
-    manager.add_hookspecs(hooks)
-    manager.register(plugin)
-    manager.check_pending()
-    offered = [info for result in manager.hook.distcore_backends() for info in result]
+def _by_name(offered: Iterable[BackendInfo]) -> dict[str, BackendInfo]:
+    offered = list(offered)
     if not all(isinstance(info, BackendInfo) for info in offered):
         raise TypeError("distcore_backends must return a list of BackendInfo")
-    return offered
+    return {info.name: info for info in offered}
 
 
 def is_installed(info: BackendInfo) -> bool:

@@ -1,13 +1,6 @@
-"""The hooks that a plugin implements. Its entry-point module imports no framework."""
+"""How a plugin describes a backend."""
 
 import attrs
-import pluggy
-
-PROJECT = "distcore"
-"""The pluggy project, and the entry-point group in which plugins are found."""
-
-hookspec = pluggy.HookspecMarker(PROJECT)
-hookimpl = pluggy.HookimplMarker(PROJECT)
 
 
 @attrs.frozen(kw_only=True)
@@ -23,8 +16,3 @@ class BackendInfo:
     """What to give ``pip install`` to get the framework."""
     also_imports: tuple[str, ...] = ()
     """Other frameworks that importing this one may load, which then say nothing of the user's choice."""
-
-
-@hookspec
-def distcore_backends() -> list[BackendInfo]:  # type: ignore[empty-body]
-    """Return the backends that this plugin provides."""
