@@ -1,7 +1,8 @@
 """What a backend provides."""
 
+import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import attrs
@@ -11,6 +12,7 @@ from distcore.backend.network import Lane, Network, Partition
 from distcore.backend.sharding import Sharding
 from distcore.backend.training import Training
 from distcore.cluster import Cluster
+from distcore.errors import UnsupportedError
 from distcore.plans import Parameter
 from distcore.tensors import TensorOps
 from distcore.variables.wrapper import Placement
@@ -42,6 +44,8 @@ class Backend(ABC):
     """Whether the framework has autodiff."""
     traces_collectives: ClassVar[bool] = True
     """Whether collectives between processes also work inside the functions that the framework traces."""
+    parts: ClassVar[Mapping[str, str]] = {}
+    """``module:name`` of each optional part, imported when first used: "checkpoints" and "roles"."""
     version: str
     """Of the framework."""
     device_type: str = "cpu"
@@ -70,6 +74,13 @@ class Backend(ABC):
     @abstractmethod
     def parameters_of(cls, factory: Callable[[], Any]) -> list[Parameter]:
         """Describe the model that a factory builds, without a job and, if possible, without its memory."""
+
+    @classmethod
+    def part(cls, name: str) -> Any:
+        """Return the class of an optional part."""
+        if name not in cls.parts:
+            raise UnsupportedError(f"The {cls.name} backend has no support for {name}. Use another backend.")
+        return pkgutil.resolve_name(cls.parts[name])
 
     def close(self) -> None:  # noqa: B027
         """Release what the backend holds. Never waits for a rank that may have failed."""

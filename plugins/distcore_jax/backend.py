@@ -1,7 +1,7 @@
 """The JAX backend."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
@@ -20,6 +20,10 @@ from distcore_jax.training import JaxTraining
 
 class JaxBackend(Backend):
     name = "jax"
+    parts: ClassVar = {
+        "checkpoints": "distcore_jax.checkpoints:JaxCheckpoints",
+        "roles": "distcore_jax.roles:JaxRoles",
+    }
     traces_collectives = False
     version = jax.__version__
     ops: JaxOps

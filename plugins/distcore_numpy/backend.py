@@ -1,7 +1,7 @@
 """The reference backend: one process, any number of simulated devices, no autodiff."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,6 +23,10 @@ _ONE_PROCESS = (
 
 class NumpyBackend(Backend):
     name = "numpy"
+    parts: ClassVar = {
+        "checkpoints": "distcore_numpy.checkpoints:NumpyCheckpoints",
+        "roles": "distcore_numpy.roles:NumpyRoles",
+    }
     version = np.__version__
     differentiates = False
 

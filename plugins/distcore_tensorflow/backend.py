@@ -5,7 +5,7 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import tensorflow as tf
 
@@ -38,6 +38,10 @@ _private.keep_from_autograph(DistcoreError)
 
 class TensorFlowBackend(Backend):
     name = "tensorflow"
+    parts: ClassVar = {
+        "checkpoints": "distcore_tensorflow.checkpoints:TensorFlowCheckpoints",
+        "roles": "distcore_tensorflow.roles:TensorFlowRoles",
+    }
     version = tf.__version__
     ops: TensorFlowOps
     _placer: Any = None

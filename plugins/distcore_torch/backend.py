@@ -1,7 +1,7 @@
 """The PyTorch backend."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -24,6 +24,10 @@ from distcore_torch.worker import Worker
 
 class TorchBackend(Backend):
     name = "torch"
+    parts: ClassVar = {
+        "checkpoints": "distcore_torch.checkpoints:TorchCheckpoints",
+        "roles": "distcore_torch.roles:TorchRoles",
+    }
     version = str(torch.__version__)
     network: Network
 
