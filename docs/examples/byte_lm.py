@@ -31,7 +31,7 @@ ADAM_EPSILON = 1e-12
 
 
 def parse_options(description: str | None) -> argparse.Namespace:
-    """Read the command line. In the result, `text` holds the bytes to train on."""
+    """Read the command line. In the result, `text` holds bytes and `reduction` keywords of `distribute`."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="text to learn (default: Python's own help)"
@@ -40,7 +40,12 @@ def parse_options(description: str | None) -> argparse.Namespace:
     parser.add_argument(
         "--plan", type=Path, metavar="FILE", help="a plan, as in plans/ (default: data parallel)"
     )
+    parser.add_argument("--all-reduce", metavar="SPEC", help="how gradients are summed, such as xring#2")
+    parser.add_argument("--compression", choices=("fp16", "bf16"), help="send gradients at half precision")
+    parser.add_argument("--defer", action="store_true", help="apply each gradient one step late")
     options = parser.parse_args()
+    chosen = {"algorithm": options.all_reduce, "compression": options.compression, "defer": options.defer}
+    options.reduction = {name: value for name, value in chosen.items() if value}
     if options.steps < 1:
         parser.error("--steps must be at least 1")
     try:

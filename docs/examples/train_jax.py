@@ -81,7 +81,9 @@ def main():
         model = ByteModel(nnx.Rngs(0))
         adam = optax.adam(byte_lm.LEARNING_RATE, eps=byte_lm.ADAM_EPSILON)
         optimizer = nnx.Optimizer(model, adam, wrt=nnx.Param)
-        model, optimizer = rt.distribute(model, options.plan, optimizer=optimizer)  # distcore
+        model, optimizer = rt.distribute(  # distcore
+            model, options.plan, optimizer=optimizer, **options.reduction
+        )
 
         def loss_fn(model, tokens, targets):
             losses = optax.softmax_cross_entropy_with_integer_labels(model(tokens), targets)

@@ -85,7 +85,9 @@ def main():
         model(tf.zeros((1, CONTEXT), tf.int32))
         optimizer = keras.optimizers.Adam(byte_lm.LEARNING_RATE, epsilon=byte_lm.ADAM_EPSILON)
         optimizer.build(model.trainable_variables)
-        model, optimizer = rt.distribute(model, options.plan, optimizer=optimizer)  # distcore
+        model, optimizer = rt.distribute(  # distcore
+            model, options.plan, optimizer=optimizer, **options.reduction
+        )
 
         @tf.function
         def train_step(tokens, targets):

@@ -86,7 +86,9 @@ def main():
         model = LanguageModel()
         initialize(model)
         optimizer = torch.optim.Adam(model.parameters(), byte_lm.LEARNING_RATE, eps=byte_lm.ADAM_EPSILON)
-        model, optimizer = rt.distribute(model, options.plan, optimizer=optimizer)  # distcore
+        model, optimizer = rt.distribute(  # distcore
+            model, options.plan, optimizer=optimizer, **options.reduction
+        )
 
         for step, batch in enumerate(byte_lm.batches(options), 1):
             tokens, targets = rt.shard_batch(batch)  # distcore
