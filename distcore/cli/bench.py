@@ -1,26 +1,23 @@
-"""`distcore bench`: time an all-reduce by size, through shared memory and through the framework's engine."""
+"""`distcore bench`: time an all-reduce by size, against the framework's engine or among all algorithms."""
 
 import argparse
 import os
-import statistics
 import sys
-import time
-
-import numpy as np
 
 from distcore.backend import discovery
+from distcore.cli.candidates import listed_candidates
 from distcore.cli.sizes import format_size, parse_size
+from distcore.cli.timing import measure, say
+from distcore.cli.tuning import tune
 from distcore.cluster import Cluster
 from distcore.cluster import environment as env
-from distcore.errors import ArgumentError, CommunicationError
+from distcore.errors import ArgumentError
 from distcore.launch import LocalJob, launch
 from distcore.runtime import Runtime, init
 
 ALGORITHMS = ("auto", "native")
 MAX_SIZE = 4 << 30
-_WARM_UP_CALLS = 2
-_FEWEST_CALLS, _MOST_CALLS = 7, 200
-_SECONDS_PER_SIZE = 1.0
+MAX_SIZES = 32
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -36,6 +33,8 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add("--sizes", default="4KiB,64KiB,1MiB,16MiB,97.5MiB", help="separated by commas (default: %(default)s)")
     add("--inplace", action="store_true", help="pass inplace=True")
     add("--cpu", action="store_true", help="hide the GPUs from the job")
+    add("--tune", action="store_true", help="time every algorithm, and print the best spec string by size")
+    add("--algorithms", metavar="SPECS", help="those that --tune compares, separated by commas")
     parser.set_defaults(handler=bench)
 
 
@@ -45,18 +44,38 @@ def bench(arguments: argparse.Namespace) -> int:
         raise ArgumentError(
             f"Sizes run from 4 B to {format_size(MAX_SIZE)}, but --sizes is {arguments.sizes!r}."
         )
+    if len(sizes) > MAX_SIZES:
+        raise ArgumentError(f"--sizes lists {len(sizes)} sizes. Give at most {MAX_SIZES}.")
+    listed = _listed(arguments)
     if Cluster.detect().world_size > 1:  # This process is a rank, of the job below or of the user's own.
         with init(arguments.backend) as rt:
-            _print_table(rt, sizes, arguments.inplace)
+            _print_title(rt, arguments.inplace)
+            if arguments.tune:
+                say(rt, f"best spec: {tune(rt, [size // 4 for size in sizes], listed, arguments.inplace)}")
+            else:
+                _print_table(rt, sizes, arguments.inplace)
         return 0
     if arguments.processes < 2:
         raise ArgumentError(f"An all-reduce needs 2 processes or more, but -n is {arguments.processes}.")
     command = [sys.executable, "-P", "-m", "distcore", "bench", f"--sizes={arguments.sizes}"]
-    command += ["--inplace"] * arguments.inplace
+    command += ["--inplace"] * arguments.inplace + ["--tune"] * arguments.tune
+    command += [f"--algorithms={','.join(listed)}"] if listed else []
     for backend in _backends(arguments.backend or os.environ.get(env.BACKEND)):
         if code := launch(LocalJob(command, arguments.processes, backend, cpu=arguments.cpu)):
             return code
     return 0
+
+
+def _listed(arguments: argparse.Namespace) -> list[str] | None:
+    if arguments.algorithms is None:
+        return None
+    if not arguments.tune:
+        raise ArgumentError("--algorithms lists what --tune compares. Add --tune.")
+    if ":" in arguments.algorithms:
+        raise ArgumentError(
+            "--tune finds the size limits itself. List algorithms without any in --algorithms."
+        )
+    return listed_candidates(arguments.algorithms)
 
 
 def _backends(name: str | None) -> list[str]:
@@ -71,48 +90,19 @@ def _backends(name: str | None) -> list[str]:
     return installed
 
 
-def _print_table(rt: Runtime, sizes: list[int], inplace: bool) -> None:
-    def say(line: str) -> None:
-        if rt.rank == 0:
-            print(line, flush=True)
-
+def _print_title(rt: Runtime, inplace: bool) -> None:
     shared = rt.uses_shared_memory and rt.backend.device_type == "cpu"
     say(
+        rt,
         f"{rt.backend.name} {rt.backend.version}, {rt.world_size} processes on {rt.backend.device_type}, "
-        f"shared memory {'in use' if shared else 'not in use'}; medians, float32{', in place' * inplace}"
+        f"shared memory {'in use' if shared else 'not in use'}; medians, float32{', in place' * inplace}",
     )
-    say(
-        f"{'size':>10}"
-        + "".join(f"{f'{name} ms':>12}{'GB/s':>8}" for name in ALGORITHMS)
-        + f"{'speed-up':>10}"
-    )
+
+
+def _print_table(rt: Runtime, sizes: list[int], inplace: bool) -> None:
+    headings = "".join(f"{f'{name} ms':>12}{'GB/s':>8}" for name in ALGORITHMS)
+    say(rt, f"{'size':>10}{headings}{'speed-up':>10}")
     for size in sizes:
-        auto, native = times = _measure(rt, size // 4, inplace)
+        auto, native = times = measure(rt, ALGORITHMS, size // 4, inplace)
         columns = "".join(f"{seconds * 1e3:12.3f}{size / seconds / 1e9:8.2f}" for seconds in times)
-        say(f"{format_size(size):>10}{columns}{native / auto:9.1f}x")
-
-
-def _measure(rt: Runtime, count: int, inplace: bool) -> list[float]:
-    """Return each algorithm's median time on the slowest rank. They take turns, so noise hits both."""
-    pattern = (np.arange(count, dtype=np.int32) % 251).astype(np.float32)
-    for algorithm in ALGORITHMS:
-        total = rt.all_reduce(rt.tensor(pattern + rt.rank), algorithm=algorithm, inplace=inplace)
-        if not np.array_equal(rt.to_numpy(total), pattern * rt.world_size + sum(range(rt.world_size))):
-            raise CommunicationError(
-                f"The {algorithm} all-reduce of {count} values is wrong on rank {rt.rank}."
-            )
-    tensor = rt.tensor(np.zeros(count, np.float32))  # Zeros stay finite however often they are summed.
-
-    def one_round() -> list[float]:
-        times = []
-        for algorithm in ALGORITHMS:
-            rt.barrier()
-            start = time.perf_counter()
-            rt.backend.ops.wait(rt.all_reduce(tensor, algorithm=algorithm, inplace=inplace))
-            times.append(time.perf_counter() - start)
-        return times
-
-    round_seconds = rt.all_reduce(min(sum(one_round()) for _ in range(_WARM_UP_CALLS)), op="max")
-    rounds = min(max(int(_SECONDS_PER_SIZE / round_seconds), _FEWEST_CALLS), _MOST_CALLS)
-    slowest = rt.all_reduce(np.array([one_round() for _ in range(rounds)]), op="max")
-    return [statistics.median(column) for column in slowest.T.tolist()]
+        say(rt, f"{format_size(size):>10}{columns}{native / auto:9.1f}x")

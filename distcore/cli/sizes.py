@@ -1,11 +1,13 @@
-"""Sizes in bytes, as people write and read them."""
+"""Sizes in bytes and bandwidths, as people write and read them."""
 
 import re
 
 from distcore.errors import ArgumentError
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-_SIZE = re.compile(r"\s*(\d{1,12}(?:\.\d{1,12})?)\s*([kmg]i?|)b?\s*", re.IGNORECASE | re.ASCII)
+_AMOUNT = r"\s*(\d{1,12}(?:\.\d{1,12})?)\s*((?i:[kmg]i?|))"
+_SIZE = re.compile(_AMOUNT + r"[bB]?\s*", re.ASCII)
+_BANDWIDTH = re.compile(_AMOUNT + r"(B|bit|b)(?:/s|ps)\s*", re.ASCII)
 
 
 def parse_size(text: str) -> int:
@@ -14,6 +16,14 @@ def parse_size(text: str) -> int:
     if match is None:
         raise ArgumentError(f"{text[:40]!r} is not a size. Write one such as 4096, 64KiB, 100MB or 1.5GiB.")
     return round(float(match[1]) * _UNITS[match[2].lower()])
+
+
+def parse_bandwidth(text: str) -> float:
+    """Read a rate such as ``25GB/s``, ``400Gbit/s`` or ``100Gbps``, and return it in bytes a second."""
+    match = _BANDWIDTH.fullmatch(text)
+    if match is None:
+        raise ArgumentError(f"{text[:40]!r} is not a bandwidth. Write one such as 25GB/s or 400Gbit/s.")
+    return float(match[1]) * _UNITS[match[2].lower()] / (1 if match[3] == "B" else 8)
 
 
 def format_size(size: int) -> str:

@@ -16,3 +16,31 @@ def bench_test(backend):
         assert all(float(row.split()[column]) > 0 for row in rows for column in (2, 4))
 
     return test
+
+
+def tune_test(backend):
+    def test():
+        command = [sys.executable, "-m", "distcore", "bench", "--backend", backend, "--tune", "-n", "3"]
+        done = subprocess.run([*command, "--sizes", "1MiB,40"], capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr
+        _, heading, *rows, last = (line.removeprefix("[0] ") for line in done.stdout.splitlines())
+        times = {spec: [float(ms) for ms in columns] for spec, *columns in map(str.split, rows)}
+        assert heading.split() == ["ms", "40", "B", "1", "MiB"]
+        # On one host, the others take the same steps as one of these.
+        assert set(times) == {
+            "auto",
+            "native",
+            "xring",
+            "rechd",
+            "psgpu",
+            "pscpu",
+            "dgx1",
+            "psgpu#3",
+            "pscpu#3",
+        }
+        fields = last.removeprefix("best spec: ").split(":")
+        assert fields[1:-1] in ([], ["2k"])
+        for column, spec in enumerate((fields[0], fields[-1])):
+            assert times[spec][column] <= 1.05 * min(row[column] for row in times.values()) + 0.002
+
+    return test

@@ -10,6 +10,8 @@ from distcore.allreduce.schedule import Round, Schedule
 from distcore.allreduce.topology import Topology
 from distcore.errors import ArgumentError
 
+MAX_ROUNDS = 1 << 17
+
 
 def as_order(indices: Sequence[int]) -> tuple[int, ...]:
     """Convert an order of each worker's devices."""
@@ -54,6 +56,11 @@ class Ring(BuiltIn):
 def ring_rounds(rings: Sequence[Sequence[int]]) -> list[Round]:
     """Return an all-reduce round k rings of n devices. Segment s of ring j is chunk s * k + j."""
     size, count = len(rings[0]), len(rings)
+    if (rounds := 2 * (size - 1) * count) > MAX_ROUNDS:
+        raise ArgumentError(
+            f"{count} rings of {size} devices take {rounds} rounds, and the limit is {MAX_ROUNDS}. "
+            "Use fewer shards."
+        )
     receivers = np.array(rings, np.int32)
     senders = np.roll(receivers, 1, axis=1)
     # Twice round, so that each step's chunks are a view and the schedule stays small.
