@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from distcore import sharding
+    from distcore import allreduce, sharding
     from distcore.allreduce import AllReduceAlgorithm
     from distcore.cluster import Address, Cluster, Device, InfeedContext, current_infeed, infeed_scope
     from distcore.errors import (
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from distcore.plans import Plan
-    from distcore.runtime import Comparison, ManualTensor, Metrics, Runtime, init
+    from distcore.runtime import BatchAllReduce, Comparison, Handle, ManualTensor, Metrics, Runtime, init
     from distcore.sharding import Mesh, ShardingSpec, Tiled
     from distcore.variables import StackedVariable, TrackedVariable, VarWrapper
 
@@ -28,6 +28,7 @@ __all__ = [
     "AllReduceAlgorithm",
     "ArgumentError",
     "BackendError",
+    "BatchAllReduce",
     "Cluster",
     "ClusterError",
     "CommunicationError",
@@ -35,6 +36,7 @@ __all__ = [
     "Comparison",
     "Device",
     "DistcoreError",
+    "Handle",
     "InfeedContext",
     "ManualTensor",
     "Mesh",
@@ -49,6 +51,7 @@ __all__ = [
     "TrackedVariable",
     "UnsupportedError",
     "VarWrapper",
+    "allreduce",
     "current_infeed",
     "infeed_scope",
     "init",

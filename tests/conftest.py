@@ -6,9 +6,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--vectors",
         type=Path,
-        default=os.environ.get("DISTCORE_VECTORS") or Path(__file__).parent / "vectors" / "cases.json",
+        default=os.environ.get("DISTCORE_VECTORS") or None,
         metavar="FILE",
-        help="the file of worked cases that tests/test_vectors.py checks (default: $DISTCORE_VECTORS)",
+        help="more worked cases for tests/test_vectors.py (default: $DISTCORE_VECTORS)",
     )
     parser.addoption("--full", action="store_true", help="also run the jobs that CI has no time for")
 

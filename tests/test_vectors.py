@@ -1,71 +1,76 @@
-"""Worked cases from a JSON file, chosen with ``--vectors FILE``, checked through the public API.
+"""Worked cases from the JSON files in ``vectors/``, and from one more chosen with ``--vectors FILE``.
 
-To cover another family, add a module under ``vectors/`` with the same two tables as ``vectors/sharding.py``.
+Each module in ``vectors/`` has these tables, by family:
+
+    RUNNERS      from a case's input to a result in the file's terms
+    CORRECTIONS  from the input of an upstream defect to the right result, which the file has only as prose
+    EXTENSIONS   from an input that upstream refuses to distcore's result, or None if it refuses it too
 """
 
 import json
+from pathlib import Path
 
 import pytest
 
 from distcore.errors import DistcoreError
 
-from .vectors import sharding
+from .vectors import all_reduce, batch, sharding
 
-RUNNERS = sharding.RUNNERS
-"""By family: a function from a case's input to a result in the file's terms."""
-CORRECTIONS = sharding.CORRECTIONS
-"""By family: a function from the input of an upstream defect to the right result (prose in the file)."""
+RUNNERS, CORRECTIONS, EXTENSIONS = (
+    {
+        family: entry
+        for module in (sharding, all_reduce, batch)
+        for family, entry in getattr(module, name, {}).items()
+    }
+    for name in ("RUNNERS", "CORRECTIONS", "EXTENSIONS")
+)
 
 
 def load(config):
-    return json.loads(config.getoption("--vectors").read_text())
+    paths = [*sorted(Path(__file__).with_name("vectors").glob("*.json")), config.getoption("--vectors")]
+    return [json.loads(path.read_text()) for path in paths if path]
 
 
 def pytest_generate_tests(metafunc):
-    vectors = load(metafunc.config)
+    files = load(metafunc.config)
     if "case" in metafunc.fixturenames:
         cases = [
-            pytest.param(family, case, id=f"{family}-{number}")
-            for family, content in vectors["families"].items()
-            for number, case in enumerate(content["cases"])
+            pytest.param(family, case, id=family)
+            for file in files
+            for family, content in file["families"].items()
+            for case in content["cases"]
             if family in RUNNERS
         ]
         metafunc.parametrize(("family", "case"), cases)
     if "defect" in metafunc.fixturenames:
-        defects = [defect for defect in vectors["upstream_defects"] if defect["family"] in RUNNERS]
+        defects = [
+            defect for file in files for defect in file["upstream_defects"] if defect["family"] in RUNNERS
+        ]
         metafunc.parametrize("defect", defects, ids=[defect["family"] for defect in defects])
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _report_uncovered_families(pytestconfig):
-    class Summary:
-        def pytest_terminal_summary(self, terminalreporter):
-            families = load(pytestconfig)["families"]
-            uncovered = [family for family in families if family not in RUNNERS]
-            terminalreporter.write_line(
-                f"vectors: {len(families) - len(uncovered)} of {len(families)} families checked"
-                + (f"; not covered yet: {', '.join(uncovered)}" if uncovered else "")
-            )
-
-    pytestconfig.pluginmanager.register(Summary())
+def is_error(result):
+    return isinstance(result, dict) and "error" in result
 
 
-def run(family, given):
+def check(family, given, expected):
     """Return the result as JSON would hold it, so that tuples compare equal to lists."""
-    return json.loads(json.dumps(RUNNERS[family](given)))
+    if is_error(expected):
+        with pytest.raises(DistcoreError):
+            RUNNERS[family](given)
+        return None
+    result = json.loads(json.dumps(RUNNERS[family](given)))
+    assert result == expected
+    return result
 
 
 def test_case(family, case):
-    expected = case["expected"]
-    if isinstance(expected, dict) and "error" in expected:
-        with pytest.raises(DistcoreError):
-            run(family, case["input"])
-    else:
-        assert run(family, case["input"]) == expected
+    given, expected = case["input"], case["expected"]
+    if is_error(expected) and family in EXTENSIONS:
+        expected = EXTENSIONS[family](given) or expected
+    check(family, given, expected)
 
 
 def test_upstream_defect_is_corrected(defect):
     family, given = defect["family"], defect["input"]
-    result = run(family, given)
-    assert result == CORRECTIONS[family](given)
-    assert result != defect["upstream_result"]
+    assert check(family, given, CORRECTIONS[family](given)) != defect["upstream_result"]

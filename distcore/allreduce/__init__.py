@@ -1,8 +1,37 @@
-"""Collectives over a group of processes or devices, and the algorithms that reduce over one."""
+"""All-reduce algorithms, what is needed to write one, and the groups of devices that they run on."""
 
-from distcore.allreduce.algorithm import AllReduceAlgorithm
+from distcore.allreduce.algorithm import AllReduceAlgorithm, ScheduledAlgorithm
+from distcore.allreduce.algorithms import (
+    CopyToDevice,
+    HalvingDoubling,
+    HierarchicalCopy,
+    Ring,
+    Shuffle,
+    TwoLevel,
+)
 from distcore.allreduce.engine import Engine
 from distcore.allreduce.group import Group, Peers
 from distcore.allreduce.reduction import Reduction
+from distcore.allreduce.schedule import Collective, Round, Schedule
+from distcore.allreduce.topology import Topology
+from distcore.allreduce.verifier import verify
 
-__all__ = ["AllReduceAlgorithm", "Engine", "Group", "Peers", "Reduction"]
+__all__ = [
+    "AllReduceAlgorithm",
+    "Collective",
+    "CopyToDevice",
+    "Engine",
+    "Group",
+    "HalvingDoubling",
+    "HierarchicalCopy",
+    "Peers",
+    "Reduction",
+    "Ring",
+    "Round",
+    "Schedule",
+    "ScheduledAlgorithm",
+    "Shuffle",
+    "Topology",
+    "TwoLevel",
+    "verify",
+]

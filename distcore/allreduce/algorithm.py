@@ -1,12 +1,15 @@
 """The ways to carry out an all-reduce."""
 
+import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-import attrs
-
-from distcore.allreduce.group import Group, Peers
-from distcore.errors import ArgumentError, offer
+from distcore.allreduce.group import Peers
+from distcore.allreduce.interpreter import Program
+from distcore.allreduce.packing import map_fused
+from distcore.allreduce.schedule import Collective, Schedule
+from distcore.allreduce.topology import Topology
 from distcore.tensors import Tensor
 
 
@@ -17,48 +20,62 @@ class AllReduceAlgorithm(ABC):
     def all_reduce(
         self, peers: Peers, tensors: Sequence[Tensor], op: str, *, overwrite: bool = False
     ) -> list[Tensor]:
-        """Do what `Group.all_reduce` does."""
+        """Do what `Group.all_reduce` does. Small tensors may travel together."""
+
+    def all_reduce_packed(
+        self, peers: Peers, tensors: Sequence[Tensor], op: str, *, overwrite: bool = False
+    ) -> list[Tensor]:
+        """Do the same for tensors that the caller has packed as it wants them to travel."""
+        return self.all_reduce(peers, tensors, op, overwrite=overwrite)
+
+    def check(self, topology: Topology) -> None:  # noqa: B027
+        """Raise an `ArgumentError` if this algorithm cannot run on these devices."""
+
+    def needs_engine(self, topology: Topology) -> bool:
+        """Whether it may call the framework's engine even where all peers share memory."""
+        return True
 
 
-class Transport(AllReduceAlgorithm):
-    """An algorithm that only chooses a group, and so serves the other collectives too."""
+class ScheduledAlgorithm(AllReduceAlgorithm):
+    """An algorithm that only writes a schedule. It must be hashable, as its schedules are kept."""
 
     @abstractmethod
-    def group(self, peers: Peers, tensors: Sequence[Tensor]) -> Group:
-        """Return the group that carries these tensors."""
+    def schedule(self, topology: Topology, turn: int = 0) -> Schedule:
+        """Return the schedule for tensor number `turn` of a call, or raise an `ArgumentError`."""
+
+    def turns(self, topology: Topology) -> int:
+        """Return after how many tensors the schedules repeat."""
+        return 1
+
+    def check(self, topology: Topology) -> None:
+        _program(self, topology, 0)
+
+    def needs_engine(self, topology: Topology) -> bool:
+        return _has_native_step(self, topology)
 
     def all_reduce(
         self, peers: Peers, tensors: Sequence[Tensor], op: str, *, overwrite: bool = False
     ) -> list[Tensor]:
-        return self.group(peers, tensors).all_reduce(tensors, op, overwrite=overwrite)
+        turn = itertools.count()
+        return map_fused(peers.ops, lambda tensor, _: self._run(peers, tensor, op, next(turn)), tensors)
+
+    def all_reduce_packed(
+        self, peers: Peers, tensors: Sequence[Tensor], op: str, *, overwrite: bool = False
+    ) -> list[Tensor]:
+        return [self._run(peers, tensor, op, turn) for turn, tensor in enumerate(tensors)]
+
+    def _run(self, peers: Peers, tensor: Tensor, op: str, turn: int) -> Tensor:
+        if peers.size == 1:
+            return peers.ops.copy(tensor)
+        return _program(self, peers.topology, turn % self.turns(peers.topology)).run(peers, tensor, op)
 
 
-@attrs.frozen
-class Auto(Transport):
-    """Shared memory for CPU tensors among processes of one host, and otherwise the framework's engine."""
-
-    def group(self, peers: Peers, tensors: Sequence[Tensor]) -> Group:
-        return peers.fastest(tensors)
+@functools.lru_cache(maxsize=1024)
+def _program(algorithm: ScheduledAlgorithm, topology: Topology, turn: int) -> Program:
+    return Program(algorithm.schedule(topology, turn), topology)
 
 
-@attrs.frozen
-class Native(Transport):
-    """The framework's own engine."""
-
-    def group(self, peers: Peers, tensors: Sequence[Tensor]) -> Group:
-        return peers.native
-
-
-_TRANSPORTS: dict[str, Transport] = {"auto": Auto(), "native": Native()}
-
-
-def find_transport(name: str) -> Transport:
-    """Return the transport of that name."""
-    if isinstance(name, str) and name in _TRANSPORTS:
-        return _TRANSPORTS[name]
-    raise ArgumentError(f"Unknown algorithm {name!r}. {offer(name, _TRANSPORTS)}")
-
-
-def find_algorithm(algorithm: str | AllReduceAlgorithm) -> AllReduceAlgorithm:
-    """Return the algorithm that a user's `algorithm=` stands for."""
-    return algorithm if isinstance(algorithm, AllReduceAlgorithm) else find_transport(algorithm)
+@functools.lru_cache(maxsize=1024)
+def _has_native_step(algorithm: ScheduledAlgorithm, topology: Topology) -> bool:
+    schedules = (algorithm.schedule(topology, turn) for turn in range(algorithm.turns(topology)))
+    return any(isinstance(step, Collective) and not step.shared for each in schedules for step in each.steps)

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import attrs
-
 from distcore.allreduce.group import Group, Peers
 from distcore.allreduce.packing import map_fused
 from distcore.tensors import Tensor
@@ -12,8 +10,7 @@ from distcore.tensors.dtypes import FLOATS
 
 def differentiable(peers: Peers) -> Peers:
     """Return the same peers for per-device code, where tensors have one shape and collectives a gradient."""
-    shared = peers.shared and DifferentiableGroup(peers, peers.shared)
-    return attrs.evolve(peers, native=DifferentiableGroup(peers, peers.native), shared=shared, uniform=True)
+    return peers.wrapped(DifferentiableGroup, uniform=True)
 
 
 class DifferentiableGroup(Group):

@@ -1,11 +1,13 @@
 """A set of participants and the transports that connect them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 
+from distcore.allreduce.topology import Groups, Topology
+from distcore.errors import UnsupportedError
 from distcore.tensors import Tensor, TensorOps
 
 
@@ -58,6 +60,32 @@ class Peers:
     """Over shared memory, if all of them are processes that have it in common."""
     uniform: bool = False
     """Whether all their tensors have one shape, as in per-device code. Uneven parts then stay padded."""
+    topology: Topology = attrs.field(
+        default=attrs.Factory(lambda self: Topology.regular(1, self.size), takes_self=True), kw_only=True
+    )
+    split: Callable[[Groups], "Peers"] | None = attrs.field(default=None, kw_only=True)
+    """See `within`. Without it, a schedule's collectives are carried out as transfers."""
+    partly_shared: bool = attrs.field(default=False, kw_only=True)
+    """Whether they are on several hosts, and some of them share memory."""
+
+    def within(self, groups: Groups) -> "Peers":
+        """Return those in this participant's group. In per-device code the groups are equal and cover all."""
+        if groups == (tuple(range(self.size)),):
+            return self
+        if self.split is None:
+            raise UnsupportedError("This backend cannot form groups within these peers.")
+        return self.split(groups)
+
+    def wrapped(self, wrap: Callable[["Peers", Group], Group], **changes: Any) -> "Peers":
+        """Return the same peers with a wrapper around each group, here and `within` them."""
+        split = self.split
+        return attrs.evolve(
+            self,
+            native=wrap(self, self.native),
+            shared=self.shared and wrap(self, self.shared),
+            split=split and (lambda groups: split(groups).wrapped(wrap, **changes)),
+            **changes,
+        )
 
     def fastest(self, tensors: Sequence[Tensor]) -> Group:
         """Return shared memory if it can carry these tensors, and otherwise the engine."""

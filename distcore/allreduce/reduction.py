@@ -1,19 +1,24 @@
 """What an all-reduce means for each dtype, whatever carries it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 
-from distcore.allreduce.algorithm import AllReduceAlgorithm, Auto, find_algorithm
+from distcore.allreduce.algorithm import AllReduceAlgorithm
 from distcore.allreduce.compression import COMPRESSIONS, reduce_compressed
 from distcore.allreduce.group import Peers
 from distcore.allreduce.packing import group_indices
+from distcore.allreduce.spec import find_algorithm
+from distcore.allreduce.transports import Auto
 from distcore.errors import ArgumentError, offer
 from distcore.tensors import Tensor, TensorOps
+from distcore.tensors.cell import Cell
 from distcore.tensors.dtypes import FLOATS, accumulator, numpy_dtype
 from distcore.tensors.shapes import static_size
 
+STORED, RESIDUAL = "stored", "residual"
 OPS = ("sum", "mean", "min", "max")
 
 
@@ -43,9 +48,23 @@ class Reduction:
     op: str = "sum"
     algorithm: AllReduceAlgorithm = attrs.field(default=Auto(), converter=find_algorithm)
     compression: str | None = None
+    error_feedback: bool = attrs.field(default=False, kw_only=True)
+    defer: bool = attrs.field(default=False, kw_only=True)
+    """Asks whoever calls this to hand out each result one call later."""
+    packed: bool = attrs.field(default=False, kw_only=True)
+    """Whether the tensors are to travel as they are given."""
+    memory: dict[Any, Any] = attrs.field(factory=dict, kw_only=True, eq=False, repr=False)
+    """What passes from one call to the next, by `STORED` or `RESIDUAL` and the key of a tensor."""
 
     def __attrs_post_init__(self) -> None:
         check_op(self.op)
+        for name in ("error_feedback", "defer"):
+            if not isinstance(getattr(self, name), bool):
+                raise ArgumentError(f"{name} is {getattr(self, name)!r}. Give True or False.")
+        if self.error_feedback and self.compression is None:
+            raise ArgumentError(
+                "Error feedback makes up for rounding to half precision. Ask for that too, or leave it out."
+            )
         if self.compression is None:
             return
         if self.compression not in tuple(COMPRESSIONS):
@@ -55,8 +74,31 @@ class Reduction:
         if self.op not in ("sum", "mean"):
             raise ArgumentError(f"Compression applies to sums and means, not to {self.op!r}. Leave it out.")
 
-    def __call__(self, peers: Peers, tensors: Sequence[Tensor], *, overwrite: bool = False) -> list[Tensor]:
-        """Reduce the tensors over the peers. With `overwrite`, a result may be its input."""
+    @property
+    def is_stateful(self) -> bool:
+        """Whether a result depends on earlier calls."""
+        return self.defer or self.error_feedback
+
+    def stateless(self) -> "Reduction":
+        """Return the same for tensors that do not come again."""
+        return attrs.evolve(self, defer=False, error_feedback=False, memory={})
+
+    def compresses(self, dtype: str) -> bool:
+        """Whether tensors of this dtype travel at half precision."""
+        return self.compression is not None and dtype in ("float32", "float64")
+
+    def __call__(
+        self,
+        peers: Peers,
+        tensors: Sequence[Tensor],
+        *,
+        overwrite: bool = False,
+        keys: Sequence[Hashable] = (),
+    ) -> list[Tensor]:
+        """Reduce the tensors over the peers. With `overwrite`, a result may be its input.
+
+        Errors are fed back to the tensors that come under the same `keys` next time.
+        """
         ops = peers.ops
         results = []
         for tensor in tensors:
@@ -64,10 +106,20 @@ class Reduction:
             wanted = result_dtype(dtype, self.op)
             results.append(tensor if wanted == dtype else ops.cast(tensor, wanted))
         for batch in batches(ops, results):
-            reduced = self._reduce(peers, [results[i] for i in batch], overwrite)
+            reduced = self._reduce(
+                peers, [results[i] for i in batch], overwrite, keys and [keys[i] for i in batch]
+            )
             for i, tensor in zip(batch, reduced, strict=True):
                 results[i] = tensor
         return results
+
+    def delayed(self, ops: TensorOps, tensors: Sequence[Tensor], keys: Sequence[Hashable]) -> list[Tensor]:
+        """Store tensors that nothing will change, and return those that these keys had, at first zeros."""
+        cells = self._cells(STORED, ops, tensors, keys)
+        before = [cell.read() for cell in cells]
+        for cell, tensor in zip(cells, tensors, strict=True):
+            cell.write(tensor)
+        return before
 
     def weighted_mean(self, peers: Peers, tensors: Sequence[Tensor], weight: Tensor) -> list[Tensor]:
         """Average with one scalar weight per peer. Peers of weight zero do not count, even with a NaN."""
@@ -88,11 +140,23 @@ class Reduction:
         sums = attrs.evolve(self, op="sum")(peers, terms, overwrite=True)
         return [ops.cast(t, result_dtype(dtype, "mean")) for t, dtype in zip(sums, dtypes, strict=True)]
 
-    def _reduce(self, peers: Peers, tensors: Sequence[Tensor], overwrite: bool) -> list[Tensor]:
-        if self.compression is None or peers.ops.dtype(tensors[0]) not in ("float32", "float64"):
-            return self.algorithm.all_reduce(peers, tensors, self.op, overwrite=overwrite)
+    def _reduce(
+        self, peers: Peers, tensors: Sequence[Tensor], overwrite: bool, keys: Sequence[Hashable]
+    ) -> list[Tensor]:
+        run = self.algorithm.all_reduce_packed if self.packed else self.algorithm.all_reduce
+        if self.compression is None or not self.compresses(peers.ops.dtype(tensors[0])):
+            return run(peers, tensors, self.op, overwrite=overwrite)
 
         def reduce(temporaries: Sequence[Tensor], op: str) -> list[Tensor]:
-            return self.algorithm.all_reduce(peers, temporaries, op, overwrite=True)
+            return run(peers, temporaries, op, overwrite=True)
 
-        return reduce_compressed(peers, reduce, tensors, self.op, COMPRESSIONS[self.compression])
+        residuals = self._cells(RESIDUAL, peers.ops, tensors, keys) if self.error_feedback and keys else []
+        return reduce_compressed(peers, reduce, tensors, self.op, COMPRESSIONS[self.compression], residuals)
+
+    def _cells(
+        self, kind: str, ops: TensorOps, likes: Sequence[Tensor], keys: Sequence[Hashable]
+    ) -> list[Cell]:
+        for like, key in zip(likes, keys, strict=True):
+            if (kind, key) not in self.memory:
+                self.memory[kind, key] = ops.cell(like)
+        return [self.memory[kind, key] for key in keys]

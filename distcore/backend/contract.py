@@ -1,8 +1,9 @@
 """What a backend provides."""
 
+import contextlib
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -11,10 +12,11 @@ from distcore.allreduce import Engine
 from distcore.backend.network import Lane, Network, Partition
 from distcore.backend.sharding import Sharding
 from distcore.backend.training import Training
+from distcore.backend.worker import Worker
 from distcore.cluster import Cluster
 from distcore.errors import UnsupportedError
 from distcore.plans import Parameter
-from distcore.tensors import TensorOps
+from distcore.tensors import Tensor, TensorOps
 from distcore.variables.wrapper import Placement
 
 
@@ -44,6 +46,8 @@ class Backend(ABC):
     """Whether the framework has autodiff."""
     traces_collectives: ClassVar[bool] = True
     """Whether collectives between processes also work inside the functions that the framework traces."""
+    engine_takes_threads: ClassVar[bool] = True
+    """Whether two threads may run the framework's collectives at once, each on its own lane."""
     parts: ClassVar[Mapping[str, str]] = {}
     """``module:name`` of each optional part, imported when first used: "checkpoints" and "roles"."""
     version: str
@@ -54,12 +58,14 @@ class Backend(ABC):
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.async_worker = Worker()
+        """Runs what is on `Lane.ASYNC`."""
 
     @abstractmethod
     def engine(self, partition: Partition, lane: Lane) -> Engine:
         """Return the framework's collectives among the ranks in this rank's part, in ascending order.
 
-        Every rank calls this once per partition and lane, in the same order. Parts have two ranks or more.
+        The ranks of a part all call this, once per partition and lane. Parts have two ranks or more.
         """
 
     @abstractmethod
@@ -74,6 +80,14 @@ class Backend(ABC):
     @abstractmethod
     def parameters_of(cls, factory: Callable[[], Any]) -> list[Parameter]:
         """Describe the model that a factory builds, without a job and, if possible, without its memory."""
+
+    def unwaited(self) -> contextlib.AbstractContextManager[None]:
+        """Return a scope in which the engine may return before it has finished. See `receive`."""
+        return contextlib.nullcontext()
+
+    def receive(self, tensors: Sequence[Tensor]) -> None:
+        """Take over tensors that were made by `async_worker` or in `unwaited`, and raise any late failure."""
+        self.async_worker.receive(tensors)
 
     @classmethod
     def part(cls, name: str) -> Any:

@@ -95,6 +95,10 @@ class Training(ABC):
         If the model is not `distributed`, only this process runs it, and nothing may communicate.
         """
 
+    def flush(self, model: Any) -> Any:
+        """See `Runtime.flush_gradients`. Return None if the model's reduction does not defer."""
+        return None
+
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Return a scope in which gradients that the framework accumulates are not yet reduced."""
         return contextlib.nullcontext()

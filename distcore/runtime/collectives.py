@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from distcore.allreduce import Group, Peers, Reduction
-from distcore.allreduce.algorithm import Transport
 from distcore.allreduce.packing import map_fused
 from distcore.allreduce.reduction import batches, check_op, result_dtype
+from distcore.allreduce.transports import Transport
 from distcore.errors import ArgumentError
 from distcore.runtime.operands import Operands
 from distcore.tensors import Tensor, TensorOps
@@ -21,14 +21,8 @@ from distcore.tensors.shapes import cut, join, narrow, pad_to, stack, static_siz
 
 def all_reduce(peers: Peers, operands: Operands, reduction: Reduction, weight: Any, inplace: bool) -> Any:
     """See `Runtime.all_reduce`."""
-    ops = peers.ops
     if inplace:
-        for index, dtype in enumerate(map(ops.dtype, operands.tensors)):
-            if (wanted := result_dtype(dtype, reduction.op)) != dtype:
-                raise ArgumentError(
-                    f"{operands.name(index)} is {dtype} and its {reduction.op} is {wanted}. "
-                    "Drop inplace=True, or convert it first."
-                )
+        operands.check_in_place(reduction.op)
     overwrite = inplace and operands.may_overwrite()
     with operands.exact():
         if weight is None:

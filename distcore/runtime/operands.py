@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from distcore.allreduce.reduction import result_dtype
 from distcore.errors import ArgumentError
 from distcore.tensors import Tensor, TensorOps, nest
 from distcore.tensors.dtypes import ITEM_SIZES
@@ -45,6 +46,15 @@ class Operands:
     def exact(self) -> contextlib.AbstractContextManager[Any]:
         """Return the scope in which to compute on the tensors, so that none is narrowed."""
         return self._ops.exact() if self._wide else contextlib.nullcontext()
+
+    def check_in_place(self, op: str) -> None:
+        """Refuse leaves that cannot hold the result of a reduction."""
+        for index, dtype in enumerate(map(self._ops.dtype, self.tensors)):
+            if (wanted := result_dtype(dtype, op)) != dtype:
+                raise ArgumentError(
+                    f"{self.name(index)} is {dtype} and its {op} is {wanted}. "
+                    "Drop inplace=True, or convert it first."
+                )
 
     def may_overwrite(self) -> bool:
         """Check that every leaf can be written, and say whether each has its memory to itself."""

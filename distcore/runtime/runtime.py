@@ -2,17 +2,19 @@
 
 import atexit
 import contextlib
+import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from distcore.allreduce import AllReduceAlgorithm, Peers, Reduction
-from distcore.allreduce.algorithm import find_transport
-from distcore.backend import Backend, Network
+from distcore.allreduce.transports import find_transport
+from distcore.backend import Backend, Lane, Network
 from distcore.cluster import Cluster, Device
 from distcore.errors import ArgumentError, DistcoreError
 from distcore.runtime import collectives
+from distcore.runtime.handles import Background, Handle
 from distcore.runtime.means import Mean
 from distcore.runtime.operands import Operands, host_array
 from distcore.runtime.sharded import shards
@@ -50,6 +52,8 @@ class Runtime(ShardedApi, TrainingApi):
         self._sharder = Sharder(backend.sharding(network), backend.job.exchange)
         self._training = backend.training(network, self._sharder)
         self._mean = Mean(self._sharder, self._training)
+        self._background = Background(backend, network)
+        resources.callback(self._background.close)
         self._resources = resources.pop_all()
         self._closed = False
         atexit.register(self.close)
@@ -76,10 +80,21 @@ class Runtime(ShardedApi, TrainingApi):
 
     # Tensors
 
-    def tensor(self, array: Any) -> Tensor:
-        """Copy an array, with its dtype, to this process's first device."""
-        array = self._ops.to_numpy(array) if self._ops.is_tensor(array) else array
-        return self._ops.from_numpy(host_array(array, "tensor: the value"))
+    def tensor(self, array: Any, *, device: int = 0) -> Tensor:
+        """Copy an array, with its dtype, to the device at that position in `local_devices`."""
+        if not isinstance(device, numbers.Integral) or not 0 <= device < len(self.local_devices):
+            raise ArgumentError(
+                f"tensor: device is {device!r}. Use one from 0 to {len(self.local_devices) - 1}, a position "
+                "in rt.local_devices."
+            )
+        ops = self._ops
+        tensor = ops.from_numpy(
+            host_array(ops.to_numpy(array) if ops.is_tensor(array) else array, "tensor: the value")
+        )
+        if device == 0:
+            return tensor
+        with ops.exact():
+            return ops.devices.move(tensor, ops.devices.natives[device])
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         """Copy a tensor that this process holds whole to a NumPy array."""
@@ -117,6 +132,30 @@ class Runtime(ShardedApi, TrainingApi):
         )
         inplace = inplace and current_scope() is None
         return collectives.all_reduce(*self._enter("all_reduce", tree, axis), reduction, weight, inplace)
+
+    def start_all_reduce(
+        self,
+        tree: Any,
+        op: str = "sum",
+        *,
+        algorithm: str | AllReduceAlgorithm = "auto",
+        compression: str | None = None,
+        axis: Axes = None,
+    ) -> Handle:
+        """Start `all_reduce` on a copy of the values, and return a handle whose `wait` gives the result."""
+        check_automatic("start_all_reduce")
+        reduction, operands = (
+            Reduction(op, algorithm, compression),
+            Operands(self._ops, "start_all_reduce", tree),
+        )
+        lane = self._background.lane(reduction.algorithm, operands.tensors)
+        peers, copies = self._peers(axis, lane), list(map(self._ops.copy, operands.tensors))
+
+        def reduce() -> list[Tensor]:
+            with operands.exact():
+                return reduction(peers, copies, overwrite=True)
+
+        return self._background.start(lane, reduce, operands.results)
 
     def broadcast(
         self, tree: Any, root: int = 0, *, algorithm: str = "auto", inplace: bool = False, axis: Axes = None
@@ -177,16 +216,16 @@ class Runtime(ShardedApi, TrainingApi):
         operands = Operands(self._ops, collective, tree, current_scope() is not None)
         return self._peers(axis), operands
 
-    def _peers(self, axis: Axes) -> Peers:
+    def _peers(self, axis: Axes, lane: Lane = Lane.CALLER) -> Peers:
         self._check_open()
         if (scope := current_scope()) is not None:
             return scope.peers(axis)
         if axis is None:
-            return self._network.world()
+            return self._network.world(lane)
         mesh = self._sharder.default_mesh()
         if mesh is None:
             raise ArgumentError(
                 f"axis={axis!r} names a mesh axis, and there is no mesh. Make one with rt.mesh(...)."
             )
         self._sharder.backend.check_fits(mesh)
-        return self._network.along(mesh, axis)
+        return self._network.along(mesh, axis, lane)

@@ -7,8 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from distcore.errors import UnsupportedError
 from distcore.tensors.buffers import aligned_empty
+from distcore.tensors.cell import Cell
+from distcore.tensors.devices import LocalDevices
 from distcore.tensors.dtypes import numpy_dtype
+from distcore.tensors.sparse import Entries
 
 Tensor: TypeAlias = Any
 """A framework's own tensor."""
@@ -33,6 +37,7 @@ class TensorOps(ABC):
     xp: Any
     """A namespace like NumPy's, with at least abs, broadcast_to, ceil, clip, isfinite, isnan, log2, max,
     ones_like, where and zeros_like."""
+    devices: LocalDevices = LocalDevices()
 
     # Inspection
 
@@ -46,6 +51,10 @@ class TensorOps(ABC):
 
     def is_traced(self, tensor: Tensor) -> bool:
         """Whether the tensor stands for a value in a function being traced."""
+        return False
+
+    def is_tracing(self) -> bool:
+        """Whether this thread is recording a function, so that what it asks for runs later and many times."""
         return False
 
     def on_cpu(self, tensor: Tensor) -> bool:
@@ -81,12 +90,24 @@ class TensorOps(ABC):
         """
         return tensor
 
+    def entries(self, tensor: Tensor) -> Entries | None:
+        """Open a sparse tensor, outside autodiff. Return None for one that is to travel dense."""
+        return None
+
+    def from_entries(self, entries: Entries) -> Tensor:
+        """Undo `entries`, keeping their order and any repeated index."""
+        raise UnsupportedError("This backend has no sparse tensors.")
+
     def exact(self) -> contextlib.AbstractContextManager[Any]:
         """Return a scope in which the framework keeps 64-bit values as they are."""
         return contextlib.nullcontext()
 
     def wait(self, tensor: Tensor) -> None:  # noqa: B027
         """Block until the tensor's values exist, where the framework computes asynchronously."""
+
+    def is_ready(self, tensor: Tensor) -> bool:
+        """Whether a tensor can be used without blocking this thread."""
+        return True
 
     # Computation
 
@@ -105,6 +126,10 @@ class TensorOps(ABC):
     def concat(self, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         """Join tensors along a dimension."""
         return self.xp.concatenate(list(tensors), dim)
+
+    def concat_into(self, vectors: Sequence[Tensor], spare: Tensor) -> Tensor:
+        """Join vectors, in the memory of an earlier such result if tensors are mutable."""
+        return self.concat(vectors)
 
     def split(self, flat: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         """Cut a vector into consecutive pieces."""
@@ -125,6 +150,14 @@ class TensorOps(ABC):
     def take(self, tensor: Tensor, indices: Tensor, dim: int) -> Tensor:
         """Pick positions of one dimension by a vector of int32 indices, all in range."""
         return self.xp.take(tensor, indices, dim)
+
+    def put(self, tensor: Tensor, start: Tensor, rows: Tensor) -> Tensor:
+        """Return a tensor with other rows from an int32 scalar position on. They fit."""
+        count, places = tensor.shape[0], self.from_numpy(np.arange(tensor.shape[0], dtype=np.int32), start)
+        inside = (places >= start) & (places < start + rows.shape[0])
+        return self.take(
+            self.concat([tensor, rows]), self.xp.where(inside, places - start + count, places), 0
+        )
 
     def linear(
         self, forward: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor], tensor: Tensor
@@ -148,6 +181,10 @@ class TensorOps(ABC):
     def write(self, target: Tensor, value: Tensor) -> Tensor:
         """Store a value in the target and return the target. An immutable one is replaced by the value."""
         return value
+
+    def cell(self, like: Tensor) -> Cell:
+        """Return zeros, like a tensor of known shape, that eager and traced code can read and replace."""
+        return Cell(self.xp.zeros_like(like))
 
     # Host access, for the shared-memory kernel
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from distcore.tensors.ops import Tensor, TensorOps
 
 
@@ -51,3 +53,10 @@ def join(ops: TensorOps, stacked: Tensor, dim: int) -> Tensor:
     parts, *shape = ops.shape(stacked)
     shape[dim] = shape[dim] * parts
     return ops.reshape(move_dim(ops, stacked, 0, dim), shape)
+
+
+def look_up(ops: TensorOps, table: np.ndarray, index: Any, like: Tensor) -> Tensor:
+    """Return one row of a table of integers, as int32. In traced code the index may be a tensor."""
+    if isinstance(index, int):
+        return ops.from_numpy(np.asarray(table[index], np.int32), like)
+    return ops.take(ops.from_numpy(np.asarray(table, np.int32), like), ops.reshape(index, (1,)), 0)[0]

@@ -23,7 +23,9 @@ SHARDING_SUITE = tuple(_CHECKS / f"{name}.py" for name in ("placement", "manual"
 """The part on sharded tensors and variables."""
 LOOP_SUITE = (_CHECKS / "loops.py",)
 """The part on what a training loop needs under a plan."""
-SUITE = PROCESS_SUITE + SHARDING_SUITE + LOOP_SUITE
+ALGORITHM_SUITE = tuple(_CHECKS / f"{name}.py" for name in ("schedules", "batch"))
+"""The part on all-reduce algorithms and on `BatchAllReduce`."""
+SUITE = PROCESS_SUITE + SHARDING_SUITE + LOOP_SUITE + ALGORITHM_SUITE
 
 
 def _paths(files: Files) -> list[Path]:

@@ -1,18 +1,23 @@
 """The JAX backend."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
 from distcore.allreduce import Engine
+from distcore.allreduce.transports import Auto
 from distcore.backend import Backend, Job, Lane, Network
 from distcore.backend.network import Partition
 from distcore.plans import Parameter
+from distcore.tensors import Tensor
 from distcore.variables.wrapper import Placement
-from distcore_jax import cluster, parameters
+from distcore_jax import cluster, failures, parameters
 from distcore_jax.collectives import ProcessEngine, connect
 from distcore_jax.creation import Blueprint
+from distcore_jax.devices import JaxDevices
 from distcore_jax.sharding import JaxSharding
 from distcore_jax.tensors import JaxOps
 from distcore_jax.training import JaxTraining
@@ -25,15 +30,16 @@ class JaxBackend(Backend):
         "roles": "distcore_jax.roles:JaxRoles",
     }
     traces_collectives = False
+    engine_takes_threads = False
     version = jax.__version__
     ops: JaxOps
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._devices = cluster.start(job)
-        first = self._devices[job.cluster.rank][0]
-        self.device_type = first.platform
-        self.ops = JaxOps(first)
+        own = self._devices[job.cluster.rank]
+        self.device_type = own[0].platform
+        self.ops = JaxOps(JaxDevices(own))
 
     def engine(self, partition: Partition, lane: Lane) -> Engine:
         ranks = next(part for part in partition if self.job.cluster.rank in part)
@@ -48,7 +54,16 @@ class JaxBackend(Backend):
             # Gloo gives a new group only 30 s to meet, so these two meet now, while the ranks are in step.
             connect(tuple(own[0] for own in self._devices))
             connect(tuple(devices))
+        if (world := network.world()).partly_shared:  # And so do those that join the hosts.
+            Auto().all_reduce(world, [self.ops.from_numpy(np.zeros(1, np.int32))], "sum")
         return JaxTraining(network, placement, self.ops, devices)
+
+    def unwaited(self) -> contextlib.AbstractContextManager[None]:
+        return failures.unwaited()
+
+    def receive(self, tensors: Sequence[Tensor]) -> None:
+        with failures.reporting("all_reduce"):
+            jax.block_until_ready(tensors)
 
     @classmethod
     def parameters_of(cls, factory: Callable[[], Any]) -> list[Parameter]:

@@ -1,6 +1,7 @@
 """XLA's collectives: along an axis in traced code, and eagerly between processes."""
 
 import contextlib
+import copy
 import functools
 import math
 import os
@@ -9,17 +10,20 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import attrs
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from distcore.allreduce import Engine
-from distcore.errors import CommunicationError, CommunicationTimeoutError
-from distcore.tensors import Tensor
+from distcore.allreduce import Engine, Peers
+from distcore.allreduce.engine import EngineGroup
+from distcore.allreduce.topology import Groups
+from distcore.tensors import Tensor, TensorOps
 from distcore.tensors.dtypes import ITEM_SIZES
 from distcore_jax.cluster import TIMEOUT_OPTION
+from distcore_jax.failures import reporting, settle
 from distcore_jax.tensors import refuse_under_jit, return_to
 
 _MEMBERS = "members"
@@ -36,34 +40,72 @@ class AxisEngine(Engine):
 
     dtypes = _DTYPES
 
-    def __init__(self, axis: str | tuple[str, ...]) -> None:
+    def __init__(self, axis: str | tuple[str, ...], groups: Groups | None = None) -> None:
+        """With `groups` of equal size that cover the axis, the collectives run within each."""
         self._axis = axis
+        self._groups = groups
+
+    def index(self) -> jax.Array:
+        """Return this device's place among the members."""
+        index = lax.axis_index(self._axis)
+        if self._groups is None:
+            return index
+        return jnp.asarray(np.argsort(np.ravel(self._groups)) % len(self._groups[0]), jnp.int32)[index]
+
+    def within(self, groups: Groups) -> "AxisEngine":
+        """Return the engine of smaller groups, given by places along the axis."""
+        engine = copy.copy(self)
+        engine._groups = groups
+        return engine
 
     def all_reduce(self, tensor: Tensor, op: str, *, overwrite: bool = False) -> Tensor:
-        return {"sum": lax.psum, "min": lax.pmin, "max": lax.pmax}[op](tensor, self._axis)
+        reduce = {"sum": lax.psum, "min": lax.pmin, "max": lax.pmax}[op]
+        return reduce(tensor, self._axis, axis_index_groups=self._groups)
 
     def broadcast(self, tensor: Tensor, root: int, *, overwrite: bool = False) -> Tensor:
         # A sum of integers keeps every bit. One of floats would lose -0.0 and subnormals.
         bits = lax.bitcast_convert_type(tensor, jnp.dtype(f"uint{8 * tensor.dtype.itemsize}"))
-        sent = jnp.where(lax.axis_index(self._axis) == root, bits, jnp.zeros_like(bits))
-        return lax.bitcast_convert_type(lax.psum(sent, self._axis), tensor.dtype)
+        sent = jnp.where(self.index() == root, bits, jnp.zeros_like(bits))
+        return lax.bitcast_convert_type(self.all_reduce(sent, "sum"), tensor.dtype)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        return lax.all_gather(tensor, self._axis)
+        return lax.all_gather(tensor, self._axis, axis_index_groups=self._groups)
 
     def reduce_scatter(self, stacked: Tensor, op: str) -> Tensor:
         if op == "sum":
-            return lax.psum_scatter(stacked, self._axis)
+            return lax.psum_scatter(stacked, self._axis, axis_index_groups=self._groups)
         return {"min": jnp.min, "max": jnp.max}[op](self.all_to_all(stacked), axis=0)
 
     def all_to_all(self, stacked: Tensor) -> Tensor:
-        return lax.all_to_all(stacked, self._axis, 0, 0, tiled=True)
+        return lax.all_to_all(stacked, self._axis, 0, 0, axis_index_groups=self._groups, tiled=True)
 
     def permute(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
+        if self._groups is not None:
+            pairs = [(group[source], group[target]) for group in self._groups for source, target in pairs]
+        return self._send(tensor, pairs)
+
+    def _send(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
         return lax.ppermute(tensor, self._axis, pairs)
 
     def barrier(self) -> None:
         """A compiled program is ordered by its data alone, so there is nothing to wait for."""
+
+
+def axis_peers(ops: TensorOps, engine: AxisEngine, size: int, processes: Peers | None = None) -> Peers:
+    """Return the devices of an engine. If each is one of these `processes`, the kernel can join them too."""
+
+    def split(groups: Groups) -> Peers:
+        inner = engine.within(groups)
+        native = EngineGroup(ops, inner, len(groups[0]))
+        shared = None if processes is None else processes.within(groups).shared
+        return Peers(ops, len(groups[0]), inner.index(), native, shared)
+
+    peers = Peers(ops, size, engine.index(), EngineGroup(ops, engine, size), split=split)
+    if processes is None:
+        return peers
+    # Unequal hosts cannot all run one program with the kernel in it.
+    partly = processes.partly_shared and len(set(map(len, processes.topology.by_host))) == 1
+    return attrs.evolve(peers, shared=processes.shared, partly_shared=partly)
 
 
 class ProcessEngine(Engine):
@@ -110,7 +152,7 @@ class ProcessEngine(Engine):
             mine = mine if home == self._device else jax.device_put(mine, self._device)
             shape = (len(self._devices) * mine.shape[0], *mine.shape[1:])
             joined = jax.make_array_from_single_device_arrays(shape, self._sharding, [mine])
-            result = program(joined).addressable_data(0).block_until_ready()
+            result = settle(program(joined).addressable_data(0))
             result = result if dimensions else result[..., 0]
             return return_to(result, tensor)
 
@@ -134,19 +176,6 @@ def _program(
     spec = sharding.spec
     mapped = jax.shard_map(body, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
     return jax.jit(mapped, compiler_options={TIMEOUT_OPTION: timeout})
-
-
-@contextlib.contextmanager
-def reporting(action: str) -> Iterator[None]:
-    """Return a scope that turns a failure of XLA's collectives into distcore's error."""
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        late = "timed out" in str(error).lower()
-        raise (CommunicationTimeoutError if late else CommunicationError)(
-            f"{action} failed on rank {jax.process_index()}. Check that every rank is alive and makes the "
-            f"same calls. XLA says: {error}"
-        ) from error
 
 
 @contextlib.contextmanager

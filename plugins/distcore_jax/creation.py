@@ -10,7 +10,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import jaxpr_as_fun
 
-from distcore.allreduce.algorithm import Auto
+from distcore.allreduce.transports import Auto
 from distcore.backend import Network
 from distcore.errors import ArgumentError
 from distcore.runtime import collectives

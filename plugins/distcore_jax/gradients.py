@@ -12,12 +12,14 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distcore.allreduce import Group, Peers, Reduction
-from distcore.allreduce.engine import EngineGroup
+from distcore.allreduce import Peers, Reduction
+from distcore.allreduce.topology import Topology
+from distcore.allreduce.transports import Transport
 from distcore.errors import CommunicationError, UnsupportedError
+from distcore.tensors.cell import Cell
 from distcore.tensors.dtypes import FLOATS
-from distcore_jax import _private, rows
-from distcore_jax.collectives import AxisEngine
+from distcore_jax import _private, carried, rows
+from distcore_jax.collectives import AxisEngine, axis_peers
 from distcore_jax.models import Objective
 from distcore_jax.tensors import JaxOps, chained
 
@@ -28,10 +30,12 @@ _CACHED_PROGRAMS = 32
 class ShardedGradients:
     """Runs `jax.value_and_grad` inside `jax.shard_map` over the data axis."""
 
-    def __init__(self, ops: JaxOps, mesh: Mesh, shared: Group | None) -> None:
+    def __init__(self, ops: JaxOps, mesh: Mesh, topology: Topology, processes: Peers | None) -> None:
+        """With `processes`, each device is one of them, and the kernel can stand in for the axis."""
         self._ops = ops
         self._mesh = mesh
-        self._shared = shared
+        self._topology = topology
+        self._processes = processes
         self._programs: dict[Any, Any] = {}
         # Every program reads and writes this, which orders kernels between calls and between programs.
         replicated = NamedSharding(mesh, PartitionSpec())
@@ -52,23 +56,28 @@ class ShardedGradients:
         specs = [PartitionSpec(DATA) if flag else PartitionSpec() for flag in split]
         dims: list[int | None] = []
 
-        def program(token: jax.Array, constants: list[Any], inputs: Any) -> Any:
-            token, gradients, same, by_rows = jax.shard_map(
+        whole_spec, rows_spec = PartitionSpec(), PartitionSpec(DATA)
+        references = carried.references(reduction, self._mesh, jax.tree.leaves(inputs[0]))
+
+        def program(token: jax.Array, memory: Any, constants: list[Any], inputs: Any) -> Any:
+            token, memory, gradients, same, by_rows = jax.shard_map(
                 functools.partial(self._on_shard, objective, whole, reduction, dims),
                 mesh=self._mesh,
-                in_specs=(PartitionSpec(), PartitionSpec(), (PartitionSpec(), specs, PartitionSpec())),
-                out_specs=(PartitionSpec(), PartitionSpec(), PartitionSpec(), PartitionSpec(DATA)),
+                in_specs=(whole_spec, rows_spec, whole_spec, (whole_spec, specs, whole_spec)),
+                out_specs=(whole_spec, rows_spec, whole_spec, whole_spec, rows_spec),
                 check_vma=False,
-            )(token, constants, inputs)
+            )(token, memory, constants, inputs)
             outputs = [same[i] if d is None else jnp.moveaxis(by_rows[i], 0, d) for i, d in enumerate(dims)]
-            return token, (jax.tree.unflatten(jax.tree.structure(result), outputs), gradients)
+            return token, memory, (jax.tree.unflatten(jax.tree.structure(result), outputs), gradients)
 
         if _private.is_eager():
             run = functools.partial(self._run_now, program, reduction)
         else:
             run = _without_derivative(program)
-        token, answer = run(self._token[...], whole.consts, inputs)
-        self._token[...] = token
+        memory = {key: reference[...] for key, reference in references.items()}
+        self._token[...], memory, answer = run(self._token[...], memory, whole.consts, inputs)
+        for key, reference in references.items():
+            reference[...] = memory[key]
         return answer
 
     def _on_shard(
@@ -78,19 +87,25 @@ class ShardedGradients:
         reduction: Reduction,
         dims: list[int | None],
         token: jax.Array,
+        memory: dict[Any, jax.Array],
         constants: list[Any],
         inputs: Any,
     ) -> Any:
-        """Return the token, the gradients, and the outputs without and with rows, whose `dims` it records."""
+        """Return token, memory, gradients, and the outputs without and with rows, whose `dims` it records."""
         shards = self._mesh.size
         part, _ = _trace(objective, inputs)
         rows.check(whole, part, shards)
         dims[:] = [
             rows.row_dim(*pair, shards) for pair in zip(whole.jaxpr.outvars, part.jaxpr.outvars, strict=True)
         ]
-        native = EngineGroup(self._ops, AxisEngine(DATA), shards)
-        peers = Peers(self._ops, shards, lax.axis_index(DATA), native, self._shared)
-        exact_sum = attrs.evolve(reduction, op="sum", compression=None)
+        peers = axis_peers(self._ops, AxisEngine(DATA), shards, self._processes)
+        peers = attrs.evolve(peers, topology=self._topology)
+        cells = {key: Cell(row[0]) for key, row in memory.items()}
+        reduction = attrs.evolve(reduction, memory=cells)
+        # A schedule would spend all its rounds on a scalar.
+        exact_sum = Reduction(
+            "sum", reduction.algorithm if isinstance(reduction.algorithm, Transport) else "auto"
+        )
 
         def add_up(partial: jax.Array) -> jax.Array:
             return _as_total(shards, partial, exact_sum(peers, [lax.stop_gradient(partial)])[0])
@@ -103,11 +118,14 @@ class ShardedGradients:
 
         gradients, (token, outputs) = jax.grad(forward, has_aux=True)(inputs[0])
         leaves, structure = jax.tree.flatten(gradients)
+        keys = range(len(leaves))
+        if reduction.defer:  # What is reduced then waits for nothing in this step's backward pass.
+            leaves = reduction.delayed(self._ops, leaves, keys)
         with chained(token) as chain:
-            gradients = structure.unflatten(reduction(peers, leaves, overwrite=True))
+            gradients = structure.unflatten(reduction(peers, leaves, overwrite=True, keys=keys))
         same = {i: outputs[i] for i, dim in enumerate(dims) if dim is None}
         by_rows = {i: jnp.moveaxis(outputs[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
-        return chain.token, gradients, same, by_rows
+        return chain.token, {key: cell.read()[None] for key, cell in cells.items()}, gradients, same, by_rows
 
     def _run_now(self, program: Callable[..., Any], reduction: Reduction, *args: Any) -> Any:
         """Run eagerly. Each call is traced afresh, as eager code expects, but compiled only if it is new."""

@@ -14,13 +14,13 @@ from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from distcore.allreduce import Peers
-from distcore.allreduce.engine import EngineGroup
 from distcore.backend.sharding import Body, Region
 from distcore.errors import ShardingError
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor, TensorOps
 from distcore_jax import _private, arrays
-from distcore_jax.collectives import AxisEngine, reporting, without_gloo_greeting
+from distcore_jax.collectives import AxisEngine, axis_peers, without_gloo_greeting
+from distcore_jax.failures import reporting
 from distcore_jax.linear import linear
 
 _id = operator.attrgetter("id")
@@ -36,7 +36,7 @@ class MeshRegion(Region):
         engine = _MeshEngine(self._mesh, axes)
         engine.dtypes = tuple(name for name in engine.dtypes if name not in self._unsafe)
         size = math.prod(self._mesh.shape[axis] for axis in axes)
-        return Peers(self._ops, size, lax.axis_index(axes), EngineGroup(self._ops, engine, size))
+        return axis_peers(self._ops, engine, size)
 
     def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         return lax.with_sharding_constraint(tensor, PartitionSpec(*spec.dims))
@@ -53,7 +53,7 @@ class _MeshEngine(AxisEngine):
         self._places = places.ravel().tolist()
         self._ordered = AxisEngine(tuple(ordered))
 
-    def permute(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
+    def _send(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
         return self._ordered.permute(tensor, [(self._places[a], self._places[b]) for a, b in pairs])
 
 

@@ -81,6 +81,8 @@ class JaxSharding(Sharding):
         return held if isinstance(held, Tiled | jax.Array) and not isinstance(held, jax.Ref) else value
 
     def describe(self, tensor: Tensor) -> tuple[Tensor, ShardingSpec] | None:
+        if not isinstance(tensor, jax.Array):  # It is sparse.
+            return None
         if (known := self._made.get(id(tensor))) is not None:
             return tensor, known
         value = _private.concrete_value(tensor)

@@ -3,6 +3,8 @@
 import contextlib
 import contextvars
 import functools
+import importlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,12 +19,15 @@ from jax.sharding import SingleDeviceSharding
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.tensors import HostKernel, ShapeRule, Tensor, TensorOps
 from distcore.tensors.buffers import aligned_empty
+from distcore.tensors.devices import LocalDevices
 from distcore.tensors.dtypes import numpy_dtype
 from distcore.tensors.ops import Rebuild
+from distcore.tensors.sparse import Entries
 from distcore.variables import VarWrapper
 from distcore_jax import _private
 from distcore_jax.linear import linear
 
+_SPARSE = "jax.experimental.sparse"
 _NOT_UNDER_JIT = (
     "Collectives between processes run eagerly, not under jax.jit or another transformation. Call this "
     "outside it, or use rt.value_and_grad for gradients and rt.mean for means."
@@ -67,19 +72,24 @@ def return_to(result: jax.Array, like: jax.Array) -> jax.Array:
 class JaxOps(TensorOps):
     xp = jnp
 
-    def __init__(self, device: jax.Device) -> None:
-        self._device = device
+    def __init__(self, devices: LocalDevices) -> None:
+        self.devices = devices
+        self._device = device = devices.natives[0]
         self._sharding = SingleDeviceSharding(device)
         self._cpu_only = device.platform == "cpu"
 
     def is_tensor(self, value: object) -> bool:
-        return isinstance(value, jax.Array)
+        return isinstance(value, jax.Array) or _is_sparse(value)
 
     def is_global(self, tensor: Tensor) -> bool:
+        tensor = tensor if isinstance(tensor, jax.Array) else tensor.data
         return not isinstance(tensor, Tracer) and tensor.sharding.num_devices > 1
 
     def is_traced(self, tensor: Tensor) -> bool:
         return isinstance(tensor, Tracer)
+
+    def is_tracing(self) -> bool:
+        return _private.is_staging()
 
     def on_cpu(self, tensor: Tensor) -> bool:
         if self._cpu_only or isinstance(tensor, Tracer):
@@ -90,7 +100,7 @@ class JaxOps(TensorOps):
         return _dtype_name(tensor.dtype)
 
     def children(self, node: object) -> tuple[list[Any], Rebuild] | None:
-        if isinstance(node, VarWrapper):
+        if isinstance(node, VarWrapper) or _is_sparse(node):
             return None
         children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
         if len(children) == 1 and children[0] is node:
@@ -106,6 +116,7 @@ class JaxOps(TensorOps):
         )
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        tensor = _dense(tensor)
         if isinstance(tensor, Tracer):
             raise ArgumentError("to_numpy: the value is being traced. Return it from the function first.")
         if not (tensor.is_fully_addressable or tensor.is_fully_replicated):
@@ -118,7 +129,15 @@ class JaxOps(TensorOps):
     def operand(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, Tracer) or _private.is_staging():
             raise UnsupportedError(_NOT_UNDER_JIT)
-        return tensor
+        return _dense(tensor)
+
+    def entries(self, tensor: Tensor) -> Entries | None:
+        if isinstance(tensor, jax.Array) or type(tensor).__name__ != "BCOO" or tensor.n_batch:
+            return None
+        return Entries(self.operand(tensor.indices), self.operand(tensor.data), tensor.shape)
+
+    def from_entries(self, entries: Entries) -> Tensor:
+        return importlib.import_module(_SPARSE).BCOO((entries.values, entries.indices), shape=entries.shape)
 
     def exact(self) -> contextlib.AbstractContextManager[Any]:
         return jax.enable_x64(True)
@@ -126,8 +145,14 @@ class JaxOps(TensorOps):
     def wait(self, tensor: Tensor) -> None:
         tensor.block_until_ready()
 
+    def is_ready(self, tensor: Tensor) -> bool:
+        return all(part.is_ready() for part in jax.tree.leaves(tensor))
+
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor if self.dtype(tensor) == dtype else tensor.astype(numpy_dtype(dtype))
+
+    def put(self, tensor: Tensor, start: Tensor, rows: Tensor) -> Tensor:
+        return jax.lax.dynamic_update_slice_in_dim(tensor, rows, start, 0)
 
     def linear(
         self, forward: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor], tensor: Tensor
@@ -166,6 +191,15 @@ class JaxOps(TensorOps):
             input_output_aliases={i: i for i, each in enumerate(operands) if each.shape == shapes[i]},
         )(*operands)
         return results
+
+
+def _is_sparse(value: object) -> bool:
+    # The module is slow to import, and there is no sparse array until something has.
+    return _SPARSE in sys.modules and isinstance(value, sys.modules[_SPARSE].JAXSparse)
+
+
+def _dense(tensor: Tensor) -> jax.Array:
+    return tensor if isinstance(tensor, jax.Array) else tensor.todense()
 
 
 def own_copy(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from distcore.allreduce import Reduction
-from distcore.allreduce.algorithm import Auto, Native
+from distcore.allreduce.transports import Auto, Native
 from distcore.backend import Lane, Network, Training
 from distcore.backend.training import Step
 from distcore.errors import ArgumentError, UnsupportedError
@@ -19,7 +19,7 @@ from distcore.plans import Plan
 from distcore.sharding import Mesh, ShardingSpec, Tiled
 from distcore.tensors import Tensor
 from distcore.variables.wrapper import Placement
-from distcore_jax import _private, arrays, copies, models, parameters, stepping, trees
+from distcore_jax import _private, arrays, carried, copies, models, parameters, stepping, trees
 from distcore_jax.collectives import line_mesh
 from distcore_jax.creation import Blueprint
 from distcore_jax.gradients import DATA, ShardedGradients
@@ -40,10 +40,10 @@ class JaxTraining(Training):
     ) -> None:
         super().__init__(network, placement)
         self._mesh = line_mesh(devices, DATA)
-        # The kernel joins processes, so it can stand in for the data axis only if each has one device.
-        one_each = len(devices) == network.world_size
-        shared = network.world(Lane.BACKGROUND).shared if one_each else None
-        self._sharded = ShardedGradients(ops, self._mesh, shared) if len(devices) > 1 else None
+        processes = network.world(Lane.BACKGROUND) if len(devices) == network.world_size else None
+        self._sharded = (
+            ShardedGradients(ops, self._mesh, network.topology, processes) if len(devices) > 1 else None
+        )
         self._batch_rows: set[int] = set()
         self._latest = Reduction("mean")
         self._reductions: dict[Any, Reduction] = {}
@@ -67,7 +67,8 @@ class JaxTraining(Training):
             _warn_if_chosen(reduction, "They apply only under a data-parallel plan.")
             model, optimizer = (splitter.apply(tree, self._from_rank_0) for tree in (model, optimizer))
         self._registry.add(model, splitter.parameters if splitter else {})
-        self._latest = self._reductions[_signature(models.parameters(model))] = reduction
+        self._reductions[_signature(models.parameters(model))] = reduction
+        self._latest = reduction.stateless()
         return model, optimizer
 
     def create(self, factory: Callable[[], Any], reduction: Reduction, plan: Plan) -> Any:
@@ -78,6 +79,13 @@ class JaxTraining(Training):
         splitter = self._splitter(blueprint.model, plan)
         model = factory() if splitter is None else blueprint.build(splitter, self.network)
         return self.distribute(model, None, reduction, plan)[0]
+
+    def flush(self, model: Any) -> Any:
+        params = models.parameters(model)
+        if not (reduction := self._reduction_of(params)).defer:
+            return None
+        held = carried.delay_reduced(reduction, self._mesh, jax.tree.map(jax.numpy.zeros_like, params))
+        return jax.tree.map(arrays.lay_out_like, held, params)
 
     def for_use(self, tree: Any) -> Any:
         layouts = self._registry.layouts(tree)
@@ -146,14 +154,20 @@ class JaxTraining(Training):
         return evaluate
 
     def _differentiate(self, objective: models.Objective, layouts: dict[Path, Stored]) -> Any:
-        # Traced parameters have no identity, so a model is recognised by its shapes.
-        reduction = self._reductions.get(_signature(objective.params), self._latest)
+        reduction = self._reduction_of(objective.params)
         inputs = objective.params, objective.arguments, objective.state
         plain = jax.value_and_grad(objective, has_aux=True)
+
+        def by_compiler() -> Any:
+            value, gradients = plain(*inputs)
+            return value, carried.delay_reduced(
+                reduction, self._mesh, gradients
+            ) if reduction.defer else gradients
+
         if self._sharded is None:
-            return plain(*inputs)
+            return by_compiler()
         if not any(_is_global(leaf) for leaf in jax.tree.leaves(inputs) if self.ops.is_tensor(leaf)):
-            return self._average_processes(plain(*inputs), reduction)
+            return self._average_processes(plain(*inputs), reduction.stateless())
         self._warn_of_local_batch(objective.arguments)
         if layouts:
             return paced(plain, layouts, *inputs)
@@ -165,7 +179,11 @@ class JaxTraining(Training):
             return self._sharded(objective, self._find_rows(objective.arguments), reduction)
         except Inseparable as reason:
             _warn_if_chosen(reduction, f"The loss function cannot run shard by shard: {reason}.")
-        return plain(*inputs)
+        return by_compiler()
+
+    def _reduction_of(self, params: Any) -> Reduction:
+        """Traced parameters have no identity, so a model is recognised by its shapes."""
+        return self._reductions.get(_signature(params), self._latest)
 
     def _warn_of_local_batch(self, arguments: list[Any]) -> None:
         """A program that never shards a batch probably feeds each rank its own, as PyTorch allows."""

@@ -34,7 +34,7 @@ class NumpyBackend(Backend):
         if job.cluster.world_size > 1:
             raise UnsupportedError(_ONE_PROCESS)
         super().__init__(job)
-        self.ops = NumpyOps()
+        self.ops = NumpyOps(job.devices_per_process)
 
     def engine(self, partition: Partition, lane: Lane) -> Engine:
         raise UnsupportedError(_ONE_PROCESS)

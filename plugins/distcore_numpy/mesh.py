@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from distcore.allreduce import Peers
 from distcore.allreduce.engine import EngineGroup
+from distcore.allreduce.topology import Groups
 from distcore.backend import Region
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor, TensorOps
@@ -23,9 +24,16 @@ class ThreadRegion(Region):
         self._mesh = mesh
 
     def peers(self, axes: tuple[str, ...]) -> Peers:
-        group = self._mesh.along(axes, self.device).device_ids
+        return self._among(self._mesh.along(axes, self.device).device_ids)
+
+    def _among(self, group: tuple[int, ...]) -> Peers:
+        index = group.index(self.device)
+
+        def split(groups: Groups) -> Peers:
+            return self._among(tuple(group[i] for i in next(g for g in groups if index in g)))
+
         native = EngineGroup(self._ops, ThreadEngine(self._meeting, group, self.device), len(group))
-        return Peers(self._ops, len(group), group.index(self.device), native)
+        return Peers(self._ops, len(group), index, native, split=split)
 
     def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         """Along the axes that are not manual, one thread holds the whole value."""

@@ -1,15 +1,21 @@
 """NumPy arrays as the core's tensors."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from distcore.errors import ArgumentError
 from distcore.tensors import Tensor, TensorOps
 from distcore.tensors.buffers import strided_range
+from distcore.tensors.devices import LocalDevices
 from distcore_numpy.array import ShardedArray
 
 
 class NumpyOps(TensorOps):
     xp = np
+
+    def __init__(self, devices: int = 1) -> None:
+        self.devices = LocalDevices(range(devices))
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, np.ndarray | np.generic | ShardedArray)
@@ -22,6 +28,9 @@ class NumpyOps(TensorOps):
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         return np.array(tensor)
+
+    def concat_into(self, vectors: Sequence[Tensor], spare: Tensor) -> Tensor:
+        return np.concatenate(vectors, out=spare)
 
     def copy(self, tensor: Tensor) -> Tensor:
         return tensor.copy()

@@ -20,6 +20,7 @@ from distcore_tensorflow import _private, cluster
 from distcore_tensorflow.collectives import TensorFlowEngine
 from distcore_tensorflow.creation import hollowing
 from distcore_tensorflow.describing import describe
+from distcore_tensorflow.devices import TensorFlowDevices
 from distcore_tensorflow.launching import Launcher
 from distcore_tensorflow.layouts import noting_arguments
 from distcore_tensorflow.ordering import Sequencer
@@ -55,7 +56,8 @@ class TensorFlowBackend(Backend):
             self._sequencer = Sequencer(job.timeout)
             self._resources.callback(self._sequencer.close)
             self._resources.enter_context(_lingering(job))
-        self.ops = TensorFlowOps(self.device_type, self._sequencer)
+        devices = TensorFlowDevices(self.device_type, job.devices_per_process, job.cluster.rank)
+        self.ops = TensorFlowOps(self.device_type, devices, self._sequencer)
 
     def engine(self, partition: Partition, lane: Lane) -> Engine:
         rank = self.job.cluster.rank

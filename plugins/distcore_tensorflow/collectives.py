@@ -16,6 +16,7 @@ import tensorflow as tf
 from distcore.allreduce import Engine
 from distcore.errors import CommunicationError, CommunicationTimeoutError, UnsupportedError
 from distcore.tensors import Tensor
+from distcore_tensorflow.devices import MERGES
 from distcore_tensorflow.ordering import Sequencer
 from distcore_tensorflow.tensors import TensorFlowOps
 
@@ -25,7 +26,6 @@ _MAX_ELEMENTS = (1 << 31) - 1
 MAX_EXCHANGE = 11
 """In a larger group TensorFlow's all-to-all mixes up messages: 1 to 11 has the same key as 11 to 1."""
 
-MERGES = {"sum": "Add", "min": "Min", "max": "Max"}
 _LOCAL_REDUCTIONS = {"sum": tf.reduce_sum, "min": tf.reduce_min, "max": tf.reduce_max}
 
 

@@ -68,7 +68,7 @@ def average(
 
 
 def _average(peers: Peers, reduction: Reduction, sources: list[Any], gradients: list[Any]) -> list[Any]:
-    if peers.size == 1:
+    if peers.size == 1 and not reduction.defer:
         return [None if gradient is None else dense(gradient) for gradient in gradients]
     tensors = []
     for source, gradient in zip(map(storage, sources), gradients, strict=True):
@@ -76,7 +76,10 @@ def _average(peers: Peers, reduction: Reduction, sources: list[Any], gradients: 
         if not tf.executing_eagerly():  # Ranks fuse alike only if they know the same sizes.
             tensors[-1].set_shape(source.shape)
     present = tf.constant([gradient is not None for gradient in gradients], tf.float32)
-    *means, anywhere = _differentiable(peers, reduction)(*tensors, present)
+    if reduction.is_stateful:
+        *means, anywhere = _with_memory(peers, reduction, sources, [*tensors, present])
+    else:
+        *means, anywhere = _differentiable(peers, reduction)(*tensors, present)
     missing = [i for i, gradient in enumerate(gradients) if gradient is None]
     if missing and tf.executing_eagerly():
         found = anywhere.numpy()
@@ -91,6 +94,18 @@ def _average(peers: Peers, reduction: Reduction, sources: list[Any], gradients: 
     for i in missing:
         means[i] = None
     return means
+
+
+def _with_memory(
+    peers: Peers, reduction: Reduction, sources: list[Any], tensors: list[Tensor]
+) -> list[Tensor]:
+    """Average a tensor for each source and a last one for them all, deferring or feeding errors back."""
+    keys = [id(storage(source)) for source in sources]
+    keyed = [*keys, tuple(keys)]
+    tensors = [peers.ops.operand(tensor) for tensor in tensors]
+    if reduction.defer:  # What is reduced then waits for nothing in this step's backward pass.
+        tensors = reduction.delayed(peers.ops, tensors, keyed)
+    return reduction(peers, tensors, keys=keyed)
 
 
 def _differentiable(peers: Peers, reduction: Reduction) -> Callable[..., list[Tensor]]:

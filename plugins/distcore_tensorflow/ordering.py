@@ -30,7 +30,8 @@ class Sequencer:
         self._timeout = timeout
         with tf.device("CPU:0"):
             self._traced_count = tf.Variable(0, dtype=tf.int64, trainable=False, name="distcore_order")
-        self._eager_count = 0
+        self._eager_starts: dict[int, float] = {}
+        """When each thread that is waiting in eager code began to."""
         # Some gradient graphs are built without TensorFlow's ordering, so each graph also has a chain.
         self._latest: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
         self._closed = threading.Event()
@@ -46,11 +47,12 @@ class Sequencer:
         """Run or trace a collective. Without `timed`, it has to keep the timeout itself."""
         if not tf.executing_eagerly():
             return self._trace(collective, inputs, int(timed))
-        self._eager_count += timed
+        if timed:
+            self._eager_starts[threading.get_ident()] = time.monotonic()
         try:
             return collective()
         finally:
-            self._eager_count += timed
+            self._eager_starts.pop(threading.get_ident(), None)
 
     def _trace(self, collective: Collective, inputs: Sequence[tf.Tensor], waiting: int) -> list[tf.Tensor]:
         if _private.in_xla():
@@ -78,12 +80,12 @@ class Sequencer:
             return [tf.identity(result) for result in results]
 
     def _watch(self) -> None:
-        seen, since = (0, 0), time.monotonic()
+        seen, since = 0, time.monotonic()
         while not self._closed.wait(min(self._timeout / 8, _LONGEST_POLL_SECONDS)):
-            counts = self._eager_count, int(self._traced_count.numpy())
-            if counts != seen or not any(count % 2 for count in counts):
-                seen, since = counts, time.monotonic()
-            elif time.monotonic() - since > self._timeout:
+            count, now = int(self._traced_count.numpy()), time.monotonic()
+            if count != seen or not count % 2:
+                seen, since = count, now
+            if now - min([since, *self._eager_starts.copy().values()]) > self._timeout:
                 _private.abort_collectives(
                     f"A rank did not arrive within {self._timeout:g} s. Check that every rank makes the same "
                     "calls, or give dc.init a longer timeout."

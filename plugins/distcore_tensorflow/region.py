@@ -19,7 +19,8 @@ from distcore.allreduce.solo import SoloGroup
 from distcore.backend import Region
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor, TensorOps
-from distcore_tensorflow.collectives import MAX_EXCHANGE, MERGES, combine
+from distcore_tensorflow.collectives import MAX_EXCHANGE, combine
+from distcore_tensorflow.devices import MERGES
 from distcore_tensorflow.mesh import Grid
 from distcore_tensorflow.tensors import dense, linear_map
 
@@ -41,12 +42,18 @@ class MeshRegion(Region):
         self._count = itertools.count()
 
     def peers(self, axes: tuple[str, ...]) -> Peers:
-        groups = self.mesh.groups(axes)
+        return self._among(self.mesh.groups(axes))
+
+    def _among(self, groups: Groups) -> Peers:
+        def split(parts: Groups) -> Peers:
+            return self._among([[group[i] for i in part] for group in groups for part in parts])
+
         size = len(groups[0])
         if size == 1:
             return Peers(self._ops, 1, 0, SoloGroup(self._ops))
         index = self.look_up({device: i for group in groups for i, device in enumerate(group)})
-        return Peers(self._ops, size, index, EngineGroup(self._ops, _MeshEngine(self, groups, index), size))
+        native = EngineGroup(self._ops, _MeshEngine(self, groups, index), size)
+        return Peers(self._ops, size, index, native, split=split)
 
     def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         relayout = functools.partial(self._grid.relayout, layout=self._grid.layout(spec, tensor.shape.rank))

@@ -12,6 +12,9 @@ import tensorflow as tf
 
 from distcore.errors import ArgumentError
 from distcore.tensors import HostKernel, Shape, ShapeRule, Tensor, TensorOps
+from distcore.tensors.cell import Cell
+from distcore.tensors.devices import LocalDevices
+from distcore.tensors.sparse import Entries
 from distcore_tensorflow import _private, workarounds
 from distcore_tensorflow.layouts import layout_of, mesh_of, noted
 from distcore_tensorflow.ordering import Sequencer
@@ -30,12 +33,28 @@ def dense(value: Any) -> tf.Tensor:
     if isinstance(value, tf.Tensor):
         return value
     if isinstance(value, tf.IndexedSlices):
-        if value.dense_shape is None:
-            raise ArgumentError("An IndexedSlices without a dense_shape has no dense value. Give it one.")
+        _check_dense_shape(value)
         return tf.math.unsorted_segment_sum(value.values, value.indices, value.dense_shape[0])
     value = storage(value)
     layout = getattr(value, "layout", None)
     return tf.convert_to_tensor(value) if layout is None else noted(tf.convert_to_tensor(value), layout)
+
+
+def _check_dense_shape(slices: tf.IndexedSlices) -> None:
+    if slices.dense_shape is None:
+        raise ArgumentError("An IndexedSlices without a dense_shape has no dense value. Give it one.")
+
+
+class _VariableCell(Cell):
+    def __init__(self, like: tf.Tensor) -> None:
+        with tf.init_scope():
+            super().__init__(tf.Variable(tf.zeros(like.shape, like.dtype), trainable=False))
+
+    def read(self) -> tf.Tensor:
+        return self._tensor.read_value()
+
+    def write(self, tensor: tf.Tensor) -> None:
+        self._tensor.assign(tensor, read_value=False)
 
 
 def linear_map(
@@ -79,9 +98,10 @@ class TensorFlowOps(TensorOps):
         zeros_like=tf.zeros_like,
     )
 
-    def __init__(self, device_type: str, sequencer: Sequencer | None) -> None:
+    def __init__(self, device_type: str, devices: LocalDevices, sequencer: Sequencer | None) -> None:
         """A one-process job has no collectives to put in order, and so no sequencer."""
         self._only_cpus = device_type == "cpu"
+        self.devices = devices
         self._sequencer = sequencer
 
     def is_tensor(self, value: object) -> bool:
@@ -95,6 +115,9 @@ class TensorFlowOps(TensorOps):
 
     def is_traced(self, tensor: Tensor) -> bool:
         return tf.is_symbolic_tensor(tensor)
+
+    def is_tracing(self) -> bool:
+        return not tf.executing_eagerly()
 
     def on_cpu(self, tensor: Tensor) -> bool:
         return self._only_cpus or "CPU:" in (storage(tensor).device or "")
@@ -133,6 +156,20 @@ class TensorFlowOps(TensorOps):
                 "Say so in the input_signature, or with tf.ensure_shape; the sizes may be None."
             )
         return tf.stop_gradient(tensor)
+
+    def entries(self, tensor: Tensor) -> Entries | None:
+        if not isinstance(tensor, tf.IndexedSlices):
+            return None
+        _check_dense_shape(tensor)
+        rows = tf.get_static_value(tensor.dense_shape[0])
+        shape = (tensor.dense_shape[0] if rows is None else int(rows), *self.shape(tensor.values)[1:])
+        return Entries(tensor.indices[:, None], self.operand(tensor.values), shape)
+
+    def from_entries(self, entries: Entries) -> Tensor:
+        return tf.IndexedSlices(entries.values, entries.indices[:, 0], tf.stack(entries.shape))
+
+    def cell(self, like: Tensor) -> Cell:
+        return _VariableCell(like)
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tf.cast(dense(tensor), dtype)

@@ -164,6 +164,16 @@ class TensorFlowTraining(Training):
 
         return evaluate
 
+    def flush(self, model: Any) -> Any:
+        leaves, rebuild = nest.flatten(self.ops, model)
+        wanted = [list(x.trainable_variables) if isinstance(x, MODELS) else x for x in leaves]
+        sources = tf.nest.flatten(wanted)
+        reductions = [r if r and r.defer else None for r in self._replicas.reductions(sources)]
+        if not any(reductions):
+            return None
+        zeros = [r and tf.zeros_like(storage(source)) for source, r in zip(sources, reductions, strict=True)]
+        return rebuild(tf.nest.pack_sequence_as(wanted, average(self._peers, sources, zeros, reductions)))
+
     def sum_over_batch(self, partial: Tensor) -> Tensor:
         return partial if self.ops.is_global(partial) else super().sum_over_batch(partial)
 

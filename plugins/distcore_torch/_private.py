@@ -187,3 +187,18 @@ def before_fsdp_reduces(unit: Any, callback: Callable[[list[torch.Tensor | None]
         reduce(*unused)
 
     group.post_backward = post_backward
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a COO tensor's indices and values as they are stored, without merging repeated indices."""
+    return tensor._indices(), tensor._values()
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Return how many times a tensor has been changed in place."""
+    return int(tensor._version)
+
+
+def nccl_all_reduce(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], op: str) -> None:
+    """Reduce among one process's GPUs. The operations are numbered as NCCL numbers them."""
+    torch.cuda.nccl.all_reduce(inputs, outputs, {"sum": 0, "max": 2, "min": 3}[op])

@@ -12,6 +12,7 @@ from distcore.plans import Parameter
 from distcore.variables.wrapper import Placement
 from distcore_torch.cluster import ProcessGroups, choose_devices
 from distcore_torch.collectives import TorchEngine
+from distcore_torch.deferral import Deferral
 from distcore_torch.mesh import Meshes
 from distcore_torch.models import Model
 from distcore_torch.parameters import describe
@@ -19,7 +20,7 @@ from distcore_torch.reducer import Reducers
 from distcore_torch.sharding import TorchSharding
 from distcore_torch.tensors import TorchOps
 from distcore_torch.training import TorchTraining
-from distcore_torch.worker import Worker
+from distcore_torch.worker import StreamWorker
 
 
 class TorchBackend(Backend):
@@ -42,9 +43,10 @@ class TorchBackend(Backend):
         if gpus:
             self.device_type = "gpu"
             torch.cuda.set_device(device)
-        self.ops = TorchOps(device)
+        self.ops = TorchOps(*self.devices)
         self._groups = ProcessGroups(job, device)
-        self.worker = Worker(device)
+        self.worker = StreamWorker([device])
+        self.async_worker = StreamWorker(self.devices)
         self._training: TorchTraining | None = None
 
     def engine(self, partition: Partition, lane: Lane) -> TorchEngine:
@@ -59,9 +61,8 @@ class TorchBackend(Backend):
 
     def training(self, network: Network, placement: Placement) -> TorchTraining:
         self.network = network
-        self._training = TorchTraining(
-            network, placement, self.devices[0], Reducers(network, self.worker), self._sharding
-        )
+        reducers = Reducers(network, self.worker, Deferral(network, self.async_worker))
+        self._training = TorchTraining(network, placement, self.devices[0], reducers, self._sharding)
         return self._training
 
     @classmethod

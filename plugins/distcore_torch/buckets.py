@@ -7,6 +7,7 @@ parameter holds up nothing. A rank's k-th table depends only on its first k offe
 results repeat from run to run.
 """
 
+import functools
 import threading
 from collections.abc import Collection, Mapping, Sequence
 
@@ -17,7 +18,8 @@ from distcore.allreduce import Peers, Reduction
 from distcore.allreduce.packing import group_indices
 from distcore.errors import CommunicationError
 from distcore_torch import _private
-from distcore_torch.gradients import average_dense, average_sparse, zeros
+from distcore_torch.deferral import Deferral
+from distcore_torch.gradients import average, zeros
 
 # The table is combined by maximum. It has a column for each parameter, and a last one for the whole pass.
 _WAITING, _CHANGED, _LAYOUT = range(3)
@@ -34,10 +36,16 @@ class Averaging:
     """
 
     def __init__(
-        self, peers: Peers, parameters: Sequence[torch.Tensor], reductions: Sequence[Reduction]
+        self,
+        peers: Peers,
+        parameters: Sequence[torch.Tensor],
+        reductions: Sequence[Reduction],
+        deferral: Deferral | None = None,
     ) -> None:
         self.results: dict[int, torch.Tensor] = {}
         self._peers = peers
+        self._now = functools.partial(average, peers)
+        self._deferral = deferral
         self._parameters = parameters
         self._reductions = reductions
         self._offered: dict[int, torch.Tensor] = {}
@@ -108,15 +116,13 @@ class Averaging:
 
     def _average(self, due: list[int], layouts: list[int]) -> None:
         keys = ((id(self._reductions[i]), layouts[i] == _DENSE, self._parameters[i].device) for i in due)
-        for (_, dense, _), members in group_indices(keys).items():
+        for members in group_indices(keys).values():
             positions = [due[member] for member in members]
             reduction = self._reductions[positions[0]]
             gradients = [self._contribution(i, layouts[i]) for i in positions]
-            if dense:
-                average_dense(self._peers, reduction, gradients, [self._parameters[i] for i in positions])
-            else:
-                gradients = [average_sparse(self._peers, reduction, gradient) for gradient in gradients]
-            self.results.update(zip(positions, gradients, strict=True))
+            run = self._deferral.exchange if self._deferral and reduction.defer else self._now
+            results = run(reduction, gradients, [self._parameters[i] for i in positions])
+            self.results.update(zip(positions, results, strict=True))
 
     def _contribution(self, position: int, layout: int) -> torch.Tensor:
         """Return this rank's gradient in the agreed layout, as a tensor that may be overwritten."""

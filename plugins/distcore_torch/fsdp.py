@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 from distcore.allreduce import Peers
-from distcore.allreduce.algorithm import Transport
+from distcore.allreduce.transports import Transport
 from distcore.plans import Layout
 from distcore_torch import _private
 from distcore_torch.agreement import agree

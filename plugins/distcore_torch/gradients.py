@@ -1,13 +1,13 @@
 """Averaging gradients of every layout over the ranks."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 
 from distcore.allreduce import Peers, Reduction
-from distcore.allreduce.algorithm import Auto, Transport
-from distcore.runtime.collectives import all_gather
-from distcore.runtime.operands import Operands
+from distcore.runtime.batch import sparse
+from distcore.tensors.sparse import Entries
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
@@ -19,22 +19,34 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 def average_dense(
     peers: Peers, reduction: Reduction, gradients: Sequence[torch.Tensor], layouts: Sequence[torch.Tensor]
 ) -> None:
-    """Average in place. Elements travel in the memory order of `layouts`, which all ranks have in common."""
+    """Average in place. Elements travel in the memory order of `layouts`, which all ranks have in common.
+
+    Errors are fed back to the next gradients with the same `layouts`, so those are the parameters.
+    """
     views = []
     for gradient, layout in zip(gradients, layouts, strict=True):
         view = gradient if layout.is_contiguous() else gradient.permute(memory_order(layout))
         views.append(torch.view_as_real(view) if view.is_complex() else view)
-    for view, result in zip(views, reduction(peers, views, overwrite=True), strict=True):
+    for view, result in zip(
+        views, reduction(peers, views, overwrite=True, keys=list(map(id, layouts))), strict=True
+    ):
         peers.ops.write(view, result)
+
+
+def average(
+    peers: Peers, reduction: Reduction, gradients: Sequence[torch.Tensor], parameters: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Return the means of gradients that are all sparse, or all dense and may be overwritten."""
+    if gradients[0].is_sparse:
+        return [average_sparse(peers, reduction, gradient) for gradient in gradients]
+    average_dense(peers, reduction, gradients, parameters)
+    return list(gradients)
 
 
 def average_sparse(peers: Peers, reduction: Reduction, gradient: torch.Tensor) -> torch.Tensor:
     """Return the mean of sparse gradients, sending only the entries that each rank has."""
-    gradient = gradient.coalesce()
-    transport = reduction.algorithm if isinstance(reduction.algorithm, Transport) else Auto()
-    entries = Operands(peers.ops, "backward", [gradient.indices().T, gradient.values() / peers.size])
-    indices, values = all_gather(peers, entries, transport, 0)
-    return torch.sparse_coo_tensor(indices.T, values, gradient.shape, check_invariants=False).coalesce()
+    own = peers.ops.entries(gradient.coalesce())
+    return peers.ops.from_entries(sparse.gather(peers, reduction, cast(Entries, own), peers.size)).coalesce()
 
 
 def zeros(parameter: torch.Tensor, sparse_dims: int | None) -> torch.Tensor:

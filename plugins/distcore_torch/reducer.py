@@ -12,11 +12,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import Lane, Network
+from distcore.backend.worker import Worker
+from distcore.errors import ArgumentError
 from distcore.plans import Layout
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.buckets import Averaging
-from distcore_torch.worker import Worker
+from distcore_torch.deferral import Deferral
 
 BUCKET_BYTES = 8 << 20
 """Gradients go to the worker once this many bytes of them are ready."""
@@ -37,8 +39,32 @@ class _Slot:
         self.changed = False
         """Whether the gradient holds something that is not averaged yet."""
         self._hooks: list[RemovableHandle] = []
+        self._delivered: tuple[Callable[[], Any], int] | None = None
+
+    def deliver(self, gradient: torch.Tensor) -> None:
+        """Note that the parameter has been given an averaged gradient."""
+        self.changed = False
+        self._delivered = (
+            (weakref.ref(gradient), _private.version(gradient)) if self.reduction.defer else None
+        )
+
+    def accumulate(self, gradient: torch.Tensor | None) -> None:
+        """Note that backward has added to the gradient."""
+        self.changed, delivered, self._delivered = True, self._delivered, None
+        if (
+            delivered
+            and gradient is not None
+            and delivered[0]() is gradient
+            and _private.version(gradient) == delivered[1] + 1
+        ):
+            raise ArgumentError(
+                "With defer=True, a gradient that backward() adds to would be deferred a second time. Clear "
+                "the gradients before each backward(), and accumulate inside rt.no_sync()."
+            )
 
     def attach(self, parameter: torch.Tensor) -> None:
+        if self._hooks:
+            return
         reducer = self.reducer
         # A frozen parameter refuses hooks but keeps them, and may be unfrozen later.
         trainable = parameter.requires_grad
@@ -76,16 +102,16 @@ class _Shard:
 class _Round:
     """The gradients of one call of backward."""
 
-    def __init__(self, peers: Peers, worker: Worker, slots: list[_Slot]) -> None:
+    def __init__(self, peers: Peers, worker: Worker, deferral: Deferral, slots: list[_Slot]) -> None:
         self.passes: set[int] = set()
-        self._peers = peers
         self._worker = worker
         self._slots = slots
         parameters: list[Any] = [slot.parameter() for slot in slots]
         self._shards = list(map(_private.shard_of, parameters))
         self._parameters = [p if p is s else _Shard(p) for p, s in zip(parameters, self._shards, strict=True)]
-        self._reductions = [slot.reduction for slot in slots]
-        self._averaging = Averaging(peers, self._shards, self._reductions)
+        reductions = [slot.reduction for slot in slots]
+        self._new_pass = functools.partial(Averaging, peers, self._shards, reductions, deferral)
+        self._averaging = self._new_pass()
         self._ready: list[int] = []
         self._ready_bytes = 0
         self._lent: dict[int, torch.Tensor] = {}
@@ -125,18 +151,18 @@ class _Round:
             raise
         results = self._averaging.results
         if more:
-            second = Averaging(self._peers, self._shards, self._reductions)
+            second = self._new_pass()
             second.finish(late, late)
             for i, gradient in second.results.items():
                 results[i] = gradient + results[i] if results[i].is_sparse else results[i] + gradient
         for i, gradient in results.items():
-            self._slots[i].changed = False
             if self._parameters[i].grad is not gradient:
                 self._parameters[i].grad = gradient
+            self._slots[i].deliver(gradient)
 
     def abandon(self) -> None:
         self._averaging.abandon()
-        self._worker.join_stream()
+        self._worker.receive(())
         self._worker.submit(functools.partial(self._averaging.offer, {}))
 
 
@@ -160,10 +186,13 @@ class _Ending:
 class Reducer:
     """Averages the gradients of parameters over one group of ranks, whichever model they are in."""
 
-    def __init__(self, peers: Callable[[Lane], Peers], worker: Worker) -> None:
+    def __init__(self, peers: Callable[[Lane], Peers], worker: Worker, deferral: Deferral) -> None:
         self._peers = peers(Lane.CALLER)
         self._background = functools.cache(lambda: peers(Lane.BACKGROUND))
         self._worker = worker
+        self._deferral = deferral
+        self._has_work = self._peers.size > 1
+        """One rank has nothing to average, but defers as several would."""
         self._slots: list[_Slot] = []
         self._round: _Round | None = None
         self._syncing = True
@@ -176,16 +205,18 @@ class Reducer:
         """Average these parameters' gradients from now on. Every rank calls this."""
         self._background()
         self._forget_the_dead()
+        if reduction.defer:
+            self._deferral.connect()
+            self._has_work = True
         for parameter in parameters:
-            if self.has(parameter):
-                _SLOTS[parameter].reduction = reduction
-                continue
-            if parameter in _SLOTS:
-                _SLOTS[parameter].release()
-            slot = _SLOTS[parameter] = _Slot(self, parameter, reduction)
-            self._slots.append(slot)
-            if self._peers.size > 1:
-                slot.attach(parameter)
+            if not self.has(parameter):
+                if parameter in _SLOTS:
+                    _SLOTS[parameter].release()
+                _SLOTS[parameter] = _Slot(self, parameter, reduction)
+                self._slots.append(_SLOTS[parameter])
+            _SLOTS[parameter].reduction = reduction
+            if self._has_work:
+                _SLOTS[parameter].attach(parameter)
         for position, slot in enumerate(self._slots):
             slot.position = position
 
@@ -209,10 +240,10 @@ class Reducer:
     @untraced
     def join(self) -> _Round | None:
         """Make the running backward take part in averaging, even if it reaches no parameter on this rank."""
-        if not (self._syncing and self._slots and self._peers.size > 1):
+        if not (self._syncing and self._slots and self._has_work):
             return None
         if self._round is None:
-            self._round = _Round(self._background(), self._worker, self._slots)
+            self._round = _Round(self._background(), self._worker, self._deferral, self._slots)
         if (number := _private.backward_id()) not in self._round.passes:
             self._round.passes.add(number)
             _private.after_backward(_Ending(self, self._round))
@@ -225,7 +256,7 @@ class Reducer:
 
     @untraced
     def after_gradient(self, slot: _Slot, parameter: torch.Tensor) -> None:
-        slot.changed = True
+        slot.accumulate(parameter.grad)
         if (current := self.join()) is not None and (gradient := parameter.grad) is not None:
             current.add(slot.position, _private.shard_of(gradient))
 
@@ -259,22 +290,30 @@ class Reducer:
 class Reducers:
     """A runtime's reducers: one for each way in which its plans have split the batch."""
 
-    def __init__(self, network: Network, worker: Worker) -> None:
+    def __init__(self, network: Network, worker: Worker, deferral: Deferral) -> None:
         self._network = network
-        self._worker = worker
-        self._by_peers = {network.world(): Reducer(network.world, worker)}
+        self._deferral = deferral
+        self._new = functools.partial(Reducer, worker=worker, deferral=deferral)
+        self._by_peers = {network.world(): self._new(network.world)}
 
     def along(self, layout: Layout) -> Reducer:
         """Return the one for the ranks that have the other rows of a batch."""
         peers: Callable[[Lane], Peers] = self._network.world
         if not layout.is_data_parallel:
             peers = functools.partial(self._network.along, layout.mesh, layout.batch_axes)
-        return self._by_peers.setdefault(peers(Lane.CALLER), Reducer(peers, self._worker))
+        return self._by_peers.setdefault(peers(Lane.CALLER), self._new(peers))
 
     def covers(self, parameter: torch.Tensor) -> bool:
         """Whether the parameter's gradient needs no further averaging."""
         is_global = self._network.ops.is_global(parameter)
         return is_global or any(reducer.has(parameter) for reducer in self._by_peers.values())
+
+    def flush(self, parameters: Sequence[torch.Tensor]) -> bool:
+        """Give the parameters the gradients that are deferred. Return whether any of them defers."""
+        slots = {p: slot for p in parameters if (slot := _SLOTS.get(p)) and slot.reduction.defer}
+        for parameter, slot in slots.items():
+            parameter.grad = self._deferral.take(slot.reduction, parameter)
+        return bool(slots)
 
     def total(self, peers: Peers, partial: torch.Tensor) -> torch.Tensor:
         """Sum a tensor over the shards of a batch, differentiably."""

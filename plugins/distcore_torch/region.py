@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
 import torch
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
@@ -32,11 +31,11 @@ class TorchRegion(Region):
         self._ops = ops
 
     def peers(self, axes: tuple[str, ...]) -> Peers:
-        peers = attrs.evolve(self._dtensors.network.along(self._mesh, axes), ops=self._ops)
-        if self._inner is None:
-            return peers
-        shared = peers.shared and _ShardwiseGroup(self._dtensors, peers.shared)
-        return attrs.evolve(peers, native=_ShardwiseGroup(self._dtensors, peers.native), shared=shared)
+        def wrap(peers: Peers, group: Group) -> Group:
+            return group if self._inner is None else _ShardwiseGroup(self._dtensors, group)
+
+        peers = self._dtensors.network.along(self._mesh, axes)
+        return peers.wrapped(wrap, ops=self._ops)
 
     def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         inner = self._inner

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from distcore.allreduce import Peers
-from distcore.allreduce.algorithm import Auto
+from distcore.allreduce.transports import Auto
 from distcore.errors import ArgumentError
 from distcore.runtime import collectives
 from distcore.runtime.operands import Operands

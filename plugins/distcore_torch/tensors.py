@@ -13,7 +13,10 @@ from distcore.errors import ArgumentError
 from distcore.tensors import HostKernel, Shape, ShapeRule, Tensor, TensorOps
 from distcore.tensors.buffers import aligned_empty, strided_range
 from distcore.tensors.dtypes import ITEM_SIZES, numpy_dtype
+from distcore.tensors.sparse import Entries
+from distcore_torch import _private
 from distcore_torch._private import untraced
+from distcore_torch.devices import TorchDevices
 
 DTYPES = {name: getattr(torch, name) for name in ITEM_SIZES}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -42,8 +45,9 @@ class _Linear(torch.autograd.Function):
 class TorchOps(TensorOps):
     xp = torch
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, *devices: torch.device) -> None:
+        self.device = devices[0]
+        self.devices = TorchDevices(devices)
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
@@ -88,6 +92,16 @@ class TorchOps(TensorOps):
             tensor = tensor.detach()
         return tensor.resolve_neg() if tensor.layout is torch.strided else tensor.to_dense()
 
+    def entries(self, tensor: Tensor) -> Entries | None:
+        if tensor.layout is torch.strided:
+            return None
+        coo = tensor.detach().to_sparse_coo()
+        indices, values = _private.sparse_parts(coo)
+        return Entries(indices.T, values, tuple(coo.shape))
+
+    def from_entries(self, entries: Entries) -> Tensor:
+        return torch.sparse_coo_tensor(entries.indices.T, *entries[1:], check_invariants=False)
+
     def wait(self, tensor: Tensor) -> None:
         if tensor.is_cuda:
             torch.cuda.synchronize(tensor.device)
@@ -97,6 +111,11 @@ class TorchOps(TensorOps):
 
     def transpose(self, tensor: Tensor, order: Sequence[int]) -> Tensor:
         return tensor.permute(tuple(order))
+
+    def concat_into(self, vectors: Sequence[Tensor], spare: Tensor) -> Tensor:
+        if spare.device != vectors[0].device or spare.is_inference() or any(v.requires_grad for v in vectors):
+            return self.concat(vectors)
+        return torch.cat(list(vectors), out=spare)
 
     def split(self, flat: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         # Autograd forbids changing the results of Tensor.split in place; these pieces are the caller's own.

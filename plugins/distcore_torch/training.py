@@ -73,7 +73,7 @@ class TorchTraining(Training):
         held = describe(model.by_path())
         layout = self.lay_out(plan, [each.description for each in held])
         self._distributor.distribute(model, held, layout, optimizer, reduction, parking)
-        self._reduction = reduction
+        self._reduction = reduction.stateless()
         return model.value
 
     def value_and_grad(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
@@ -111,6 +111,10 @@ class TorchTraining(Training):
             return Step(loss.detach(), gradients, {path: tensor.detach() for path, tensor in state.items()})
 
         return step
+
+    def flush(self, model: Any) -> Any:
+        parts = Model(self.ops, model, "flush_gradients")
+        return parts.gradients() if self._reducers.flush(parts.parameters()) else None
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         return self._reducers.syncing(False)

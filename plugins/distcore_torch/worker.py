@@ -1,60 +1,37 @@
-"""The thread that reduces gradients while backward runs."""
+"""A worker with a stream of its own on each GPU."""
 
-import queue
-import threading
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-_CLOSE_SECONDS = 2.0
+from distcore.backend.worker import Worker
+from distcore_torch import _private
 
 
-class Worker:
-    """Runs tasks in order on one thread and, on a GPU, on a stream of its own. Tasks do not raise."""
+class StreamWorker(Worker):
+    """A task also runs after what the thread that submits it has asked of the devices so far."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._tasks: queue.Queue[tuple[Callable[[], None], torch.cuda.Event | None] | None] = queue.Queue()
-        self._thread: threading.Thread | None = None
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        super().__init__()
+        self._streams = [torch.cuda.Stream(device) for device in devices if device.type == "cuda"]
 
     def submit(self, task: Callable[[], None]) -> None:
-        """Run a task after the earlier ones, and after what this thread has asked of the device so far."""
-        if self._thread is None:
-            # An executor's threads are joined at exit, which would wait for a rank that may have failed.
-            self._thread = threading.Thread(target=self._serve, name="distcore-gradients", daemon=True)
-            self._thread.start()
-        ready = None if self._stream is None else torch.cuda.current_stream(self._device).record_event()
-        self._tasks.put((task, ready))
+        events = [torch.cuda.current_stream(stream.device).record_event() for stream in self._streams]
+        super().submit(functools.partial(self._run, task, events))
 
-    def wait(self) -> None:
-        """Return once every task has run."""
-        self._tasks.join()
-        self.join_stream()
+    def receive(self, tensors: Iterable[torch.Tensor]) -> None:
+        for stream in self._streams:
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
+        for tensor in tensors if self._streams else ():
+            # Otherwise the allocator would hand freed memory back to the worker while it is still being read.
+            for part in _private.sparse_parts(tensor) if tensor.is_sparse else (tensor,):
+                if part.is_cuda:
+                    part.record_stream(torch.cuda.current_stream(part.device))
 
-    def join_stream(self) -> None:
-        """Order this thread's later work on the device after what tasks have asked of it so far."""
-        if self._stream is not None:
-            torch.cuda.current_stream(self._device).wait_stream(self._stream)
-
-    def close(self) -> None:
-        """End the thread, unless it is waiting for another rank."""
-        if self._thread is not None:
-            self._tasks.put(None)
-            self._thread.join(_CLOSE_SECONDS)
-            self._thread = None
-
-    def _serve(self) -> None:
-        if self._stream is not None:
-            torch.cuda.set_device(self._device)
-            torch.cuda.set_stream(self._stream)
-        while (item := self._tasks.get()) is not None:
-            self._run(*item)
-            del item  # It holds gradients, which the program may be about to free.
-            self._tasks.task_done()
-        self._tasks.task_done()
-
-    def _run(self, task: Callable[[], None], ready: torch.cuda.Event | None) -> None:
-        if ready is not None:
-            ready.wait()
+    def _run(self, task: Callable[[], None], events: Sequence[torch.cuda.Event]) -> None:
+        # Backwards, because choosing a stream also chooses its device.
+        for stream, event in reversed(list(zip(self._streams, events, strict=True))):
+            torch.cuda.set_stream(stream)
+            stream.wait_event(event)
         task()

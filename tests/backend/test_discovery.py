@@ -1,10 +1,9 @@
 """Plugins are real distributions in a temporary folder, found by a fresh interpreter."""
 
-import os
-import subprocess
-import sys
+import functools
 
 import pytest
+from installed import run_with_plugin
 
 HEADER = "from distcore.backend import BackendInfo, hookimpl\n@hookimpl\n"
 
@@ -15,18 +14,7 @@ def offering(arguments):
 
 @pytest.fixture
 def python_with(tmp_path):
-    def run(plugin, *arguments, **environ):
-        (tmp_path / "extra_plugin.py").write_text(plugin)
-        info = tmp_path / "extra-1.dist-info"
-        info.mkdir(exist_ok=True)
-        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: extra\nVersion: 1\n")
-        (info / "entry_points.txt").write_text("[distcore]\nzextra = extra_plugin\n")
-        env = os.environ | {"PYTHONPATH": str(tmp_path)} | environ
-        return subprocess.run(
-            [sys.executable, *arguments], env=env, capture_output=True, text=True, timeout=120
-        )
-
-    return run
+    return functools.partial(run_with_plugin, tmp_path)
 
 
 def test_an_outside_plugin_adds_a_backend(python_with):

@@ -104,8 +104,13 @@ CORRECTIONS = {
     "algorithm_from_params": right_reducers,
 }
 
-EXTENSIONS = {
-    "algorithm_from_params": lambda given: ":" in (given.get("all_reduce_spec") or ""),
-    "ring_orders": lambda given: given["shards"] <= given["num_workers"] * len(given["gpu_indices"]),
-}
-"""By family: whether distcore may answer an input that upstream refuses only for a limit of its own."""
+
+def several_ranges(given):
+    ranges = (given.get("all_reduce_spec") or "").split(":")
+    limits = [
+        int(limit.lower().removesuffix("k")) << 10 * limit.lower().endswith("k") for limit in ranges[1::2]
+    ]
+    return {"kind": "spec", "limits": limits} if limits else None
+
+
+EXTENSIONS = {"algorithm_from_params": several_ranges}

@@ -29,5 +29,8 @@ class Channel(Protocol):
     def all_to_all(self, input: NDArray, output: NDArray, /) -> None:
         """Give member m piece m of every member's input, in member order."""
 
+    def permute(self, input: NDArray, output: NDArray, sources: tuple[int, ...], /) -> None:
+        """Give member m the input of member `sources[m]`. If that is -1, its output is left alone."""
+
     def barrier(self) -> None:
         """Return once every member has arrived."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from distcore.allreduce.group import Group
 from distcore.allreduce.shm import Channel
 from distcore.tensors import Tensor, TensorOps
@@ -10,11 +12,11 @@ from distcore.tensors import Tensor, TensorOps
 class SharedMemoryGroup(Group):
     """Processes of one host. The kernel streams many tensors as one, so nothing is packed."""
 
-    def __init__(self, ops: TensorOps, channel: Channel, size: int, native: Group) -> None:
+    def __init__(self, ops: TensorOps, channel: Channel, size: int, index: int) -> None:
         self._ops = ops
         self._channel = channel
         self._size = size
-        self._native = native
+        self._index = index
 
     def all_reduce(self, tensors: Sequence[Tensor], op: str, *, overwrite: bool = False) -> list[Tensor]:
         dtype = self._ops.dtype(tensors[0])
@@ -52,8 +54,15 @@ class SharedMemoryGroup(Group):
         )[0]
 
     def permute(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
-        """The kernel has no point-to-point transfer, so this one goes through the engine."""
-        return self._native.permute(tensor, pairs)
+        senders = {target: source for source, target in pairs}
+        sources = tuple(senders.get(member, -1) for member in range(self._size))
+
+        def kernel(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
+            self._channel.permute(inputs[0], outputs[0], sources)
+            if self._index not in senders:
+                outputs[0].fill(0)
+
+        return self._ops.on_host(kernel, [tensor])[0]
 
     def barrier(self) -> None:
         # Through the backend, so that a barrier in traced code runs with the code and not with the trace.

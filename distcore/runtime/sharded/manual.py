@@ -217,7 +217,8 @@ class _Trace:
             for variable, shard in zip(signature.variables, shards[self._arguments :], strict=True)
         }
         has_padding = any(tiling.is_padded for tiling in signature.tilings)
-        scope = ManualScope(region, owner.mesh, owner.axes, has_padding, slices, self.unbound)
+        devices = self._layouts.backend.network.devices
+        scope = ManualScope(region, devices, owner.mesh, owner.axes, has_padding, slices, self.unbound)
 
         def argument(place: Any) -> Any:
             if isinstance(place, _Number):

@@ -8,7 +8,9 @@ import attrs
 
 from distcore.allreduce import Peers
 from distcore.allreduce.differentiable import differentiable
+from distcore.allreduce.topology import Topology
 from distcore.backend.sharding import Region
+from distcore.cluster import Device
 from distcore.errors import ShardingError
 from distcore.sharding import Mesh, default_mesh, manual_axes
 from distcore.tensors import Tensor
@@ -32,6 +34,7 @@ class UnboundVariableError(Exception):
 @attrs.define
 class ManualScope:
     region: Region
+    devices: Sequence[Device]
     mesh: Mesh
     axes: tuple[str, ...]
     has_padding: bool
@@ -48,7 +51,12 @@ class ManualScope:
             raise ShardingError(
                 f"Axis {automatic[0]!r} is not manual here; only {self.axes} are. Add it to rt.manual's axes."
             )
-        return differentiable(self.region.peers(names))
+        # All groups run one program, so a schedule can follow their hosts only if they are laid out alike.
+        layouts = {Topology.of(self.devices[i] for i in group) for group in self.mesh.groups(names)}
+        peers = differentiable(self.region.peers(names))
+        if len(layouts) == 1:
+            return attrs.evolve(peers, topology=layouts.pop())
+        return attrs.evolve(peers, topology=Topology.regular(1, peers.size), partly_shared=False)
 
     def slice_of(self, variable: VarWrapper) -> Tensor:
         if variable not in self.slices:

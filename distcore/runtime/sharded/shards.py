@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distcore.allreduce.algorithm import Auto
+from distcore.allreduce.transports import Auto
 from distcore.errors import ShardingError
 from distcore.runtime import collectives
 from distcore.runtime.operands import Operands

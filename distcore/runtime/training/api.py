@@ -10,7 +10,7 @@ from typing import Any
 from distcore.allreduce import AllReduceAlgorithm, Reduction
 from distcore.backend import Training
 from distcore.cluster.infeed import InfeedContext
-from distcore.errors import ArgumentError
+from distcore.errors import ArgumentError, UnsupportedError
 from distcore.plans import Plan
 from distcore.runtime.means import Mean
 from distcore.runtime.sharded.sharder import Sharder
@@ -41,13 +41,22 @@ class TrainingApi:
         optimizer: Any = None,
         algorithm: str | AllReduceAlgorithm = "auto",
         compression: str | None = None,
+        error_feedback: bool = False,
+        defer: bool = False,
     ) -> Any:
         """Lay a model out by a plan, or a plan file; by default, data parallel. Ranks take rank 0's state.
 
         Returns the model, or the model and the optimizer if one was given. Use what is returned.
+
+        Args:
+            algorithm: How gradients are averaged: a spec string or an `AllReduceAlgorithm`.
+            compression: "fp16" or "bf16" sends them at half precision.
+            error_feedback: Add what compression rounds away to the next step's gradients.
+            defer: Give each step the gradients of the step before, at first zeros, so that averaging overlaps
+                the step between. `flush_gradients` gives the last.
         """
-        reduction = Reduction("mean", algorithm, compression)
-        with self._laying_out(plan) as checked:
+        reduction = Reduction("mean", algorithm, compression, error_feedback=error_feedback, defer=defer)
+        with self._laying_out(plan, reduction) as checked:
             model, distributed = self._training.distribute(model, optimizer, reduction, checked)
         return model if optimizer is None else (model, distributed)
 
@@ -58,14 +67,16 @@ class TrainingApi:
         *,
         algorithm: str | AllReduceAlgorithm = "auto",
         compression: str | None = None,
+        error_feedback: bool = False,
+        defer: bool = False,
     ) -> Any:
         """Do ``distribute(factory(), plan)`` in such a way that no process ever holds the whole model."""
         if not callable(factory):
             raise ArgumentError(
                 f"create takes a function that builds a model, not a {type(factory).__name__}."
             )
-        reduction = Reduction("mean", algorithm, compression)
-        with self._laying_out(plan) as checked:
+        reduction = Reduction("mean", algorithm, compression, error_feedback=error_feedback, defer=defer)
+        with self._laying_out(plan, reduction) as checked:
             return self._training.create(factory, reduction, checked)
 
     def compare(
@@ -167,6 +178,16 @@ class TrainingApi:
         self._check_open()
         return gradients.accumulate(self._training, loss_fn, model, batches, weights)
 
+    def flush_gradients(self, model: Any) -> Any:
+        """Return the gradients that ``defer=True`` still holds, as `value_and_grad` gives them.
+
+        On PyTorch they are also the parameters' `grad`. The next step's gradients are zeros again.
+        """
+        self._check_open()
+        if (held := self._training.flush(model)) is None:
+            raise ArgumentError("flush_gradients: this model was not distributed with defer=True.")
+        return held
+
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Return a scope in which ``backward()`` only accumulates. The next one after it reduces all."""
         return self._training.no_sync()
@@ -183,10 +204,18 @@ class TrainingApi:
         return gradients.clip_by_global_norm(self._training, tree, max_norm)
 
     @contextlib.contextmanager
-    def _laying_out(self, plan: PlanLike) -> Iterator[Plan]:
+    def _laying_out(self, plan: PlanLike, reduction: Reduction) -> Iterator[Plan]:
         self._check_open()
         checked, before = _as_plan(plan), self._training.rows
         mesh = checked.mesh_over(self._training.network.devices)
+        only_replicates = (
+            not (checked.rules or checked.fsdp) and mesh.axis_size(checked.batch_axes) == mesh.size
+        )
+        if reduction.is_stateful and not only_replicates:
+            raise UnsupportedError(
+                "defer and error_feedback need plain data parallelism. Leave them out, or use a plan without "
+                "rules, fsdp or a model axis."
+            )
         try:
             yield checked
         except BaseException:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distcore.allreduce.algorithm import Auto
+from distcore.allreduce.transports import Auto
 from distcore.backend import Training
 from distcore.cluster.infeed import InfeedContext, infeed_scope
 from distcore.errors import ArgumentError

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import distcore as dc
-from distcore.allreduce.algorithm import Auto
+from distcore.allreduce.transports import Auto
 
 
 @attrs.define

@@ -233,6 +233,23 @@ bool all_to_all(Channel *channel, const Work *work) {
     return scatter(channel, work, NULL);
 }
 
+/* A member that sends nothing posts empty slots. One that receives nothing leaves its output alone. */
+bool permute(Channel *channel, const Work *work) {
+    channel_begin(channel, "permute", work->route, "pairs", -1, work->bytes);
+    Cursor input = {work->inputs, 0}, output = {work->outputs, 0};
+    size_t chunks = count_chunks(work->bytes, SLOT_BYTES);
+    for (size_t step = 0; step <= chunks; step++) {
+        size_t sent = work->sends ? part_bytes(work->bytes, SLOT_BYTES, step) : 0;
+        if (step < chunks && !post_stream(channel, &input, sent)) return false;
+        if (step == 0) continue;
+        if (!channel_receive(channel, EVERYONE)) return false;
+        if (work->root >= 0)
+            write_stream(&output, channel->inbox[work->root], part_bytes(work->bytes, SLOT_BYTES, step - 1));
+        channel_release(channel, EVERYONE);
+    }
+    return true;
+}
+
 bool barrier(Channel *channel, const Work *work) {
     channel_begin(channel, "barrier", "", "", -1, work->bytes);
     return meet(channel);

@@ -16,11 +16,13 @@ typedef struct {
     const Span *inputs, *outputs;
     size_t bytes;
     Reduction reduction;
-    int root;
+    int root;      /* of a permute: this member's source, or -1 */
+    bool sends;    /* whether this member is a source */
+    char route[8]; /* a digest of all sources, on which members must agree */
 } Work;
 
 typedef bool Collective(Channel *channel, const Work *work);
 
-Collective all_reduce, broadcast, all_gather, reduce_scatter, all_to_all, barrier;
+Collective all_reduce, broadcast, all_gather, reduce_scatter, all_to_all, permute, barrier;
 
 #endif

@@ -1,6 +1,8 @@
 /* The Channel type: checks a collective's arguments, then runs it without the GIL. */
 #include "binding.h"
 
+#include <stdio.h>
+
 enum { FEW = 8 }; /* this many buffers need no allocation */
 
 /* The inputs, then the outputs, held so that nothing frees or resizes them during the call. */
@@ -214,6 +216,26 @@ static PyObject *py_all_to_all(ChannelObject *self, PyObject *const *args, Py_ss
     return run_on_pieces(self, all_to_all, &(Work){0}, args, self->channel.size, self->channel.size);
 }
 
+static PyObject *py_permute(ChannelObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (!check_count("permute", count, 3)) return NULL;
+    int sources[MAX_RANKS], size = self->channel.size;
+    Work work = {0};
+    if (!PyTuple_Check(args[2]) || PyTuple_Size(args[2]) != size)
+        return PyErr_Format(ArgumentError, "The sources must be a tuple with one for each of %d members.", size);
+    for (int member = 0; member < size; member++) {
+        long source = PyLong_AsLong(PyTuple_GetItem(args[2], member));
+        if (source == -1 && PyErr_Occurred()) return NULL;
+        if (source < -1 || source >= size)
+            return PyErr_Format(ArgumentError, "A source is %ld, but the members are 0 to %d.", source, size - 1);
+        sources[member] = (int)source;
+        work.sends |= source == self->channel.me;
+    }
+    work.root = sources[self->channel.me];
+    unsigned digest = hash_bytes(sources, (size_t)size * sizeof *sources) & 0xffffff;
+    snprintf(work.route, sizeof work.route, "#%06x", digest);
+    return run_on_pieces(self, permute, &work, args, 1, 1);
+}
+
 static PyObject *py_barrier(ChannelObject *self, PyObject *const *Py_UNUSED(args), Py_ssize_t count) {
     return check_count("barrier", count, 0) ? run(self, barrier, &(Work){0}) : NULL;
 }
@@ -231,7 +253,7 @@ static void channel_dealloc(PyObject *object) {
 
 static PyMethodDef methods[] = {
     METHOD(all_reduce), METHOD(broadcast), METHOD(all_gather),    METHOD(reduce_scatter),
-    METHOD(all_to_all), METHOD(barrier),   {NULL, NULL, 0, NULL},
+    METHOD(all_to_all), METHOD(permute),   METHOD(barrier),       {NULL, NULL, 0, NULL},
 };
 
 PyType_Spec channel_spec = {

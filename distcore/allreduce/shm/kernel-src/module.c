@@ -76,7 +76,7 @@ static PyObject *segment_channel(PyObject *object, PyObject *args) {
         !parse_indices(tuple, owner->segment.size, peers))
         return NULL;
     if (lane < 0 || lane >= LANES)
-        return PyErr_Format(ArgumentError, "There is no lane %d. Use 0 or 1.", lane);
+        return PyErr_Format(ArgumentError, "There is no lane %d. Use 0 to %d.", lane, LANES - 1);
     const size_t size = (size_t)PyTuple_Size(tuple);
     bool seen[MAX_RANKS] = {false};
     for (size_t member = 0; member < size; member++) {

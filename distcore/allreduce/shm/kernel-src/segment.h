@@ -16,11 +16,11 @@
 #include <stdint.h>
 
 enum {
-    LANES = 2,
+    LANES = 3,
     SLOTS = 7,
     LETTERS = 8, /* every unread letter holds a slot, so a mailbox cannot overflow */
     SLOT_BYTES = 256 << 10,
-    BYTES_PER_RANK = 4 << 20,
+    BYTES_PER_RANK = 6 << 20,
     MAX_RANKS = 1024,
     CACHE_LINE = 64,
     TEXT_BYTES = 512,

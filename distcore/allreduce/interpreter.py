@@ -1,0 +1,206 @@
+"""Running a schedule, on any backend.
+
+Code that knows which devices it runs for does only their transfers. Per-device code is the same for every
+device, so there each looks its part in a step up in a table.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distcore.allreduce.bundles import Bundle
+from distcore.allreduce.group import Peers
+from distcore.allreduce.link import Link, Values, call
+from distcore.allreduce.schedule import Collective, Round, Schedule, Step
+from distcore.allreduce.topology import Topology
+from distcore.allreduce.verifier import verify
+from distcore.allreduce.widening import ARITHMETIC_DTYPES, Widening, combine
+from distcore.errors import ArgumentError
+from distcore.tensors import Tensor
+from distcore.tensors.shapes import cut, look_up
+
+_MOST_DEVICES_PROVED = 64
+"""Beyond this, a proof takes longer than anyone would wait at the first step."""
+
+
+class Program:
+    """A schedule that is ready to run."""
+
+    def __init__(self, schedule: Schedule, topology: Topology) -> None:
+        if schedule.devices != topology.size:
+            raise ArgumentError(
+                f"An algorithm wrote a schedule for {schedule.devices} devices, not {topology.size}."
+            )
+        if schedule.devices <= _MOST_DEVICES_PROVED:
+            verify(schedule)
+        self.chunks = schedule.chunks
+        self.steps = schedule.steps
+
+    def run(self, peers: Peers, tensor: Tensor, op: str) -> Tensor:
+        """Reduce a tensor that is not empty, and leave it as it is."""
+        send = functools.partial(self._reduce, peers)
+        return Widening(peers.ops, ARITHMETIC_DTYPES, peers.size).reduce(send, tensor, op)
+
+    def _reduce(self, peers: Peers, tensor: Tensor, op: str) -> Tensor:
+        ops = peers.ops
+        flat = ops.reshape(tensor, (-1,))
+        (size,) = ops.shape(flat)
+        rows = cut(ops, flat, 0, self.chunks)
+        if isinstance(rows, Bundle):
+            rows = Bundle(rows.ops, _Owner(rows.ops.link, rows.parts, self.chunks, op).run(self.steps))
+        elif peers.uniform or not isinstance(peers.index, int):
+            rows = _AnyDevice(peers, rows, self.chunks, op).run(self.steps)
+        else:
+            link = Link(peers, [ops.devices.of(tensor)])
+            (rows,) = _Owner(link, [rows], self.chunks, op).run(self.steps)
+        flat = ops.reshape(rows, (-1,))
+        is_padded = not isinstance(size, int) or size % self.chunks
+        return ops.reshape(flat[:size] if is_padded else flat, ops.shape(tensor))
+
+
+class _Run(ABC):
+    def run(self, steps: Sequence[Step]) -> Any:
+        """Take the steps, and return the chunks."""
+        for step in steps:
+            if isinstance(step, Collective) and self._can_call(step):
+                self._collective(step)
+            else:
+                for transfers in [step] if isinstance(step, Round) else step.as_rounds():
+                    self._transfer(transfers)
+        return self._result()
+
+    @abstractmethod
+    def _can_call(self, step: Collective) -> bool: ...
+
+    @abstractmethod
+    def _collective(self, step: Collective) -> None: ...
+
+    @abstractmethod
+    def _transfer(self, step: Round) -> None: ...
+
+    @abstractmethod
+    def _result(self) -> Any: ...
+
+
+class _Owner(_Run):
+    """One run, for the devices of one process. Chunks are never written to, so they may share memory."""
+
+    def __init__(self, link: Link, tensors: Sequence[Tensor], chunks: int, op: str) -> None:
+        self._link = link
+        self._ops = link.ops
+        self._op = op
+        self._count = chunks
+        self._chunks: dict[int, list[Tensor]] = {member: [] for member in link.devices}
+        for member, rows in zip(link.devices, tensors, strict=True):
+            self._write(member, 0, chunks, rows)
+
+    def _result(self) -> list[Tensor]:
+        return [self._read(member, 0, self._count, fresh=True) for member in self._chunks]
+
+    def _can_call(self, step: Collective) -> bool:
+        each = len(self._chunks)
+        alone = all(len({member // each for member in group}) == len(group) for group in step.groups)
+        can_split = self._link.processes.split is not None or self._link.processes.size == 1
+        return can_split and (alone or step.kind in ("all_reduce", "broadcast"))
+
+    def _transfer(self, step: Round) -> None:
+        transfers, mine, width = step.transfers(), self._chunks, step.width
+        messages = {a: self._read(a, start, width, step.on_cpu) for a, _, start in transfers if a in mine}
+        filler = functools.cache(lambda: self._read(next(iter(mine)), 0, width, step.on_cpu))
+        arrived = self._link.send(messages, [(a, b) for a, b, _ in transfers], filler, step.on_cpu)
+        for _, member, start in transfers:
+            if member in mine:
+                rows = arrived[member]
+                if step.add:
+                    own = self._read(member, start, width, step.on_cpu)
+                    with self._ops.devices.scope(self._link.place(member, step.on_cpu)):
+                        rows = combine(self._ops, own, rows, self._op)
+                self._write(member, start, width, rows, step.on_cpu)
+
+    def _collective(self, step: Collective) -> None:
+        for group, start in zip(step.groups, step.starts, strict=True):
+            places = {member: place for place, member in enumerate(group) if member in self._chunks}
+            if places and len(group) > 1:
+                values: Values = {
+                    m: self._read(m, *_given(step, start, place)) for m, place in places.items()
+                }
+                for member, rows in self._link.collective(step, group, values, self._op).items():
+                    self._write(member, *_gotten(step, start, places[member]), rows)
+
+    def _read(self, member: int, start: int, width: int, on_cpu: bool = False, fresh: bool = False) -> Tensor:
+        devices, place = self._ops.devices, self._link.place(member, on_cpu)
+        chunks = [devices.move(chunk, place) for chunk in self._chunks[member][start : start + width]]
+        with devices.scope(place):
+            return chunks[0] if width == 1 and not fresh else self._ops.concat(chunks)
+
+    def _write(self, member: int, start: int, width: int, rows: Tensor, on_cpu: bool = False) -> None:
+        with self._ops.devices.scope(self._link.place(member, on_cpu)):
+            chunks = [rows] if width == 1 else self._ops.split(rows, [1] * width)
+        self._chunks[member][start : start + width] = chunks
+
+
+class _AnyDevice(_Run):
+    """One run, in code that all devices share. Such code has no host memory, so `on_cpu` means nothing."""
+
+    def __init__(self, peers: Peers, rows: Tensor, chunks: int, op: str) -> None:
+        self._peers = peers
+        self._ops = peers.ops
+        self._rows = rows
+        self._count = chunks
+        self._op = op
+
+    def _result(self) -> Tensor:
+        return self._rows
+
+    def _can_call(self, step: Collective) -> bool:
+        """Every device runs every operation, so the groups must be equal and leave none out."""
+        sizes = {len(group) * len(step.groups) for group in step.groups}
+        return self._peers.split is not None and sizes == {self._peers.size}
+
+    def _transfer(self, step: Round) -> None:
+        ops, peers = self._ops, self._peers
+        sent, gotten, receives = np.zeros((3, peers.size), np.int32)
+        sent[step.sources] = gotten[step.destinations] = step.starts
+        receives[step.destinations] = 1
+        message = self._read(sent, step.width)
+        # A compiler can order its own transfers, and overlap them with other work.
+        group = peers.fastest([message]) if isinstance(peers.index, int) else peers.native
+        rows = group.permute(message, [(a, b) for a, b, _ in step.transfers()])
+        if step.add or not receives.all():
+            own = self._read(gotten, step.width)
+            rows = combine(ops, own, rows, self._op) if step.add else rows
+            rows = rows if receives.all() else ops.xp.where(self._mine(receives) > 0, rows, own)
+        self._write(gotten, step.width, rows)
+
+    def _collective(self, step: Collective) -> None:
+        if len(step.groups[0]) == 1:
+            return
+        starts, places = np.zeros((2, self._peers.size), np.int32)
+        for group, start in zip(step.groups, step.starts, strict=True):
+            starts[list(group)], places[list(group)] = start, range(len(group))
+        rows, peers = self._read(*_given(step, starts, places)), self._peers.within(step.groups)
+        rows = call(peers.fastest([rows]) if step.shared else peers.native, step, rows, self._op)
+        self._write(*_gotten(step, starts, places), rows)
+
+    def _read(self, starts: np.ndarray, width: int) -> Tensor:
+        if width == self._count:
+            return self._rows
+        return self._ops.take(self._rows, self._mine(np.add.outer(starts, range(width))), 0)
+
+    def _write(self, starts: np.ndarray, width: int, rows: Tensor) -> None:
+        self._rows = rows if width == self._count else self._ops.put(self._rows, self._mine(starts), rows)
+
+    def _mine(self, table: np.ndarray) -> Tensor:
+        return look_up(self._ops, table, self._peers.index, self._rows)
+
+
+def _given(step: Collective, start: Tensor, place: Tensor) -> tuple[Tensor, int]:
+    """Return the first chunk that a member gives to a collective, and how many."""
+    return (start + place, 1) if step.kind == "all_gather" else (start, step.width)
+
+
+def _gotten(step: Collective, start: Tensor, place: Tensor) -> tuple[Tensor, int]:
+    return (start + place, 1) if step.kind == "reduce_scatter" else (start, step.width)

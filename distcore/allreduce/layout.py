@@ -1,0 +1,95 @@
+"""Which tensors of a batch travel together, and in which pieces."""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+
+from distcore.allreduce.packing import group_indices
+from distcore.tensors import Tensor, TensorOps
+from distcore.tensors.dtypes import ITEM_SIZES
+
+Kind = tuple[tuple[int, ...], str]
+"""A tensor's shape and dtype."""
+
+
+@attrs.frozen
+class Pack:
+    """Tensors of one dtype that are flattened, joined, and cut into pieces of these sizes."""
+
+    positions: tuple[int, ...]
+    pieces: tuple[int, ...]
+
+
+@attrs.frozen
+class Layout:
+    """The pieces of all packs travel first, and then the tensors that are in none, as they are."""
+
+    kinds: tuple[Kind, ...]
+    packs: tuple[Pack, ...]
+    loose: tuple[int, ...] = attrs.field(init=False)
+
+    @loose.default
+    def _unpacked(self) -> tuple[int, ...]:
+        packed = {position for pack in self.packs for position in pack.positions}
+        return tuple(position for position in range(len(self.kinds)) if position not in packed)
+
+    @classmethod
+    def split(cls, kinds: Sequence[Kind], num_splits: int) -> "Layout":
+        """Join all tensors of each dtype and cut them into equal pieces, the last taking the remainder."""
+        packs = []
+        for positions in group_indices(dtype for _, dtype in kinds).values() if num_splits else ():
+            piece, remainder = divmod(_elements(kinds, positions), num_splits)
+            packs.append(Pack(tuple(positions), (*[piece] * (num_splits - 1), piece + remainder)))
+        return cls(tuple(kinds), tuple(packs))
+
+    @classmethod
+    def aggregate(cls, kinds: Sequence[Kind], max_bytes: int, max_group: int) -> "Layout":
+        """Join adjacent float32 tensors of at most `max_bytes`, up to `max_group` at a time."""
+        runs: list[list[int]] = []
+        for position, (shape, dtype) in enumerate(kinds if max_bytes and max_group else ()):
+            if dtype == "float32" and math.prod(shape) * ITEM_SIZES[dtype] <= max_bytes:
+                if not runs or runs[-1][-1] != position - 1 or len(runs[-1]) == max_group:
+                    runs.append([])
+                runs[-1].append(position)
+        packs = (Pack(tuple(run), (_elements(kinds, run),)) for run in runs if len(run) > 1)
+        return cls(tuple(kinds), tuple(packs))
+
+    @property
+    def travelling(self) -> list[Kind]:
+        """The shape and dtype of each tensor that `cut` gives."""
+        pieces = [((size,), self.kinds[pack.positions[0]][1]) for pack in self.packs for size in pack.pieces]
+        return [*pieces, *(self.kinds[position] for position in self.loose)]
+
+    def join(self, ops: TensorOps, tensors: Sequence[Tensor], spares: Sequence[Tensor] = ()) -> list[Tensor]:
+        """Return each pack as one new vector, in the memory of `spares` from an earlier call if given."""
+        vectors = [[ops.reshape(tensors[position], (-1,)) for position in p.positions] for p in self.packs]
+        return list(map(ops.concat_into, vectors, spares) if spares else map(ops.concat, vectors))
+
+    def cut(self, ops: TensorOps, joined: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return what travels."""
+        pieces = [
+            piece
+            for pack, vector in zip(self.packs, joined, strict=True)
+            for piece in (ops.split(vector, pack.pieces) if len(pack.pieces) > 1 else [vector])
+        ]
+        return [*pieces, *(tensors[position] for position in self.loose)]
+
+    def restore(
+        self, ops: TensorOps, arrived: Sequence[Tensor], whole: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        """Undo `join` and `cut`. If the pieces are views of the packs, those as `whole` save a copy."""
+        results: dict[int, Tensor] = {}
+        remaining = iter(arrived)
+        for number, pack in enumerate(self.packs):
+            pieces = [next(remaining) for _ in pack.pieces]
+            vector = pieces[0] if len(pieces) == 1 else whole[number] if whole else ops.concat(pieces)
+            shapes = [self.kinds[position][0] for position in pack.positions]
+            parts = ops.split(vector, [math.prod(shape) for shape in shapes])
+            results.update(zip(pack.positions, map(ops.reshape, parts, shapes), strict=True))
+        results.update(zip(self.loose, remaining, strict=True))
+        return [results[position] for position in range(len(self.kinds))]
+
+
+def _elements(kinds: Sequence[Kind], positions: Sequence[int]) -> int:
+    return sum(math.prod(kinds[position][0]) for position in positions)

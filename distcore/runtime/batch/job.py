@@ -1,0 +1,46 @@
+"""One batch, from the moment it is packed until its sums exist."""
+
+import contextlib
+import itertools
+
+from distcore.allreduce import Peers
+from distcore.allreduce.bundles import Bundle, BundleOps
+from distcore.allreduce.pipeline import Pipeline
+from distcore.runtime.batch import sparse
+from distcore.runtime.batch.inputs import Batch
+from distcore.tensors import Tensor
+
+
+class Job:
+    """Packs when it is made, and communicates only in `run`, which another thread may call."""
+
+    def __init__(
+        self, devices: Peers, pipeline: Pipeline, batch: Batch, *, overwrite: bool, snapshot: bool
+    ) -> None:
+        self._devices = devices
+        self._pipeline = pipeline
+        self._form = batch.form
+        ops = devices.ops
+        self._processes = ops.link.processes if isinstance(ops, BundleOps) else devices
+        dense = [Bundle(ops, parts) if isinstance(ops, BundleOps) else parts[0] for parts in batch.dense]
+        with self._exact():
+            self._packed = pipeline.pack(ops, dense, overwrite=overwrite, snapshot=snapshot)
+            self._entries = [sparse.join(self._processes.ops, p, batch.form.devices[0]) for p in batch.sparse]
+
+    def run(self, delay: bool = False) -> list[Tensor]:
+        """Return the sums in the order that `Form.rows` takes."""
+        processes, pipeline = self._processes, self._pipeline
+        with self._exact():
+            dense = pipeline.reduce(self._devices, self._packed, delay)
+            columns = [tensor.parts if isinstance(tensor, Bundle) else [tensor] for tensor in dense]
+            for own in self._entries:
+                entries = sparse.gather(processes, pipeline.reduction, own, self._devices.size)
+                columns.append(sparse.spread(processes.ops, entries, self._form.devices))
+        return list(itertools.chain.from_iterable(columns))
+
+    def release(self, copied: bool) -> None:
+        """Give the buffers back. `copied` says that the sums were copied out, and nobody holds them."""
+        self._pipeline.recycle(self._devices.ops, self._packed, copied)
+
+    def _exact(self) -> contextlib.AbstractContextManager[object]:
+        return self._processes.ops.exact() if self._form.is_wide else contextlib.nullcontext()

@@ -1,0 +1,69 @@
+"""Reductions that the program starts and waits for later."""
+
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from distcore.allreduce import AllReduceAlgorithm
+from distcore.backend import Backend, Lane, Network
+from distcore.runtime.sharded.scope import current_scope
+from distcore.tensors import Tensor
+
+
+class Handle:
+    """A reduction that may still be running."""
+
+    def __init__(self, backend: Backend, future: Future[list[Tensor]], finish: Callable[[Any], Any]) -> None:
+        self._backend = backend
+        self._future = future
+        self._finish: Callable[[Any], Any] | None = finish
+        self._result: Any = None
+
+    def done(self) -> bool:
+        """Whether `wait` would return at once. It may differ between ranks."""
+        if not self._future.done():
+            return False
+        return bool(self._future.exception()) or all(map(self._backend.ops.is_ready, self._future.result()))
+
+    def wait(self) -> Any:
+        """Return the result, or raise the reduction's error. Calling this again gives the same."""
+        if self._finish is not None:
+            tensors = self._future.result()
+            self._backend.receive(tensors)
+            self._result, self._finish = self._finish(tensors), None
+        return self._result
+
+
+class Background:
+    """Starts reductions in the order in which it is asked, which must be the same on all ranks."""
+
+    def __init__(self, backend: Backend, network: Network) -> None:
+        self._backend = backend
+        self._network = network
+
+    def lane(self, algorithm: AllReduceAlgorithm, tensors: Sequence[Tensor], one_device: bool = True) -> Lane:
+        """Return where to reduce these tensors: on the worker's lane, unless the framework rules that out."""
+        backend, network = self._backend, self._network
+        if backend.ops.is_tracing() or current_scope() is not None:
+            return Lane.CALLER
+        if backend.engine_takes_threads:
+            return Lane.ASYNC
+        world = network.world()
+        is_shared = one_device and world.shared is not None and all(map(backend.ops.on_cpu, tensors))
+        return Lane.ASYNC if is_shared and not algorithm.needs_engine(world.topology) else Lane.CALLER
+
+    def start(self, lane: Lane, job: Callable[[], list[Tensor]], finish: Callable[[Any], Any]) -> Handle:
+        """Start a job whose collectives are on that lane. `finish` makes the result of its tensors."""
+        if lane is Lane.ASYNC:
+            return Handle(self._backend, self._backend.async_worker.start(job), finish)
+        future: Future[list[Tensor]] = Future()
+        with self._backend.unwaited():
+            future.set_result(job())
+        return Handle(self._backend, future, finish)
+
+    def close(self) -> None:
+        """Let what is running finish, as other ranks may wait for it, unless this rank is failing."""
+        if sys.exception() is None and not hasattr(sys, "last_value"):
+            self._backend.async_worker.wait()
+        self._backend.async_worker.close()
