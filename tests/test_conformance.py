@@ -3,7 +3,10 @@ from conformance_jobs import conformance_test
 from distcore.testing import run_checks
 
 test_conformance = conformance_test(
-    "numpy", [(1, 1, True), (1, 4, True)], [(1, k, True) for k in (1, 2, 3, 4, 6, 8)]
+    "numpy",
+    [(1, 1, True), (1, 4, True)],
+    [(1, k, True) for k in (1, 2, 3, 4, 6, 8)],
+    algorithm_jobs=[(1, k, True) for k in (1, 3, 8)],
 )
 
 

@@ -11,7 +11,7 @@ from distcore.allreduce.compression import COMPRESSIONS, reduce_compressed
 from distcore.allreduce.group import Peers
 from distcore.allreduce.packing import group_indices
 from distcore.allreduce.spec import find_algorithm
-from distcore.allreduce.transports import Auto
+from distcore.allreduce.transports import Auto, Transport
 from distcore.errors import ArgumentError, offer
 from distcore.tensors import Tensor, TensorOps
 from distcore.tensors.cell import Cell
@@ -83,6 +83,10 @@ class Reduction:
         """Return the same for tensors that do not come again."""
         return attrs.evolve(self, defer=False, error_feedback=False, memory={})
 
+    def for_scalars(self, op: str) -> "Reduction":
+        """Return the exact reduction of the few numbers that go with the tensors, which need no schedule."""
+        return Reduction(op, self.algorithm if isinstance(self.algorithm, Transport) else Auto())
+
     def compresses(self, dtype: str) -> bool:
         """Whether tensors of this dtype travel at half precision."""
         return self.compression is not None and dtype in ("float32", "float64")
@@ -131,7 +135,7 @@ class Reduction:
         if isinstance(weight, float):
             weight = ops.from_numpy(np.array(weight, numpy_dtype(wide)), tensors[0])
         weight = ops.cast(weight, wide)
-        (total,) = Reduction("sum", self.algorithm)(peers, [weight])
+        (total,) = self.for_scalars("sum")(peers, [weight])
         share = weight / xp.where(total == 0, xp.ones_like(total), total)
         terms = []
         for tensor, dtype in zip(tensors, dtypes, strict=True):
@@ -148,7 +152,8 @@ class Reduction:
             return run(peers, tensors, self.op, overwrite=overwrite)
 
         def reduce(temporaries: Sequence[Tensor], op: str) -> list[Tensor]:
-            return run(peers, temporaries, op, overwrite=True)
+            send = run if op == "sum" else self.for_scalars(op).algorithm.all_reduce
+            return send(peers, temporaries, op, overwrite=True)
 
         residuals = self._cells(RESIDUAL, peers.ops, tensors, keys) if self.error_feedback and keys else []
         return reduce_compressed(peers, reduce, tensors, self.op, COMPRESSIONS[self.compression], residuals)

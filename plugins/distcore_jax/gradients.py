@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from distcore.allreduce import Peers, Reduction
 from distcore.allreduce.topology import Topology
-from distcore.allreduce.transports import Transport
+from distcore.allreduce.transports import Auto, SharedThenNative
 from distcore.errors import CommunicationError, UnsupportedError
 from distcore.tensors.cell import Cell
 from distcore.tensors.dtypes import FLOATS
@@ -98,14 +98,14 @@ class ShardedGradients:
         dims[:] = [
             rows.row_dim(*pair, shards) for pair in zip(whole.jaxpr.outvars, part.jaxpr.outvars, strict=True)
         ]
-        peers = axis_peers(self._ops, AxisEngine(DATA), shards, self._processes)
+        # XLA orders the kernel's calls, and its own collectives, but not the two against each other. These
+        # algorithms have every collective between two such calls, so ranks cannot wait in different ones.
+        takes_kernel = isinstance(reduction.algorithm, Auto | SharedThenNative)
+        peers = axis_peers(self._ops, AxisEngine(DATA), shards, self._processes if takes_kernel else None)
         peers = attrs.evolve(peers, topology=self._topology)
         cells = {key: Cell(row[0]) for key, row in memory.items()}
         reduction = attrs.evolve(reduction, memory=cells)
-        # A schedule would spend all its rounds on a scalar.
-        exact_sum = Reduction(
-            "sum", reduction.algorithm if isinstance(reduction.algorithm, Transport) else "auto"
-        )
+        exact_sum = reduction.for_scalars("sum")
 
         def add_up(partial: jax.Array) -> jax.Array:
             return _as_total(shards, partial, exact_sum(peers, [lax.stop_gradient(partial)])[0])

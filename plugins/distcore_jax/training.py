@@ -220,7 +220,7 @@ class JaxTraining(Training):
                 "value_and_grad: under jax.jit the batch must be global. Pass it through rt.shard_batch."
             )
         leaves, structure = jax.tree.flatten(gradients)
-        (loss,) = Reduction("mean", reduction.algorithm)(peers, [self.ops.operand(loss)])
+        (loss,) = reduction.for_scalars("mean")(peers, [self.ops.operand(loss)])
         return (loss, extra), structure.unflatten(reduction(peers, leaves))
 
     def _splitter(self, model: Any, plan: Plan) -> Splitter | None:

@@ -48,13 +48,20 @@ class TensorFlowDevices(LocalDevices):
             self._rank, tuple(devices), op, tf.TensorSpec(tensors[0].shape, tensors[0].dtype)
         )
         with _running:
-            return function(*tensors)
+            return list(map(self.move, function(*tensors), devices))
 
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(rank: int, devices: tuple[str, ...], op: str, kind: tf.TensorSpec) -> Callable[..., Any]:
     function = tf.function(lambda *tensors: _collective(rank, devices, op, *tensors), autograph=False)
     return function.get_concrete_function(*[kind] * len(devices))
+
+
+@functools.cache
+def _token(device: str) -> tf.Variable:
+    """Without a resource for each device, a function would start one member's op only after another's."""
+    with tf.init_scope(), tf.device(device):
+        return tf.Variable(0.0, trainable=False)
 
 
 def _collective(rank: int, devices: tuple[str, ...], op: str, *tensors: tf.Tensor) -> list[tf.Tensor]:
@@ -67,7 +74,7 @@ def _collective(rank: int, devices: tuple[str, ...], op: str, *tensors: tf.Tenso
                 group_size=len(devices),
                 group_key=group_key,
                 instance_key=instance_key,
-                ordering_token=[],
+                ordering_token=[_token(device).handle],
                 merge_op=MERGES[op],
                 final_op="Id",
                 # TensorFlow keeps int32 in host memory, out of NCCL's reach.

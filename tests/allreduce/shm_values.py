@@ -91,6 +91,13 @@ def all_to_all(channel, random, me, rows, op):
     expect(output, rows[:, me].copy())
 
 
+def permute(channel, random, me, rows, op):
+    sources = np.where(random.random(len(rows)) < 0.3, -1, random.permutation(len(rows)))
+    output = rows[me].copy()
+    channel.permute(read_only(rows[me]), output, tuple(sources.tolist()))
+    expect(output, rows[me if sources[me] < 0 else sources[me]])
+
+
 def run_lane(memory, lane):
     checked = collections.Counter()
     for step in range(int(ARGUMENTS[0])):
@@ -101,7 +108,9 @@ def run_lane(memory, lane):
             continue
         channel = memory.channel(members, lane)
         dtype, op = REDUCTIONS[step % len(REDUCTIONS)]
-        check = random.choice([all_reduce, all_reduce, broadcast, all_gather, reduce_scatter, all_to_all])
+        check = random.choice(
+            [all_reduce, all_reduce, broadcast, all_gather, reduce_scatter, all_to_all, permute]
+        )
         edge = random.choice(
             [0, 200, random.integers(SLOT), (64 << 10) // size, SLOT, 2 * SLOT, 9 * SLOT],
             p=[0.2, 0.2, 0.15, 0.15, 0.15, 0.1, 0.05],

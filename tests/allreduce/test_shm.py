@@ -48,7 +48,7 @@ def launch(tmp_path):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])
 def test_random_collectives_give_the_bits_that_numpy_gives(launch, ranks):
-    checked = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"]
+    checked = ["all_gather", "all_reduce", "all_to_all", "broadcast", "permute", "reduce_scatter"]
     expected = {"hosts": [list(range(ranks))], "reason": None, "checked": checked}
     assert launch("shm_values.py", ranks, "126") == [expected] * ranks
 

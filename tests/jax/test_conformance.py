@@ -1,5 +1,13 @@
-from conformance_jobs import JOBS, REPEATS, conformance_test
+from conformance_jobs import JOBS, REPEATS, conformance_test, remaining_algorithms_test
+
+ALGORITHMS = [(3, 1, False), (1, 8, True)]
 
 test_conformance = conformance_test(
-    "jax", [*JOBS, (2, 2, True)], [(1, 8, True), (4, 1, True)], "jax:jit", [*REPEATS, (2, 2, True)]
+    "jax",
+    [*JOBS, (2, 2, True)],
+    [(1, 8, True), (4, 1, True)],
+    "jax:jit",
+    [*REPEATS, (2, 2, True)],
+    ALGORITHMS,
 )
+test_algorithms = remaining_algorithms_test("jax", ALGORITHMS, "jax:jit")

@@ -4,7 +4,14 @@ import functools
 
 import pytest
 
-from distcore.testing import LOOP_SUITE, PROCESS_SUITE, SHARDING_SUITE, check_names, run_checks
+from distcore.testing import (
+    ALGORITHM_SUITE,
+    LOOP_SUITE,
+    PROCESS_SUITE,
+    SHARDING_SUITE,
+    check_names,
+    run_checks,
+)
 
 # Processes, devices per process, and whether the shared-memory kernel is on.
 JOBS = [(1, 1, True), *((processes, 1, kernel) for processes in (2, 3, 4) for kernel in (True, False))]
@@ -12,11 +19,23 @@ JOBS = [(1, 1, True), *((processes, 1, kernel) for processes in (2, 3, 4) for ke
 REPEATS = [(2, 1, False), (3, 1, True), (4, 1, False)]
 
 
-def conformance_test(backend, jobs, sharding_jobs, tracer=None, dear=()):
-    """A job in both lists is launched once. The `dear` ones run only with --full."""
+ALGORITHM_JOBS = [
+    (3, 1, False),
+    (4, 1, True),
+    (1, 8, True),
+    (3, 1, True),
+    (4, 1, False),
+    (2, 2, True),
+    (1, 1, True),
+]
+
+
+def conformance_test(backend, jobs, sharding_jobs, tracer=None, dear=(), algorithm_jobs=()):
+    """A job in several lists is launched once. The `dear` ones run only with --full."""
 
     def files(job):
-        return PROCESS_SUITE * (job in jobs) + (SHARDING_SUITE + LOOP_SUITE) * (job in sharding_jobs)
+        sharding = (SHARDING_SUITE + LOOP_SUITE) * (job in sharding_jobs)
+        return PROCESS_SUITE * (job in jobs) + sharding + ALGORITHM_SUITE * (job in algorithm_jobs)
 
     @functools.cache
     def report(job):
@@ -31,7 +50,7 @@ def conformance_test(backend, jobs, sharding_jobs, tracer=None, dear=()):
             id=f"{job[0]}x{job[1]}-{'kernel' if job[2] else 'engine'}-{name}",
             marks=[pytest.mark.full] * (job in dear),
         )
-        for job in dict.fromkeys([*jobs, *sharding_jobs])
+        for job in dict.fromkeys([*jobs, *sharding_jobs, *algorithm_jobs])
         for name in check_names(files(job))
     ]
 
@@ -40,3 +59,9 @@ def conformance_test(backend, jobs, sharding_jobs, tracer=None, dear=()):
         report(job).require(name)
 
     return test
+
+
+def remaining_algorithms_test(backend, done, tracer=None):
+    """Run the algorithms on the jobs that CI leaves out."""
+    jobs = [job for job in ALGORITHM_JOBS if job not in done]
+    return conformance_test(backend, [], [], tracer, dear=jobs, algorithm_jobs=jobs)

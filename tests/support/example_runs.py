@@ -55,3 +55,27 @@ def pipeline_test(backend, processes, devices):
         assert f"{processes * devices} stages match the sequential result" in output
 
     return test
+
+
+def reduction_test(backend):
+    """Deferral changes the optimization, so its oracle is one process that defers too."""
+
+    def final(processes, *options):
+        output = run_example(f"train_{backend}.py", processes, "--steps", "30", *options)
+        return float(re.search(r"final loss: (\S+)", output)[1])
+
+    exact = pytest.param(["--all-reduce", "pscpu:1k:xring#2"], 1e-4, marks=pytest.mark.full)
+    deferred = pytest.param(["--all-reduce", "rechd", "--defer"], 1e-4, marks=pytest.mark.full)
+    compact = pytest.param(["--compression", "bf16"], 1e-2, marks=pytest.mark.full)
+
+    @pytest.mark.parametrize(("options", "rel"), [exact, deferred, compact])
+    def test_matches(options, rel):
+        alone = final(1, "--defer") if "--defer" in options else losses(backend, 1)[1]
+        assert final(3, *options) == pytest.approx(alone, rel=rel)
+
+    def test_converges():
+        loss = final(2, "--all-reduce", "xring#2", "--compression", "fp16", "--defer")
+        assert loss < 0.7 * losses(backend, 1)[0]
+        assert loss == pytest.approx(losses(backend, 1)[1], rel=0.1)
+
+    return test_matches, test_converges

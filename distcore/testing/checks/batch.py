@@ -101,10 +101,8 @@ def check_packing_keeps_order_shape_and_dtype(case: Case) -> None:
 def check_schedules_and_deferral_in_traced_code(case: Case) -> None:
     if case.tracer is None or not case.rt.backend.traces_collectives:
         return
-    steps = [_draw(case, (15,)) for _ in range(3)]
-    reduce = BatchAllReduce(
-        case.rt, "nccl:4:rechd", num_splits=1, compact=True, defer=True, error_feedback=True
-    )
+    steps = [_draw(case, (15,), (3,)) for _ in range(3)]
+    reduce = BatchAllReduce(case.rt, "nccl:4:rechd", compact=True, defer=True, error_feedback=True)
     run = case.tracer(lambda tensors: reduce(tensors))
     got = [
         run(_mine(case, steps[0])),
@@ -112,7 +110,7 @@ def check_schedules_and_deferral_in_traced_code(case: Case) -> None:
         reduce(_mine(case, steps[2])),
         reduce.flush(),
     ]
-    case.equal(got, [_sums(case, inputs) for inputs in ([0 * steps[0][0]], *steps)])
+    case.equal(got, [_sums(case, inputs) for inputs in ([0 * each for each in steps[0]], *steps)])
 
 
 def check_inputs_change_only_in_place(case: Case) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from distcore.allreduce.schedule import Round
 from distcore.allreduce.spec import find_algorithm
 from distcore.allreduce.topology import Topology
-from distcore.errors import ArgumentError, UnsupportedError
+from distcore.errors import ArgumentError, ShardingError, UnsupportedError
 from distcore.plans import Plan
 from distcore.sharding import ShardingSpec
 from distcore.testing import Case
@@ -137,7 +137,7 @@ def _rows(case: Case) -> ShardingSpec | None:
     try:
         spec = ShardingSpec(case.rt.mesh(x=-1), ("x", None))
         case.rt.shard(np.zeros((spec.mesh.size, 1), np.float32), spec)
-    except UnsupportedError:
+    except ShardingError:
         case.expect(len(case.rt.local_devices) > 1, "one device per process must shard")
         return None
     return spec

@@ -49,6 +49,59 @@ def check_buckets_are_reduced_while_backward_runs(case):
     pair.compare()
 
 
+class Tables(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.unused, self.mlp = nn.Embedding(6, 4, sparse=True), nn.Linear(2, 2), mlp()
+
+    def forward(self, x):
+        return self.mlp(x + self.table(x.argmax(1)))
+
+
+def check_deferred_gradients_are_those_of_the_step_before(case):
+    pair = Pair(case, Tables, algorithm="xring", defer=True)
+    with small_buckets():
+        for step in range(3):
+            pair.model.zero_grad(set_to_none=step != 2)
+            with case.rt.no_sync():
+                plain_loss(pair.model, case.rt.rank, 10 + step).backward()
+            plain_loss(pair.model, case.rt.rank, step).backward()
+            if step:
+                pair.compare(f"step {step}")
+            else:
+                case.expect(
+                    not any(p.grad.to_dense().any() for p in pair.model.parameters() if p.grad is not None)
+                )
+            pair.alone.zero_grad()
+            pair.backward_alone(plain_loss, step)
+            pair.backward_alone(plain_loss, 10 + step)
+    case.rt.flush_gradients(pair.model)
+    pair.compare("flushed")
+    case.expect(pair.model.table.weight.grad.is_sparse)
+
+
+def check_deferred_gradients_travel_after_backward_has_returned(case):
+    returned = threading.Event()
+
+    class Late(Watched):
+        def all_reduce(self, *arguments, **options):
+            case.expect(returned.wait(30), "backward waited for the reduction")
+            return super().all_reduce(*arguments, **options)
+
+    pair = Pair(case, algorithm=Late(), defer=True)
+    pair.backward()
+    returned.set()
+    case.rt.flush_gradients(pair.model)
+    pair.compare()
+
+
+def check_a_deferred_gradient_must_be_cleared(case):
+    pair = Pair(case, defer=True)
+    pair.backward()
+    with case.raises(dc.ArgumentError, "Clear the gradients"):
+        pair.backward()
+
+
 def check_accumulation(case):
     algorithm = Watched()
     pair = Pair(case, algorithm=algorithm)
