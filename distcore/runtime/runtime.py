@@ -15,20 +15,20 @@ from distcore.errors import ArgumentError, DistcoreError
 from distcore.runtime import collectives
 from distcore.runtime.means import Mean
 from distcore.runtime.operands import Operands, host_array
+from distcore.runtime.roles import RolesApi
 from distcore.runtime.sharded import shards
 from distcore.runtime.sharded.blocks import index_tensor
 from distcore.runtime.sharded.manual_tensor import ManualTensor
 from distcore.runtime.sharded.scope import check_automatic, current_scope
 from distcore.runtime.sharded.sharder import Sharder
 from distcore.runtime.sharded_api import ShardedApi
-from distcore.runtime.training.api import TrainingApi
 from distcore.tensors import Tensor
 from distcore.variables import VarWrapper
 
 Axes = str | Sequence[str] | None
 
 
-class Runtime(ShardedApi, TrainingApi):
+class Runtime(ShardedApi, RolesApi):
     """One process's handle on a job, made by `distcore.init`.
 
     Collectives take one value per process: a tensor, or a nest of dicts, lists and tuples, in which None
@@ -38,11 +38,17 @@ class Runtime(ShardedApi, TrainingApi):
     engine.
     """
 
-    def __init__(self, backend: Backend, network: Network, resources: contextlib.ExitStack) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        network: Network,
+        resources: contextlib.ExitStack,
+        cluster: Cluster | None = None,
+    ) -> None:
         self.backend = backend
-        self.cluster: Cluster = backend.job.cluster
-        self.rank: int = self.cluster.rank
-        self.world_size: int = self.cluster.world_size
+        self.cluster: Cluster = cluster or backend.job.cluster
+        self.rank: int = backend.job.cluster.rank
+        self.world_size: int = backend.job.cluster.world_size
         self.devices: tuple[Device, ...] = network.devices
         self.local_devices: tuple[Device, ...] = network.local_devices
         self._ops = backend.ops
@@ -50,6 +56,7 @@ class Runtime(ShardedApi, TrainingApi):
         self._sharder = Sharder(backend.sharding(network), backend.job.exchange)
         self._training = backend.training(network, self._sharder)
         self._mean = Mean(self._sharder, self._training)
+        self._take_role(resources)
         self._resources = resources.pop_all()
         self._closed = False
         atexit.register(self.close)

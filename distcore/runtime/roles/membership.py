@@ -1,0 +1,31 @@
+"""Whom a task works with."""
+
+from distcore.backend import Backend
+from distcore.cluster import Cluster
+from distcore.errors import ClusterError
+
+
+def uses_servers(cluster: Cluster) -> bool:
+    """Whether this task is a parameter server in use, or a worker that keeps its variables on some."""
+    return (
+        cluster.asynchronous
+        and cluster.has_parameter_servers
+        and (cluster.is_worker or cluster.is_parameter_server)
+    )
+
+
+def alone(cluster: Cluster, backend: type[Backend]) -> Cluster:
+    """Return the job of those who share this task's collectives, which only synchronous workers do."""
+    if cluster.asynchronous and (cluster.has_parameter_servers or cluster.worker.replicas > 1):
+        backend.part("roles").check_servers()
+        if not cluster.has_parameter_servers or cluster.ps.name == cluster.worker.name:
+            raise ClusterError(
+                f"The {cluster.worker.replicas} asynchronous workers have no parameter servers in processes "
+                "of their own. Describe a ps job whose name differs from the workers', or set mode to 'sync'."
+            )
+        if uses_servers(cluster) and not cluster.ps.addresses:
+            raise ClusterError(
+                "ps.targets is empty, so the workers cannot find the servers. Give each server a HOST:PORT, "
+                "or start the job with `distcore run --cluster`, which chooses them."
+            )
+    return cluster if cluster.is_worker and not uses_servers(cluster) else Cluster()

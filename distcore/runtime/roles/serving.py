@@ -1,0 +1,149 @@
+"""A server's or an asynchronous worker's life in its job."""
+
+import contextlib
+import hashlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from distcore.backend.roles import Team
+from distcore.cluster import Cluster
+from distcore.cluster import environment as env
+from distcore.cluster.gate import Meeting
+from distcore.errors import ArgumentError, ClusterError, CommunicationError
+from distcore.runtime.roles.crew import Crew
+from distcore.runtime.roles.foreman import FINISH
+from distcore.runtime.roles.placing import Placing
+
+
+class Serving:
+    """Joins the servers and the workers, and leaves when all workers have finished or any task has failed."""
+
+    def __init__(self, cluster: Cluster, placing: Placing) -> None:
+        self._cluster = cluster
+        self._placing = placing
+        backend, servers = placing.roles.backend, cluster.ps.replicas
+        number, timeout = cluster.task + servers * cluster.is_worker, backend.job.timeout
+        meeting = Meeting(
+            cluster.ps.addresses[0],
+            "parameter servers",
+            os.environ.get(env.TOKEN, ""),
+            os.environ.get(env.INTERFACE) or None,
+        )
+        self._crew = crew = Crew(meeting, number, servers, cluster.worker.replicas, timeout)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(crew.close)
+            crew.agree("backend", backend.name)
+            crew.agree("number of servers", servers)
+            if shortfall := next(filter(None, crew.exchange(placing.places.shortfall())), None):
+                raise ClusterError(shortfall)
+            team = Team(
+                cluster=cluster,
+                number=number,
+                host=crew.host,
+                timeout=timeout,
+                exchange=crew.exchange,
+                check=crew.check,
+                explain=crew.explain,
+            )
+            self.engine = placing.roles.servers(team)
+            crew.watch()
+            cleanup.pop_all()
+
+    def serve(self) -> None:
+        """Wait until the workers have finished."""
+        self._crew.wait_for_dismissal()
+
+    def share(self, model: Any, optimizers: Sequence[Any]) -> Any:
+        """Put worker 0's variables on the servers, and have every worker use those."""
+        placing, places = self._placing, self._placing.places
+        variables = placing.variables(model, "distribute")
+        self.engine.check(model, optimizers)
+        homes = placing.choose(variables)
+        for path, home in homes.items():
+            if home.job is None:
+                raise ClusterError(
+                    f"The placer chose {places.spell(home)} for {path}, where the other workers cannot reach "
+                    "it. Have it choose among the servers' devices."
+                )
+        described = [(each.shape, each.dtype, homes[each.path]) for each in variables]
+        self._agree(described, optimizers)
+        unplaced = [each for each in variables if placing.roles.device_of(each).job is None]
+        own = {each.path: placing.explicit(each) for each in unplaced}
+        model = placing.move(model, {p: places.first for p, at in own.items() if at is None or at.job})
+        if self._cluster.task == 0:
+            model = self.engine.share(model, optimizers, homes)
+        self._crew.meet("distribute")
+        if self._cluster.task != 0:
+            model = self.engine.share(model, optimizers, homes)
+        return model
+
+    def steps(self, start: int, stop: int) -> Iterator[int]:
+        """See `Runtime.steps`."""
+        self.engine.synchronize()
+        ranges = self._crew.meet("steps", [start, stop])
+        for worker, (_, theirs) in enumerate(ranges):
+            if theirs != ranges[0][1]:
+                raise ArgumentError(
+                    f"steps: worker 0 stops at {ranges[0][1]} and worker {worker} at {theirs}. "
+                    "Give all the same total."
+                )
+        self.engine.synchronize()
+        try:
+            while (step := self._crew.draw(*ranges[0])) is not None:
+                yield step
+        except GeneratorExit:
+            self._crew.rest()
+            raise
+        self.engine.synchronize()
+
+    def close(self) -> None:
+        """Leave with the others if the program is ending well, and else tell them why not."""
+        error, crew, together = _ending_error(), self._crew, False
+        try:
+            if error is not None and self.engine.is_lost_connection(error):
+                raise crew.explain(error) from error
+            if error is not None:
+                crew.abort(f"failed with {type(error).__name__}. See its output for the cause.")
+            elif not crew.is_heeded:
+                self._finish()
+                together = True
+        except CommunicationError:
+            raise
+        except BaseException as failure:
+            crew.abort(f"failed with {type(failure).__name__} while closing. See its output for the cause.")
+            raise
+        finally:
+            try:
+                self.engine.close(together=together)
+            finally:
+                crew.close()
+
+    def _finish(self) -> None:
+        if self._cluster.is_worker:
+            self.engine.synchronize()
+            self._crew.meet(FINISH)
+            self.engine.withdraw()
+            self._crew.dismiss()
+        else:
+            self.serve()
+
+    def _agree(self, variables: Sequence[Any], optimizers: Sequence[Any]) -> None:
+        kinds = ", ".join(type(each).__name__ for each in optimizers) or "no optimizer"
+        digest = hashlib.sha256(repr(variables).encode()).hexdigest()
+        theirs = self._crew.meet("distribute", [len(variables), kinds, digest])
+        for worker, other in enumerate(theirs):
+            if other != theirs[0]:
+                raise ArgumentError(
+                    "distribute: the workers differ in their optimizers, or in the shapes, dtypes or devices "
+                    f"of their variables. Worker 0 has {theirs[0][0]} variables and {theirs[0][1]}, and worker "
+                    f"{worker} has {other[0]} and {other[1]}. Build and place the model alike on all."
+                )
+
+
+def _ending_error() -> BaseException | None:
+    """Return what is ending the ``with`` block or the program, unless that is a successful exit."""
+    # An interactive session keeps its latest error, which ended nothing.
+    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    return None if isinstance(error, SystemExit) and not error.code else error
