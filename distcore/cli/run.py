@@ -1,4 +1,4 @@
-"""`distcore run`: start a job on this machine."""
+"""`distcore run`: start a job, or this machine's part of one."""
 
 import argparse
 import importlib.machinery
@@ -7,23 +7,25 @@ import os
 import sys
 
 from distcore.backend.discovery import discover
+from distcore.cluster import Cluster
+from distcore.cluster import environment as env
 from distcore.errors import ArgumentError
-from distcore.launch import LocalJob, launch
+from distcore.launch import LocalJob, Node, launch
 from distcore.launch.job import MAX_PROCESSES
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = subparsers.add_parser(
         "run",
-        help="run a program as several processes on this machine",
-        description="Run a Python program as one job of N processes on this machine.",
-        usage="distcore run -n N [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        help="run a program as several processes",
+        description="Run a Python program as one job of several processes, on this machine or on several.",
+        usage="distcore run (-n N | --cluster FILE) [options] (SCRIPT | -m MODULE) [ARGS ...]",
         allow_abbrev=False,
     )
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("-n", "--processes", type=int, metavar="N", help=f"how many on this machine, 1 to {MAX_PROCESSES}")
+    add("--cluster", metavar="FILE", help="run one process for each task of a cluster file")
     add = parser.add_argument
-    add(
-        "-n", "--processes", type=int, required=True, metavar="N", help=f"how many, from 1 to {MAX_PROCESSES}"
-    )
     add("--backend", metavar="B", help="the backend that dc.init() uses when the program names none")
     add(
         "--devices-per-process", type=int, metavar="K", help="how many devices each process owns (default: 1)"
@@ -42,6 +44,24 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         metavar="SCRIPT ARGS",
         help="what follows SCRIPT goes to it untouched",
     )
+    add = parser.add_argument_group(
+        "several hosts", f"Run the command on each. Beyond loopback, all need the same secret in {env.TOKEN}."
+    ).add_argument
+    add("--nodes", type=int, default=1, metavar="N", help="how many machines take part (default: 1)")
+    add("--node-rank", type=int, metavar="I", help="which of them this is, from 0")
+    add("--coordinator", metavar="HOST:PORT", help=f"a free port on node 0 (default: ${env.COORDINATOR})")
+    add(
+        "--interface",
+        metavar="NAME",
+        help="the network interface to serve on, by name or address (default: the one that leads to node 0)",
+    )
+    add(
+        "--join-timeout",
+        type=float,
+        default=Node().join_timeout,
+        metavar="SECONDS",
+        help="how long to wait for the other nodes (default: %(default)g)",
+    )
     parser.set_defaults(handler=run)
 
 
@@ -55,8 +75,25 @@ def run(arguments: argparse.Namespace) -> int:
         devices_per_process=arguments.devices_per_process,
         pin=arguments.pin,
         cpu=arguments.cpu or (info is not None and info.requires is None),
+        cluster=None if arguments.cluster is None else Cluster.from_file(arguments.cluster),
+        node=_node(arguments),
     )
     return launch(job)
+
+
+def _node(arguments: argparse.Namespace) -> Node:
+    if arguments.nodes > 1 and arguments.node_rank is None:
+        raise ArgumentError(
+            f"--nodes is {arguments.nodes}, so say which this is: --node-rank 0 to {arguments.nodes - 1}."
+        )
+    inherited = os.environ.get(env.COORDINATOR) if arguments.nodes > 1 else None
+    return Node(
+        rank=arguments.node_rank or 0,
+        count=arguments.nodes,
+        coordinator=arguments.coordinator or inherited or None,
+        interface=arguments.interface,
+        join_timeout=arguments.join_timeout,
+    )
 
 
 def _command(words: list[str], is_module: bool) -> list[str]:

@@ -1,5 +1,6 @@
 """Network addresses."""
 
+import contextlib
 import socket
 
 import attrs
@@ -7,6 +8,11 @@ import attrs
 from distcore.errors import ClusterError
 
 LOOPBACK = "127.0.0.1"
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    """Return the socket family of a numeric address."""
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 @attrs.frozen
@@ -32,9 +38,30 @@ class Address:
     @classmethod
     def free(cls, host: str = LOOPBACK) -> "Address":
         """Return an address on this machine whose port is unused at the moment."""
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.bind((host, 0))
-            return cls(host, probe.getsockname()[1])
+        return cls.several_free(1, host)[0]
+
+    @classmethod
+    def several_free(cls, count: int, host: str = LOOPBACK) -> list["Address"]:
+        """Return addresses on this machine whose ports differ, and are unused at the moment."""
+        with contextlib.ExitStack() as stack:
+            probes = [stack.enter_context(socket.socket(family_of(host))) for _ in range(count)]
+            for probe in probes:
+                probe.bind((host, 0))
+            return [cls(host, probe.getsockname()[1]) for probe in probes]
+
+    def resolve(self) -> list[str]:
+        """Return the numeric addresses of the host, or raise `socket.gaierror`."""
+        try:
+            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        except ValueError:
+            raise ClusterError(f"{self.host[:80]!r} is not a host name. Check its spelling.") from None
+        return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+    def listen(self) -> socket.socket:
+        """Return a socket that listens here and nowhere else. The host is numeric."""
+        return socket.create_server(
+            (self.host, self.port), family=family_of(self.host), backlog=socket.SOMAXCONN
+        )
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

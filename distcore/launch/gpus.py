@@ -1,8 +1,8 @@
-"""Counting the GPUs without importing a framework."""
+"""Counting and sharing out the GPUs without importing a framework."""
 
 import itertools
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from distcore.cluster import environment as env
 from distcore.errors import ArgumentError
@@ -13,10 +13,15 @@ _QUERY_SECONDS = 20
 
 def count(environ: Mapping[str, str]) -> int:
     """Return how many NVIDIA GPUs a process with these variables sees."""
+    return len(_visible(environ))
+
+
+def _visible(environ: Mapping[str, str]) -> list[str]:
     if VISIBLE_DEVICES in environ:
         # CUDA reads the list only as far as the first entry that names no device, such as -1.
         entries = (entry.strip() for entry in environ[VISIBLE_DEVICES].split(","))
-        return len(set(itertools.takewhile(lambda e: e.isdigit() or e.startswith(("GPU-", "MIG-")), entries)))
+        named = itertools.takewhile(lambda e: e.isdigit() or e.startswith(("GPU-", "MIG-")), entries)
+        return list(dict.fromkeys(named))
     try:
         listing = subprocess.run(
             ["nvidia-smi", "-L"],
@@ -26,8 +31,23 @@ def count(environ: Mapping[str, str]) -> int:
             timeout=_QUERY_SECONDS,
         )
     except (OSError, ValueError, subprocess.TimeoutExpired):
-        return 0
-    return sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines())
+        return []
+    return list(map(str, range(sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines()))))
+
+
+def share_out(needs: Sequence[int], together: int, environ: Mapping[str, str]) -> list[str]:
+    """Return the GPUs that each task sees. The first `together` see each other's too, as NCCL prefers."""
+    found = _visible(environ) if any(needs) else []
+    if len(found) < sum(needs):
+        raise ArgumentError(
+            f"This node's tasks need {sum(needs)} GPUs, and it has {len(found)} to give. "
+            "Lower gpus_per_replica or replicas in the cluster, or add nodes."
+        )
+    ends = [0, *itertools.accumulate(needs)]
+    return [
+        ",".join(found[: ends[together]] if task < together else found[ends[task] : ends[task + 1]])
+        for task in range(len(needs))
+    ]
 
 
 def check_enough(processes: int, environ: Mapping[str, str]) -> None:

@@ -9,48 +9,25 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-
-import attrs
+from typing import Any
 
 from distcore.errors import ArgumentError
 from distcore.launch import supervisor
 from distcore.launch.job import Worker
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
-
-
-@attrs.frozen
-class Outcome:
-    """How a job ended."""
-
-    code: int = 0
-    reason: str = ""
-    requested: bool = False
-    """Whether it was told to end before any rank had failed."""
-
-    @classmethod
-    def stopped_by(cls, number: int) -> "Outcome":
-        return cls(128 + number, f"the job was stopped by {_signal_name(number)}", requested=True)
-
-    @classmethod
-    def of_process(cls, name: str, returncode: int) -> "Outcome":
-        if returncode < 0:
-            return cls(128 - returncode, f"{name} was killed by {_signal_name(-returncode)}")
-        return cls(returncode, f"{name} exited with code {returncode}")
+from distcore.launch.outcome import Outcome
 
 
 class WorkerGroup:
     """Workers under a supervisor process. Closing the group ends every process of the job."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
-        self.stdout: dict[int, int] = {}
-        """For each rank, the descriptor from which its standard output is read. The reader closes it."""
-        self.stderr: dict[int, int] = {}
+        self.stdout: dict[str, int] = {}
+        """For each label, the descriptor from which its standard output is read. The reader closes it."""
+        self.stderr: dict[str, int] = {}
+        self.failure: Outcome | None = None
+        """The first failure, known as soon as it happens."""
+        self._training = {worker.part.name for worker in workers if worker.part.trains}
+        self._dismissed = False
         self._report = b""
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._control, remote = socket.socketpair()
@@ -58,12 +35,12 @@ class WorkerGroup:
             theirs.enter_context(remote)
             described, inherited = [], [remote.fileno()]
             for worker in workers:
-                described.append(attrs.asdict(worker))
+                described.append(_describe(worker))
                 for name, readers in (("stdout", self.stdout), ("stderr", self.stderr)):
                     reader, writer = os.pipe()
                     ours.callback(os.close, reader)
                     theirs.callback(os.close, writer)
-                    readers[worker.rank], described[-1][name] = reader, writer
+                    readers[worker.part.label], described[-1][name] = reader, writer
                     inherited.append(writer)
             # The new session has no controlling terminal, so rank 0 reads the user's without getting SIGTTIN.
             self._supervisor = subprocess.Popen(
@@ -75,6 +52,17 @@ class WorkerGroup:
             theirs.close()
             self._send(json.dumps({"launcher": os.getpid(), "workers": described}).encode() + b"\n")
             ours.pop_all()
+
+    @property
+    def trained(self) -> bool:
+        """Whether every task that trains has succeeded."""
+        return not self._training and self.failure is None
+
+    def dismiss_servers(self) -> None:
+        """End the servers, unless they soon end by themselves."""
+        if not self._dismissed:
+            self._dismissed = True
+            self._send(bytes([supervisor.DISMISS]))
 
     def signal(self, number: int) -> None:
         """Pause the job (SIGSTOP), resume it (SIGCONT) or, with any other signal, end it."""
@@ -95,8 +83,14 @@ class WorkerGroup:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._supervisor.pid, signal.SIGKILL)
             return Outcome.of_process("the job's supervisor", self._supervisor.wait() or 1)
-        self._report += data
-        return self._read_report() if self._report.endswith(b"\n") else None
+        *lines, self._report = (self._report + data).split(b"\n")
+        for news in map(json.loads, lines):
+            if "outcome" in news:
+                return _read_outcome(news["outcome"])
+            if news["ended"]["returncode"]:
+                self.failure = _read_outcome(news["ended"])
+            self._training.discard(news["ended"]["name"])
+        return None
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -108,12 +102,21 @@ class WorkerGroup:
         with contextlib.suppress(OSError):  # `wait` reports a supervisor that has gone.
             self._control.sendall(data)
 
-    def _read_report(self) -> Outcome:
-        report = json.loads(self._report)
-        if "error" in report:
-            raise ArgumentError(
-                f"Could not start rank {report['rank']}: {report['error']}. Check the command."
-            )
-        if "returncode" in report:
-            return Outcome.of_process(f"rank {report['rank']}", report["returncode"])
-        return Outcome.stopped_by(report["signal"]) if "signal" in report else Outcome()
+
+def _describe(worker: Worker) -> dict[str, Any]:
+    return {
+        "name": worker.part.name,
+        "reads_input": worker.part.reads_input,
+        "serves": worker.part.serves,
+        "command": worker.command,
+        "environ": worker.environ,
+        "cpus": worker.cpus,
+    }
+
+
+def _read_outcome(report: dict[str, Any]) -> Outcome:
+    if "error" in report:
+        raise ArgumentError(f"Could not start {report['name']}: {report['error']}. Check the command.")
+    if "returncode" in report:
+        return Outcome.of_process(report["name"], report["returncode"])
+    return Outcome.stopped_by(report["signal"]) if "signal" in report else Outcome()

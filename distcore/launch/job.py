@@ -1,18 +1,17 @@
-"""What to run, and what each of its processes is given."""
+"""What to run, and where."""
 
 import os
-import secrets
 from collections.abc import Iterable, Mapping
 
 import attrs
 
 from distcore.cluster import Address, Cluster
-from distcore.cluster import environment as env
 from distcore.cluster.devices import MAX_DEVICES_PER_PROCESS
 from distcore.errors import ArgumentError
-from distcore.launch import cores, gpus
 
 MAX_PROCESSES = 256
+MAX_NODES = 16384
+MAX_JOIN_SECONDS = 1e6
 
 
 def _to_command(value: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
@@ -36,13 +35,50 @@ def _check_count(what: str, value: object, limit: int) -> None:
         raise ArgumentError(f"The number of {what} is {value!r:.40}. Give a whole number from 1 to {limit}.")
 
 
+def _to_address(value: Address | str | None) -> Address | None:
+    return value if value is None or isinstance(value, Address) else Address.parse(str(value))
+
+
+@attrs.frozen(kw_only=True)
+class Node:
+    """This machine's place among those of a job, each of which runs a launcher. The default is alone."""
+
+    rank: int = 0
+    count: int = 1
+    coordinator: Address | None = attrs.field(default=None, converter=_to_address)
+    """Where node 0's launcher listens for the others."""
+    interface: str | None = None
+    """The name or address of the network interface on which this node's processes serve."""
+    join_timeout: float = 600.0
+    """Seconds to wait for the other nodes to start."""
+
+    def __attrs_post_init__(self) -> None:
+        _check_count("nodes", self.count, MAX_NODES)
+        if type(self.rank) is not int or not 0 <= self.rank < self.count:
+            raise ArgumentError(
+                f"The node rank is {self.rank!r:.40} and the number of nodes is {self.count}. "
+                f"Give each node its own rank from 0 to {self.count - 1}."
+            )
+        if self.count > 1 and self.coordinator is None:
+            raise ArgumentError(
+                f"A job of {self.count} nodes needs a coordinator. Give every node the same HOST:PORT, "
+                "a free port on node 0."
+            )
+        if not (isinstance(self.join_timeout, int | float) and 0 < self.join_timeout <= MAX_JOIN_SECONDS):
+            raise ArgumentError(
+                f"The join timeout is {self.join_timeout!r:.40}. "
+                f"Give seconds, above 0 and at most {MAX_JOIN_SECONDS:.0f}."
+            )
+
+
 @attrs.frozen
 class LocalJob:
-    """Copies of one command that work together on this machine."""
+    """Copies of one command on this machine, which work together and with those of any other nodes."""
 
     command: tuple[str, ...] = attrs.field(converter=_to_command)
     """The program and its arguments."""
-    processes: int
+    processes: int | None = None
+    """How many ranks this machine runs. A job has either this or a `cluster`."""
     backend: str | None = None
     devices_per_process: int | None = None
     environ: Mapping[str, str] = attrs.field(factory=dict, converter=_to_environ, hash=False)
@@ -51,39 +87,47 @@ class LocalJob:
     """Whether each rank is confined to its share of the cores."""
     cpu: bool = False
     """Whether the GPUs are hidden from the job."""
+    cluster: Cluster | None = attrs.field(default=None, kw_only=True)
+    """The jobs whose tasks to run, one process for each."""
+    node: Node = attrs.field(default=Node(), kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        _check_count("processes", self.processes, MAX_PROCESSES)
+        if self.cluster is None:
+            _check_count("processes", self.processes, MAX_PROCESSES)
+        elif not isinstance(self.cluster, Cluster):
+            raise ArgumentError(
+                f"cluster is {self.cluster!r:.100}. Give a Cluster, as from Cluster.from_file."
+            )
+        elif self.processes is not None:
+            raise ArgumentError("A cluster says how many processes there are. Give only one of the two.")
+        if not isinstance(self.node, Node):
+            raise ArgumentError(f"node is {self.node!r:.100}. Give a Node, or leave it out.")
         if self.devices_per_process is not None:
             _check_count("devices per process", self.devices_per_process, MAX_DEVICES_PER_PROCESS)
+
+
+@attrs.frozen
+class Part:
+    """One process's part in a job."""
+
+    label: str
+    """What its lines of output start with."""
+    name: str
+    """What messages call it."""
+    environ: Mapping[str, str] = attrs.field(repr=False, hash=False)
+    """The variables that tell it its part."""
+    reads_input: bool = False
+    trains: bool = True
+    serves: bool = False
+    """Whether it is needed only until the tasks that train have ended."""
 
 
 @attrs.frozen
 class Worker:
     """One process to start."""
 
-    rank: int
+    part: Part
     command: tuple[str, ...]
     environ: Mapping[str, str] = attrs.field(repr=False, hash=False)
     cpus: tuple[int, ...]
     """The CPUs it is pinned to; empty when it is not pinned."""
-
-
-def plan_workers(job: LocalJob) -> list[Worker]:
-    """Share this machine out among the ranks, for one attempt: every call picks a new port and token."""
-    common = {"PYTHONUNBUFFERED": "1", **os.environ, **job.environ, env.TOKEN: secrets.token_hex(32)}
-    if job.backend is not None:
-        common[env.BACKEND] = job.backend
-    if job.devices_per_process is not None:
-        common[env.DEVICES_PER_PROCESS] = str(job.devices_per_process)
-    if job.cpu:
-        common[gpus.VISIBLE_DEVICES] = ""
-    gpus.check_enough(job.processes, common)
-
-    coordinator = Address.free()
-    workers = []
-    for rank, share in enumerate(cores.share_out(cores.available(), job.processes)):
-        cluster = Cluster(rank=rank, world_size=job.processes, coordinator=coordinator)
-        environ = common | cores.thread_limits(len(share) or 1, common) | cluster.to_environ()
-        workers.append(Worker(rank, job.command, environ, share if job.pin else ()))
-    return workers

@@ -32,7 +32,7 @@ def _bytes_waiting(pipe: int) -> int:
 class Relay(threading.Thread):
     """Copies pipes to one destination. It is a thread so that a slow reader holds up nothing else."""
 
-    def __init__(self, sink: BinaryIO, *pipes: Mapping[int, int]) -> None:
+    def __init__(self, sink: BinaryIO, *pipes: Mapping[str, int]) -> None:
         super().__init__(name="distcore-output", daemon=True)
         self.error: Exception | None = None
         """Why the destination takes no more output. From then on, output is read and dropped."""
@@ -41,10 +41,10 @@ class Relay(threading.Thread):
         self._sources: dict[int, Source] = {}
         # To a person, seeing a prompt or a progress bar matters more than keeping a slow line whole.
         self._watched: set[int] = set()
-        for by_rank in pipes:
-            for rank, pipe in by_rank.items():
-                self._sources[pipe] = Source(f"[{rank}] ".encode())
-                if len(by_rank) == 1 or sink.isatty() or (rank == 0 and os.isatty(0)):
+        for by_label in pipes:
+            for index, (label, pipe) in enumerate(by_label.items()):
+                self._sources[pipe] = Source(f"[{label}] ".encode())
+                if len(by_label) == 1 or sink.isatty() or (index == 0 and os.isatty(0)):
                     self._watched.add(pipe)
         self._closing_line = b""
         self._abandoned = False
@@ -109,7 +109,7 @@ class Relay(threading.Thread):
 
 
 def start_relays(
-    stdout: BinaryIO, stdout_pipes: Mapping[int, int], stderr: BinaryIO, stderr_pipes: Mapping[int, int]
+    stdout: BinaryIO, stdout_pipes: Mapping[str, int], stderr: BinaryIO, stderr_pipes: Mapping[str, int]
 ) -> list[Relay]:
     """Start one relay for each distinct destination. The last one carries standard error."""
     if _same_destination(stdout, stderr):

@@ -4,13 +4,15 @@ It is a program of its own, in a session of its own, so that it survives whateve
 never held up by output. It imports only the standard library, and so starts quickly.
 
 It talks to the launcher over one socket. The launcher sends a line of JSON that describes the workers, then
-one byte for each signal to pass on. The answer, once every process has gone, is the outcome as a JSON line.
+one byte for each signal to pass on. The answers are JSON lines: news as it happens and, once every process
+has gone, the outcome.
 """
 
 import contextlib
 import ctypes
 import functools
 import json
+import math
 import os
 import select
 import signal
@@ -23,7 +25,11 @@ from typing import Any
 GRACE_SECONDS = 3.0
 """How long processes have between being asked to end and being killed."""
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+DISMISS = signal.SIGUSR1
+"""Not a signal to pass on: it says that the servers are no longer needed."""
 
+_SERVER_SECONDS = 5.0
+"""How long dismissed servers have to end by themselves."""
 _KILL_SECONDS = 10.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -40,6 +46,11 @@ def _prepare_worker(cpus: list[int]) -> None:
     if cpus and hasattr(os, "sched_setaffinity"):
         with contextlib.suppress(OSError):  # Some sandboxes forbid it, and the job is right without it.
             os.sched_setaffinity(0, cpus)
+
+
+def _report(control: socket.socket, news: dict[str, Any]) -> None:
+    with contextlib.suppress(OSError):
+        control.sendall(json.dumps(news).encode() + b"\n")
 
 
 def _descendants() -> list[int]:
@@ -59,9 +70,10 @@ class _Supervisor:
     def __init__(self, control: socket.socket, launcher: int) -> None:
         self._control = control
         self._launcher = launcher
-        self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
+        self._running: dict[int, tuple[dict[str, Any], subprocess.Popen[bytes]]] = {}
         self._failure: dict[str, Any] | None = None
         self._requests: list[int] = []
+        self._servers_end_at = math.inf
 
         self._wakeup, writer = os.pipe()
         os.set_blocking(writer, False)
@@ -83,6 +95,8 @@ class _Supervisor:
                     self._wait(0)
             while self._running and self._failure is None and not self._requests:
                 self._wait(0.5)
+                if time.monotonic() > self._servers_end_at:
+                    self._end_servers()
             return self._failure or ({"signal": self._requests[0]} if self._requests else {})
         finally:
             self._end_all()
@@ -92,15 +106,15 @@ class _Supervisor:
             process = subprocess.Popen(
                 worker["command"],
                 env=worker["environ"],
-                stdin=None if worker["rank"] == 0 else subprocess.DEVNULL,
+                stdin=None if worker["reads_input"] else subprocess.DEVNULL,
                 stdout=worker["stdout"],
                 stderr=worker["stderr"],
                 preexec_fn=functools.partial(_prepare_worker, worker["cpus"]),
             )
         except (OSError, ValueError) as error:
-            self._failure = {"rank": worker["rank"], "error": str(error)}
+            self._failure = {"name": worker["name"], "error": str(error)}
         else:
-            self._running[process.pid] = worker["rank"], process
+            self._running[process.pid] = worker, process
         os.close(worker["stdout"])
         os.close(worker["stderr"])
 
@@ -130,6 +144,8 @@ class _Supervisor:
         for number in numbers:
             if number in (signal.SIGSTOP, signal.SIGCONT):
                 self._signal_all(number)
+            elif number == DISMISS:
+                self._servers_end_at = time.monotonic() + _SERVER_SECONDS
             else:
                 self._requests.append(number)
 
@@ -143,10 +159,22 @@ class _Supervisor:
             if pid == 0:
                 return True
             if pid in self._running:
-                rank, process = self._running.pop(pid)
+                worker, process = self._running.pop(pid)
                 process.returncode = os.waitstatus_to_exitcode(status)
-                if process.returncode and self._failure is None and not self._requests:
-                    self._failure = {"rank": rank, "returncode": process.returncode}
+                if self._failure is None and not self._requests:
+                    news = {"name": worker["name"], "returncode": process.returncode}
+                    self._failure = news if process.returncode else None
+                    _report(self._control, {"ended": news})
+
+    def _end_servers(self) -> None:
+        """Stop waiting for the servers, and stop caring how they end."""
+        self._servers_end_at = math.inf
+        servers = [pid for pid, (worker, _) in self._running.items() if worker["serves"]]
+        for pid in servers:
+            self._running.pop(pid)[1].returncode = 0
+        if self._running:  # Otherwise everything is about to be ended.
+            for pid in servers:
+                os.kill(pid, signal.SIGTERM)
 
     def _signal_all(self, number: int) -> None:
         for pid in _descendants() or self._running:
@@ -180,8 +208,7 @@ def _main() -> None:
         line += control.recv(waiting.find(b"\n") + 1 or len(waiting))
     description = json.loads(line)
     outcome = _Supervisor(control, description["launcher"]).run(description["workers"])
-    with contextlib.suppress(OSError):
-        control.sendall(json.dumps(outcome).encode() + b"\n")
+    _report(control, {"outcome": outcome})
     # Where there are no subreapers, the process group is the only handle on the workers' own children.
     os.killpg(os.getpid(), signal.SIGKILL)
 

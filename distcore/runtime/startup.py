@@ -5,10 +5,9 @@ import contextlib
 import logging
 import numbers
 import os
-import socket
 import sys
 import time
-from typing import Any
+from collections.abc import Sequence
 
 from distcore.allreduce.shm import SharedMemory
 from distcore.backend import Job, Network, discovery
@@ -16,7 +15,7 @@ from distcore.cluster import Cluster, Device
 from distcore.cluster import environment as env
 from distcore.cluster.devices import MAX_DEVICES_PER_PROCESS
 from distcore.cluster.rendezvous import Rendezvous
-from distcore.errors import ArgumentError, ClusterError, CommunicationError
+from distcore.errors import ArgumentError, CommunicationError
 from distcore.runtime.runtime import Runtime
 
 logger = logging.getLogger("distcore")
@@ -58,8 +57,8 @@ def init(
     with contextlib.ExitStack() as resources:
         rendezvous = Rendezvous(cluster, timeout, os.environ.get(env.TOKEN, ""))
         resources.callback(rendezvous.close)
-        _agree("backend", rendezvous.exchange(info.name))
-        _agree("devices_per_process", rendezvous.exchange(devices_per_process))
+        rendezvous.agree("backend", info.name)
+        rendezvous.agree("devices_per_process", devices_per_process)
         memory = SharedMemory.connect(cluster.rank, cluster.world_size, rendezvous.exchange, timeout)
         resources.callback(memory.close)
         job = Job(
@@ -71,14 +70,12 @@ def init(
         )
         started = factory(job)
         resources.callback(started.close)
-        _agree("device type", rendezvous.exchange(started.device_type))
+        rendezvous.agree("device type", started.device_type)
         if memory.reason and not memory.disabled and cluster.rank == 0 and cluster.world_size > 1:
             logger.warning(
                 "distcore uses %s's own collectives, not shared memory: %s", info.name, memory.reason
             )
-        devices = _number_devices(
-            rendezvous.exchange(socket.gethostname()), devices_per_process, started.device_type
-        )
+        devices = _number_devices(memory.host_of, devices_per_process, started.device_type)
         network = Network(started.ops, started.engine, memory, devices, cluster.rank)
         network.world()
         return Runtime(started, network, resources)
@@ -100,18 +97,9 @@ def _device_count(given: int | None) -> int:
     return int(count)
 
 
-def _agree(setting: str, values: list[Any]) -> None:
-    for rank, value in enumerate(values):
-        if value != values[0]:
-            raise ClusterError(
-                f"The {setting} is {values[0]!r} on rank 0 and {value!r} on rank {rank}. Make them agree."
-            )
-
-
-def _number_devices(host_names: list[str], per_process: int, device_type: str) -> list[Device]:
-    hosts = {name: number for number, name in enumerate(dict.fromkeys(host_names))}
+def _number_devices(host_of: Sequence[int], per_process: int, device_type: str) -> list[Device]:
     return [
-        Device(rank * per_process + index, rank, index, device_type, hosts[name])
-        for rank, name in enumerate(host_names)
+        Device(rank * per_process + index, rank, index, device_type, host)
+        for rank, host in enumerate(host_of)
         for index in range(per_process)
     ]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from distcore.cluster import Address
 from distcore.launch.cores import THREAD_VARIABLES
 
 PATIENCE = 60
@@ -68,6 +69,17 @@ class Jobs:
 
     def run(self, *arguments, **options):
         return self.finish(self.start(*arguments, **options))
+
+    def start_node(self, node, nodes, address, *arguments):
+        return self.start(f"--nodes={nodes}", f"--node-rank={node}", f"--coordinator={address}", *arguments)
+
+    def start_nodes(self, *commands):
+        """Start a launcher for each list of arguments, as the nodes of one job."""
+        address = Address.free()
+        return [self.start_node(node, len(commands), address, *words) for node, words in enumerate(commands)]
+
+    def run_nodes(self, *commands):
+        return list(map(self.finish, self.start_nodes(*commands)))
 
     def until(self, condition):
         deadline = time.monotonic() + PATIENCE

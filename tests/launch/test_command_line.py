@@ -24,7 +24,7 @@ def test_what_follows_the_program_reaches_it_untouched(jobs, capfd, as_module):
         ("-n 2 -m missing.module", "There is no module 'missing.module'"),
         ("-n 2 .", "is a directory"),
         ("-n 2", "nothing to run"),
-        ("script0.py", "required: -n"),
+        ("script0.py", "one of the arguments -n/--processes --cluster is required"),
         ("-n two script0.py", "invalid int value: 'two'"),
         ("-n 0 script0.py", "processes is 0. Give a whole number from 1 to 256"),
         ("-n 257 script0.py", "processes is 257. Give a whole number from 1 to 256"),

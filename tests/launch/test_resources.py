@@ -8,7 +8,8 @@ import pytest
 
 from distcore.errors import ArgumentError
 from distcore.launch import LocalJob, cores, gpus
-from distcore.launch.job import plan_workers
+from distcore.launch.nodes import NodeLink
+from distcore.launch.planning import plan_workers
 
 REPORT = "print((sorted(os.sched_getaffinity(0)), os.environ['OMP_NUM_THREADS']))"
 CPUS = sorted(os.sched_getaffinity(0))[:2]
@@ -84,7 +85,7 @@ def test_gpus_are_counted_by_nvidia_smi(tmp_path):
 def test_a_job_needs_a_gpu_for_each_device_and_sees_them_all():
     def visible(processes, **options):
         job = LocalJob(["true"], processes, environ={"CUDA_VISIBLE_DEVICES": "3,1,0,2"}, **options)
-        return {worker.environ["CUDA_VISIBLE_DEVICES"] for worker in plan_workers(job)}
+        return {worker.environ["CUDA_VISIBLE_DEVICES"] for worker in plan_workers(job, NodeLink(job, 1))}
 
     assert visible(2, devices_per_process=2) == {"3,1,0,2"}
     assert visible(5, cpu=True) == {""}

@@ -12,9 +12,9 @@ import struct
 import tempfile
 from collections.abc import Sequence
 
-DIRECTORY = "/dev/shm"
+from distcore.cluster.wire import same_user
 
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+DIRECTORY = "/dev/shm"
 
 
 def create_file(size: int) -> int:
@@ -40,7 +40,7 @@ def reach_first(names: Sequence[str]) -> tuple[int, socket.socket] | None:
             link = cleanup.enter_context(socket.socket(socket.AF_UNIX))
             link.setblocking(False)
             link.connect(f"\0{name}")
-            if _same_user(link):
+            if same_user(link):
                 cleanup.pop_all()
                 return index, link
     return None
@@ -54,7 +54,7 @@ def send_file(listener: socket.socket, descriptor: int) -> None:
         except BlockingIOError:
             return
         with link, contextlib.suppress(ConnectionError):
-            if _same_user(link):
+            if same_user(link):
                 link.sendmsg(
                     [b"\0"],
                     [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))],
@@ -69,8 +69,3 @@ def receive_file(link: socket.socket, timeout: float) -> int:
         raise ConnectionError("no file descriptor arrived")
     os.set_inheritable(descriptors[0], False)
     return descriptors[0]
-
-
-def _same_user(link: socket.socket) -> bool:
-    _, uid, _ = _CREDENTIALS.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return uid == os.geteuid()

@@ -6,12 +6,12 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from distcore.allreduce.shm import handover
 from distcore.allreduce.shm.channel import Channel
-from distcore.allreduce.shm.cores import own_cores, short_of_cores
+from distcore.allreduce.shm.cores import Cores, own_cores, short_of_cores
 from distcore.cluster.environment import SHARED_MEMORY, read_count
 from distcore.errors import ArgumentError, ClusterError
 
@@ -45,23 +45,26 @@ class SharedMemory:
     """This rank's share of its host's segment, or the reason that the job has none.
 
     Attributes:
+        host_of: Each rank's host, counted from 0 in rank order. Ranks are on one host if they can hand each
+            other memory, which is tried even when the kernel is unavailable.
         hosts: All ranks, in sets that share a segment. Each is alone if shared memory is unavailable.
-        reason: Why it is unavailable, or None. Like `hosts`, it is the same on all ranks.
+        reason: Why it is unavailable, or None. Like the two above, it is the same on all ranks.
         disabled: Whether the reason is the user's own switch.
     """
 
     def __init__(
         self,
         rank: int,
-        hosts: tuple[tuple[int, ...], ...],
+        host_of: tuple[int, ...],
         segment: _kernel.Segment | None,
         reason: str | None = None,
     ) -> None:
-        self.hosts = hosts
+        self.host_of = host_of
+        self.hosts = _group(range(len(host_of)) if segment is None else host_of)
         self.reason = reason
         self.disabled = reason is not None and reason.endswith(_SWITCHED_OFF)
         self._segment = segment
-        self._indices = {peer: index for host in hosts if rank in host for index, peer in enumerate(host)}
+        self._indices = {peer: index for index, peer in enumerate(_group(host_of)[host_of[rank]])}
 
     @classmethod
     def connect(cls, rank: int, world_size: int, exchange: Exchange, timeout: float) -> SharedMemory:
@@ -73,18 +76,18 @@ class SharedMemory:
             raise ArgumentError(f"There is no rank {rank} in a job of {world_size}.")
         if not timeout > 0:
             raise ArgumentError(f"The timeout is {timeout}. Give a positive number of seconds.")
-        try:
-            with contextlib.ExitStack() as cleanup:
-                setup = _Setup(rank, timeout, cleanup)
-                offers = _agree(exchange, lambda: setup.offer(world_size))
-                leaders = _agree(exchange, lambda: setup.find_leader(offers))
-                hosts: dict[int, list[int]] = {}
-                for peer, leader in enumerate(leaders):
-                    hosts.setdefault(leader, []).append(peer)
-                _agree(exchange, lambda: setup.attach(tuple(hosts[leaders[rank]]), offers))
-                return cls(rank, tuple(map(tuple, hosts.values())), setup.keep_segment())
-        except _Unavailable as problem:
-            return cls(rank, tuple((peer,) for peer in range(world_size)), None, str(problem))
+        with contextlib.ExitStack() as cleanup:
+            setup = _Setup(rank, timeout, cleanup)
+            names = exchange(setup.listen(world_size))
+            leaders = exchange(setup.find_leader(names))
+            numbers = {leader: number for number, leader in enumerate(dict.fromkeys(leaders))}
+            host_of = tuple(numbers[leader] for leader in leaders)
+            try:
+                cores = _agree(exchange, setup.offer)
+                _agree(exchange, lambda: setup.attach(_group(host_of)[host_of[rank]], cores))
+            except _Unavailable as problem:
+                return cls(rank, host_of, None, str(problem))
+            return cls(rank, host_of, setup.keep_segment())
 
     def channel(self, ranks: Sequence[int], lane: int) -> Channel | None:
         """Return the collectives of a group, or None unless all its ranks share this rank's segment.
@@ -110,24 +113,33 @@ class _Setup:
         self._timeout = timeout
         self._cleanup = cleanup
         self._link: socket.socket | None = None
+        self._problem: _Unavailable | None = None
 
-    def offer(self, world_size: int) -> dict[str, Any]:
-        _check_platform()
-        with _trying("open a local socket"):
-            self._listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
-            return {"name": handover.listen(self._listener, world_size), "cores": own_cores()}
+    def listen(self, world_size: int) -> str | None:
+        """Return the name by which the ranks of this host can reach this one, if it can have one."""
+        if sys.platform.startswith("linux"):
+            with self._noting("open a local socket"):
+                self._listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+                return handover.listen(self._listener, world_size)
+        return None
 
-    def find_leader(self, offers: list[Any]) -> int:
+    def find_leader(self, names: list[str | None]) -> int:
         """Return the lowest rank that this one can reach. Host names prove nothing in containers."""
-        with _trying("connect to the other ranks of the host"):
-            reached = handover.reach_first([offer["name"] for offer in offers[: self._rank]])
-        if reached is None:
-            return self._rank
-        self._link = self._cleanup.enter_context(reached[1])
-        return reached[0]
+        earlier = {name: peer for peer, name in enumerate(names[: self._rank]) if name}
+        with self._noting("connect to the other ranks of the host"):
+            if names[self._rank] and (reached := handover.reach_first(list(earlier))):
+                self._link = self._cleanup.enter_context(reached[1])
+                return list(earlier.values())[reached[0]]
+        return self._rank
 
-    def attach(self, host: tuple[int, ...], offers: list[Any]) -> None:
-        short = short_of_cores([offers[peer]["cores"] for peer in host])
+    def offer(self) -> Cores:
+        _check_platform()
+        if self._problem:
+            raise self._problem
+        return own_cores()
+
+    def attach(self, host: tuple[int, ...], cores: list[Cores]) -> None:
+        short = short_of_cores([cores[peer] for peer in host])
         # Closing the listener at once tells the host's ranks when the leader has nothing to send.
         with self._listener, _trying("share the memory"), contextlib.ExitStack() as unowned:
             link = self._link
@@ -142,6 +154,22 @@ class _Setup:
     def keep_segment(self) -> _kernel.Segment:
         self._unkept.pop_all()
         return self._segment
+
+    @contextlib.contextmanager
+    def _noting(self, action: str) -> Iterator[None]:
+        """Keep a failure for later. Until then, this rank is a host of its own."""
+        try:
+            with _trying(action):
+                yield
+        except _Unavailable as problem:
+            self._problem = problem
+
+
+def _group(host_of: Iterable[int]) -> tuple[tuple[int, ...], ...]:
+    hosts: dict[int, list[int]] = {}
+    for rank, host in enumerate(host_of):
+        hosts.setdefault(host, []).append(rank)
+    return tuple(map(tuple, hosts.values()))
 
 
 def _agree(exchange: Exchange, step: Callable[[], Any]) -> list[Any]:

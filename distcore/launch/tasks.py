@@ -1,0 +1,103 @@
+"""Which node runs each task of a cluster, and at which address."""
+
+import socket
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from distcore.cluster import Address, Cluster, interfaces
+from distcore.cluster.tasks import Task
+from distcore.errors import ClusterError
+from distcore.launch import gpus
+from distcore.launch.job import MAX_PROCESSES, Part
+from distcore.launch.nodes import NodeLink
+
+_SERVERS = ("ps", "input")
+_ADDRESSED = ("worker", "ps")
+"""The jobs that get free ports if they have no targets."""
+
+
+def own_parts(
+    cluster: Cluster, nodes: NodeLink, taken: Address | None, environ: Mapping[str, str]
+) -> list[Part]:
+    """Return the parts that this node plays. The launchers hold the address `taken`. All nodes call this."""
+    _check_same(cluster, nodes)
+    tasks = cluster.tasks()
+    hosts = dict.fromkeys(task.address.host for task in tasks if task.address)
+    places = place(tasks, nodes.exchange([host for host in hosts if _is_here(host)]))
+    cluster = _with_addresses(cluster, tasks, places, nodes, taken)
+    own = [task for task, node in zip(cluster.tasks(), places, strict=True) if node == nodes.number]
+    workers = sum(task.job == "worker" for task in own)
+    visible = gpus.share_out([getattr(cluster, task.job).gpus_per_replica for task in own], workers, environ)
+    parts = []
+    for index, (task, devices) in enumerate(zip(own, visible, strict=True)):
+        view, trains = task.cluster, task.job == "worker"
+        if trains:  # They come first.
+            view = attrs.evolve(view, local_rank=index, local_world_size=workers)
+        parts.append(
+            Part(
+                label=str(task),
+                name=str(task),
+                environ=view.to_environ() | {gpus.VISIBLE_DEVICES: devices},
+                reads_input=trains and task.index == 0,
+                trains=trains,
+                serves=task.job in _SERVERS,
+            )
+        )
+    return parts
+
+
+def place(tasks: Sequence[Task], hosts_of_nodes: Sequence[Sequence[str]]) -> list[int]:
+    """Return each task's node: one that has its target's host. A job is spread evenly over those."""
+    kinds = [(task.job, task.address and task.address.host) for task in tasks]
+    sizes, seen, places = Counter(kinds), Counter[tuple[str, str | None]](), []
+    for task, kind in zip(tasks, kinds, strict=True):
+        able = [node for node, hosts in enumerate(hosts_of_nodes) if kind[1] is None or kind[1] in hosts]
+        if not able:
+            raise ClusterError(
+                f"The target of {task} is {task.address}, which is on no node of this job. Correct it, leave "
+                "the targets out, or run the command on that host too, with --nodes and --node-rank."
+            )
+        places.append(able[seen[kind] * len(able) // sizes[kind]])
+        seen[kind] += 1
+    loads = Counter(places)
+    for node in range(len(hosts_of_nodes)):
+        if not 0 < loads[node] <= MAX_PROCESSES:
+            raise ClusterError(
+                f"Node {node} would run {loads[node]} of the cluster's {len(tasks)} tasks, and a node runs "
+                f"from 1 to {MAX_PROCESSES}. Change the number of nodes, the replicas or the targets."
+            )
+    return places
+
+
+def _check_same(cluster: Cluster, nodes: NodeLink) -> None:
+    # Each host may mount the log folder somewhere else.
+    descriptions = nodes.exchange(attrs.evolve(cluster, logdir="").to_environ())
+    for node, description in enumerate(descriptions):
+        if description != descriptions[0]:
+            raise ClusterError(f"Node {node}'s cluster differs from node 0's. Give every node the same file.")
+
+
+def _is_here(host: str) -> bool:
+    try:
+        return any(map(interfaces.is_own, Address(host, 1).resolve()))
+    except socket.gaierror:
+        return False
+
+
+def _with_addresses(
+    cluster: Cluster, tasks: Sequence[Task], places: Sequence[int], nodes: NodeLink, taken: Address | None
+) -> Cluster:
+    spare = Address.several_free(places.count(nodes.number) + 1, nodes.host)
+    free = [iter(offer) for offer in nodes.exchange(list(map(str, spare)))]
+    specs = {}
+    for job in _ADDRESSED:
+        spec = getattr(cluster, job)
+        found = [next(free[node]) for task, node in zip(tasks, places, strict=True) if task.job == job]
+        if not spec.targets and len(found) == spec.replicas:
+            specs[job] = attrs.evolve(spec, targets=found)
+    if taken and taken in cluster.ps.addresses:
+        raise ClusterError(f"{taken} is both a server's target and the nodes' coordinator. Change one port.")
+    coordinator = next(free[places[0]]) if cluster.coordinator in (None, taken) else cluster.coordinator
+    return attrs.evolve(cluster, coordinator=coordinator, **specs)
