@@ -1,7 +1,6 @@
 """How a cluster travels from `distcore run` to its processes."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from distcore.cluster import checks, documents, roles
@@ -28,9 +27,8 @@ def to_environ(cluster: Cluster) -> dict[str, str]:
     }
 
 
-def described_fields(environ: Mapping[str, str]) -> dict[str, Any]:
-    """Return the arguments of `Cluster` that rank and world size do not imply."""
-    document = env.read_json(environ, env.CLUSTER)
+def from_document(document: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of `Cluster` that a description adds to rank and world size."""
     keys = list(_fields(Cluster()))
     with checks.prefixing(f"{env.CLUSTER}: "):
         for key, value in document.items():

@@ -18,6 +18,7 @@ from distcore.cluster.tasks import Task, check_startable, own_processes
 from distcore.errors import ClusterError
 from distcore.reading import brief
 
+_IS_SPEC = checks.instance(JobSpec, "Give a JobSpec.")
 _ENTERED: ContextVar[tuple["Cluster", ...]] = ContextVar("distcore.cluster", default=())
 
 
@@ -47,10 +48,6 @@ def _count(default: Any, least: int = 0) -> Any:
     return attrs.field(default=default, converter=checks.as_integer, validator=checks.count(least))
 
 
-def _spec(default: Any) -> Any:
-    return attrs.field(default=default, validator=checks.instance(JobSpec, "Give a JobSpec."))
-
-
 def _flag() -> Any:
     return attrs.field(default=None, validator=checks.flag)
 
@@ -72,10 +69,12 @@ class Cluster(Layout):
     ``with cluster:`` makes it the `current` one.
     """
 
-    # These two only set the defaults of the next four, and are then cleared so that copies do not inherit them.
+    # These two only set the defaults of the next four. They are then cleared, so copies do not inherit them.
     _rank: int | None = _shorthand()
     _world_size: int | None = _shorthand()
-    worker: JobSpec = _spec(_derived(lambda self: JobSpec(replicas=self._given_world_size())))
+    worker: JobSpec = attrs.field(
+        default=_derived(lambda self: JobSpec(replicas=self._given_world_size())), validator=_IS_SPEC
+    )
     mode: str = attrs.field(
         default=_derived(lambda self: "async" if self._world_size in (None, 1) else "sync"),
         validator=checks.choice(roles.MODES),
@@ -88,12 +87,12 @@ class Cluster(Layout):
     )
     """This task's role."""
     task: int = _count(_derived(lambda self: self._rank or 0))
-    ps: JobSpec = _spec(JobSpec())
-    controller: JobSpec = _spec(JobSpec())
-    train_summaries: JobSpec = _spec(JobSpec())
-    input: JobSpec = _spec(JobSpec(replicas=0))
-    evaler: JobSpec = _spec(JobSpec(replicas=0))
-    decoder: JobSpec = _spec(JobSpec(replicas=0))
+    ps: JobSpec = attrs.field(default=JobSpec(), validator=_IS_SPEC)
+    controller: JobSpec = attrs.field(default=JobSpec(), validator=_IS_SPEC)
+    train_summaries: JobSpec = attrs.field(default=JobSpec(), validator=_IS_SPEC)
+    input: JobSpec = attrs.field(default=JobSpec(replicas=0), validator=_IS_SPEC)
+    evaler: JobSpec = attrs.field(default=JobSpec(replicas=0), validator=_IS_SPEC)
+    decoder: JobSpec = attrs.field(default=JobSpec(replicas=0), validator=_IS_SPEC)
     local_rank: int = _count(_derived(lambda self: self._place_on_host()[0]))
     """This process's position among the ranks on its host. By default, the workers' targets decide."""
     local_world_size: int = _count(_derived(lambda self: self._place_on_host()[1]))
@@ -104,8 +103,8 @@ class Cluster(Layout):
     )
     """Where the tasks find worker 0 at start-up; by default its target.
 
-    This is what the launcher said. torchrun's own store holds that port, so under torchrun the host is right
-    and rank 0 listens on another port.
+    This is what the launcher said. Rank 0 may listen elsewhere, for one because torchrun's own store holds
+    that port: `detection.meeting_place` says where.
     """
     split_id: int = _count(0, least=-checks.MAX_PROCESSES)
     """The copy of the model that `worker_device_in_model_split` speaks of."""

@@ -32,7 +32,10 @@ def test_a_cluster_survives_the_environment():
     [
         ({"DISTCORE_RANK": "one", "DISTCORE_WORLD_SIZE": "2"}, "DISTCORE_RANK is 'one'"),
         ({"DISTCORE_RANK": "1"}, "Set both"),
-        ({"DISTCORE_RANK": "2", "DISTCORE_WORLD_SIZE": "2"}, "rank is 2 and world_size is 2.*DISTCORE_RANK"),
+        (
+            {"DISTCORE_RANK": "2", "DISTCORE_WORLD_SIZE": "2"},
+            "DISTCORE_RANK is 2 and DISTCORE_WORLD_SIZE is 2",
+        ),
         ({"DISTCORE_RANK": "1", "DISTCORE_WORLD_SIZE": "2"}, "Set DISTCORE_COORDINATOR"),
     ],
 )

@@ -1,39 +1,142 @@
-"""Finding a process's place in its job from the variables that a launcher sets."""
+"""Finding a process's place in its job from the variables that a launcher sets. Nothing is contacted.
 
+`Cluster.coordinator` reports what the launcher said. `meeting_place` says where rank 0 really listens, and
+a rendezvous must ask it.
+"""
+
+import contextlib
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 
 import attrs
 
-from distcore.cluster import carrying
 from distcore.cluster import environment as env
+from distcore.cluster.address import LOOPBACK, Address
 from distcore.cluster.cluster import Cluster
+from distcore.cluster.detection import launchers, mpi, slurm, tf_config
+from distcore.cluster.detection.claims import Claim, Variables, derived_port, digest
 from distcore.errors import ClusterError
 
+__all__ = ["Detection", "detect", "meeting_place", "without_launchers"]
 
-@attrs.frozen
+_READERS: dict[str, Callable[[Variables], Claim | str | None]] = {
+    "distcore run": launchers.distcore_run,
+    "torchrun": launchers.torchrun,
+    "Open MPI": mpi.open_mpi,
+    "MPICH": mpi.hydra,
+    "Slurm": slurm.srun,
+    "TF_CONFIG": tf_config.tf_config,
+    "Kubernetes": launchers.kubernetes,
+}
+"""Each of these may be started by one further down, whose variables it passes on. So the first one counts."""
+
+_PREFIXES = (env.PREFIX, "TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "MPI_LOCAL", "SLURM_")
+_NAMES = ("RANK", "WORLD_SIZE", "TF_CONFIG", "JOB_COMPLETION_INDEX")
+
+
+@attrs.frozen(kw_only=True)
 class Detection:
+    """What was detected, and why."""
+
     cluster: Cluster
-    launcher: str = ""
-    """``"distcore"``, ``"torchrun"``, ``"Slurm"``, ...; empty for a process that no launcher started."""
-    coordinator_is_taken: bool = False
-    """Whether the launcher itself listens on the coordinator's port, as torchrun's store does."""
+    launcher: str | None = None
+    place: Address | str | None = None
+    """Where rank 0 listens: an address, or the name of an abstract Unix socket."""
+    variables: tuple[tuple[str, str], ...] = ()
+    """The names and values that the answer rests on."""
+    passed_over: tuple[tuple[str, str], ...] = ()
+    """The other launchers that have variables here, each with the reason why they do not count."""
 
 
 def detect(environ: Mapping[str, str] | None = None) -> Detection:
     environ = os.environ if environ is None else environ
-    fields = {
-        "rank": env.RANK,
-        "world_size": env.WORLD_SIZE,
-        "local_rank": env.LOCAL_RANK,
-        "local_world_size": env.LOCAL_WORLD_SIZE,
-    }
-    found = {f: count for f, name in fields.items() if (count := env.read_count(environ, name)) is not None}
-    if found and not {"rank", "world_size"} <= found.keys():
-        raise ClusterError(f"Set both {env.RANK} and {env.WORLD_SIZE}, or start the job with `distcore run`.")
-    described = carrying.described_fields(environ)
+    if not isinstance(environ, Mapping):
+        raise ClusterError(f"environ is a {type(environ).__name__}. Give a mapping, such as os.environ.")
+    found = Detection(cluster=Cluster())
+    passed_over = []
+    for launcher, reader in _READERS.items():
+        variables = Variables(environ)
+        try:
+            answer = reader(variables)
+        except ClusterError as error:
+            if not found.launcher:
+                raise
+            answer = f"{found.launcher} comes first, so this does no harm: {error}"
+        if isinstance(answer, Claim) and not found.launcher:
+            found = _settle(launcher, answer, variables)
+        elif isinstance(answer, Claim):
+            passed_over.append(
+                (
+                    launcher,
+                    f"it says rank {answer.rank} of {answer.world_size}, but {found.launcher} comes first",
+                )
+            )
+        elif answer:
+            passed_over.append((launcher, answer))
+    return attrs.evolve(found, passed_over=tuple(passed_over))
+
+
+def meeting_place(cluster: Cluster, environ: Mapping[str, str] | None = None) -> Address | str | None:
+    """Return where rank 0 of a cluster listens: an address, or the name of an abstract Unix socket.
+
+    That is the cluster's coordinator, unless it came from this environment's launcher and not from the user:
+
+    - A job on one host meets at a socket named after the job. That needs no free port and no token.
+    - torchrun's own store holds MASTER_PORT, so a job on several hosts meets on a port derived from it.
+    """
+    cluster.check_coordinator()
+    with contextlib.suppress(ClusterError):  # A cluster given in code does not depend on the environment.
+        found = detect(environ)
+        if found.cluster.coordinator == cluster.coordinator:
+            return found.place
+    return cluster.coordinator
+
+
+def without_launchers(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return an environment for a child that is a one-process job, whatever started its parent."""
+    return {k: v for k, v in environ.items() if not k.startswith(_PREFIXES) and k not in _NAMES}
+
+
+def _settle(launcher: str, claim: Claim, variables: Variables) -> Detection:
+    coordinator, place = _choose_coordinator(launcher, claim, variables)
+    local_rank, local_size = claim.local_rank, claim.local_world_size
+    if claim.fields is None:
+        # What a launcher leaves unsaid is taken to be the least that fits what it does say.
+        local_rank = (claim.rank if claim.one_host else 0) if local_rank is None else local_rank
+        local_size = local_size or (claim.world_size if claim.one_host else local_rank + 1)
+    local = {"local_rank": local_rank, "local_world_size": local_size}
     try:
-        return Detection(Cluster(coordinator=environ.get(env.COORDINATOR) or None, **found, **described))
+        cluster = Cluster(
+            rank=claim.rank,
+            world_size=claim.world_size,
+            coordinator=coordinator,
+            **{name: value for name, value in local.items() if value is not None},
+            **claim.fields or {},
+        )
     except ClusterError as error:
-        names = [name for name in (*fields.values(), env.COORDINATOR) if environ.get(name)]
-        raise ClusterError(f"{error} (Read from {', '.join(names)}.)") from None
+        raise ClusterError(f"{error} (Read from {', '.join(variables.read)}.)") from None
+    return Detection(cluster=cluster, launcher=launcher, place=place, variables=tuple(variables.read.items()))
+
+
+def _choose_coordinator(
+    launcher: str, claim: Claim, variables: Variables
+) -> tuple[Address | None, Address | str | None]:
+    """Return the coordinator to report, and where rank 0 listens."""
+    given, offered = variables.address(env.COORDINATOR), claim.coordinator
+    if given and not (claim.port_is_taken and given == offered):
+        return given, given
+    if claim.world_size == 1:
+        return offered, offered
+    port = derived_port(claim.identity)
+    if claim.one_host:
+        loopback = Address(LOOPBACK, port)
+        name = f"distcore-{digest((str(os.getuid()), *claim.identity))}"
+        return offered or loopback, name if sys.platform == "linux" else loopback
+    if offered is None:
+        raise ClusterError(
+            f"The variables of {launcher} ({', '.join(variables.read)}) describe a job of {claim.world_size} "
+            f"processes, but not where rank 0 is. Set {env.COORDINATOR} to a HOST:PORT on rank 0's machine. "
+            f"{claim.advice}".rstrip()
+        )
+    return offered, Address(offered.host, port) if claim.port_is_taken else offered

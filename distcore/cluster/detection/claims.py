@@ -1,0 +1,122 @@
+"""What a launcher says of a process, and the checks that all launchers' variables share."""
+
+import hashlib
+import ipaddress
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from distcore.cluster import environment as env
+from distcore.cluster.address import Address
+from distcore.cluster.checks import MAX_PROCESSES
+from distcore.errors import ClusterError
+
+DERIVED_PORTS = range(20000, 29400)
+"""Below the ports of torchrun, of Kubernetes's node services and of Linux's outgoing connections."""
+
+
+class Variables:
+    """An environment in which empty means unset. It remembers which of its variables were read."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self.read: dict[str, str] = {}
+
+    def has(self, *names: str) -> bool:
+        """Whether any of these is set."""
+        return any(self._get(name) for name in names)
+
+    def first(self, *names: str) -> str:
+        """Return the first name that is set, or else the first."""
+        return next(filter(self.has, names), names[0])
+
+    def text(self, name: str) -> str:
+        if value := self._get(name):
+            self.read[name] = value
+        return value
+
+    def count(self, name: str) -> int | None:
+        return env.read_count({name: self.text(name)}, name)
+
+    def json(self, name: str) -> dict[str, Any]:
+        return env.read_json({name: self.text(name)}, name)
+
+    def address(self, name: str) -> Address | None:
+        try:
+            return Address.parse(text) if (text := self.text(name)) else None
+        except ClusterError as error:
+            raise ClusterError(f"{name}: {error!s:.400}") from None
+
+    def _get(self, name: str) -> str:
+        value = self._environ.get(name, "")
+        if not isinstance(value, str):
+            raise ClusterError(f"{name} is a {type(value).__name__}. Give variables as strings.")
+        return value.strip()
+
+
+@attrs.frozen(kw_only=True)
+class Claim:
+    rank: int
+    world_size: int
+    local_rank: int | None = None
+    local_world_size: int | None = None
+    one_host: bool = False
+    """Whether the job is known to be on one host. Every rank must come to the same answer."""
+    identity: tuple[str, ...] = ()
+    """What all ranks of the job know, and what sets it apart from the other jobs on their hosts."""
+    coordinator: Address | None = None
+    port_is_taken: bool = False
+    """Whether the launcher, or the framework, listens on the coordinator itself."""
+    fields: Mapping[str, Any] | None = None
+    """More arguments of `Cluster`, if the launcher describes jobs. Its defaults then fill any gaps."""
+    advice: str = ""
+    """How to set the coordinator, if it is missing."""
+
+
+def read_ranks(variables: Variables, rank: str, size: str, local_rank: str, local_size: str) -> Claim:
+    """Read the four variables of these names, of which the last two may be unset."""
+    own, total, local, local_total = map(variables.count, (rank, size, local_rank, local_size))
+    if own is None or total is None:
+        raise ClusterError(f"Set both {rank} and {size}, or start the job with `distcore run`.")
+    if total > MAX_PROCESSES:
+        raise ClusterError(f"{size} is {total}. A job has at most {MAX_PROCESSES} processes.")
+    for low, low_value, high, high_value in (
+        (rank, own, size, total),
+        (local_rank, local, local_size, local_total),
+        (local_rank, local, size, total),
+    ):
+        if low_value is not None and high_value is not None and low_value >= high_value:
+            raise ClusterError(
+                f"{low} is {low_value} and {high} is {high_value}, which contradict each other. "
+                "Ranks run from 0 to one less than their number."
+            )
+    if local_total is not None and not 1 <= local_total <= total:
+        raise ClusterError(
+            f"{local_size} is {local_total} and {size} is {total}, which contradict each other. "
+            "A host has from one to all of the job's processes."
+        )
+    return Claim(
+        rank=own,
+        world_size=total,
+        local_rank=local,
+        local_world_size=local_total,
+        one_host=local_total == total,
+    )
+
+
+def digest(identity: tuple[str, ...]) -> str:
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+
+
+def derived_port(identity: tuple[str, ...]) -> int:
+    return DERIVED_PORTS[int(digest(identity), 16) % len(DERIVED_PORTS)]
+
+
+def names_loopback(host: str) -> bool:
+    """Whether a host is loopback on any machine, which takes no look-up to know."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
