@@ -2,13 +2,33 @@
 
 import contextlib
 import numbers
+import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import attrs
+
+from distcore.cluster.address import Address
 from distcore.errors import ClusterError, offer
 from distcore.reading import brief
 
 MAX_PROCESSES = 1 << 20
+_MAX_ADDRESS_CHARACTERS = 300
+
+_OTHER_WORDS = {
+    "parameter_server": "ps",
+    "server": "ps",
+    "chief": "worker",
+    "trainer": "worker",
+    "gpu": "gpus_per_replica",
+    "cpu": "cpus_per_replica",
+    "tpu": "tpus_per_replica",
+    "count": "replicas",
+    "task": "replicas",
+    "host": "targets",
+    "address": "targets",
+    "addresses": "targets",
+}
 
 Validator = Callable[[Any, Any, Any], None]
 
@@ -23,9 +43,38 @@ def check_count(name: str, value: object, least: int = 0, most: int = MAX_PROCES
         raise ClusterError(f"{name} is {brief(value)}. Give a whole number from {least} to {most}.")
 
 
+def suggest(name: object, valid: Collection[str]) -> str:
+    """Like `offer`, but knows the other words for a job or a key, and ignores case."""
+    word = str(name)[:100].lower()
+    meant = _OTHER_WORDS.get(word) or _OTHER_WORDS.get(word.removesuffix("s"))
+    return offer(meant if meant in valid else word, valid)
+
+
+def describe(value: Any, default: Any) -> str:
+    """Return the ``repr`` of an attrs value, without the fields that equal those of `default`."""
+    given = (
+        f"{field.alias}={getattr(value, field.name)!r}"
+        for field in attrs.fields(type(value))
+        if field.eq and getattr(value, field.name) != getattr(default, field.name, attrs.NOTHING)
+    )
+    return f"{type(value).__name__}({', '.join(given)})"
+
+
 def check_choice(name: str, value: object, valid: Collection[str]) -> None:
     if not isinstance(value, str) or value not in valid:
-        raise ClusterError(f"{name} is {brief(value)}. {offer(value, valid)}")
+        raise ClusterError(f"{name} is {brief(value)}. {suggest(value, valid)}")
+
+
+def address(text: str) -> Address:
+    """Read ``HOST:PORT``, and refuse now a host that no resolver would know."""
+    if len(text) > _MAX_ADDRESS_CHARACTERS:
+        raise ClusterError(f"{brief(text)} is too long for an address. Write HOST:PORT.")
+    parsed = Address.parse(text.strip())
+    if not re.fullmatch(r"[\w.:%-]+", parsed.host):
+        raise ClusterError(
+            f"{parsed.host!a:.100} is not a host name or address. Give one host, without spaces."
+        )
+    return parsed
 
 
 def count(least: int = 0, most: int = MAX_PROCESSES) -> Validator:

@@ -24,7 +24,7 @@ _ENTERED: ContextVar[tuple["Cluster", ...]] = ContextVar("distcore.cluster", def
 
 def _to_address(value: Address | str | None) -> Address | None:
     with checks.prefixing("coordinator: "):
-        return Address.parse(value) if isinstance(value, str) else value
+        return checks.address(value) if isinstance(value, str) else value
 
 
 def _to_text(value: str | os.PathLike[str]) -> str:
@@ -274,9 +274,7 @@ class Cluster(Layout):
         _ENTERED.set(_ENTERED.get()[:-1])
 
     def __repr__(self) -> str:
-        default = Cluster()._arguments()
-        given = (f"{key}={value!r}" for key, value in self._arguments().items() if value != default.get(key))
-        return f"{type(self).__name__}({', '.join(given)})"
+        return checks.describe(self, Cluster())
 
     @property
     def _specs(self) -> dict[str, JobSpec]:

@@ -7,7 +7,7 @@ import attrs
 
 from distcore.cluster import checks, roles
 from distcore.cluster.job_spec import JobSpec
-from distcore.errors import ClusterError, offer
+from distcore.errors import ClusterError
 from distcore.reading import brief
 
 SPEC_KEYS = tuple(field.name for field in attrs.fields(JobSpec) if field.init)
@@ -26,7 +26,9 @@ def spec_from_table(job: str, table: object, top_keys: Collection[str] = ()) -> 
     for key in table:
         if key not in SPEC_KEYS:
             misplaced = key in top_keys and key not in roles.JOBS
-            remedy = "Move it above the first [table] header." if misplaced else offer(key, SPEC_KEYS)
+            remedy = (
+                "Move it above the first [table] header." if misplaced else checks.suggest(key, SPEC_KEYS)
+            )
             raise ClusterError(f"Unknown key {brief(f'{job}.{key}')}. {remedy}")
     with checks.prefixing(f"{job}."):
         return JobSpec(**table)

@@ -9,7 +9,7 @@ from distcore.cluster import checks, documents, roles
 from distcore.cluster.cluster import Cluster
 from distcore.cluster.job_spec import JobSpec
 from distcore.cluster.tasks import check_startable, own_processes
-from distcore.errors import ClusterError, offer
+from distcore.errors import ClusterError
 from distcore.reading import TomlReader, brief
 
 VERSION = 1
@@ -41,7 +41,7 @@ _READER = TomlReader(
         (r"=\s*(True|False|TRUE|FALSE)\b", "Write true and false in lower case."),
         (r"""=\s*(\[\s*)?([A-Za-z/.~]|[\d.]+:)""", 'Put text in quotes, as in mode = "sync".'),
         (r"""=\s*"[^"]*\\""", "Put a path that has backslashes in single quotes."),
-        (r"=.*:", "Separate the addresses of a list with commas, and put each in quotes."),
+        (r"""=\s*\[.*["']\s*["']""", "Separate the items of a list with commas."),
     ),
 )
 
@@ -60,10 +60,10 @@ def read(kind: type[AnyCluster], path: str | os.PathLike[str]) -> AnyCluster:
         if specs["worker"].replicas == 0:
             raise ClusterError(f"The cluster has no workers. {_EXAMPLE}")
         check_startable(specs)
-        settings = {key: document[key] for key in _SETTINGS if key in document}
+        settings: dict[str, Any] = {key: document[key] for key in _SETTINGS if key in document}
         mode = settings.setdefault("mode", "async" if specs["ps"].replicas else "sync")
         checks.check_choice("mode", mode, roles.MODES)
-        cluster = kind(job=roles.WORKER_ROLES[mode], **specs, **settings)
+        cluster = kind(job=roles.WORKER_ROLES[mode], **(settings | specs))
         for job, tasks in own_processes(specs).items():
             if tasks:
                 cluster.for_task(job, tasks[0])
@@ -86,7 +86,7 @@ def _check_keys(document: dict[str, Any]) -> None:
         elif key in documents.SPEC_KEYS:
             remedy = "Put it below the header of its job, such as [worker]."
         else:
-            remedy = "" if key in _KEYS else offer(key, _KEYS)
+            remedy = "" if key in _KEYS else checks.suggest(key, _KEYS)
         if remedy:
             raise ClusterError(f"Unknown key {brief(key)}. {remedy}")
 

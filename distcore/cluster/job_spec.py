@@ -45,7 +45,7 @@ def _count(default: int, least: int = 0, most: int = MAX_DEVICES_PER_REPLICA) ->
     return attrs.field(default=default, converter=checks.as_integer, validator=checks.count(least, most))
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, repr=False)
 class JobSpec:
     """The tasks that do one kind of work. Specs that share a name are colocated: they share processes."""
 
@@ -67,8 +67,11 @@ class JobSpec:
 
     def __attrs_post_init__(self) -> None:
         with checks.prefixing("targets: "):
-            addresses = tuple(Address.parse(target.removeprefix(_SCHEME)) for target in self.targets)
+            addresses = tuple(checks.address(target.removeprefix(_SCHEME)) for target in self.targets)
         object.__setattr__(self, "addresses", addresses)
+
+    def __repr__(self) -> str:
+        return checks.describe(self, JobSpec())
 
     @property
     def bare_name(self) -> str:

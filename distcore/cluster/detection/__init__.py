@@ -8,6 +8,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import attrs
 
@@ -31,7 +32,7 @@ _READERS: dict[str, Callable[[Variables], Claim | str | None]] = {
 }
 """Each of these may be started by one further down, whose variables it passes on. So the first one counts."""
 
-_PREFIXES = (env.PREFIX, "TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "MPI_LOCAL", "SLURM_")
+_PREFIXES = (env.PREFIX, "TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "PMIX_", "MPI_LOCAL", "SLURM_")
 _NAMES = ("RANK", "WORLD_SIZE", "TF_CONFIG", "JOB_COMPLETION_INDEX")
 
 
@@ -74,6 +75,8 @@ def detect(environ: Mapping[str, str] | None = None) -> Detection:
             )
         elif answer:
             passed_over.append((launcher, answer))
+    if not found.launcher:
+        mpi.check_no_other(Variables(environ))
     return attrs.evolve(found, passed_over=tuple(passed_over))
 
 
@@ -105,7 +108,7 @@ def _settle(launcher: str, claim: Claim, variables: Variables) -> Detection:
         # What a launcher leaves unsaid is taken to be the least that fits what it does say.
         local_rank = (claim.rank if claim.one_host else 0) if local_rank is None else local_rank
         local_size = local_size or (claim.world_size if claim.one_host else local_rank + 1)
-    local = {"local_rank": local_rank, "local_world_size": local_size}
+    local: dict[str, Any] = {"local_rank": local_rank, "local_world_size": local_size}
     try:
         cluster = Cluster(
             rank=claim.rank,

@@ -8,9 +8,9 @@ from typing import Any
 
 import attrs
 
+from distcore.cluster import checks
 from distcore.cluster import environment as env
 from distcore.cluster.address import Address
-from distcore.cluster.checks import MAX_PROCESSES
 from distcore.errors import ClusterError
 
 DERIVED_PORTS = range(20000, 29400)
@@ -44,15 +44,14 @@ class Variables:
         return env.read_json({name: self.text(name)}, name)
 
     def address(self, name: str) -> Address | None:
-        try:
-            return Address.parse(text) if (text := self.text(name)) else None
-        except ClusterError as error:
-            raise ClusterError(f"{name}: {error!s:.400}") from None
+        text = self.text(name)
+        with checks.prefixing(f"{name}: "):
+            return checks.address(text) if text else None
 
     def _get(self, name: str) -> str:
         value = self._environ.get(name, "")
         if not isinstance(value, str):
-            raise ClusterError(f"{name} is a {type(value).__name__}. Give variables as strings.")
+            raise ClusterError(f"{name} has the type {type(value).__name__}. Give variables as strings.")
         return value.strip()
 
 
@@ -80,8 +79,8 @@ def read_ranks(variables: Variables, rank: str, size: str, local_rank: str, loca
     own, total, local, local_total = map(variables.count, (rank, size, local_rank, local_size))
     if own is None or total is None:
         raise ClusterError(f"Set both {rank} and {size}, or start the job with `distcore run`.")
-    if total > MAX_PROCESSES:
-        raise ClusterError(f"{size} is {total}. A job has at most {MAX_PROCESSES} processes.")
+    if total > checks.MAX_PROCESSES:
+        raise ClusterError(f"{size} is {total}. A job has at most {checks.MAX_PROCESSES} processes.")
     for low, low_value, high, high_value in (
         (rank, own, size, total),
         (local_rank, local, local_size, local_total),

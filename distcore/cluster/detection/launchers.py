@@ -43,10 +43,7 @@ def torchrun(variables: Variables) -> Claim | str | None:
         raise ClusterError(f"MASTER_ADDR is {brief(host)}. Give one host name or address, without a port.")
     if not 0 < port < 65536:
         raise ClusterError(f"MASTER_PORT is {port}. Give a port from 1 to 65535.")
-    if names_loopback(host) and claim.local_world_size not in (None, claim.world_size):
-        one_host = False  # Several agents, which may be containers that share little but a network.
-    else:
-        one_host = claim.one_host or names_loopback(host)
+    one_host = claim.one_host or (claim.local_world_size is None and names_loopback(host))
     return attrs.evolve(
         claim,
         one_host=one_host,

@@ -45,6 +45,15 @@ def hydra(variables: Variables) -> Claim | None:
     return attrs.evolve(claim, identity=("MPICH", _starter()) if claim.one_host else ())
 
 
+def check_no_other(variables: Variables) -> None:
+    """Refuse to let the later ranks of an unknown PMIx launcher each train alone."""
+    if variables.count("PMIX_RANK"):
+        raise ClusterError(
+            "PMIX_RANK is set, by a launcher that does not give the size of the job. "
+            f"Set {env.RANK}, {env.WORLD_SIZE} and {env.COORDINATOR}."
+        )
+
+
 def _starter() -> str:
     """Return the id of the process that started this host's ranks, since Hydra gives a job no name.
 

@@ -24,6 +24,10 @@ def tf_config(variables: Variables) -> Claim | str | None:
             raise ClusterError("sparseCluster lists only some of the workers. List them all, in cluster.")
         listed = {kind: _targets(kind, value) for kind, value in _table(document, "cluster").items()}
         if not any(listed.values()):
+            if (index := _table(document, "task").get("index", 0)) not in (0, "0"):
+                raise ClusterError(
+                    f"task.index is {brief(index)}, but cluster lists no tasks. List them all."
+                )
             return "it lists no tasks"
         chiefs = [*listed.get("chief", ()), *listed.get("master", ())]
         if len(chiefs) > 1:
