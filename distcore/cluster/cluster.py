@@ -61,8 +61,8 @@ class Cluster(Layout):
     """The jobs of a cluster, and the task that this process is. The default is one worker, on its own.
 
     `rank` and `world_size` count the workers, in both modes: a worker's rank is its `task`, so asynchronous
-    workers can share out the input just as synchronous ones do. Every other task, such as a parameter server
-    or an evaluator, is outside the collectives: it is rank 0 of 1. `meeting` brings all tasks together.
+    workers, which share no collectives, can still share out the input. Every other task, such as a parameter
+    server or an evaluator, is rank 0 of 1. `meeting` brings all tasks together.
 
     ``Cluster(rank=r, world_size=n, coordinator=c)`` is short for task r of n synchronous workers.
 
@@ -198,7 +198,7 @@ class Cluster(Layout):
         """Return the same cluster as another task sees it. `job` is a role, or ``"worker"``."""
         if job == "worker":
             job = self.job if self.is_worker else roles.WORKER_ROLES[self.mode]
-        arguments = self._arguments() | {"job": job, "task": task}
+        arguments: dict[str, Any] = {**self._arguments(), "job": job, "task": task}
         del arguments["local_rank"], arguments["local_world_size"]
         return type(self)(**arguments)
 
@@ -300,7 +300,7 @@ class Cluster(Layout):
     def _place_on_host(self) -> tuple[int, int]:
         # Defaults are computed before any validator runs.
         for field in attrs.fields(Cluster):
-            if field.name in ("worker", "job", "task"):
+            if field.validator and field.name in ("worker", "job", "task"):
                 field.validator(self, field, getattr(self, field.name))
         hosts = [address.host for address in self.worker.addresses]
         if not self._has_rank or len(hosts) != self.world_size:

@@ -63,7 +63,8 @@ def read(kind: type[AnyCluster], path: str | os.PathLike[str]) -> AnyCluster:
         settings: dict[str, Any] = {key: document[key] for key in _SETTINGS if key in document}
         mode = settings.setdefault("mode", "async" if specs["ps"].replicas else "sync")
         checks.check_choice("mode", mode, roles.MODES)
-        cluster = kind(job=roles.WORKER_ROLES[mode], **(settings | specs))
+        settings.update(specs)
+        cluster = kind(job=roles.WORKER_ROLES[mode], **settings)
         for job, tasks in own_processes(specs).items():
             if tasks:
                 cluster.for_task(job, tasks[0])

@@ -57,13 +57,18 @@ def test_a_file_saved_on_windows(read, encoding):
     assert read(SERVED.replace("\n", "\r\n"), encoding) == read(SERVED)
 
 
-def test_the_manuals_files_load(read):
-    pages = (Path(__file__).parents[2] / "docs" / name for name in ("cluster.md", "schedulers.md"))
-    samples = [
-        text for page in pages for text in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL)
-    ]
-    assert samples
-    assert all(read(text).tasks() for text in samples)
+def test_the_manuals_samples_work(read):
+    page = (Path(__file__).parents[2] / "docs" / "cluster.md").read_text()
+    (sample,) = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    assert len(read(sample).tasks()) == 5
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, names)
+    assert names["placer"].loads
+    (strategy,) = names["distcore_placers"]().values()
+    assert (
+        strategy(names["cluster"]).place_variable([1], 4, name="embed.weight") == names["placer"].devices[-1]
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,10 @@
 import json
 import random
 import socket
+import subprocess
 
 import pytest
+from launcher_runs import on_this_host
 
 from distcore.cluster import Address, Cluster, detection
 from distcore.errors import ClusterError
@@ -118,6 +120,7 @@ OWN = Cluster(rank=1, world_size=2, coordinator="127.0.0.1:5").to_environ()
     ("inner", "outer"),
     [
         (TORCHRUN, SRUN),
+        (variables("RANK=0 WORLD_SIZE=1 LOCAL_RANK=0 TORCHELASTIC_RUN_ID=none"), SRUN),
         (TORCHRUN, OPEN_MPI),
         (TORCHRUN, POD),
         (TORCHRUN, tf_config("chief", 0)),
@@ -199,6 +202,19 @@ def test_on_one_host_each_job_has_a_socket_of_its_own(environ, other_rank, other
     assert place(environ) == place(environ | variables(other_rank)) != place(environ | variables(other_job))
 
 
+def test_real_mpiexec_jobs_have_a_socket_each_also_behind_wrapper_scripts():
+    *mpiexec, python = on_this_host("mpiexec", 2)
+    # The second command keeps the shell alive, so that the ranks have different parents.
+    command = [*mpiexec, "sh", "-c", '"$0" -m distcore doctor --job; true', python]
+    places = []
+    for _ in range(2):
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
+        first, second = (line for line in done.stdout.splitlines() if "the local socket" in line)
+        assert first == second
+        places.append(first)
+    assert places[0] != places[1]
+
+
 @pytest.mark.parametrize(
     ("environ", "message"),
     [
@@ -221,6 +237,10 @@ def test_on_one_host_each_job_has_a_socket_of_its_own(environ, other_rank, other
         (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "4(x2)"}, "adds up to 8 tasks, but SLURM_STEP_NUM_TASKS is 7"),
         (SRUN | {"SLURM_LOCALID": "3"}, "SLURM_STEP_TASKS_PER_NODE has no task 3"),
         (OPEN_MPI | {"OMPI_COMM_WORLD_SIZE": "6"}, "Set DISTCORE_COORDINATOR.*mpirun -x"),
+        (
+            HYDRA | variables("RANK=0 WORLD_SIZE=1"),
+            "RANK, WORLD_SIZE describe a job of one process, but PMI_RANK",
+        ),
         (OPEN_MPI | HYDRA, "OMPI_COMM_WORLD_RANK .* rank 1 of 3, but PMI_RANK .* rank 3 of 4"),
         (HYDRA | {"PMI_SIZE": "8"}, "PMI_RANK, PMI_SIZE.*Set DISTCORE_COORDINATOR"),
         (variables("PMI_PORT=a:1 PMI_ID=0 MPI_LOCALRANKID=0"), "without -pmi-port"),

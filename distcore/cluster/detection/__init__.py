@@ -54,7 +54,7 @@ def detect(environ: Mapping[str, str] | None = None) -> Detection:
     environ = os.environ if environ is None else environ
     if not isinstance(environ, Mapping):
         raise ClusterError(f"environ is a {type(environ).__name__}. Give a mapping, such as os.environ.")
-    found = Detection(cluster=Cluster())
+    found, doubted = Detection(cluster=Cluster()), False
     passed_over = []
     for launcher, reader in _READERS.items():
         variables = Variables(environ)
@@ -65,7 +65,12 @@ def detect(environ: Mapping[str, str] | None = None) -> Detection:
                 raise
             answer = f"{found.launcher} comes first, so this does no harm: {error}"
         if isinstance(answer, Claim) and not found.launcher:
-            found = _settle(launcher, answer, variables)
+            found, doubted = _settle(launcher, answer, variables), answer.may_be_inherited
+        elif isinstance(answer, Claim) and doubted and answer.world_size > 1:
+            raise ClusterError(
+                f"{', '.join(name for name, _ in found.variables)} describe a job of one process, but "
+                f"{', '.join(variables.read)} describe one of {answer.world_size}. Unset the stale ones."
+            )
         elif isinstance(answer, Claim):
             passed_over.append(
                 (

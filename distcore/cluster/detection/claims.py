@@ -70,6 +70,8 @@ class Claim:
     """Whether the launcher, or the framework, listens on the coordinator itself."""
     fields: Mapping[str, Any] | None = None
     """More arguments of `Cluster`, if the launcher describes jobs. Its defaults then fill any gaps."""
+    may_be_inherited: bool = False
+    """Whether these look like a container's presets, which must not make each rank of a job train alone."""
     advice: str = ""
     """How to set the coordinator, if it is missing."""
 

@@ -34,6 +34,8 @@ def torchrun(variables: Variables) -> Claim | str | None:
         if not variables.has("WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"):
             return "RANK is set, but WORLD_SIZE is not"
     claim = read_ranks(variables, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    if claim.world_size == 1 and not variables.has("TORCHELASTIC_RUN_ID", "LOCAL_RANK"):
+        claim = attrs.evolve(claim, may_be_inherited=True)
     host, port = variables.text("MASTER_ADDR"), variables.count("MASTER_PORT")
     if not host or port is None:
         advice = "Or set both MASTER_ADDR and MASTER_PORT."

@@ -83,7 +83,7 @@ def _own_task(task: dict[str, Any], listed: dict[str, tuple[str, ...]]) -> tuple
     kind = task["type"]
     checks.check_choice("task.type", kind, _JOBS)
     count = len(listed.get(kind, ()))
-    index = task.get("index", 0 if count <= 1 else None)
+    index: Any = task.get("index", 0 if count <= 1 else None)
     if isinstance(index, str) and index.isascii() and index.isdigit() and len(index) < 10:
         index = int(index)
     checks.check_count("task.index", index)
