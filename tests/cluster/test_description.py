@@ -1,15 +1,18 @@
 """Job specs, roles, tasks and scopes. The worked cases of counts and device tables are in tests/vectors."""
 
 import asyncio
+import contextlib
 import pickle
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import numpy as np
 import pytest
 
-from distcore.cluster import Cluster, DeviceName, JobSpec, make_device_string, parse_device_string
+from distcore.cluster import Address, Cluster, DeviceName, JobSpec, make_device_string, parse_device_string
+from distcore.cluster.rendezvous import Rendezvous
 from distcore.errors import ClusterError
 
 SERVED = Cluster(
@@ -74,6 +77,17 @@ def test_jobs_that_share_a_name_share_processes():
     larger = attrs.evolve(cluster, ps=JobSpec(name="both", replicas=3))
     assert [str(task) for task in larger.tasks()] == ["worker 0", "worker 1", "ps 2"]
     assert [str(task) for task in Cluster().tasks()] == ["worker 0"]
+
+
+def test_all_tasks_meet_at_one_coordinator():
+    tasks = attrs.evolve(SERVED, coordinator=Address.free()).tasks()
+
+    def meet(task):
+        with contextlib.closing(Rendezvous(task.cluster.meeting(), timeout=60)) as rendezvous:
+            return rendezvous.exchange(str(task))
+
+    with ThreadPoolExecutor(len(tasks)) as pool:
+        assert list(pool.map(meet, tasks)) == [list(map(str, tasks))] * len(tasks)
 
 
 def test_a_meeting_can_leave_jobs_out():
