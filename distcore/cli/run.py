@@ -68,6 +68,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 def run(arguments: argparse.Namespace) -> int:
     # One clear error here, instead of the same traceback from every rank.
     info = discover().find(arguments.backend) if arguments.backend else None
+    cluster = None if arguments.cluster is None else Cluster.from_file(arguments.cluster)
     job = LocalJob(
         command=_command(arguments.program, arguments.module),
         processes=arguments.processes,
@@ -75,13 +76,13 @@ def run(arguments: argparse.Namespace) -> int:
         devices_per_process=arguments.devices_per_process,
         pin=arguments.pin,
         cpu=arguments.cpu or (info is not None and info.requires is None),
-        cluster=None if arguments.cluster is None else Cluster.from_file(arguments.cluster),
-        node=_node(arguments),
+        cluster=cluster,
+        node=_node(arguments, cluster),
     )
     return launch(job)
 
 
-def _node(arguments: argparse.Namespace) -> Node:
+def _node(arguments: argparse.Namespace, cluster: Cluster | None) -> Node:
     if arguments.nodes > 1 and arguments.node_rank is None:
         raise ArgumentError(
             f"--nodes is {arguments.nodes}, so say which this is: --node-rank 0 to {arguments.nodes - 1}."
@@ -90,7 +91,7 @@ def _node(arguments: argparse.Namespace) -> Node:
     return Node(
         rank=arguments.node_rank or 0,
         count=arguments.nodes,
-        coordinator=arguments.coordinator or inherited or None,
+        coordinator=arguments.coordinator or inherited or (cluster.coordinator if cluster else None),
         interface=arguments.interface,
         join_timeout=arguments.join_timeout,
     )

@@ -10,6 +10,7 @@ import errno
 import hmac
 import ipaddress
 import json
+import logging
 import secrets
 import selectors
 import socket
@@ -23,6 +24,8 @@ from distcore.cluster import interfaces
 from distcore.cluster.address import Address
 from distcore.cluster.wire import GarbledError, Link, same_user
 from distcore.errors import ClusterError, CommunicationError
+
+logger = logging.getLogger("distcore")
 
 MIN_TOKEN_LENGTH = 16
 MAX_STRANGERS = 128
@@ -85,11 +88,6 @@ class Gate:
         for listener in self._listeners:
             listener.setblocking(False)
             self._selector.register(listener, selectors.EVENT_READ)
-
-    @property
-    def hosts(self) -> list[str]:
-        """The numeric addresses on which it listens."""
-        return [each.getsockname()[0] for each in self._listeners if each.family != socket.AF_UNIX]
 
     def admit(self, deadline: float = 0.0) -> tuple[Link, Any] | None:
         """Return the next caller that proves itself, with its greeting, or None at the deadline."""
@@ -253,16 +251,21 @@ def _listen(meeting: Meeting, deadline: float) -> list[socket.socket]:
                 raise
             time.sleep(0.2)
     # The others may know this machine by a translated address, or by a name that here means loopback.
-    if meeting.interface and (not hosts or _means_loopback_only_here(meeting.place.host, hosts)):
+    hidden = meeting.place.host not in ("localhost", *hosts) and all(map(interfaces.is_loopback, hosts))
+    if meeting.interface and hidden:
         hosts = list(dict.fromkeys([*hosts, *interfaces.addresses_of(meeting.interface)]))
         meeting.require_token(hosts)
-    if not hosts:
+    elif not hosts:
         raise OSError(errno.EADDRNOTAVAIL, "it is not an address of this machine")
+    elif hidden:
+        logger.warning(
+            "On this machine %s means %s, which other hosts cannot reach. If the job has any, give a numeric "
+            "address, or name an interface in %s.",
+            meeting.place.host,
+            hosts[0],
+            env.INTERFACE,
+        )
     with contextlib.ExitStack() as cleanup:
         listeners = [cleanup.enter_context(Address(host, meeting.place.port).listen()) for host in hosts]
         cleanup.pop_all()
     return listeners
-
-
-def _means_loopback_only_here(name: str, hosts: list[str]) -> bool:
-    return name not in ("localhost", *hosts) and all(map(interfaces.is_loopback, hosts))

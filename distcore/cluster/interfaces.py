@@ -6,10 +6,9 @@ import os
 import socket
 import sys
 
+from distcore.cluster import environment as env
 from distcore.cluster.address import Address
 from distcore.errors import ClusterError, offer
-
-INTERFACE = "DISTCORE_INTERFACE"
 
 _IFF_UP = 1
 # Where the address lies in a sockaddr_in and a sockaddr_in6, and its size.
@@ -91,7 +90,7 @@ def addresses_of(interface: str) -> list[str]:
     except ValueError:
         pass
     raise ClusterError(
-        f"The interface {interface[:80]!r} (from --interface or {INTERFACE}) is not one of this "
+        f"The interface {interface[:80]!r} (from --interface or {env.INTERFACE}) is not one of this "
         f"machine's that is up and has an address. {offer(interface, [*found, *everything])}"
     )
 
@@ -109,6 +108,6 @@ def direct_nccl(address: str) -> None:
 
     Otherwise NCCL is the better judge of which network is fastest.
     """
-    if (is_loopback(address) or os.environ.get(INTERFACE)) and (name := name_of(address)):
+    if (is_loopback(address) or os.environ.get(env.INTERFACE)) and (name := name_of(address)):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
         os.environ.setdefault("NCCL_SOCKET_FAMILY", "AF_INET6" if ":" in address else "AF_INET")

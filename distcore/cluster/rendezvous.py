@@ -2,9 +2,11 @@
 
 import os
 
+from distcore.cluster import environment as env
+from distcore.cluster.address import Address
 from distcore.cluster.cluster import Cluster
+from distcore.cluster.detection import meeting_place
 from distcore.cluster.gate import Meeting
-from distcore.cluster.interfaces import INTERFACE
 from distcore.cluster.star import Star
 
 
@@ -12,5 +14,8 @@ class Rendezvous(Star):
     """One connection from each rank to rank 0, which listens until all have joined."""
 
     def __init__(self, cluster: Cluster, timeout: float, token: str = "") -> None:
-        meeting = Meeting(cluster.coordinator or "", "ranks", token, os.environ.get(INTERFACE))
+        place = meeting_place(cluster) if cluster.world_size > 1 else None
+        # A job that is known to be on one host needs only loopback.
+        interface = os.environ.get(env.INTERFACE) if isinstance(place, Address) else None
+        meeting = Meeting(place or "", "ranks", token, interface)
         super().__init__(meeting, cluster.rank, cluster.world_size, timeout)

@@ -10,7 +10,6 @@ from distcore.cluster import environment as env
 from distcore.cluster import interfaces
 from distcore.cluster.address import LOOPBACK, Address
 from distcore.cluster.gate import Gate, Meeting, dial
-from distcore.cluster.interfaces import INTERFACE
 from distcore.cluster.wire import Link
 from distcore.errors import ClusterError, CommunicationError, CommunicationTimeoutError
 
@@ -101,7 +100,7 @@ class Star:
                 f"Choose a free port, and check that only one process is {self.noun} 0."
                 if error.errno == errno.EADDRINUSE
                 else f"Give an address of {self.noun} 0's machine and a free port. If the address is "
-                f"translated on its way there, name the receiving interface in {INTERFACE}."
+                f"translated on its way there, name the receiving interface in {env.INTERFACE}."
             )
             raise ClusterError(
                 f"{self._title} 0 cannot listen on {self._meeting}: {error}. {remedy}"
@@ -110,12 +109,22 @@ class Star:
             if (caller := gate.admit(deadline)) is None:
                 raise self._abort(self._absences(gate), late=True)
             link, (number, size) = caller
+            self._forget_if_gone(number)
             if objection := self._objection(number, size):
                 self._links[-1] = link
                 raise self._abort(objection)
             self._links[number] = link
         self._all_joined()
         self._tell({"values": []})
+
+    def _forget_if_gone(self, number: int) -> None:
+        """Make room for a member that was stopped and started again while the others were awaited."""
+        try:
+            self._links[number].receive()
+        except (KeyError, TimeoutError):
+            pass
+        except OSError:
+            self._links.pop(number).close()
 
     def _objection(self, number: int, size: int) -> str | None:
         if size != self.size:
@@ -136,12 +145,6 @@ class Star:
         )
         if gate.refused:
             text += f" Callers turned away for another job or another {env.TOKEN}: {gate.refused}."
-        place, hosts = self._meeting.place, gate.hosts
-        if isinstance(place, Address) and place.host not in hosts and all(map(interfaces.is_loopback, hosts)):
-            text += (
-                f" On {self.noun} 0's machine that name means {hosts[0]}, which other hosts cannot reach: "
-                f"give a numeric address, or set {INTERFACE}."
-            )
         return text
 
     def _join(self, deadline: float) -> None:

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 from distcore.cluster import environment as env
-from distcore.errors import ArgumentError
+from distcore.errors import ArgumentError, BackendError
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 _QUERY_SECONDS = 20
@@ -33,6 +33,19 @@ def _visible(environ: Mapping[str, str]) -> list[str]:
     except (OSError, ValueError, subprocess.TimeoutExpired):
         return []
     return list(map(str, range(sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines()))))
+
+
+def own(visible: int, local_rank: int, wanted: int) -> range:
+    """Return a process's positions among the GPUs that it sees. A scheduler may show it only its own."""
+    if visible in (0, wanted):
+        return range(visible)
+    first = local_rank * wanted
+    if first + wanted > visible:
+        raise BackendError(
+            f"Local rank {local_rank} needs GPUs {first} to {first + wanted - 1} and sees {visible}. "
+            f"Use fewer processes or devices per process, or set {VISIBLE_DEVICES}='' to run on the CPU."
+        )
+    return range(first, first + wanted)
 
 
 def share_out(needs: Sequence[int], together: int, environ: Mapping[str, str]) -> list[str]:

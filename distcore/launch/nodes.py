@@ -3,17 +3,18 @@
 import contextlib
 import os
 import secrets
+import socket
 from typing import Any
 
 from distcore.cluster import environment as env
 from distcore.cluster.gate import Meeting
-from distcore.cluster.interfaces import INTERFACE
 from distcore.cluster.star import Star
 from distcore.launch.job import LocalJob
 from distcore.launch.outcome import Outcome
 
 _STAGES = ("trained", "done")
 _SEND_SECONDS = 1.0
+_UNACKNOWLEDGED_MS = 90_000
 
 
 class NodeLink(Star):
@@ -31,7 +32,7 @@ class NodeLink(Star):
             job.node.coordinator or "",
             "nodes",
             environ.get(env.TOKEN, ""),
-            job.node.interface or environ.get(INTERFACE),
+            job.node.interface or environ.get(env.INTERFACE),
         )
         self.reached: set[str] = set()
         """The stages that every node has reached."""
@@ -42,6 +43,9 @@ class NodeLink(Star):
         self._reported: set[str] = set()
         self._arrivals: dict[str, set[int]] = {stage: set() for stage in _STAGES}
         super().__init__(meeting, job.node.rank, job.node.count, timeout)
+        # A link's keepalive rests while news is on its way, and TCP alone retries for a quarter of an hour.
+        for link in self._links.values() if hasattr(socket, "TCP_USER_TIMEOUT") else ():
+            link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
 
     def new_token(self) -> str:
         """Return a token for one attempt, the same on all nodes, without sending it. All nodes call this."""

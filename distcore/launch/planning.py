@@ -4,7 +4,6 @@ import os
 
 from distcore.cluster import Address, Cluster
 from distcore.cluster import environment as env
-from distcore.cluster.interfaces import INTERFACE
 from distcore.launch import cores, gpus, tasks
 from distcore.launch.job import LocalJob, Part, Worker
 from distcore.launch.nodes import NodeLink
@@ -16,13 +15,13 @@ def plan_workers(job: LocalJob, nodes: NodeLink) -> list[Worker]:
     for name, value in [
         (env.BACKEND, job.backend),
         (env.DEVICES_PER_PROCESS, job.devices_per_process),
-        (INTERFACE, job.node.interface),
+        (env.INTERFACE, job.node.interface),
         (gpus.VISIBLE_DEVICES, "" if job.cpu else None),
     ]:
         if value is not None:
             common[name] = str(value)
     if nodes.size == 1:  # Loopback is all that it needs.
-        common.pop(INTERFACE, None)
+        common.pop(env.INTERFACE, None)
     nodes.agree("backend", common.get(env.BACKEND))
     nodes.agree("number of devices per process", common.get(env.DEVICES_PER_PROCESS))
     nodes.agree("use of --cluster", job.cluster is not None)
@@ -34,7 +33,7 @@ def plan_workers(job: LocalJob, nodes: NodeLink) -> list[Worker]:
 
     workers = []
     for part, share in zip(parts, cores.share_out(cores.available(), len(parts)), strict=True):
-        environ = common | cores.thread_limits(len(share) or 1, common) | part.environ
+        environ = common | cores.thread_limits(len(share) or 1, common) | dict(part.environ)
         workers.append(Worker(part, job.command, environ, share if job.pin else ()))
     return workers
 

@@ -50,7 +50,7 @@ def own_parts(
 
 def place(tasks: Sequence[Task], hosts_of_nodes: Sequence[Sequence[str]]) -> list[int]:
     """Return each task's node: one that has its target's host. A job is spread evenly over those."""
-    kinds = [(task.job, task.address and task.address.host) for task in tasks]
+    kinds = [(task.job, task.address.host if task.address else None) for task in tasks]
     sizes, seen, places = Counter(kinds), Counter[tuple[str, str | None]](), []
     for task, kind in zip(tasks, kinds, strict=True):
         able = [node for node, hosts in enumerate(hosts_of_nodes) if kind[1] is None or kind[1] in hosts]

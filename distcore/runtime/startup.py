@@ -16,6 +16,7 @@ from distcore.cluster import environment as env
 from distcore.cluster.devices import MAX_DEVICES_PER_PROCESS
 from distcore.cluster.rendezvous import Rendezvous
 from distcore.errors import ArgumentError, CommunicationError
+from distcore.runtime.roles import alone
 from distcore.runtime.runtime import Runtime
 
 logger = logging.getLogger("distcore")
@@ -37,20 +38,22 @@ def init(
         backend: Defaults to ``$DISTCORE_BACKEND``, else the framework already imported, else the only one
             installed.
         cluster: Defaults to `Cluster.detect`, which without a launcher is a one-process job.
-        devices_per_process: Defaults to what the launcher was told, else 1.
+        devices_per_process: Defaults to what the launcher was told, else to this task's job spec, else 1.
         timeout: Seconds to wait for another rank, at start-up and in each collective.
     """
-    devices_per_process = _device_count(devices_per_process)
     if not isinstance(timeout, numbers.Real) or not 0 < timeout <= MAX_TIMEOUT:
         raise ArgumentError(f"timeout is {timeout!r}. Give seconds, above 0 and at most {MAX_TIMEOUT:.0f}.")
     if cluster is not None and not isinstance(cluster, Cluster):
         raise ArgumentError(f"cluster is a {type(cluster).__name__}. Pass a dc.Cluster, or leave it out.")
-    cluster = cluster or Cluster.detect()
+    described = cluster or Cluster.detect()
+    devices_per_process = _device_count(devices_per_process, described)
     registry = discovery.discover()
     name = backend or os.environ.get(env.BACKEND)
     info = registry.find(name) if name else registry.choose()
     factory = discovery.load(info)
-    if cluster.world_size > 1:  # Now, so that it runs after the runtime and the backend have left.
+    cluster = alone(described, factory)
+    if cluster.world_size > 1 or described.has_parameter_servers:
+        # Now, so that it runs after the runtime and the backend have left.
         atexit.unregister(_exit_after_the_cause)
         atexit.register(_exit_after_the_cause)
 
@@ -78,7 +81,7 @@ def init(
         devices = _number_devices(memory.host_of, devices_per_process, started.device_type)
         network = Network(started.ops, started.engine, memory, devices, cluster.rank)
         network.world()
-        return Runtime(started, network, resources)
+        return Runtime(started, network, resources, described)
 
 
 def _exit_after_the_cause() -> None:
@@ -88,10 +91,10 @@ def _exit_after_the_cause() -> None:
         time.sleep(_ECHO_SECONDS)
 
 
-def _device_count(given: int | None) -> int:
+def _device_count(given: int | None, cluster: Cluster) -> int:
     count = env.read_count(os.environ, env.DEVICES_PER_PROCESS) if given is None else given
     if count is None:
-        return 1
+        count = cluster.num_devices_per_replica
     if not isinstance(count, numbers.Integral) or not 1 <= count <= MAX_DEVICES_PER_PROCESS:
         raise ArgumentError(f"devices_per_process is {count!r}. Give 1 to {MAX_DEVICES_PER_PROCESS}.")
     return int(count)

@@ -16,6 +16,7 @@ import jax
 from jax.extend.backend import get_compile_options
 
 from distcore.backend import Job
+from distcore.cluster import interfaces
 from distcore.cluster.address import Address
 from distcore.errors import BackendError, CommunicationError
 from distcore.launch import gpus
@@ -76,6 +77,8 @@ def _connect(job: Job) -> None:
     cluster, seconds = job.cluster, math.ceil(job.timeout)
     visible = 0 if jax.config.jax_platforms == "cpu" else gpus.count(os.environ)
     own_gpus = choose_gpus(visible, cluster.local_rank, job.devices_per_process)
+    if own_gpus:
+        interfaces.direct_nccl(job.host)
     address = job.exchange(str(Address.free(job.host)) if cluster.rank == 0 else None)[0]
     # The preemption service swallows SIGTERM. Recoverable ranks disconnect without a barrier.
     jax.config.update("jax_enable_preemption_service", False)

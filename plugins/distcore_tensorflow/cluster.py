@@ -5,13 +5,17 @@ before that process can say why. The job's own rendezvous does the little that i
 """
 
 import os
+from collections.abc import Iterable
 
 import attrs
 import tensorflow as tf
 
 from distcore.backend import Job
+from distcore.cluster import interfaces
 from distcore.cluster.address import Address
-from distcore.errors import BackendError, ClusterError
+from distcore.cluster.confinement import confine
+from distcore.errors import BackendError
+from distcore.launch import gpus
 from distcore_tensorflow import _private
 
 JOB_NAME = "worker"
@@ -46,6 +50,8 @@ def start(job: Job) -> str:
         if found < job.devices_per_process:
             raise _too_late(f"have {job.devices_per_process} {device_type} devices instead of {found}")
     if job.cluster.world_size > 1:
+        if device_type == "GPU":
+            interfaces.direct_nccl(job.host)
         _connect(job)
     return device_type.lower()
 
@@ -55,16 +61,9 @@ def _choose_devices(job: Job) -> None:
     cpu = tf.config.list_physical_devices("CPU")[0]
     if count > len(tf.config.get_logical_device_configuration(cpu) or [cpu]):
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
-    gpus = tf.config.get_visible_devices("GPU")
-    if len(gpus) in (0, count):
-        return
-    first = job.cluster.local_rank * count
-    if first + count > len(gpus):
-        raise ClusterError(
-            f"Local rank {job.cluster.local_rank} needs GPUs {first} to {first + count - 1}, and TensorFlow "
-            f"sees {len(gpus)}. Use fewer processes or devices, or set CUDA_VISIBLE_DEVICES= to use none."
-        )
-    tf.config.set_visible_devices(gpus[first : first + count], "GPU")
+    visible = tf.config.get_visible_devices("GPU")
+    if len(own := gpus.own(len(visible), job.cluster.local_rank, count)) < len(visible):
+        tf.config.set_visible_devices([visible[index] for index in own], "GPU")
 
 
 def _connect(job: Job) -> None:
@@ -83,15 +82,20 @@ def _connect(job: Job) -> None:
     os.environ.update(
         DTENSOR_JOBS=",".join(addresses), DTENSOR_CLIENT_ID=str(rank), DTENSOR_JOB_NAME=JOB_NAME
     )
-    # gRPC would otherwise dial the other ranks through the machine's web proxy.
-    direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
-    hosts = dict.fromkeys(Address.parse(address).host for address in addresses)
-    os.environ.update(no_grpc_proxy=",".join(filter(None, [direct, *hosts])))
+    bypass_proxy(addresses)
     try:
         _private.start_server(JOB_NAME, addresses, rank)
     except tf.errors.OpError as error:
         raise BackendError(f"TensorFlow could not serve on {addresses[rank]}: {error.message}") from error
+    confine(Address.parse(addresses[rank]))  # TensorFlow listens on every address, whichever it is given.
     _server.rank, _server.addresses = rank, addresses
+
+
+def bypass_proxy(addresses: Iterable[str]) -> None:
+    """Keep gRPC from dialling some ``HOST:PORT`` addresses through the machine's web proxy."""
+    direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+    hosts = dict.fromkeys(Address.parse(address).host for address in addresses)
+    os.environ.update(no_grpc_proxy=",".join(filter(None, [direct, *hosts])))
 
 
 def _too_late(goal: str) -> BackendError:

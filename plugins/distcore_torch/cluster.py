@@ -2,38 +2,27 @@
 
 import contextlib
 import datetime
-import fcntl
-import ipaddress
 import os
 import socket
-import struct
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 
 from distcore.backend import Job
-from distcore.errors import BackendError, ClusterError, CommunicationError, CommunicationTimeoutError
+from distcore.cluster import interfaces
+from distcore.cluster.address import family_of
+from distcore.errors import ClusterError, CommunicationError, CommunicationTimeoutError
+from distcore.launch import gpus
 from distcore_torch import _private
 
-_SIOCGIFADDR = 0x8915
 
-
-def choose_devices(job: Job, gpus: int) -> list[torch.device]:
+def choose_devices(job: Job, visible: int) -> list[torch.device]:
     """Return this process's devices, given the number of GPUs that it sees."""
-    count = job.devices_per_process
-    if gpus == 0:
-        return [torch.device("cpu")] * count
-    first = 0 if gpus == count else job.cluster.local_rank * count
-    if first + count > gpus:
-        raise BackendError(
-            f"Local rank {job.cluster.local_rank} needs GPUs {first} to {first + count - 1} and sees {gpus}. "
-            "Use fewer processes or devices per process, or set CUDA_VISIBLE_DEVICES='' to run on the CPU."
-        )
-    return [torch.device("cuda", index) for index in range(first, first + count)]
+    own = gpus.own(visible, job.cluster.local_rank, job.devices_per_process)
+    return [torch.device("cuda", index) for index in own] or [torch.device("cpu")] * job.devices_per_process
 
 
 def failure(action: str, error: RuntimeError, timeout: float) -> CommunicationError:
@@ -113,20 +102,17 @@ class ProcessGroups:
 
     def _choose_interface(self) -> None:
         """Without these variables, gloo looks up the host's name and listens wherever that leads."""
-        interface = _interface_of(self._job.host)
-        if interface is None:
-            return
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        # Between hosts, NCCL is the better judge of which network is fastest.
-        if self._cuda and ipaddress.ip_address(self._job.host).is_loopback:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        if interface := interfaces.name_of(self._job.host):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if self._cuda:
+            interfaces.direct_nccl(self._job.host)
 
     def _serve(self) -> tuple[dist.Store, int]:
         if self._job.cluster.world_size == 1:
             return dist.HashStore(), 0
         # Left to itself, a store listens on every address.
         host = self._job.host
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, 0), family=family_of(host))
         port = listener.getsockname()[1]
         store = dist.TCPStore(
             host, port, is_master=True, timeout=self._timeout, master_listen_fd=listener.detach()
@@ -167,25 +153,3 @@ class ProcessGroups:
         ProcessGroups._default_users -= 1
         if not ProcessGroups._default_users and dist.is_initialized():
             dist.destroy_process_group()
-
-
-def _interface_of(host: str) -> str | None:
-    """Return the name of the network interface that has this address, if it can be found."""
-    address = ipaddress.ip_address(host)
-    names = [name for _, name in socket.if_nameindex()]
-    if address.is_loopback:
-        return next((name for name in names if name in ("lo", "lo0")), None)
-    if address.version == 6:
-        with contextlib.suppress(OSError):
-            rows = [line.split() for line in Path("/proc/net/if_inet6").read_text().splitlines()]
-            return next((row[-1] for row in rows if row[0] == address.packed.hex()), None)
-        return None
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for name in names:
-            with contextlib.suppress(OSError):
-                if (
-                    fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24]
-                    == address.packed
-                ):
-                    return name
-    return None

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import distcore as dc
+from distcore.cluster.gate import Meeting, dial
 from distcore.cluster.rendezvous import Rendezvous
 
 
@@ -30,6 +31,15 @@ def rank():
 
 def test_ranks_may_start_in_any_order(rank):
     assert [future.result() for future in [rank(2, 3), rank(1, 3), rank(0, 3)]] == [[0, 10, 20]] * 3
+
+
+def test_a_rank_may_start_again_while_the_others_are_awaited(rank):
+    first = rank(0, 3)
+    dial(Meeting(rank.address, "ranks", "secret"), [1, 3], time.monotonic() + 30).close()
+    again = dial(Meeting(rank.address, "ranks", "secret"), [1, 3], time.monotonic() + 30)
+    with contextlib.closing(again):
+        again.send(10, 30)
+        assert rank(2, 3).result() == first.result() == [0, 10, 20]
 
 
 def test_everyone_learns_who_is_missing(rank):

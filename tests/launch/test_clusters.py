@@ -101,6 +101,14 @@ elif TASK == 1:
     assert (first.returncode, second.returncode, first.stdout) == (0, 0, b"[ps 0] True\n")
 
 
+def test_the_nodes_meet_at_the_files_coordinator_and_the_workers_elsewhere(jobs):
+    address, script = Address.free(), jobs.script(REPORT)
+    file = write(f'coordinator = "{address}"\nlogdir = "logs"\n[worker]\nreplicas = 2')
+    launchers = [jobs.start("--nodes=2", f"--node-rank={node}", "--cluster", file, script) for node in (0, 1)]
+    found = clusters(b"".join(jobs.finish(launcher).stdout for launcher in launchers))
+    assert found["worker 0"].coordinator == found["worker 1"].coordinator != address
+
+
 def test_nodes_with_different_files_are_refused(jobs):
     script = jobs.script("")
     other = write(FULL.replace("2", "4"), "other.toml")

@@ -70,6 +70,10 @@ def test_gpus_are_counted_from_the_visible_list(visible, count):
     assert gpus.count({"CUDA_VISIBLE_DEVICES": visible}) == count
 
 
+def test_a_task_that_sees_only_its_own_gpu_takes_it_whatever_its_local_rank():
+    assert [list(gpus.own(visible, local_rank=3, wanted=1)) for visible in (0, 1, 8)] == [[], [0], [3]]
+
+
 def test_gpus_are_counted_by_nvidia_smi(tmp_path):
     assert gpus.count({"PATH": str(tmp_path)}) == 0
     tool = tmp_path / "nvidia-smi"

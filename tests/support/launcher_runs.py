@@ -1,0 +1,63 @@
+"""Training each framework's example under other launchers and on several hosts."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from example_runs import EXAMPLES, losses
+from network_hosts import address_of, network_hosts
+
+from distcore.cluster import Address
+
+BIN = Path(sys.executable).parent
+
+
+def torchrun(master, *options):
+    return [BIN / "torchrun", f"--master-addr={master.host}", f"--master-port={master.port}", *options]
+
+
+def on_this_host(launcher, processes):
+    """Return what goes in front of a script. Left to themselves, both launchers look up the host's name."""
+    if launcher == "torchrun":
+        return torchrun(Address.free(), "--local-addr=127.0.0.1", f"--nproc-per-node={processes}")
+    loopback = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+    return [BIN / "mpiexec", *loopback, "-n", str(processes), sys.executable]
+
+
+def example(backend, *options):
+    return [f"train_{backend}.py", "--steps", "30", *options]
+
+
+def check_matches_one_process(backend, output):
+    """Ranks that each took themselves for a whole job would match too, but would all print."""
+    (final,) = re.findall(r"final loss: (\S+)", output)
+    assert float(final) == pytest.approx(losses(backend, 1)[1], rel=1e-4)
+
+
+def check_launcher(backend, launcher):
+    command = [*on_this_host(launcher, 2), *example(backend)]
+    with subprocess.Popen(
+        command, cwd=EXAMPLES, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=600)
+        finally:
+            process.terminate()  # Unlike SIGKILL, this lets the launcher end its ranks.
+    assert process.returncode == 0, output
+    check_matches_one_process(backend, output)
+
+
+def check_hosts(backend, version, *options):
+    """Train on two hosts of two processes, which meet on one network and are told to work on the other."""
+    with network_hosts(2) as hosts:
+        for host in range(2):
+            hosts.shell(host, f"ip -{6 if version == 4 else 4} address flush dev net1")
+        endings = hosts.distcore_run(
+            "--interface=net1", *example(backend, *options), processes=2, version=version, cwd=EXAMPLES
+        )
+    assert [ending.code for ending in endings] == [0, 0], endings
+    check_matches_one_process(backend, "".join(ending.stdout for ending in endings))
+    meeting, *chosen = (address_of(host, network, version) for host, network in [(0, 0), (0, 1), (1, 1)])
+    assert hosts.listeners - {meeting, chosen[0]} in ({chosen[1]}, {"*%net1"}), hosts.listeners

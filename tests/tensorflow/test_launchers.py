@@ -1,0 +1,17 @@
+"""The example under another launcher and on several hosts. The interop tests have torchrun."""
+
+import pytest
+from launcher_runs import check_hosts, check_launcher
+
+
+def test_mpiexec_matches_one_process():
+    check_launcher("tensorflow", "mpiexec")
+
+
+def test_two_hosts_match_one_process():
+    check_hosts("tensorflow", 4)
+
+
+@pytest.mark.full
+def test_two_hosts_match_one_process_under_a_plan_over_ipv6():
+    check_hosts("tensorflow", 6, "--plan", "plans/hybrid.toml")
