@@ -1,0 +1,90 @@
+"""Variables and layers on devices."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from distcore.backend import Backend
+from distcore.backend.roles import Roles, Servers, Team, Variable, route_calls
+from distcore.cluster import DeviceName, parse_device_string
+from distcore.errors import ArgumentError, BackendError
+from distcore.tensors import Tensor
+from distcore_tensorflow import _private
+from distcore_tensorflow.describing import describe, modules_in
+from distcore_tensorflow.patching import Patches
+from distcore_tensorflow.roles_servers import TensorFlowServers, forget_traces, rehouse
+from distcore_tensorflow.tensors import VARIABLES, storage
+
+
+class TensorFlowRoles(Roles):
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._placed_layers = Patches()
+
+    def devices(self) -> Mapping[DeviceName, str]:
+        kind = self.backend.device_type.upper()
+        present = len(tf.config.list_logical_devices(kind))
+        own = [(kind, index) for index in range(min(present, self.backend.job.devices_per_process))]
+        return {DeviceName(type=name, index=i): f"/device:{name}:{i}" for name, i in (*own, ("CPU", 0))}
+
+    def variables(self, model: Any) -> list[Variable]:
+        found = []
+        for variable, parameter, _ in describe(model):
+            if not isinstance(variable, VARIABLES) or storage(variable) is None:
+                raise ArgumentError(
+                    f"{parameter.path or 'The model'} is not a variable with a value. Pass tf.Variables, or "
+                    "a model that has been called once; rt.to_device moves tensors."
+                )
+            held = storage(variable)
+            found.append(Variable(parameter.path, parameter.shape, parameter.dtype, held.dtype.size, held))
+        # Keras's own order, which is that of creation, decides what a placer sees first.
+        layers = [module for module in modules_in(model) if isinstance(module, keras.Layer)]
+        listed = dict.fromkeys(id(storage(weight)) for layer in layers for weight in layer.weights)
+        order = {key: position for position, key in enumerate(listed)}
+        return sorted(found, key=lambda variable: order.get(id(variable.native), len(order)))
+
+    def device_of(self, variable: Variable) -> DeviceName:
+        if self.backend.ops.is_global(variable.native):
+            raise ArgumentError(f"{variable.path} is on several devices. Ask rt.spec_of for its layout.")
+        name = parse_device_string(variable.native.device)
+        is_own = name.job == parse_device_string(tf.constant(0).device).job
+        return DeviceName(type=name.type, index=name.index) if is_own else name
+
+    def move(self, model: Any, devices: Mapping[str, str]) -> Any:
+        for variable in self.variables(model):
+            if variable.path in devices and not variable.native.device.endswith(devices[variable.path]):
+                rehouse(variable.native, devices[variable.path])
+        forget_traces(model)
+        return model
+
+    def transfer(self, tensor: Tensor, device: str) -> Tensor:
+        with tf.device(device):
+            return tf.identity(tensor)
+
+    def compute_on(self, layer: Any, device: str) -> None:
+        if isinstance(layer, keras.Layer):
+            self._placed_layers.restore(layer)
+            # Building too, so that the variables of a layer that has none yet are made there.
+            for method in ("call", *_private.BUILD_METHODS):
+                self._placed_layers.wrap(layer, method, functools.partial(_call_on, device))
+        elif isinstance(layer, tf.Module) and callable(layer):
+            route_calls(layer, _call_on, device)
+
+    @classmethod
+    def check_servers(cls) -> None:
+        if _private.has_started():
+            raise BackendError(
+                "TensorFlow has already run an operation, and what it has made would be lost on joining "
+                "parameter servers. Call dc.init first, once, before making any tensor, dataset or model."
+            )
+
+    def servers(self, team: Team) -> Servers:
+        return TensorFlowServers(team, self)
+
+
+def _call_on(device: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with tf.device(device):
+        return _private.with_autograph(call)(*args, **kwargs)

@@ -1,0 +1,93 @@
+"""Parameters and modules on devices. PyTorch has one CPU device, however many names a cluster gives it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import rpc
+
+from distcore.backend.roles import Roles, Servers, Team, Variable
+from distcore.cluster import DeviceName
+from distcore.errors import ArgumentError, BackendError
+from distcore.tensors import Tensor, nest
+from distcore_torch.backend import TorchBackend
+from distcore_torch.models import Model
+from distcore_torch.roles_state import state_of
+
+_HOOK = "distcore_device_hook"
+
+
+class TorchRoles(Roles):
+    backend: TorchBackend
+
+    def devices(self) -> Mapping[DeviceName, torch.device]:
+        kind = self.backend.device_type.upper()
+        own = {DeviceName(type=kind, index=i): device for i, device in enumerate(self.backend.devices)}
+        return own | {DeviceName(type="CPU", index=0): torch.device("cpu")}
+
+    def variables(self, model: Any) -> list[Variable]:
+        return [
+            Variable(path, tuple(x.shape), str(x.dtype).removeprefix("torch."), x.element_size(), x)
+            for path, x in state_of(self._parts(model)).items()
+        ]
+
+    def device_of(self, variable: Variable) -> DeviceName:
+        if self.backend.ops.is_global(variable.native):
+            raise ArgumentError(f"{variable.path} is on several devices. Ask rt.spec_of for its layout.")
+        for name, device in self.devices().items():
+            if device == variable.native.device:
+                return name
+        raise ArgumentError(
+            f"{variable.path} is on {variable.native.device}, which is not one of this process's devices. "
+            "Build the model on the CPU."
+        )
+
+    def move(self, model: Any, devices: Mapping[str, torch.device]) -> Any:
+        parts = self._parts(model)
+        state = state_of(parts)
+        targets = {id(state[path]): device for path, device in devices.items()}
+        tensors = list(state.values())
+        if len(devices) == len(state) and len(set(devices.values())) == 1:
+            tensors += parts.buffers().values()  # Caches go along with a whole model.
+            targets = dict.fromkeys(map(id, tensors), *set(devices.values()))
+        for tensor in tensors:
+            if tensor.device != (device := targets.get(id(tensor), tensor.device)):
+                # The object stays, so optimizers and ties still hold it.
+                tensor.grad = None
+                tensor.data = tensor.data.to(device)
+        return parts.value
+
+    def transfer(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return tensor.to(device)
+
+    def compute_on(self, layer: Any, device: torch.device) -> None:
+        if isinstance(layer, nn.Module):
+            if earlier := vars(layer).get(_HOOK):
+                earlier.remove()
+            bring = functools.partial(_bring_inputs, device)
+            vars(layer)[_HOOK] = layer.register_forward_pre_hook(bring, prepend=True, with_kwargs=True)
+
+    @classmethod
+    def check_servers(cls) -> None:
+        if not rpc.is_available() or not hasattr(rpc, "TensorPipeAgent"):
+            raise BackendError(
+                "This build of PyTorch lacks torch.distributed.rpc, on which parameter servers run. Install "
+                "another, or use sync mode."
+            )
+
+    def servers(self, team: Team) -> Servers:
+        from distcore_torch.roles_servers import TorchServers
+
+        return TorchServers(team, self.backend, self.devices())
+
+    def _parts(self, model: Any) -> Model:
+        parts = Model(self.backend.ops, model, "place")
+        parts.check_distributable()
+        return parts
+
+
+def _bring_inputs(device: torch.device, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """A module's operations run where their operands are."""
+    return nest.map_leaves(None, lambda x: x.to(device) if torch.is_tensor(x) else x, (args, kwargs))

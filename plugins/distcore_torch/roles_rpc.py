@@ -1,0 +1,101 @@
+"""Starting `torch.distributed.rpc` on one address, and calling the parameter servers through it."""
+
+import contextlib
+import datetime
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import rpc
+
+from distcore.backend.roles import Team
+from distcore.cluster import Address, interfaces
+from distcore.errors import BackendError, DistcoreError
+from distcore_torch._private_roles import rpc_options
+
+_SCHEME = "distcore"
+_THREADS = 8
+# Without these, TensorPipe and gloo look up the host's name and listen wherever that leads.
+_INTERFACE_VARIABLES = ("TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+
+_meetings: list[tuple[dist.Store, int, int]] = []
+"""What the next `init_rpc` finds at `_SCHEME`."""
+
+
+class Connection:
+    """One task's RPC agent."""
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._store = _open_store(team)
+        size = team.cluster.ps.replicas + team.cluster.worker.replicas
+        options = rpc_options(init_method=_address(), rpc_timeout=team.timeout, num_worker_threads=_THREADS)
+        _meetings.append((self._store, team.number, size))
+        try:
+            with _listening_on(team.host), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "You are using a Backend")  # It is init_rpc that does.
+                rpc.init_rpc(
+                    _name(team.number), rank=team.number, world_size=size, rpc_backend_options=options
+                )
+        except RuntimeError as error:
+            raise BackendError(f"torch.distributed.rpc could not start on {team.host}: {error}") from error
+        finally:
+            _meetings.clear()
+
+    def call(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Run a function on several servers at once, and return each one's answer."""
+        self._team.check()
+        try:
+            calls = {i: rpc.rpc_async(_name(i), function, args) for i, args in arguments.items()}
+            answers = {server: call.wait() for server, call in calls.items()}
+        except RuntimeError as error:
+            raise self._team.explain(error) from error
+        for server, answer in answers.items():
+            if "error" in answer:
+                raise DistcoreError(f"Server {server} could not do what this worker asked. {answer['error']}")
+        return answers
+
+    def close(self, *, together: bool) -> None:
+        """Stop the agent. Together, the agents part without warning of each other's loss."""
+        with contextlib.suppress(RuntimeError):  # All work is done, or an earlier error says why not.
+            rpc.shutdown(graceful=together, timeout=self._team.timeout)
+
+
+def _name(number: int) -> str:
+    return f"distcore_task_{number}"
+
+
+@functools.cache
+def _address() -> str:
+    dist.register_rendezvous_handler(_SCHEME, lambda url, **_: iter([_meetings[-1]]))
+    return f"{_SCHEME}://"
+
+
+def _open_store(team: Team) -> dist.Store:
+    """Left to itself, a store listens on every address."""
+    timeout = datetime.timedelta(seconds=team.timeout)
+    if team.number:
+        return dist.TCPStore(*team.exchange(None)[0], timeout=timeout)
+    listener = Address.free(team.host).listen()
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        team.host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach()
+    )
+    team.exchange([team.host, port])
+    return store
+
+
+@contextlib.contextmanager
+def _listening_on(host: str) -> Iterator[None]:
+    interface = interfaces.name_of(host)
+    before = {name: os.environ.get(name) for name in _INTERFACE_VARIABLES}
+    os.environ.update(dict.fromkeys(before, interface) if interface else {})
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
