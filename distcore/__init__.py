@@ -4,12 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from distcore import sharding
+    from distcore import checkpoint, sharding
     from distcore.allreduce import AllReduceAlgorithm
     from distcore.cluster import Address, Cluster, Device, InfeedContext, current_infeed, infeed_scope
     from distcore.errors import (
         ArgumentError,
         BackendError,
+        CheckpointError,
         ClusterError,
         CommunicationError,
         CommunicationTimeoutError,
@@ -28,6 +29,7 @@ __all__ = [
     "AllReduceAlgorithm",
     "ArgumentError",
     "BackendError",
+    "CheckpointError",
     "Cluster",
     "ClusterError",
     "CommunicationError",
@@ -49,13 +51,14 @@ __all__ = [
     "TrackedVariable",
     "UnsupportedError",
     "VarWrapper",
+    "checkpoint",
     "current_infeed",
     "infeed_scope",
     "init",
     "sharding",
 ]
 
-_SOURCES = ("errors", "cluster", "sharding", "allreduce", "plans", "variables", "runtime")
+_SOURCES = ("errors", "cluster", "sharding", "allreduce", "plans", "variables", "runtime", "checkpoint")
 """The modules that define the public names, lowest first."""
 
 

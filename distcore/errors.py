@@ -32,6 +32,10 @@ class UnsupportedError(DistcoreError):
     """The backend cannot do what was asked."""
 
 
+class CheckpointError(DistcoreError):
+    """A checkpoint is missing, damaged, does not fit its target, or could not be written."""
+
+
 class CommunicationError(DistcoreError):
     """Ranks could not complete an exchange."""
 

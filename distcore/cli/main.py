@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from distcore.cli import bench, doctor, plan, run
+from distcore.cli import bench, checkpoint, doctor, plan, run
 from distcore.errors import ArgumentError, DistcoreError
 
-COMMANDS = (run, plan, doctor, bench)
+COMMANDS = (run, plan, checkpoint, doctor, bench)
 """Modules with `add_parser(subparsers)`, which sets `handler`: a function from arguments to an exit code."""
 
 

@@ -1,0 +1,1 @@
+"""One checkpoint for any framework, mesh and process count."""
