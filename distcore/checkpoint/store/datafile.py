@@ -1,0 +1,156 @@
+"""Reading parts of the arrays in one safetensors file.
+
+A checkpoint's file ends with a table that holds a checksum for each block of the bytes before it, so a range
+is verified by reading little more than itself.
+"""
+
+import contextlib
+import itertools
+import math
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+import xxhash
+
+from distcore.checkpoint.store import header
+from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.header import DTYPES, Entry
+from distcore.checkpoint.store.manifest import StoredFile
+from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
+from distcore.checkpoint.store.slices import Box
+
+BLOCK_BYTES = 1 << 16
+CHUNK_BYTES = 1 << 19
+"""How much moves at a time: little enough to stay in the processor's cache from one step to the next."""
+TABLE = "__checksums__"
+DIGEST_BYTES = 8
+
+_scratch = threading.local()
+
+
+def block_digests(data: memoryview) -> bytes:
+    """Return the checksums of consecutive blocks."""
+    digest = xxhash.xxh3_64_digest
+    return b"".join([digest(data[start : start + BLOCK_BYTES]) for start in range(0, len(data), BLOCK_BYTES)])
+
+
+class DataFile:
+    """An open safetensors file. With its record in a manifest, every byte that is read is verified."""
+
+    def __init__(self, folder: Folder, name: str, record: StoredFile | None = None) -> None:
+        self._folder, self._name = folder, name
+        self._table: bytes | None = None
+        self._last_block = (-1, b"")
+        """Neighbouring ranges and small arrays share blocks, which are read only once."""
+        self.entries: dict[str, Entry] = {}
+        self.size = self._end = checked_size(folder, name, record)
+        with self.blaming():
+            if record is not None:
+                self._read_table(record)
+            self.entries, self.metadata = header.decode(self._bytes, self.size)
+            if record is not None:
+                table = self.entries.pop(TABLE, None)
+                if table is None or (table.offset, table.nbytes) != (self._end, self.size - self._end):
+                    raise Invalid("it does not end with its checksums")
+
+    @contextlib.contextmanager
+    def blaming(self) -> Iterator[None]:
+        """Name this file in any complaint about its content."""
+        try:
+            yield
+        except Invalid as problem:
+            raise self.damaged(str(problem)) from None
+
+    def damaged(self, problem: str) -> DamagedError:
+        """Return an error that names this file."""
+        return DamagedError(f"{self._folder.locate(self._name)} is damaged: {problem}.")
+
+    def read(self, entry: Entry, box: Box, out: np.ndarray) -> None:
+        """Copy a box of an array, which is not empty, to `out`."""
+        dtype = DTYPES[entry.dtype]
+        strides = [dtype.itemsize * math.prod(entry.shape[dim + 1 :]) for dim in range(len(box))]
+        origin = entry.offset + sum([e.start * stride for e, stride in zip(box, strides, strict=True)])
+        # spans[dim] is the distance from the first to the last byte wanted of dimensions dim and up.
+        spans = [dtype.itemsize]
+        for size, stride in zip(reversed(out.shape), reversed(strides), strict=True):
+            spans.insert(0, spans[0] + (size - 1) * stride)
+        if spans[0] <= 2 * BLOCK_BYTES:
+            out[...] = np.ndarray(out.shape, dtype, self._range(origin, origin + spans[0]), 0, strides)
+            return
+        # Step along one dimension: the first whose rows fit in a chunk, with no gaps worth skipping in it.
+        gaps = [d for d, n in enumerate(out.shape) if n > 1 and strides[d] - spans[d + 1] >= BLOCK_BYTES]
+        dim = next(d for d in range(max(gaps, default=0), len(box)) if spans[d + 1] <= CHUNK_BYTES)
+        rows = 1 if dim in gaps else max(CHUNK_BYTES // strides[dim], 1)
+        for index in itertools.product(*map(range, out.shape[:dim])):
+            base = origin + sum(i * stride for i, stride in zip(index, strides, strict=False))
+            for row in range(0, out.shape[dim], rows):
+                target = out[(*index, slice(row, row + rows))]
+                start = base + row * strides[dim]
+                data = self._range(start, start + (len(target) - 1) * strides[dim] + spans[dim + 1])
+                target[...] = np.ndarray(target.shape, dtype, data, 0, strides[dim:])
+
+    def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
+        """Yield a range of the file in pieces, each valid until the next read on this thread."""
+        for position in range(start, stop, CHUNK_BYTES):
+            yield self._range(position, min(position + CHUNK_BYTES, stop))
+
+    def _bytes(self, start: int, stop: int) -> bytes:
+        if stop > self._end:
+            raise Invalid("its header runs into its checksums")
+        return b"".join(map(bytes, self.chunks(start, stop)))
+
+    def _read_table(self, record: StoredFile) -> None:
+        length = -(-self.size // (BLOCK_BYTES + DIGEST_BYTES)) * DIGEST_BYTES
+        self._end = self.size - length
+        table = bytearray(length)
+        self._folder.read_into(self._name, self._end, memoryview(table))
+        if xxhash.xxh3_64_hexdigest(table) != record.checksum:
+            raise Invalid("its table of checksums is not the one that the manifest records")
+        self._table = bytes(table)
+
+    def _range(self, start: int, stop: int) -> memoryview:
+        """Return up to a chunk of the file, valid until the next read on this thread."""
+        if not hasattr(_scratch, "buffer"):
+            _scratch.buffer = memoryview(np.empty(CHUNK_BYTES + 2 * BLOCK_BYTES, np.uint8).data)
+        buffer: memoryview = _scratch.buffer
+        if self._table is None:
+            self._folder.read_into(self._name, start, buffer[: stop - start])
+            return buffer[: stop - start]
+        low, high = start - start % BLOCK_BYTES, min(stop + -stop % BLOCK_BYTES, self._end)
+        position, block = self._last_block
+        known = len(block) if position == low else 0
+        if low + known == high:
+            return memoryview(block)[start - low : stop - low]
+        buffer[:known] = block[:known]
+        fresh = buffer[known : high - low]
+        self._folder.read_into(self._name, low + known, fresh)
+        self._verify(self._table, low + known, fresh)
+        if stop < high:
+            last = stop - stop % BLOCK_BYTES
+            self._last_block = (last, bytes(buffer[last - low : high - low]))
+        return buffer[start - low : stop - low]
+
+    def _verify(self, table: bytes, start: int, data: memoryview) -> None:
+        found, first = block_digests(data), start // BLOCK_BYTES * DIGEST_BYTES
+        if table.startswith(found, first):
+            return
+        wrong = next(n for n, byte in enumerate(found) if byte != table[first + n])
+        low = start + wrong // DIGEST_BYTES * BLOCK_BYTES
+        high = min(low + BLOCK_BYTES, self._end)
+        inside = [e.name for e in self.entries.values() if e.offset < high and e.offset + e.nbytes > low]
+        raise self.damaged(
+            f"bytes {low} to {high} do not match their checksum"
+            + (f" (in {brief(inside)})" if inside else "")
+        )
+
+
+def checked_size(folder: Folder, name: str, record: StoredFile | None) -> int:
+    """Return the size of a file, which must exist and agree with its record."""
+    size = folder.size(name)
+    if size is None:
+        raise DamagedError(f"{folder.locate(name)} is missing.")
+    if record is not None and size != record.size:
+        state = "truncated" if size < record.size else "too long"
+        raise DamagedError(f"{folder.locate(name)} is {state}: it has {size} bytes, not {record.size}.")
+    return size

@@ -1,0 +1,126 @@
+"""The header of a safetensors file."""
+
+import math
+import struct
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from distcore.checkpoint.store import documents
+from distcore.checkpoint.store.documents import MAX_COUNT, MAX_DOCUMENT_BYTES, expect
+from distcore.checkpoint.store.problems import Invalid, brief
+
+_CODES = {
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "complex64": "C64",
+}
+_NAMES = {code: name for name, code in _CODES.items()}
+_LENGTH = struct.Struct("<Q")
+
+DTYPES: Mapping[str, np.dtype[Any]] = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in _CODES}
+"""Every dtype that a checkpoint holds, by name."""
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+METADATA = "__metadata__"
+MAX_DIMENSIONS = 32
+
+
+class Entry(NamedTuple):
+    """One array in a file."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int = 0
+    """From the start of the file, once that is known."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+def checked_shape(value: Any, what: str) -> tuple[int, ...]:
+    """Return the shape that a document gives, if an array could have it."""
+    if type(value) is list and len(value) <= MAX_DIMENSIONS:
+        elements = 1
+        for size in value:
+            if type(size) is not int or size < 0:
+                break
+            elements *= size or 1
+        else:
+            if elements <= MAX_COUNT:
+                return tuple(value)
+    raise Invalid(
+        f"the shape of {brief(what)} is {brief(value)}, not up to {MAX_DIMENSIONS} sizes "
+        f"with at most 2**56 elements in all"
+    )
+
+
+def encode(entries: Iterable[Entry], metadata: Mapping[str, str]) -> bytes:
+    """Return the start of a file in which these arrays follow, in order."""
+    document: dict[str, Any] = {METADATA: dict(metadata)}
+    start = 0
+    for entry in entries:
+        stop = start + entry.nbytes
+        document[entry.name] = {
+            "dtype": _CODES[entry.dtype],
+            "shape": entry.shape,
+            "data_offsets": (start, stop),
+        }
+        start = stop
+    text = documents.dumps(document)
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_DOCUMENT_BYTES:
+        raise Invalid(f"its header would be larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
+    return _LENGTH.pack(len(text)) + text
+
+
+def decode(read: Callable[[int, int], bytes], size: int) -> tuple[dict[str, Entry], dict[str, str]]:
+    """Return the arrays and metadata of a file of `size` bytes, given a function from a range to bytes."""
+    if size < _LENGTH.size:
+        raise Invalid(f"it has only {size} bytes")
+    (length,) = _LENGTH.unpack(read(0, _LENGTH.size))
+    base = _LENGTH.size + length
+    if length > MAX_DOCUMENT_BYTES or base > size:
+        raise Invalid(
+            f"it has {size} bytes and claims a header of {length}; the limit is {MAX_DOCUMENT_BYTES >> 20} MiB"
+        )
+    document = documents.parse(read(_LENGTH.size, base))
+    metadata = expect(document.pop(METADATA, None) or {}, dict, METADATA)
+    for name, text in metadata.items():
+        expect(text, str, f"the metadata {brief(name)}")
+    entries, spans = {}, []
+    for name, fields in document.items():
+        entries[name], stop = _entry(name, fields, base)
+        spans.append((entries[name].offset, stop, name))
+    position = base
+    for start, stop, name in sorted(spans):
+        if start != position:
+            raise Invalid(
+                f"{brief(name)} {'overlaps' if start < position else 'leaves a gap after'} other data"
+            )
+        position = stop
+    if position != size:
+        state = "truncated" if size < position else "too long"
+        raise Invalid(f"it is {state}: its header describes {position} bytes and it has {size}")
+    return entries, metadata
+
+
+def _entry(name: str, fields: Any, base: int) -> tuple[Entry, int]:
+    if type(fields) is not dict:
+        raise Invalid(f"{brief(name)} is {brief(fields)}, not a tensor")
+    code, span = fields.get("dtype"), fields.get("data_offsets")
+    if type(code) is not str or code not in _NAMES:
+        raise Invalid(f"the dtype of {brief(name)} is {brief(code)}, not one of {', '.join(_NAMES)}")
+    shape = checked_shape(fields.get("shape"), name)
+    nbytes = math.prod(shape) * DTYPES[_NAMES[code]].itemsize
+    if not (type(span) is list and span and type(span[0]) is int and span == [span[0], span[0] + nbytes]):
+        raise Invalid(f"{brief(name)} needs {nbytes} bytes, but its offsets are {brief(span)}")
+    return Entry(name, _NAMES[code], shape, base + span[0]), base + span[0] + nbytes

@@ -1,0 +1,121 @@
+"""Reading a distcore checkpoint."""
+
+import bisect
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from distcore.checkpoint.store import documents, names
+from distcore.checkpoint.store.contents import TensorInfo
+from distcore.checkpoint.store.datafile import DataFile, checked_size
+from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.header import DTYPES
+from distcore.checkpoint.store.manifest import Manifest, StoredFile, StoredTensor
+from distcore.checkpoint.store.problems import brief
+from distcore.checkpoint.store.reader import Piece, Progress, Reader
+from distcore.checkpoint.store.slices import Box, cells_within, checked_box, shape_of
+from distcore.errors import ArgumentError, CheckpointError
+
+
+class CheckpointReader(Reader):
+    """A directory with a manifest."""
+
+    format = "distcore"
+
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        super().__init__(folder, folder.locate())
+        self._manifest = manifest
+        self._positions = {tensor.key: index for index, tensor in enumerate(manifest.tensors)}
+        self._files: dict[str, DataFile] = {}
+        stored = {t.key: TensorInfo(t.shape, t.dtype, t.meaning, len(t.writers)) for t in manifest.tensors}
+        self.tensors = stored | {alias: stored[key] for alias, key in manifest.aliases.items()}
+        self.id, self.world_size, self.meaning = manifest.id, manifest.world_size, manifest.meaning
+        self.aliases, self.values, self.per_rank = manifest.aliases, manifest.values, manifest.per_rank
+
+    def read_rank(self, key: str, rank: int) -> Any:
+        if key not in self.per_rank:
+            return super().read_rank(key, rank)
+        if rank not in range(self.world_size):
+            raise ArgumentError(
+                f"{self.path} was saved by {self.world_size} ranks, so it has no rank {rank}."
+            )
+        file, name = self._open(self._manifest.files[rank][0]), names.per_rank_name(key)
+        if name in file.metadata:
+            with file.blaming():
+                text = b'{"value":%s}' % file.metadata[name].encode(errors="replace")
+                return documents.decode_value(documents.parse(text)["value"])
+        if name not in file.entries:
+            raise file.damaged(f"it lacks {brief(name)}")
+        entry = file.entries[name]
+        out = np.empty(entry.shape, DTYPES[entry.dtype])
+        if out.size:
+            file.read(entry, checked_box((), entry.shape), out)
+        return out
+
+    def check_files(self) -> None:
+        for own in self._manifest.files.values():
+            for record in own:
+                checked_size(self._folder, record.name, record)
+
+    def verify(self, progress: Progress = lambda done: None) -> list[str]:
+        problems: dict[str, str] = {}
+        for own in self._manifest.files.values():
+            for record in own:
+                try:
+                    self._open(record)
+                    for key in self.per_rank if record is own[0] else ():
+                        self.read_rank(key, record.writer)
+                except CheckpointError as error:
+                    problems[record.name] = str(error)
+        for index, tensor in enumerate(self._manifest.tensors):
+            self._verify_tensor(index, tensor, problems, progress)
+        return list(problems.values())
+
+    def _verify_tensor(
+        self, index: int, tensor: StoredTensor, problems: dict[str, str], progress: Progress
+    ) -> None:
+        checksum, whole = 0, True
+        for cell, box in cells_within(tensor.grid, checked_box((), tensor.shape)) if tensor.writers else ():
+            record = self._record(index, tensor.writers[cell])
+            digest = xxhash.xxh3_64(seed=cell)
+            if record.name not in problems:
+                try:
+                    file, entry, _ = self._piece(record, tensor, box)
+                    for chunk in file.chunks(entry.offset, entry.offset + entry.nbytes):
+                        digest.update(chunk)
+                        progress(len(chunk))
+                except CheckpointError as error:
+                    problems[record.name] = str(error)
+            whole = whole and record.name not in problems
+            checksum ^= digest.intdigest()
+        if whole and checksum != tensor.checksum:
+            problems[f"tensor {index}"] = (
+                f"{brief(tensor.key)} does not match its checksum in {self._folder.locate(names.MANIFEST)}."
+            )
+
+    def _pieces(self, key: str, box: Box) -> list[Piece]:
+        index = self._positions[key]
+        tensor = self._manifest.tensors[index]
+        return [
+            self._piece(self._record(index, tensor.writers[cell]), tensor, stored)
+            for cell, stored in cells_within(tensor.grid, box)
+        ]
+
+    def _record(self, index: int, writer: int) -> StoredFile:
+        own = self._manifest.files[writer]
+        return own[bisect.bisect_right(own, index, key=lambda file: file.first_tensor) - 1]
+
+    def _piece(self, record: StoredFile, tensor: StoredTensor, box: Box) -> Piece:
+        file, name = self._open(record), names.slice_name(tensor.key, box)
+        entry = file.entries.get(name)
+        if entry is None or (entry.dtype, entry.shape) != (tensor.dtype, shape_of(box)):
+            raise file.damaged(
+                f"it lacks the {tensor.dtype} slice {brief(name)}, which {names.MANIFEST} lists"
+            )
+        return file, entry, box
+
+    def _open(self, record: StoredFile) -> DataFile:
+        if record.name not in self._files:
+            self._files[record.name] = DataFile(self._folder, record.name, record)
+        return self._files[record.name]

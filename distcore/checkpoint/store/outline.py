@@ -1,0 +1,190 @@
+"""Checking what is to be saved, and working out the manifest and one rank's share of the data."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from distcore.checkpoint.store import documents, header, names
+from distcore.checkpoint.store.contents import Contents, TensorToSave
+from distcore.checkpoint.store.header import DTYPE_NAMES, Entry
+from distcore.checkpoint.store.manifest import check_distinct
+from distcore.checkpoint.store.planning import assign, item_size
+from distcore.checkpoint.store.problems import Invalid, brief
+from distcore.checkpoint.store.slices import Box, box_at, cells_within, relative, shape_of
+from distcore.errors import ArgumentError, CheckpointError
+
+_FILE_ENTRY_BYTES = 200
+"""About what each writer's file adds to the manifest."""
+
+
+class Part(NamedTuple):
+    """One array in this rank's memory, and the pieces of it that this rank writes."""
+
+    tensor: int
+    """The position of its tensor in the manifest, or -1 for per-rank state."""
+    fetch: Callable[[], Sequence[np.ndarray]]
+    """Returns the pieces."""
+    entries: Sequence[Entry]
+    cells: Sequence[int]
+    """The position of each piece in its tensor's grid."""
+
+
+class Outline:
+    """A save, before anything is written. It keeps copies of the plain values."""
+
+    def __init__(self, contents: Contents, rank: int, world_size: int) -> None:
+        _check_keys(contents)
+        # Ranks may list the same keys in different orders, as when they come from a set.
+        keys = sorted(contents.tensors)
+        tensors = [contents.tensors[key] for key in keys]
+        plan = assign(
+            [(t.slices, _checked_item(k, t)) for k, t in zip(keys, tensors, strict=True)], world_size
+        )
+        meanings = _Meanings()
+        self.tensors: list[dict[str, Any]] = [
+            {
+                "key": key,
+                "dtype": tensor.dtype,
+                "shape": tensor.shape,
+                "slices": placement.grid,
+                "writers": placement.writers,
+                "meaning": meanings.index(key, tensor.meaning),
+                "checksum": "0" * 16,
+            }
+            for key, tensor, placement in zip(keys, tensors, plan.placements, strict=True)
+        ]
+        self.body: dict[str, Any] = {
+            "world_size": world_size,
+            "tensors": self.tensors,
+            "writers": [ranks.tolist() for ranks in plan.writers],
+            "aliases": dict(sorted(contents.aliases.items())),
+            "per_rank": sorted(contents.per_rank),
+        }
+        """The manifest, but for what only writing tells."""
+        shared = documents.dumps([self.body, sorted(contents.values)])
+        self.digest = xxhash.xxh3_64_hexdigest(shared)
+        """Equal on ranks that agree on what is saved."""
+        own = {
+            "values": {key: _encoded(key, value) for key, value in contents.values.items()},
+            "meanings": meanings.documents,
+            "meaning": _encoded("the meaning", contents.meaning),
+        }
+        self.body |= own
+        _check_size(len(shared) + len(documents.dumps(own)) + world_size * _FILE_ENTRY_BYTES)
+
+        mine = [np.flatnonzero(ranks == rank).tolist() for ranks in plan.writers]
+        self.parts: list[Part] = []
+        self.metadata: dict[str, str] = {}
+        """This rank's own plain values."""
+        for key, value in contents.per_rank.items():
+            self._add_per_rank(key, value)
+        for index, (grid, writers) in enumerate(plan.placements):
+            if mine[writers]:
+                pieces = [(cell, box_at(grid, cell)) for cell in mine[writers]]
+                self.parts.extend(_parts(index, keys[index], tensors[index], pieces))
+
+    def summary(self) -> dict[str, str]:
+        """Say what each key is, to show how ranks disagree."""
+        return {
+            **{t["key"]: f"{t['dtype']} of shape {t['shape']}" for t in self.tensors},
+            **{alias: f"an alias of {key!r}" for alias, key in self.body["aliases"].items()},
+            **dict.fromkeys(self.body["values"], "a plain value"),
+            **dict.fromkeys(self.body["per_rank"], "per-rank state"),
+        }
+
+    def snapshot(self) -> None:
+        """Copy the data, so that its owner may change it."""
+        for number, part in enumerate(self.parts):
+            copies = [np.array(piece, order="C") for piece in part.fetch()]
+            self.parts[number] = part._replace(fetch=copies.copy)
+
+    def _add_per_rank(self, key: str, value: Any) -> None:
+        name = names.per_rank_name(key)
+        if not isinstance(value, np.ndarray | np.generic):
+            self.metadata[name] = documents.dumps(_encoded(key, value)).decode()
+            return
+        array = np.asarray(value)
+        item_size(key, array.dtype.name)
+        self.parts.append(Part(-1, [array].copy, [Entry(name, array.dtype.name, array.shape)], [0]))
+
+
+class _Meanings:
+    """Numbers distinct meanings, of which a large model has few."""
+
+    def __init__(self) -> None:
+        self.documents: list[Any] = []
+        self._numbers: dict[str, int] = {}
+
+    def index(self, key: str, meaning: Any) -> int:
+        text = repr(meaning)
+        if text not in self._numbers:
+            self._numbers[text] = len(self.documents)
+            self.documents.append(_encoded(f"the meaning of {key}", meaning))
+        return self._numbers[text]
+
+
+def _encoded(what: str, value: Any) -> Any:
+    try:
+        return documents.encode_value(value)
+    except Invalid as problem:
+        raise ArgumentError(f"A checkpoint cannot hold {brief(what)}: {problem}.") from None
+
+
+def _check_keys(contents: Contents) -> None:
+    keys = [*contents.tensors, *contents.aliases, *contents.values, *contents.per_rank]
+    for key in keys:
+        if not isinstance(key, str) or (not key.isascii() and key.encode(errors="replace").decode() != key):
+            raise ArgumentError(f"The key {brief(key)} is not a string of Unicode text.")
+    try:
+        check_distinct(keys)
+    except Invalid as problem:
+        raise ArgumentError(f"Cannot save: {problem}.") from None
+    for alias, key in contents.aliases.items():
+        if key not in contents.tensors:
+            raise ArgumentError(f"{alias!r} is an alias of {key!r}, which is not among the tensors to save.")
+
+
+def _checked_item(key: str, tensor: TensorToSave) -> int:
+    try:
+        header.checked_shape(list(tensor.shape), key)
+    except Invalid as problem:
+        raise ArgumentError(f"Cannot save: {problem}.") from None
+    covered = tuple([sum([length * times for length, times in runs]) for runs in tensor.slices.grid])
+    if covered != tensor.shape:
+        raise ArgumentError(f"{key!r} has shape {tensor.shape}, but its slices cover {covered}.")
+    return item_size(key, tensor.dtype)
+
+
+def _check_size(size: int) -> None:
+    if size > documents.MAX_DOCUMENT_BYTES:
+        raise ArgumentError(
+            f"The manifest would take {size >> 20} MiB, and the limit is {documents.MAX_DOCUMENT_BYTES >> 20} "
+            "MiB. Save large plain values as arrays."
+        )
+
+
+def _parts(index: int, key: str, tensor: TensorToSave, pieces: list[tuple[int, Box]]) -> Iterator[Part]:
+    """Group the pieces that a rank writes by the slice in memory that they come from."""
+    slices: dict[int, tuple[Box, list[tuple[int, Box]]]] = {}
+    for cell, box in pieces:
+        ((parent, held),) = cells_within(tensor.slices.grid, box)
+        slices.setdefault(parent, (held, []))[1].append((cell, box))
+    for held, inside in slices.values():
+        boxes = [box for _, box in inside]
+        entries = [Entry(names.slice_name(key, box), tensor.dtype, shape_of(box)) for box in boxes]
+        yield Part(
+            index, functools.partial(_fetch, key, tensor, held, boxes), entries, [c for c, _ in inside]
+        )
+
+
+def _fetch(key: str, tensor: TensorToSave, held: Box, boxes: list[Box]) -> list[np.ndarray]:
+    array = np.asarray(tensor.fetch(held))
+    if array.shape != shape_of(held) or (DTYPE_NAMES.get(array.dtype) or array.dtype.name) != tensor.dtype:
+        raise CheckpointError(
+            f"The slice {names.slice_name(key, held)!r} should be {tensor.dtype} of shape {shape_of(held)}, "
+            f"but it is {array.dtype} of shape {array.shape}."
+        )
+    return [array if box == held else array[relative(box, held)] for box in boxes]

@@ -1,0 +1,109 @@
+"""The interface through which any stored tensors are read."""
+
+import difflib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from distcore.checkpoint.store.contents import TensorInfo
+from distcore.checkpoint.store.datafile import DataFile
+from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.header import DTYPES, Entry
+from distcore.checkpoint.store.problems import brief
+from distcore.checkpoint.store.slices import Box, checked_box, relative, shape_of
+from distcore.errors import ArgumentError, CheckpointError
+from distcore.tensors.buffers import aligned_empty
+
+Progress = Callable[[int], None]
+"""Is told how many more bytes are done."""
+Piece = tuple[DataFile, Entry, Box]
+"""A stored array, and the part of a tensor that it holds."""
+
+
+class Reader(ABC):
+    """An open checkpoint or Hugging Face model. It never communicates, and threads may share it.
+
+    Data files are opened when first needed, so damage to one is reported by the read that needs it.
+    """
+
+    format: str
+    """``"distcore"`` or ``"safetensors"``."""
+    id: str = ""
+    """Differs from save to save, so ranks can tell that they opened the same one. Safetensors have none."""
+    tensors: Mapping[str, TensorInfo]
+    """By key, aliases included."""
+    aliases: Mapping[str, str] = {}
+    """The keys that share another key's tensor."""
+    values: Mapping[str, Any] = {}
+    per_rank: Sequence[str] = ()
+    """The keys of which each saving rank stored its own; see `read_rank`."""
+    world_size: int = 1
+    """Of the job that saved."""
+    meaning: Any = None
+    """`Contents.meaning`, or the ``__metadata__`` of safetensors."""
+
+    def __init__(self, folder: Folder, path: str) -> None:
+        self._folder = folder
+        self.path = path
+
+    def read(self, key: str, box: Sequence[slice] = (), *, out: np.ndarray | None = None) -> np.ndarray:
+        """Return a box of a tensor, by default all of it, reading little else and verifying what is read.
+
+        `out` receives it without a copy in between. It has the box's shape and any strides, and values are
+        cast to its dtype. After an error it may be partly filled, though never with damaged values.
+        """
+        info = self.tensors.get(key)
+        if info is None:
+            raise self._unknown("tensor", key, list(self.tensors))
+        box = checked_box(box, info.shape)
+        shape = shape_of(box)
+        if out is not None and not (
+            isinstance(out, np.ndarray) and out.shape == shape and out.flags.writeable
+        ):
+            raise ArgumentError(
+                f"To read this part of {key!r}, `out` must be a writable array of shape {shape}."
+            )
+        # Finding the pieces checks them against the files, before any memory is taken on the manifest's word.
+        pieces = self._pieces(self.aliases.get(key, key), box) if math.prod(shape) else []
+        if out is None:
+            out = aligned_empty(shape, DTYPES[info.dtype])
+        for file, entry, stored in pieces:
+            common = tuple(
+                [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, stored, strict=True)]
+            )
+            file.read(entry, relative(common, stored), out[(*relative(common, box), ...)])
+        return out
+
+    def read_rank(self, key: str, rank: int) -> Any:
+        """Return the array or plain value that one of the saving ranks stored under a per-rank key."""
+        raise self._unknown("per-rank state", key, self.per_rank)
+
+    @abstractmethod
+    def check_files(self) -> None:
+        """Raise unless every file is there and has the right length. This reads no data."""
+
+    @abstractmethod
+    def verify(self, progress: Progress = lambda done: None) -> list[str]:
+        """Read everything, and return one message for each damaged file or tensor."""
+
+    def close(self) -> None:
+        """Close the files."""
+        self._folder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def _pieces(self, key: str, box: Box) -> list[Piece]:
+        """Return the stored arrays that share elements with a box of a tensor."""
+
+    def _unknown(self, kind: str, key: str, known: Sequence[str]) -> CheckpointError:
+        nearest = difflib.get_close_matches(str(key)[:200], [name[:200] for name in known[:10_000]], n=1)
+        hint = f" Did you mean {brief(nearest[0])}?" if nearest else ""
+        return CheckpointError(f"{self.path} has no {kind} {brief(key)}.{hint}")

@@ -1,0 +1,113 @@
+"""Writing one rank's safetensors files."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from distcore.checkpoint.store import header, names
+from distcore.checkpoint.store.datafile import BLOCK_BYTES, CHUNK_BYTES, DIGEST_BYTES, TABLE, block_digests
+from distcore.checkpoint.store.files import Bytes, Folder
+from distcore.checkpoint.store.header import DTYPES, Entry
+from distcore.checkpoint.store.outline import Outline, Part
+from distcore.checkpoint.store.problems import Invalid
+from distcore.checkpoint.store.slices import chunk_indices
+from distcore.checkpoint.store.team import Team
+from distcore.errors import CheckpointError
+
+MAX_FILE_BYTES = 4 << 30
+MAX_FILE_ENTRIES = 50_000
+"""Past either limit, the next tensor starts a new file."""
+
+
+def write_files(folder: Folder, team: Team, save_id: str, outline: Outline) -> dict[str, Any]:
+    """Write this rank's share durably, and return its receipt: what the manifest needs to know of it."""
+    files: list[dict[str, Any]] = []
+    sums: dict[int, int] = {}
+    for parts in _share_out(outline.parts) or ([[]] if outline.metadata else []):
+        name = names.data_name(save_id, team.rank, team.world_size, len(files))
+        try:
+            stream = _Stream(parts, {} if files else outline.metadata, sums)
+        except Invalid as problem:
+            raise CheckpointError(f"Could not write {folder.locate(name)}: {problem}.") from None
+        folder.put(name, stream)
+        first = parts[0].tensor if files else 0
+        checksum = xxhash.xxh3_64_hexdigest(stream.table)
+        files.append(
+            {
+                "name": name,
+                "writer": team.rank,
+                "first_tensor": first,
+                "size": stream.size,
+                "checksum": checksum,
+            }
+        )
+    sums.pop(-1, None)
+    return {"files": files, "tensors": list(sums), "checksums": list(sums.values())}
+
+
+def _share_out(parts: Sequence[Part]) -> list[list[Part]]:
+    """Group parts into files. The first file takes the per-rank state, and the first tensor with it."""
+    files: list[list[Part]] = []
+    size = entries = 0
+    for _, same in itertools.groupby(parts, lambda part: max(part.tensor, 0)):
+        group = list(same)
+        added = [entry.nbytes for part in group for entry in part.entries]
+        if not files or size + sum(added) > MAX_FILE_BYTES or entries + len(added) > MAX_FILE_ENTRIES:
+            files.append([])
+            size = entries = 0
+        files[-1].extend(group)
+        size, entries = size + sum(added), entries + len(added)
+    return files
+
+
+class _Stream:
+    """The bytes of one file, gathered into a small buffer and checksummed on their way out."""
+
+    def __init__(self, parts: Sequence[Part], metadata: Mapping[str, str], sums: dict[int, int]) -> None:
+        # With the widest elements first, every array is aligned.
+        self._parts = sorted(parts, key=lambda part: -DTYPES[part.entries[0].dtype].itemsize)
+        self._sums = sums
+        self._buffer = np.empty(2 * CHUNK_BYTES, np.uint8).data
+        self._filled = 0
+        self.table = bytearray()
+        entries = [entry for part in self._parts for entry in part.entries]
+        data = sum(entry.nbytes for entry in entries)
+        # The header gives the length of the table, which covers the header too.
+        blocks, needed = 0, data // BLOCK_BYTES + 1
+        while blocks < needed:
+            blocks = needed
+            self._header = header.encode([*entries, Entry(TABLE, "uint8", (blocks, DIGEST_BYTES))], metadata)
+            needed = -(-(len(self._header) + data) // BLOCK_BYTES)
+        self.size = len(self._header) + data + blocks * DIGEST_BYTES
+
+    def __iter__(self) -> Iterator[Bytes]:
+        yield from self._add(np.frombuffer(self._header, np.uint8), DTYPES["uint8"], xxhash.xxh3_64())
+        for part in self._parts:
+            yield from self._add_part(part)
+        yield self._checksummed(self._filled)
+        yield bytes(self.table)
+
+    def _add_part(self, part: Part) -> Iterable[Bytes]:
+        for array, entry, cell in zip(part.fetch(), part.entries, part.cells, strict=True):
+            digest = xxhash.xxh3_64(seed=cell)
+            yield from self._add(array, DTYPES[entry.dtype], digest)
+            self._sums[part.tensor] = self._sums.get(part.tensor, 0) ^ digest.intdigest()
+
+    def _add(self, array: np.ndarray, dtype: np.dtype[Any], digest: xxhash.xxh3_64) -> Iterable[Bytes]:
+        for index in chunk_indices(array.shape, CHUNK_BYTES // dtype.itemsize):
+            chunk = array[(*index, ...)]
+            np.ndarray(chunk.shape, dtype, self._buffer, self._filled)[...] = chunk
+            digest.update(self._buffer[self._filled : self._filled + chunk.nbytes])
+            self._filled += chunk.nbytes
+            if self._filled >= CHUNK_BYTES:
+                whole = self._filled - self._filled % BLOCK_BYTES
+                yield self._checksummed(whole)
+                self._filled -= whole
+                self._buffer[: self._filled] = self._buffer[whole : whole + self._filled]
+
+    def _checksummed(self, length: int) -> memoryview:
+        self.table += block_digests(self._buffer[:length])
+        return self._buffer[:length]
