@@ -4,6 +4,7 @@ A checkpoint's file ends with a table that holds a checksum for each block of th
 is verified by reading little more than itself.
 """
 
+import collections
 import contextlib
 import itertools
 import math
@@ -94,6 +95,10 @@ class DataFile:
         """Yield a range of the file in pieces, each valid until the next read on this thread."""
         for position in range(start, stop, CHUNK_BYTES):
             yield self._range(position, min(position + CHUNK_BYTES, stop))
+
+    def check(self, start: int, stop: int) -> None:
+        """Verify a range of the file, which may run past its end."""
+        collections.deque(self.chunks(start, min(stop, self._end)), maxlen=0)
 
     def _bytes(self, start: int, stop: int) -> bytes:
         if stop > self._end:

@@ -139,8 +139,9 @@ class LocalFolder(Folder):
 
     def read(self, name: str, limit: int) -> bytes | None:
         with self._explaining("read", name), contextlib.suppress(*_ABSENT), self._opened(name) as file:
-            with open(file, "rb", closefd=False) as stream:
-                return stream.read(min(limit, os.fstat(file).st_size))
+            data = bytearray(min(limit, os.fstat(file).st_size))
+            self._fill(name, file, 0, memoryview(data))
+            return bytes(data)
         return None
 
     def put(self, name: str, chunks: Iterable[Bytes], *, durable: bool = True, staging: str = "") -> None:

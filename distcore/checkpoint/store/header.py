@@ -46,6 +46,11 @@ class Entry(NamedTuple):
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
 
+def alignment_order(entry: Entry) -> int:
+    """Sort by this, and every array in a file starts at a multiple of its element's size."""
+    return -DTYPES[entry.dtype].itemsize
+
+
 def checked_shape(value: Any, what: str) -> tuple[int, ...]:
     """Return the shape that a document gives, if an array could have it."""
     if type(value) is list and len(value) <= MAX_DIMENSIONS:
@@ -88,9 +93,11 @@ def decode(read: Callable[[int, int], bytes], size: int) -> tuple[dict[str, Entr
         raise Invalid(f"it has only {size} bytes")
     (length,) = _LENGTH.unpack(read(0, _LENGTH.size))
     base = _LENGTH.size + length
+    if _LENGTH.pack(length) == b"version ":
+        raise Invalid("it is a Git LFS pointer. Fetch the weights with `git lfs pull`")
     if length > MAX_DOCUMENT_BYTES or base > size:
         raise Invalid(
-            f"it has {size} bytes and claims a header of {length}; the limit is {MAX_DOCUMENT_BYTES >> 20} MiB"
+            f"it has {size} bytes and claims a header of {length} (limit: {MAX_DOCUMENT_BYTES >> 20} MiB)"
         )
     document = documents.parse(read(_LENGTH.size, base))
     metadata = expect(document.pop(METADATA, None) or {}, dict, METADATA)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from distcore.checkpoint.store import documents
 from distcore.checkpoint.store.contents import TensorInfo
-from distcore.checkpoint.store.datafile import DataFile, checked_size
+from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.files import Folder
 from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
 from distcore.checkpoint.store.reader import Piece, Progress, Reader
@@ -13,6 +13,8 @@ from distcore.errors import CheckpointError
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
+SINGLE_FILE = "model" + SUFFIX
+INDEX = "model" + INDEX_SUFFIX
 
 
 class SafetensorsReader(Reader):
@@ -32,12 +34,11 @@ class SafetensorsReader(Reader):
             if entry is None:
                 raise self._files[shard].damaged(f"it lacks {brief(key)}, which {name} lists")
             tensors[key] = TensorInfo(entry.shape, entry.dtype)
-        self.tensors = tensors
         self.meaning = {k: text for file in self._files.values() for k, text in file.metadata.items()}
-
-    def check_files(self) -> None:
-        for name in self._files:
-            checked_size(self._folder, name, None)
+        # Of tied tensors, the safetensors library saves one and notes the others' names in the metadata.
+        noted = {alias: key for alias, key in self.meaning.items() if alias != "format"}
+        self.aliases = {alias: key for alias, key in noted.items() if key in tensors and alias not in tensors}
+        self.tensors = tensors | {alias: tensors[key] for alias, key in self.aliases.items()}
 
     def verify(self, progress: Progress = lambda done: None) -> list[str]:
         problems = []

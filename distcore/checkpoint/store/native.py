@@ -54,20 +54,28 @@ class CheckpointReader(Reader):
         return out
 
     def check_files(self) -> None:
-        for own in self._manifest.files.values():
-            for record in own:
-                checked_size(self._folder, record.name, record)
+        """Raise unless every file is there and has the right length. This reads no data."""
+        for record in self._records():
+            checked_size(self._folder, record.name, record)
+
+    def check_share(self, rank: int, world_size: int) -> None:
+        """Verify one of `world_size` equal shares of the stored bytes, so that a job reads each once."""
+        total, position = sum(record.size for record in self._records()), 0
+        for record in self._records():
+            start, stop = (total * n // world_size - position for n in (rank, rank + 1))
+            position += record.size
+            if start < record.size and stop > 0:
+                self._open(record).check(max(start, 0), stop)
 
     def verify(self, progress: Progress = lambda done: None) -> list[str]:
         problems: dict[str, str] = {}
-        for own in self._manifest.files.values():
-            for record in own:
-                try:
-                    self._open(record)
-                    for key in self.per_rank if record is own[0] else ():
-                        self.read_rank(key, record.writer)
-                except CheckpointError as error:
-                    problems[record.name] = str(error)
+        for record in self._records():
+            try:
+                self._open(record)
+                for key in () if record.first_tensor else self.per_rank:
+                    self.read_rank(key, record.writer)
+            except CheckpointError as error:
+                problems[record.name] = str(error)
         for index, tensor in enumerate(self._manifest.tensors):
             self._verify_tensor(index, tensor, problems, progress)
         return list(problems.values())
@@ -101,6 +109,9 @@ class CheckpointReader(Reader):
             self._piece(self._record(index, tensor.writers[cell]), tensor, stored)
             for cell, stored in cells_within(tensor.grid, box)
         ]
+
+    def _records(self) -> list[StoredFile]:
+        return [record for own in self._manifest.files.values() for record in own]
 
     def _record(self, index: int, writer: int) -> StoredFile:
         own = self._manifest.files[writer]

@@ -167,7 +167,7 @@ def _check_size(size: int) -> None:
 
 
 def _parts(index: int, key: str, tensor: TensorToSave, pieces: list[tuple[int, Box]]) -> Iterator[Part]:
-    """Group the pieces that a rank writes by the slice in memory that they come from."""
+    """Group a rank's pieces by the slice in memory that they come from."""
     slices: dict[int, tuple[Box, list[tuple[int, Box]]]] = {}
     for cell, box in pieces:
         ((parent, held),) = cells_within(tensor.slices.grid, box)

@@ -109,7 +109,7 @@ def _by_holders(tensors: Sequence[tuple[Slices, int]], world_size: int) -> list[
 def _distinct_copies(holders: np.ndarray, world_size: int) -> np.ndarray:
     if holders.size and not 0 <= holders.min() <= holders.max() < world_size:
         raise ArgumentError(
-            f"A tensor is held by ranks {holders.min()} to {holders.max()}, in a job of {world_size} processes."
+            f"A tensor is held by ranks {holders.min()} to {holders.max()}, in a job of {world_size}."
         )
     distinct = {column.tobytes(): column for column in holders.T.astype(np.int64)}
     return np.stack(list(distinct.values()), axis=1)

@@ -82,10 +82,6 @@ class Reader(ABC):
         raise self._unknown("per-rank state", key, self.per_rank)
 
     @abstractmethod
-    def check_files(self) -> None:
-        """Raise unless every file is there and has the right length. This reads no data."""
-
-    @abstractmethod
     def verify(self, progress: Progress = lambda done: None) -> list[str]:
         """Read everything, and return one message for each damaged file or tensor."""
 

@@ -67,8 +67,7 @@ class _Stream:
     """The bytes of one file, gathered into a small buffer and checksummed on their way out."""
 
     def __init__(self, parts: Sequence[Part], metadata: Mapping[str, str], sums: dict[int, int]) -> None:
-        # With the widest elements first, every array is aligned.
-        self._parts = sorted(parts, key=lambda part: -DTYPES[part.entries[0].dtype].itemsize)
+        self._parts = sorted(parts, key=lambda part: header.alignment_order(part.entries[0]))
         self._sums = sums
         self._buffer = np.empty(2 * CHUNK_BYTES, np.uint8).data
         self._filled = 0

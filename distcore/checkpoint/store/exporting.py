@@ -1,0 +1,123 @@
+"""Writing whole tensors as a Hugging Face model, a few megabytes at a time."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from distcore.checkpoint.store import files, header
+from distcore.checkpoint.store.files import Bytes, Folder, Path
+from distcore.checkpoint.store.header import DTYPES, METADATA, Entry
+from distcore.checkpoint.store.huggingface import INDEX, SINGLE_FILE, SUFFIX
+from distcore.checkpoint.store.problems import Invalid
+from distcore.checkpoint.store.reader import Progress
+from distcore.checkpoint.store.slices import Box, checked_box, chunk_indices, shape_of
+from distcore.errors import ArgumentError, CheckpointError
+
+DEFAULT_SHARD_BYTES = 5 * 10**9
+
+_CHUNK_BYTES = 16 << 20
+_SHARD = re.compile(r"model-[0-9]{5}-of-[0-9]{5}\.safetensors")
+
+
+class Source(NamedTuple):
+    """A tensor to export."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[Box, np.ndarray], object]
+    """Fills a contiguous array with a box of the tensor."""
+
+
+def export(
+    sources: Mapping[str, Source],
+    destination: Path,
+    *,
+    max_shard_bytes: int = DEFAULT_SHARD_BYTES,
+    overwrite: bool = False,
+    metadata: Mapping[str, str],
+    progress: Progress = lambda done: None,
+) -> list[str]:
+    """Write tensors to a ``.safetensors`` file, or else to a folder, and return the paths written.
+
+    A folder gets ``model.safetensors``, or shards and their index if one file would be too large. The index
+    comes last, so an export that is cut short is not taken for a model.
+    """
+    if type(max_shard_bytes) is not int or max_shard_bytes < 1:
+        raise ArgumentError(
+            f"The size of a shard is {max_shard_bytes!r:.40}. Give a positive number of bytes."
+        )
+    if METADATA in sources:
+        raise ArgumentError(f"A safetensors file cannot hold a tensor named {METADATA!r}. Rename it.")
+    entries = [Entry(name, source.dtype, source.shape) for name, source in sources.items()]
+    folder, name = files.split(destination)
+    if name.endswith(SUFFIX):
+        shards, existing = {name: entries}, [name] if folder.size(name) is not None else []
+    else:
+        folder, shards = files.open_folder(destination), _shards(entries, max_shard_bytes)
+        existing = sorted(n for n in folder.names() if n in (SINGLE_FILE, INDEX) or _SHARD.fullmatch(n))
+    if existing and not overwrite:
+        raise CheckpointError(
+            f"{folder.locate(existing[0])} exists. Export elsewhere, or ask to overwrite it."
+        )
+    if INDEX in existing and shards.keys() & set(existing):
+        folder.delete(INDEX, durable=True)  # It would lead to a mixture of old and new shards.
+    written = list(shards)
+    with _undone_on_failure(folder, [shard for shard in shards if shard not in existing]):
+        for shard, held in shards.items():
+            folder.put(shard, _stream(held, sources, metadata, progress))
+        if len(shards) > 1:
+            homes = {entry.name: shard for shard, held in shards.items() for entry in held}
+            index = {"metadata": {"total_size": sum(e.nbytes for e in entries)}, "weight_map": homes}
+            folder.put(INDEX, [json.dumps(index, indent=2).encode() + b"\n"])
+            written.append(INDEX)
+    for stale in set(existing) - set(written):
+        folder.delete(stale)
+    return [folder.locate(name) for name in written]
+
+
+def _shards(entries: list[Entry], limit: int) -> dict[str, list[Entry]]:
+    groups: list[list[Entry]] = [[]]
+    size = 0
+    for entry in entries:
+        if groups[-1] and size + entry.nbytes > limit:
+            groups.append([])
+            size = 0
+        groups[-1].append(entry)
+        size += entry.nbytes
+    if len(groups) == 1:
+        return {SINGLE_FILE: groups[0]}
+    return {f"model-{n:05d}-of-{len(groups):05d}{SUFFIX}": group for n, group in enumerate(groups, 1)}
+
+
+@contextlib.contextmanager
+def _undone_on_failure(folder: Folder, names: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(CheckpointError):
+            for name in names:
+                folder.delete(name)
+        raise
+
+
+def _stream(
+    entries: list[Entry], sources: Mapping[str, Source], metadata: Mapping[str, str], progress: Progress
+) -> Iterator[Bytes]:
+    entries = sorted(entries, key=header.alignment_order)
+    try:
+        yield header.encode(entries, metadata)
+    except Invalid as problem:
+        raise ArgumentError(f"Cannot export to one file: {problem}. Ask for smaller shards.") from None
+    buffer = np.empty(_CHUNK_BYTES, np.uint8).data
+    for entry in entries:
+        dtype = DTYPES[entry.dtype]
+        for index in chunk_indices(entry.shape, _CHUNK_BYTES // dtype.itemsize):
+            box = checked_box(index, entry.shape)
+            chunk: np.ndarray = np.ndarray(shape_of(box), dtype, buffer)
+            sources[entry.name].read(box, chunk)
+            yield buffer[: chunk.nbytes]
+            progress(chunk.nbytes)
