@@ -58,6 +58,11 @@ def modules_in(model: Any) -> list[Any]:
     return [node for node in nodes.values() if isinstance(node, MODELS)]
 
 
+def appearances(model: Any) -> list[tuple[str, tuple[tuple[str, Any], ...]]]:
+    """Return every path to a weight, with the path and the object of each step from the model to it."""
+    return [(owners[-1].path, owners) for _, owners in _walk("", model, ())]
+
+
 def _walk(path: str, node: Any, above: tuple[_Owner, ...]) -> Iterator[tuple[Any, tuple[_Owner, ...]]]:
     """Yield each variable with everything on the way to it, ending with itself."""
     if any(node is owner.node for owner in above):

@@ -1,5 +1,7 @@
 """Sharding a whole input pipeline."""
 
+import itertools
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -20,6 +22,7 @@ from distcore.runtime.training.batches import (
     mask,
     split_batch,
 )
+from distcore.runtime.training.positions import Position, Resumable
 
 _END = object()
 
@@ -28,7 +31,9 @@ def shard_batches(training: Training, source: Any, remainder: str) -> Any:
     """See `Runtime.shard_batches`."""
     check_remainder(remainder)
     if isinstance(source, Iterable):
-        return training.shard_source(source, GlobalFeed(training, source, remainder))
+        feed = GlobalFeed(training, source, remainder)
+        sharded = training.shard_source(source, feed)
+        return feed if sharded is feed else NativeFeed(sharded, feed)
     if callable(source):
         return OwnFeed(training, source, remainder)
     raise ArgumentError(
@@ -43,23 +48,39 @@ def _from_all(training: Training, *numbers: int) -> np.ndarray:
     return np.asarray(collectives.all_gather(training.network.world(), mine, Auto(), 0))
 
 
-class GlobalFeed:
+class GlobalFeed(Resumable):
     """Every process reads every batch, and keeps its own rows."""
 
     def __init__(self, training: Training, source: Iterable[Any], remainder: str) -> None:
         self._training = training
         self._source = source
         self.remainder = remainder
+        self.position = Position(training, source)
+        self._to_pass_over = 0
 
     def __iter__(self) -> Iterator[Any]:
-        for number, tree in enumerate(self._source):
+        position = self.position
+        for number, tree in enumerate(self._start()):
             batch = Batch(self._training.ops, tree)
             if number == 0:
-                self._check_same(batch)
+                checksum = self._checksum(batch)
+                self._check_same(checksum)
+                position.checksum = position.checksum if position.batches else checksum
+            position.advance()
             if kept_rows(batch.rows, self._training.batch_shards, self.remainder):
                 yield split_batch(self._training, batch, self.remainder)
+        position.end()
+
+    def pass_over(self, batches: int) -> None:
+        """Have `positions` ask for no rows of so many batches, which are then never loaded."""
+        self._to_pass_over = batches
+        if not batches:
+            self.position.caught_up()
 
     def positions(self, rows: int) -> list[int]:
+        if self._to_pass_over:
+            self.pass_over(self._to_pass_over - 1)
+            return []
         return [row if row < rows else 0 for row in self._own_rows(rows)]
 
     def finish(self, own: Any, rows: int) -> Any:
@@ -76,15 +97,44 @@ class GlobalFeed:
             shard * share + row for shard in training.shards_of(training.network.rank) for row in range(share)
         ]
 
-    def _check_same(self, batch: Batch) -> None:
-        """An unseeded shuffle would give each rank another batch, and nothing else would notice."""
-        if self._training.network.world_size == 1:
-            return
+    def _start(self) -> Iterator[Any]:
+        """Return an iterator over the source that stands where a checkpoint left off, if one was loaded."""
+        position, skipped = self.position, self.position.begin()
+        is_repeatable = position.checksum is not None and not isinstance(self._source, Iterator)
+        found = self._find_pass() if position.is_resuming and is_repeatable else None
+        iterator = found if found is not None and skipped else iter(self._source)
+        for _ in itertools.islice(iterator, skipped):
+            pass
+        position.caught_up()
+        return iterator
+
+    def _find_pass(self) -> Iterator[Any]:
+        """A seeded source such as a ``tf.data.Dataset`` reshuffles for each pass, so begin earlier ones."""
+        for _ in range(max(self.position.passes, 1)):
+            iterator = iter(self._source)
+            first = list(itertools.islice(iterator, 1))
+            if first and self._checksum(Batch(self._training.ops, first[0])) == self.position.checksum:
+                break
+        else:
+            warnings.warn(
+                "shard_batches: the source does not give the batches that it gave before the checkpoint, so "
+                "some examples may come twice and others not at all. Seed it alike in every run.",
+                stacklevel=4,
+            )
+        return itertools.chain(first, iterator)
+
+    def _checksum(self, batch: Batch) -> int:
         ops, checksum = self._training.ops, 0
         for tensor in batch.tensors:
             checksum = zlib.crc32(
                 (ops.to_numpy(tensor) if ops.is_tensor(tensor) else tensor).tobytes(), checksum
             )
+        return checksum
+
+    def _check_same(self, checksum: int) -> None:
+        """An unseeded shuffle would give each rank another batch, and nothing else would notice."""
+        if self._training.network.world_size == 1:
+            return
         checksums = _from_all(self._training, checksum)[:, 0]
         if other := np.argmax(checksums != checksums[0]):
             raise ArgumentError(
@@ -93,7 +143,27 @@ class GlobalFeed:
             )
 
 
-class OwnFeed:
+class NativeFeed(Resumable):
+    """One of the framework's own pipelines, which asks a `GlobalFeed` for the rows to load."""
+
+    def __init__(self, pipeline: Any, feed: GlobalFeed) -> None:
+        self._pipeline = pipeline
+        self._feed = feed
+        self.position = feed.position
+
+    def __len__(self) -> int:
+        return len(self._pipeline)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._feed.pass_over(self.position.begin())
+        for item in self._pipeline:
+            self.position.advance()
+            yield item
+        self._feed.pass_over(0)
+        self.position.end()
+
+
+class OwnFeed(Resumable):
     """Each process reads its own share. Shares may differ in the size and the number of their batches."""
 
     def __init__(
@@ -103,12 +173,17 @@ class OwnFeed:
         self.remainder = remainder
         with infeed_scope(*training.infeed()) as self._context:
             self._source = make(self._context)
+        self.position = Position(training, self._source, self._context[1])
 
     def __iter__(self) -> Iterator[Any]:
         training, latest = self._training, None
         parts = len(training.shards_of(training.network.rank))
+        skipped = self.position.begin()
         with infeed_scope(*self._context):
             iterator = iter(self._source)
+            for tree in itertools.islice(iterator, skipped):
+                latest = passed if (passed := Batch(training.ops, tree)).rows else latest
+        self.position.caught_up()
         while True:
             with infeed_scope(*self._context):
                 tree = next(iterator, _END)
@@ -117,7 +192,8 @@ class OwnFeed:
             latest = batch if rows else latest
             counts, going, seen = _from_all(training, rows, batch is not None, latest is not None).T
             if not (going.all() if self.remainder == "drop" else going.any()):
-                return
+                return self.position.end()
+            self.position.advance()
             if self.remainder == "error" and counts.min() != counts.max():
                 raise ArgumentError(
                     f"shard_batches: rank {counts.argmin()} has {counts.min()} rows for this step and rank "

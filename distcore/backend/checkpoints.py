@@ -1,0 +1,186 @@
+"""A framework's side of checkpoints: what its objects hold, and the memory of its tensors.
+
+A backend only describes. Naming, matching, converting between frameworks and all file access are the core's.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import attrs
+import numpy as np
+
+from distcore.backend.sharding import Sharding
+from distcore.sharding.tiled import Tiling
+from distcore.tensors import Tensor
+from distcore.variables.wrapper import Placement
+
+Dims: TypeAlias = tuple[str, ...]
+"""What each dimension of a layer's tensor means: "in", "out", or "window0" and so on for a convolution.
+
+Neighbours with one label are a single dimension, in row-major order. A label that is left out has size 1.
+"""
+
+Moment: TypeAlias = Literal["first", "second", "max_second", "momentum", "steps"]
+"""The optimizer state that means the same in every framework."""
+
+
+def window(count: int) -> Dims:
+    """Return the labels of a convolution's spatial dimensions."""
+    return tuple(f"window{dim}" for dim in range(count))
+
+
+@attrs.frozen(eq=False)
+class Cell:
+    """The place of one tensor."""
+
+    get: Callable[[], Any]
+    """Returns the tensor or `Tiled` as it is stored, if possible without copying it."""
+    put: Callable[[Any], Any]
+    """Takes a value that is laid out as `get`'s, and returns what stands in the nest from then on."""
+    identity: Hashable | None = None
+    """Equal for cells that are tied. Optimizers name their parameters by it."""
+    in_place: bool = False
+    """Whether the core writes into the tensor's own memory. `put` then gets it once all ranks are done."""
+    dims: Dims | None = None
+    flipped: bool = False
+    """Whether it is a kernel whose window is applied back to front, as in the gradient of a convolution."""
+    position: str | None = None
+    """Its path within the model by the order of layers, if the framework numbers them in its own way."""
+    random: bool = False
+    """Whether it is the state of a random generator."""
+    local: bool = False
+    """Whether it means nothing to other frameworks."""
+
+
+@attrs.frozen(eq=False)
+class Opaque:
+    """State that is read and replaced as a whole: any nest of plain values and tensors."""
+
+    get: Callable[[], Any]
+    put: Callable[[Any], Any]
+    """Returns what stands in the nest from then on."""
+    kind: str | None = None
+    """If set, only state of the same kind is loaded into it."""
+    random: bool = False
+    local: bool = False
+
+
+@attrs.frozen(eq=False)
+class Parts:
+    """A container. Its children are `Node`s, or anything else that a state may hold."""
+
+    children: Mapping[str, Any]
+    """By their dotted paths within it. An empty path adds nothing to the name."""
+    rebuild: Callable[[dict[str, Any]], Any]
+    """From the loaded children to what stands in the nest from then on."""
+
+
+@attrs.frozen(eq=False)
+class Slot:
+    """A tensor that an optimizer keeps for one parameter, or a count of its steps."""
+
+    name: str
+    """The framework's own, the same for every parameter."""
+    cell: Cell
+    parameter: int | str | None = None
+    """A position in `OptimizerState.parameters`, or else the end of the parameter's dotted path."""
+    moment: Moment | None = None
+    scale: Callable[[int | None], float] | None = None
+    """What the moment has been multiplied by, given the number of steps if that is known."""
+
+
+@attrs.frozen
+class Past:
+    """What a checkpoint has for an optimizer, in terms of the one that is being loaded."""
+
+    same_kind: bool
+    """Whether an optimizer of the same framework and class saved it."""
+    trained: Sequence[Hashable]
+    """The identities of the parameters that it trained, in its order, as far as the state has them."""
+    slots: Callable[[int], Mapping[str, tuple[tuple[int, ...] | None, str]]]
+    """From a parameter's position to the shape and dtype of each slot. None is the parameter's own shape."""
+
+
+class OptimizerState(ABC):
+    """One optimizer, for the length of one save or load."""
+
+    kind: str
+    """The name of its class."""
+    lazy: bool = False
+    """Whether a parameter has no slots until it is first updated."""
+
+    def parameters(self) -> Sequence[Hashable]:
+        """Return the identities of the parameters, if the optimizer knows them."""
+        return ()
+
+    def prepare(self, past: Past) -> None:  # noqa: B027
+        """Get ready to load. From now on `slots` has those that the optimizer will need."""
+
+    @abstractmethod
+    def slots(self) -> Sequence[Slot]:
+        """Return the slots."""
+
+    @abstractmethod
+    def others(self) -> Mapping[str, Cell | Opaque]:
+        """Return all other state. What is `local` there is loaded only into an optimizer of the same kind."""
+
+    @abstractmethod
+    def finish(self) -> Any:
+        """Return what stands in the nest, after `put` has been called on all that was loaded."""
+
+
+Node: TypeAlias = Cell | Opaque | Parts | OptimizerState
+
+
+class Checkpoints(ABC):
+    """The optional part "checkpoints" of a backend. A *shard* here is one of a tensor's storage."""
+
+    def __init__(self, sharding: Sharding, placement: Placement) -> None:
+        self.sharding = sharding
+        self.placement = placement
+        self.ops = sharding.ops
+
+    @abstractmethod
+    def open(self, node: Any) -> Node | None:
+        """Describe one of the framework's tensors, variables, models, optimizers, generators or containers.
+
+        Return None for anything else. This must not communicate, nor change the object.
+        """
+
+    @classmethod
+    def generators(cls) -> Mapping[str, Opaque]:
+        """Return the framework's global random generators, whose states are plain values."""
+        return {}
+
+    @classmethod
+    def shuffling_generators(cls) -> Mapping[str, Opaque]:
+        """Return those of `generators` from which the framework's input pipelines draw their order."""
+        return {}
+
+    @classmethod
+    def generators_of(cls, source: Any) -> Mapping[str, Opaque]:
+        """Return the generators that one of the framework's input pipelines has to itself."""
+        return {}
+
+    def unpack(self, value: Any) -> tuple[Tensor, Tiling | None]:
+        """Return the native tensor behind what `Cell.get` gave, and its layout unless it is ordinary."""
+        return self.placement.unpack(value)
+
+    def shards(self, native: Tensor, tiling: Tiling | None) -> list[Tensor]:
+        """Return the memory of each local device, in the order of their ids. Padding may be left out."""
+        return [native] if tiling is None else self.sharding.shards(native, tiling.storage_spec)
+
+    def host(self, shard: Tensor) -> np.ndarray:
+        """Return an array over a CPU shard's memory, or a copy of any other."""
+        return self.ops.view(shard) if self.ops.on_cpu(shard) else self.ops.to_numpy(shard)
+
+    def upload(self, shard: Tensor, array: np.ndarray) -> None:
+        """Overwrite a shard of a cell that is `in_place` and not on the CPU."""
+        self.ops.write(shard, self.ops.from_numpy(array, shard))
+
+    def build(self, shards: Sequence[np.ndarray], like: Tensor, tiling: Tiling | None) -> Tensor:
+        """Return a tensor laid out as another, over aligned arrays that nothing else uses."""
+        if tiling is None:
+            return self.ops.from_numpy(shards[0], like)
+        return self.sharding.from_shards(shards, tiling.storage_spec)

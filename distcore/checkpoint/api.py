@@ -1,0 +1,123 @@
+"""Saving and loading a program's state."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from distcore.backend.checkpoints import Checkpoints
+from distcore.checkpoint import pending, store
+from distcore.checkpoint.pending import PendingSave
+from distcore.checkpoint.state import loading, names
+from distcore.checkpoint.state.names import Patterns, Rename
+from distcore.checkpoint.state.report import Report
+from distcore.checkpoint.state.saved import Saved
+from distcore.checkpoint.state.saving import contents_of
+from distcore.checkpoint.state.targets import Options, Transform
+from distcore.checkpoint.store import Team
+from distcore.checkpoint.store.files import Path
+from distcore.errors import ArgumentError, CheckpointError
+from distcore.runtime import Runtime
+
+
+def save(rt: Runtime, path: Path, state: Any) -> None:
+    """Save a nest of tensors, models, optimizers, generators and plain values. Every rank calls this.
+
+    When it returns, the checkpoint is durable and has replaced any earlier one in the directory.
+    """
+    team, framework = _enter(rt)
+    store.write(team, path, contents_of(team, framework, rt.backend.name, state))
+
+
+def save_async(rt: Runtime, path: Path, state: Any) -> PendingSave:
+    """Like `save`, but return as soon as this rank's share has been copied.
+
+    A failure is raised by the result's `wait` or else by the next save or load, or when the runtime closes.
+    """
+    team, framework = _enter(rt)
+    return PendingSave(
+        rt, store.write_async(team, path, contents_of(team, framework, rt.backend.name, state))
+    )
+
+
+def load(
+    rt: Runtime,
+    path: Path,
+    like: Any,
+    *,
+    rename: Rename = None,
+    transform: Mapping[str, Transform] | None = None,
+    allow_missing: Patterns = False,
+    allow_extra: Patterns = False,
+    cast: bool = False,
+    from_rank: int | None = None,
+) -> Any:
+    """Return the saved state, laid out as `like`, whose mutable objects are updated in place.
+
+    Every rank calls this. The path is a checkpoint, or a Hugging Face safetensors file, index or folder.
+
+    Args:
+        rename: From saved names, or their prefixes, to the target's; None leaves them out. Or a function.
+        transform: From globs on the target's names to functions, which get the whole tensor as it was
+            saved and return it as the target keeps it.
+        allow_missing: True, or globs, for the parts of the target that may keep their values.
+        allow_extra: True, or globs, for the parts of the checkpoint that may be left out.
+        cast: Convert dtypes also where that may change values.
+        from_rank: Where the saving ranks had different values, give all this one's.
+    """
+    team, framework = _enter(rt)
+    with contextlib.ExitStack() as resources:
+
+        def prepare() -> tuple[Saved, Report, Options]:
+            report = Report(
+                names.matcher(allow_missing, "allow_missing"), names.matcher(allow_extra, "allow_extra")
+            )
+            options, renamer = _options(transform, cast, from_rank), names.renamer(rename)
+            reader = resources.enter_context(store.open_checkpoint(path))
+            reader.check_files()
+            return Saved(reader, renamer, rt.backend.name), report, options
+
+        saved, report, options = team.together(prepare)
+        if len(set(team.exchange(saved.reader.id))) > 1:
+            raise CheckpointError(
+                f"The ranks opened different checkpoints at {saved.reader.path}. Give all the same "
+                "directory, and let nothing save to it during the load."
+            )
+        return loading.load(team, framework, saved, like, report, options)
+
+
+def read(path: Path) -> dict[str, np.ndarray]:
+    """Return every tensor and number, whole, in the saver's names and layouts. It needs no job.
+
+    What differed between the ranks comes once for each, as ``name@0``, ``name@1`` and so on.
+    """
+    pending.settle()
+    with store.open_checkpoint(path) as reader:
+        reader.check_files()
+        found: dict[str, Any] = {key: reader.read(key) for key in reader.tensors if key not in reader.aliases}
+        found |= {alias: found[key] for alias, key in reader.aliases.items()} | dict(reader.values)
+        for key in reader.per_rank:
+            found |= {f"{key}@{rank}": reader.read_rank(key, rank) for rank in range(reader.world_size)}
+    numeric = (np.ndarray, bool, int, float)
+    return {key: np.asarray(value) for key, value in found.items() if isinstance(value, numeric)}
+
+
+def _enter(rt: Runtime) -> tuple[Team, Checkpoints]:
+    if not isinstance(rt, Runtime):
+        raise ArgumentError(f"The first argument is a {type(rt).__name__}. Pass the runtime from dc.init.")
+    rt._check_open()
+    rt._sharder.check_automatic("A checkpoint")
+    team = Team.of(rt.backend.job)
+    team.together(lambda: pending.settle(rt))
+    return team, rt.backend.part("checkpoints")(rt._sharder.backend, rt._sharder)
+
+
+def _options(transform: Mapping[str, Transform] | None, cast: bool, from_rank: int | None) -> Options:
+    functions = {} if transform is None else transform
+    if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
+        raise ArgumentError(f"transform is {transform!r:.100}. Give a dict from globs to functions.")
+    if from_rank is not None and (type(from_rank) is not int or from_rank < 0):
+        raise ArgumentError(f"from_rank is {from_rank!r:.40}. Give a rank of the job that saved.")
+    transforms = [(names.matcher(glob, "A key of transform"), each) for glob, each in functions.items()]
+    return Options(transforms, bool(cast), from_rank)

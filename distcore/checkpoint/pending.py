@@ -1,0 +1,59 @@
+"""Saves that are still being written, and making sure that someone hears of their failure."""
+
+import atexit
+import ctypes
+import logging
+import weakref
+from concurrent import futures
+
+from distcore.errors import CheckpointError
+from distcore.runtime import Runtime
+
+logger = logging.getLogger("distcore")
+
+_unreported: dict["PendingSave", Runtime] = {}
+_watched: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
+
+
+class PendingSave:
+    """A save that goes on in the background. Its methods do not communicate, so any rank may call them."""
+
+    def __init__(self, rt: Runtime, future: "futures.Future[None]") -> None:
+        self._future = future
+        _unreported[self] = rt
+        if rt not in _watched:
+            _watched.add(rt)
+            rt._resources.callback(settle, rt)
+        # Registered last, it runs before the runtime closes itself.
+        atexit.unregister(_settle_at_exit)
+        atexit.register(_settle_at_exit)
+
+    def done(self) -> bool:
+        """Whether the save has ended, well or badly."""
+        return self._future.done()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Return once the checkpoint is committed, or raise what stopped it."""
+        if not futures.wait([self._future], timeout).done:
+            raise TimeoutError(f"The save has not ended within {timeout:g} s. It goes on.")
+        _unreported.pop(self, None)
+        self._future.result()
+
+
+def settle(rt: Runtime | None = None) -> None:
+    """Wait for the saves of a runtime, or of all, and raise a failure that nobody has seen."""
+    for save in [save for save, owner in _unreported.copy().items() if rt in (None, owner)]:
+        try:
+            save.wait()
+        except Exception as error:
+            raise CheckpointError(f"An earlier asynchronous save failed: {error}") from error
+
+
+def _settle_at_exit() -> None:
+    try:
+        settle()
+    except CheckpointError as error:
+        logger.error("%s", error)
+        # Python ignores errors in exit handlers. One of C's can set the status, after Python has cleaned up.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)

@@ -1,0 +1,164 @@
+"""Matching an optimizer's state with a saved one. A slot follows its parameter through every conversion."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from distcore.backend.checkpoints import Cell, OptimizerState, Past, Slot
+from distcore.checkpoint.state import sources
+from distcore.checkpoint.state.conversion import Misfit
+from distcore.checkpoint.state.meaning import OptimizerRecord
+from distcore.checkpoint.state.saved import Entry, Part
+from distcore.checkpoint.state.sources import Source
+from distcore.checkpoint.state.targets import Targets
+from distcore.checkpoint.state.values import join
+from distcore.checkpoint.state.walk import Item
+from distcore.checkpoint.store import DTYPES
+
+
+class OptimizerMatch:
+    """One optimizer of a target, and the saved one of its name."""
+
+    def __init__(
+        self, targets: Targets, name: str, optimizer: OptimizerState, matches: Mapping[Item, Sequence[Part]]
+    ) -> None:
+        """`matches` says what each of the target's other tensors is loaded from."""
+        self._targets, self._name, self._optimizer, self._matches = targets, name, optimizer, matches
+        self._saved = saved = targets.saved
+        key = next((key for key in saved.summary.optimizers if saved.rename(key) == name), None)
+        self._record = OptimizerRecord("", ()) if key is None else saved.summary.optimizers[key]
+        self._same_kind = saved.is_native and self._record.kind == optimizer.kind
+        self._entries = [e for e in saved.by_name.values() if key is not None and e.meaning.optimizer == key]
+        self._slots: dict[int | None, list[Entry]] = defaultdict(list)
+        for entry in self._entries:
+            self._slots[entry.meaning.parameter].append(entry)
+        self._numbers = {
+            entry.root: number
+            for number, keys in enumerate(self._record.parameters)
+            for entry in filter(None, map(saved.by_key.get, keys))
+        }
+        """The saved optimizer's parameters, by their keys."""
+        self._parameters: Mapping[int | str, list[Item]] = {}
+
+    def plan(self) -> None:
+        """Add the optimizer's state to the load."""
+        targets, walk, optimizer = self._targets, self._targets.walk, self._optimizer
+        if not self._record.kind and not any(n.startswith(f"{self._name}.") for n in self._saved.by_name):
+            return targets.report.missing(self._name)
+        self._parameters = walk.parameters(optimizer, ())
+        optimizer.prepare(Past(self._same_kind, self._trained(), self._past_slots))
+        slots = optimizer.slots()
+        self._parameters = walk.parameters(optimizer, slots)
+        for slot in slots:
+            item = walk.slot_item(self._name, slot, self._parameters)
+            with targets.reporting(item):
+                if (
+                    source := (self._count if slot.moment == "steps" else self._moment)(slot, item)
+                ) is not None:
+                    targets.reads.append((item, source))
+        for key, node in optimizer.others().items() if self._same_kind else ():
+            item = Item(join(self._name, key), node)
+            if isinstance(node, Cell):
+                entry = self._saved.by_name.get(item.name)
+                targets.add_tensor({item: [Part(entry, item.name)] if entry else []})
+            else:
+                targets.add_value(item)
+        for entry in self._entries:
+            if entry.meaning.moment == "steps" or (entry.meaning.local and not self._same_kind):
+                self._saved.used.add(entry)
+
+    def _trained(self) -> list[object]:
+        numbered = {
+            item.node.identity: self._numbers[parts[0].entry.root]
+            for item, parts in self._matches.items()
+            if parts and item.node.identity is not None and parts[0].entry.root in self._numbers
+        }
+        return sorted(numbered, key=numbered.__getitem__)
+
+    def _origin(self, parameter: int | str | None) -> tuple[Item | None, Sequence[Part]]:
+        """Return the name under which a parameter was matched with one that the saved optimizer trained."""
+        for item in () if parameter is None else self._parameters[parameter]:
+            parts = self._matches.get(item, ())
+            if parts and all(part.entry.root in self._numbers for part in parts):
+                return item, parts
+        return None, ()
+
+    def _number(self, parameter: int | str | None) -> int | None:
+        """Return a parameter's position in the saved optimizer. Without a model, it is the same as here."""
+        if parts := self._origin(parameter)[1]:
+            return self._numbers[parts[0].entry.root]
+        if isinstance(parameter, int) and self._same_kind and parameter < len(self._record.parameters):
+            return None if self._parameters[parameter] and self._record.parameters[parameter] else parameter
+        return None
+
+    def _past_slots(self, parameter: int) -> dict[str, tuple[tuple[int, ...] | None, str]]:
+        number, parts = self._number(parameter), self._origin(parameter)[1]
+        tensors = self._saved.reader.tensors
+        owner = tensors.get(parts[0].entry.key) if parts else None
+        found = {}
+        for entry in () if number is None else self._slots[number]:
+            info = tensors.get(entry.key) or np.asarray(self._saved.reader.read_rank(entry.key, 0))
+            is_alike = entry.meaning.moment not in (None, "steps") or (owner and owner.shape == info.shape)
+            found[entry.meaning.slot or ""] = (None if is_alike else info.shape, str(info.dtype))
+        return found
+
+    def _entry(self, slot: Slot, number: int | None) -> Entry | None:
+        entries = self._slots[number]
+        same = [e for e in entries if self._same_kind and e.meaning.slot == slot.name]
+        alike = same or [e for e in entries if slot.moment and e.meaning.moment == slot.moment]
+        return alike[0] if len(alike) == 1 else None
+
+    def _moment(self, slot: Slot, item: Item) -> Source | None:
+        targets = self._targets
+        like, parts = self._origin(slot.parameter)
+        number = self._number(slot.parameter)
+        if number is not None and self._record.lazy and not self._slots[number] and slot.moment:
+            return self._zeros(item)
+        if like is not None and slot.moment:
+            entries = {part.entry: self._entry(slot, self._numbers[part.entry.root]) for part in parts}
+        else:
+            entry = self._saved.by_name.get(item.name) if number is None else self._entry(slot, number)
+            like, parts = item, [Part(entry, item.name)] if entry else []
+            entries = {entry: entry} if entry else {}
+        if not parts or not all(entries.values()):
+            if self._record.lazy and not self._record.parameters and slot.moment:  # It had never been built.
+                return self._zeros(item)
+            return targets.report.missing(item.name)  # type: ignore[func-returns-value]
+        found = {owner: entry for owner, entry in entries.items() if entry}
+        self._saved.used.update(found.values())
+        return targets.fitted(item, parts, lambda owner: self._scaled(slot, item, found[owner]), like, True)
+
+    def _scaled(self, slot: Slot, item: Item, entry: Entry) -> Source:
+        source = self._targets.source(entry, item)
+        if self._same_kind or (slot.scale is None and entry.meaning.scale == 1):
+            return source
+        if not entry.meaning.scale:
+            raise Misfit("was saved multiplied by a learning rate of 0, from which it cannot be recovered")
+        return sources.Scaled(source, (slot.scale(self._steps) if slot.scale else 1) / entry.meaning.scale)
+
+    def _count(self, slot: Slot, item: Item) -> Source | None:
+        """Frameworks count steps once, once for each transformation, or once for each parameter."""
+        number = self._number(slot.parameter)
+        if self._same_kind and (entry := self._entry(slot, number)) and entry.meaning.slot == slot.name:
+            return self._targets.source(entry, item)
+        if not self._record.kind and (entry := self._saved.by_name.get(item.name)):
+            return self._targets.source(entry, item)
+        if self._steps is None:
+            return (
+                self._zeros(item)
+                if self._record.lazy and not any(self._slots[n] for n in self._numbers.values())
+                else None
+            )
+        return sources.InMemory(np.full(self._targets.walk.place(item).shape, self._steps))
+
+    @functools.cached_property
+    def _steps(self) -> int | None:
+        counters = [entry for entry in self._entries if entry.meaning.moment == "steps"]
+        counts = [sources.whole(self._targets.source(entry, Item(entry.name, None))) for entry in counters]
+        return max((int(np.nan_to_num(count).max(initial=0)) for count in counts), default=None)
+
+    def _zeros(self, item: Item) -> Source:
+        place = self._targets.walk.place(item)
+        return sources.InMemory(np.broadcast_to(np.zeros((), DTYPES[place.dtype]), place.shape))

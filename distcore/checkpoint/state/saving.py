@@ -1,0 +1,185 @@
+"""From a program's state to the contents of a checkpoint."""
+
+import functools
+import hashlib
+from typing import Any
+
+import attrs
+import numpy as np
+
+from distcore.backend.checkpoints import Cell, Checkpoints, OptimizerState
+from distcore.checkpoint.state import values
+from distcore.checkpoint.state.meaning import Meaning, OptimizerRecord, Summary
+from distcore.checkpoint.state.walk import Item, Walk, describe
+from distcore.checkpoint.store import Contents, Slices, Team, TensorToSave
+from distcore.errors import ArgumentError, CheckpointError
+
+_MAX_SHOWN = 10
+
+
+def contents_of(team: Team, framework: Checkpoints, backend: str, state: Any) -> Contents:
+    """Describe a state for the store. Every rank calls this, and an error on one is raised on all."""
+    collector = _Collector(team, framework)
+    check_same_names(team, team.together(lambda: collector.collect(state)))
+    prints = team.together(collector.fingerprints)
+    return collector.contents(backend, _differing(team, prints))
+
+
+def check_same_names(team: Team, names: dict[str, str]) -> None:
+    """Raise on every rank unless all have the same parts of the state, each of the same kind."""
+    if differing := _differing(team, names):
+        shown = ", ".join(map(repr, differing[:_MAX_SHOWN])) + ", ..." * (len(differing) > _MAX_SHOWN)
+        raise CheckpointError(
+            f"The ranks do not pass the same state: {shown} is absent or is something else on some of them. "
+            "Use the same keys on every rank. Their values may differ."
+        )
+
+
+def _differing(team: Team, table: dict[str, str]) -> list[str]:
+    """Return the names for which some rank has another entry than rank 0, or none."""
+    if team.world_size == 1 or len(set(team.exchange(digest(sorted(table.items()))))) == 1:
+        return []
+    first = team.exchange(table if team.rank == 0 else None)[0]
+    mine = [name for name in first | table if first.get(name) != table.get(name)]
+    return sorted({name for names in team.exchange(mine) for name in names})
+
+
+def digest(value: Any) -> str:
+    """Return a hash of a plain value."""
+    return hashlib.blake2b(ascii(value).encode(), digest_size=16).hexdigest()
+
+
+class _Collector:
+    """One rank's tensors and values, with their meanings."""
+
+    _walk: Walk
+
+    def __init__(self, team: Team, framework: Checkpoints) -> None:
+        self._team = team
+        self._framework = framework
+        self._tensors: dict[str, Item] = {}
+        self._aliases: dict[str, str] = {}
+        self._values: dict[str, Any] = {}
+        self._meanings: dict[str, Meaning] = {}
+        self._optimizers: dict[str, OptimizerRecord] = {}
+
+    def collect(self, state: Any) -> dict[str, str]:
+        """Take the state apart without communicating, and return what all ranks must have alike."""
+        self._walk = walk = Walk(self._framework, state)
+        for item in walk.items.values():
+            self._add(item, Meaning(model=item.in_model, position=item.position))
+        for name, optimizer in walk.optimizers.items():
+            self._add_optimizer(name, optimizer)
+        return {
+            name: "value" if name in self._values else self._aliases.get(name, "")
+            for name, meaning in self._meanings.items()
+            if meaning.within is None
+        }
+
+    def fingerprints(self) -> dict[str, str]:
+        """Return a hash of each value and ordinary tensor, which nothing keeps equal between ranks."""
+        places = {name: self._walk.place(item) for name, item in self._tensors.items()}
+        if self._team.world_size == 1:
+            return {}
+        found = {name: place.fingerprint() for name, place in places.items() if place.tiling is None}
+        return found | {name: digest(value) for name, value in self._values.items()}
+
+    def contents(self, backend: str, differing: list[str]) -> Contents:
+        """Return everything, with a copy from each rank of what differs between them."""
+        per_rank = self._team.together(lambda: self._own(differing)) if differing else {}
+        tensors = {}
+        for name, item in self._tensors.items():
+            if name not in per_rank:
+                place, meaning = self._walk.place(item), self._meanings[name]
+                if meaning.random and place.tiling is not None:
+                    meaning = attrs.evolve(meaning, single=True)
+                slices = self._slices(place.shape, place.tiling and place.tiling.spec)
+                tensors[name] = TensorToSave(
+                    place.shape, place.dtype, slices, place.fetch, meaning.document()
+                )
+        others = {name: meaning for name, meaning in self._meanings.items() if name not in tensors}
+        return Contents(
+            tensors,
+            {alias: name for alias, name in self._aliases.items() if alias not in per_rank},
+            {name: value for name, value in self._values.items() if name not in per_rank},
+            per_rank,
+            Summary(backend, self._optimizers, others).document(),
+        )
+
+    def _own(self, differing: list[str]) -> dict[str, Any]:
+        own = {
+            name: self._walk.place(self._tensors[name]).fetch()
+            if name in self._tensors
+            else self._values.get(name)
+            for name in differing
+        }
+        return own | {alias: own[name] for alias, name in self._aliases.items() if name in own}
+
+    @functools.cached_property
+    def _slices(self) -> Any:
+        each = len(self._framework.sharding.network.local_devices)
+
+        @functools.cache
+        def slices(shape: tuple[int, ...], spec: Any) -> Slices:
+            return Slices.of(spec, shape, each) if spec else Slices.replicated(shape, self._team.world_size)
+
+        return slices
+
+    def _add(self, item: Item, meaning: Meaning) -> None:
+        name, node = item.name, item.node
+        if name in self._meanings:
+            raise ArgumentError(f"Two parts of the state are both named {name!r}. Rename one.")
+        if node.random or node.local:
+            single = node.random and self._team.world_size == 1
+            meaning = attrs.evolve(meaning, random=node.random, local=node.local, single=single)
+        if not isinstance(node, Cell):
+            self._meanings[name] = meaning = attrs.evolve(meaning, kind=node.kind)
+            try:
+                self._values[name] = values.encode(
+                    node.get(), functools.partial(self._add_inner, name, meaning)
+                )
+            except ArgumentError as error:
+                raise ArgumentError(f"A checkpoint cannot hold {describe(name)}: {error}.") from None
+            return
+        self._meanings[name] = (
+            attrs.evolve(meaning, dims=node.dims, flipped=node.flipped) if node.dims else meaning
+        )
+        tied = self._walk.tied.get(node.identity, ())
+        if item in tied[1:]:
+            self._aliases[name] = tied[0].name
+        else:
+            self._tensors[name] = item
+
+    def _add_inner(self, owner: str, meaning: Meaning, path: str, tensor: Any) -> dict[str, str]:
+        if (cell := self._walk.cell(tensor)) is None:
+            raise ArgumentError(
+                f"{repr(path) if path else 'its state'} is a {type(tensor).__name__}, and nothing is "
+                "pickled. Use tensors and plain values"
+            )
+        inner = Meaning(within=owner, random=meaning.random, local=meaning.local)
+        self._add(Item(values.join(owner, path or "tensor"), cell), inner)
+        return {"@array" if isinstance(tensor, np.ndarray) else "@tensor": path}
+
+    def _add_optimizer(self, name: str, optimizer: OptimizerState) -> None:
+        slots = optimizer.slots()
+        parameters = self._walk.parameters(optimizer, slots)
+        numbers = {parameter: number for number, parameter in enumerate(parameters)}
+        keys = tuple(tuple(item.name for item in items) for items in parameters.values())
+        self._optimizers[name] = OptimizerRecord(optimizer.kind, keys, optimizer.lazy)
+        scale = functools.cache(lambda function: 1.0 if function is None else function(None))
+        for slot in slots:
+            item = self._walk.slot_item(name, slot, parameters)
+            owner = next(iter(parameters.get(slot.parameter, ())), None)  # type: ignore[arg-type]
+            is_alike = owner is not None and slot.moment not in (None, "steps")
+            meaning = Meaning(
+                dims=owner.node.dims if owner and is_alike else None,
+                flipped=bool(owner and is_alike and owner.node.flipped),
+                optimizer=name,
+                slot=slot.name,
+                parameter=None if slot.parameter is None else numbers[slot.parameter],
+                moment=slot.moment,
+                scale=scale(slot.scale),
+            )
+            self._add(item, meaning)
+        for key, node in optimizer.others().items():
+            self._add(Item(values.join(name, key), node), Meaning(optimizer=name))

@@ -1,0 +1,180 @@
+"""Saved tensors as a target wants them. Each kind of source reads a box by reading little more of another."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from distcore.backend.checkpoints import Dims
+from distcore.checkpoint.store import DTYPES, Box, Reader
+from distcore.checkpoint.store.slices import chunk_indices, shape_of
+
+_BUFFER_ELEMENTS = 1 << 21
+"""The most that is held at once where values cannot go straight to their place."""
+
+
+class Source(Protocol):
+    """A tensor that can be read in parts."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        """Copy a box, which is not empty, into an array of any strides, casting to its dtype."""
+
+
+def whole(source: Source) -> np.ndarray:
+    """Return all of a source."""
+    out = np.empty(source.shape, DTYPES[source.dtype])
+    if out.size:
+        source.read(tuple(slice(0, size) for size in source.shape), out)
+    return out
+
+
+def are_equal(first: Source, second: Source, box: Box) -> bool:
+    """Whether two sources of one shape agree within a box."""
+    for index in chunk_indices(shape_of(box), _BUFFER_ELEMENTS) if math.prod(shape_of(box)) else ():
+        cuts = itertools.zip_longest(box, index, fillvalue=slice(None))
+        part = tuple(slice((r := range(whole.start, whole.stop)[cut]).start, r.stop) for whole, cut in cuts)
+        arrays = np.empty((2, *shape_of(part)), DTYPES[first.dtype])
+        first.read(part, arrays[0, ...])
+        second.read(part, arrays[1, ...])
+        if arrays[0].tobytes() != arrays[1].tobytes():
+            return False
+    return True
+
+
+class Stored:
+    """A tensor of a checkpoint."""
+
+    def __init__(self, reader: Reader, key: str) -> None:
+        self._reader, self._key = reader, key
+        self.shape, self.dtype = reader.tensors[key].shape, reader.tensors[key].dtype
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        self._reader.read(self._key, box, out=out)
+
+
+class InMemory:
+    """An array or, if `boxes` are given, copies of only those parts of it."""
+
+    def __init__(self, array: np.ndarray, boxes: Sequence[Box] | None = None) -> None:
+        self.shape, self.dtype = array.shape, array.dtype.name
+        self._array = array if boxes is None else None
+        self._parts = {repr(box): array[(*box, ...)].copy() for box in boxes or ()}
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        out[...] = self._parts[repr(box)] if self._array is None else self._array[(*box, ...)]
+
+
+class Rows:
+    """One of several equal parts of a source's first dimension."""
+
+    def __init__(self, source: Source, index: int, count: int) -> None:
+        self._source = source
+        self.shape, self.dtype = (source.shape[0] // count, *source.shape[1:]), source.dtype
+        self._start = index * self.shape[0]
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        self._source.read((slice(box[0].start + self._start, box[0].stop + self._start), *box[1:]), out)
+
+
+class Stacked:
+    """Sources of one shape, joined along their first dimension."""
+
+    def __init__(self, parts: Sequence[Source]) -> None:
+        self._parts = parts
+        self.shape, self.dtype = (len(parts) * parts[0].shape[0], *parts[0].shape[1:]), parts[0].dtype
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        for index, part in enumerate(self._parts):
+            offset = index * part.shape[0]
+            start, stop = max(box[0].start, offset), min(box[0].stop, offset + part.shape[0])
+            if start < stop:
+                rows = out[start - box[0].start : stop - box[0].start]
+                part.read((slice(start - offset, stop - offset), *box[1:]), rows)
+
+
+class Scaled:
+    """A source times a number."""
+
+    def __init__(self, source: Source, factor: float) -> None:
+        self._source, self._factor = source, factor
+        self.shape, self.dtype = source.shape, source.dtype
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        self._source.read(box, out)
+        np.multiply(out, self._factor, out=out, dtype=np.float64, casting="unsafe")
+
+
+class Flipped:
+    """A source with some dimensions back to front."""
+
+    def __init__(self, source: Source, dims: Sequence[int]) -> None:
+        self._source, self._dims = source, tuple(dims)
+        self.shape, self.dtype = source.shape, source.dtype
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        mirrored = [
+            slice(size - cut.stop, size - cut.start) if dim in self._dims else cut
+            for dim, (cut, size) in enumerate(zip(box, self.shape, strict=True))
+        ]
+        self._source.read(tuple(mirrored), np.flip(out, self._dims))
+
+
+class Rearranged:
+    """A source with its dimensions in another order, and perhaps merged or split. See `Dims`."""
+
+    def __init__(self, source: Source, have: Dims, shape: tuple[int, ...], want: Dims) -> None:
+        self._source = source
+        self.shape, self.dtype = shape, source.dtype
+        self._groups = [
+            ([d for d, x in enumerate(have) if x == label], [d for d, x in enumerate(want) if x == label])
+            for label in dict.fromkeys((*want, *have))
+        ]
+        """For each label, its dimensions in the source and in the result."""
+
+    @property
+    def fits(self) -> bool:
+        """Whether the sizes agree. Heads must match where both sides have them."""
+        for theirs, ours in self._groups:
+            there, here = [self._source.shape[d] for d in theirs], [self.shape[d] for d in ours]
+            if math.prod(there) != math.prod(here) or (len(there) > 1 and len(here) > 1 and there != here):
+                return False
+        return True
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        if all(len(theirs) == len(ours) for theirs, ours in self._groups):
+            pairs = sorted(pair for group in self._groups for pair in zip(*group, strict=True))
+            order = [ours for _, ours in pairs]
+            return self._source.read(tuple(box[dim] for dim in order), out.transpose(order))
+        rows = max(_BUFFER_ELEMENTS // math.prod(self.shape[1:]), 1)
+        for start in range(0, len(out), rows):
+            part = out[start : start + rows]
+            first = box[0].start + start
+            part[...] = self._regrouped((slice(first, first + len(part)), *box[1:]))
+
+    def _regrouped(self, box: Box) -> np.ndarray:
+        """Of each group of dimensions, read a range of the first and all of the others."""
+        have = self._source.shape
+        covering = [slice(0, size) for size in have]
+        merged, inside, sizes, wanted = [], [], list(self.shape), list(box)
+        for theirs, ours in self._groups:
+            step, their_step = (
+                math.prod(self.shape[d] for d in ours[1:]),
+                math.prod(have[d] for d in theirs[1:]),
+            )
+            start, stop = (box[ours[0]].start * step, box[ours[0]].stop * step) if ours else (0, 1)
+            low, high = start // their_step, -(-stop // their_step)
+            if theirs:
+                covering[theirs[0]] = slice(low, high)
+            if ours:
+                sizes[ours[0]], wanted[ours[0]] = (stop - start) // step, slice(None)
+            merged.append((high - low) * their_step)
+            inside.append(slice(start - low * their_step, stop - low * their_step))
+        block = np.empty(shape_of(tuple(covering)), DTYPES[self.dtype])
+        self._source.read(tuple(covering), block)
+        block = block.transpose([dim for theirs, _ in self._groups for dim in theirs]).reshape(merged)
+        return block[tuple(inside)].reshape(sizes)[tuple(wanted)]

@@ -1,0 +1,252 @@
+"""Deciding what each tensor and value of a target is loaded from. Nothing in the target changes here."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from distcore.backend.checkpoints import Cell
+from distcore.checkpoint.state import conversion, sources, values
+from distcore.checkpoint.state.conversion import Misfit
+from distcore.checkpoint.state.report import Report
+from distcore.checkpoint.state.saved import Entry, Part, Saved
+from distcore.checkpoint.state.sources import Source
+from distcore.checkpoint.state.walk import Item, Walk
+from distcore.checkpoint.store import DTYPES, Team
+from distcore.checkpoint.store.problems import DamagedError, brief
+from distcore.errors import ArgumentError
+
+Transform = Callable[[np.ndarray], Any]
+
+
+@attrs.frozen
+class Options:
+    """The arguments of a load that concern single tensors."""
+
+    transforms: Sequence[tuple[Callable[[str], bool], Transform]]
+    cast: bool
+    from_rank: int | None
+
+
+class Kept(Exception):
+    """The checkpoint has no random state for this rank, which keeps its own."""
+
+
+class Targets:
+    """The reads and the assignments that make up a load."""
+
+    def __init__(self, team: Team, walk: Walk, saved: Saved, report: Report, options: Options) -> None:
+        self.walk, self.saved, self.report = walk, saved, report
+        self.reads: list[tuple[Item, Source]] = []
+        self.assignments: list[tuple[Item, Callable[[], Any]]] = []
+        self.drawn_apart: set[str] = set()
+        """The generators whose state on this rank is not that on rank 0."""
+        self._team = team
+        self._options = options
+        self._per_rank = set(saved.reader.per_rank)
+        self._written: set[Any] = set()
+
+    @contextlib.contextmanager
+    def reporting(self, item: Item) -> Iterator[None]:
+        """Return a scope in which a misfit is noted, and planning goes on."""
+        try:
+            yield
+        except Misfit as problem:
+            self.report.misfit(item.name, problem)
+        except Kept:
+            pass
+
+    def absent(self, item: Item) -> None:
+        """Note that the checkpoint has nothing for an item."""
+        if self.saved.is_native or not item.node.local:
+            self.report.missing(item.name)
+
+    def source(self, entry: Entry, item: Item) -> Source:
+        """Return a saved tensor, or number, as this rank is to have it."""
+        self.saved.used.add(entry)
+        found = self._content(entry, item)
+        if isinstance(found, sources.Stored | sources.InMemory):
+            return found
+        found = self._decode(entry, found, lambda *_: None)
+        if (
+            not isinstance(found, bool | int | float | np.generic)
+            or np.asarray(found).dtype.name not in DTYPES
+        ):
+            raise Misfit(f"is a tensor, and was saved as {brief(found)}")
+        is_float = isinstance(found, float) and isinstance(item.node, Cell) and "float" in self._dtype(item)
+        return sources.InMemory(np.asarray(found, DTYPES[self._dtype(item)] if is_float else None))
+
+    def fitted(
+        self,
+        item: Item,
+        parts: Sequence[Part],
+        read: Callable[[Entry], Source],
+        like: Item,
+        cast: bool = False,
+    ) -> Source:
+        """Return what a cell is filled from. It is laid out as `like`, which is itself or its parameter."""
+        place = self.walk.place(item)
+        transform = next((function for fits, function in self._options.transforms if fits(item.name)), None)
+        if transform is None:
+            foreign = not self.saved.is_native and self.saved.summary.framework is not None
+            source = conversion.arranged(parts, read, like, place.shape, foreign)
+        else:
+            arrays = [sources.whole(read(part.entry)) for part in parts]
+            array = np.asarray(transform(np.concatenate(arrays) if arrays[1:] else arrays[0]))
+            if array.shape != place.shape or array.dtype.name not in DTYPES:
+                raise Misfit(
+                    f"has shape {place.shape}, and transform gave {array.dtype} of shape {array.shape}"
+                )
+            source = sources.InMemory(array, place.boxes)
+        conversion.check_dtype(source, place.dtype, cast or self._options.cast)
+        return source
+
+    def add_tensor(self, matches: Mapping[Item, Sequence[Part]]) -> None:
+        """Plan to fill a tensor, given what each of its names has matched."""
+        found = {}
+        for item, parts in matches.items():
+            self.saved.used.update(part.entry for part in parts)
+            roots = tuple((part.entry.root, part.third) for part in parts)
+            if parts and roots not in found:
+                with self.reporting(item):
+                    read = functools.partial(self.source, item=item)
+                    found[roots] = item, self.fitted(item, parts, read, item)
+            elif not parts and not (item.in_model and any(matches.values())):
+                self.absent(item)
+        if not found:
+            return
+        (item, source), *others = found.values()
+        self.reads.append((item, source))
+        for other, second in others:
+            if not all(sources.are_equal(source, second, box) for box in self.walk.place(item).boxes):
+                self.report.misfit(other.name, f"is tied to {item.name!r}, but was saved with other values")
+
+    def add_value(self, item: Item) -> None:
+        """Plan to replace a plain value or the state of an object."""
+        entry = self.saved.by_name.get(item.name)
+        if entry is None:
+            return self._add_unmatched(item)
+        self.saved.used.add(entry)
+        if not self.saved.is_native and (entry.meaning.local or item.node.local):
+            return None
+        with self.reporting(item):
+            if entry.meaning.kind != item.node.kind:
+                kinds = [kind or "no generator" for kind in (item.node.kind, entry.meaning.kind)]
+                raise Misfit(f"is {kinds[0]}, and was saved as {kinds[1]:.100}")
+            self.assignments.append((item, self._maker(entry, item)))
+
+    def _add_unmatched(self, item: Item) -> None:
+        present = item.node.get() if item.is_bare else ...
+        if not (present is None or (type(present) is dict and not present)):
+            return self.absent(item)
+        # An empty dict, or None, may have been filled by the time of the save.
+        start = f"{item.name}." if item.name else ""
+        makers = {}
+        for name, entry in self.saved.by_name.items():
+            if name.startswith(start) and entry.meaning.optimizer is None and not entry.meaning.model:
+                self.saved.used.add(entry)
+                with self.reporting(item):
+                    makers[name.removeprefix(start)] = self._maker(entry, item)
+        if makers:
+            self.assignments.append((item, lambda: _nested({name: make() for name, make in makers.items()})))
+
+    def _maker(self, entry: Entry, item: Item) -> Callable[[], Any]:
+        """Return a function that gives a saved value, once the tensors in it have been read."""
+        found = self._content(entry, item)
+        if isinstance(found, sources.Stored | sources.InMemory):
+            if item.is_bare and item.node.get() in (None, {}):
+                return functools.partial(_result, self._fresh(item.name, found, True))
+            if not item.is_bare or found.shape:
+                raise Misfit(f"is no tensor, and was saved as one of shape {found.shape}")
+            return sources.whole(found).item
+        present: dict[str, Any] = {}
+        inner: dict[str, Item] = {}
+
+        def plan(tag: str, path: Any) -> None:
+            stored = self.saved.by_key.get(values.join(entry.key, path or "tensor"))
+            if tag not in ("@tensor", "@array") or not isinstance(path, str) or stored is None:
+                raise ValueError(f"it refers to {brief(path)}, which the checkpoint lacks")
+            if not inner:
+                values.encode(item.node.get(), present.setdefault)
+            inner[path] = self._inner(
+                values.join(item.name, path), stored, present.get(path), tag == "@tensor"
+            )
+
+        value = self._decode(entry, found, plan)
+        return lambda: values.decode(found, lambda _, path: _result(inner[path])) if inner else value
+
+    def _inner(self, name: str, entry: Entry, present: Any, is_tensor: bool) -> Item:
+        """A tensor in an object's state keeps its layout if the object has one like it, and else is new."""
+        cell = None if present is None else self.walk.cell(present)
+        item = Item(name, cell)
+        source = self.source(entry, item)
+        if cell is not None and (cell.identity is None or cell.identity not in self._written):
+            place = self.walk.place(item)
+            if place.tiling is not None or (place.shape, place.dtype) == (source.shape, source.dtype):
+                self._written.add(cell.identity)
+                self.reads.append((item, self.fitted(item, [Part(entry, name)], lambda _: source, item)))
+                return item
+        return self._fresh(name, source, is_tensor)
+
+    def _fresh(self, name: str, source: Source, is_tensor: bool) -> Item:
+        ops = self.walk.framework.ops
+        outline = np.broadcast_to(np.zeros((), DTYPES[source.dtype]), source.shape)
+        item = Item(name, Cell(lambda: outline, ops.from_numpy if is_tensor else lambda array: array))
+        self.reads.append((item, source))
+        return item
+
+    def _content(self, entry: Entry, item: Item) -> Any:
+        """Return a source, or else an encoded value."""
+        reader = self.saved.reader
+        is_global = isinstance(item.node, Cell) and self.walk.place(item).tiling is not None
+        if entry.key not in self._per_rank:
+            if entry.meaning.single and item.name in self.drawn_apart:
+                raise Kept
+            return (
+                sources.Stored(reader, entry.key) if entry.key in reader.tensors else reader.values[entry.key]
+            )
+        rank = self._team.rank
+        if entry.meaning.random:
+            rank = 0 if is_global else rank
+            if rank >= reader.world_size:
+                raise Kept
+        elif self._options.from_rank is not None:
+            rank = self._options.from_rank
+        elif is_global or reader.world_size != self._team.world_size:
+            now = "it is now one global tensor" if is_global else f"there are now {self._team.world_size}"
+            raise Misfit(
+                f"differed between the {reader.world_size} ranks that saved it, and {now}; "
+                "from_rank=0 gives every rank the first one's"
+            )
+        found = reader.read_rank(entry.key, rank)
+        return sources.InMemory(found) if isinstance(found, np.ndarray) else found
+
+    def _decode(self, entry: Entry, data: Any, other: Callable[[str, Any], Any]) -> Any:
+        try:
+            return values.decode(data, other)
+        except ArgumentError:
+            raise
+        except ValueError as error:
+            raise DamagedError(
+                f"{brief(entry.key)} in {self.saved.reader.path} is damaged: {error}."
+            ) from None
+
+    def _dtype(self, item: Item) -> str:
+        return self.walk.place(item).dtype
+
+
+def _result(item: Item) -> Any:
+    return item.result
+
+
+def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    root: dict[str, Any] = {}
+    for name, value in flat.items():
+        node, (*above, last) = root, name.split(".")
+        while above and isinstance(node.setdefault(above[0], {}), dict):
+            node = node[above.pop(0)]
+        node[values.join(*above, last)] = value
+    return root

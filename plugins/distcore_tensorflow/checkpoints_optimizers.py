@@ -1,0 +1,87 @@
+"""Keras optimizers in checkpoints."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import keras
+import tensorflow as tf
+
+from distcore.backend.checkpoints import Cell, Moment, Opaque, OptimizerState, Past, Slot
+from distcore_tensorflow import _private, _private_checkpoints
+
+_ADAM: dict[str, Moment] = {"momentums": "first", "velocities": "second", "velocity_hats": "max_second"}
+
+
+@attrs.frozen
+class Identity:
+    """Tells variables apart, which themselves compare elementwise."""
+
+    storage: int
+    variable: Any = attrs.field(eq=False)
+
+
+class KerasOptimizer(OptimizerState):
+    def __init__(self, optimizer: keras.Optimizer, cell: Callable[[Any], Cell]) -> None:
+        self._outer = optimizer
+        self._optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        self._cell = cell
+        self.kind = type(self._optimizer).__name__
+        self.lazy = not optimizer.built
+
+    def parameters(self) -> Sequence[Hashable]:
+        return [self._cell(variable).identity for variable in _private.variables_of(self._optimizer)]
+
+    def prepare(self, past: Past) -> None:
+        variables = [each.variable for each in past.trained if isinstance(each, Identity)]
+        trainable = [variable for variable in variables if variable.trainable]
+        if trainable and not self._outer.built:
+            self._outer.build(trainable)
+
+    def slots(self) -> Sequence[Slot]:
+        counter = Slot("iterations", self._cell(self._counter), moment="steps")
+        is_adam = isinstance(self._optimizer, keras.optimizers.Adam)
+        is_sgd = isinstance(self._optimizer, keras.optimizers.SGD)
+        return [counter] + [
+            Slot(name, self._cell(variable), index, "momentum", self._scale)
+            if is_sgd and name == "momentums"
+            else Slot(name, self._cell(variable), index, _ADAM.get(name) if is_adam else None)
+            for name, index, variable in self._slots()
+        ]
+
+    def others(self) -> Mapping[str, Cell | Opaque]:
+        taken = {id(self._counter), *(id(variable) for _, _, variable in self._slots())}
+        found: dict[str, Cell | Opaque] = {}
+        for prefix, owner in {"": self._optimizer, "outer.": self._outer}.items():
+            for variable in owner.variables:
+                if id(variable) not in taken:
+                    taken.add(id(variable))
+                    found[prefix + variable.name] = attrs.evolve(self._cell(variable), local=True)
+        return found
+
+    def finish(self) -> Any:
+        return self._outer
+
+    @property
+    def _counter(self) -> Any:
+        return _private_checkpoints.counter_of(self._optimizer)
+
+    def _slots(self) -> Iterator[tuple[str, int, Any]]:
+        """Optimizers keep their slots in lists in the order of the parameters, or by their paths."""
+        parameters = _private.variables_of(self._optimizer)
+        own = {id(variable) for variable in self._optimizer.variables}
+        for name, held in vars(self._optimizer).items():
+            if isinstance(held, Mapping):
+                held = [held.get(getattr(parameter, "path", None)) for parameter in parameters]
+            if isinstance(held, list) and len(held) == len(parameters) and name != "_variables":
+                yield from ((name.strip("_"), i, slot) for i, slot in enumerate(held) if id(slot) in own)
+
+    def _scale(self, steps: int | None) -> float:
+        """Keras's SGD keeps the momentum times minus the learning rate of the latest step."""
+        rate = _private_checkpoints.rate_of(self._optimizer)
+        if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+            calls = int(self._counter.numpy()) if steps is None else steps
+            rate = rate(tf.constant(max(calls - 1, 0), tf.int64))
+        elif not isinstance(rate, keras.Variable):
+            rate = rate()
+        return -float(rate.numpy() if hasattr(rate, "numpy") else rate)

@@ -1,0 +1,159 @@
+"""Modules, tensors and generators in checkpoints. Tensors are loaded in place."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import ml_dtypes
+import numpy as np
+import torch
+from torch import nn
+
+from distcore.backend.checkpoints import Cell, Checkpoints, Dims, Node, Opaque, Parts, window
+from distcore.errors import ArgumentError
+from distcore.sharding.tiled import Tiling
+from distcore.tensors import Tensor
+from distcore_torch._private import shard_of
+from distcore_torch.checkpoints_optimizers import TorchOptimizer
+from distcore_torch.sharding import TorchSharding
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+class TorchCheckpoints(Checkpoints):
+    sharding: TorchSharding
+
+    def open(self, node: Any) -> Node | None:
+        if isinstance(node, torch.Tensor):
+            return self._cell(node)
+        if isinstance(node, nn.Module):
+            return self._module(node)
+        if isinstance(node, torch.optim.Optimizer):
+            return TorchOptimizer(node, self._cell)
+        return _generator(node) if isinstance(node, torch.Generator) else None
+
+    @classmethod
+    def generators(cls) -> Mapping[str, Opaque]:
+        found = dict(cls.shuffling_generators())
+        if torch.cuda.is_initialized():
+            found["torch_cuda"] = _generator(torch.cuda.default_generators[torch.cuda.current_device()])
+        return found
+
+    @classmethod
+    def shuffling_generators(cls) -> Mapping[str, Opaque]:
+        return {"torch": _generator(torch.default_generator)}
+
+    @classmethod
+    def generators_of(cls, source: Any) -> Mapping[str, Opaque]:
+        batches = getattr(source, "batch_sampler", None)
+        owners = {"loader": source, "sampler": getattr(batches, "sampler", batches)}
+        found = {name: getattr(owner, "generator", None) for name, owner in owners.items()}
+        return {
+            name: _generator(each)
+            for name, each in found.items()
+            if isinstance(each, torch.Generator) and each is not torch.default_generator
+        }
+
+    def unpack(self, value: Any) -> tuple[Tensor, Tiling | None]:
+        with torch.no_grad():
+            return super().unpack(value)
+
+    def shards(self, native: Tensor, tiling: Tiling | None) -> list[Tensor]:
+        local = shard_of(native)
+        # After one of DTensor's collectives, this may be a stand-in for values that are still on their way.
+        return [self.ops.operand(local.wait() if hasattr(local, "wait") else local)]
+
+    def host(self, shard: Tensor) -> np.ndarray:
+        # Through integers, which also serves complex numbers and 8-bit floats.
+        bits = self.ops.view(_as_integers(shard.resolve_conj().cpu()))
+        return bits.view(getattr(ml_dtypes, name := self.ops.dtype(shard), name))
+
+    def upload(self, shard: Tensor, array: np.ndarray) -> None:
+        self.ops.write(_as_integers(shard), torch.from_numpy(array.view(f"i{array.itemsize}")))
+
+    def _cell(self, tensor: torch.Tensor) -> Cell:
+        if nn.parameter.is_lazy(tensor) or shard_of(tensor).is_meta:
+            raise ArgumentError(
+                "it has a tensor without memory. Run a lazy module once, or call to_empty on a meta module"
+            )
+        if tensor.layout is not torch.strided:
+            return Cell(tensor.to_dense, lambda dense: dense.to_sparse(layout=tensor.layout), id(tensor))
+
+        def put(written: torch.Tensor) -> torch.Tensor:
+            # A layout that no spec expresses has been loaded into a stand-in.
+            if shard_of(written).data_ptr() != shard_of(tensor).data_ptr() or (
+                getattr(written, "placements", None) != getattr(tensor, "placements", None)
+            ):
+                self._adopt(tensor, written)
+            torch.autograd.graph.increment_version(tensor)
+            return tensor
+
+        # By memory, since `state_dict` gives a new tensor for each name of a parameter.
+        has_memory = not self.ops.is_global(tensor) and tensor.numel()
+        identity = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if has_memory else None
+        return Cell(lambda: tensor, put, identity or id(tensor), in_place=True)
+
+    @torch.no_grad()
+    def _adopt(self, tensor: Any, written: torch.Tensor) -> None:
+        local = shard_of(tensor).copy_(shard_of(self.sharding.dtensors.like(written, tensor)))
+        places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
+        if any(each.is_partial("sum") and index for each, index in places):
+            local.zero_()
+
+    def _module(self, model: nn.Module) -> Parts:
+        state = model.state_dict(keep_vars=True)
+        own = set(map(id, (*model.parameters(), *model.buffers())))
+        layers = dict(model.named_modules(remove_duplicate=False))
+        children: dict[str, Any] = {}
+        extras: dict[str, Any] = {}
+        for key, value in state.items():
+            path = ".".join(part for part in key.split(".") if part != "_orig_mod")
+            if id(value) in own:
+                owner, _, name = key.rpartition(".")
+                layer = layers.get(owner)
+                children[path] = attrs.evolve(
+                    self._cell(value),
+                    dims=_dims(layer, name, value.ndim),
+                    flipped=name == "weight" and isinstance(layer, _TRANSPOSED),
+                    local=name == "num_batches_tracked",
+                )
+            else:  # Extra state, or what a hook has computed, which only the module can take back.
+                children[path] = _extra(extras, key, value)
+
+        def rebuild(_: dict[str, Any]) -> nn.Module:
+            if extras:
+                model.load_state_dict(extras, strict=False)
+            return model
+
+        return Parts(children, rebuild)
+
+
+def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+
+
+def _extra(loaded: dict[str, Any], key: str, value: Any) -> Opaque:
+    return Opaque(lambda: value, lambda new: loaded.setdefault(key, new), local=True)
+
+
+def _dims(layer: nn.Module | None, name: str, ndim: int) -> Dims | None:
+    if isinstance(layer, nn.MultiheadAttention) and name.endswith("_proj_weight"):
+        return "out", "in"
+    if name != "weight":
+        return None
+    if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)):
+        return "out", "in", *window(ndim - 2)
+    # Conv1D is the dense layer of GPT-2 and its relatives in transformers.
+    if isinstance(layer, (nn.Embedding, nn.EmbeddingBag, *_TRANSPOSED)) or type(layer).__name__ == "Conv1D":
+        return "in", "out", *window(ndim - 2)
+    return None
+
+
+def _generator(generator: torch.Generator) -> Opaque:
+    def put(state: bytes) -> torch.Generator:
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        return generator
+
+    kind = f"torch.Generator({generator.device.type})"
+    return Opaque(lambda: generator.get_state().numpy().tobytes(), put, kind, random=True, local=True)
