@@ -19,7 +19,7 @@ from distcore.checkpoint.store.files import Folder
 from distcore.checkpoint.store.header import DTYPES, Entry
 from distcore.checkpoint.store.manifest import StoredFile
 from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
-from distcore.checkpoint.store.slices import Box
+from distcore.checkpoint.store.slices import Box, view
 
 BLOCK_BYTES = 1 << 16
 CHUNK_BYTES = 1 << 19
@@ -86,7 +86,7 @@ class DataFile:
         for index in itertools.product(*map(range, out.shape[:dim])):
             base = origin + sum(i * stride for i, stride in zip(index, strides, strict=False))
             for row in range(0, out.shape[dim], rows):
-                target = out[(*index, slice(row, row + rows))]
+                target = view(out, (*index, slice(row, row + rows)))
                 start = base + row * strides[dim]
                 data = self._range(start, start + (len(target) - 1) * strides[dim] + spans[dim + 1])
                 target[...] = np.ndarray(target.shape, dtype, data, 0, strides[dim:])

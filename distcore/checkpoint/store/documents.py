@@ -21,7 +21,7 @@ MAX_COUNT = 1 << 56
 _MAX_INTEGER_BITS = 1 << 16
 _EXACT_INTEGERS = range(-(1 << 63), 1 << 64)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_KIND_NAMES = {dict: "an object", list: "an array", str: "a string"}
+_KIND_NAMES: dict[type, str] = {dict: "an object", list: "an array", str: "a string"}
 
 
 def dumps(document: Any) -> bytes:
@@ -46,6 +46,11 @@ def expect(value: Any, kind: type[T], what: str) -> T:
     if type(value) is not kind:
         raise Invalid(f"{what} is {brief(value)}, not {_KIND_NAMES[kind]}")
     return value
+
+
+def is_text(value: Any) -> bool:
+    """Whether a value is a string that UTF-8 can hold."""
+    return isinstance(value, str) and (value.isascii() or value.encode(errors="replace").decode() == value)
 
 
 def count(value: Any, what: str, low: int = 0, high: int = MAX_COUNT) -> int:
@@ -136,8 +141,14 @@ def decode_value(document: Any) -> Any:
         raise Invalid(f"{brief(document)} is not a plain value") from None
 
 
+def _integer(text: str) -> int:
+    if len(text.lstrip("-")) > _MAX_INTEGER_BITS // 4:
+        raise ValueError("too long")
+    return int(text, 16)
+
+
 _TAGS: dict[str, tuple[type, Callable[[Any], Any]]] = {
-    "$int": (str, lambda text: int(text, 16) if len(text) <= _MAX_INTEGER_BITS // 4 + 1 else int("")),
+    "$int": (str, _integer),
     "$float": (str, float),
     "$bytes": (str, lambda text: base64.b64decode(text, validate=True)),
     "$tuple": (list, lambda items: tuple(decode_value(items))),

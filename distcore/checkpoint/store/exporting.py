@@ -13,7 +13,7 @@ from distcore.checkpoint.store.files import Bytes, Folder, Path
 from distcore.checkpoint.store.header import DTYPES, METADATA, Entry
 from distcore.checkpoint.store.huggingface import INDEX, SINGLE_FILE, SUFFIX
 from distcore.checkpoint.store.problems import Invalid
-from distcore.checkpoint.store.reader import Progress
+from distcore.checkpoint.store.progress import Progress, counter
 from distcore.checkpoint.store.slices import Box, checked_box, chunk_indices, shape_of
 from distcore.errors import ArgumentError, CheckpointError
 
@@ -29,17 +29,17 @@ class Source(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[Box, np.ndarray], object]
-    """Fills a contiguous array with a box of the tensor."""
+    """Fills a contiguous array with a box of the tensor, which is not empty."""
 
 
 def export(
     sources: Mapping[str, Source],
     destination: Path,
     *,
-    max_shard_bytes: int = DEFAULT_SHARD_BYTES,
-    overwrite: bool = False,
+    max_shard_bytes: int,
+    overwrite: bool,
     metadata: Mapping[str, str],
-    progress: Progress = lambda done: None,
+    progress: Progress,
 ) -> list[str]:
     """Write tensors to a ``.safetensors`` file, or else to a folder, and return the paths written.
 
@@ -65,13 +65,14 @@ def export(
         )
     if INDEX in existing and shards.keys() & set(existing):
         folder.delete(INDEX, durable=True)  # It would lead to a mixture of old and new shards.
-    written = list(shards)
+    written, total = list(shards), sum(entry.nbytes for entry in entries)
+    advance = counter(progress, total)
     with _undone_on_failure(folder, [shard for shard in shards if shard not in existing]):
         for shard, held in shards.items():
-            folder.put(shard, _stream(held, sources, metadata, progress))
+            folder.put(shard, _stream(held, sources, metadata, advance))
         if len(shards) > 1:
             homes = {entry.name: shard for shard, held in shards.items() for entry in held}
-            index = {"metadata": {"total_size": sum(e.nbytes for e in entries)}, "weight_map": homes}
+            index = {"metadata": {"total_size": total}, "weight_map": homes}
             folder.put(INDEX, [json.dumps(index, indent=2).encode() + b"\n"])
             written.append(INDEX)
     for stale in set(existing) - set(written):
@@ -105,7 +106,10 @@ def _undone_on_failure(folder: Folder, names: list[str]) -> Iterator[None]:
 
 
 def _stream(
-    entries: list[Entry], sources: Mapping[str, Source], metadata: Mapping[str, str], progress: Progress
+    entries: list[Entry],
+    sources: Mapping[str, Source],
+    metadata: Mapping[str, str],
+    advance: Callable[[int], None],
 ) -> Iterator[Bytes]:
     entries = sorted(entries, key=header.alignment_order)
     try:
@@ -118,6 +122,7 @@ def _stream(
         for index in chunk_indices(entry.shape, _CHUNK_BYTES // dtype.itemsize):
             box = checked_box(index, entry.shape)
             chunk: np.ndarray = np.ndarray(shape_of(box), dtype, buffer)
-            sources[entry.name].read(box, chunk)
+            if chunk.size:
+                sources[entry.name].read(box, chunk)
             yield buffer[: chunk.nbytes]
-            progress(chunk.nbytes)
+            advance(chunk.nbytes)

@@ -100,9 +100,11 @@ def decode(read: Callable[[int, int], bytes], size: int) -> tuple[dict[str, Entr
             f"it has {size} bytes and claims a header of {length} (limit: {MAX_DOCUMENT_BYTES >> 20} MiB)"
         )
     document = documents.parse(read(_LENGTH.size, base))
-    metadata = expect(document.pop(METADATA, None) or {}, dict, METADATA)
-    for name, text in metadata.items():
-        expect(text, str, f"the metadata {brief(name)}")
+    noted = document.pop(METADATA, None)
+    metadata = {} if noted is None else expect(noted, dict, METADATA)
+    for text in (*document, *metadata, *metadata.values()):
+        if not documents.is_text(text):
+            raise Invalid(f"its header has {brief(text)} in the place of text")
     entries, spans = {}, []
     for name, fields in document.items():
         entries[name], stop = _entry(name, fields, base)

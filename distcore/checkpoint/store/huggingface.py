@@ -7,7 +7,8 @@ from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.files import Folder
 from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
-from distcore.checkpoint.store.reader import Piece, Progress, Reader
+from distcore.checkpoint.store.progress import Progress, counter, silent
+from distcore.checkpoint.store.reader import Piece, Reader
 from distcore.checkpoint.store.slices import Box, checked_box
 from distcore.errors import CheckpointError
 
@@ -40,13 +41,14 @@ class SafetensorsReader(Reader):
         self.aliases = {alias: key for alias, key in noted.items() if key in tensors and alias not in tensors}
         self.tensors = tensors | {alias: tensors[key] for alias, key in self.aliases.items()}
 
-    def verify(self, progress: Progress = lambda done: None) -> list[str]:
+    def verify(self, progress: Progress = silent) -> list[str]:
         problems = []
+        advance = counter(progress, sum(e.nbytes for f in self._files.values() for e in f.entries.values()))
         for file in self._files.values():
             try:
                 for entry in file.entries.values():
                     for chunk in file.chunks(entry.offset, entry.offset + entry.nbytes):
-                        progress(len(chunk))
+                        advance(len(chunk))
             except CheckpointError as error:
                 problems.append(str(error))
         return problems

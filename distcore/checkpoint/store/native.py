@@ -1,6 +1,7 @@
 """Reading a distcore checkpoint."""
 
 import bisect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from distcore.checkpoint.store.files import Folder
 from distcore.checkpoint.store.header import DTYPES
 from distcore.checkpoint.store.manifest import Manifest, StoredFile, StoredTensor
 from distcore.checkpoint.store.problems import brief
-from distcore.checkpoint.store.reader import Piece, Progress, Reader
+from distcore.checkpoint.store.progress import Progress, counter, silent
+from distcore.checkpoint.store.reader import Piece, Reader
 from distcore.checkpoint.store.slices import Box, cells_within, checked_box, shape_of
 from distcore.errors import ArgumentError, CheckpointError
 
@@ -53,9 +55,8 @@ class CheckpointReader(Reader):
             file.read(entry, checked_box((), entry.shape), out)
         return out
 
-    def check_files(self) -> None:
-        """Raise unless every file is there and has the right length. This reads no data."""
-        for record in self._records():
+    def check_files(self, rank: int = 0, world_size: int = 1) -> None:
+        for record in self._records()[rank::world_size]:
             checked_size(self._folder, record.name, record)
 
     def check_share(self, rank: int, world_size: int) -> None:
@@ -67,7 +68,7 @@ class CheckpointReader(Reader):
             if start < record.size and stop > 0:
                 self._open(record).check(max(start, 0), stop)
 
-    def verify(self, progress: Progress = lambda done: None) -> list[str]:
+    def verify(self, progress: Progress = silent) -> list[str]:
         problems: dict[str, str] = {}
         for record in self._records():
             try:
@@ -76,12 +77,13 @@ class CheckpointReader(Reader):
                     self.read_rank(key, record.writer)
             except CheckpointError as error:
                 problems[record.name] = str(error)
+        advance = counter(progress, sum(self.tensors[key].nbytes for key in self._positions))
         for index, tensor in enumerate(self._manifest.tensors):
-            self._verify_tensor(index, tensor, problems, progress)
+            self._verify_tensor(index, tensor, problems, advance)
         return list(problems.values())
 
     def _verify_tensor(
-        self, index: int, tensor: StoredTensor, problems: dict[str, str], progress: Progress
+        self, index: int, tensor: StoredTensor, problems: dict[str, str], advance: Callable[[int], None]
     ) -> None:
         checksum, whole = 0, True
         for cell, box in cells_within(tensor.grid, checked_box((), tensor.shape)) if tensor.writers else ():
@@ -92,7 +94,7 @@ class CheckpointReader(Reader):
                     file, entry, _ = self._piece(record, tensor, box)
                     for chunk in file.chunks(entry.offset, entry.offset + entry.nbytes):
                         digest.update(chunk)
-                        progress(len(chunk))
+                        advance(len(chunk))
                 except CheckpointError as error:
                     problems[record.name] = str(error)
             whole = whole and record.name not in problems

@@ -136,7 +136,7 @@ def _encoded(what: str, value: Any) -> Any:
 def _check_keys(contents: Contents) -> None:
     keys = [*contents.tensors, *contents.aliases, *contents.values, *contents.per_rank]
     for key in keys:
-        if not isinstance(key, str) or (not key.isascii() and key.encode(errors="replace").decode() != key):
+        if not documents.is_text(key):
             raise ArgumentError(f"The key {brief(key)} is not a string of Unicode text.")
     try:
         check_distinct(keys)
@@ -161,8 +161,8 @@ def _checked_item(key: str, tensor: TensorToSave) -> int:
 def _check_size(size: int) -> None:
     if size > documents.MAX_DOCUMENT_BYTES:
         raise ArgumentError(
-            f"The manifest would take {size >> 20} MiB, and the limit is {documents.MAX_DOCUMENT_BYTES >> 20} "
-            "MiB. Save large plain values as arrays."
+            f"The manifest would take {size >> 20} MiB, and the limit is "
+            f"{documents.MAX_DOCUMENT_BYTES >> 20} MiB. Save large plain values as arrays."
         )
 
 

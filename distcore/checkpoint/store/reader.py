@@ -3,7 +3,7 @@
 import difflib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,12 +13,11 @@ from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.files import Folder
 from distcore.checkpoint.store.header import DTYPES, Entry
 from distcore.checkpoint.store.problems import brief
-from distcore.checkpoint.store.slices import Box, checked_box, relative, shape_of
+from distcore.checkpoint.store.progress import Progress, silent
+from distcore.checkpoint.store.slices import Box, checked_box, relative, shape_of, view
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.tensors.buffers import aligned_empty
 
-Progress = Callable[[int], None]
-"""Is told how many more bytes are done."""
 Piece = tuple[DataFile, Entry, Box]
 """A stored array, and the part of a tensor that it holds."""
 
@@ -74,15 +73,21 @@ class Reader(ABC):
             common = tuple(
                 [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, stored, strict=True)]
             )
-            file.read(entry, relative(common, stored), out[(*relative(common, box), ...)])
+            file.read(entry, relative(common, stored), view(out, relative(common, box)))
         return out
 
     def read_rank(self, key: str, rank: int) -> Any:
         """Return the array or plain value that one of the saving ranks stored under a per-rank key."""
         raise self._unknown("per-rank state", key, self.per_rank)
 
+    def check_files(self, rank: int = 0, world_size: int = 1) -> None:  # noqa: B027
+        """Raise unless every file is there and has the right length, or one rank's share of the files.
+
+        This reads no data. Safetensors are checked when they are opened.
+        """
+
     @abstractmethod
-    def verify(self, progress: Progress = lambda done: None) -> list[str]:
+    def verify(self, progress: Progress = silent) -> list[str]:
         """Read everything, and return one message for each damaged file or tensor."""
 
     def close(self) -> None:

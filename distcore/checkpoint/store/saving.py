@@ -34,7 +34,7 @@ def write(team: Team, path: Path, contents: Contents) -> None:
     except BaseException:
         save.abandon()
         raise
-    team.together(lambda: save.commit(receipts) if team.rank == 0 else None)
+    team.ask_first(lambda: save.commit(receipts))
 
 
 def write_async(team: Team, path: Path, contents: Contents) -> "futures.Future[None]":
@@ -76,7 +76,7 @@ class _Save:
         self._id = proposals[0][1]
         self._mailbox = Mailbox(self.folder, team, self._id)
         try:
-            team.together(self._open_folder)
+            team.ask_first(self._open_folder)
             if background or team.world_size > 1:
                 team.together(lambda: self._get_ready(background))
         except BaseException:
@@ -160,8 +160,6 @@ class _Save:
         raise CheckpointError(f"The ranks do not save the same state: {shown}{more}. Pass the same on all.")
 
     def _open_folder(self) -> None:
-        if self._team.rank != 0:
-            return
         if manifest.is_foreign(self.folder):
             raise CheckpointError(
                 f"{self.folder.locate(names.MANIFEST)} exists and is not a checkpoint's manifest. "

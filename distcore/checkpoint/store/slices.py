@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -86,6 +87,12 @@ def relative(box: Box, outer: Box) -> Box:
     return tuple([slice(b.start - o.start, b.stop - o.start) for b, o in zip(box, outer, strict=True)])
 
 
+def view(array: np.ndarray, box: Sequence[slice | int]) -> np.ndarray:
+    """Return a part of an array as a view, even if it has no dimensions."""
+    index: tuple[Any, ...] = (*box, ...)
+    return array[index]
+
+
 def chunk_indices(shape: Sequence[int], limit: int) -> Iterator[Box]:
     """Cut an array into boxes of at most `limit` elements that follow each other in row-major order."""
     if math.prod(shape) <= limit:
@@ -102,7 +109,7 @@ def checked_box(box: Sequence[slice], shape: Sequence[int]) -> Box:
     """Return a box with both ends of every range. Dimensions that it leaves out are taken whole."""
     if isinstance(box, tuple | list) and len(box) <= len(shape):
         extents = []
-        for extent, size in itertools.zip_longest(box, shape, fillvalue=slice(None)):
+        for extent, size in zip((*box, *[slice(None)] * len(shape)), shape, strict=False):
             if not isinstance(extent, slice) or extent.step not in (None, 1):
                 break
             start, stop = extent.start or 0, size if extent.stop is None else extent.stop

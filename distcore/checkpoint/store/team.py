@@ -47,6 +47,10 @@ class Team:
         self.gather(lambda: results.append(work()))
         return results[0]
 
+    def ask_first(self, work: Callable[[], Any]) -> Any:
+        """Run work on rank 0 alone, and give every rank its result, which is JSON, or its error."""
+        return self.gather(work if self.rank == 0 else lambda: None)[0]
+
     def gather(self, work: Callable[[], Any]) -> list[Any]:
         """Like `together`, but return every rank's result, which is JSON.
 

@@ -13,7 +13,7 @@ from distcore.checkpoint.store.files import Bytes, Folder
 from distcore.checkpoint.store.header import DTYPES, Entry
 from distcore.checkpoint.store.outline import Outline, Part
 from distcore.checkpoint.store.problems import Invalid
-from distcore.checkpoint.store.slices import chunk_indices
+from distcore.checkpoint.store.slices import chunk_indices, view
 from distcore.checkpoint.store.team import Team
 from distcore.errors import CheckpointError
 
@@ -97,7 +97,7 @@ class _Stream:
 
     def _add(self, array: np.ndarray, dtype: np.dtype[Any], digest: xxhash.xxh3_64) -> Iterable[Bytes]:
         for index in chunk_indices(array.shape, CHUNK_BYTES // dtype.itemsize):
-            chunk = array[(*index, ...)]
+            chunk = view(array, index)
             np.ndarray(chunk.shape, dtype, self._buffer, self._filled)[...] = chunk
             digest.update(self._buffer[self._filled : self._filled + chunk.nbytes])
             self._filled += chunk.nbytes

@@ -1,0 +1,59 @@
+"""Loading each checkpoint of a run as another job saves it."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from distcore.checkpoint.store import Team
+from distcore.checkpoint.store.problems import DamagedError
+from distcore.checkpoint.store.steps import Series
+from distcore.errors import CommunicationTimeoutError
+
+_PAUSE_SECONDS = 0.2
+
+
+def warn_damaged(problem: str, step: int) -> None:
+    """Tell the caller of a manager's method that a checkpoint is not used."""
+    warnings.warn(
+        f"Passing over the damaged checkpoint of step {step}. {problem}", RuntimeWarning, stacklevel=3
+    )
+
+
+def follow(
+    team: Team, series: Series, load: Callable[[int], Any], last: int, latest_only: bool, patience: float
+) -> Iterator[tuple[int, Any]]:
+    """Yield each step after `last` with what `load` makes of it. Rank 0 chooses for all."""
+    refused: dict[int, str] = {}
+    """The damaged saves, by step. A trainer that falls back saves those steps again."""
+    deadline = time.monotonic() + patience
+
+    def look() -> list[Any]:
+        finished = series.is_finished()  # First, so that no checkpoint can come in between.
+        saves = [(step, series.save_id(step)) for step in series.started() if step > last]
+        waiting = [(step, save) for step, save in saves if save not in (None, refused.get(step))]
+        return [waiting[-1:] if latest_only else waiting[:1], finished, time.monotonic() > deadline]
+
+    while True:
+        waiting, finished, late = team.ask_first(look)
+        if waiting:
+            ((step, save),) = waiting
+            try:
+                state = load(step)
+            except DamagedError as error:
+                refused[step] = save
+                if series.save_id(step) == save:  # Otherwise it was pruned or replaced meanwhile.
+                    warn_damaged(str(error), step)
+                continue
+            last = step
+            yield step, state
+            deadline = time.monotonic() + patience
+        elif finished:
+            return
+        elif late:
+            raise CommunicationTimeoutError(
+                f"No new checkpoint came to {series.path} within {patience:g} s, and the run is not "
+                "finished. Check that the trainer runs and calls finish, or give follow a longer timeout."
+            )
+        else:
+            time.sleep(min(_PAUSE_SECONDS, patience))

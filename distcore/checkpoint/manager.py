@@ -1,0 +1,294 @@
+"""The checkpoints of a training run: when to save, how many to keep, and where to resume."""
+
+import math
+import numbers
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from distcore.checkpoint import api
+from distcore.checkpoint.following import follow, warn_damaged
+from distcore.checkpoint.pending import PendingSave
+from distcore.checkpoint.store import Team
+from distcore.checkpoint.store.opening import open_committed
+from distcore.checkpoint.store.problems import DamagedError
+from distcore.checkpoint.store.steps import MAX_STEP, Series
+from distcore.checkpoint.termination import Poll, Termination
+from distcore.errors import ArgumentError, CheckpointError
+from distcore.runtime import Runtime
+
+
+class Manager:
+    """Saves a run's checkpoints as ``directory/step-00000100`` and so on, and resumes from the latest.
+
+    Every rank makes one and calls the same methods in the same order, apart from `steps`, `latest_step` and
+    `path`. A step is the number of updates made so far::
+
+        with dc.checkpoint.Manager(rt, directory, every=100, keep=3) as manager:
+            done, state = manager.restore(state)
+            for step in range(done + 1, steps + 1):
+                state = train_step(state)
+                manager.maybe_save(step, state)
+            manager.finish(steps, state)
+
+    Args:
+        every: `maybe_save` saves at multiples of this.
+        keep: How many of the latest checkpoints stay. None keeps all.
+        asynchronous: A save returns once the state is copied. Its error is raised by a later call.
+        save_on_sigterm: After SIGTERM, `maybe_save` saves and exits with code 143. The manager holds the
+            signal from the first `maybe_save` until `close`.
+    """
+
+    def __init__(
+        self,
+        rt: Runtime,
+        directory: str | Path,
+        *,
+        every: int | None = None,
+        keep: int | None = None,
+        asynchronous: bool = False,
+        save_on_sigterm: bool = True,
+    ) -> None:
+        self._every = None if every is None else _whole("every", every, 1)
+        self._keep = None if keep is None else _whole("keep", keep, 1)
+        self._asynchronous, self._save_on_sigterm = asynchronous, save_on_sigterm
+        self._rt = rt
+        self._team = Team.of(rt.backend.job)
+        self._series = Series(directory)
+        self.directory = Path(self._series.path)
+        self._termination = Termination()
+        self._poll: Poll | None = None
+        self._claimed = False
+        self._current: int | None = None
+        """The step that was last saved or restored."""
+        self._damaged: set[int] = set()
+        self._pending: PendingSave | None = None
+        self._pruning: threading.Thread | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return self.close()
+        # Waiting here could take a timeout, if the error is that a rank has gone.
+        self._termination.release()
+
+    def __repr__(self) -> str:
+        return f"<Manager of {self.directory}, every={self._every}, keep={self._keep}>"
+
+    def path(self, step: int) -> Path:
+        """Return the directory of a step's checkpoint, whether or not it exists."""
+        return Path(self._series.folder(_whole("step", step, 0)).locate())
+
+    def steps(self) -> list[int]:
+        """Return the steps that have a complete checkpoint, oldest first."""
+        return self._series.complete()
+
+    def latest_step(self) -> int | None:
+        """Return the last of `steps`, if there is one."""
+        return max(self.steps(), default=None)
+
+    # Saving
+
+    def maybe_save(self, step: int, state: Any) -> bool:
+        """Call this after every step. It saves if the step is due, and returns whether it did."""
+        step = _whole("step", step, 0)
+        if self._poll is None:
+            self._poll = Poll(self._team)
+            if self._save_on_sigterm:
+                self._termination.listen()
+        self._claim(step)
+        due = self._every is not None and step % self._every == 0 and step != self._current
+        if due:
+            self.save(step, state)
+        if self._save_on_sigterm or self._asynchronous:
+            running = self._pending is not None and not self._pending.done()
+            terminate, running = self._poll.step(self._termination.requested, running) or (False, True)
+            if terminate:
+                self._save_now(step, state)
+                self._termination.exit()
+            if not running:
+                self._collect()
+        return due
+
+    def save(self, step: int, state: Any) -> None:
+        """Save now, after any save that is still running, and then remove the checkpoints beyond `keep`."""
+        self._save(_whole("step", step, 0), state, self._asynchronous)
+
+    def finish(self, step: int, state: Any) -> None:
+        """Save the last step unless that is done, wait for it, and tell `follow` that the run is over."""
+        self._save_now(_whole("step", step, 0), state)
+        self._team.ask_first(lambda: self._series.mark_finished(int(step)))
+        self._claimed = False
+
+    def wait(self) -> None:
+        """Return when the running save is committed and old checkpoints are gone, or raise its error."""
+        self._collect()
+        if (pruning := self._pruning) is not None:
+            self._pruning = None
+            pruning.join()
+            self._team.exchange(None)
+
+    def close(self) -> None:
+        """Wait for the running save and give SIGTERM back. If one came after the last step, exit now."""
+        try:
+            self.wait()
+        finally:
+            self._termination.release()
+            self._poll = None
+        if self._termination.requested:
+            self._termination.exit()
+
+    def _save_now(self, step: int, state: Any) -> None:
+        self.wait()
+        if step != self._current:
+            self._save(step, state, asynchronous=False)
+
+    def _save(self, step: int, state: Any, asynchronous: bool) -> None:
+        self.wait()
+        steps = self._team.exchange(step)
+        if len(set(steps)) > 1:
+            raise ArgumentError(f"The ranks save different steps: {steps[:16]}. Count steps alike on all.")
+        self._claim(step)
+        if asynchronous:
+            self._pending = api.save_async(self._rt, self.path(step), state)
+            self._current = step
+        else:
+            self._commit(step, lambda: api.save(self._rt, self.path(step), state))
+            self.wait()
+
+    def _collect(self) -> None:
+        """Take the outcome of the asynchronous save."""
+        if self._pending is not None and self._current is not None:
+            pending, step, self._pending, self._current = self._pending, self._current, None, None
+            self._commit(step, pending.wait)
+
+    def _commit(self, step: int, finish: Callable[[], None]) -> None:
+        def prune() -> None:
+            try:
+                if self._team.rank == 0 and self._keep is not None:
+                    self._series.prune(step, self._keep, self._damaged)
+            except CheckpointError as error:  # The save itself is safe, and the next one tries again.
+                warnings.warn(f"An old checkpoint stays. {error}", RuntimeWarning, stacklevel=1)
+
+        self._claimed = False  # So that, if the save fails, the next one clears away what it left.
+        finish()
+        self._current, self._claimed = step, True
+        self._damaged.discard(step)
+        # Removing large files takes long enough to hold up training.
+        self._pruning = threading.Thread(target=prune, name="distcore-prune")
+        self._pruning.start()
+
+    def _claim(self, step: int) -> None:
+        """Become the directory's only writer. A manager that only reads changes nothing there."""
+
+        def tidy() -> None:
+            later = [s for s in self._series.complete() if s > step and s not in self._damaged]
+            if later:
+                raise CheckpointError(
+                    f"This run is at step {step}, but {self.path(later[-1])} exists and would be resumed in "
+                    "its place. Call restore first, remove the later checkpoints, or use another directory."
+                )
+            self._series.clear_partial()
+            self._series.mark_running()
+
+        if not self._claimed or (self._current is not None and step < self._current):
+            self.wait()
+            self._team.exchange(None)  # Every rank has now learnt how the last save ended.
+            self._team.ask_first(tidy)
+            self._claimed = True
+
+    # Loading
+
+    def restore(self, like: Any, *, step: int | None = None, **options: Any) -> tuple[int, Any]:
+        """Load the latest intact checkpoint, and return its step and the state; or else 0 and `like`.
+
+        A checkpoint is verified before `like` is touched. A damaged one is passed over with a warning, unless
+        `step` names it or all are damaged, which raises. `options` go to `load`.
+        """
+        self.wait()
+        if step is None:
+            candidates, lost = self._team.ask_first(self._survey)
+            for number in lost:
+                warn_damaged(f"{self.path(number) / 'manifest.json'} is missing.", number)
+        else:
+            candidates = [_whole("step", step, 0)]
+        problems: list[str] = []
+        for candidate in reversed(candidates):
+            try:
+                state = self._load(candidate, like, options)
+            except DamagedError as error:
+                if step is not None:
+                    raise
+                self._damaged.add(candidate)
+                problems.append(str(error))
+                if candidate != candidates[0]:
+                    warn_damaged(str(error), candidate)
+            else:
+                self._current, self._claimed = candidate, False
+                return candidate, state
+        if problems:
+            raise CheckpointError(
+                f"No checkpoint in {self.directory} is intact. {' '.join(problems[:5])} "
+                "Repair one, or remove them to start again."
+            )
+        return 0, like
+
+    def follow(
+        self,
+        like: Any,
+        *,
+        after: int | None = None,
+        latest_only: bool = False,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Iterator[tuple[int, Any]]:
+        """Yield the step and state of each checkpoint that another job saves, until it calls `finish`.
+
+        Checkpoints that are pruned before their turn are left out, as are damaged ones, with a warning.
+
+        Args:
+            after: Start after this step. By default, start with the oldest checkpoint there is.
+            latest_only: When several are waiting, take only the newest.
+            timeout: Raise after waiting this many seconds for the next. By default, the job's timeout.
+            options: Go to `load`.
+        """
+        last = -1 if after is None else _whole("after", after, 0)
+        patience = self._team.timeout if timeout is None else timeout
+        if not (isinstance(patience, numbers.Real) and patience > 0):
+            raise ArgumentError(
+                f"timeout is {timeout!r:.40}. Give a positive number of seconds, or math.inf."
+            )
+
+        def load(step: int) -> Any:
+            nonlocal like
+            like = self._load(step, like, options)
+            return like
+
+        return follow(self._team, self._series, load, last, latest_only, float(patience))
+
+    def _survey(self) -> list[list[int]]:
+        complete = self._series.complete()
+        newer = [step for step in self._series.started() if step > max(complete, default=-math.inf)]
+        return [complete, [step for step in newer if self._series.has_lost_manifest(step)]]
+
+    def _load(self, step: int, like: Any, options: dict[str, Any]) -> Any:
+        def check() -> None:
+            with open_committed(self._series.folder(step)) as reader:
+                reader.check_share(self._team.rank, self._team.world_size)
+
+        self._team.together(check)
+        return api.load(self._rt, self.path(step), like=like, **options)
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not least <= int(value) <= MAX_STEP
+    ):
+        raise ArgumentError(f"{name} is {value!r:.40}. Give a whole number from {least} up.")
+    return int(value)
