@@ -114,8 +114,8 @@ class Roles(ABC):
         """Have a layer's calls run on a native device, wherever their inputs are. Ignore any other model."""
 
     @classmethod
-    def check_servers(cls) -> None:
-        """Raise unless this process can take part in asynchronous training. Called before the backend is."""
+    def check_servers(cls, cluster: Cluster) -> None:
+        """Raise unless this task can play its role in an asynchronous job. The backend has not started."""
         raise UnsupportedError(
             "This framework has no engine for parameter servers, which asynchronous training needs. Set "
             'mode = "sync" and leave out the ps job; a plan with fsdp spreads the variables over the '

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from distcore.backend import Backend
 from distcore.backend.roles import Roles, Servers, Team, Variable, route_calls
-from distcore.cluster import DeviceName, parse_device_string
+from distcore.cluster import Cluster, DeviceName, parse_device_string
 from distcore.errors import ArgumentError, BackendError
 from distcore.tensors import Tensor
 from distcore_tensorflow import _private
@@ -74,8 +74,8 @@ class TensorFlowRoles(Roles):
             route_calls(layer, _call_on, device)
 
     @classmethod
-    def check_servers(cls) -> None:
-        if _private.has_started():
+    def check_servers(cls, cluster: Cluster) -> None:
+        if (cluster.is_worker or cluster.is_parameter_server) and _private.has_started():
             raise BackendError(
                 "TensorFlow has already run an operation, and what it has made would be lost on joining "
                 "parameter servers. Call dc.init first, once, before making any tensor, dataset or model."

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed import rpc
 
 from distcore.backend.roles import Roles, Servers, Team, Variable
-from distcore.cluster import DeviceName
+from distcore.cluster import Cluster, DeviceName
 from distcore.errors import ArgumentError, BackendError
 from distcore.tensors import Tensor, nest
 from distcore_torch.backend import TorchBackend
@@ -70,7 +70,7 @@ class TorchRoles(Roles):
             vars(layer)[_HOOK] = layer.register_forward_pre_hook(bring, prepend=True, with_kwargs=True)
 
     @classmethod
-    def check_servers(cls) -> None:
+    def check_servers(cls, cluster: Cluster) -> None:
         if not rpc.is_available() or not hasattr(rpc, "TensorPipeAgent"):
             raise BackendError(
                 "This build of PyTorch lacks torch.distributed.rpc, on which parameter servers run. Install "

@@ -107,7 +107,7 @@ class TorchServers(Servers):
             for key, device in inventory["variables"].items()
         }
         copies = [self._copies.get(id(variable.native)) for variable in variables]
-        return [copy and found[copy.key] for copy in copies]
+        return [found[copy.key] if copy else None for copy in copies]
 
     def locate_state(self, optimizer: Any) -> dict[str, DeviceName] | None:
         if id(optimizer) not in self._served:

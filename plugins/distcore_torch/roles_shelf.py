@@ -150,7 +150,7 @@ def _portable(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: False if name in _KERNEL_OPTIONS and x else x for name, x in options.items()}
 
 
-def _subclasses(kind: type) -> Iterator[Any]:
+def _subclasses(kind: Any) -> Iterator[Any]:
     for each in kind.__subclasses__():
         yield each
         yield from _subclasses(each)

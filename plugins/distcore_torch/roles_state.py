@@ -74,10 +74,10 @@ class ServedState(MutableMapping[torch.Tensor, State]):
 
     def release(self) -> dict[torch.Tensor, State]:
         """Forget the copy, and return the state of each parameter for which the program has changed it."""
-        held, marks, self._copy, self._marks = self._copy or {}, self._marks, None, {}
+        held, marks = dict(self._copy or {}), self._marks
         states = {parameter: held.get(parameter, {}) for parameter in (*marks, *held)}
         changed = {p: state for p, state in states.items() if _marks(state) != marks.get(p, [])}
-        self._fetched = {}
+        self._copy, self._marks, self._fetched = None, {}, {}
         return changed
 
     def _held(self) -> defaultdict[torch.Tensor, State]:

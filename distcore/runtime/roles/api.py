@@ -37,7 +37,9 @@ class RolesApi(TrainingApi):
         self._check_open()
         if device is not None and strategy is not None:
             raise ArgumentError("place takes a device or a strategy, not both.")
-        if self._serving is not None and any(self._serving.engine.locate(self._variables(model))):
+        if self._serving is not None and any(
+            self._serving.engine.locate(self._placing.roles.variables(model))
+        ):
             raise ArgumentError("place: the model is on the servers already. Place it before rt.distribute.")
         if device is None:
             return self._placing.place_by(model, strategy)
@@ -54,7 +56,7 @@ class RolesApi(TrainingApi):
         An optimizer whose state is on parameter servers may stand for the model.
         """
         self._check_open()
-        placing, engine = self._placing, self._serving and self._serving.engine
+        placing, engine = self._placing, self._serving.engine if self._serving else None
         if engine is None or (found := engine.locate_state(model)) is None:
             variables = placing.variables(model, "locate")
             homes = engine.locate(variables) if engine else [None] * len(variables)
@@ -129,19 +131,16 @@ class RolesApi(TrainingApi):
 
     def _take_role(self, resources: contextlib.ExitStack) -> None:
         spec = self.cluster.job_spec
+        needs_more = spec.gpus_per_replica or spec.tpus_per_replica or spec.cpus_per_replica > 1
         if uses_servers(self.cluster):
             self._serving = Serving(self.cluster, self._placing)
             resources.callback(self._serving.close)
-        elif spec.gpus_per_replica or spec.tpus_per_replica or spec.cpus_per_replica > 1:
-            if shortfall := self._placing.places.shortfall():
-                raise ClusterError(shortfall)
+        elif needs_more and (shortfall := self._placing.places.shortfall()):
+            raise ClusterError(shortfall)
 
     @functools.cached_property
     def _placing(self) -> Placing:
         return Placing(self.cluster, self.backend.part("roles")(self.backend))
-
-    def _variables(self, model: Any) -> Any:
-        return self._placing.roles.variables(model)
 
     def _as_worker(self, caller: str) -> Serving | None:
         self._check_open()

@@ -17,7 +17,7 @@ def uses_servers(cluster: Cluster) -> bool:
 def alone(cluster: Cluster, backend: type[Backend]) -> Cluster:
     """Return the job of those who share this task's collectives, which only synchronous workers do."""
     if cluster.asynchronous and (cluster.has_parameter_servers or cluster.worker.replicas > 1):
-        backend.part("roles").check_servers()
+        backend.part("roles").check_servers(cluster)
         if not cluster.has_parameter_servers or cluster.ps.name == cluster.worker.name:
             raise ClusterError(
                 f"The {cluster.worker.replicas} asynchronous workers have no parameter servers in processes "

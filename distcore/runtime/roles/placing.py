@@ -30,8 +30,8 @@ class Placing:
         device = self.places.find(text)
         if device.job is None:
             self.roles.compute_on(model, self.places.natives[device])
-        variables = self.roles.variables(model) if device.job is None and callable(model) else None
-        variables = self.variables(model, "place") if variables is None else variables
+        is_layer = device.job is None and callable(model)  # Which may have nothing but its calls to place.
+        variables = self.roles.variables(model) if is_layer else self.variables(model, "place")
         return self._put(model, {variable.path: device for variable in variables})
 
     def place_by(self, model: Any, strategy: str | None) -> Any:
@@ -84,8 +84,8 @@ class Placing:
             _, device = self._placed.get(id(variable.native), (None, self.places.first))
             if device != self.places.first:
                 raise ArgumentError(
-                    f"distribute: rt.place has put {variable.path} on {self.places.spell(device)}, and a plan "
-                    "would move it. Train a placed model as it is, or split its layers with the plan's rules."
+                    f"distribute: rt.place has put {variable.path} on {self.places.spell(device)}, and a "
+                    "plan would move it. Train a placed model as it is, or split its layers by a plan."
                 )
 
     def to_device(self, tree: Any, text: str) -> Any:

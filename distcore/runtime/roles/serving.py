@@ -137,8 +137,8 @@ class Serving:
             if other != theirs[0]:
                 raise ArgumentError(
                     "distribute: the workers differ in their optimizers, or in the shapes, dtypes or devices "
-                    f"of their variables. Worker 0 has {theirs[0][0]} variables and {theirs[0][1]}, and worker "
-                    f"{worker} has {other[0]} and {other[1]}. Build and place the model alike on all."
+                    f"of their variables. Worker 0 has {theirs[0][0]} variables and {theirs[0][1]}, and "
+                    f"worker {worker} has {other[0]} and {other[1]}. Build and place the model alike on all."
                 )
 
 
