@@ -1,6 +1,7 @@
 """Network addresses."""
 
 import contextlib
+import re
 import socket
 
 import attrs
@@ -51,11 +52,12 @@ class Address:
 
     def resolve(self) -> list[str]:
         """Return the numeric addresses of the host, or raise `socket.gaierror`."""
-        try:
-            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
-        except ValueError:
-            raise ClusterError(f"{self.host[:80]!r} is not a host name. Check its spelling.") from None
-        return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+        # Callers wait for a name to appear, so one that never can is an error of another kind.
+        if re.fullmatch(r"[\w.:%-]+", self.host):
+            with contextlib.suppress(UnicodeError):
+                found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+                return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+        raise ClusterError(f"{self.host[:80]!r} is not a host name. Check its spelling.")
 
     def listen(self) -> socket.socket:
         """Return a socket that listens here and nowhere else. The host is numeric."""

@@ -227,15 +227,14 @@ def _connect_locally(name: str) -> socket.socket:
 
 
 def _resolve(meeting: Meeting, address: Address) -> list[str]:
-    hosts: list[str] = []
     try:
         hosts = address.resolve()
-    finally:  # A missing token is better news than a name that is waited for in vain.
-        if any(ipaddress.ip_address(host).is_unspecified for host in hosts):
-            raise ClusterError(
-                f"{address} stands for every address of a machine. Give the one that the others call."
-            )
-        meeting.require_token(hosts)
+    except socket.gaierror:
+        meeting.require_token([])  # Now, and not after a long wait for the name.
+        raise
+    if any(ipaddress.ip_address(host).is_unspecified for host in hosts):
+        raise ClusterError(f"{address} stands for every address of a machine. Give the one that others call.")
+    meeting.require_token(hosts)
     return hosts
 
 

@@ -64,6 +64,8 @@ class Node:
                 f"A job of {self.count} nodes needs a coordinator. Give every node the same HOST:PORT, "
                 "a free port on node 0."
             )
+        if not isinstance(self.interface, str | None):
+            raise ArgumentError(f"interface is {self.interface!r:.40}. Give a name, such as 'eth0'.")
         if not (isinstance(self.join_timeout, int | float) and 0 < self.join_timeout <= MAX_JOIN_SECONDS):
             raise ArgumentError(
                 f"The join timeout is {self.join_timeout!r:.40}. "

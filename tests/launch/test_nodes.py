@@ -117,6 +117,7 @@ def test_a_node_started_twice_does_not_disturb_a_running_job(jobs):
         ("--nodes 2 --node-rank 0", 2, "needs a coordinator"),
         ("--nodes 0", 2, "number of nodes is 0"),
         ("--nodes 2 --node-rank 0 --coordinator ::1:80", 2, "[HOST]:PORT"),
+        ("--nodes 2 --node-rank 0 --coordinator a,b:80", 2, "'a,b' is not a host name"),
         ("--nodes 2 --node-rank 0 --coordinator 0.0.0.0:29500", 2, "every address"),
         ("--nodes 2 --node-rank 0 --coordinator 203.0.113.9:29500", 2, "DISTCORE_TOKEN is not set"),
         ("--nodes 2 --node-rank 0 --coordinator {} --interface l0", 2, "Use one of: lo"),
