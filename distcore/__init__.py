@@ -4,12 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from distcore import allreduce, sharding
+    from distcore import allreduce, checkpoint, cluster, sharding
     from distcore.allreduce import AllReduceAlgorithm
-    from distcore.cluster import Address, Cluster, Device, InfeedContext, current_infeed, infeed_scope
+    from distcore.cluster import Address, Cluster, Device, InfeedContext, JobSpec, current_infeed, infeed_scope
     from distcore.errors import (
         ArgumentError,
         BackendError,
+        CheckpointError,
         ClusterError,
         CommunicationError,
         CommunicationTimeoutError,
@@ -29,6 +30,7 @@ __all__ = [
     "ArgumentError",
     "BackendError",
     "BatchAllReduce",
+    "CheckpointError",
     "Cluster",
     "ClusterError",
     "CommunicationError",
@@ -38,6 +40,7 @@ __all__ = [
     "DistcoreError",
     "Handle",
     "InfeedContext",
+    "JobSpec",
     "ManualTensor",
     "Mesh",
     "Metrics",
@@ -52,13 +55,15 @@ __all__ = [
     "UnsupportedError",
     "VarWrapper",
     "allreduce",
+    "checkpoint",
+    "cluster",
     "current_infeed",
     "infeed_scope",
     "init",
     "sharding",
 ]
 
-_SOURCES = ("errors", "cluster", "sharding", "allreduce", "plans", "variables", "runtime")
+_SOURCES = ("errors", "cluster", "sharding", "allreduce", "plans", "variables", "runtime", "checkpoint")
 """The modules that define the public names, lowest first."""
 
 

@@ -14,12 +14,12 @@ import pytest
 
 from distcore.errors import DistcoreError
 
-from .vectors import all_reduce, batch, sharding
+from .vectors import all_reduce, batch, cluster, sharding
 
 RUNNERS, CORRECTIONS, EXTENSIONS = (
     {
         family: entry
-        for module in (sharding, all_reduce, batch)
+        for module in (cluster, sharding, all_reduce, batch)
         for family, entry in getattr(module, name, {}).items()
     }
     for name in ("RUNNERS", "CORRECTIONS", "EXTENSIONS")
@@ -39,12 +39,11 @@ def pytest_generate_tests(metafunc):
             for file in files
             for family, content in file["families"].items()
             for case in content["cases"]
-            if family in RUNNERS
         ]
         metafunc.parametrize(("family", "case"), cases)
     if "defect" in metafunc.fixturenames:
         defects = [
-            defect for file in files for defect in file["upstream_defects"] if defect["family"] in RUNNERS
+            defect for file in files for defect in file["upstream_defects"]
         ]
         metafunc.parametrize("defect", defects, ids=[defect["family"] for defect in defects])
 
@@ -55,11 +54,13 @@ def is_error(result):
 
 def check(family, given, expected):
     """Return the result as JSON would hold it, so that tuples compare equal to lists."""
+    assert family in RUNNERS, f"no module in vectors/ knows the family {family!r}"
     if is_error(expected):
         with pytest.raises(DistcoreError):
             RUNNERS[family](given)
         return None
     result = json.loads(json.dumps(RUNNERS[family](given)))
+    result = {key: result[key] for key in expected} if family in cluster.PARTIAL else result
     assert result == expected
     return result
 

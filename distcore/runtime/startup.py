@@ -5,10 +5,9 @@ import contextlib
 import logging
 import numbers
 import os
-import socket
 import sys
 import time
-from typing import Any
+from collections.abc import Sequence
 
 from distcore.allreduce.shm import SharedMemory
 from distcore.backend import Job, Network, discovery
@@ -16,7 +15,8 @@ from distcore.cluster import Cluster, Device
 from distcore.cluster import environment as env
 from distcore.cluster.devices import MAX_DEVICES_PER_PROCESS
 from distcore.cluster.rendezvous import Rendezvous
-from distcore.errors import ArgumentError, ClusterError, CommunicationError
+from distcore.errors import ArgumentError, CommunicationError
+from distcore.runtime.roles import alone
 from distcore.runtime.runtime import Runtime
 
 logger = logging.getLogger("distcore")
@@ -38,28 +38,30 @@ def init(
         backend: Defaults to ``$DISTCORE_BACKEND``, else the framework already imported, else the only one
             installed.
         cluster: Defaults to `Cluster.detect`, which without a launcher is a one-process job.
-        devices_per_process: Defaults to what the launcher was told, else 1.
+        devices_per_process: Defaults to what the launcher was told, else to this task's job spec, else 1.
         timeout: Seconds to wait for another rank, at start-up and in each collective.
     """
-    devices_per_process = _device_count(devices_per_process)
     if not isinstance(timeout, numbers.Real) or not 0 < timeout <= MAX_TIMEOUT:
         raise ArgumentError(f"timeout is {timeout!r}. Give seconds, above 0 and at most {MAX_TIMEOUT:.0f}.")
     if cluster is not None and not isinstance(cluster, Cluster):
         raise ArgumentError(f"cluster is a {type(cluster).__name__}. Pass a dc.Cluster, or leave it out.")
-    cluster = cluster or Cluster.detect()
+    described = cluster or Cluster.detect()
+    devices_per_process = _device_count(devices_per_process, described)
     registry = discovery.discover()
     name = backend or os.environ.get(env.BACKEND)
     info = registry.find(name) if name else registry.choose()
     factory = discovery.load(info)
-    if cluster.world_size > 1:  # Now, so that it runs after the runtime and the backend have left.
+    cluster = alone(described, factory)
+    if cluster.world_size > 1 or described.has_parameter_servers:
+        # Now, so that it runs after the runtime and the backend have left.
         atexit.unregister(_exit_after_the_cause)
         atexit.register(_exit_after_the_cause)
 
     with contextlib.ExitStack() as resources:
         rendezvous = Rendezvous(cluster, timeout, os.environ.get(env.TOKEN, ""))
         resources.callback(rendezvous.close)
-        _agree("backend", rendezvous.exchange(info.name))
-        _agree("devices_per_process", rendezvous.exchange(devices_per_process))
+        rendezvous.agree("backend", info.name)
+        rendezvous.agree("devices_per_process", devices_per_process)
         memory = SharedMemory.connect(cluster.rank, cluster.world_size, rendezvous.exchange, timeout)
         resources.callback(memory.close)
         job = Job(
@@ -71,17 +73,15 @@ def init(
         )
         started = factory(job)
         resources.callback(started.close)
-        _agree("device type", rendezvous.exchange(started.device_type))
+        rendezvous.agree("device type", started.device_type)
         if memory.reason and not memory.disabled and cluster.rank == 0 and cluster.world_size > 1:
             logger.warning(
                 "distcore uses %s's own collectives, not shared memory: %s", info.name, memory.reason
             )
-        devices = _number_devices(
-            rendezvous.exchange(socket.gethostname()), devices_per_process, started.device_type
-        )
+        devices = _number_devices(memory.host_of, devices_per_process, started.device_type)
         network = Network(started.ops, started.engine, memory, devices, cluster.rank)
         network.world()
-        return Runtime(started, network, resources)
+        return Runtime(started, network, resources, described)
 
 
 def _exit_after_the_cause() -> None:
@@ -91,27 +91,18 @@ def _exit_after_the_cause() -> None:
         time.sleep(_ECHO_SECONDS)
 
 
-def _device_count(given: int | None) -> int:
+def _device_count(given: int | None, cluster: Cluster) -> int:
     count = env.read_count(os.environ, env.DEVICES_PER_PROCESS) if given is None else given
     if count is None:
-        return 1
+        count = cluster.num_devices_per_replica
     if not isinstance(count, numbers.Integral) or not 1 <= count <= MAX_DEVICES_PER_PROCESS:
         raise ArgumentError(f"devices_per_process is {count!r}. Give 1 to {MAX_DEVICES_PER_PROCESS}.")
     return int(count)
 
 
-def _agree(setting: str, values: list[Any]) -> None:
-    for rank, value in enumerate(values):
-        if value != values[0]:
-            raise ClusterError(
-                f"The {setting} is {values[0]!r} on rank 0 and {value!r} on rank {rank}. Make them agree."
-            )
-
-
-def _number_devices(host_names: list[str], per_process: int, device_type: str) -> list[Device]:
-    hosts = {name: number for number, name in enumerate(dict.fromkeys(host_names))}
+def _number_devices(host_of: Sequence[int], per_process: int, device_type: str) -> list[Device]:
     return [
-        Device(rank * per_process + index, rank, index, device_type, hosts[name])
-        for rank, name in enumerate(host_names)
+        Device(rank * per_process + index, rank, index, device_type, host)
+        for rank, host in enumerate(host_of)
         for index in range(per_process)
     ]

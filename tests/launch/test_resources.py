@@ -8,7 +8,8 @@ import pytest
 
 from distcore.errors import ArgumentError
 from distcore.launch import LocalJob, cores, gpus
-from distcore.launch.job import plan_workers
+from distcore.launch.nodes import NodeLink
+from distcore.launch.planning import plan_workers
 
 REPORT = "print((sorted(os.sched_getaffinity(0)), os.environ['OMP_NUM_THREADS']))"
 CPUS = sorted(os.sched_getaffinity(0))[:2]
@@ -69,6 +70,10 @@ def test_gpus_are_counted_from_the_visible_list(visible, count):
     assert gpus.count({"CUDA_VISIBLE_DEVICES": visible}) == count
 
 
+def test_a_task_that_sees_only_its_own_gpu_takes_it_whatever_its_local_rank():
+    assert [list(gpus.own(visible, local_rank=3, wanted=1)) for visible in (0, 1, 8)] == [[], [0], [3]]
+
+
 def test_gpus_are_counted_by_nvidia_smi(tmp_path):
     assert gpus.count({"PATH": str(tmp_path)}) == 0
     tool = tmp_path / "nvidia-smi"
@@ -84,7 +89,7 @@ def test_gpus_are_counted_by_nvidia_smi(tmp_path):
 def test_a_job_needs_a_gpu_for_each_device_and_sees_them_all():
     def visible(processes, **options):
         job = LocalJob(["true"], processes, environ={"CUDA_VISIBLE_DEVICES": "3,1,0,2"}, **options)
-        return {worker.environ["CUDA_VISIBLE_DEVICES"] for worker in plan_workers(job)}
+        return {worker.environ["CUDA_VISIBLE_DEVICES"] for worker in plan_workers(job, NodeLink(job, 1))}
 
     assert visible(2, devices_per_process=2) == {"3,1,0,2"}
     assert visible(5, cpu=True) == {""}
