@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from distcore import allreduce, checkpoint, cluster, sharding
     from distcore.allreduce import AllReduceAlgorithm
-    from distcore.cluster import Address, Cluster, Device, InfeedContext, JobSpec, current_infeed, infeed_scope
+    from distcore.cluster import (
+        Address,
+        Cluster,
+        Device,
+        InfeedContext,
+        JobSpec,
+        current_infeed,
+        infeed_scope,
+    )
     from distcore.errors import (
         ArgumentError,
         BackendError,

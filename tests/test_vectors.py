@@ -42,9 +42,7 @@ def pytest_generate_tests(metafunc):
         ]
         metafunc.parametrize(("family", "case"), cases)
     if "defect" in metafunc.fixturenames:
-        defects = [
-            defect for file in files for defect in file["upstream_defects"]
-        ]
+        defects = [defect for file in files for defect in file["upstream_defects"]]
         metafunc.parametrize("defect", defects, ids=[defect["family"] for defect in defects])
 
 

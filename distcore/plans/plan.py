@@ -21,8 +21,9 @@ from distcore.plans.rules import (
     checked_rules,
     written_axes,
 )
+from distcore.reading import brief
 from distcore.sharding import Mesh
-from distcore.sharding.checks import as_int, brief
+from distcore.sharding.checks import as_int
 from distcore.sharding.mesh import MAX_DEVICES
 
 VERSION = 1

@@ -8,7 +8,8 @@ from typing import Any
 import attrs
 
 from distcore.errors import PlanError, ShardingError, offer
-from distcore.sharding.checks import MAX_DIMS, as_int, brief
+from distcore.reading import brief
+from distcore.sharding.checks import MAX_DIMS, as_int
 from distcore.sharding.mesh import MAX_AXES, MAX_DEVICES
 
 UNSPLIT = "-"

@@ -12,7 +12,8 @@ import attrs
 from distcore.errors import ArgumentError
 from distcore.plans.naming import head_size_of, projection_role, use_by_name
 from distcore.plans.parameters import Parameter, Use
-from distcore.sharding.checks import MAX_DIMS, brief
+from distcore.reading import brief
+from distcore.sharding.checks import MAX_DIMS
 
 MAX_JSON_BYTES = 100_000_000
 """For an index or a configuration. The safetensors library has the same limit for a header."""

@@ -7,7 +7,8 @@ that the tensor is left untouched.
 from collections.abc import Sequence
 
 from distcore.errors import ShardingError
-from distcore.sharding.checks import as_dim, as_int, as_ints, brief
+from distcore.reading import brief
+from distcore.sharding.checks import as_dim, as_int, as_ints
 from distcore.sharding.mesh import Axes, Mesh
 from distcore.sharding.scopes import current_mesh
 from distcore.sharding.spec import ShardingSpec

@@ -1,23 +1,14 @@
 """Checks of the integers, dimensions and shapes that users pass in."""
 
 import operator
-import reprlib
 from collections.abc import Iterable
 from typing import Any
 
 from distcore.errors import ShardingError
+from distcore.reading import brief
 
 MAX_DIMS = 64
 """The most dimensions that a tensor may have, as in NumPy."""
-
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 80
-_SHORT.maxtuple = _SHORT.maxlist = _SHORT.maxdict = 8
-
-
-def brief(value: object) -> str:
-    """Return a ``repr`` that is short enough for a message, however large the value."""
-    return _SHORT.repr(value)
 
 
 def as_int(value: Any, what: str, minimum: int | None = None) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from distcore.errors import ShardingError
-from distcore.sharding.checks import brief
+from distcore.reading import brief
 from distcore.sharding.mesh import Mesh
 from distcore.sharding.spec import ShardingSpec
 

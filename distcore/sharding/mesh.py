@@ -12,7 +12,8 @@ import numpy as np
 
 from distcore.cluster import Device
 from distcore.errors import ShardingError, offer
-from distcore.sharding.checks import as_int, as_ints, brief
+from distcore.reading import brief
+from distcore.sharding.checks import as_int, as_ints
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

@@ -6,7 +6,8 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 from distcore.errors import ShardingError
-from distcore.sharding.checks import as_int, brief
+from distcore.reading import brief
+from distcore.sharding.checks import as_int
 from distcore.sharding.mesh import Axis, Mesh
 
 _T = TypeVar("_T")

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distcore.errors import ShardingError
-from distcore.sharding.checks import MAX_DIMS, as_dim, as_int, as_rank, as_shape, brief
+from distcore.reading import brief
+from distcore.sharding.checks import MAX_DIMS, as_dim, as_int, as_rank, as_shape
 from distcore.sharding.extents import extent, shard_size
 from distcore.sharding.mesh import Axes, Mesh
 from distcore.sharding.picture import Picture, draw

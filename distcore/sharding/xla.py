@@ -9,8 +9,9 @@ import attrs
 import numpy as np
 
 from distcore.errors import ShardingError, offer
+from distcore.reading import brief
 from distcore.sharding import xla_wire
-from distcore.sharding.checks import as_int, as_ints, brief
+from distcore.sharding.checks import as_int, as_ints
 from distcore.sharding.mesh import MAX_AXES, MAX_DEVICES, Mesh
 from distcore.sharding.scopes import current_manual_axes
 from distcore.sharding.spec import ShardingSpec

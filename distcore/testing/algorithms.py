@@ -31,6 +31,8 @@ class Recorded(AllReduceAlgorithm):
 
     inner: AllReduceAlgorithm
     calls: list[tuple[str, tuple[int, ...], Any]] = attrs.Factory(list)
+    routes: list[str] = attrs.Factory(list)
+    """For each call, "native" or "shared"."""
 
     def all_reduce(
         self, peers: Peers, tensors: Sequence[Tensor], op: str, *, overwrite: bool = False
@@ -38,13 +40,14 @@ class Recorded(AllReduceAlgorithm):
         return self.inner.all_reduce(peers.wrapped(self._watched), tensors, op, overwrite=overwrite)
 
     def _watched(self, peers: Peers, group: Group) -> Any:
-        calls = self.calls
+        calls, routes = self.calls, self.routes
 
         class Watched:
             def __getattr__(self, name: str) -> Any:
                 def call(tensor: Any, *arguments: Any, **options: Any) -> Any:
                     first = tensor[0] if isinstance(tensor, list) else tensor
                     calls.append((name, tuple(first.shape), arguments[0] if arguments else None))
+                    routes.append("native" if group is peers.native else "shared")
                     return getattr(group, name)(tensor, *arguments, **options)
 
                 return call

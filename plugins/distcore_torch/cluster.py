@@ -82,7 +82,8 @@ class ProcessGroups:
     def _backends(self, ranks: Sequence[int], name: str) -> tuple[dist.Store, dict[str, Any]]:
         index, size = ranks.index(self._job.cluster.rank), len(ranks)
         with self._connecting(ranks):
-            store = dist.PrefixStore(name, self._store(ranks[0]))
+            # A connection of its own, since waiting on one would hold up another thread's use of it.
+            store = dist.PrefixStore(name, self._store(ranks[0]).clone())
             groups = {"cpu": dist.ProcessGroupGloo(store, index, size, self._timeout)}
             # The first rank must not leave while the others still read its store.
             groups["cpu"].barrier(dist.BarrierOptions()).wait()

@@ -61,3 +61,13 @@ def check_hosts(backend, version, *options):
     check_matches_one_process(backend, "".join(ending.stdout for ending in endings))
     meeting, *chosen = (address_of(host, network, version) for host, network in [(0, 0), (0, 1), (1, 1)])
     assert hosts.listeners - {meeting, chosen[0]} in ({chosen[1]}, {"*%net1"}), hosts.listeners
+
+
+def check_conformance_on_hosts(backend, processes, files=(), **options):
+    """Run the checks for several hosts, and any others, on two."""
+    with network_hosts(2) as hosts:
+        report = hosts.run_checks(
+            backend, [Path(__file__).with_name("host_checks.py"), *files], processes=processes, **options
+        )
+    for name in report.failures:
+        report.require(name)

@@ -2,7 +2,14 @@
 
 import pytest
 from example_runs import EXAMPLES
-from launcher_runs import check_hosts, check_launcher, check_matches_one_process, example, torchrun
+from launcher_runs import (
+    check_conformance_on_hosts,
+    check_hosts,
+    check_launcher,
+    check_matches_one_process,
+    example,
+    torchrun,
+)
 from network_hosts import PORT, address_of, network_hosts
 
 from distcore.cluster import Address
@@ -36,10 +43,6 @@ def test_torchrun_on_two_hosts_matches_one_process():
     check_matches_one_process("torch", "".join(ending.stdout for ending in endings))
 
 
-@pytest.mark.full
-def test_collectives_conform_across_uneven_hosts():
-    with network_hosts(2) as hosts:
-        report = hosts.run_checks("torch", PROCESS_SUITE, processes=[2, 1])
-    # That one expects all ranks to share memory.
-    for name in report.failures.keys() - {"the_transport_is_the_one_asked_for"}:
-        report.require(name)
+@pytest.mark.parametrize("processes", [[2, 2], [2, 1]], ids=str)
+def test_collectives_conform_across_hosts(processes):
+    check_conformance_on_hosts("torch", processes, PROCESS_SUITE)

@@ -92,8 +92,7 @@ class SharedMemory:
     def channel(self, ranks: Sequence[int], lane: int) -> Channel | None:
         """Return the collectives of a group, or None unless all its ranks share this rank's segment.
 
-        `ranks` is in member order and includes this rank. Lane 0 is for the program's own thread and
-        lane 1 for a background thread; calls on one lane never wait for the other.
+        `ranks` is in member order and includes this rank. Calls on one lane never wait for another.
         """
         if self._segment is None or not all(rank in self._indices for rank in ranks):
             return None

@@ -13,7 +13,8 @@ from distcore.testing import Case
 
 
 def check_the_transport_is_the_one_asked_for(case: Case) -> None:
-    wanted = case.rt.world_size > 1 and os.environ.get(SHARED_MEMORY) != "0"
+    on_one_host = len({device.host for device in case.rt.devices}) == 1
+    wanted = on_one_host and case.rt.world_size > 1 and os.environ.get(SHARED_MEMORY) != "0"
     case.expect(case.rt.uses_shared_memory == wanted)
 
 
