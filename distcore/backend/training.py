@@ -10,7 +10,7 @@ import numpy as np
 from distcore.allreduce import Peers, Reduction
 from distcore.backend.network import Network
 from distcore.cluster.infeed import InfeedContext
-from distcore.errors import ShardingError
+from distcore.errors import ShardingError, UnsupportedError
 from distcore.plans import Layout, Parameter, Plan
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor
@@ -95,9 +95,13 @@ class Training(ABC):
         If the model is not `distributed`, only this process runs it, and nothing may communicate.
         """
 
+    def defers(self, model: Any) -> bool:
+        """Whether the model was distributed with ``defer=True``."""
+        return False
+
     def flush(self, model: Any) -> Any:
-        """See `Runtime.flush_gradients`. Return None if the model's reduction does not defer."""
-        return None
+        """See `Runtime.flush_gradients`. Called only for a model that `defers`."""
+        raise UnsupportedError("This backend does not defer gradients.")
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Return a scope in which gradients that the framework accumulates are not yet reduced."""

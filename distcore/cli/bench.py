@@ -47,7 +47,8 @@ def bench(arguments: argparse.Namespace) -> int:
     if len(sizes) > MAX_SIZES:
         raise ArgumentError(f"--sizes lists {len(sizes)} sizes. Give at most {MAX_SIZES}.")
     listed = _listed(arguments)
-    if Cluster.detect().world_size > 1:  # This process is a rank, of the job below or of the user's own.
+    if Cluster.detect().world_size > 1 or (env.read_count(os.environ, env.DEVICES_PER_PROCESS) or 1) > 1:
+        # This process is a rank, of the job below or of the user's own.
         with init(arguments.backend) as rt:
             _print_title(rt, arguments.inplace)
             if arguments.tune:

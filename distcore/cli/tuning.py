@@ -59,7 +59,7 @@ def _between(low: int, high: int) -> int:
 
 def _distinct_candidates(rt: Runtime) -> list[str]:
     """Return the algorithms that can run on this job. Of those that would do the same, keep the first."""
-    topology = Topology.of({device.rank: device for device in rt.devices}.values())
+    topology = Topology.of(rt.devices)
     distinct: dict[Hashable, str] = {}
     for spec in every_candidate(topology):
         try:

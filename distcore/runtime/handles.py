@@ -1,6 +1,7 @@
 """Reductions that the program starts and waits for later."""
 
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -64,6 +65,7 @@ class Background:
 
     def close(self) -> None:
         """Let what is running finish, as other ranks may wait for it, unless this rank is failing."""
-        if sys.exception() is None and not hasattr(sys, "last_value"):
+        exits_on_error = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
+        if sys.exception() is None and not exits_on_error:
             self._backend.async_worker.wait()
         self._backend.async_worker.close()

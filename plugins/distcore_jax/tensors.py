@@ -151,6 +151,18 @@ class JaxOps(TensorOps):
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor if self.dtype(tensor) == dtype else tensor.astype(numpy_dtype(dtype))
 
+    def concat(self, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+        return self.copy(tensors[0]) if len(tensors) == 1 else super().concat(tensors, dim)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """An array never changes, but a compiled function to which it is donated deletes it."""
+        if isinstance(tensor, Tracer) or not isinstance(tensor, jax.Array) or _private.is_staging():
+            return tensor
+        if self.on_cpu(tensor) and not self.is_global(tensor) and tensor.is_ready():
+            return self.from_numpy(np.asarray(tensor), tensor)  # This compiles nothing.
+        with self.exact():
+            return tensor.copy()
+
     def put(self, tensor: Tensor, start: Tensor, rows: Tensor) -> Tensor:
         return jax.lax.dynamic_update_slice_in_dim(tensor, rows, start, 0)
 

@@ -47,11 +47,19 @@ class JaxTraining(Training):
         self._batch_rows: set[int] = set()
         self._latest = Reduction("mean")
         self._reductions: dict[Any, Reduction] = {}
+        self._deferring: set[Any] = set()
+        """The signatures of the models that have deferred since their last flush."""
         self._registry = Registry()
         self._native_mesh = functools.cache(self._make_mesh)
 
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
         models.check_model(model)
+        if self._deferring and _signature(models.parameters(model)) in self._deferring:
+            raise UnsupportedError(
+                "distribute: a model with the same names and shapes defers its gradients, and JAX's traced "
+                "code cannot tell the two apart. Call rt.flush_gradients on that one if it is finished, or "
+                "distribute both in one nest and differentiate them together."
+            )
         splitter = self._splitter(model, plan)
         if splitter is None:
             if any(
@@ -67,8 +75,8 @@ class JaxTraining(Training):
             _warn_if_chosen(reduction, "They apply only under a data-parallel plan.")
             model, optimizer = (splitter.apply(tree, self._from_rank_0) for tree in (model, optimizer))
         self._registry.add(model, splitter.parameters if splitter else {})
-        self._reductions[_signature(models.parameters(model))] = reduction
-        self._latest = reduction.stateless()
+        self._latest = self._reductions[signature := _signature(models.parameters(model))] = reduction
+        self._deferring.update([signature] * reduction.defer)
         return model, optimizer
 
     def create(self, factory: Callable[[], Any], reduction: Reduction, plan: Plan) -> Any:
@@ -80,10 +88,13 @@ class JaxTraining(Training):
         model = factory() if splitter is None else blueprint.build(splitter, self.network)
         return self.distribute(model, None, reduction, plan)[0]
 
+    def defers(self, model: Any) -> bool:
+        return self._reductions.get(_signature(models.parameters(model)), self._latest.stateless()).defer
+
     def flush(self, model: Any) -> Any:
         params = models.parameters(model)
-        if not (reduction := self._reduction_of(params)).defer:
-            return None
+        reduction = self._reduction_of(params)
+        self._deferring.discard(_signature(params))
         held = carried.delay_reduced(reduction, self._mesh, jax.tree.map(jax.numpy.zeros_like, params))
         return jax.tree.map(arrays.lay_out_like, held, params)
 
@@ -182,8 +193,17 @@ class JaxTraining(Training):
         return by_compiler()
 
     def _reduction_of(self, params: Any) -> Reduction:
-        """Traced parameters have no identity, so a model is recognised by its shapes."""
-        return self._reductions.get(_signature(params), self._latest)
+        """Traced parameters have no identity, so a model is recognised by its names and shapes."""
+        if (reduction := self._reductions.get(signature := _signature(params))) is not None:
+            self._deferring.update([signature] * reduction.defer)
+            return reduction
+        if self._latest.is_stateful:
+            warnings.warn(
+                "value_and_grad got other parameters than distribute did, so it neither defers nor feeds "
+                "errors back. Distribute each model on its own, as it will be differentiated.",
+                stacklevel=4,
+            )
+        return self._latest.stateless()
 
     def _warn_of_local_batch(self, arguments: list[Any]) -> None:
         """A program that never shards a batch probably feeds each rank its own, as PyTorch allows."""
@@ -266,4 +286,4 @@ def _is_global(tensor: jax.Array) -> bool:
 
 
 def _signature(params: Any) -> tuple[Any, ...]:
-    return tuple(getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(params))
+    return tuple((path, getattr(leaf, "shape", ())) for path, leaf in jax.tree.leaves_with_path(params))

@@ -67,6 +67,17 @@ def average(
     return results
 
 
+def flush(peers: Peers, sources: Sequence[Any], reductions: Sequence[Reduction | None]) -> list[Any]:
+    """Return the deferred gradients of the sources that have a reduction, and store none in their place."""
+    pairs = zip(sources, reductions, strict=True)
+    held = average(peers, sources, [r and tf.zeros_like(storage(source)) for source, r in pairs], reductions)
+    for reduction in {id(each): each for each in reductions if each}.values():
+        for (_, key), cell in reduction.memory.items():
+            if isinstance(key, tuple):  # It says which sources had a gradient.
+                cell.write(tf.zeros_like(cell.read()))
+    return held
+
+
 def _average(peers: Peers, reduction: Reduction, sources: list[Any], gradients: list[Any]) -> list[Any]:
     if peers.size == 1 and not reduction.defer:
         return [None if gradient is None else dense(gradient) for gradient in gradients]

@@ -21,7 +21,7 @@ from distcore_tensorflow.creation import parking, unpark
 from distcore_tensorflow.describing import MODELS, describe, modules_in
 from distcore_tensorflow.feeding import Feeding
 from distcore_tensorflow.fitting import Fitting
-from distcore_tensorflow.gradients import average, local_gradients, tapes
+from distcore_tensorflow.gradients import average, flush, local_gradients, tapes
 from distcore_tensorflow.heap import release_large_blocks
 from distcore_tensorflow.normalization import sharing_statistics
 from distcore_tensorflow.optimizers import state_of
@@ -151,7 +151,7 @@ class TensorFlowTraining(Training):
                 value = _private.with_autograph(loss_fn)(rebuild(leaves), *args, **kwargs)
             loss = self._loss_in(value, has_aux)
             # Only now, because the call may have built the model.
-            wanted = [list(x.trainable_variables) if isinstance(x, MODELS) else x for x in leaves]
+            wanted = _sources(leaves)
             sources = tf.nest.flatten(wanted)
             with local_gradients():
                 gradients = tape.gradient(loss, [storage(source) for source in sources])
@@ -164,15 +164,16 @@ class TensorFlowTraining(Training):
 
         return evaluate
 
+    def defers(self, model: Any) -> bool:
+        sources = tf.nest.flatten(_sources(nest.flatten(self.ops, model)[0]))
+        return any(found and found.defer for found in self._replicas.reductions(sources))
+
     def flush(self, model: Any) -> Any:
         leaves, rebuild = nest.flatten(self.ops, model)
-        wanted = [list(x.trainable_variables) if isinstance(x, MODELS) else x for x in leaves]
+        wanted = _sources(leaves)
         sources = tf.nest.flatten(wanted)
         reductions = [r if r and r.defer else None for r in self._replicas.reductions(sources)]
-        if not any(reductions):
-            return None
-        zeros = [r and tf.zeros_like(storage(source)) for source, r in zip(sources, reductions, strict=True)]
-        return rebuild(tf.nest.pack_sequence_as(wanted, average(self._peers, sources, zeros, reductions)))
+        return rebuild(tf.nest.pack_sequence_as(wanted, flush(self._peers, sources, reductions)))
 
     def sum_over_batch(self, partial: Tensor) -> Tensor:
         return partial if self.ops.is_global(partial) else super().sum_over_batch(partial)
@@ -250,6 +251,10 @@ class TensorFlowTraining(Training):
         for i, mean in zip(scalars, means, strict=True):
             leaves[i] = mean
         return rebuild(leaves)
+
+
+def _sources(leaves: Sequence[Any]) -> list[Any]:
+    return [list(x.trainable_variables) if isinstance(x, MODELS) else x for x in leaves]
 
 
 def _may_split(plan: Plan) -> bool:

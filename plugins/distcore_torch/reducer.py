@@ -308,12 +308,14 @@ class Reducers:
         is_global = self._network.ops.is_global(parameter)
         return is_global or any(reducer.has(parameter) for reducer in self._by_peers.values())
 
-    def flush(self, parameters: Sequence[torch.Tensor]) -> bool:
-        """Give the parameters the gradients that are deferred. Return whether any of them defers."""
-        slots = {p: slot for p in parameters if (slot := _SLOTS.get(p)) and slot.reduction.defer}
-        for parameter, slot in slots.items():
-            parameter.grad = self._deferral.take(slot.reduction, parameter)
-        return bool(slots)
+    def deferring(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Return the parameters whose gradients are deferred."""
+        return [p for p in parameters if p in _SLOTS and _SLOTS[p].reduction.defer]
+
+    def flush(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Give the parameters the gradients that are deferred."""
+        for parameter in self.deferring(parameters):
+            parameter.grad = self._deferral.take(_SLOTS[parameter].reduction, parameter)
 
     def total(self, peers: Peers, partial: torch.Tensor) -> torch.Tensor:
         """Sum a tensor over the shards of a batch, differentiably."""

@@ -113,7 +113,11 @@ class TorchOps(TensorOps):
         return tensor.permute(tuple(order))
 
     def concat_into(self, vectors: Sequence[Tensor], spare: Tensor) -> Tensor:
-        if spare.device != vectors[0].device or spare.is_inference() or any(v.requires_grad for v in vectors):
+        if (
+            spare.device != vectors[0].device
+            or spare.is_inference()
+            or any(v.requires_grad for v in (spare, *vectors))
+        ):
             return self.concat(vectors)
         return torch.cat(list(vectors), out=spare)
 

@@ -112,9 +112,13 @@ class TorchTraining(Training):
 
         return step
 
+    def defers(self, model: Any) -> bool:
+        return bool(self._reducers.deferring(Model(self.ops, model, "gradients").parameters()))
+
     def flush(self, model: Any) -> Any:
         parts = Model(self.ops, model, "flush_gradients")
-        return parts.gradients() if self._reducers.flush(parts.parameters()) else None
+        self._reducers.flush(parts.parameters())
+        return parts.gradients()
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         return self._reducers.syncing(False)

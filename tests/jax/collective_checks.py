@@ -48,3 +48,23 @@ def check_collectives_under_jit_are_refused(case):
 def check_a_second_runtime_reuses_jax(case):
     with dc.init("jax", timeout=60) as again:
         case.equal(again.all_reduce(jnp.ones(()), algorithm="native"), np.float32(again.world_size))
+
+
+def check_a_started_reduction_survives_donation(case):
+    rt = case.rt
+    for start in (
+        rt.start_all_reduce,
+        lambda x: dc.BatchAllReduce(rt, num_splits=1).start([[x]] * len(rt.local_devices)),
+    ):
+        value = rt.tensor(np.ones(3, np.float32))
+        handle = start(value)
+        value.delete()
+        case.expect(float(jax.tree.leaves(handle.wait())[0][0]) in (rt.world_size, len(rt.devices)))
+
+
+def check_a_twin_of_a_deferring_model_is_refused(case):
+    first = case.rt.distribute({"twin": np.ones(2, np.float32)}, defer=True)
+    with case.raises(dc.UnsupportedError, "cannot tell the two apart"):
+        case.rt.distribute({"twin": np.ones(2, np.float32)})
+    case.rt.flush_gradients(first)
+    case.rt.distribute({"twin": np.ones(2, np.float32)})

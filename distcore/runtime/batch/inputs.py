@@ -107,6 +107,11 @@ class Batch:
 
     def open_for_writing(self, op: str) -> None:
         """Refuse tensors that cannot take their sums."""
+        if self.form.sparse:
+            raise ArgumentError(
+                f"{CALLER}: tensor {self.form.sparse[0][0]} is sparse, and its sum has more entries. Drop "
+                "inplace=True, and use the result."
+            )
         self.operands.check_in_place(op)
         self.may_overwrite = self.operands.may_overwrite()
 

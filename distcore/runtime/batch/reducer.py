@@ -20,7 +20,7 @@ from distcore.runtime.sharded.scope import current_scope
 
 MAX_SPLITS = 1 << 16
 _KEPT_PLANS = 64
-_OWN_PARAMS = ("op", "num_splits", "compact", "error_feedback", "defer")
+_OWN_PARAMS = ("op", "num_splits", "compact", "error_feedback", "defer", "small_max_bytes", "small_max_group")
 _RENAMED_PARAMS = {"gradient_repacking": "num_splits", "compact_gradient_transfer": "compact"}
 
 Lists = Sequence[Sequence[Any]]
@@ -92,7 +92,7 @@ class BatchAllReduce:
             raise ArgumentError(f"variable_consistency is {consistency!r}. Use 'strong' or 'relaxed'.")
         own.setdefault("defer", consistency == "relaxed")
         chosen = algorithm_from_params(**params)
-        own |= {"small_max_bytes": chosen.small_max_bytes, "small_max_group": chosen.small_max_group}
+        own = {"small_max_bytes": chosen.small_max_bytes, "small_max_group": chosen.small_max_group} | own
         return cls(rt, chosen.algorithm, **own)
 
     def __call__(self, tensors: Lists, *, inplace: bool = False) -> list[list[Any]]:
@@ -159,7 +159,8 @@ class BatchAllReduce:
 
     def _snapshot(self, batch: Batch) -> tuple[Job, Lane]:
         one_device = len(batch.form.devices) == 1
-        lane = self._rt._background.lane(self._reduction.algorithm, batch.operands.tensors, one_device)
+        tensors = [*batch.operands.tensors, *(parts[0].values for parts in batch.sparse)]
+        lane = self._rt._background.lane(self._reduction.algorithm, tensors, one_device)
         return self._job(batch, lane, snapshot=True), lane
 
     def _job(self, batch: Batch, lane: Lane, *, overwrite: bool = False, snapshot: bool = False) -> Job:

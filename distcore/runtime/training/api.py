@@ -176,6 +176,11 @@ class TrainingApi:
         For the answer of one large batch, weigh each by its global number of examples or tokens.
         """
         self._check_open()
+        if self._training.defers(model):
+            raise UnsupportedError(
+                "accumulate: with defer=True each micro-batch would count as a step. Use one batch a step, "
+                "or distribute the model without defer."
+            )
         return gradients.accumulate(self._training, loss_fn, model, batches, weights)
 
     def flush_gradients(self, model: Any) -> Any:
@@ -184,9 +189,9 @@ class TrainingApi:
         On PyTorch they are also the parameters' `grad`. The next step's gradients are zeros again.
         """
         self._check_open()
-        if (held := self._training.flush(model)) is None:
+        if not self._training.defers(model):
             raise ArgumentError("flush_gradients: this model was not distributed with defer=True.")
-        return held
+        return self._training.flush(model)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Return a scope in which ``backward()`` only accumulates. The next one after it reduces all."""
@@ -217,6 +222,10 @@ class TrainingApi:
                 "rules, fsdp or a model axis."
             )
         try:
+            if only_replicates:
+                self._training.rows, network = None, self._training.network
+                by_process = self._training.batch_shards == network.world_size
+                reduction.algorithm.check(network.world().topology if by_process else network.topology)
             yield checked
         except BaseException:
             self._training.rows = before

@@ -208,6 +208,8 @@ def check_sparse_tensors_stay_sparse(case: Case) -> None:
             entries = ops.entries(table) or Entries(None, None, ())
             case.close(entries[:2], [np.concatenate(indices), np.concatenate(values) / count])
             case.close([table, mean], [whole / count, dense[0].mean(0)], atol=1e-6)
+    with case.raises(ArgumentError, "tensor 0 is sparse"):
+        reduce(given, inplace=True)
     deferring = BatchAllReduce(rt, defer=True)
     case.equal([deferring(given)[0][0], (deferring.flush() or [])[0][0]], [0 * whole, whole])
     if count == rt.world_size:

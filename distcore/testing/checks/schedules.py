@@ -102,7 +102,8 @@ def check_training_with_a_schedule_compression_and_deferral(case: Case) -> None:
         return
     batches = case.random((4, 2 * len(rt.devices), 3)) / 8
     exact = [rows.mean(0) / 3 for rows in batches]
-    for options in ({"algorithm": "xring"}, {"compression": "fp16", "error_feedback": True}, {}):
+    ring = Recorded(find_algorithm("xring"))
+    for options in ({"algorithm": ring}, {"compression": "fp16", "error_feedback": True}, {}):
         defer = "algorithm" not in options
         model = rt.distribute({"w": rt.tensor(np.ones(3, np.float32))}, **options, defer=defer)
         differentiate = rt.value_and_grad(lambda model, rows: rt.mean(model["w"] * rows))
@@ -114,6 +115,15 @@ def check_training_with_a_schedule_compression_and_deferral(case: Case) -> None:
         wanted = [np.zeros(3, np.float32)] * defer + exact
         case.close(got, wanted, str(options), atol=1e-3 if "compression" in options else 1e-7)
     case.close(differentiate(model, rt.shard_batch(batches[0]))[1], {"w": wanted[0]}, "after a flush")
+    case.expect(
+        rt.world_size == 1 or {call[0] for call in ring.calls} >= {"permute"}, "the ring sent nothing"
+    )
+    if rt.world_size > 1:
+        with case.raises(ArgumentError, "99 shards"):
+            rt.distribute({"x": rt.tensor(np.ones(2, np.float32))}, algorithm="xring#99")
+    with case.raises(UnsupportedError, "micro-batch"):
+        rt.accumulate(lambda model, rows: rt.mean(model["w"] * rows), model, [rt.shard_batch(batches[0])])
+    rt.flush_gradients(model)
     with case.raises(UnsupportedError, "plain data parallelism"):
         rt.distribute(model, Plan(fsdp="data"), defer=True)
     with case.raises(ArgumentError, "defer=True"):
