@@ -46,6 +46,8 @@ class TensorFlowServers(Servers):
         self._team = team
         self._roles = roles
         self._shared: dict[int, tf.Variable] = {}
+        self._state: set[int] = set()
+        """Those of the shared variables that are an optimizer's."""
         self._models: list[Any] = []
         self._optimizers = Patches()
         self._wrappers = contextlib.ExitStack()
@@ -68,6 +70,7 @@ class TensorFlowServers(Servers):
                 confine(own)  # TensorFlow listens on every address, whichever it is given.
             team.exchange(None)
         self._wrappers.enter_context(wrapping(keras.Optimizer, "apply", self._refuse_stranger))
+        self._wrappers.enter_context(wrapping(keras.Variable, "assign_add", self._add_in_one_op))
 
     def check(self, model: Any, optimizers: Sequence[Any]) -> None:
         if not tf.executing_eagerly():
@@ -154,6 +157,7 @@ class TensorFlowServers(Servers):
         owners = {id(slot): storage(parameter).device for slot, parameter in _slots(optimizer)}
         for variable in optimizer.variables:
             self._serve(storage(variable), owners.get(id(variable), default))
+            self._state.add(id(storage(variable)))
         for each in _with_inner(optimizer):
             if each not in self._optimizers:
                 self._optimizers.wrap(each, "update_step", _beside_variable)
@@ -170,6 +174,12 @@ class TensorFlowServers(Servers):
             )
         self._team.check()
         return apply(optimizer, grads, given)
+
+    def _add_in_one_op(self, add: Callable[..., Any], variable: Any, value: Any) -> Any:
+        """Keras reads, adds and assigns, and would lose the steps that other workers count meanwhile."""
+        if id(held := storage(variable)) not in self._state:
+            return add(variable, value)
+        return held.assign_add(tf.cast(value, held.dtype))
 
     def _vary_dropout(self, model: Any) -> None:
         """Workers that seed alike would otherwise drop the same units. Random states are not shared."""

@@ -1,7 +1,7 @@
 """Running many small cluster jobs for the price of one import of their framework.
 
-A module's `job_*` functions each describe a job: every task calls the function, in a process that is forked
-after the import. No launcher watches them, so each task has to end by itself.
+A function `job_*(module, folder)`, of a module or of its `shared` one, describes a job. Every task calls it,
+in a process that is forked after the import. No launcher watches them, so each has to end by itself.
 """
 
 import ast
@@ -65,7 +65,7 @@ def run(path, *names):
 
 def require_success(endings):
     told = "\n".join(f"--- {task}: {code}\n{output[-4000:]}" for task, (code, output) in endings.items())
-    assert all(ending.code == 0 for ending in endings.values()), told
+    assert all(code == 0 and "Traceback" not in output for code, output in endings.values()), told
 
 
 def wait_for(path):
@@ -75,16 +75,17 @@ def wait_for(path):
         time.sleep(0.01)
 
 
-def _run_job(job, folder):
+def _run_job(module, name, folder):
+    job = getattr(module, name, None) or getattr(module.shared, name)
     running, logs = {}, {}
     for task in cluster(**getattr(job, "layout", {})).tasks():
-        logs[str(task)] = log = Path(folder, f"{job.__name__} {task}.log")
+        logs[str(task)] = log = Path(folder, f"{name} {task}.log")
         log.touch()
         if not (child := os.fork()):
             for descriptor in (1, 2):
                 os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
             os.environ.update(task.environ)
-            job(Path(folder))
+            job(module, Path(folder))
             sys.exit()
         running[child] = str(task)
     codes, frozen, deadline = dict.fromkeys(logs), set(), time.monotonic() + _SECONDS
@@ -105,7 +106,7 @@ def _run_job(job, folder):
 def main(path, folder, *names):
     sys.path.append(str(Path(path).parent))
     module = importlib.import_module(Path(path).stem)
-    endings = {name: _run_job(getattr(module, f"job_{name}"), folder) for name in names}
+    endings = {name: _run_job(module, f"job_{name}", folder) for name in names}
     Path(folder, "endings.json").write_text(json.dumps(endings))
 
 

@@ -80,12 +80,12 @@ def synchronous_test(backend):
 def hosts_test(backend):
     @pytest.mark.full
     def test(tmp_path):
-        """Each host has a server and a worker, which listen only on the network that the job meets on."""
+        """Each host has a server and a worker, which listen only on loopback and on the job's network."""
         arguments = ("--cluster", "clusters/servers.toml", f"roles_{backend}.py", tmp_path, "--steps", "200")
         with network_hosts(2) as hosts:
             endings = hosts.distcore_run(*arguments, cwd=EXAMPLES)
             assert [ending.code for ending in endings] == [0, 0], endings
-            assert hosts.listeners <= {address_of(0), address_of(1), "*%net0"}
+            assert hosts.listeners <= {address_of(0), address_of(1), "*%net0", "127.0.0.1"}, hosts.listeners
         assert sum(sum(steps_run(ending.stdout)) for ending in endings) == 200
         losses = held_out_losses(endings[0].stdout)
         assert losses[200] < 0.3 * losses[min(losses)]

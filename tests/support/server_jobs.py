@@ -8,6 +8,7 @@ A `kit` is the framework's module of jobs. It has `BACKEND`, and these functions
 - `counter(rt)`: a distributed vector, and a function that has SGD subtract 1 from it
 """
 
+import json
 import os
 import signal
 import time
@@ -15,6 +16,7 @@ import time
 import forked_jobs
 import numpy as np
 import pytest
+from forked_jobs import on
 from placement_checks import plugin_installed
 
 import distcore as dc
@@ -140,7 +142,8 @@ def _check_a_plugin_chooses_servers(kit, rt):
     assert set(found.values()) == set(SERVERS)
 
 
-def resuming(kit, folder):
+@on(servers=1)
+def job_resuming(kit, folder):
     """Adam's next steps are right only if its state has come back too, onto other servers than before."""
     with dc.init(kit.BACKEND, timeout=120) as rt:
         if rt.cluster.is_parameter_server:
@@ -152,6 +155,23 @@ def resuming(kit, folder):
         list(rt.steps(0))
         take_turns(rt, kit.stepper(model, optimizer), 6, 9)
         assert_same(kit.weights(model), on_one_device(kit, 9))
+
+
+@on(servers=1, workers=3)
+def job_under_tf_config_and_never_closed(kit, folder):
+    described = dc.Cluster.detect()
+    chief, *others = described.worker.targets
+    kind, index = ("ps", 0) if described.is_parameter_server else ("worker", described.task - 1)
+    task = {"type": "chief", "index": 0} if index < 0 else {"type": kind, "index": index}
+    for name in described.to_environ():
+        del os.environ[name]
+    jobs = {"chief": [chief], "worker": others, "ps": described.ps.targets}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": jobs, "task": task})
+    rt = dc.init(kit.BACKEND, timeout=120)
+    if rt.cluster.is_worker:
+        model, optimizer = kit.build(seed=rt.cluster.rank)
+        take_turns(rt, kit.stepper(*rt.distribute(model, optimizer=optimizer)), 0, 3)
+        assert_same(kit.weights(model), on_one_device(kit, 3))
 
 
 def failing(kit, folder, victim, fault, timeout=60):
@@ -186,7 +206,32 @@ def raising():
     raise KeyError("the program's own")
 
 
-def mismatched(kit):
+def job_killed_server(kit, folder):
+    failing(kit, folder, "ps 1", killed)
+
+
+def job_killed_first_server(kit, folder):
+    failing(kit, folder, "ps 0", killed)
+
+
+def job_killed_worker(kit, folder):
+    failing(kit, folder, "worker 1", killed)
+
+
+def job_raising_worker(kit, folder):
+    failing(kit, folder, "worker 0", raising)
+
+
+def job_frozen_server(kit, folder):
+    failing(kit, folder, "ps 1", frozen, timeout=15)
+
+
+@on(servers=1, workers=1, ps={"gpus_per_replica": 1})
+def job_missing_gpu(kit, folder):
+    dc.init(kit.BACKEND, devices_per_process=1)
+
+
+def job_mismatched(kit, folder):
     with dc.init(kit.BACKEND, timeout=60) as rt:
         if rt.cluster.is_worker:
             model, optimizer = kit.build(seed=0)
@@ -214,7 +259,7 @@ FAILURES = {
 
 def jobs_test(path, quick):
     """Return a test with a case for each job in a file. Those that are not `quick` wait for --full."""
-    names = forked_jobs.job_names(path)
+    names = forked_jobs.job_names(path) + forked_jobs.job_names(__file__)
 
     @pytest.mark.parametrize(
         "name", [pytest.param(name, marks=[pytest.mark.full] * (name not in quick)) for name in names]

@@ -1,7 +1,5 @@
 """Jobs with parameter servers on TensorFlow. See tests/support/server_jobs.py."""
 
-import sys
-
 import keras
 import numpy as np
 import pytest
@@ -16,7 +14,6 @@ import distcore_tensorflow.backend
 import distcore_tensorflow.roles  # noqa: F401
 
 BACKEND = "tensorflow"
-KIT = sys.modules[__name__]
 
 
 def build(seed):
@@ -62,6 +59,15 @@ def check_state_is_on_the_servers(rt, model, optimizer):
     assert int(optimizer.iterations) == 26
 
 
+def check_no_step_goes_uncounted(rt, model, optimizer):
+    train = stepper(model, optimizer)
+    list(rt.steps(0))
+    train(*shared.batch(0))
+    for step in rt.steps(40):
+        train(*shared.batch(step))
+    assert int(optimizer.iterations) == 26 + 2 + 40
+
+
 def check_updates_run_on_the_servers(model, optimizer):
     variables = model.trainable_variables
     update = tf.function(lambda: optimizer.apply(list(map(tf.zeros_like, variables)), variables))
@@ -97,23 +103,19 @@ def check_dropout_differs(rt, folder):
     assert (np.load(folder / "mask 0.npy") != np.load(folder / "mask 1.npy")).any()
 
 
-def job_training(folder):
+def job_training(kit, folder):
     def more(rt, model, optimizer):
         check_state_is_on_the_servers(rt, model, optimizer)
+        check_no_step_goes_uncounted(rt, model, optimizer)
         check_updates_run_on_the_servers(model, optimizer)
         check_eager_code_and_fit(rt)
         check_dropout_differs(rt, folder)
 
-    shared.training(KIT, folder, more)
-
-
-@on(servers=1)
-def job_resuming(folder):
-    shared.resuming(KIT, folder)
+    shared.training(kit, folder, more)
 
 
 @on(servers=1, workers=1, ps={"cpus_per_replica": 2}, worker={"cpus_per_replica": 2, "devices_per_split": 2})
-def job_several_devices_in_each_task(folder):
+def job_several_devices_in_each_task(kit, folder):
     """Variables go to both of the server's devices, while a layer computes on the worker's second."""
     with dc.init(BACKEND) as rt:
         if rt.cluster.is_worker:
@@ -126,7 +128,7 @@ def job_several_devices_in_each_task(folder):
             )
             assert model(shared.batch(0)[0]).device == second
             shared.take_turns(rt, stepper(model, optimizer), 0, 3)
-            shared.assert_same(weights(model), shared.on_one_device(KIT, 3))
+            shared.assert_same(weights(model), shared.on_one_device(kit, 3))
 
 
 class Scale(tf.Module):
@@ -138,7 +140,7 @@ class Scale(tf.Module):
 
 
 @on(servers=0, workers=1)
-def job_placement_in_one_process(folder):
+def job_placement_in_one_process(kit, folder):
     check_placers(BACKEND, tf.Variable, lambda variable: DEVICES.index(variable.device))
     with dc.init(BACKEND, cluster=CLUSTER) as rt:
         (model, optimizer), split = build(seed=0), rt.cluster.with_model_split(1)
@@ -152,7 +154,7 @@ def job_placement_in_one_process(folder):
             "/device:CPU:3",
         ]
         shared.take_turns(rt, stepper(model, optimizer), 0, 3)
-        shared.assert_same(weights(model), shared.on_one_device(KIT, 3))
+        shared.assert_same(weights(model), shared.on_one_device(kit, 3))
         assert [each.value.device for each in model.weights] == [DEVICES[2]] * 5 + [DEVICES[3]] * 2
         assert optimizer.variables[-1].value.device == DEVICES[3]
 
@@ -166,36 +168,7 @@ def job_placement_in_one_process(folder):
 
 
 @on(servers=1, workers=1)
-def job_starting_too_late(folder):
+def job_starting_too_late(kit, folder):
     tf.constant(1)
     with pytest.raises(dc.BackendError, match=r"Call dc\.init first"):
         dc.init(BACKEND)
-
-
-def job_killed_server(folder):
-    shared.failing(KIT, folder, "ps 1", shared.killed)
-
-
-def job_killed_first_server(folder):
-    shared.failing(KIT, folder, "ps 0", shared.killed)
-
-
-def job_killed_worker(folder):
-    shared.failing(KIT, folder, "worker 1", shared.killed)
-
-
-def job_raising_worker(folder):
-    shared.failing(KIT, folder, "worker 0", shared.raising)
-
-
-def job_frozen_server(folder):
-    shared.failing(KIT, folder, "ps 1", shared.frozen, timeout=15)
-
-
-@on(servers=1, workers=1, ps={"gpus_per_replica": 1})
-def job_missing_gpu(folder):
-    dc.init(BACKEND, devices_per_process=1)
-
-
-def job_mismatched(folder):
-    shared.mismatched(KIT)

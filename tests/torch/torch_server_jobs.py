@@ -1,7 +1,6 @@
 """Jobs with parameter servers on PyTorch. See tests/support/server_jobs.py."""
 
 import copy
-import sys
 
 import numpy as np
 import pytest
@@ -17,7 +16,6 @@ import distcore_torch.roles_servers  # noqa: F401
 from distcore.cluster import JobSpec
 
 BACKEND = "torch"
-KIT = sys.modules[__name__]
 
 
 class SignDescent(torch.optim.Optimizer):
@@ -169,30 +167,25 @@ def check_dropout_differs(rt, folder):
     assert (np.load(folder / "mask 0.npy") != np.load(folder / "mask 1.npy")).any()
 
 
-def job_training(folder):
+def job_training(kit, folder):
     def more(rt, model, optimizer):
         check_state_is_on_the_servers(rt, model, optimizer)
         check_optimizers(rt)
         check_closures_and_refusals(rt)
         check_dropout_differs(rt, folder)
 
-    shared.training(KIT, folder, more)
-
-
-@on(servers=1)
-def job_resuming(folder):
-    shared.resuming(KIT, folder)
+    shared.training(kit, folder, more)
 
 
 @on(servers=0, workers=1)
-def job_placement_in_one_process(folder):
+def job_placement_in_one_process(kit, folder):
     """PyTorch has one CPU device, so a split model runs unchanged, and `locate` says where it really is."""
     with dc.init(BACKEND, cluster=CLUSTER) as rt:
         model, optimizer = build(seed=0)
         for index, layer in enumerate(model):
             rt.place(layer, rt.cluster.worker_device_in_model_split(index))
         shared.take_turns(rt, stepper(model, optimizer), 0, 3)
-        shared.assert_same(weights(model), shared.on_one_device(KIT, 3))
+        shared.assert_same(weights(model), shared.on_one_device(kit, 3))
         assert set(rt.locate(model).values()) == {DEVICES[0]}
         shared.assert_same(weights(copy.deepcopy(model)), weights(model))
     for specs, words in (
@@ -201,32 +194,3 @@ def job_placement_in_one_process(folder):
     ):
         with pytest.raises(dc.ClusterError, match=words):
             dc.init(BACKEND, cluster=dc.Cluster(mode="async", **specs))
-
-
-def job_killed_server(folder):
-    shared.failing(KIT, folder, "ps 1", shared.killed)
-
-
-def job_killed_first_server(folder):
-    shared.failing(KIT, folder, "ps 0", shared.killed)
-
-
-def job_killed_worker(folder):
-    shared.failing(KIT, folder, "worker 1", shared.killed)
-
-
-def job_raising_worker(folder):
-    shared.failing(KIT, folder, "worker 0", shared.raising)
-
-
-def job_frozen_server(folder):
-    shared.failing(KIT, folder, "ps 1", shared.frozen, timeout=10)
-
-
-@on(servers=1, workers=1, ps={"gpus_per_replica": 1})
-def job_missing_gpu(folder):
-    dc.init(BACKEND, devices_per_process=1)
-
-
-def job_mismatched(folder):
-    shared.mismatched(KIT)

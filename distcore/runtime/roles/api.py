@@ -6,7 +6,6 @@ import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
-from distcore.allreduce import AllReduceAlgorithm
 from distcore.backend import Backend, Training
 from distcore.cluster import Cluster
 from distcore.errors import ArgumentError, ClusterError, UnsupportedError
@@ -91,37 +90,23 @@ class RolesApi(TrainingApi):
             return iter(range(start, stop))
         return serving.steps(int(start), int(stop))
 
-    def distribute(
-        self,
-        model: Any,
-        plan: PlanLike = None,
-        *,
-        optimizer: Any = None,
-        algorithm: str | AllReduceAlgorithm = "auto",
-        compression: str | None = None,
-        **options: Any,
-    ) -> Any:
-        """Lay a model out by a plan, or a plan file; by default, data parallel. Ranks take rank 0's state.
-
-        With parameter servers, worker 0's variables and optimizer state go to the servers instead.
-        Returns the model, or the model and the optimizer if one was given. Use what is returned.
-        """
+    @functools.wraps(TrainingApi.distribute)
+    def distribute(self, model: Any, plan: PlanLike = None, *, optimizer: Any = None, **options: Any) -> Any:
         if (serving := self._as_worker("distribute")) is None:
             if "_placing" in vars(self):
                 self._placing.check_unplaced(model)
-            return super().distribute(
-                model, plan, optimizer=optimizer, algorithm=algorithm, compression=compression, **options
-            )
-        if plan is not None or algorithm != "auto" or compression is not None or any(options.values()):
-            raise UnsupportedError(
-                "distribute: asynchronous workers do not reduce gradients together, so they take no plan, "
-                "algorithm or compression. Leave those out, or use sync mode."
-            )
+            return super().distribute(model, plan, optimizer=optimizer, **options)
+        for name, value in {"plan": plan, **options}.items():
+            if value not in (None, False, "auto"):
+                raise UnsupportedError(
+                    f"distribute: asynchronous workers do not reduce gradients together, so they take no "
+                    f"{name}. Leave it out, or use sync mode."
+                )
         model = serving.share(model, nest.flatten(self.backend.ops, optimizer)[0])
         return model if optimizer is None else (model, optimizer)
 
+    @functools.wraps(TrainingApi.create)
     def create(self, factory: Callable[[], Any], *args: Any, **options: Any) -> Any:
-        """Do ``distribute(factory(), plan)`` in such a way that no process ever holds the whole model."""
         if self._serving is not None:
             raise UnsupportedError(
                 "create: an asynchronous worker builds its whole model. Pass it to rt.distribute, with its "
