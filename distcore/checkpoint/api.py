@@ -1,13 +1,16 @@
 """Saving and loading a program's state."""
 
 import contextlib
+import os
+import shutil
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from distcore.backend.checkpoints import Checkpoints
-from distcore.checkpoint import pending, store
+from distcore.checkpoint import exporting, pending, store
 from distcore.checkpoint.pending import PendingSave
 from distcore.checkpoint.state import loading, names
 from distcore.checkpoint.state.names import Patterns, Rename
@@ -101,6 +104,24 @@ def read(path: Path) -> dict[str, np.ndarray]:
             found |= {f"{key}@{rank}": reader.read_rank(key, rank) for rank in range(reader.world_size)}
     numeric = (np.ndarray, bool, int, float)
     return {key: np.asarray(value) for key, value in found.items() if isinstance(value, numeric)}
+
+
+def export_model(rt: Runtime, destination: Path, model: Any, **options: Any) -> list[str]:
+    """Write a live model as a Hugging Face file or folder, and return the files. Every rank calls this.
+
+    It goes through a temporary checkpoint beside the destination, so that no rank holds a whole tensor.
+    The options are those of `export`.
+    """
+    team, _ = _enter(rt)
+    scratch = team.gather(lambda: f"{os.path.abspath(destination)}.{uuid.uuid4().hex}.partial")[0]
+    try:
+        save(rt, scratch, model)
+        return team.gather(
+            lambda: exporting.export(scratch, destination, **options) if team.rank == 0 else []
+        )[0]
+    finally:
+        if team.rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _enter(rt: Runtime) -> tuple[Team, Checkpoints]:

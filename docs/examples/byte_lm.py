@@ -1,4 +1,4 @@
-"""What the three training examples share: options, model sizes, initial weights and batches.
+"""What the three training examples share: options, model sizes, initial weights, batches and checkpoints.
 
 The model is a pre-norm transformer over bytes. Its layers have these names on every framework:
 
@@ -18,6 +18,8 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
+import distcore as dc
+
 VOCABULARY = 256
 CONTEXT = 64
 WIDTH = 64
@@ -36,7 +38,13 @@ def parse_options(description: str | None) -> argparse.Namespace:
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="text to learn (default: Python's own help)"
     )
-    parser.add_argument("--steps", type=int, default=100, metavar="N", help="optimizer steps (default: 100)")
+    parser.add_argument(
+        "--steps", type=int, default=100, metavar="N", help="steps from the start of training (default: 100)"
+    )
+    parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
+    parser.add_argument(
+        "--save-every", type=int, default=20, metavar="N", help="steps between checkpoints (default: 20)"
+    )
     parser.add_argument(
         "--plan", type=Path, metavar="FILE", help="a plan, as in plans/ (default: data parallel)"
     )
@@ -46,8 +54,8 @@ def parse_options(description: str | None) -> argparse.Namespace:
     options = parser.parse_args()
     chosen = {"algorithm": options.all_reduce, "compression": options.compression, "defer": options.defer}
     options.reduction = {name: value for name, value in chosen.items() if value}
-    if options.steps < 1:
-        parser.error("--steps must be at least 1")
+    if min(options.steps, options.save_every) < 1:
+        parser.error("--steps and --save-every must be at least 1")
     try:
         text = options.text.read_bytes() if options.text else "".join(topics.values()).encode()
     except OSError as error:
@@ -67,12 +75,33 @@ def initial_matrix(layer: str, inputs: int, outputs: int) -> np.ndarray:
     return generator.normal(0.0, 0.02, (inputs, outputs)).astype(np.float32)
 
 
-def batches(options: argparse.Namespace) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def batches(options: argparse.Namespace, done: int = 0) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield each step's global batch of (bytes, next bytes), both int32 of shape [BATCH, CONTEXT]."""
-    for step in range(options.steps):
+    for step in range(done, options.steps):
         starts = np.random.default_rng(step).integers(len(options.text) - CONTEXT, size=(BATCH, 1))
         windows = options.text[starts + np.arange(CONTEXT + 1)].astype(np.int32)
         yield windows[:, :-1], windows[:, 1:]
+
+
+def steps(rt: dc.Runtime, options: argparse.Namespace, state: dict) -> Iterator[tuple[int, tuple]]:
+    """Yield the number and the batch of each step that is left.
+
+    With --checkpoint, the state is first restored in place, whichever framework saved it, and then saved
+    between steps and at the end. The loop keeps its latest loss there.
+    """
+    if options.checkpoint is None:
+        yield from enumerate(batches(options), 1)
+        return
+    with dc.checkpoint.Manager(rt, options.checkpoint, every=options.save_every, keep=2) as manager:
+        done, _ = manager.restore(state)
+        if done and rt.rank == 0:
+            print(f"resumed after step {done}", flush=True)
+            if done >= options.steps:
+                print(f"final loss: {state['loss']:.7f}", flush=True)
+        for step, batch in enumerate(batches(options, done), done + 1):
+            yield step, batch
+            manager.maybe_save(step, state)
+        manager.finish(max(done, options.steps), state)
 
 
 def report(options: argparse.Namespace, step: int, loss: float) -> None:

@@ -95,10 +95,11 @@ def main():
             optimizer.update(model, gradients)
             return loss
 
-        for step, batch in enumerate(byte_lm.batches(options), 1):
-            loss = float(train_step(model, optimizer, *rt.shard_batch(batch)))  # distcore
+        state = {"model": model, "optimizer": optimizer, "loss": None}
+        for step, batch in byte_lm.steps(rt, options, state):  # distcore
+            state["loss"] = float(train_step(model, optimizer, *rt.shard_batch(batch)))  # distcore
             if rt.rank == 0:  # distcore
-                byte_lm.report(options, step, loss)
+                byte_lm.report(options, step, state["loss"])
 
 
 if __name__ == "__main__":

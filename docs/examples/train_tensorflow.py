@@ -97,10 +97,11 @@ def main():
             optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
             return loss
 
-        for step, batch in enumerate(byte_lm.batches(options), 1):
-            loss = train_step(*rt.shard_batch(batch))  # distcore
+        state = {"model": model, "optimizer": optimizer, "loss": None}
+        for step, batch in byte_lm.steps(rt, options, state):  # distcore
+            state["loss"] = float(train_step(*rt.shard_batch(batch)))  # distcore
             if rt.rank == 0:
-                byte_lm.report(options, step, float(loss))
+                byte_lm.report(options, step, state["loss"])
 
 
 if __name__ == "__main__":

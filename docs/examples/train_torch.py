@@ -90,7 +90,8 @@ def main():
             model, options.plan, optimizer=optimizer, **options.reduction
         )
 
-        for step, batch in enumerate(byte_lm.batches(options), 1):
+        state = {"model": model, "optimizer": optimizer, "loss": None}
+        for step, batch in byte_lm.steps(rt, options, state):  # distcore
             tokens, targets = rt.shard_batch(batch)  # distcore
             logits = model(tokens)
             losses = functional.cross_entropy(
@@ -100,8 +101,9 @@ def main():
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            state["loss"] = loss.item()
             if rt.rank == 0:
-                byte_lm.report(options, step, loss.item())
+                byte_lm.report(options, step, state["loss"])
 
 
 if __name__ == "__main__":
