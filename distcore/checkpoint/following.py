@@ -1,5 +1,6 @@
 """Loading each checkpoint of a run as another job saves it."""
 
+import functools
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from typing import Any
 from distcore.checkpoint.store import Team
 from distcore.checkpoint.store.problems import DamagedError
 from distcore.checkpoint.store.steps import Series
-from distcore.errors import CommunicationTimeoutError
+from distcore.errors import CheckpointError, CommunicationTimeoutError
 
 _PAUSE_SECONDS = 0.2
 
@@ -40,10 +41,13 @@ def follow(
             ((step, save),) = waiting
             try:
                 state = load(step)
-            except DamagedError as error:
+            except CheckpointError as error:
+                if team.ask_first(functools.partial(series.save_id, step)) != save:
+                    continue  # It was pruned or replaced meanwhile.
+                if not isinstance(error, DamagedError):
+                    raise
                 refused[step] = save
-                if series.save_id(step) == save:  # Otherwise it was pruned or replaced meanwhile.
-                    warn_damaged(str(error), step)
+                warn_damaged(str(error), step)
                 continue
             last = step
             yield step, state

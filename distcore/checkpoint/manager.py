@@ -1,7 +1,9 @@
 """The checkpoints of a training run: when to save, how many to keep, and where to resume."""
 
+import contextlib
 import math
 import numbers
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -285,10 +287,8 @@ class Manager:
 
 
 def _whole(name: str, value: Any, least: int) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Integral)
-        or not least <= int(value) <= MAX_STEP
-    ):
-        raise ArgumentError(f"{name} is {value!r:.40}. Give a whole number from {least} up.")
-    return int(value)
+    """Return an int, given one or an integer scalar of any framework."""
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and least <= (number := operator.index(value)) <= MAX_STEP:
+            return number
+    raise ArgumentError(f"{name} is {value!r:.40}. Give a whole number from {least} up.")

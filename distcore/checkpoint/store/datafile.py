@@ -20,6 +20,7 @@ from distcore.checkpoint.store.header import DTYPES, Entry
 from distcore.checkpoint.store.manifest import StoredFile
 from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
 from distcore.checkpoint.store.slices import Box, view
+from distcore.tensors.buffers import aligned_empty
 
 BLOCK_BYTES = 1 << 16
 CHUNK_BYTES = 1 << 19
@@ -117,7 +118,7 @@ class DataFile:
     def _range(self, start: int, stop: int) -> memoryview:
         """Return up to a chunk of the file, valid until the next read on this thread."""
         if not hasattr(_scratch, "buffer"):
-            _scratch.buffer = memoryview(np.empty(CHUNK_BYTES + 2 * BLOCK_BYTES, np.uint8).data)
+            _scratch.buffer = aligned_empty([CHUNK_BYTES + 2 * BLOCK_BYTES], DTYPES["uint8"]).data
         buffer: memoryview = _scratch.buffer
         if self._table is None:
             self._folder.read_into(self._name, start, buffer[: stop - start])

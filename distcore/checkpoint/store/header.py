@@ -11,6 +11,7 @@ import numpy as np
 from distcore.checkpoint.store import documents
 from distcore.checkpoint.store.documents import MAX_COUNT, MAX_DOCUMENT_BYTES, expect
 from distcore.checkpoint.store.problems import Invalid, brief
+from distcore.tensors.buffers import ALIGNMENT
 
 _CODES = {
     "bool": "BOOL",
@@ -81,7 +82,7 @@ def encode(entries: Iterable[Entry], metadata: Mapping[str, str]) -> bytes:
         }
         start = stop
     text = documents.dumps(document)
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-(_LENGTH.size + len(text)) % ALIGNMENT)
     if len(text) > MAX_DOCUMENT_BYTES:
         raise Invalid(f"its header would be larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
     return _LENGTH.pack(len(text)) + text

@@ -1,6 +1,7 @@
 """Checking what is to be saved, and working out the manifest and one rank's share of the data."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +10,13 @@ import xxhash
 
 from distcore.checkpoint.store import documents, header, names
 from distcore.checkpoint.store.contents import Contents, TensorToSave
-from distcore.checkpoint.store.header import DTYPE_NAMES, Entry
+from distcore.checkpoint.store.header import DTYPE_NAMES, DTYPES, Entry
 from distcore.checkpoint.store.manifest import check_distinct
 from distcore.checkpoint.store.planning import assign, item_size
 from distcore.checkpoint.store.problems import Invalid, brief
 from distcore.checkpoint.store.slices import Box, box_at, cells_within, relative, shape_of
 from distcore.errors import ArgumentError, CheckpointError
+from distcore.tensors.buffers import ALIGNMENT, aligned_empty
 
 _FILE_ENTRY_BYTES = 200
 """About what each writer's file adds to the manifest."""
@@ -97,8 +99,14 @@ class Outline:
 
     def snapshot(self) -> None:
         """Copy the data, so that its owner may change it."""
+        # NumPy asks for huge pages only for a large allocation, and page faults cost more than the copying.
+        sizes = [entry.nbytes + -entry.nbytes % ALIGNMENT for part in self.parts for entry in part.entries]
+        memory = aligned_empty([sum(sizes)], DTYPES["uint8"])
+        offsets = itertools.accumulate(sizes, initial=0)
         for number, part in enumerate(self.parts):
-            copies = [np.array(piece, order="C") for piece in part.fetch()]
+            copies = [np.ndarray(e.shape, DTYPES[e.dtype], memory, next(offsets)) for e in part.entries]
+            for copy, piece in zip(copies, part.fetch(), strict=True):
+                copy[...] = piece
             self.parts[number] = part._replace(fetch=copies.copy)
 
     def _add_per_rank(self, key: str, value: Any) -> None:

@@ -1,8 +1,9 @@
-"""Agreeing on the outcome of a background save through the folder, where collectives cannot be used.
+"""How ranks report on a save through its folder.
 
-Each rank has a ``writing`` file while it takes part. It leaves a ``receipt``, with its files or its error,
-and then removes the first. A removal needs no space, so even on a full disk the others learn that it has
-stopped. Rank 0 goes last, and the manifest tells whether it committed.
+Each rank leaves rank 0 a ``receipt``, with its files or its error; in a large job, they would be too much to
+exchange. In the background, where collectives cannot be used, the folder also tells who has stopped: each
+rank has a ``writing`` file until then. A removal needs no space, so that works even on a full disk. Rank 0
+goes last, and the manifest tells whether it committed.
 """
 
 import contextlib
@@ -59,51 +60,50 @@ class Mailbox:
             "Give every rank the same path, on a file system that all of them share."
         )
 
-    def collect(self, own: dict[str, Any]) -> list[Any]:
-        """Wait, on rank 0, for every rank's receipt."""
-        receipts = [own]
-        for _ in polling(self._team.timeout):
-            while len(receipts) < self._team.world_size and not self._is_writing(len(receipts)):
-                receipts.append(self._receipt(len(receipts)))
-            if len(receipts) == self._team.world_size:
-                return receipts
-        raise self._late(len(receipts), self._team.timeout)
+    def leave(self, receipt: dict[str, Any]) -> None:
+        """Hand in this rank's receipt."""
+        if self._team.world_size > 1:
+            self._folder.put(self.name(self._team.rank, "receipt"), [documents.dumps(receipt)], durable=False)
+        if self._team.rank != 0 and not self._is_writing(0):
+            self.withdraw()  # Rank 0 gave up before this rank was done.
+        self._folder.delete(self.name(self._team.rank, "writing"))
 
-    def deliver(self, receipt: dict[str, Any]) -> None:
-        """Hand this rank's receipt to rank 0, and wait for the outcome."""
-        try:
-            self._leave(receipt)
-        except CheckpointError as error:
-            self.fail(error)
-            raise
-        # Rank 0 may finish a timeout after this rank, and then wait as long for another.
-        patience = 2 * self._team.timeout + _VERDICT_SECONDS
-        if all(self._is_writing(0) for _ in polling(patience)):
-            raise self._late(0, patience)  # The files stay, since rank 0 may yet commit.
-        for _ in polling(min(_VISIBLE_SECONDS, self._team.timeout)):
-            if manifest.committed_id(self._folder) == self._id:
-                return
-            if self._folder.size(self.name(0, "receipt")) is not None:
-                break
-        cleanup.sweep(self._folder, self.is_mine)
-        self._receipt(0)
-
-    def fail(self, error: Exception) -> None:
-        """Remove this rank's data, and tell the others why."""
-        cleanup.sweep(self._folder, lambda name: self.is_mine(name) and not name.endswith(".writing"))
-        self.report(error)
-
-    def report(self, error: Exception) -> None:
+    def leave_error(self, error: Exception) -> None:
         """Tell the others why this rank stops, as far as the storage allows."""
         with contextlib.suppress(CheckpointError):
-            self._leave({"error": describe(error)})
+            self.leave({"error": describe(error)})
         with contextlib.suppress(CheckpointError):
             self._folder.delete(self.name(self._team.rank, "writing"))
 
-    def _leave(self, receipt: dict[str, Any]) -> None:
-        if self._team.world_size > 1:
-            self._folder.put(self.name(self._team.rank, "receipt"), [documents.dumps(receipt)], durable=False)
-        self._folder.delete(self.name(self._team.rank, "writing"))
+    def withdraw(self) -> None:
+        """Remove this rank's data and receipt. Rank 0 reads neither while the rank is still writing."""
+        cleanup.sweep(self._folder, lambda name: self.is_mine(name) and not name.endswith(".writing"))
+
+    def collect(self) -> Iterator[dict[str, Any]]:
+        """Yield, on rank 0, the receipt of each other rank when it has stopped."""
+        rank = 1
+        for _ in polling(self._team.timeout):
+            while rank < self._team.world_size and not self._is_writing(rank):
+                yield self._receipt(rank)
+                rank += 1
+            if rank == self._team.world_size:
+                return
+        raise self._late(rank, self._team.timeout)
+
+    def await_commit(self) -> None:
+        """Wait, on any other rank, until rank 0 has committed, or raise its error."""
+        # Rank 0 may finish a timeout after this rank, and then wait as long for another.
+        patience = 2 * self._team.timeout + _VERDICT_SECONDS
+        stopped = any(not self._is_writing(0) for _ in polling(patience))
+        for _ in polling(min(_VISIBLE_SECONDS, self._team.timeout) if stopped else 0):
+            if manifest.committed_id(self._folder) == self._id:
+                return
+            # Listing the folder also makes NFS forget the manifest that it has cached.
+            if self.name(0, "receipt") in self._folder.names():
+                break
+        if not stopped:
+            raise self._late(0, patience)
+        self._receipt(0)
 
     def _is_writing(self, rank: int) -> bool:
         return self._folder.size(self.name(rank, "writing")) is not None

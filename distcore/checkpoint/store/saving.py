@@ -1,11 +1,10 @@
 """A save from start to end: agreeing on it, writing the data, and committing the manifest."""
 
 import contextlib
+import itertools
 import threading
 from concurrent import futures
 from typing import Any
-
-import numpy as np
 
 from distcore.checkpoint.store import cleanup, manifest, names
 from distcore.checkpoint.store.contents import Contents
@@ -13,7 +12,7 @@ from distcore.checkpoint.store.files import Folder, Path, open_folder
 from distcore.checkpoint.store.outline import Outline
 from distcore.checkpoint.store.receipts import Mailbox
 from distcore.checkpoint.store.team import Team
-from distcore.checkpoint.store.writing import write_files
+from distcore.checkpoint.store.writing import merge_receipts, write_files
 from distcore.errors import CheckpointError
 
 _MAX_DIFFERENCES = 10
@@ -30,11 +29,11 @@ def write(team: Team, path: Path, contents: Contents) -> None:
     """
     save = _Save(team, path, contents, background=False)
     try:
-        receipts = team.gather(save.write_files)
+        team.together(save.write_files)
+        team.ask_first(save.commit)
     except BaseException:
-        save.abandon()
+        save.discard()
         raise
-    team.ask_first(lambda: save.commit(receipts))
 
 
 def write_async(team: Team, path: Path, contents: Contents) -> "futures.Future[None]":
@@ -68,6 +67,7 @@ class _Save:
 
     folder: Folder
     _outline: Outline
+    _receipt: dict[str, Any]
 
     def __init__(self, team: Team, path: Path, contents: Contents, *, background: bool) -> None:
         self._team = team
@@ -80,62 +80,56 @@ class _Save:
             if background or team.world_size > 1:
                 team.together(lambda: self._get_ready(background))
         except BaseException:
-            self.abandon()
+            cleanup.sweep(self.folder, self._mailbox.is_mine)
             raise
 
-    def write_files(self) -> dict[str, Any]:
+    def write_files(self) -> None:
+        """Write this rank's data, and then its receipt."""
         try:
-            return write_files(self.folder, self._team, self._id, self._outline)
+            self._receipt = write_files(self.folder, self._team, self._id, self._outline)
         finally:
             self._outline.parts.clear()
+        if self._team.rank != 0:
+            self._mailbox.leave(self._receipt)
 
-    def commit(self, receipts: list[Any]) -> None:
-        """Publish the manifest, on rank 0, then remove what it replaces."""
-        checksums = np.zeros(len(self._outline.tensors), np.uint64)
-        for receipt in receipts:
-            checksums[receipt["tensors"]] ^= np.array(receipt["checksums"], np.uint64)
-        for tensor, checksum in zip(self._outline.tensors, checksums.tolist(), strict=True):
+    def commit(self) -> None:
+        """On rank 0, publish the manifest once all receipts are in. Then remove what it replaces."""
+        files, checksums = merge_receipts(itertools.chain([self._receipt], self._mailbox.collect()))
+        for tensor, checksum in zip(self._outline.tensors, checksums, strict=True):
             tensor["checksum"] = f"{checksum:016x}"
-        files = [file for receipt in receipts for file in receipt["files"]]
-        try:
-            for file in files:
-                if self.folder.size(file["name"]) != file["size"]:
-                    raise CheckpointError(
-                        f"{self.folder.locate(file['name'])} was removed or changed during the save. "
-                        "Let only one job at a time save to a directory."
-                    )
-            text = manifest.encode(self._id, self._outline.body | {"files": files})
-            self.folder.put(names.MANIFEST, [text], staging=self._mailbox.name(0, "manifest"))
-        except Exception:
-            self._discard_unless_committed()
-            raise
+        for file in files:
+            if self.folder.size(file["name"]) != file["size"]:
+                raise CheckpointError(
+                    f"{self.folder.locate(file['name'])} was removed or changed during the save. "
+                    "Let only one job at a time save to a directory."
+                )
+        text = manifest.encode(self._id, self._outline.body | {"files": files})
+        self.folder.put(names.MANIFEST, [text], staging=self._mailbox.name(0, "manifest"))
         cleanup.clear_partial(self.folder)
 
     def finish_through_files(self) -> None:
         """Write and commit without a collective."""
         try:
-            receipt = self.write_files()
-            receipts = self._mailbox.collect(receipt) if self._team.rank == 0 else None
+            self.write_files()
+            if self._team.rank == 0:
+                return self.commit()
         except Exception as error:
-            self._mailbox.fail(error)
+            # The data goes first, since the report needs room.
+            if self._team.rank == 0:
+                self.discard(".safetensors")
+            else:
+                self._mailbox.withdraw()
+            self._mailbox.leave_error(error)
+            self.discard(".safetensors")  # Of ranks that have finished meanwhile.
             raise
-        if receipts is None:
-            return self._mailbox.deliver(receipt)
-        try:
-            self.commit(receipts)
-        except Exception as error:
-            self._mailbox.report(error)
-            raise
+        self._mailbox.await_commit()
 
-    def abandon(self) -> None:
-        """Remove this rank's files, before any manifest can refer to them."""
-        cleanup.sweep(self.folder, self._mailbox.is_mine)
-
-    def _discard_unless_committed(self) -> None:
-        # The manifest may be in place although syncing its directory failed.
+    def discard(self, ending: str = "") -> None:
+        """Remove the files of a failed save. Only rank 0 does, as no other knows that it will not commit."""
         with contextlib.suppress(CheckpointError):
-            if manifest.committed_id(self.folder) != self._id:
-                cleanup.sweep(self.folder, lambda name: names.save_id_of(name) == self._id)
+            # The manifest may be in place, and only a later step have failed.
+            if self._team.rank == 0 and manifest.committed_id(self.folder) != self._id:
+                cleanup.sweep(self.folder, lambda n: names.save_id_of(n) == self._id and n.endswith(ending))
 
     def _propose(self, path: Path, contents: Contents) -> list[str]:
         self.folder = open_folder(path)

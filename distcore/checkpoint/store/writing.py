@@ -1,5 +1,6 @@
 """Writing one rank's safetensors files."""
 
+import base64
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from distcore.checkpoint.store.problems import Invalid
 from distcore.checkpoint.store.slices import chunk_indices, view
 from distcore.checkpoint.store.team import Team
 from distcore.errors import CheckpointError
+from distcore.tensors.buffers import aligned_empty
 
 MAX_FILE_BYTES = 4 << 30
 MAX_FILE_ENTRIES = 50_000
@@ -25,7 +27,7 @@ MAX_FILE_ENTRIES = 50_000
 def write_files(folder: Folder, team: Team, save_id: str, outline: Outline) -> dict[str, Any]:
     """Write this rank's share durably, and return its receipt: what the manifest needs to know of it."""
     files: list[dict[str, Any]] = []
-    sums: dict[int, int] = {}
+    sums = [0] * (len(outline.tensors) + 1)  # The last is that of the per-rank state, which is not kept.
     for parts in _share_out(outline.parts) or ([[]] if outline.metadata else []):
         name = names.data_name(save_id, team.rank, team.world_size, len(files))
         try:
@@ -44,8 +46,17 @@ def write_files(folder: Folder, team: Team, save_id: str, outline: Outline) -> d
                 "checksum": checksum,
             }
         )
-    sums.pop(-1, None)
-    return {"files": files, "tensors": list(sums), "checksums": list(sums.values())}
+    return {"files": files, "checksums": base64.b64encode(np.array(sums[:-1], "<u8").data).decode()}
+
+
+def merge_receipts(receipts: Iterable[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[int]]:
+    """Return the files of all ranks, and the checksum of each tensor."""
+    files = []
+    checksums = np.zeros(1, np.uint64)
+    for receipt in receipts:
+        files.extend(receipt["files"])
+        checksums = checksums ^ np.frombuffer(base64.b64decode(receipt["checksums"]), "<u8")
+    return files, checksums.tolist()
 
 
 def _share_out(parts: Sequence[Part]) -> list[list[Part]]:
@@ -66,10 +77,10 @@ def _share_out(parts: Sequence[Part]) -> list[list[Part]]:
 class _Stream:
     """The bytes of one file, gathered into a small buffer and checksummed on their way out."""
 
-    def __init__(self, parts: Sequence[Part], metadata: Mapping[str, str], sums: dict[int, int]) -> None:
+    def __init__(self, parts: Sequence[Part], metadata: Mapping[str, str], sums: list[int]) -> None:
         self._parts = sorted(parts, key=lambda part: header.alignment_order(part.entries[0]))
         self._sums = sums
-        self._buffer = np.empty(2 * CHUNK_BYTES, np.uint8).data
+        self._buffer = aligned_empty([2 * CHUNK_BYTES], DTYPES["uint8"]).data
         self._filled = 0
         self.table = bytearray()
         entries = [entry for part in self._parts for entry in part.entries]
@@ -93,7 +104,7 @@ class _Stream:
         for array, entry, cell in zip(part.fetch(), part.entries, part.cells, strict=True):
             digest = xxhash.xxh3_64(seed=cell)
             yield from self._add(array, DTYPES[entry.dtype], digest)
-            self._sums[part.tensor] = self._sums.get(part.tensor, 0) ^ digest.intdigest()
+            self._sums[part.tensor] ^= digest.intdigest()
 
     def _add(self, array: np.ndarray, dtype: np.dtype[Any], digest: xxhash.xxh3_64) -> Iterable[Bytes]:
         for index in chunk_indices(array.shape, CHUNK_BYTES // dtype.itemsize):

@@ -81,6 +81,7 @@ def test_the_manifest_comes_after_the_data_is_synced(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda f: (fsync(f), events.append(os.readlink(f"/proc/self/fd/{f}"))))
     monkeypatch.setattr(os, "replace", lambda old, new: (replace(old, new), events.append(new)))
     save(tmp_path / "c", NEW, 3, SPECS)
+    events = [event for event in events if not event.endswith(".receipt")]
     commit = events.index(str(tmp_path / "c" / "manifest.json"))
     assert str(tmp_path) in events[:commit]
     for file in data_files(tmp_path / "c"):

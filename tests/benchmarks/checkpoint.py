@@ -1,0 +1,233 @@
+"""Saving and loading on two processes, against a plain write, torch.distributed.checkpoint and Orbax.
+
+    python tests/benchmarks/checkpoint.py [torch] [jax] [scaling] [planning] [--directory DIR]
+
+The state is 32 float32 matrices of 16 MiB, saved split by rows and loaded split by columns. The contestants
+take turns, each figure is the median of the slowest rank's times, and every load is compared with the values
+that were saved. A peer is represented by the best of its settings. Before a cold load, the files are evicted
+from the page cache. Extra memory is the growth of a rank's peak resident size, not counting the new arrays
+that a load returns on JAX.
+
+`checkpoint_BACKEND.py` has `peers(rt)`: for each setting, a `save(path, state)` and a `load(path, like)`.
+"""
+
+import argparse
+import collections
+import ctypes
+import gc
+import importlib
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from memory import resident_mib
+
+import distcore as dc
+from distcore.checkpoint import store
+from distcore.checkpoint.store.outline import Outline
+from distcore.launch import LocalJob, launch
+
+PARTS = ("torch", "jax", "scaling", "planning")
+PROCESSES, SIDE, COUNT = 2, 2048, 32
+PLAIN, OURS = "write and fsync", "distcore"
+
+
+class Bench:
+    """One rank of the job."""
+
+    def __init__(self, rt, directory):
+        self.rt, self.directory = rt, directory
+        mesh = rt.mesh(data=-1)
+        self.rows, self.columns = (dc.ShardingSpec(mesh, dims) for dims in [("data", None), (None, "data")])
+        self.ours = (
+            lambda p, state: dc.checkpoint.save(rt, p, state),
+            lambda p, like: dc.checkpoint.load(rt, p, like),
+        )
+        self.times, self.memory = collections.defaultdict(list), collections.defaultdict(float)
+
+    def prepare(self, side, count):
+        """Make the state. Its values are random, as trained weights are, so compression gains little."""
+        self.base = np.random.default_rng(0).standard_normal((side, side), np.float32)
+        self.names = [f"layer{n:05d}" for n in range(count)]
+        return {
+            name: self.rt.shard(self.base + np.float32(n), self.rows) for n, name in enumerate(self.names)
+        }
+
+    def blank(self):
+        return {name: self.rt.shard(np.ones_like(self.base), self.columns) for name in self.names}
+
+    def check(self, state):
+        mine = self.base[self.columns.slices(self.base.shape, self.rt.rank)]
+        for n, name in enumerate(self.names):
+            if not np.array_equal(self.rt.local_shards(state[name])[0], mine + np.float32(n)):
+                sys.exit(f"{name} was loaded wrongly.")
+
+    def measure(self, label, function, *arguments, grows=False):
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # Or freed memory would be used again, unseen.
+        Path("/proc/self/clear_refs").write_text("5")
+        before = resident_mib("VmRSS")
+        self.rt.barrier()
+        start = time.perf_counter()
+        result = function(*arguments)
+        seconds = time.perf_counter() - start
+        result_mib = len(self.names) * self.base.nbytes / PROCESSES / 2**20 if grows else 0
+        figures = self.rt.backend.job.exchange([seconds, resident_mib("VmHWM") - before - result_mib])
+        self.times[label].append(max(seconds for seconds, _ in figures))
+        self.memory[label] = max(self.memory[label], *(extra for _, extra in figures))
+        return result
+
+    def median(self, *label):
+        return statistics.median(self.times[label])
+
+    def write_plainly(self, path, state):
+        path.mkdir(exist_ok=True)
+        with open(path / str(self.rt.rank), "wb") as file:
+            for tensor in state.values():
+                file.write(np.asarray(self.rt.local_shards(tensor)[0]).data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def save(self, name, save, state):
+        path = self.directory / name.replace(" ", "_")
+        self.on_first_rank(lambda: (shutil.rmtree(path, ignore_errors=True), os.sync()))
+        self.measure((name, "save"), save, path, state)
+        return path
+
+    def load(self, name, load, path, like, cache):
+        if cache == "cold":
+            self.on_first_rank(lambda: evict(path))
+        self.check(self.measure((name, cache), load, path, like, grows=self.rt.backend.name == "jax"))
+
+    def on_first_rank(self, work):
+        self.rt.barrier()
+        if self.rt.rank == 0:
+            work()
+        self.rt.barrier()
+
+    def say(self, line):
+        if self.rt.rank == 0:
+            print(line, flush=True)
+
+
+def evict(path):
+    os.sync()
+    for file in filter(Path.is_file, path.rglob("*")):
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def compare(bench, count, rounds, with_peers):
+    peers = (
+        importlib.import_module(f"checkpoint_{bench.rt.backend.name}").peers(bench.rt) if with_peers else {}
+    )
+    contestants = [(PLAIN, (bench.write_plainly, None)), (OURS, bench.ours), *peers.items()]
+    state = bench.prepare(SIDE, count)
+    for number in range(rounds + 1):
+        bench.say(f"round {number} of {rounds}")
+        if number == 1:  # The first round warms everyone up. Its memory counts.
+            bench.times.clear()
+        for name, (save, load) in contestants[:: -1 if number % 2 else 1]:
+            path = bench.save(name, save, state)
+            for cache in ("cold", "warm") if load else ():
+                bench.load(name, load, path, bench.blank(), cache)
+            bench.on_first_rank(lambda path=path: shutil.rmtree(path))
+        path = bench.directory / "background"
+        bench.measure(("snapshot",), dc.checkpoint.save_async, bench.rt, path, state).wait()
+
+    bench.say(
+        f"{bench.rt.backend.name:<34}{'save s':>8}{'cold s':>8}{'warm s':>8}{'save MiB':>10}{'load MiB':>10}"
+    )
+    bench.say(f"{PLAIN:<34}{bench.median(PLAIN, 'save'):8.3f}")
+    for name in (OURS, *peers):
+        times = "".join(f"{bench.median(name, what):8.3f}" for what in ("save", "cold", "warm"))
+        loading = max(bench.memory[name, "cold"], bench.memory[name, "warm"])
+        bench.say(f"{name:<34}{times}{bench.memory[name, 'save']:10.0f}{loading:10.0f}")
+    bench.say(
+        f"save / plain: {bench.median(OURS, 'save') / bench.median(PLAIN, 'save'):.2f} (target 1.15 at most)"
+    )
+    for cache in ("cold", "warm") if peers else ():
+        best = min(bench.median(name, cache) for name in peers)
+        bench.say(f"{cache} load: {best / bench.median(OURS, cache):.2f} times as fast as the peer's best")
+    bench.say(f"an asynchronous save blocks for {bench.median('snapshot'):.3f} s\n")
+
+
+def scale(bench, rounds):
+    bench.say(
+        f"{'tensors':>8}{'MiB':>8}{'plain s':>9}{'save s':>9}{'load s':>9}{'save MiB':>10}{'load MiB':>10}"
+    )
+    for side, count in [*((SIDE, COUNT * n) for n in (1, 3, 10)), *((64, n) for n in (1000, 3000, 10_000))]:
+        bench.times.clear()
+        bench.memory.clear()
+        state = bench.prepare(side, count)
+        for _ in range(rounds):
+            plain = bench.save(PLAIN, bench.write_plainly, state)
+            bench.on_first_rank(lambda plain=plain: shutil.rmtree(plain))
+            path = bench.save(OURS, bench.ours[0], state)
+        del state
+        for _ in range(rounds):
+            bench.load(OURS, bench.ours[1], path, bench.blank(), "cold")
+        labels = [(PLAIN, "save"), (OURS, "save"), (OURS, "cold")]
+        times = "".join(f"{bench.median(*label):9.3f}" for label in labels)
+        memory = "".join(f"{bench.memory[label]:10.0f}" for label in labels[1:])
+        bench.say(f"{count:8}{count * bench.base.nbytes / 2**20:8.0f}{times}{memory}")
+
+
+def plan():
+    """Time one rank's planning for a job that is too large to run here."""
+    mesh = dc.Mesh({"data": 512, "model": 8})
+    specs = [
+        dc.ShardingSpec(mesh, dims) for dims in [("data", "model"), ("model", "data"), (None, "model"), ()]
+    ]
+    start, tensors = time.perf_counter(), {}
+    for n in range(10_000):
+        shape = (4096 * (1 + n % 3), 1024 * (1 + n % 5))
+        tensors[f"layers.{n}.weight"] = store.TensorToSave(
+            shape, "bfloat16", store.Slices.of(specs[n % 4], shape), None
+        )
+    Outline(store.Contents(tensors), 0, mesh.size)
+    print(f"planning 10,000 tensors on 4,096 devices: {time.perf_counter() - start:.2f} s")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument(
+        "--directory", help="on the disk to measure, with 11 GiB free (default: a temporary one)"
+    )
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tensors", type=int, default=COUNT, help="of 16 MiB, for torch and jax")
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if set(options.parts) - set(PARTS):
+        parser.error(f"the parts are {', '.join(PARTS)}")
+    if options.rank:
+        (part,) = options.parts
+        with dc.init("torch" if part == "scaling" else part) as rt:
+            bench = Bench(rt, Path(options.directory))
+            if part == "scaling":
+                return scale(bench, min(options.rounds, 3))
+            return compare(bench, options.tensors, options.rounds, not options.no_peers)
+    for part in options.parts or PARTS:
+        if part == "planning":
+            plan()
+            continue
+        with tempfile.TemporaryDirectory(
+            dir=options.directory and os.path.abspath(options.directory)
+        ) as directory:
+            command = [sys.executable, __file__, part, "--rank", "--directory", directory]
+            command += ["--tensors", str(options.tensors)]
+            command += ["--rounds", str(options.rounds), *["--no-peers"] * options.no_peers]
+            # Unpinned, so that the peers' threads may use every core.
+            if launch(LocalJob(command, PROCESSES, pin=False), timeout=3600):
+                sys.exit(f"The {part} job failed.")
+
+
+if __name__ == "__main__":
+    main()
