@@ -30,6 +30,9 @@ _GENERATORS = (tf.random.Generator, keras.random.SeedGenerator)
 
 
 class TensorFlowCheckpoints(Checkpoints):
+    # DTensor numbers its collectives by counting the operations that each process has run.
+    in_lockstep = True
+
     def open(self, node: Any) -> Node | None:
         if isinstance(node, VARIABLES):
             return _variable(node)
@@ -84,8 +87,10 @@ def _seed(variable: Any) -> Cell:
 def _contents(model: Any) -> dict[str, Cell]:
     if isinstance(model, keras.Layer) and not model.built and not model.variables:
         raise ArgumentError(f"{model.name!r} is not built. Call it once on a small batch first")
+    # A new optimizer is built in this order, which `apply` assumes when it is given only gradients.
+    order = {id(variable): index for index, variable in enumerate(getattr(model, "variables", ()))}
     cells = {}
-    for path, owners in appearances(model):
+    for path, owners in sorted(appearances(model), key=lambda found: order.get(id(found[1][-1][1]), -1)):
         variable, layer, name = owners[-1][1], owners[-2][1], path.rpartition(".")[2]
         cells[path] = attrs.evolve(
             _variable(variable),

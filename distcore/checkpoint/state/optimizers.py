@@ -75,7 +75,7 @@ class OptimizerMatch:
             for item, parts in self._matches.items()
             if parts and item.node.identity is not None and parts[0].entry.root in self._numbers
         }
-        return sorted(numbered, key=numbered.__getitem__)
+        return sorted(numbered, key=numbered.__getitem__) if self._saved.is_native else list(numbered)
 
     def _origin(self, parameter: int | str | None) -> tuple[Item | None, Sequence[Part]]:
         """Return the name under which a parameter was matched with one that the saved optimizer trained."""

@@ -30,6 +30,7 @@ class Place:
         self._is_tiled = isinstance(value, Tiled)
         # Bringing a tensor into a layout that a spec expresses may communicate, so it is done only once.
         self._stand_in = None if self._is_tiled or native is value else native
+        self._held: list[Any] | None = None
         self.shape: tuple[int, ...] = tuple(map(int, value.shape))
         if isinstance(native, np.ndarray):
             self.dtype = native.dtype.name
@@ -48,12 +49,22 @@ class Place:
         spec = self.tiling.spec
         return [spec.slices(self.shape, device) for device in self._framework.sharding.local_ids(spec.mesh)]
 
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether all ranks must touch the tensor, or none."""
+        return self._framework.in_lockstep and self.tiling is not None
+
+    def prepare_fetch(self) -> None:
+        """Do now, on all ranks, what only those that write the tensor would do otherwise."""
+        if self.in_lockstep and self.boxes and math.prod(self.shape):
+            self._held = self._shards(self._native())
+
     def fetch(self, box: Box | None = None) -> np.ndarray:
         """Return one of `boxes`, by default the first, if possible without copying it."""
         index = 0 if box is None else self.boxes.index(box)
         if not math.prod(shape := shape_of(self.boxes[index])):
             return np.empty(shape, DTYPES[self.dtype])
-        return self._real_part(self._host(self._shards(self._native())[index]), shape)
+        return self._real_part(self._host((self._held or self._shards(self._native()))[index]), shape)
 
     def fingerprint(self) -> str:
         """Return a hash of what this rank has of the tensor."""

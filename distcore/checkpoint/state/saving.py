@@ -78,7 +78,9 @@ class _Collector:
 
     def fingerprints(self) -> dict[str, str]:
         """Return a hash of each value and ordinary tensor, which nothing keeps equal between ranks."""
-        places = {name: self._walk.place(item) for name, item in self._tensors.items()}
+        places = {name: self._walk.place(item) for name, item in sorted(self._tensors.items())}
+        for place in places.values():
+            place.prepare_fetch()
         if self._team.world_size == 1:
             return {}
         found = {name: place.fingerprint() for name, place in places.items() if place.tiling is None}
@@ -87,6 +89,8 @@ class _Collector:
     def contents(self, backend: str, differing: list[str]) -> Contents:
         """Return everything, with a copy from each rank of what differs between them."""
         per_rank = self._team.together(lambda: self._own(differing)) if differing else {}
+        if differing:
+            self._learn_meanings(differing)
         tensors = {}
         for name, item in self._tensors.items():
             if name not in per_rank:
@@ -105,6 +109,14 @@ class _Collector:
             per_rank,
             Summary(backend, self._optimizers, others).document(),
         )
+
+    def _learn_meanings(self, differing: list[str]) -> None:
+        """An object's state may hold tensors on some ranks only, and rank 0 writes the manifest."""
+        inner = {name: self._meanings[name] for name in differing if name in self._meanings}
+        for theirs in self._team.exchange(
+            {n: each.document() for n, each in inner.items() if each.within is not None}
+        ):
+            self._meanings |= {name: Meaning(**document) for name, document in theirs.items()}
 
     def _own(self, differing: list[str]) -> dict[str, Any]:
         own = {
