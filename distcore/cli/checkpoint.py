@@ -10,8 +10,8 @@ from distcore.checkpoint import store
 from distcore.checkpoint.exporting import LAYOUTS, export
 from distcore.checkpoint.state.meaning import Summary, meaning_of
 from distcore.checkpoint.store.documents import encode_value
+from distcore.checkpoint.store.opening import checkpoints_at
 from distcore.checkpoint.store.problems import brief
-from distcore.checkpoint.store.steps import Series
 from distcore.cli.sizes import format_size, parse_size
 from distcore.cli.terminal import ProgressLine, guarded, print_lines, table
 from distcore.errors import CheckpointError
@@ -53,13 +53,6 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add("-q", "--quiet", action="store_true", help="show no progress")
 
 
-def _checkpoints(path: str) -> list[str]:
-    """Return the checkpoints that a path stands for, oldest first."""
-    series = Series(path)
-    steps = [] if series.is_checkpoint() else series.complete()
-    return [series.folder(step).locate() for step in steps] or [path]
-
-
 def _stored_bytes(reader: store.Reader) -> int:
     return sum(info.nbytes for key, info in reader.tensors.items() if key not in reader.aliases)
 
@@ -69,8 +62,8 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _show(arguments: argparse.Namespace) -> int:
-    *earlier, path = _checkpoints(arguments.path)
-    with store.open_checkpoint(path) as reader:
+    earlier = [folder.locate() for folder in checkpoints_at(arguments.path)[:-1]]
+    with store.open_checkpoint(arguments.path) as reader:
         if arguments.json:
             print(json.dumps(_document(reader), indent=2), flush=True)
         else:
@@ -126,7 +119,7 @@ def _document(reader: store.Reader) -> dict[str, object]:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    paths = _checkpoints(arguments.path)[0 if arguments.all else -1 :]
+    paths = [folder.locate() for folder in checkpoints_at(arguments.path)][0 if arguments.all else -1 :]
     problems = [problem for path in paths for problem in _problems(path, arguments.quiet)]
     if problems:
         more = f" There are {len(problems) - 1} more problems." if problems[1:] else ""
@@ -153,7 +146,7 @@ def _problems(path: str, quiet: bool) -> list[str]:
 def _export(arguments: argparse.Namespace) -> int:
     with ProgressLine("Exporting", quiet=arguments.quiet) as progress:
         written = export(
-            _checkpoints(arguments.path)[-1],
+            arguments.path,
             arguments.destination,
             select=arguments.select,
             layout=arguments.layout,

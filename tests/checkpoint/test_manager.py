@@ -233,6 +233,16 @@ def test_sigterm_saves_then_exits(rt, tmp_path, asynchronous, signalled, kept):
     assert not (tmp_path / "distcore-finished.json").exists()
 
 
+def test_a_forked_worker_still_dies_of_sigterm(rt, tmp_path):
+    with Manager(rt, tmp_path) as manager, warnings.catch_warnings():
+        manager.maybe_save(1, {})
+        warnings.simplefilter("ignore")  # About threads that other tests have left.
+        if not (child := os.fork()):
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
+
+
 def test_sigterm_can_be_left_alone(rt, tmp_path):
     with own_handler() as calls, Manager(rt, tmp_path, save_on_sigterm=False) as manager:
         manager.maybe_save(1, {})

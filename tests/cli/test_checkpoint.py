@@ -97,8 +97,7 @@ def test_a_runs_directory_stands_for_its_latest_checkpoint(run):
     assert (run("verify run")[0], run("verify run --all")[0]) == (0, 1)
     assert run("export run w.safetensors")[0] == 0
     assert load_file("w.safetensors")["w"] == 10
-    with pytest.raises(dc.DistcoreError, match=r"Name one, such as .*step-00000010"):
-        store.open_checkpoint("run")
+    assert dc.checkpoint.read("run")["w"] == 10
 
 
 @pytest.mark.parametrize("action", ["show nowhere", "verify nowhere", "export nowhere out"])

@@ -18,7 +18,7 @@ from distcore.errors import CheckpointError
 
 FORMAT = "distcore-checkpoint"
 VERSION = 1
-MAX_RANKS = 1 << 20
+MAX_RANKS = MAX_SLICES = 1 << 20
 
 _HEX = re.compile(r"[0-9a-f]{16}")
 _HEAD_BYTES = 256
@@ -185,7 +185,8 @@ def _files(listed: list[Any], save_id: str, world_size: int) -> dict[int, list[S
 
 
 def _writers(ranks: Any, files: Mapping[int, Any]) -> list[int]:
-    for rank in expect(ranks, list, "a list of writers"):
+    count(len(expect(ranks, list, "a list of writers")), "the number of slices of a tensor", 0, MAX_SLICES)
+    for rank in ranks:
         if type(rank) is not int or rank not in files:
             raise Invalid(f"slices are missing: their writer, {brief(rank)}, has no file")
     return ranks

@@ -13,7 +13,7 @@ from distcore.checkpoint.store.datafile import DataFile, checked_size
 from distcore.checkpoint.store.files import Folder
 from distcore.checkpoint.store.header import DTYPES
 from distcore.checkpoint.store.manifest import Manifest, StoredFile, StoredTensor
-from distcore.checkpoint.store.problems import brief
+from distcore.checkpoint.store.problems import DamagedError, brief
 from distcore.checkpoint.store.progress import Progress, counter, silent
 from distcore.checkpoint.store.reader import Piece, Reader
 from distcore.checkpoint.store.slices import Box, cells_within, checked_box, shape_of
@@ -69,40 +69,43 @@ class CheckpointReader(Reader):
                 self._open(record).check(max(start, 0), stop)
 
     def verify(self, progress: Progress = silent) -> list[str]:
-        problems: dict[str, str] = {}
+        advance = counter(progress, sum(self.tensors[key].nbytes for key in self._positions))
+        try:
+            for record in self._records():
+                self._check_apart_from_slices(record)
+            for index, tensor in enumerate(self._manifest.tensors):
+                self._check_tensor(index, tensor, advance)
+        except CheckpointError as first:
+            return self._damaged_files(progress) or [str(first)]
+        return []
+
+    def _check_apart_from_slices(self, record: StoredFile) -> None:
+        self._open(record)
+        for key in () if record.first_tensor else self.per_rank:
+            self.read_rank(key, record.writer)
+
+    def _check_tensor(self, index: int, tensor: StoredTensor, advance: Callable[[int], None]) -> None:
+        checksum = 0
+        for cell, box in cells_within(tensor.grid, checked_box((), tensor.shape)) if tensor.writers else ():
+            file, entry, _ = self._piece(self._record(index, tensor.writers[cell]), tensor, box)
+            digest = xxhash.xxh3_64(seed=cell)
+            for chunk in file.chunks(entry.offset, entry.offset + entry.nbytes):
+                digest.update(chunk)
+                advance(len(chunk))
+            checksum ^= digest.intdigest()
+        if checksum != tensor.checksum:
+            where = self._folder.locate(names.MANIFEST)
+            raise DamagedError(f"{brief(tensor.key)} does not match its checksum in {where}.")
+
+    def _damaged_files(self, progress: Progress) -> list[str]:
+        problems, advance = [], counter(progress, sum(record.size for record in self._records()))
         for record in self._records():
             try:
-                self._open(record)
-                for key in () if record.first_tensor else self.per_rank:
-                    self.read_rank(key, record.writer)
+                self._open(record).check(0, record.size)
             except CheckpointError as error:
-                problems[record.name] = str(error)
-        advance = counter(progress, sum(self.tensors[key].nbytes for key in self._positions))
-        for index, tensor in enumerate(self._manifest.tensors):
-            self._verify_tensor(index, tensor, problems, advance)
-        return list(problems.values())
-
-    def _verify_tensor(
-        self, index: int, tensor: StoredTensor, problems: dict[str, str], advance: Callable[[int], None]
-    ) -> None:
-        checksum, whole = 0, True
-        for cell, box in cells_within(tensor.grid, checked_box((), tensor.shape)) if tensor.writers else ():
-            record = self._record(index, tensor.writers[cell])
-            digest = xxhash.xxh3_64(seed=cell)
-            if record.name not in problems:
-                try:
-                    file, entry, _ = self._piece(record, tensor, box)
-                    for chunk in file.chunks(entry.offset, entry.offset + entry.nbytes):
-                        digest.update(chunk)
-                        advance(len(chunk))
-                except CheckpointError as error:
-                    problems[record.name] = str(error)
-            whole = whole and record.name not in problems
-            checksum ^= digest.intdigest()
-        if whole and checksum != tensor.checksum:
-            problems[f"tensor {index}"] = (
-                f"{brief(tensor.key)} does not match its checksum in {self._folder.locate(names.MANIFEST)}."
-            )
+                problems.append(str(error))
+            advance(record.size)
+        return problems
 
     def _pieces(self, key: str, box: Box) -> list[Piece]:
         index = self._positions[key]

@@ -11,16 +11,23 @@ from distcore.errors import CheckpointError
 
 
 def open_checkpoint(path: Path) -> Reader:
-    """Open a checkpoint's directory, or a Hugging Face model: a safetensors file, index or folder."""
+    """Open a checkpoint, the latest of a run, or a Hugging Face safetensors file, index or folder."""
     folder, name = files.split(path)
     if not name or folder.size(name) is None:
-        folder = files.open_folder(path)
+        folder = checkpoints_at(path)[-1]
         name = _entry_point(folder)
     try:
         return open_committed(folder) if name == names.MANIFEST else SafetensorsReader(folder, name)
     except BaseException:
         folder.close()
         raise
+
+
+def checkpoints_at(path: Path) -> list[Folder]:
+    """Return the complete checkpoints in a run's directory, oldest first, or else just the path."""
+    folder, series = files.open_folder(path), Series(path)
+    steps = [] if manifest.committed_id(folder) else series.complete()
+    return [series.folder(step) for step in steps] or [folder]
 
 
 def open_committed(folder: Folder) -> CheckpointReader:
@@ -37,7 +44,10 @@ def _entry_point(folder: Folder) -> str:
     has_manifest = folder.size(names.MANIFEST) is not None
     if has_manifest and not manifest.is_foreign(folder):
         return names.MANIFEST
-    where, listed = folder.locate(), sorted(name for name in folder.names() if name.isprintable())
+    where, listed = (
+        folder.locate(),
+        sorted(n for n in folder.names() if n.isprintable() and not n.startswith(".")),
+    )
     if any(map(names.save_id_of, listed)):
         return names.MANIFEST
     models = (
@@ -51,10 +61,6 @@ def _entry_point(folder: Folder) -> str:
         )
     if models or has_manifest:
         return models[0] if models else names.MANIFEST
-    series = Series(where)
-    if steps := series.complete():
-        latest = series.folder(steps[-1]).locate()
-        raise CheckpointError(f"{where} holds a series of checkpoints. Name one, such as {latest}.")
     raise DamagedError(
         f"There is no checkpoint at {where}: found no {names.MANIFEST} and no safetensors file."
     )

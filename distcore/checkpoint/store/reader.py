@@ -88,7 +88,7 @@ class Reader(ABC):
 
     @abstractmethod
     def verify(self, progress: Progress = silent) -> list[str]:
-        """Read everything, and return one message for each damaged file or tensor."""
+        """Read everything, and return one message for each damaged file, or else for any other flaw."""
 
     def close(self) -> None:
         """Close the files."""

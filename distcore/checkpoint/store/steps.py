@@ -23,10 +23,6 @@ class Series:
         """Return the place of a step's checkpoint."""
         return self._directory.child(_name(step))
 
-    def is_checkpoint(self) -> bool:
-        """Whether the directory is itself a checkpoint."""
-        return bool(manifest.committed_id(self._directory))
-
     def started(self) -> list[int]:
         """Return the steps that have a folder, oldest first."""
         matches = filter(None, map(_STEP.fullmatch, self._directory.names()))

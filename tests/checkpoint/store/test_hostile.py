@@ -142,6 +142,19 @@ def test_bad_json_is_refused(tmp_path, document, text, message):
     assert message in refusal(tmp_path, "manifest.json")
 
 
+def test_many_claimed_slices_take_no_time(tmp_path, document):
+    cells = 100_000
+    like = {"dtype": "uint8", "shape": [cells], "slices": [[[1, cells]]], "writers": len(document["writers"])}
+    document["writers"].append([0] * cells)
+    document["tensors"] += [document["tensors"][0] | like | {"key": f"t{n}"} for n in range(20_000)]
+    document["files"][0]["size"] = 2**50
+    (tmp_path / "manifest.json").write_text(seal(document))
+    assert "is truncated" in refusal(tmp_path, ".safetensors")
+    document["writers"].append([0] * (2**20 + 1))
+    (tmp_path / "manifest.json").write_text(seal(document))
+    assert "the number of slices" in refusal(tmp_path, "manifest.json")
+
+
 def test_an_altered_value_is_noticed(tmp_path, document):
     document["values"]["step"] = 8
     (tmp_path / "manifest.json").write_text(json.dumps(document))
