@@ -5,7 +5,7 @@ A backend only describes. Naming, matching, converting between frameworks and al
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import attrs
 import numpy as np
@@ -97,7 +97,7 @@ class Past:
     same_kind: bool
     """Whether an optimizer of the same framework and class saved it."""
     trained: Sequence[Hashable]
-    """The identities of the parameters that it trained, as far as the state has them.
+    """The identities of the parameters that it trained, and of those that the checkpoint lacks.
 
     They are in its order if the framework is the same, and else in that of the state.
     """
@@ -138,9 +138,6 @@ Node: TypeAlias = Cell | Opaque | Parts | OptimizerState
 
 class Checkpoints(ABC):
     """The optional part "checkpoints" of a backend. A *shard* here is one of a tensor's storage."""
-
-    in_lockstep: ClassVar[bool] = False
-    """Whether all ranks must read and write global tensors in the same order, although nothing is sent."""
 
     def __init__(self, sharding: Sharding, placement: Placement) -> None:
         self.sharding = sharding

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import NamedSharding, SingleDeviceSharding
 
 from distcore.backend.checkpoints import Cell, Checkpoints, Dims, Node, Parts, window
 from distcore.errors import ArgumentError
@@ -40,6 +40,8 @@ class JaxCheckpoints(Checkpoints):
     def unpack(self, value: Any) -> tuple[Tensor, Tiling | None]:
         if not isinstance(value, jax.ShapeDtypeStruct):
             return super().unpack(value)
+        if isinstance(value.sharding, NamedSharding) and value.sharding.mesh.empty:
+            return value.update(sharding=None), None
         if value.sharding is None or isinstance(value.sharding, SingleDeviceSharding):
             return value, None
         spec: Any = self.sharding.from_native(value.sharding)
@@ -101,15 +103,18 @@ def _array(array: Any) -> Cell:
 
 def _holding(get: Any, put: Any) -> Cell:
     """Random keys are stored as their bits."""
-    if not (isinstance(get(), jax.Array) and is_key(get())):
+    if isinstance(get(), np.generic):
+        return Cell(lambda: np.asarray(get()), lambda value: put(value[()]))
+    if not is_key(get()):
         return Cell(get, put)
-    kind = jax.random.key_impl(get())
-    return Cell(
-        lambda: jax.random.key_data(get()),
-        lambda bits: put(jax.random.wrap_key_data(bits, impl=kind)),
-        random=True,
-        local=True,
-    )
+    dtype = get().dtype
+
+    def bits() -> Any:
+        if isinstance(key := get(), jax.Array):
+            return jax.random.key_data(key)
+        return jax.eval_shape(jax.random.key_data, key).update(sharding=key.sharding)
+
+    return Cell(bits, lambda new: put(jax.random.wrap_key_data(new, dtype=dtype)), random=True, local=True)
 
 
 def _variable(variable: Any) -> Cell | Parts:

@@ -30,9 +30,6 @@ _GENERATORS = (tf.random.Generator, keras.random.SeedGenerator)
 
 
 class TensorFlowCheckpoints(Checkpoints):
-    # DTensor numbers its collectives by counting the operations that each process has run.
-    in_lockstep = True
-
     def open(self, node: Any) -> Node | None:
         if isinstance(node, VARIABLES):
             return _variable(node)
@@ -57,7 +54,9 @@ class TensorFlowCheckpoints(Checkpoints):
     def build(self, shards: Sequence[np.ndarray], like: Tensor, tiling: Tiling | None) -> Tensor:
         if not self.ops.on_cpu(like):
             return super().build(shards, like, tiling)
-        tensors = [self.ops.adopt(shard, like) for shard in shards]
+        # Not `adopt`: freeing such memory takes the GIL, which a thread that waits for DTensor may hold.
+        with tf.device("CPU:0"):
+            tensors = [tf.constant(shard) for shard in shards]
         return tensors[0] if tiling is None else self.sharding.from_shards(tensors, tiling.storage_spec)
 
 

@@ -1,5 +1,6 @@
 """Keras optimizers in checkpoints."""
 
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -56,7 +57,9 @@ class KerasOptimizer(OptimizerState):
             for variable in owner.variables:
                 if id(variable) not in taken:
                     taken.add(id(variable))
-                    found[prefix + variable.name] = attrs.evolve(self._cell(variable), local=True)
+                    # Keras numbers unnamed variables through the whole process.
+                    name = re.sub(r"^variable(_\d+)?$", f"variable_{len(found)}", variable.name)
+                    found[prefix + name] = attrs.evolve(self._cell(variable), local=True)
         return found
 
     def finish(self) -> Any:

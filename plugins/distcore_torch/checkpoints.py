@@ -26,7 +26,9 @@ class TorchCheckpoints(Checkpoints):
 
     def open(self, node: Any) -> Node | None:
         if isinstance(node, torch.Tensor):
-            return self._cell(node)
+            # An expanded tensor has no memory for distinct values.
+            is_expanded = node.layout is torch.strided and 0 in node.stride() and not node.is_contiguous()
+            return self._cell(node.clone() if is_expanded else node)
         if isinstance(node, nn.Module):
             return self._module(node)
         if isinstance(node, torch.optim.Optimizer):
@@ -66,7 +68,7 @@ class TorchCheckpoints(Checkpoints):
 
     def host(self, shard: Tensor) -> np.ndarray:
         # Through integers, which also serves complex numbers and 8-bit floats.
-        bits = self.ops.view(_as_integers(shard.resolve_conj().cpu()))
+        bits = self.ops.view(_as_integers(shard.cpu()))
         return bits.view(getattr(ml_dtypes, name := self.ops.dtype(shard), name))
 
     def upload(self, shard: Tensor, array: np.ndarray) -> None:
@@ -79,6 +81,10 @@ class TorchCheckpoints(Checkpoints):
             )
         if tensor.layout is not torch.strided:
             return Cell(tensor.to_dense, lambda dense: dense.to_sparse(layout=tensor.layout), id(tensor))
+
+        if tensor.is_conj() or tensor.is_neg():
+            resolved = tensor.detach().clone()
+            return Cell(lambda: resolved, lambda _: (tensor.detach().copy_(resolved), tensor)[1], None, True)
 
         def put(written: torch.Tensor) -> torch.Tensor:
             # A layout that no spec expresses has been loaded into a stand-in.

@@ -39,7 +39,7 @@ class TorchOptimizer(OptimizerState):
             saved = past.slots(index)
             if saved and past.same_kind:
                 wanted = saved
-            elif saved or identity not in trained:
+            elif not past.same_kind or identity not in trained:
                 wanted = self._needed(index, saved)
             else:  # It had no state yet.
                 wanted = {}

@@ -1,6 +1,6 @@
 """A load from start to end: matching, agreeing that it fits, reading, and handing the values over."""
 
-import functools
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +13,7 @@ from distcore.checkpoint.state.saving import digest
 from distcore.checkpoint.state.targets import Options, Targets
 from distcore.checkpoint.state.walk import Item, Walk
 from distcore.checkpoint.store import Team
-from distcore.errors import CheckpointError
+from distcore.errors import ArgumentError
 
 
 def load(
@@ -27,12 +27,7 @@ def load(
         first = team.exchange(mine if team.rank == 0 else None)[0]
         targets.drawn_apart = {name for name in mine if mine[name] != first.get(name)}
     team.together(lambda: _plan(targets))
-    paced = [read for read in targets.reads if walk.place(read[0]).in_lockstep]
-    if framework.in_lockstep and len(set(team.exchange(digest([item.name for item, _ in paced])))) > 1:
-        raise CheckpointError("The ranks load different global tensors. Pass the same state on every rank.")
     written = team.together(lambda: _read(targets))
-    for item, source in paced:
-        item.result = item.node.put(team.together(functools.partial(walk.place(item).fill, source)))
     return team.together(lambda: _hand_over(targets, written))
 
 
@@ -42,7 +37,8 @@ def _generators(walk: Walk) -> dict[str, str]:
         if item.node.random and not isinstance(item.node, Cell):
             found[name] = digest(values.encode(item.node.get(), lambda *_: None))
         elif item.node.random and walk.place(item).tiling is None:
-            found[name] = walk.place(item).fingerprint()
+            with contextlib.suppress(ArgumentError):  # An outline of a tensor has no state to keep.
+                found[name] = walk.place(item).fingerprint()
     return found
 
 
@@ -77,8 +73,6 @@ def _read(targets: Targets) -> list[tuple[Item, Any]]:
     """New tensors take their places at once, so that the old ones can go. Return those written in place."""
     written = []
     for item, source in targets.reads:
-        if targets.walk.place(item).in_lockstep:
-            continue
         value = targets.walk.place(item).fill(source)
         if item.node.in_place:
             written.append((item, value))

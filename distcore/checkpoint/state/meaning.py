@@ -125,11 +125,13 @@ def meaning_of(reader: Reader, key: str) -> Meaning:
 
 
 _NOTHING = Meaning()
+_FIELDS = {kind: set(attrs.fields_dict(kind)) for kind in (Meaning, OptimizerRecord)}
 
 
 def _built(kind: Any, document: dict[str, Any]) -> Any:
     """Later versions may add fields, which this one passes over."""
-    return kind(**{name: value for name, value in document.items() if name in attrs.fields_dict(kind)})
+    known = _FIELDS[kind]
+    return kind(**{name: value for name, value in document.items() if name in known})
 
 
 def _key(name: Any) -> str:

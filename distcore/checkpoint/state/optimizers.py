@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from distcore.checkpoint.state.targets import Targets
 from distcore.checkpoint.state.values import join
 from distcore.checkpoint.state.walk import Item
 from distcore.checkpoint.store import DTYPES
+
+_MOMENTS = {"Adam": {"first", "second"}, "AdamW": {"first", "second"}, "SGD": {"momentum"}}
+"""What optimizers keep, for one that was saved before its first step."""
 
 
 class OptimizerMatch:
@@ -33,7 +36,8 @@ class OptimizerMatch:
         self._entries = [e for e in saved.by_name.values() if key is not None and e.meaning.optimizer == key]
         self._slots: dict[int | None, list[Entry]] = defaultdict(list)
         for entry in self._entries:
-            self._slots[entry.meaning.parameter].append(entry)
+            if entry.meaning.slot is not None and entry.key not in saved.reader.values:
+                self._slots[entry.meaning.parameter].append(entry)
         self._numbers = {
             entry.root: number
             for number, keys in enumerate(self._record.parameters)
@@ -51,12 +55,11 @@ class OptimizerMatch:
         optimizer.prepare(Past(self._same_kind, self._trained(), self._past_slots))
         slots = optimizer.slots()
         self._parameters = walk.parameters(optimizer, slots)
-        for slot in slots:
+        for slot in filter(self._has_parameter, slots):
             item = walk.slot_item(self._name, slot, self._parameters)
+            find = self._count if slot.moment == "steps" else self._moment
             with targets.reporting(item):
-                if (
-                    source := (self._count if slot.moment == "steps" else self._moment)(slot, item)
-                ) is not None:
+                if (source := find(slot, item)) is not None:
                     targets.reads.append((item, source))
         for key, node in optimizer.others().items() if self._same_kind else ():
             item = Item(join(self._name, key), node)
@@ -65,16 +68,33 @@ class OptimizerMatch:
                 targets.add_tensor({item: [Part(entry, item.name)] if entry else []})
             else:
                 targets.add_value(item)
+        self._excuse()
+
+    def _has_parameter(self, slot: Slot) -> bool:
+        """A parameter that the checkpoint lacks is reported by itself, and its slots stay as they are."""
+        items = [] if slot.parameter is None else self._parameters[slot.parameter]
+        is_lacking = bool(items) and not any(self._matches.get(item) for item in items)
+        return not is_lacking or self._number(slot.parameter) is not None
+
+    def _excuse(self) -> None:
+        """Counters, settings and the slots of a parameter that is left out are no extra keys."""
+        used = {entry.key for entry in self._saved.used}
+        left_out = {n for n, keys in enumerate(self._record.parameters) if keys and used.isdisjoint(keys)}
         for entry in self._entries:
-            if entry.meaning.moment == "steps" or (entry.meaning.local and not self._same_kind):
+            is_setting = entry.meaning.local and not self._same_kind
+            is_orphan = bool(self._matches) and entry.meaning.parameter in left_out
+            if is_setting or is_orphan or entry.meaning.moment == "steps":
                 self._saved.used.add(entry)
 
-    def _trained(self) -> list[object]:
-        numbered = {
-            item.node.identity: self._numbers[parts[0].entry.root]
-            for item, parts in self._matches.items()
-            if parts and item.node.identity is not None and parts[0].entry.root in self._numbers
-        }
+    def _trained(self) -> list[Hashable]:
+        matched = {item.node.identity for item, parts in self._matches.items() if parts}
+        numbered = {}
+        for item, parts in self._matches.items():
+            if parts and parts[0].entry.root in self._numbers:
+                numbered[item.node.identity] = self._numbers[parts[0].entry.root]
+            elif self._numbers and item.node.identity not in matched:
+                numbered[item.node.identity] = len(self._record.parameters)
+        numbered.pop(None, None)
         return sorted(numbered, key=numbered.__getitem__) if self._saved.is_native else list(numbered)
 
     def _origin(self, parameter: int | str | None) -> tuple[Item | None, Sequence[Part]]:
@@ -114,7 +134,7 @@ class OptimizerMatch:
         targets = self._targets
         like, parts = self._origin(slot.parameter)
         number = self._number(slot.parameter)
-        if number is not None and self._record.lazy and not self._slots[number] and slot.moment:
+        if self._is_idle(number, slot.moment):
             return self._zeros(item)
         if like is not None and slot.moment:
             entries = {part.entry: self._entry(slot, self._numbers[part.entry.root]) for part in parts}
@@ -123,9 +143,8 @@ class OptimizerMatch:
             like, parts = item, [Part(entry, item.name)] if entry else []
             entries = {entry: entry} if entry else {}
         if not parts or not all(entries.values()):
-            if self._record.lazy and not self._record.parameters and slot.moment:  # It had never been built.
-                return self._zeros(item)
-            return targets.report.missing(item.name)  # type: ignore[func-returns-value]
+            targets.report.missing(item.name)
+            return None
         found = {owner: entry for owner, entry in entries.items() if entry}
         self._saved.used.update(found.values())
         return targets.fitted(item, parts, lambda owner: self._scaled(slot, item, found[owner]), like, True)
@@ -141,17 +160,30 @@ class OptimizerMatch:
     def _count(self, slot: Slot, item: Item) -> Source | None:
         """Frameworks count steps once, once for each transformation, or once for each parameter."""
         number = self._number(slot.parameter)
+        if slot.parameter is not None and number is None and self._record.parameters:
+            return None
         if self._same_kind and (entry := self._entry(slot, number)) and entry.meaning.slot == slot.name:
             return self._targets.source(entry, item)
         if not self._record.kind and (entry := self._saved.by_name.get(item.name)):
             return self._targets.source(entry, item)
-        if self._steps is None:
-            return (
-                self._zeros(item)
-                if self._record.lazy and not any(self._slots[n] for n in self._numbers.values())
-                else None
-            )
-        return sources.InMemory(np.full(self._targets.walk.place(item).shape, self._steps))
+        if self._steps is not None:
+            return sources.InMemory(np.full(self._targets.walk.place(item).shape, self._steps))
+        return self._zeros(item) if self._is_idle(None, "first") else None
+
+    def _is_idle(self, number: int | None, moment: str | None) -> bool:
+        """Whether the saved optimizer would have made this moment at the parameter's first update."""
+        if not self._record.lazy or moment not in self._moments:
+            return False
+        return not self._has_slots if number is None else not self._slots[number]
+
+    @functools.cached_property
+    def _has_slots(self) -> bool:
+        return any(entry.meaning.parameter is not None for entry in self._entries)
+
+    @functools.cached_property
+    def _moments(self) -> set[str]:
+        found = {entry.meaning.moment for entry in self._entries if entry.meaning.moment}
+        return found | _MOMENTS.get(self._record.kind, set())
 
     @functools.cached_property
     def _steps(self) -> int | None:

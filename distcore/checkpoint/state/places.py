@@ -10,7 +10,7 @@ import xxhash
 from distcore.backend.checkpoints import Cell, Checkpoints
 from distcore.checkpoint.state.sources import Source
 from distcore.checkpoint.store import DTYPES, Box
-from distcore.checkpoint.store.slices import chunk_indices, shape_of
+from distcore.checkpoint.store.slices import chunk_indices, shape_of, view
 from distcore.errors import ArgumentError
 from distcore.sharding import Tiled
 from distcore.sharding.tiled import Tiling
@@ -30,7 +30,6 @@ class Place:
         self._is_tiled = isinstance(value, Tiled)
         # Bringing a tensor into a layout that a spec expresses may communicate, so it is done only once.
         self._stand_in = None if self._is_tiled or native is value else native
-        self._held: list[Any] | None = None
         self.shape: tuple[int, ...] = tuple(map(int, value.shape))
         if isinstance(native, np.ndarray):
             self.dtype = native.dtype.name
@@ -49,28 +48,19 @@ class Place:
         spec = self.tiling.spec
         return [spec.slices(self.shape, device) for device in self._framework.sharding.local_ids(spec.mesh)]
 
-    @property
-    def in_lockstep(self) -> bool:
-        """Whether all ranks must touch the tensor, or none."""
-        return self._framework.in_lockstep and self.tiling is not None
-
-    def prepare_fetch(self) -> None:
-        """Do now, on all ranks, what only those that write the tensor would do otherwise."""
-        if self.in_lockstep and self.boxes and math.prod(self.shape):
-            self._held = self._shards(self._native())
-
     def fetch(self, box: Box | None = None) -> np.ndarray:
         """Return one of `boxes`, by default the first, if possible without copying it."""
         index = 0 if box is None else self.boxes.index(box)
-        if not math.prod(shape := shape_of(self.boxes[index])):
+        shape = shape_of(self.boxes[index])
+        if 0 in shape:
             return np.empty(shape, DTYPES[self.dtype])
-        return self._real_part(self._host((self._held or self._shards(self._native()))[index]), shape)
+        return self._real_part(self._host(self._shards(self._native())[index]), shape)
 
     def fingerprint(self) -> str:
         """Return a hash of what this rank has of the tensor."""
         array, digest = self.fetch(), xxhash.xxh3_128(f"{self.dtype} {self.shape}".encode())
         for index in chunk_indices(array.shape, _HASHED_AT_ONCE):
-            digest.update(np.ascontiguousarray(array[(*index, ...)]).reshape(-1).view(np.uint8).data)
+            digest.update(np.ascontiguousarray(view(array, index)).reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
 
     def fill(self, source: Source) -> Any:
@@ -131,4 +121,4 @@ class Place:
         """Return a view of a shard without padding or folds, which only add dimensions of size 1."""
         if self.tiling is not None and self.tiling.folded:
             shard = shard.reshape(self.tiling.shard_shape)
-        return shard[(*map(slice, shape), ...)]
+        return view(shard, list(map(slice, shape)))

@@ -79,8 +79,6 @@ class _Collector:
     def fingerprints(self) -> dict[str, str]:
         """Return a hash of each value and ordinary tensor, which nothing keeps equal between ranks."""
         places = {name: self._walk.place(item) for name, item in sorted(self._tensors.items())}
-        for place in places.values():
-            place.prepare_fetch()
         if self._team.world_size == 1:
             return {}
         found = {name: place.fingerprint() for name, place in places.items() if place.tiling is None}
@@ -119,6 +117,9 @@ class _Collector:
             self._meanings |= {name: Meaning(**document) for name, document in theirs.items()}
 
     def _own(self, differing: list[str]) -> dict[str, Any]:
+        for name in differing:
+            if name in self._tensors and self._walk.place(self._tensors[name]).tiling is not None:
+                raise CheckpointError(f"{name!r} is a global tensor on some ranks only. Shard it on all.")
         own = {
             name: self._walk.place(self._tensors[name]).fetch()
             if name in self._tensors
@@ -156,7 +157,7 @@ class _Collector:
         self._meanings[name] = (
             attrs.evolve(meaning, dims=node.dims, flipped=node.flipped) if node.dims else meaning
         )
-        tied = self._walk.tied.get(node.identity, ())
+        tied = self._walk.tied.get(node.identity, [])
         if item in tied[1:]:
             self._aliases[name] = tied[0].name
         else:

@@ -9,7 +9,7 @@ import numpy as np
 
 from distcore.backend.checkpoints import Dims
 from distcore.checkpoint.store import DTYPES, Box, Reader
-from distcore.checkpoint.store.slices import chunk_indices, shape_of
+from distcore.checkpoint.store.slices import chunk_indices, shape_of, view
 
 _BUFFER_ELEMENTS = 1 << 21
 """The most that is held at once where values cannot go straight to their place."""
@@ -63,10 +63,10 @@ class InMemory:
     def __init__(self, array: np.ndarray, boxes: Sequence[Box] | None = None) -> None:
         self.shape, self.dtype = array.shape, array.dtype.name
         self._array = array if boxes is None else None
-        self._parts = {repr(box): array[(*box, ...)].copy() for box in boxes or ()}
+        self._parts = {repr(box): view(array, box).copy() for box in boxes or ()}
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        out[...] = self._parts[repr(box)] if self._array is None else self._array[(*box, ...)]
+        out[...] = self._parts[repr(box)] if self._array is None else view(self._array, box)
 
 
 class Rows:

@@ -109,7 +109,7 @@ class Position:
         for info in discovery.discover().backends.values():
             if info.factory.startswith(f"{package}.") and "checkpoints" in discovery.load(info).parts:
                 return discovery.load(info).part("checkpoints")
-        return Checkpoints  # type: ignore[type-abstract]
+        return Checkpoints
 
     @functools.cached_property
     def _own(self) -> Mapping[str, Opaque]:
