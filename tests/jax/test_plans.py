@@ -1,4 +1,4 @@
-"""Runs plan_checks.py in one job, and describes models without any."""
+"""Runs the checks of plans and checkpoints in one job, and describes models without any."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -9,11 +9,12 @@ from flax import linen
 
 import distcore as dc
 from distcore.testing import check_names, run_checks
+from distcore.testing.checks import checkpoints
 from distcore_jax.backend import JaxBackend
 
 from . import small_models as small
 
-FILES = [Path(__file__).with_name("plan_checks.py")]
+FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("plan", "checkpoint")), checkpoints.__file__]
 QUICK_CODE = (
     "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 "
     "--xla_cpu_parallel_codegen_split_count=1"

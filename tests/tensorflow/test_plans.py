@@ -4,16 +4,17 @@ from pathlib import Path
 import pytest
 
 from distcore.testing import check_names, run_checks
+from distcore.testing.checks import checkpoints
 
-FILE = Path(__file__).with_name("plan_checks.py")
+FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("plan", "checkpoint")), checkpoints.__file__]
 
 
 @functools.cache
 def report():
-    return run_checks("tensorflow", FILE, processes=4, timeout=580)
+    return run_checks("tensorflow", FILES, processes=4, timeout=580)
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", check_names(FILE))
+@pytest.mark.parametrize("name", check_names(FILES))
 def test_in_a_job(name):
     report().require(name)

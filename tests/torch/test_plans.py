@@ -1,4 +1,4 @@
-"""The checks of plans, in one job of four processes."""
+"""The checks of plans and checkpoints, in one job of four processes."""
 
 import functools
 from pathlib import Path
@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from distcore.testing import check_names, run_checks
+from distcore.testing.checks import checkpoints
 
-FILES = [Path(__file__).with_name("checks") / f"plan_{name}.py" for name in ("models", "state", "loops")]
+TOPICS = ("models", "state", "loops", "checkpoints")
+FILES = [*(Path(__file__).with_name("checks") / f"plan_{name}.py" for name in TOPICS), checkpoints.__file__]
 
 
 @functools.cache
