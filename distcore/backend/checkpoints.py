@@ -97,7 +97,10 @@ class Past:
     same_kind: bool
     """Whether an optimizer of the same framework and class saved it."""
     trained: Sequence[Hashable]
-    """The identities of the parameters that it trained, in its order, as far as the state has them."""
+    """The identities of the parameters that it trained, and of those that the checkpoint lacks.
+
+    They are in its order if the framework is the same, and else in that of the state.
+    """
     slots: Callable[[int], Mapping[str, tuple[tuple[int, ...] | None, str]]]
     """From a parameter's position to the shape and dtype of each slot. None is the parameter's own shape."""
 

@@ -54,7 +54,9 @@ class TensorFlowCheckpoints(Checkpoints):
     def build(self, shards: Sequence[np.ndarray], like: Tensor, tiling: Tiling | None) -> Tensor:
         if not self.ops.on_cpu(like):
             return super().build(shards, like, tiling)
-        tensors = [self.ops.adopt(shard, like) for shard in shards]
+        # Not `adopt`: freeing such memory takes the GIL, which a thread that waits for DTensor may hold.
+        with tf.device("CPU:0"):
+            tensors = [tf.constant(shard) for shard in shards]
         return tensors[0] if tiling is None else self.sharding.from_shards(tensors, tiling.storage_spec)
 
 
@@ -84,8 +86,10 @@ def _seed(variable: Any) -> Cell:
 def _contents(model: Any) -> dict[str, Cell]:
     if isinstance(model, keras.Layer) and not model.built and not model.variables:
         raise ArgumentError(f"{model.name!r} is not built. Call it once on a small batch first")
+    # A new optimizer is built in this order, which `apply` assumes when it is given only gradients.
+    order = {id(variable): index for index, variable in enumerate(getattr(model, "variables", ()))}
     cells = {}
-    for path, owners in appearances(model):
+    for path, owners in sorted(appearances(model), key=lambda found: order.get(id(found[1][-1][1]), -1)):
         variable, layer, name = owners[-1][1], owners[-2][1], path.rpartition(".")[2]
         cells[path] = attrs.evolve(
             _variable(variable),
