@@ -1,5 +1,6 @@
 """A load from start to end: matching, agreeing that it fits, reading, and handing the values over."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from distcore.checkpoint.state.saving import digest
 from distcore.checkpoint.state.targets import Options, Targets
 from distcore.checkpoint.state.walk import Item, Walk
 from distcore.checkpoint.store import Team
+from distcore.errors import ArgumentError
 
 
 def load(
@@ -35,7 +37,8 @@ def _generators(walk: Walk) -> dict[str, str]:
         if item.node.random and not isinstance(item.node, Cell):
             found[name] = digest(values.encode(item.node.get(), lambda *_: None))
         elif item.node.random and walk.place(item).tiling is None:
-            found[name] = walk.place(item).fingerprint()
+            with contextlib.suppress(ArgumentError):  # An outline of a tensor has no state to keep.
+                found[name] = walk.place(item).fingerprint()
     return found
 
 
