@@ -109,6 +109,9 @@ def check_a_train_state_resumes_with_any_transformation(case):
 
 
 def check_keys_and_outlines(case):
+    def layers(seed):
+        return nnx.Sequential(nnx.Linear(32, 33, rngs=nnx.Rngs(seed)), nnx.Dropout(0.5, rngs=nnx.Rngs(seed)))
+
     rt = case.rt
     array, spec = case.random((8, 3)), dc.ShardingSpec(rt.mesh(data=-1), ("data", None))
     outline = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=rt.to_native(spec))
@@ -118,11 +121,10 @@ def check_keys_and_outlines(case):
         with case.raises(dc.ArgumentError, "ShapeDtypeStruct"):
             save(rt, path, like)
         loaded = load(rt, path, like)
-        save(rt, path, model := Net(3))
-        case.equal(
-            values(case, restored := load(rt, path, nnx.eval_shape(lambda: Net(0)))), values(case, model)
-        )
-    case.expect(restored.drop.rngs.key[...] == model.drop.rngs.key[...])
+        save(rt, path, model := layers(3))
+        restored = load(rt, path, nnx.eval_shape(lambda: layers(0)))
+    case.equal(values(case, restored), values(case, model))
+    case.expect(restored.layers[1].rngs.key[...] == model.layers[1].rngs.key[...])
     case.expect(loaded["key"] == jax.random.key(rt.rank))
     case.placed(loaded["split"], array, spec)
     case.equal(loaded["whole"], array + 1)
