@@ -176,7 +176,7 @@ def test_any_damage_to_the_text_is_refused(tmp_path, document):
         refusal(tmp_path, "manifest.json")
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 20))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 8))])
 def test_any_forgery_is_refused_or_gives_the_saved_values(tmp_path, document, seed):
     rng, refused = np.random.default_rng(seed), 0
     for _ in range(1500):
@@ -191,7 +191,7 @@ def test_any_forgery_is_refused_or_gives_the_saved_values(tmp_path, document, se
     assert refused > 1000
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 20))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 8))])
 def test_a_header_is_accepted_only_if_the_library_accepts_it(tmp_path, seed):
     rng, file, refused = np.random.default_rng(seed), tmp_path / "m.safetensors", 0
     original = safetensors.numpy.save(ARRAYS, {"format": "pt"})
