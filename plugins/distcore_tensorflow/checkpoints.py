@@ -1,5 +1,6 @@
 """Tensors, variables, Keras layers and generators in checkpoints. Variables are updated one at a time."""
 
+import ctypes
 import itertools
 import re
 from collections.abc import Mapping, Sequence
@@ -26,10 +27,14 @@ layers = keras.layers
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+_TRIM_BYTES = 16 << 20
 _GENERATORS = (tf.random.Generator, keras.random.SeedGenerator)
 
 
 class TensorFlowCheckpoints(Checkpoints):
+    _built = 0
+    """Bytes of new tensors since the heap was last trimmed."""
+
     def open(self, node: Any) -> Node | None:
         if isinstance(node, VARIABLES):
             return _variable(node)
@@ -54,6 +59,11 @@ class TensorFlowCheckpoints(Checkpoints):
     def build(self, shards: Sequence[np.ndarray], like: Tensor, tiling: Tiling | None) -> Tensor:
         if not self.ops.on_cpu(like):
             return super().build(shards, like, tiling)
+        self._built += sum(shard.nbytes for shard in shards)
+        # Replaced values are freed into the heaps of TensorFlow's threads, where glibc would keep them.
+        if self._built >= _TRIM_BYTES and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            self._built = 0
+            trim(0)
         # Not `adopt`: freeing such memory takes the GIL, which a thread that waits for DTensor may hold.
         with tf.device("CPU:0"):
             tensors = [tf.constant(shard) for shard in shards]
