@@ -78,7 +78,7 @@ def load(
             )
             options, renamer = _options(transform, cast, from_rank), names.renamer(rename)
             reader = resources.enter_context(store.open_checkpoint(path))
-            reader.check_files()
+            reader.check_files(team.rank, team.world_size)
             return Saved(reader, renamer, rt.backend.name), report, options
 
         saved, report, options = team.together(prepare)

@@ -3,19 +3,17 @@
 import argparse
 import math
 import os
-import sys
 from collections.abc import Iterator, Sequence
 
 from distcore.cli.models import parameters_of
 from distcore.cli.sizes import format_size, parse_size
-from distcore.errors import ArgumentError, DistcoreError, PlanError
+from distcore.cli.terminal import guarded, print_lines, table
+from distcore.errors import ArgumentError, PlanError
 from distcore.plans import Layout, Parameter, Plan
 from distcore.plans.memory import OPTIMIZER_SLOTS, Memory, memory_of
 from distcore.plans.rules import UNSPLIT
 from distcore.plans.suggestion import enough_devices, suggest
 from distcore.sharding.mesh import MAX_DEVICES
-
-_WIDEST_COLUMN = 80
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -41,14 +39,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def plan_command(arguments: argparse.Namespace) -> int:
-    try:
-        return _run(arguments)
-    except DistcoreError as error:  # Messages quote files, which must not control the terminal.
-        error.args = (_plain(str(error)),)
-        raise
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+    return guarded(lambda: _run(arguments))
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -72,7 +63,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if not models:
         if budget is not None:
             raise ArgumentError("--memory needs a model to measure. Give one with --model.")
-        _print([*summary, "", "The file is valid. Give a model to check its rules and see the memory."])
+        print_lines([*summary, "", "The file is valid. Give a model to check its rules and see the memory."])
         return 0
     if devices is None:
         raise ArgumentError(f"{arguments.plan} has an axis of size -1. Give --devices N to size it.")
@@ -105,7 +96,7 @@ def _suggest(arguments: argparse.Namespace, model: str, budget: int) -> int:
     except OSError as error:
         raise ArgumentError(f"{path} cannot be written: {error.strerror}.") from None
     _report(plan, parameters, devices, optimizer, budget)
-    _print(["", f"Wrote {path}."])
+    print_lines(["", f"Wrote {path}."])
     return 0
 
 
@@ -118,15 +109,15 @@ def _report(
     lines = [
         *_summary(plan, devices, ("model", f"{count:,} elements in {len(parameters):,} tensors")),
         "",
-        *_table([("parameter", "dtype", "shape", "spec", "shard", "padding"), *_rows(parameters, layout)]),
+        *table([("parameter", "dtype", "shape", "spec", "shard", "padding"), *_rows(parameters, layout)]),
         "",
         "Memory per device. Activations are not counted.",
-        *_table(_memory_rows(memory, optimizer)),
+        *table(_memory_rows(memory, optimizer)),
     ]
     if budget is not None:
         verdict = "leaves {} of" if memory.total <= budget else "is {} over"
         lines.append(f"That {verdict.format(format_size(abs(budget - memory.total)))} {format_size(budget)}.")
-    _print(lines)
+    print_lines(lines)
     return int(budget is not None and memory.total > budget)
 
 
@@ -139,7 +130,7 @@ def _summary(plan: Plan, devices: int | None, *more: tuple[str, str]) -> list[st
         ("fsdp", f"over {plan.fsdp}" if plan.fsdp else "off"),
         ("rules", str(len(plan.rules))),
     ]
-    return _table([*rows, *more])
+    return table([*rows, *more])
 
 
 def _rows(parameters: Sequence[Parameter], layout: Layout) -> Iterator[tuple[str, ...]]:
@@ -171,20 +162,5 @@ def _memory_rows(memory: Memory, optimizer: str) -> list[tuple[str, ...]]:
     ]
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    cells = [[_plain(cell) for cell in row] for row in rows]
-    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-
-
 def _devices(count: int) -> str:
     return "1 device" if count == 1 else f"{count} devices"
-
-
-def _plain(text: str) -> str:
-    """Return text with its control characters spelt out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def _print(lines: Sequence[str]) -> None:
-    print("\n".join(map(_plain, lines)), flush=True)

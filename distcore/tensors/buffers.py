@@ -10,12 +10,16 @@ from distcore.errors import ArgumentError
 
 ALIGNMENT = 64
 """XLA and TensorFlow copy, or refuse, memory that is less aligned than this."""
+_HUGE_PAGE = 2 << 20
+"""NumPy asks for such pages for a large array, which is quickest to fill if it starts on one."""
 
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
     """Return an uninitialised C-contiguous array that starts on an `ALIGNMENT` boundary."""
-    raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, raw, -raw.__array_interface__["data"][0] % ALIGNMENT)
+    size = math.prod(shape) * dtype.itemsize
+    boundary = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else ALIGNMENT
+    raw = np.empty(size + boundary, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.__array_interface__["data"][0] % boundary)
 
 
 def strided_range(

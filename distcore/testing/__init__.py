@@ -6,6 +6,7 @@ A check is a function named ``check_*`` that takes a `Case`. Every rank runs eve
 from distcore.testing.case import Case
 from distcore.testing.runner import (
     ALGORITHM_SUITE,
+    CHECKPOINT_SUITE,
     LOOP_SUITE,
     PROCESS_SUITE,
     SHARDING_SUITE,
@@ -17,6 +18,7 @@ from distcore.testing.runner import (
 
 __all__ = [
     "ALGORITHM_SUITE",
+    "CHECKPOINT_SUITE",
     "LOOP_SUITE",
     "PROCESS_SUITE",
     "SHARDING_SUITE",

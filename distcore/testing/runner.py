@@ -25,7 +25,9 @@ LOOP_SUITE = (_CHECKS / "loops.py",)
 """The part on what a training loop needs under a plan."""
 ALGORITHM_SUITE = tuple(_CHECKS / f"{name}.py" for name in ("schedules", "batch"))
 """The part on all-reduce algorithms and on `BatchAllReduce`."""
-SUITE = PROCESS_SUITE + SHARDING_SUITE + LOOP_SUITE + ALGORITHM_SUITE
+CHECKPOINT_SUITE = (_CHECKS / "checkpoints.py",)
+"""The part on saving and loading."""
+SUITE = PROCESS_SUITE + SHARDING_SUITE + LOOP_SUITE + ALGORITHM_SUITE + CHECKPOINT_SUITE
 
 
 def _paths(files: Files) -> list[Path]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from tensorflow.core.function import trace_type
 from tensorflow.core.function.polymorphism import function_type
@@ -315,3 +316,23 @@ def data_adapter(batches: Callable[[], Iterator[Any]]) -> Any:
             return Batches()
 
     return Adapter()
+
+
+def global_seed_generator() -> Any:
+    """Return the generator of Keras's unseeded random functions, or None if none has been called."""
+    return global_state.get_global_attribute("global_seed_generator")
+
+
+def set_global_seed_generator(generator: Any) -> None:
+    """Replace that generator."""
+    global_state.set_global_attribute("global_seed_generator", generator)
+
+
+def rate_of(optimizer: Any) -> Any:
+    """Return an optimizer's learning rate as it holds it: a variable, a schedule or a function."""
+    return optimizer._learning_rate
+
+
+def counter_of(optimizer: Any) -> Any:
+    """Return the variable that counts an optimizer's calls."""
+    return optimizer._iterations

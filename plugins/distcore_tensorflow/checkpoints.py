@@ -16,7 +16,7 @@ from distcore.errors import ArgumentError
 from distcore.sharding import Tiled
 from distcore.sharding.tiled import Tiling
 from distcore.tensors import Tensor
-from distcore_tensorflow import _private, _private_checkpoints
+from distcore_tensorflow import _private
 from distcore_tensorflow.checkpoints_optimizers import Identity, KerasOptimizer
 from distcore_tensorflow.describing import MODELS, appearances
 from distcore_tensorflow.replicas import parts_of
@@ -164,13 +164,13 @@ def _einsum_dims(equation: str, name: str, ndim: int) -> Dims | None:
 
 
 def _keras_seed() -> list[int] | None:
-    generator = _private_checkpoints.global_seed_generator()
+    generator = _private.global_seed_generator()
     return None if generator is None else generator.state.numpy().tolist()
 
 
 def _set_keras_seed(state: list[int] | None) -> None:
     if state is None:
         return
-    if _private_checkpoints.global_seed_generator() is None:
-        _private_checkpoints.set_global_seed_generator(keras.random.SeedGenerator(0))
-    _private_checkpoints.global_seed_generator().state.assign(state)
+    if _private.global_seed_generator() is None:
+        _private.set_global_seed_generator(keras.random.SeedGenerator(0))
+    _private.global_seed_generator().state.assign(state)

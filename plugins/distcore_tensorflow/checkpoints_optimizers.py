@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from distcore.backend.checkpoints import Cell, Moment, Opaque, OptimizerState, Past, Slot
-from distcore_tensorflow import _private, _private_checkpoints
+from distcore_tensorflow import _private
 
 _ADAM: dict[str, Moment] = {"momentums": "first", "velocities": "second", "velocity_hats": "max_second"}
 
@@ -67,7 +67,7 @@ class KerasOptimizer(OptimizerState):
 
     @property
     def _counter(self) -> Any:
-        return _private_checkpoints.counter_of(self._optimizer)
+        return _private.counter_of(self._optimizer)
 
     def _slots(self) -> Iterator[tuple[str, int, Any]]:
         """Optimizers keep their slots in lists in the order of the parameters, or by their paths."""
@@ -81,7 +81,7 @@ class KerasOptimizer(OptimizerState):
 
     def _scale(self, steps: int | None) -> float:
         """Keras's SGD keeps the momentum times minus the learning rate of the latest step."""
-        rate = _private_checkpoints.rate_of(self._optimizer)
+        rate = _private.rate_of(self._optimizer)
         if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
             calls = int(self._counter.numpy()) if steps is None else steps
             rate = rate(tf.constant(max(calls - 1, 0), tf.int64))

@@ -18,10 +18,8 @@ import safetensors.numpy
 
 import distcore as dc
 from distcore.checkpoint import load, read, save, save_async, store
-from distcore.testing import check_names, run_checks
-from distcore.testing.checks import checkpoints
+from distcore.testing import CHECKPOINT_SUITE, check_names, run_checks
 
-CHECKS = checkpoints.__file__
 GRID = np.arange(12, dtype=np.float32).reshape(3, 4)
 
 
@@ -33,10 +31,10 @@ def rt():
 
 @pytest.fixture(scope="module")
 def report():
-    return run_checks("numpy", CHECKS, devices_per_process=6, timeout=120)
+    return run_checks("numpy", CHECKPOINT_SUITE, devices_per_process=6, timeout=120)
 
 
-@pytest.mark.parametrize("name", check_names(CHECKS))
+@pytest.mark.parametrize("name", check_names(CHECKPOINT_SUITE))
 def test_conformance(report, name):
     report.require(name)
 

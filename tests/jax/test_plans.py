@@ -8,13 +8,12 @@ import pytest
 from flax import linen
 
 import distcore as dc
-from distcore.testing import check_names, run_checks
-from distcore.testing.checks import checkpoints
+from distcore.testing import CHECKPOINT_SUITE, check_names, run_checks
 from distcore_jax.backend import JaxBackend
 
 from . import small_models as small
 
-FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("plan", "checkpoint")), checkpoints.__file__]
+FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("plan", "checkpoint")), *CHECKPOINT_SUITE]
 QUICK_CODE = (
     "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 "
     "--xla_cpu_parallel_codegen_split_count=1"

@@ -3,10 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from distcore.testing import check_names, run_checks
-from distcore.testing.checks import checkpoints
+from distcore.testing import CHECKPOINT_SUITE, check_names, run_checks
 
-FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("plan", "checkpoint")), checkpoints.__file__]
+FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("plan", "checkpoint")), *CHECKPOINT_SUITE]
 
 
 @functools.cache

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from distcore.testing import check_names, run_checks
-from distcore.testing.checks import checkpoints
+from distcore.testing import CHECKPOINT_SUITE, check_names, run_checks
 
 TOPICS = ("models", "state", "loops", "checkpoints")
-FILES = [*(Path(__file__).with_name("checks") / f"plan_{name}.py" for name in TOPICS), checkpoints.__file__]
+FILES = [*(Path(__file__).with_name("checks") / f"plan_{name}.py" for name in TOPICS), *CHECKPOINT_SUITE]
 
 
 @functools.cache
