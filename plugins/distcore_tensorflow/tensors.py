@@ -15,7 +15,7 @@ from distcore.tensors import HostKernel, Shape, ShapeRule, Tensor, TensorOps
 from distcore.tensors.cell import Cell
 from distcore.tensors.devices import LocalDevices
 from distcore.tensors.sparse import Entries
-from distcore_tensorflow import _private, workarounds
+from distcore_tensorflow import _private, memory, workarounds
 from distcore_tensorflow.layouts import layout_of, mesh_of, noted
 from distcore_tensorflow.ordering import Sequencer
 
@@ -212,15 +212,6 @@ class TensorFlowOps(TensorOps):
         array.flags.writeable = False
         return array
 
-    def adopt(self, array: np.ndarray, like: Tensor) -> Tensor:
-        if not array.size:
-            return tf.zeros(array.shape, like.dtype)
-        if like.dtype is tf.bfloat16:  # NumPy does not export it.
-            return tf.bitcast(
-                tf.experimental.dlpack.from_dlpack(array.view(np.int16).__dlpack__()), like.dtype
-            )
-        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-
     def on_host(
         self,
         kernel: HostKernel,
@@ -229,13 +220,18 @@ class TensorFlowOps(TensorOps):
         *,
         overwrite: bool = False,
     ) -> list[Tensor]:
-        run = super().on_host
+        def run(values: Sequence[Tensor]) -> list[Tensor]:
+            inputs = list(map(self.view, values))
+            made = [memory.empty(result_shape(array.shape), array.dtype) for array in inputs]
+            kernel(inputs, [array for _, array in made])
+            return [tensor for tensor, _ in made]
+
         if tf.executing_eagerly():
-            return run(kernel, tensors, result_shape)
+            return run(tensors)
 
         # The extra result gives a kernel without tensors, the barrier, something to be waited on by.
         def call(*values: Tensor) -> list[Any]:
-            return [*run(kernel, values, result_shape), True]
+            return [*run(values), True]
 
         def trace() -> list[Tensor]:
             with tf.device("CPU:0"):

@@ -141,3 +141,17 @@ def check_manual_refuses_to_lose_a_gradient(case):
         noisy = rt.manual(lambda x: tf.nn.dropout(x, 0.5), rows, rows)(tensor)
     with case.raises(UnsupportedError, "stateless"):
         tape.gradient(noisy, tensor, tensor)
+
+
+def check_a_reduced_tensor_can_be_freed_by_dtensor(case):
+    """DTensor holds the GIL while it waits for the thread that drops the variable's first value."""
+    rt = case.rt
+    spec = dc.ShardingSpec(rt.mesh(data=-1), ("data", None))
+    variable = rt.variable(rt.from_local_shards([rt.all_reduce(tf.ones((64, 64)))], spec), spec)
+
+    @tf.function
+    def double():
+        variable.assign(variable.value() * 2)
+        return rt.mean(variable.value())
+
+    case.equal([rt.gather(double()) for _ in range(2)], [np.float32(rt.world_size * k) for k in (2, 4)])
