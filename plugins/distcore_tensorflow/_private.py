@@ -22,6 +22,7 @@ from tensorflow.python.ops import (
     gen_array_ops,
     gen_math_ops,
     gen_nn_ops,
+    handle_data_util,
     resource_variable_ops,
 )
 
@@ -57,6 +58,15 @@ def start_server(job: str, addresses: Sequence[str], task: int) -> None:
     server.default_session_config.experimental.recv_buf_max_chunk = -1
     state.enable_collective_ops(server)
     state.ensure_initialized()
+
+
+def disconnect(job: str) -> None:
+    """Drop a job from this client's cluster. Otherwise every new function would still be sent there."""
+    definition = tf.train.ServerDef()
+    definition.CopyFrom(context.get_server_def())
+    jobs = definition.cluster.job
+    del jobs[[each.name for each in jobs].index(job)]
+    context.update_server_def(definition)
 
 
 def abort_collectives(message: str) -> None:
@@ -286,6 +296,23 @@ def transform(variable: tf.Variable, kind: type, backing: tf.Variable, shape: An
     variable.__class__ = kind
     variable._handle = backing.handle
     variable._shape = variable.shape if shape is None else tf.TensorShape(shape)
+
+
+def named_handle(name: str, like: tf.Variable) -> Any:
+    """Return a handle to the variable of that name on the current device, which every client shares.
+
+    In eager code `tf.Variable` makes anonymous ones, that only their maker can reach.
+    """
+    handle = tf.raw_ops.VarHandleOp(
+        dtype=like.dtype, shape=like.shape, container="distcore", shared_name=name
+    )
+    handle_data_util.copy_handle_data(like.handle, handle)
+    return handle
+
+
+def set_handle(variable: tf.Variable, handle: Any) -> None:
+    """Give a variable other storage, and leave the old as it is for those who share it."""
+    variable._handle = handle
 
 
 def forget_traces(owner: Any) -> None:

@@ -19,7 +19,6 @@ from distcore.cluster.confinement import confine
 from distcore.errors import ArgumentError, BackendError
 from distcore.tensors import nest
 from distcore_tensorflow import _private, cluster
-from distcore_tensorflow._private_roles import disconnect, named_handle, set_handle
 from distcore_tensorflow.describing import modules_in
 from distcore_tensorflow.patching import Patches, wrapping
 from distcore_tensorflow.tensors import storage
@@ -117,10 +116,10 @@ class TensorFlowServers(Servers):
             for variable in self._shared.values():
                 with tf.device(device):
                     backing = tf.Variable(variable.numpy(), dtype=variable.dtype)
-                set_handle(variable, backing.handle)
+                _private.set_handle(variable, backing.handle)
             for model in self._models:
                 forget_traces(model)
-            disconnect(self._team.cluster.ps.bare_name)
+            _private.disconnect(self._team.cluster.ps.bare_name)
 
     def is_lost_connection(self, error: BaseException) -> bool:
         return isinstance(error, _LOST)
@@ -147,7 +146,7 @@ class TensorFlowServers(Servers):
         if id(variable) in self._shared:
             return
         with self._explaining(), tf.device(device):
-            handle = named_handle(f"variable_{len(self._shared)}", variable)
+            handle = _private.named_handle(f"variable_{len(self._shared)}", variable)
             if self._team.cluster.task == 0:
                 tf.raw_ops.AssignVariableOp(resource=handle, value=variable.read_value())
         _private.transform(variable, type(variable), types.SimpleNamespace(handle=handle))

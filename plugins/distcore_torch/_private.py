@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed import rpc
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -100,6 +101,11 @@ def register_group(
     return group
 
 
+def rpc_options(**options: Any) -> Any:
+    """Return options for plain TCP. TensorPipe's shared memory keeps a core spinning in every process."""
+    return rpc.TensorPipeRpcBackendOptions(_transports=["uv"], _channels=["basic"], **options)
+
+
 def set_apart(mesh: Any, label: str) -> None:
     """Make a new DeviceMesh unequal to those without this label. DTensor's caches mix up equal meshes."""
     mesh._thread_id = label
@@ -169,6 +175,11 @@ def set_parameter_table(module: torch.nn.Module, table: dict[str, Any]) -> None:
     module._parameters = table
 
 
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    """Return the names of a module's own buffers that are no part of its state, such as caches."""
+    return set(module._non_persistent_buffers_set)
+
+
 # FSDP2
 
 
@@ -195,7 +206,7 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """Return how many times a tensor has been changed in place."""
+    """Return how many times a tensor has been changed in place, other than through ``data``."""
     return int(tensor._version)
 
 

@@ -14,7 +14,7 @@ from torch.distributed import rpc
 from distcore.backend.roles import Team
 from distcore.cluster import Address, interfaces
 from distcore.errors import BackendError, DistcoreError
-from distcore_torch._private_roles import rpc_options
+from distcore_torch import _private
 
 _SCHEME = "distcore"
 _THREADS = 8
@@ -32,7 +32,9 @@ class Connection:
         self._team = team
         self._store = _open_store(team)
         size = team.cluster.ps.replicas + team.cluster.worker.replicas
-        options = rpc_options(init_method=_address(), rpc_timeout=team.timeout, num_worker_threads=_THREADS)
+        options = _private.rpc_options(
+            init_method=_address(), rpc_timeout=team.timeout, num_worker_threads=_THREADS
+        )
         _meetings.append((self._store, team.number, size))
         try:
             with _listening_on(team.host), warnings.catch_warnings():

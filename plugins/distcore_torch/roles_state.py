@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from distcore_torch._private_roles import unsaved_buffers, version_of
+from distcore_torch import _private
 from distcore_torch.models import Model
 from distcore_torch.parameters import describe
 
@@ -21,7 +21,7 @@ def state_of(model: Model) -> dict[str, torch.Tensor]:
     for prefix, root in leaves.items():
         for layer, module in root.named_modules(prefix=prefix) if isinstance(root, torch.nn.Module) else ():
             for name, buffer in module.named_buffers(recurse=False):
-                if name not in unsaved_buffers(module):
+                if name not in _private.unsaved_buffers(module):
                     parts = (part for part in (*layer.split("."), name) if part not in ("", "_orig_mod"))
                     found.setdefault(id(buffer), (".".join(parts), buffer))
     return dict(found.values())
@@ -37,7 +37,7 @@ class Copy:
         self.is_buffer = is_buffer
         self.revision = -1
         """How often the server's variable had changed when this was taken from it."""
-        self._version = version_of(tensor)
+        self._version = _private.version(tensor)
         self._values: torch.Tensor | None = None
         self.settle()
 
@@ -45,7 +45,7 @@ class Copy:
         """Whether the program has changed the tensor since `settle`."""
         if self._values is not None:
             return not torch.equal(self._values, self.tensor)
-        return version_of(self.tensor) != self._version
+        return _private.version(self.tensor) != self._version
 
     def renew(self, value: torch.Tensor, revision: int) -> None:
         """Take the server's value. Going through ``data`` keeps that apart from the program's own changes."""
@@ -55,7 +55,7 @@ class Copy:
 
     def settle(self) -> None:
         """Note that the server has had the present value."""
-        self._version = version_of(self.tensor)
+        self._version = _private.version(self.tensor)
         # Batch normalization changes its statistics without a new version.
         self._values = self.tensor.detach().clone() if self.is_buffer else None
 
@@ -115,4 +115,4 @@ class ServedState(MutableMapping[torch.Tensor, State]):
 
 
 def _marks(state: State) -> list[Any]:
-    return [(name, id(x), version_of(x) if torch.is_tensor(x) else None) for name, x in state.items()]
+    return [(name, id(x), _private.version(x) if torch.is_tensor(x) else None) for name, x in state.items()]
