@@ -12,6 +12,8 @@ from distcore.cluster import Cluster, DeviceName
 from distcore.errors import CommunicationError, UnsupportedError
 from distcore.tensors import Tensor
 
+HOST = DeviceName(type="CPU", index=0)
+
 
 @attrs.frozen(eq=False)
 class Variable:
@@ -90,9 +92,12 @@ class Roles(ABC):
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
-    @abstractmethod
     def devices(self) -> Mapping[DeviceName, Any]:
-        """Return the framework's object for each device that this process really has, and may use."""
+        """Return the framework's object for each of this process's devices, and then for its host."""
+        local, kind = self.backend.ops.devices, self.backend.device_type.upper()
+        own = {DeviceName(type=kind, index=index): native for index, native in enumerate(local.natives)}
+        own.setdefault(HOST, local.cpu)
+        return own
 
     @abstractmethod
     def variables(self, model: Any) -> list[Variable]:
@@ -106,9 +111,9 @@ class Roles(ABC):
     def move(self, model: Any, devices: Mapping[str, Any]) -> Any:
         """Put variables, by path, on native devices. Returns the model, changed in place if it is mutable."""
 
-    @abstractmethod
     def transfer(self, tensor: Tensor, device: Any) -> Tensor:
         """Return a tensor's value on a native device. Its gradient goes back to where it came from."""
+        return self.backend.ops.devices.move(tensor, device)
 
     def compute_on(self, layer: Any, device: Any) -> None:  # noqa: B027
         """Have a layer's calls run on a native device, wherever their inputs are. Ignore any other model."""

@@ -62,7 +62,7 @@ class Cluster(Layout):
 
     `rank` and `world_size` count the workers, in both modes: a worker's rank is its `task`, so asynchronous
     workers, which share no collectives, can still share out the input. Every other task, such as a parameter
-    server or an evaluator, is rank 0 of 1. `meeting` brings all tasks together.
+    server or an evaluator, is rank 0 of 1.
 
     ``Cluster(rank=r, world_size=n, coordinator=c)`` is short for task r of n synchronous workers.
 
@@ -136,7 +136,7 @@ class Cluster(Layout):
                 f"world_size is {self.world_size}. Keep 0 <= local_rank < local_world_size <= world_size."
             )
         if self._world_size is not None:
-            self.check_coordinator()
+            self._check_coordinator()
         object.__setattr__(self, "_rank", None)
         object.__setattr__(self, "_world_size", None)
 
@@ -186,14 +186,6 @@ class Cluster(Layout):
         given = self._require_sequential_input_order
         return self.do_eval if given is None else given
 
-    def check_coordinator(self) -> None:
-        """Refuse a cluster whose workers could not find each other."""
-        if self.world_size > 1 and self.coordinator is None:
-            raise ClusterError(
-                f"A job of {self.world_size} processes needs a coordinator. "
-                f"Set {env.COORDINATOR} to a HOST:PORT on rank 0's machine."
-            )
-
     def for_task(self, job: str, task: int = 0) -> Self:
         """Return the same cluster as another task sees it. `job` is a role, or ``"worker"``."""
         if job == "worker":
@@ -211,25 +203,6 @@ class Cluster(Layout):
             for job, indices in own_processes(specs).items()
             for i in indices
         )
-
-    def meeting(self, *jobs: str) -> "Cluster":
-        """Return a job whose ranks are the tasks of `jobs`, by default of all, in the order of `tasks`.
-
-        A rendezvous of the result brings servers and workers together at the coordinator, so `jobs` includes
-        ``"worker"``. One address serves one rendezvous at a time: hold this one before the workers' own.
-        """
-        for job in jobs:
-            checks.check_choice("job", job, roles.JOBS)
-        present = {job: tasks for job, tasks in own_processes(self._specs).items() if job in jobs or not jobs}
-        own = roles.ROLES[self.job].spec
-        if "worker" not in present or self.task not in present.get(own, ()):
-            raise ClusterError(
-                f"A meeting of {', '.join(present)} must include the workers and this process, {own} "
-                f"{self.task}. Name both jobs, and give each job spec a name of its own."
-            )
-        sizes = [len(tasks) for tasks in present.values()]
-        rank = sum(sizes[: list(present).index(own)]) + present[own].index(self.task)
-        return Cluster(rank=rank, world_size=sum(sizes), coordinator=self.coordinator)
 
     def get_placer(self, strategy: str | None = None) -> VarPlacer:
         """Return a fresh placer: ``"least_loaded"`` by default, or one that a plugin adds.
@@ -283,6 +256,14 @@ class Cluster(Layout):
     @property
     def _has_rank(self) -> bool:
         return self.is_worker and self.task < self.worker.replicas
+
+    def _check_coordinator(self) -> None:
+        """Refuse a cluster whose workers could not find each other."""
+        if self.world_size > 1 and self.coordinator is None:
+            raise ClusterError(
+                f"A job of {self.world_size} processes needs a coordinator. "
+                f"Set {env.COORDINATOR} to a HOST:PORT on rank 0's machine."
+            )
 
     def _arguments(self) -> dict[str, Any]:
         return {field.alias: getattr(self, field.name) for field in attrs.fields(type(self)) if field.eq}

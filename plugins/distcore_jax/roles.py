@@ -14,11 +14,6 @@ from distcore_jax.models import is_array, is_object
 
 
 class JaxRoles(Roles):
-    def devices(self) -> Mapping[DeviceName, jax.Device]:
-        own = jax.local_devices()[: self.backend.job.devices_per_process]
-        host = jax.local_devices(backend="cpu")[0]
-        return {_name(device): device for device in (*own, host)}
-
     def variables(self, model: Any) -> list[Variable]:
         described = [(parameter, entries[0].value) for parameter, entries in parameters.describe(model)]
         return [Variable(each.path, each.shape, each.dtype, x.dtype.itemsize, x) for each, x in described]
@@ -47,6 +42,7 @@ class JaxRoles(Roles):
         return trees.replace(model, put)
 
     def transfer(self, tensor: Tensor, device: jax.Device) -> Tensor:
+        """Also takes a traced array, which has no device to compare, and commits one that is there."""
         return jax.device_put(tensor, device)
 
     def compute_on(self, layer: Any, device: jax.Device) -> None:

@@ -16,9 +16,6 @@ _ARRAYS = (np.ndarray, ShardedArray)
 
 
 class NumpyRoles(Roles):
-    def devices(self) -> Mapping[DeviceName, int]:
-        return {DeviceName(type="CPU", index=i): i for i in range(self.backend.job.devices_per_process)}
-
     def variables(self, model: Any) -> list[Variable]:
         return [
             Variable(path, leaf.shape, leaf.dtype.name, leaf.dtype.itemsize, leaf)

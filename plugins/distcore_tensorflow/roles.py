@@ -24,12 +24,6 @@ class TensorFlowRoles(Roles):
         super().__init__(backend)
         self._placed_layers = Patches()
 
-    def devices(self) -> Mapping[DeviceName, str]:
-        kind = self.backend.device_type.upper()
-        present = len(tf.config.list_logical_devices(kind))
-        own = [(kind, index) for index in range(min(present, self.backend.job.devices_per_process))]
-        return {DeviceName(type=name, index=i): f"/device:{name}:{i}" for name, i in (*own, ("CPU", 0))}
-
     def variables(self, model: Any) -> list[Variable]:
         found = []
         for variable, parameter, _ in describe(model):
@@ -61,6 +55,7 @@ class TensorFlowRoles(Roles):
         return model
 
     def transfer(self, tensor: Tensor, device: str) -> Tensor:
+        """Always copies, since a server's device may have the same type and index as the one asked for."""
         with tf.device(device):
             return tf.identity(tensor)
 

@@ -11,7 +11,7 @@ from torch.distributed import rpc
 from distcore.backend.roles import Roles, Servers, Team, Variable
 from distcore.cluster import Cluster, DeviceName
 from distcore.errors import ArgumentError, BackendError
-from distcore.tensors import Tensor, nest
+from distcore.tensors import nest
 from distcore_torch.backend import TorchBackend
 from distcore_torch.models import Model
 from distcore_torch.roles_state import state_of
@@ -21,11 +21,6 @@ _HOOK = "distcore_device_hook"
 
 class TorchRoles(Roles):
     backend: TorchBackend
-
-    def devices(self) -> Mapping[DeviceName, torch.device]:
-        kind = self.backend.device_type.upper()
-        own = {DeviceName(type=kind, index=i): device for i, device in enumerate(self.backend.devices)}
-        return own | {DeviceName(type="CPU", index=0): torch.device("cpu")}
 
     def variables(self, model: Any) -> list[Variable]:
         return [
@@ -58,9 +53,6 @@ class TorchRoles(Roles):
                 tensor.grad = None
                 tensor.data = tensor.data.to(device)
         return parts.value
-
-    def transfer(self, tensor: Tensor, device: torch.device) -> Tensor:
-        return tensor.to(device)
 
     def compute_on(self, layer: Any, device: torch.device) -> None:
         if isinstance(layer, nn.Module):

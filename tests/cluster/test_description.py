@@ -1,18 +1,15 @@
 """Job specs, roles, tasks and scopes. The worked cases of counts and device tables are in tests/vectors."""
 
 import asyncio
-import contextlib
 import pickle
 import random
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import numpy as np
 import pytest
 
-from distcore.cluster import Address, Cluster, DeviceName, JobSpec, make_device_string, parse_device_string
-from distcore.cluster.rendezvous import Rendezvous
+from distcore.cluster import Cluster, DeviceName, JobSpec, make_device_string, parse_device_string
 from distcore.errors import ClusterError
 
 SERVED = Cluster(
@@ -79,34 +76,13 @@ def test_jobs_that_share_a_name_share_processes():
     assert [str(task) for task in Cluster().tasks()] == ["worker 0"]
 
 
-def test_all_tasks_meet_at_one_coordinator():
-    tasks = attrs.evolve(SERVED, coordinator=Address.free()).tasks()
-
-    def meet(task):
-        with contextlib.closing(Rendezvous(task.cluster.meeting(), timeout=60)) as rendezvous:
-            return rendezvous.exchange(str(task))
-
-    with ThreadPoolExecutor(len(tasks)) as pool:
-        assert list(pool.map(meet, tasks)) == [list(map(str, tasks))] * len(tasks)
-
-
-def test_a_meeting_can_leave_jobs_out():
-    meeting = SERVED.for_task("ps", 1).meeting("ps", "worker")
-    assert (meeting.rank, meeting.world_size, str(meeting.coordinator)) == (4, 5, "a:1")
-    with pytest.raises(ClusterError, match="must include the workers and this process, evaler 0"):
-        SERVED.for_task("evaler").meeting("worker", "ps")
-    with pytest.raises(ClusterError, match="Did you mean 'worker'"):
-        SERVED.meeting("workers")
-
-
 @pytest.mark.parametrize("seed", range(40))
-def test_every_task_survives_the_environment_and_has_its_own_seat(seed):
+def test_every_task_survives_the_environment(seed):
     cluster = random_cluster(random.Random(seed))
     tasks = cluster.tasks()
-    for seat, task in enumerate(tasks):
+    for task in tasks:
         assert Cluster.detect(task.environ) == task.cluster == pickle.loads(pickle.dumps(task.cluster))
         assert task.cluster.for_task(cluster.job, 0) == cluster
-        assert (task.cluster.meeting().rank, task.cluster.meeting().world_size) == (seat, len(tasks))
     assert len({task.cluster for task in tasks}) == len(tasks)
 
 

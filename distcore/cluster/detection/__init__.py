@@ -93,7 +93,7 @@ def meeting_place(cluster: Cluster, environ: Mapping[str, str] | None = None) ->
     - A job on one host meets at a socket named after the job. That needs no free port and no token.
     - torchrun's own store holds MASTER_PORT, so a job on several hosts meets on a port derived from it.
     """
-    cluster.check_coordinator()
+    cluster._check_coordinator()
     with contextlib.suppress(ClusterError):  # A cluster given in code does not depend on the environment.
         found = detect(environ)
         if found.cluster.coordinator == cluster.coordinator:

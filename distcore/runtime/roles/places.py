@@ -10,8 +10,6 @@ from distcore.cluster.job_spec import JOB_PREFIX, LOCAL_JOB
 from distcore.errors import ClusterError
 from distcore.runtime.roles.membership import uses_servers
 
-HOST = DeviceName(type="CPU", index=0)
-
 _MORE = "Correct the job's spec, or pass dc.init as many devices_per_process."
 
 

@@ -5,12 +5,12 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from distcore.backend.roles import Roles, Variable
+from distcore.backend.roles import HOST, Roles, Variable
 from distcore.cluster import Cluster, DeviceName, VarPlacer
 from distcore.cluster.placers import DEFAULT_STRATEGY
 from distcore.errors import ArgumentError, ClusterError
 from distcore.runtime.roles.membership import uses_servers
-from distcore.runtime.roles.places import HOST, Places
+from distcore.runtime.roles.places import Places
 from distcore.tensors import nest
 
 
