@@ -1,6 +1,7 @@
 """Network addresses."""
 
 import contextlib
+import numbers
 import re
 import socket
 
@@ -24,13 +25,15 @@ class Address:
     port: int
 
     def __attrs_post_init__(self) -> None:
+        if not isinstance(self.host, str) or not isinstance(self.port, numbers.Integral):
+            raise ClusterError(f"{self!r:.200} is not an address. Give a string and a whole number.")
         if not self.host or not 0 < self.port < 65536:
             raise ClusterError(f"{str(self)!r} is not an address. Give a host and a port from 1 to 65535.")
 
     @classmethod
     def parse(cls, text: str) -> "Address":
         """Read ``host:port`` or ``[ipv6]:port``."""
-        host, _, port = text.rpartition(":")
+        host, _, port = str(text).rpartition(":")
         bracketed = host.startswith("[") and host.endswith("]")
         if not (port.isascii() and port.isdigit() and len(port) <= 5) or (":" in host and not bracketed):
             raise ClusterError(f"{text!r} is not an address. Write HOST:PORT, or [HOST]:PORT for IPv6.")

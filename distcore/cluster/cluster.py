@@ -189,6 +189,8 @@ class Cluster(Layout):
     def for_task(self, job: str, task: int = 0) -> Self:
         """Return the same cluster as another task sees it. `job` is a role, or ``"worker"``."""
         if job == "worker":
+            # A sync role would take a higher index for a client's, which trains alone.
+            checks.check_count("task", checks.as_integer(task), most=max(self.worker.replicas - 1, 0))
             job = self.job if self.is_worker else roles.WORKER_ROLES[self.mode]
         arguments: dict[str, Any] = {**self._arguments(), "job": job, "task": task}
         del arguments["local_rank"], arguments["local_world_size"]

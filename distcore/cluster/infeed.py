@@ -1,6 +1,7 @@
 """Which share of the input a process reads."""
 
 import contextlib
+import numbers
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -21,8 +22,11 @@ _CURRENT: ContextVar[InfeedContext | None] = ContextVar("distcore.infeed", defau
 @contextlib.contextmanager
 def infeed_scope(infeed_host_index: int, num_infeed_hosts: int) -> Iterator[InfeedContext]:
     """Tell input code, however deeply it is called, which share to read. Scopes nest."""
-    if not 0 <= infeed_host_index < num_infeed_hosts:
-        raise ArgumentError(f"There is no share {infeed_host_index} among {num_infeed_hosts}. Count from 0.")
+    is_whole = all(isinstance(each, numbers.Integral) for each in (infeed_host_index, num_infeed_hosts))
+    if not is_whole or not 0 <= infeed_host_index < num_infeed_hosts:
+        raise ArgumentError(
+            f"There is no share {infeed_host_index!r} among {num_infeed_hosts!r}. Count from 0."
+        )
     token = _CURRENT.set(InfeedContext(infeed_host_index, num_infeed_hosts))
     try:
         yield current_infeed()

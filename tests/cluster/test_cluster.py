@@ -10,11 +10,23 @@ def test_an_address_has_brackets_only_when_joined(text, host):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "host", ":80", "host:", "host:0", "host:65536", "::1:80", "host:-1", "h:²"]
+    "text", ["", "host", ":80", "host:", "host:0", "host:65536", "::1:80", "host:-1", "h:²", 80]
 )
 def test_bad_addresses(text):
     with pytest.raises(dc.ClusterError, match="not an address"):
         dc.Address.parse(text)
+
+
+@pytest.mark.parametrize("parts", [("host", "80"), ("host", 80.5), (None, 80)])
+def test_an_address_is_text_and_a_whole_number(parts):
+    with pytest.raises(dc.ClusterError, match="not an address"):
+        dc.Address(*parts)
+
+
+@pytest.mark.parametrize("share", [(2, 2), (-1, 2), (0.5, 2), ("0", 2), (0, None)])
+def test_a_share_of_the_input_must_exist(share):
+    with pytest.raises(dc.ArgumentError, match="no share"), dc.infeed_scope(*share):
+        pass
 
 
 def test_without_a_launcher_a_job_has_one_process():

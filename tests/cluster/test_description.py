@@ -67,6 +67,11 @@ def test_every_worker_has_a_rank_and_every_other_task_is_alone():
     assert {str(task.cluster.coordinator) for task in SERVED.tasks()} == {"a:1"}
 
 
+def test_a_worker_beyond_the_last_is_refused_and_does_not_train_alone():
+    with pytest.raises(ClusterError, match=r"task is 2\. .* from 0 to 1"):
+        Cluster(rank=0, world_size=2, coordinator="a:1").for_task("worker", 2)
+
+
 def test_jobs_that_share_a_name_share_processes():
     cluster = Cluster(worker=JobSpec(name="both", replicas=2), ps=JobSpec(name="both", replicas=2))
     assert [str(task) for task in cluster.tasks()] == ["worker 0", "worker 1"]

@@ -56,6 +56,7 @@ def ranks(environ):
     ("environ", "launcher", "expected", "host"),
     [
         (TORCHRUN, "torchrun", (6, 8, 2, 4), "node0"),
+        (BATCH | variables("SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_NODEID=1"), "Slurm", (5, 12, 1, 2), "gpu07"),
         (variables("RANK=1 WORLD_SIZE=2 MASTER_ADDR=::1 MASTER_PORT=1"), "torchrun", (1, 2, 1, 2), "::1"),
         (
             variables("RANK=1 WORLD_SIZE=2 MASTER_ADDR=[fd00::2] MASTER_PORT=1"),

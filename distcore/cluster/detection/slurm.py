@@ -20,8 +20,10 @@ _SHELLS = ("bash", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh")
 
 
 def is_step(variables: Variables) -> bool:
-    """Whether srun started this process. A batch script has SLURM_PROCID and SLURM_NTASKS as well."""
-    return variables.has("SLURM_PROCID") and variables.has(*_STEP_MARKS) and variables.has(*_SIZE)
+    """Whether srun started this process. A batch script has SLURM_NTASKS too, and a SLURM_PROCID of 0."""
+    if not (variables.has("SLURM_PROCID") and variables.has(*_SIZE)):
+        return False
+    return variables.has(*_STEP_MARKS) or bool(variables.count("SLURM_PROCID"))
 
 
 def srun(variables: Variables) -> Claim | str | None:
