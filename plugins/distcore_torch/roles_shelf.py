@@ -99,6 +99,14 @@ class Shelf:
         finally:
             for key in gradients:
                 self._tensors[key].grad = None
+        for group, (_, options) in zip(optimizer.param_groups, groups, strict=True):
+            for option, sent in _portable(options).items():
+                now = group.get(option)
+                if now is not sent and (torch.is_tensor(now) or torch.is_tensor(sent) or now != sent):
+                    raise UnsupportedError(
+                        f"{kind} changes its option {option!r} as it steps, and each worker's next step "
+                        "would undo that. Use another optimizer, or sync mode."
+                    )
 
     def _build(self, name: str, kind: str, defaults: Any, groups: list[Any]) -> Optimizer:
         found = next((each for each in _subclasses(Optimizer) if class_name(each) == kind), None)

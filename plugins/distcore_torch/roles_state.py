@@ -37,15 +37,11 @@ class Copy:
         self.is_buffer = is_buffer
         self.revision = -1
         """How often the server's variable had changed when this was taken from it."""
-        self._version = _private.version(tensor)
-        self._values: torch.Tensor | None = None
         self.settle()
 
     def is_assigned(self) -> bool:
         """Whether the program has changed the tensor since `settle`."""
-        if self._values is not None:
-            return not torch.equal(self._values, self.tensor)
-        return _private.version(self.tensor) != self._version
+        return _private.version(self.tensor) != self._version or not torch.equal(self._values, self.tensor)
 
     def renew(self, value: torch.Tensor, revision: int) -> None:
         """Take the server's value. Going through ``data`` keeps that apart from the program's own changes."""
@@ -56,8 +52,8 @@ class Copy:
     def settle(self) -> None:
         """Note that the server has had the present value."""
         self._version = _private.version(self.tensor)
-        # Batch normalization changes its statistics without a new version.
-        self._values = self.tensor.detach().clone() if self.is_buffer else None
+        # Neither a change through `data` nor batch normalization's of its statistics makes a new version.
+        self._values = self.tensor.detach().clone()
 
 
 class ServedState(MutableMapping[torch.Tensor, State]):

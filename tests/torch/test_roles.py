@@ -9,6 +9,7 @@ test_job = jobs_test(
     quick=[
         "training",
         "resuming",
+        "started_in_a_handler",
         "placement_in_one_process",
         "killed_server",
         "killed_worker",

@@ -30,6 +30,12 @@ class SignDescent(torch.optim.Optimizer):
                     parameter -= group["lr"] * parameter.grad.sign()
 
 
+class Doubling(torch.optim.SGD):
+    def step(self, closure=None):
+        self.param_groups[0]["lr"] *= 2
+        return super().step(closure)
+
+
 class Tables(nn.Module):
     """Has a sparse gradient, a tie, an unused and a frozen parameter, and a buffer that is replaced."""
 
@@ -159,6 +165,18 @@ def check_closures_and_refusals(rt):
     assert layer.bias.item() == pytest.approx(before - 2)
 
 
+def check_nothing_is_undone_in_silence(rt):
+    layer = nn.Linear(2, 1)
+    layer, optimizer = rt.distribute(layer, optimizer=Doubling(layer.parameters()))
+    if rt.cluster.rank == 1:
+        layer.bias.data.fill_(9)
+    list(rt.steps(0))
+    assert layer.bias.item() == 9
+    layer.weight.grad = torch.ones(1, 2)
+    with pytest.raises(dc.DistcoreError, match="Doubling changes its option 'lr'"):
+        optimizer.step()
+
+
 def check_dropout_differs(rt, folder):
     model = rt.distribute(nn.Sequential(nn.Dropout(), nn.PReLU()))
     torch.manual_seed(0)
@@ -172,9 +190,28 @@ def job_training(kit, folder):
         check_state_is_on_the_servers(rt, model, optimizer)
         check_optimizers(rt)
         check_closures_and_refusals(rt)
+        check_nothing_is_undone_in_silence(rt)
         check_dropout_differs(rt, folder)
 
     shared.training(kit, folder, more)
+
+
+@on(servers=1, workers=1)
+def job_started_in_a_handler(kit, folder):
+    """The error that is being handled ends nothing. With one worker, every meeting is complete at once."""
+    try:
+        raise KeyError("an earlier attempt's")
+    except KeyError:
+        with dc.init(BACKEND, timeout=60) as rt:
+            if rt.cluster.is_parameter_server:
+                return
+            steps = rt.steps(3)
+            assert next(steps) == 0
+            rt.distribute(nn.Linear(1, 1))
+            assert next(steps) == 1
+            assert list(rt.steps(2)) == [0, 1]
+            with pytest.raises(dc.ArgumentError, match="inside this one"):
+                next(steps)
 
 
 @on(servers=0, workers=1)

@@ -8,6 +8,8 @@ from distcore.errors import CommunicationError, CommunicationTimeoutError
 
 FINISH = "close"
 """The meeting at which a worker waits, however long, for the others to finish training."""
+STEPS = "steps"
+"""The meeting that starts a loop."""
 
 
 class Foreman:
@@ -40,13 +42,14 @@ class Foreman:
         if len(self._met) < self._workers:
             return False
         values = [self._met.pop(each) for each in range(self._workers)]
-        self._next_step = 0
+        if purpose == STEPS:
+            self._next_step = 0
         for each in range(self._workers):
             self._reply(each, values)
         return True
 
     def draw(self, worker: int, start: int, stop: int) -> None:
-        """Give a worker the next step since the last meeting or, once all have been run, None."""
+        """Give a worker the next step of the latest loop or, once all have been run, None."""
         step = start + self._next_step
         if step < stop:
             self._next_step += 1

@@ -13,7 +13,7 @@ from distcore.cluster import environment as env
 from distcore.cluster.gate import Meeting
 from distcore.errors import ArgumentError, ClusterError, CommunicationError
 from distcore.runtime.roles.crew import Crew
-from distcore.runtime.roles.foreman import FINISH
+from distcore.runtime.roles.foreman import FINISH, STEPS
 from distcore.runtime.roles.placing import Placing
 
 
@@ -23,6 +23,9 @@ class Serving:
     def __init__(self, cluster: Cluster, placing: Placing) -> None:
         self._cluster = cluster
         self._placing = placing
+        self._loop: object = None
+        self._earlier = _ending_error()
+        """An error that the program was already handling, as when it starts again after a failure."""
         backend, servers = placing.roles.backend, cluster.ps.replicas
         number, timeout = cluster.task + servers * cluster.is_worker, backend.job.timeout
         meeting = Meeting(
@@ -82,7 +85,8 @@ class Serving:
     def steps(self, start: int, stop: int) -> Iterator[int]:
         """See `Runtime.steps`."""
         self.engine.synchronize()
-        ranges = self._crew.meet("steps", [start, stop])
+        ranges = self._crew.meet(STEPS, [start, stop])
+        loop = self._loop = object()
         for worker, (_, theirs) in enumerate(ranges):
             if theirs != ranges[0][1]:
                 raise ArgumentError(
@@ -93,14 +97,21 @@ class Serving:
         try:
             while (step := self._crew.draw(*ranges[0])) is not None:
                 yield step
+                if loop is not self._loop:
+                    raise ArgumentError(
+                        "steps: another rt.steps loop has started inside this one, and asynchronous workers "
+                        "share a single count. Use range for the outer loop."
+                    )
         except GeneratorExit:
-            self._crew.rest()
+            if loop is self._loop:
+                self._crew.rest()
             raise
         self.engine.synchronize()
 
     def close(self) -> None:
         """Leave with the others if the program is ending well, and else tell them why not."""
         error, crew, together = _ending_error(), self._crew, False
+        error = None if error is self._earlier else error
         try:
             if error is not None and self.engine.is_lost_connection(error):
                 raise crew.explain(error) from error
