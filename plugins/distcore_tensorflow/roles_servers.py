@@ -38,6 +38,8 @@ def forget_traces(model: Any) -> None:
     """Have a model's own functions traced anew, since they hold its variables' old storage."""
     for module in modules_in(model):
         _private.forget_traces(module)
+        if isinstance(module, keras.Model):  # These are plain functions around traced ones.
+            module.train_function = module.test_function = module.predict_function = None
 
 
 class TensorFlowServers(Servers):

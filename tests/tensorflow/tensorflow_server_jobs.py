@@ -81,6 +81,7 @@ def check_eager_code_and_fit(rt):
         table.build(())
     model = keras.Sequential([keras.Input((), dtype="int32"), table])
     model.compile(keras.optimizers.SGD(0.25), lambda targets, outputs: tf.reduce_sum(outputs, axis=-1))
+    assert not model.predict(np.zeros(1, np.int32), verbose=0).any()
     model = rt.distribute(model)
     assert list(rt.locate(model).values()) == [shared.SERVERS[1]]
     model.fit(np.full(4, rt.cluster.rank, np.int32), np.zeros(4), batch_size=2, verbose=0)
@@ -91,7 +92,8 @@ def check_eager_code_and_fit(rt):
     with pytest.raises(dc.ArgumentError, match="on this worker alone"):
         keras.optimizers.Adam().apply(gradients, model.trainable_variables)
     list(rt.steps(0))
-    np.testing.assert_allclose(weights(model)[0][:, 0], [-0.5, -0.5, 0, 0, -1])
+    np.testing.assert_allclose(model.predict(np.arange(5), verbose=0)[:, 0], [-0.5, -0.5, 0, 0, -1])
+    return model
 
 
 def check_dropout_differs(rt, folder):
@@ -104,14 +106,19 @@ def check_dropout_differs(rt, folder):
 
 
 def job_training(kit, folder):
+    fitted = []
+
     def more(rt, model, optimizer):
         check_state_is_on_the_servers(rt, model, optimizer)
         check_no_step_goes_uncounted(rt, model, optimizer)
         check_updates_run_on_the_servers(model, optimizer)
-        check_eager_code_and_fit(rt)
+        fitted.append(check_eager_code_and_fit(rt))
         check_dropout_differs(rt, folder)
 
     shared.training(kit, folder, more)
+    for model in fitted:  # What Keras traced over the servers' variables must not outlive them.
+        model.fit(np.full(2, 2, np.int32), np.zeros(2), batch_size=2, verbose=0)
+        np.testing.assert_allclose(model.predict(np.arange(5), verbose=0)[:, 0], [-0.5, -0.5, -0.25, 0, -1])
 
 
 @on(servers=1, workers=1, ps={"cpus_per_replica": 2}, worker={"cpus_per_replica": 2, "devices_per_split": 2})
