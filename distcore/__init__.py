@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         Device,
         InfeedContext,
         JobSpec,
+        VarPlacer,
         current_infeed,
         infeed_scope,
     )
@@ -61,6 +62,7 @@ __all__ = [
     "Tiled",
     "TrackedVariable",
     "UnsupportedError",
+    "VarPlacer",
     "VarWrapper",
     "allreduce",
     "checkpoint",
