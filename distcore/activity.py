@@ -1,0 +1,140 @@
+"""What this process is doing with the others, for whoever watches it or draws its timeline."""
+
+import functools
+import os
+import sys
+import sysconfig
+import time
+from collections.abc import Callable, Sequence
+from types import CodeType, FrameType, TracebackType
+from typing import TypeAlias
+
+from distcore.errors import CommunicationError
+
+LANES = 3
+
+Site: TypeAlias = tuple[CodeType, int] | None
+"""Code and the offset of an instruction in it. The line is worked out only if somebody asks."""
+
+Listener: TypeAlias = Callable[["Span"], None]
+Diagnosis: TypeAlias = Callable[[CommunicationError, "Span"], BaseException | None]
+
+_USER, _LIBRARY, _OWN = range(3)
+_PACKAGE = os.path.dirname(__file__)
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
+
+_latest: list["Span | None"] = [None] * LANES
+_origins: dict[str, int] = {}
+_listener: Listener | None = None
+_diagnosis: Diagnosis | None = None
+
+
+class Span:
+    """One collective, recorded by ``with Span(...)``. One that begins inside another on its lane is not.
+
+    Attributes:
+        sequence: Its number on its lane in this process, from 1.
+        nbytes: What this rank contributes.
+        ranks: Those who take part, or nothing for all.
+        start, end: By `time.monotonic`. The end is None until it comes.
+        waited: The seconds until the last rank arrived, or None while that is not known.
+    """
+
+    __slots__ = ("algorithm", "end", "lane", "name", "nbytes", "ranks", "sequence", "site", "start", "waited")
+
+    def __init__(
+        self,
+        lane: int,
+        name: str,
+        nbytes: int = 0,
+        algorithm: str = "",
+        ranks: Sequence[int] = (),
+        site: Site = None,
+    ) -> None:
+        self.lane = lane
+        self.name = name
+        self.nbytes = nbytes
+        self.algorithm = algorithm
+        self.ranks = ranks
+        self.site = site or calling_site()
+        self.sequence = 0
+        self.start = time.monotonic()
+        self.end: float | None = None
+        self.waited: float | None = None
+
+    @property
+    def line(self) -> str:
+        """The program's line that led here, as ``file:number``. Empty on a thread of distcore's own."""
+        return line_of(self.site)
+
+    def __enter__(self) -> "Span":
+        before = _latest[self.lane]
+        if before is None or before.end is not None:
+            self.sequence = 1 if before is None else before.sequence + 1
+            _latest[self.lane] = self
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        try:
+            if self.sequence and _diagnosis and isinstance(error, CommunicationError):
+                better = _diagnosis(error, self)
+                if better is not None and better is not error:
+                    raise better from error
+        finally:
+            self.end = time.monotonic()
+            if self.sequence and _listener:
+                _listener(self)
+
+
+def latest() -> list[Span | None]:
+    """Return what each lane is in, or last finished. Any thread may ask."""
+    return _latest.copy()
+
+
+def listen(listener: Listener | None) -> None:
+    """Have each span reported as it ends, on the thread that ran it."""
+    global _listener
+    _listener = listener
+
+
+def diagnose(diagnosis: Diagnosis | None) -> None:
+    """Have each `CommunicationError` shown, as it leaves its span, to a function that may return a better."""
+    global _diagnosis
+    _diagnosis = diagnosis
+
+
+def calling_site() -> Site:
+    """Return the nearest caller in the program, or failing that, in an installed package."""
+    frame: FrameType | None = sys._getframe(2)
+    fallback = None
+    while frame is not None:
+        code = frame.f_code
+        origin = _origins.get(code.co_filename)
+        if origin is None:
+            origin = _origins[code.co_filename] = _origin(frame)
+        if origin == _USER:
+            return code, frame.f_lasti
+        if origin == _LIBRARY and fallback is None:
+            fallback = code, frame.f_lasti
+        frame = frame.f_back
+    return fallback
+
+
+@functools.lru_cache(maxsize=1024)
+def _line_number(code: CodeType, offset: int) -> int | None:
+    return next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+
+
+def line_of(site: Site) -> str:
+    """Return a site as ``file:number``."""
+    return "" if site is None else f"{site[0].co_filename}:{_line_number(*site)}"
+
+
+def _origin(frame: FrameType) -> int:
+    module, path = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+    package = module.partition(".")[0]
+    if path.startswith(os.path.join(_PACKAGE, "testing", "checks")):
+        return _USER
+    if package == "distcore" or package.startswith("distcore_") or package in sys.stdlib_module_names:
+        return _OWN
+    return _LIBRARY if path.startswith(_LIBRARIES) else _USER
