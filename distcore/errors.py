@@ -44,6 +44,10 @@ class CommunicationTimeoutError(CommunicationError, TimeoutError):
     """A rank did not arrive within the job's timeout."""
 
 
+class MismatchError(CommunicationError):
+    """Ranks disagree on a call."""
+
+
 def offer(name: object, valid: Iterable[str]) -> str:
     """Return the sentence that follows "unknown name": the nearest valid name, then all of them."""
     names = list(valid)
