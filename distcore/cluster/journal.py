@@ -1,0 +1,170 @@
+"""What a process leaves for its launcher: whom it blames for its failure, and the events of its timeline.
+
+The launcher's processes inherit one file that has no name, and each writes to its own region of it. So what
+they wrote outlasts SIGKILL, and nothing outlasts the launcher. A region is a slot for the blame, then a ring
+of slots for events.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import struct
+import tempfile
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+
+from distcore.cluster import environment as env
+
+MAX_EVENTS = 100_000
+"""How many of a process's latest events are kept."""
+
+_SLOT_BYTES = 256
+_BLAME = struct.Struct("=q?247s")
+_EVENT = struct.Struct("=5q24s24s48s40s28s52s")
+_NUMBERS = 5
+
+
+class Event(NamedTuple):
+    """A stretch of one process's time, in nanoseconds of its host's monotonic clock."""
+
+    number: int
+    """Counts a process's events, from 1."""
+    start: int
+    end: int
+    """0 while it lasts."""
+    nbytes: int = 0
+    turn: int = 0
+    """Counts a group's collectives, from 1. It is 0 for anything else."""
+    group: str = ""
+    """The same on all who take part in a collective."""
+    track: str = ""
+    """Events of one track nest."""
+    name: str = ""
+    algorithm: str = ""
+    ranks: str = ""
+    line: str = ""
+
+
+@attrs.frozen
+class Blame:
+    """Why a process holds that its failure is not its own."""
+
+    reason: str
+    rank: int | None
+    ending: bool
+    """Whether the culprit is about to exit, and so to speak for itself."""
+
+
+class Region:
+    """One process's part of a journal. A failed write is passed over, since the job matters more."""
+
+    def __init__(self, descriptor: int, offset: int, capacity: int) -> None:
+        self.capacity = capacity
+        """How many events it keeps: none unless the job is traced."""
+        self._numbers = itertools.count(1)
+        self._latest = 0
+        self._descriptor = descriptor
+        self._offset = offset
+
+    def next_number(self) -> int:
+        """Return the number for a new event. Any thread may ask."""
+        self._latest = number = next(self._numbers)
+        return number
+
+    def record(self, event: Event) -> None:
+        """Write an event, or write it again now that it has ended. Long texts are cut."""
+        if self._latest - event.number >= self.capacity:  # The ring has come round to its slot meanwhile.
+            event = event._replace(number=self.next_number())
+        texts = [str(text).encode(errors="replace") for text in event[_NUMBERS:]]
+        self._write(1 + (event.number - 1) % self.capacity, _EVENT.pack(*event[:_NUMBERS], *texts))
+
+    def events(self) -> list[Event]:
+        """Return the events that are kept, in the order of their starts."""
+        data = self._read(1, self.capacity)
+        found = [
+            Event(*fields[:_NUMBERS], *map(_text, fields[_NUMBERS:]))  # type: ignore[arg-type]
+            for fields in _EVENT.iter_unpack(data[: len(data) - len(data) % _SLOT_BYTES])
+            if fields[0]
+        ]
+        return sorted(found, key=lambda event: (event.start, event.number))
+
+    def blame(self, blame: Blame) -> None:
+        """Write the blame, unless there is one."""
+        if self.blamed() is None:
+            rank = -1 if blame.rank is None else blame.rank
+            self._write(0, _BLAME.pack(rank, blame.ending, blame.reason.encode(errors="replace")))
+
+    def blamed(self) -> Blame | None:
+        """Return the blame, if there is one."""
+        rank, ending, reason = _BLAME.unpack(self._read(0, 1).ljust(_SLOT_BYTES, b"\0"))
+        return Blame(_text(reason), None if rank < 0 else rank, ending) if any(reason) else None
+
+    def to_environ(self) -> dict[str, str]:
+        """Return the variable by which a process that inherits the file finds this region."""
+        status = os.fstat(self._descriptor)
+        numbers = (self._descriptor, status.st_dev, status.st_ino, self._offset, self.capacity)
+        return {env.JOURNAL: ":".join(map(str, numbers))}
+
+    def _read(self, slot: int, count: int) -> bytes:
+        with contextlib.suppress(OSError):
+            return os.pread(self._descriptor, count * _SLOT_BYTES, self._offset + slot * _SLOT_BYTES)
+        return b""
+
+    def _write(self, slot: int, data: bytes) -> None:
+        with contextlib.suppress(OSError):
+            os.pwrite(self._descriptor, data, self._offset + slot * _SLOT_BYTES)
+
+
+class Journal:
+    """The launcher's side. The file is sparse, so it takes up only what is written."""
+
+    def __init__(self, processes: int, capacity: int) -> None:
+        if hasattr(os, "memfd_create"):
+            self.descriptor = os.memfd_create("distcore-journal")
+        else:
+            with tempfile.TemporaryFile() as file:
+                self.descriptor = os.dup(file.fileno())
+        size = (1 + capacity) * _SLOT_BYTES
+        self.regions: Sequence[Region] = [
+            Region(self.descriptor, index * size, capacity) for index in range(processes)
+        ]
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+
+def own() -> Region | None:
+    """Return this process's region, if `distcore run` started it."""
+    region, process = _inherited()
+    return region if process == os.getpid() else None
+
+
+def blame(reason: str, *, rank: int | None = None, ending: bool = False) -> bool:
+    """Tell the launcher that this process is about to fail because of another, and return whether it hears.
+
+    Args:
+        reason: A clause, such as "rank 1 left the job early".
+        rank: The culprit.
+        ending: Whether the culprit is exiting too, so that the launcher should wait for its exit code.
+    """
+    if region := own():
+        region.blame(Blame(reason, rank, ending))
+    return region is not None
+
+
+@functools.cache
+def _inherited() -> tuple[Region | None, int]:
+    # A process's own children get the variable without the file, and may have another under its number.
+    with contextlib.suppress(ValueError, OverflowError, OSError):
+        descriptor, device, inode, offset, capacity = map(int, os.environ.get(env.JOURNAL, "").split(":"))
+        status = os.fstat(descriptor)
+        if (status.st_dev, status.st_ino) == (device, inode):
+            return Region(descriptor, offset, capacity), os.getpid()
+    return None, 0
+
+
+def _text(field: bytes) -> str:
+    return field.rstrip(b"\0").decode(errors="ignore")
