@@ -3,7 +3,7 @@
 import contextlib
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -14,7 +14,7 @@ from distcore.backend.sharding import Sharding
 from distcore.backend.training import Training
 from distcore.backend.worker import Worker
 from distcore.cluster import Cluster
-from distcore.errors import UnsupportedError
+from distcore.errors import CommunicationError, UnsupportedError
 from distcore.plans import Parameter
 from distcore.tensors import Tensor, TensorOps
 from distcore.variables.wrapper import Placement
@@ -32,6 +32,8 @@ class Job:
     """The address of this machine on which the framework should listen."""
     exchange: Callable[[Any], list[Any]]
     """Gives every rank each rank's JSON value, such as a port. All ranks call it in the same order."""
+    linger: Callable[[float], None] = lambda seconds: None
+    """In `Backend.close`, waits up to that long for the other ranks to be closing too."""
 
 
 class Backend(ABC):
@@ -95,6 +97,26 @@ class Backend(ABC):
         if name not in cls.parts:
             raise UnsupportedError(f"The {cls.name} backend has no support for {name}. Use another backend.")
         return pkgutil.resolve_name(cls.parts[name])
+
+    def running_collective(self) -> Hashable | None:
+        """Return something that stands for the collective that compiled code is in, if that can be known.
+
+        The watchdog's thread asks twice a second.
+        """
+        return None
+
+    def abort(self, error: CommunicationError) -> None:  # noqa: B027
+        """Make the framework's running and later collectives fail, if it can, and leave local work alone.
+
+        The watchdog's thread calls this. A process whose call still does not return is ended.
+        """
+
+    def failure_behind(self, error: BaseException) -> CommunicationError | None:
+        """Return distcore's form of an error, if it is how the framework says that a collective failed."""
+        return None
+
+    def finish(self) -> None:  # noqa: B027
+        """Wait for the work that runs behind the program, as this rank ends well. Others may need it."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the backend holds. Never waits for a rank that may have failed."""

@@ -3,6 +3,8 @@
 import contextlib
 import errno
 import json
+import secrets
+import socket
 import time
 from typing import Any
 
@@ -76,6 +78,16 @@ class Star:
                     f"The {setting} is {values[0]!r} on {self.noun} 0 and {other!r} on {self.noun} {number}. "
                     "Make them agree."
                 )
+
+    def new_token(self) -> str:
+        """Return a new secret that all members share, and that was never sent. All call this."""
+        return self._meeting.sign("token", self.exchange(secrets.token_hex(32))[0])
+
+    def interrupt(self) -> None:
+        """Make a running `exchange` raise, and all later ones. Any thread may call this."""
+        for link in list(self._links.values()):
+            with contextlib.suppress(OSError):
+                link.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         """Drop the connections."""

@@ -1,10 +1,13 @@
 """JSON messages over a socket."""
 
+import errno
 import json
 import os
 import socket
 import struct
+import sys
 import time
+import weakref
 from typing import Any
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -13,10 +16,17 @@ _LENGTH = struct.Struct("!I")
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 # A host that loses power closes nothing. With these, its links fail after a minute and a half.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
+_QUICK_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 6}
+_LAST_HEARD = struct.Struct("52xII")  # In Linux's tcp_info, the milliseconds since data and since an ACK.
+_NO_WAY = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 
 
 class GarbledError(ConnectionError):
     """What arrived is not a message."""
+
+
+class UnreachableError(ConnectionError):
+    """The other host no longer answers."""
 
 
 class Link:
@@ -25,12 +35,22 @@ class Link:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._received = bytearray()
+        _links.add(self)
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name, value in _KEEPALIVE.items():
-                if hasattr(socket, name):
-                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+            self._set(_KEEPALIVE)
+
+    def probe_often(self) -> None:
+        """Have the kernel ask every few seconds whether the other host is there. Needs TCP."""
+        self._set(_QUICK_KEEPALIVE)
+
+    def silence(self) -> float:
+        """Return the seconds since the other host's kernel was last heard from; off Linux, 0. Needs TCP."""
+        if sys.platform != "linux":
+            return 0.0
+        info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_HEARD.size)
+        return float(min(_LAST_HEARD.unpack(info)) / 1000)
 
     def send(self, value: Any, seconds: float) -> None:
         """Send a value, waiting at most `seconds` for the other end to make room."""
@@ -55,6 +75,11 @@ class Link:
         """Drop the connection."""
         self.socket.close()
 
+    def _set(self, options: dict[str, int]) -> None:
+        for name, value in options.items():
+            if hasattr(socket, name):
+                self.socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
     def _fill(self, count: int, deadline: float) -> None:
         while len(self._received) < count:
             self.socket.settimeout(max(deadline - time.monotonic(), 0.0))
@@ -62,13 +87,24 @@ class Link:
                 piece = self.socket.recv(min(count - len(self._received), 1 << 20))
             except BlockingIOError:
                 raise TimeoutError("timed out") from None
-            except TimeoutError as error:
-                if error.errno is None:
+            except OSError as error:
+                if error.errno not in _NO_WAY:
                     raise
-                raise ConnectionError("the other host no longer answers") from None
+                raise UnreachableError("the other host no longer answers") from None
             if not piece:
                 raise ConnectionError("the connection was closed")
             self._received += piece
+
+
+def _close_inherited() -> None:
+    """A forked child, such as a data worker, must not keep the links of a dead parent open."""
+    for link in list(_links):
+        link.close()
+
+
+_links: weakref.WeakSet[Link] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
 
 
 def peer_of(connection: socket.socket) -> tuple[int, int]:

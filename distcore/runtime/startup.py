@@ -1,13 +1,12 @@
 """Joining a job."""
 
-import atexit
 import contextlib
 import logging
 import numbers
 import os
-import sys
-import time
 from collections.abc import Sequence
+
+import attrs
 
 from distcore.allreduce.shm import SharedMemory
 from distcore.backend import Job, Network, discovery
@@ -15,14 +14,15 @@ from distcore.cluster import Cluster, Device
 from distcore.cluster import environment as env
 from distcore.cluster.devices import MAX_DEVICES_PER_PROCESS
 from distcore.cluster.rendezvous import Rendezvous
-from distcore.errors import ArgumentError, CommunicationError
+from distcore.errors import ArgumentError
+from distcore.runtime.leaving import Leaving
 from distcore.runtime.roles import alone
 from distcore.runtime.runtime import Runtime
+from distcore.watch import Watchdog
 
 logger = logging.getLogger("distcore")
 
 MAX_TIMEOUT = 1e6
-_ECHO_SECONDS = 3.0
 
 
 def init(
@@ -52,18 +52,12 @@ def init(
     info = registry.find(name) if name else registry.choose()
     factory = discovery.load(info)
     cluster = alone(described, factory)
-    if cluster.world_size > 1 or described.has_parameter_servers:
-        # Now, so that it runs after the runtime and the backend have left.
-        atexit.unregister(_exit_after_the_cause)
-        atexit.register(_exit_after_the_cause)
 
     with contextlib.ExitStack() as resources:
         rendezvous = Rendezvous(cluster, timeout, os.environ.get(env.TOKEN, ""))
         resources.callback(rendezvous.close)
         rendezvous.agree("backend", info.name)
         rendezvous.agree("devices_per_process", devices_per_process)
-        memory = SharedMemory.connect(cluster.rank, cluster.world_size, rendezvous.exchange, timeout)
-        resources.callback(memory.close)
         job = Job(
             cluster=cluster,
             devices_per_process=devices_per_process,
@@ -71,6 +65,13 @@ def init(
             host=rendezvous.host,
             exchange=rendezvous.exchange,
         )
+        watchdog = Watchdog(rendezvous, job.timeout) if cluster.world_size > 1 else None
+        if watchdog:
+            resources.callback(watchdog.close)
+            resources.enter_context(Leaving(watchdog))
+            job = attrs.evolve(job, exchange=watchdog.exchange, linger=watchdog.linger)
+        memory = SharedMemory.connect(cluster.rank, cluster.world_size, job.exchange, timeout)
+        resources.callback(memory.close)
         started = factory(job)
         resources.callback(started.close)
         rendezvous.agree("device type", started.device_type)
@@ -80,15 +81,15 @@ def init(
             )
         devices = _number_devices(memory.host_of, devices_per_process, started.device_type)
         network = Network(started.ops, started.engine, memory, devices, cluster.rank)
+        if watchdog:
+            watchdog.lookout.compiled = started.running_collective
+            watchdog.aborts += [started.abort, lambda error: memory.close()]
+            resources.enter_context(Leaving(watchdog, started))
         network.world()
-        return Runtime(started, network, resources, described)
-
-
-def _exit_after_the_cause() -> None:
-    """Delay a rank that dies because another has left, since launchers blame the first to exit."""
-    error = getattr(sys, "last_value", None)
-    if isinstance(error, CommunicationError) and not isinstance(error, TimeoutError):
-        time.sleep(_ECHO_SECONDS)
+        runtime = Runtime(started, network, resources, described)
+        if watchdog:
+            watchdog.lookout.starting = False
+        return runtime
 
 
 def _device_count(given: int | None, cluster: Cluster) -> int:

@@ -11,6 +11,7 @@ from distcore.allreduce import Engine
 from distcore.allreduce.transports import Auto
 from distcore.backend import Backend, Job, Lane, Network
 from distcore.backend.network import Partition
+from distcore.errors import CommunicationError
 from distcore.plans import Parameter
 from distcore.tensors import Tensor
 from distcore.variables.wrapper import Placement
@@ -64,6 +65,14 @@ class JaxBackend(Backend):
     def receive(self, tensors: Sequence[Tensor]) -> None:
         with failures.reporting("all_reduce"):
             jax.block_until_ready(tensors)
+
+    def failure_behind(self, error: BaseException) -> CommunicationError | None:
+        return failures.failure_behind(error)
+
+    def finish(self) -> None:
+        for array in jax.live_arrays():
+            with contextlib.suppress(RuntimeError, ValueError):
+                array.block_until_ready()
 
     @classmethod
     def parameters_of(cls, factory: Callable[[], Any]) -> list[Parameter]:

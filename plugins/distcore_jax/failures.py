@@ -2,11 +2,17 @@
 
 import contextlib
 import contextvars
+import re
 from collections.abc import Iterator
 
 import jax
 
 from distcore.errors import CommunicationError, CommunicationTimeoutError
+from distcore.watch import explain
+
+_ENGINES = re.compile(r"Gloo|gloo/transport|NCCL|GetKeyValue|Communication(Timeout)?Error")
+"""The last is distcore's own, from a callback in a compiled program."""
+_LATE = re.compile(r"timed out|read timeout|CommunicationTimeoutError", re.IGNORECASE)
 
 _waiting = contextvars.ContextVar("waiting", default=True)
 
@@ -17,11 +23,26 @@ def reporting(action: str) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        late = "timed out" in str(error).lower()
-        raise (CommunicationTimeoutError if late else CommunicationError)(
-            f"{action} failed on rank {jax.process_index()}. Check that every rank is alive and makes the "
-            f"same calls. XLA says: {error}"
-        ) from error
+        if not is_engine_error(error):
+            raise _failure(action, error) from error
+        raise explain(_failure(action, error)) from error
+
+
+def failure_behind(error: BaseException) -> CommunicationError | None:
+    """See `Backend.failure_behind`."""
+    return _failure("A collective", error) if is_engine_error(error) else None
+
+
+def is_engine_error(error: BaseException) -> bool:
+    """Whether XLA raised this for want of a peer. It has one type for all errors, so only the text tells."""
+    return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and bool(_ENGINES.search(str(error)))
+
+
+def _failure(action: str, error: BaseException) -> CommunicationError:
+    return (CommunicationTimeoutError if _LATE.search(str(error)) else CommunicationError)(
+        f"{action} failed on rank {jax.process_index()}. Check that every rank is alive and makes the "
+        f"same calls. XLA says: {error}"
+    )
 
 
 @contextlib.contextmanager

@@ -1,10 +1,7 @@
 """The TensorFlow backend."""
 
 import contextlib
-import queue
-import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, cast
 
 import tensorflow as tf
@@ -21,7 +18,7 @@ from distcore_tensorflow.collectives import TensorFlowEngine
 from distcore_tensorflow.creation import hollowing
 from distcore_tensorflow.describing import describe
 from distcore_tensorflow.devices import TensorFlowDevices
-from distcore_tensorflow.launching import Launcher
+from distcore_tensorflow.launching import Launcher, failure_behind
 from distcore_tensorflow.layouts import noting_arguments
 from distcore_tensorflow.ordering import Sequencer
 from distcore_tensorflow.placing import Placer
@@ -51,11 +48,7 @@ class TensorFlowBackend(Backend):
         super().__init__(job)
         self.device_type = cluster.start(job)
         self._resources = contextlib.ExitStack()
-        self._sequencer = None
-        if job.cluster.world_size > 1:
-            self._sequencer = Sequencer(job.timeout)
-            self._resources.callback(self._sequencer.close)
-            self._resources.enter_context(_lingering(job))
+        self._sequencer = Sequencer() if job.cluster.world_size > 1 else None
         devices = TensorFlowDevices(self.device_type, job.devices_per_process, job.cluster.rank)
         self.ops = TensorFlowOps(self.device_type, devices, self._sequencer)
 
@@ -83,32 +76,20 @@ class TensorFlowBackend(Backend):
         check_built(nest.flatten(None, model)[0])
         return [each.parameter for each in describe(model)]
 
-    def close(self) -> None:
-        # A rank that never read its last result would leave the others in the middle of a step.
-        if self._placer and self.job.cluster.world_size > 1 and _ending_well():
+    def running_collective(self) -> Hashable | None:
+        return self._sequencer.running() if self._sequencer else None
+
+    def abort(self, error: CommunicationError) -> None:
+        _private.abort_collectives(str(error))
+
+    def failure_behind(self, error: BaseException) -> CommunicationError | None:
+        return failure_behind(error)
+
+    def finish(self) -> None:
+        if self._placer:
             with contextlib.suppress(tf.errors.OpError):
                 self._placer.drain()
+
+    def close(self) -> None:
+        self.job.linger(_LINGER_SECONDS)  # An op returns before its last bytes have left.
         self._resources.close()
-
-
-def _ending_well() -> bool:
-    return sys.exception() is None and not hasattr(sys, "last_value")
-
-
-@contextlib.contextmanager
-def _lingering(job: Job) -> Iterator[None]:
-    """On leaving, give the other ranks a moment to finish: an op returns before its last bytes have left."""
-    leaving: queue.SimpleQueue[bool] = queue.SimpleQueue()
-
-    def meet() -> None:
-        if leaving.get():
-            # The wait may outlast the connections, which close next.
-            with contextlib.suppress(CommunicationError, LookupError, RuntimeError):
-                job.exchange(None)
-
-    # Started now, because Python starts no thread once it is exiting.
-    meeting = threading.Thread(target=meet, name="distcore-leave", daemon=True)
-    meeting.start()
-    yield
-    leaving.put(_ending_well())
-    meeting.join(_LINGER_SECONDS)

@@ -1,18 +1,30 @@
 """Running one function on all of a process's devices at once."""
 
+import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent import futures
 
 import tensorflow as tf
 
-from distcore.errors import CommunicationError, CommunicationTimeoutError
+from distcore.errors import CommunicationError
+from distcore.watch import explain
 from distcore_tensorflow import _private
 from distcore_tensorflow.collectives import cause_of
 from distcore_tensorflow.mesh import Grid
 from distcore_tensorflow.ordering import Sequencer
 
 _LOST = (tf.errors.DeadlineExceededError, tf.errors.UnavailableError, tf.errors.AbortedError)
+
+
+def failure_behind(error: BaseException, action: str = "A collective") -> CommunicationError | None:
+    """See `Backend.failure_behind`."""
+    if not isinstance(error, tf.errors.OpError):
+        return None
+    # distcore's own errors reach traced code through `tf.py_function`, as text.
+    if not isinstance(error, _LOST) and not re.search(r"Communication(Timeout)?Error", error.message):
+        return None
+    return CommunicationError(f"{action} failed. TensorFlow reports: {cause_of(error)}")
 
 
 class Launcher:
@@ -51,11 +63,8 @@ class Launcher:
         with self._lock:
             results = self._sequencer.run(launch, [], timed=True) if self._sequencer else launch()
         errors.sort(key=lambda error: isinstance(error, tf.errors.CancelledError))  # The cause goes first.
-        if errors and isinstance(errors[0], _LOST):
-            late = isinstance(errors[0], tf.errors.DeadlineExceededError)
-            raise (CommunicationTimeoutError if late else CommunicationError)(
-                f"A collective on {grid.mesh!r} failed. TensorFlow reports: {cause_of(errors[0])}"
-            )
+        if errors and (failure := failure_behind(errors[0], f"A collective on {grid.mesh!r}")):
+            raise explain(failure)
         if errors:
             raise errors[0]
         return [dict(zip(grid.local_ids, shards, strict=True)) for shards in zip(*results, strict=True)]

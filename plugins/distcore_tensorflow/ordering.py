@@ -1,9 +1,8 @@
-"""Keeping the collectives of a `tf.function` in program order, and ending those that wait too long."""
+"""Keeping the collectives of a `tf.function` in program order, and knowing when one is running."""
 
 import threading
-import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import tensorflow as tf
 
@@ -13,8 +12,6 @@ from distcore_tensorflow.layouts import runs_on_mesh
 
 Collective = Callable[[], list[tf.Tensor]]
 
-_LONGEST_POLL_SECONDS = 1.0
-
 
 class Sequencer:
     """Runs the ops of one collective after those of the one before.
@@ -22,37 +19,33 @@ class Sequencer:
     TensorFlow orders the writes to a variable, across nested functions, branches and loops, and never prunes
     them. So each traced collective sits between two writes to a counter.
 
-    The counter is odd while the engine waits, which lets one thread enforce the timeout. The ops' own
+    The counter is odd while the engine waits, which lets the watchdog enforce the timeout. The ops' own
     `timeout_seconds` would leave a thread asleep for the whole timeout after every call.
     """
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self) -> None:
         with tf.device("CPU:0"):
             self._traced_count = tf.Variable(0, dtype=tf.int64, trainable=False, name="distcore_order")
-        self._eager_starts: dict[int, float] = {}
-        """When each thread that is waiting in eager code began to."""
+        self._eager: dict[int, object] = {}
+        """Something new for each call, by the thread that is waiting in it in eager code."""
         # Some gradient graphs are built without TensorFlow's ordering, so each graph also has a chain.
         self._latest: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
-        self._closed = threading.Event()
-        self._watchdog = threading.Thread(target=self._watch, name="distcore-timeout", daemon=True)
-        self._watchdog.start()
 
-    def close(self) -> None:
-        """Stop enforcing the timeout."""
-        self._closed.set()
-        self._watchdog.join()
+    def running(self) -> Hashable | None:
+        """See `Backend.running_collective`."""
+        count = int(self._traced_count.numpy())
+        return count if count % 2 else next(iter(self._eager.copy().values()), None)
 
     def run(self, collective: Collective, inputs: Sequence[tf.Tensor], *, timed: bool) -> list[tf.Tensor]:
         """Run or trace a collective. Without `timed`, it has to keep the timeout itself."""
         if not tf.executing_eagerly():
             return self._trace(collective, inputs, int(timed))
         if timed:
-            self._eager_starts[threading.get_ident()] = time.monotonic()
+            self._eager[threading.get_ident()] = object()
         try:
             return collective()
         finally:
-            self._eager_starts.pop(threading.get_ident(), None)
+            self._eager.pop(threading.get_ident(), None)
 
     def _trace(self, collective: Collective, inputs: Sequence[tf.Tensor], waiting: int) -> list[tf.Tensor]:
         if _private.in_xla():
@@ -78,16 +71,3 @@ class Sequencer:
         self._latest[graph] = left.name
         with tf.control_dependencies([left]):
             return [tf.identity(result) for result in results]
-
-    def _watch(self) -> None:
-        seen, since = 0, time.monotonic()
-        while not self._closed.wait(min(self._timeout / 8, _LONGEST_POLL_SECONDS)):
-            count, now = int(self._traced_count.numpy()), time.monotonic()
-            if count != seen or not count % 2:
-                seen, since = count, now
-            if now - min([since, *self._eager_starts.copy().values()]) > self._timeout:
-                _private.abort_collectives(
-                    f"A rank did not arrive within {self._timeout:g} s. Check that every rank makes the same "
-                    "calls, or give dc.init a longer timeout."
-                )
-                return

@@ -1,5 +1,6 @@
 """The PyTorch backend."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -7,10 +8,10 @@ import torch
 
 from distcore.backend import Backend, Job, Lane, Network
 from distcore.backend.network import Partition
-from distcore.errors import BackendError
+from distcore.errors import BackendError, CommunicationError
 from distcore.plans import Parameter
 from distcore.variables.wrapper import Placement
-from distcore_torch.cluster import ProcessGroups, choose_devices
+from distcore_torch.cluster import ProcessGroups, choose_devices, failure, is_engine_error
 from distcore_torch.collectives import TorchEngine
 from distcore_torch.deferral import Deferral
 from distcore_torch.mesh import Meshes
@@ -74,6 +75,18 @@ class TorchBackend(Backend):
             model = factory()
         leaves = Model(TorchOps(torch.device("cpu")), model, "plan").by_path()
         return [held.description for held in describe(leaves)]
+
+    def abort(self, error: CommunicationError) -> None:
+        self._groups.abort()
+
+    def failure_behind(self, error: BaseException) -> CommunicationError | None:
+        return failure("A collective", error, self.job.timeout) if is_engine_error(error) else None
+
+    def finish(self) -> None:
+        if self.device_type == "gpu":
+            for device in self.devices:
+                with contextlib.suppress(RuntimeError):
+                    torch.cuda.synchronize(device)
 
     def close(self) -> None:
         if self._training is not None:

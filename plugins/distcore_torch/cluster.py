@@ -5,6 +5,7 @@ import datetime
 import os
 import socket
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -25,7 +26,7 @@ def choose_devices(job: Job, visible: int) -> list[torch.device]:
     return [torch.device("cuda", index) for index in own] or [torch.device("cpu")] * job.devices_per_process
 
 
-def failure(action: str, error: RuntimeError, timeout: float) -> CommunicationError:
+def failure(action: str, error: BaseException, timeout: float) -> CommunicationError:
     """Return distcore's error for one that gloo, NCCL or a store raised."""
     cause = str(error).partition("\n")[0]
     if "timed out" in cause.lower() or "timeout" in cause.lower():
@@ -34,6 +35,13 @@ def failure(action: str, error: RuntimeError, timeout: float) -> CommunicationEr
             f"timeout to dc.init. PyTorch says: {cause}"
         )
     return CommunicationError(f"{action} failed; another rank has probably ended. PyTorch says: {cause}")
+
+
+def is_engine_error(error: BaseException) -> bool:
+    """Whether gloo, NCCL or a store raised this for want of a peer. Gloo's errors have no type of their own."""
+    if isinstance(error, dist.DistError):
+        return True
+    return isinstance(error, RuntimeError) and "gloo/transport/" in str(error)
 
 
 class ProcessGroups:
@@ -48,6 +56,7 @@ class ProcessGroups:
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self._job = job
+        self._nccl_groups: list[Any] = []
         self._cuda = device.type == "cuda"
         self._timeout = datetime.timedelta(seconds=job.timeout)
         with contextlib.ExitStack() as resources, self._connecting(range(job.cluster.world_size)):
@@ -75,8 +84,19 @@ class ProcessGroups:
         store, backends = self._backends(ranks, name)
         return _private.register_group(name, store, ranks, backends)
 
+    def abort(self) -> None:
+        """End the collectives on NCCL. Those on gloo cannot be interrupted."""
+        if self._cuda:
+            groups, self._nccl_groups = self._nccl_groups, []
+            if ProcessGroups._default_users:
+                groups.append(dist.group.WORLD)
+            # Each abort may wait for kernels that only another can end.
+            for group in groups:
+                threading.Thread(target=group.abort, name="distcore-abort", daemon=True).start()
+
     def close(self) -> None:
         """Close the groups and the stores."""
+        self._nccl_groups.clear()
         self._resources.close()
 
     def _backends(self, ranks: Sequence[int], name: str) -> tuple[dist.Store, dict[str, Any]]:
@@ -91,6 +111,7 @@ class ProcessGroups:
                 groups["cuda"] = _private.nccl_group(
                     dist.PrefixStore("nccl", store), index, size, self._timeout
                 )
+                self._nccl_groups.append(groups["cuda"])
         return store, groups
 
     @contextlib.contextmanager

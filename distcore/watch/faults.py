@@ -1,0 +1,149 @@
+"""What ranks tell each other about themselves, and the diagnoses made of it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import attrs
+
+from distcore.errors import CommunicationError, CommunicationTimeoutError
+
+_MAX_LISTED = 8
+
+
+@attrs.frozen
+class Status:
+    """Where a rank is."""
+
+    place: str
+    """A line of the program or, if it waits, the call and its line."""
+    last: str = ""
+    """The last collective that it finished, and the line."""
+    awaited: Sequence[int] | None = None
+    """If it waits, the ranks of the call, or nothing for all."""
+    left: bool = False
+
+
+@attrs.frozen
+class Fault:
+    """Why a job cannot go on."""
+
+    text: str
+    culprits: Sequence[int] = ()
+    late: bool = False
+
+    def error(self, more: str = "") -> CommunicationError:
+        """Return a new error that says so."""
+        return (CommunicationTimeoutError if self.late else CommunicationError)(f"{self.text} {more}".strip())
+
+
+def died(rank: int) -> Fault:
+    """Return the fault of a rank whose links closed before it had said that it was leaving."""
+    return Fault(f"Rank {rank} has died: it was killed or it crashed. See its output for the cause.", [rank])
+
+
+def unreachable(ranks: Sequence[int], host: str, observer: int) -> Fault:
+    """Return the fault of the ranks on a host whose kernel no longer answers."""
+    return Fault(
+        f"{_name(ranks)} cannot be reached from rank {observer}: the host {host} is down, or the network "
+        "to it is cut.",
+        ranks,
+    )
+
+
+def failed(rank: int, error: BaseException, line: str) -> Fault:
+    """Return the fault of a rank that an exception has ended."""
+    where = f" at {line}" if line else ""
+    if isinstance(error, KeyboardInterrupt):
+        return Fault(f"Rank {rank} was interrupted{where}.", [rank])
+    if isinstance(error, SystemExit):
+        return Fault(f"Rank {rank} called sys.exit({error.code!r:.200}){where}.", [rank])
+    return Fault(f"Rank {rank} failed{where} with {summary(error):.500}".rstrip(".") + ".", [rank])
+
+
+def deserted(gone: Mapping[int, Status]) -> Fault:
+    """Return the fault of ranks that have ended well, but too soon."""
+    ranks = sorted(gone)
+    last = gone[ranks[0]].last
+    after = f" The last collective of rank {ranks[0]} was {last}." if last else ""
+    return Fault(
+        f"{_name(ranks)} left the job while others still had calls to make.{after} Check that every rank "
+        "takes the same number of steps.",
+        ranks,
+    )
+
+
+def summary(error: BaseException) -> str:
+    """Return an exception's type and the first line of its message."""
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+
+
+@attrs.frozen
+class Roll:
+    """The answers that one waiting rank got when it asked where all were."""
+
+    rank: int
+    size: int
+    answers: Mapping[int, Status]
+    """Its own is among them."""
+
+    def involved(self) -> list[int]:
+        """Return the ranks that this one waits for, those that they wait for, and so on."""
+        found, unvisited = {self.rank}, [self.rank]
+        while unvisited and len(found) < self.size:
+            status = self.answers.get(unvisited.pop())
+            if status is not None and status.awaited is not None:
+                new = set(status.awaited or range(self.size)) - found
+                found |= new
+                unvisited += new
+        return sorted(found)
+
+    def gone(self) -> dict[int, Status]:
+        """Return those involved that have left."""
+        answers = self.answers
+        return {rank: answers[rank] for rank in self.involved() if rank in answers and answers[rank].left}
+
+    def late(self) -> list[int]:
+        """Return those involved that are neither waiting nor gone."""
+        answers = self.answers
+        return [
+            rank
+            for rank in self.involved()
+            if rank not in answers or (answers[rank].awaited is None and not answers[rank].left)
+        ]
+
+    def describe(self, seconds: float) -> str:
+        """Say who keeps this rank waiting."""
+        opening = f"Rank {self.rank} has waited {seconds:g} s in {self.answers[self.rank].place}"
+        if late := self.late():
+            return " ".join([f"{opening}, for {_name(late).lower()}.", *self._whereabouts(late)])
+        others = [rank for rank in self.involved() if rank != self.rank]
+        return " ".join([f"{opening}, and no rank is on its way.", *self._whereabouts(others)])
+
+    def verdict(self, seconds: float) -> Fault:
+        """Return the fault, now that the time is up."""
+        if late := self.late():
+            remedy = "If it is only slow, give dc.init a longer timeout."
+            return Fault(
+                f"{_name(late)} did not arrive in time. {self.describe(seconds)} {remedy}", late, True
+            )
+        if gone := self.gone():
+            return deserted(gone)
+        remedy = "Check that all make the same calls in the same order."
+        return Fault(f"The ranks wait for each other. {self.describe(seconds)} {remedy}", late=True)
+
+    def _whereabouts(self, ranks: Iterable[int]) -> list[str]:
+        alike: dict[str, list[int]] = {}
+        for rank in ranks:
+            alike.setdefault(_whereabouts(self.answers.get(rank)), []).append(rank)
+        return [f"{_name(some)}: {text}." for text, some in list(alike.items())[:_MAX_LISTED]]
+
+
+def _whereabouts(status: Status | None) -> str:
+    if status is None:
+        return "no answer, so stopped, out of reach, or in a long call that holds the GIL"
+    now = "gone" if status.left else f"{'at' if status.awaited is None else 'waiting in'} {status.place}"
+    return f"{now}, after {status.last}" if status.last else f"{now}, before any collective"
+
+
+def _name(ranks: Sequence[int]) -> str:
+    more = f" and {len(ranks) - _MAX_LISTED} more" if len(ranks) > _MAX_LISTED else ""
+    return f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MAX_LISTED]))}{more}"

@@ -1,0 +1,87 @@
+"""What another thread can find out about the main one, and about whether the process computes."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import sys
+import threading
+import time
+from types import FrameType
+
+_BUSY_SHARE = 0.02
+"""Of one core. The engines' pollers take less, and work gets more even on a crowded machine."""
+_FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
+
+_probe: set[float] = set()
+_probing = threading.Lock()
+
+
+def main_frame() -> FrameType | None:
+    """Return the innermost frame of the main thread."""
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def main_is_still_for() -> float:
+    """Return for how many seconds the main thread has run no Python, counting from an earlier call.
+
+    Its line would not tell: a healthy loop is on the same one at every look. But the interpreter makes a
+    pending call as soon as the main thread runs any bytecode, and the one given here empties a set.
+    """
+    with _probing:
+        now = time.monotonic()
+        for since in _probe.copy():
+            return now - since
+        _probe.add(now)
+        if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PySet_Clear, ctypes.py_object(_probe)):
+            _probe.clear()
+        return 0.0
+
+
+def main_is_parked() -> bool:
+    """Whether the main thread waits for another thread, and not for input, a disk or a timer. Needs Linux."""
+    path = f"/proc/self/task/{os.getpid()}/syscall"
+    with contextlib.suppress(OSError), open(path, encoding="ascii") as file:
+        return file.read().partition(" ")[0] == _FUTEX
+    return False
+
+
+def main_is_in_native_wait() -> bool:
+    """Whether it is parked by a native library, as in any framework's collective, and not by Python's locks."""
+    frame = main_frame()
+    if frame is None or str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
+        return False
+    return main_is_parked()
+
+
+def main_handles_an_error() -> bool:
+    """Whether the main thread is in an ``except`` block, or cleaning up after an exception."""
+    handled = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    return any(handled) if isinstance(handled, tuple) else handled is not None
+
+
+class Meter:
+    """Adds up the time in which no thread of the process has computed. Off Linux that is all of it."""
+
+    def __init__(self) -> None:
+        self._idle = 0.0
+        self._time = time.monotonic()
+        self._used = _processor_times()
+
+    def idle_seconds(self) -> float:
+        """Take a reading, and return the total."""
+        now, used = time.monotonic(), _processor_times()
+        most = max((seconds - self._used.get(thread, 0.0) for thread, seconds in used.items()), default=0.0)
+        if most < _BUSY_SHARE * (now - self._time):
+            self._idle += now - self._time
+        self._time, self._used = now, used
+        return self._idle
+
+
+def _processor_times() -> dict[int, float]:
+    times = {}
+    for thread in map(int, os.listdir("/proc/self/task") if os.path.isdir("/proc/self/task") else ()):
+        with contextlib.suppress(OSError):
+            times[thread] = time.clock_gettime(~thread << 3 | 6)  # Linux's number for a thread's clock.
+    times.pop(threading.get_native_id(), None)
+    return times

@@ -1,0 +1,118 @@
+"""Whether this process is waiting for other ranks, also where distcore has made no call."""
+
+import contextlib
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import attrs
+
+from distcore import activity
+from distcore.watch import threads
+from distcore.watch.faults import Status
+
+FRAMEWORK = "a call of the framework"
+
+
+@attrs.frozen(kw_only=True)
+class Wait:
+    """One wait, as it was at one look."""
+
+    key: Hashable
+    """The same at every look."""
+    place: str
+    ranks: Sequence[int] = ()
+    """Those of the call, or nothing for all."""
+    seconds: float = 0.0
+    certain: bool = True
+    """If not, it may be a wait for something local."""
+    on_main_thread: bool = False
+
+    @classmethod
+    def of(cls, span: activity.Span) -> "Wait":
+        """Return the wait in one of distcore's collectives."""
+        seconds = time.monotonic() - span.start
+        return cls(
+            key=span, place=_place(span), ranks=span.ranks, seconds=seconds, on_main_thread=not span.lane
+        )
+
+    @classmethod
+    def here(cls, name: str, seconds: float = 0.0) -> "Wait":
+        """Return a wait at the main thread's line."""
+        return cls(key=object(), place=_at(name, _main_line()), seconds=seconds)
+
+
+class Lookout:
+    """Finds the waits of one runtime. One thread calls `look` at intervals."""
+
+    def __init__(self) -> None:
+        self.compiled: Callable[[], Hashable | None] = lambda: None
+        """See `Backend.running_collective`."""
+        self.starting = True
+        """Whether the framework is still connecting, which it may wait for in any way."""
+        self.wait: Wait | None = None
+        """The longest at the last look."""
+        self._entered: list[tuple[Wait, float]] = []
+        self._running: tuple[Hashable | None, float] = None, 0.0
+        self._meter: threads.Meter | None = None
+        self._stillness = object()
+
+    @contextlib.contextmanager
+    def inside(self, wait: Wait) -> Iterator[None]:
+        """Return a scope that counts as a wait."""
+        self._entered.append(entry := (wait, time.monotonic() - wait.seconds))
+        try:
+            yield
+        finally:
+            self._entered.remove(entry)
+
+    def look(self, whole_process: bool) -> Wait | None:
+        """Update `wait`. Without `whole_process`, leave out those that may be another runtime's."""
+        now = time.monotonic()
+        waits = [attrs.evolve(wait, seconds=now - start) for wait, start in self._entered.copy()]
+        idle = self._idle_seconds() if whole_process else 0.0
+        for span in filter(None, activity.latest() if whole_process else ()):
+            if span.end is None and span.waited is None:
+                waits.append(Wait.of(span))
+            elif span.end is None and idle:  # All have arrived, so only a standstill is a wait.
+                waits.append(attrs.evolve(Wait.of(span), seconds=idle))
+        if (running := self.compiled()) != self._running[0]:
+            self._running = running, now
+        if running is not None and not waits:
+            waits.append(attrs.evolve(Wait.here("a collective", now - self._running[1]), key=running))
+        if idle and not waits and (self.starting or threads.main_is_in_native_wait()):
+            wait = Wait.here("dc.init" if self.starting else FRAMEWORK, idle)
+            waits.append(attrs.evolve(wait, key=self._stillness, certain=self.starting, on_main_thread=True))
+        self.wait = max(waits, key=lambda wait: wait.seconds, default=None)
+        return self.wait
+
+    def status(self, wait: Wait | None = None) -> Status:
+        """Return where this process is: by default, in the wait of the last look or else at some line."""
+        wait = wait or next((wait for wait, _ in self._entered.copy()), self.wait)
+        finished = [span for span in activity.latest() if span is not None and span.end is not None]
+        last = _place(max(finished, key=lambda span: span.start)) if finished else ""
+        if wait is None:
+            return Status(_main_line() or "no line of the program", last)
+        return Status(wait.place, last, tuple(wait.ranks))
+
+    def _idle_seconds(self) -> float:
+        """Return for how long nothing has computed, since the main thread last ran Python."""
+        if not threads.main_is_still_for() or not (self.starting or threads.main_is_parked()):
+            self._meter = None
+        elif self._meter is None:
+            self._meter, self._stillness = threads.Meter(), object()
+        else:
+            return self._meter.idle_seconds()
+        return 0.0
+
+
+def _main_line() -> str:
+    frame = threads.main_frame()
+    return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _place(span: activity.Span) -> str:
+    return _at(span.name, span.line)
+
+
+def _at(name: str, line: str) -> str:
+    return f"{name} at {line}" if line else name

@@ -1,0 +1,223 @@
+"""Turning a wait that cannot end into an error that names the rank and the cause."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn
+
+from distcore import activity
+from distcore.cluster.star import Star
+from distcore.errors import CommunicationError, MismatchError
+from distcore.watch import faults, neighbours, threads
+from distcore.watch.board import Board
+from distcore.watch.faults import Fault
+from distcore.watch.reports import Report
+from distcore.watch.waits import FRAMEWORK, Lookout, Wait
+
+logger = logging.getLogger("distcore")
+
+WARNING_SECONDS = 60.0
+"""A wait is first logged after this long, or after half the timeout if that is less."""
+GRACE_SECONDS = 3.0
+"""How long a call has to return, once it has been told to."""
+
+_TICK_SECONDS = 0.5
+_DESERTED_SECONDS = 1.0
+_NEWS_SECONDS = 3.0
+"""How long an engine's error waits for the news that explains it. A roll call takes less."""
+
+_open: list["Watchdog"] = []
+"""Oldest first. The oldest looks after the waits that may belong to any runtime."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_open.clear)
+
+
+def explain(error: CommunicationError, span: activity.Span | None = None) -> CommunicationError:
+    """Return the diagnosis behind the failure of a call, or the same error if no rank is late or gone."""
+    for watchdog in _open[-1:]:
+        return watchdog.explain(error, Wait.of(span) if span else None)
+    return error
+
+
+class Watchdog:
+    """Watches one runtime's ranks from this one. Making it is collective."""
+
+    def __init__(self, star: Star, timeout: float) -> None:
+        self.lookout = Lookout()
+        self.aborts: list[Callable[[CommunicationError], None]] = []
+        """Each makes some running and later calls raise. They are called on the watchdog's thread."""
+        self._star = star
+        self._rank = star.number
+        self._timeout = timeout
+        self._told = False
+        """Whether the program knows of the fault."""
+        self._explained = self._logged = self._leaving = False
+        self._noticed = self._aborted = 0.0
+        self._due: tuple[Hashable, float, float] = None, 0.0, 0.0
+        """A wait, and the ages at which it is next warned of and next checked against those who have left."""
+        self._closed = threading.Event()
+        self._board = Board(self._rank, *neighbours.connect(star), self.lookout.status)
+        self._thread = threading.Thread(target=self._watch, name="distcore-watchdog", daemon=True)
+        _open.append(self)
+        activity.diagnose(explain)
+        self._thread.start()
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Do what `Star.exchange` does, under watch."""
+        with self.lookout.inside(wait := Wait.here("an exchange")):
+            try:
+                if self._board.fault:
+                    raise self._board.fault.error()
+                return self._star.exchange(value)
+            except CommunicationError as error:
+                raise self.explain(error, wait) from None
+
+    def explain(self, error: CommunicationError, wait: Wait | None = None) -> CommunicationError:
+        """See `explain`."""
+        board = self._board
+        if isinstance(error, MismatchError) or self._leaving or self not in _open:
+            return error
+        wait = wait or Wait.here(FRAMEWORK)
+
+        def gone() -> dict[int, faults.Status]:
+            return {rank: each for rank, each in board.gone.items() if not wait.ranks or rank in wait.ranks}
+
+        with self.lookout.inside(wait):
+            if isinstance(error, TimeoutError) and not board.fault:
+                # A framework may have a shorter limit of its own, and the lookout may have timed the wait.
+                seconds = max(wait.seconds, self.lookout.wait.seconds if self.lookout.wait else 0.0)
+                early = 0 < seconds < self._timeout - GRACE_SECONDS
+                roll = board.call_roll(self.lookout.status(wait))
+                board.declare(roll.verdict(round(seconds) if early else self._timeout))
+            board.await_news(gone, _NEWS_SECONDS)
+        if not board.fault and not gone():
+            return error
+        fault = board.fault or board.declare(faults.deserted(gone()))
+        self._explained = True
+        self._told |= threading.current_thread() is threading.main_thread()
+        return self._diagnosis(fault, wait)
+
+    def leave(self, error: BaseException | None) -> None:
+        """Tell the launcher and the other ranks that this one makes no more calls, and any error why."""
+        if self not in _open or self._leaving:
+            return
+        self._leaving = self._told = True
+        if error is not None:
+            trace = "".join(traceback.format_exception(error))
+            secondary = isinstance(error, CommunicationError) and not isinstance(error, MismatchError)
+            if (fault := self._board.fault) and (secondary or self._explained):
+                self._report(fault, trace)
+            else:
+                Report(self._rank, os.getpid(), False, (), faults.summary(error), trace).send()
+                self._board.declare(faults.failed(self._rank, error, _line_of(error)))
+        self._board.leave()
+
+    def log_fault(self) -> None:
+        """Log the job's fault, once."""
+        if self._board.fault and not self._logged:
+            self._logged = True
+            logger.error("%s", self._board.fault.text)
+
+    def linger(self, seconds: float) -> None:
+        """After `leave`, wait a while for the other ranks to leave too, unless the job has failed."""
+        if self in _open:
+            self._board.await_news(lambda: len(self._board.gone) == self._star.size - 1, seconds)
+
+    def close(self) -> None:
+        """End the threads and drop the links."""
+        if self in _open:
+            self.leave(None)
+            self._closed.set()
+            self._thread.join()
+            self._board.close()
+            _open.remove(self)
+            activity.diagnose(explain if _open else None)
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_TICK_SECONDS):
+            wait = self.lookout.look(whole_process=_open[0] is self)
+            if wait and not self._board.fault and not self._leaving:
+                self._inquire(wait)
+            if self._board.fault:
+                self._enforce(self._board.fault, wait)
+
+    def _patience(self) -> float:
+        return max(each._timeout for each in _open.copy()) if _open[0] is self else self._timeout
+
+    def _inquire(self, wait: Wait) -> None:
+        """Find out who keeps this rank waiting, whenever that is due."""
+        timeout = self._patience()
+        key, warning, desertion = self._due
+        if key != wait.key:
+            warning, desertion = min(WARNING_SECONDS, timeout / 2), _DESERTED_SECONDS
+        deserted = bool(self._board.gone) and wait.seconds >= desertion
+        if deserted or wait.seconds >= min(warning, timeout):
+            roll = self._board.call_roll(self.lookout.status(wait))
+            still = self.lookout.look(whole_process=_open[0] is self)
+            if self._board.fault or still is None or still.key != wait.key:
+                return
+            if wait.seconds >= timeout:
+                self._board.declare(roll.verdict(timeout))
+            elif wait.seconds >= warning:
+                if self._rank == min(rank for rank, each in roll.answers.items() if each.awaited is not None):
+                    logger.warning("%s", roll.describe(round(warning, 1)))
+                warning *= 2
+            if deserted:
+                desertion = min(2 * wait.seconds, wait.seconds + GRACE_SECONDS)
+                if roll.gone() and not roll.late():
+                    # No fault yet: the wait may be for something local, which this leaves alone.
+                    self._abort(self._diagnosis(faults.deserted(roll.gone()), wait))
+        self._due = wait.key, warning, desertion
+
+    def _enforce(self, fault: Fault, wait: Wait | None) -> None:
+        """Get the fault to the program: as an error if it waits, else in the log, else by ending it."""
+        now, still = time.monotonic(), threads.main_is_still_for()
+        self._noticed = self._noticed or now
+        if wait and not self._aborted and wait.seconds >= _TICK_SECONDS:
+            self._aborted = now
+            self._star.interrupt()
+            self._abort(self._diagnosis(fault, wait))
+        if not self._told and now - self._noticed > _TICK_SECONDS:
+            self.log_fault()
+        if not wait or not self._aborted or not (wait.on_main_thread or threads.main_is_parked()):
+            return
+        # A program that has caught an error may be saving its work.
+        saving = not self._leaving and (self._told or threads.main_handles_an_error())
+        if min(now - self._aborted, still, wait.seconds) > (self._patience() if saving else GRACE_SECONDS):
+            self._end_process(fault, wait)
+
+    def _abort(self, error: CommunicationError) -> None:
+        for abort in self.aborts:
+            try:
+                abort(error)
+            except Exception:  # The watchdog must outlive it, to end the process.
+                logger.debug("Could not interrupt a collective.", exc_info=True)
+
+    def _end_process(self, fault: Fault, wait: Wait) -> NoReturn:
+        text = (
+            f"distcore: {self._diagnosis(fault, wait)} The call cannot be interrupted, so this rank exits.\n"
+        )
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+        with contextlib.suppress(OSError):
+            os.write(2, text.encode(errors="replace"))
+        if not self._leaving:
+            self._report(fault, "".join(traceback.format_stack(threads.main_frame())))
+        os._exit(1)
+
+    def _diagnosis(self, fault: Fault, wait: Wait) -> CommunicationError:
+        own = f"Rank {self._rank} has waited" in fault.text
+        return fault.error("" if own else f"Rank {self._rank} was in {wait.place}.")
+
+    def _report(self, fault: Fault, trace: str) -> None:
+        Report(self._rank, os.getpid(), True, tuple(fault.culprits), fault.text, trace).send()
+
+
+def _line_of(error: BaseException) -> str:
+    frames = list(traceback.walk_tb(error.__traceback__))
+    return f"{frames[-1][0].f_code.co_filename}:{frames[-1][1]}" if frames else ""
