@@ -140,8 +140,12 @@ class Roll:
 def _whereabouts(status: Status | None) -> str:
     if status is None:
         return "no answer, so stopped, out of reach, or in a long call that holds the GIL"
-    now = "gone" if status.left else f"{'at' if status.awaited is None else 'waiting in'} {status.place}"
-    return f"{now}, after {status.last}" if status.last else f"{now}, before any collective"
+    now = (
+        "left the job"
+        if status.left
+        else f"{'at' if status.awaited is None else 'waiting in'} {status.place}"
+    )
+    return f"{now}, after {status.last}" if status.last else now
 
 
 def _name(ranks: Sequence[int]) -> str:

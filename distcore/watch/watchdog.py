@@ -56,7 +56,7 @@ class Watchdog:
         self._timeout = timeout
         self._told = False
         """Whether the program knows of the fault."""
-        self._explained = self._logged = self._leaving = False
+        self._explained = self._logged = self._leaving = self._suspected = False
         self._noticed = self._aborted = 0.0
         self._due: tuple[Hashable, float, float] = None, 0.0, 0.0
         """A wait, and the ages at which it is next warned of and next checked against those who have left."""
@@ -82,18 +82,16 @@ class Watchdog:
         board = self._board
         if isinstance(error, MismatchError) or self._leaving or self not in _open:
             return error
-        wait = wait or Wait.here(FRAMEWORK)
+        wait = wait or self.lookout.wait or Wait(key=error, place=FRAMEWORK)
 
         def gone() -> dict[int, faults.Status]:
             return {rank: each for rank, each in board.gone.items() if not wait.ranks or rank in wait.ranks}
 
         with self.lookout.inside(wait):
             if isinstance(error, TimeoutError) and not board.fault:
-                # A framework may have a shorter limit of its own, and the lookout may have timed the wait.
-                seconds = max(wait.seconds, self.lookout.wait.seconds if self.lookout.wait else 0.0)
-                early = 0 < seconds < self._timeout - GRACE_SECONDS
+                early = 0 < wait.seconds < self._timeout - GRACE_SECONDS  # By a framework's own limit.
                 roll = board.call_roll(self.lookout.status(wait))
-                board.declare(roll.verdict(round(seconds) if early else self._timeout))
+                board.declare(roll.verdict(round(wait.seconds) if early else self._timeout))
             board.await_news(gone, _NEWS_SECONDS)
         if not board.fault and not gone():
             return error
@@ -170,9 +168,24 @@ class Watchdog:
             if deserted:
                 desertion = min(2 * wait.seconds, wait.seconds + GRACE_SECONDS)
                 if roll.gone() and not roll.late():
-                    # No fault yet: the wait may be for something local, which this leaves alone.
-                    self._abort(self._diagnosis(faults.deserted(roll.gone()), wait))
+                    self._face_desertion(faults.deserted(roll.gone()), wait)
         self._due = wait.key, warning, desertion
+
+    def _face_desertion(self, fault: Fault, wait: Wait) -> None:
+        """Act on a wait for which all ranks are there but some that have left."""
+        if wait.certain:
+            self._board.declare(fault)
+            return
+        # The wait may be for something local. That is no fault, and an abort leaves it alone.
+        self._abort(self._diagnosis(fault, wait))
+        if wait.seconds >= 2 * _DESERTED_SECONDS and not self._suspected:
+            self._suspected = True
+            logger.warning(
+                "Rank %d left the job, and rank %d is waiting in %s. If that is a collective, it cannot end.",
+                fault.culprits[0],
+                self._rank,
+                wait.place,
+            )
 
     def _enforce(self, fault: Fault, wait: Wait | None) -> None:
         """Get the fault to the program: as an error if it waits, else in the log, else by ending it."""

@@ -1,6 +1,7 @@
 """Every use of JAX's private API."""
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -23,8 +24,10 @@ def coordination_client() -> Any:
 
 
 def forget_coordination_client() -> None:
-    """Keep JAX from disconnecting a second time when the program exits."""
-    distributed.global_state.client = None
+    """Keep JAX from disconnecting when the program exits, which would wait for ranks that may be gone."""
+    state = distributed.global_state
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((state.client, state.service)))  # Their destructors wait too.
+    state.client = state.service = None
 
 
 @contextlib.contextmanager

@@ -23,6 +23,8 @@ from distcore_jax.sharding import JaxSharding
 from distcore_jax.tensors import JaxOps
 from distcore_jax.training import JaxTraining
 
+_LINGER_SECONDS = 3.0
+
 
 class JaxBackend(Backend):
     name = "jax"
@@ -37,6 +39,7 @@ class JaxBackend(Backend):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        self._serves = job.cluster.rank == 0 and not jax.distributed.is_initialized()
         self._devices = cluster.start(job)
         own = self._devices[job.cluster.rank]
         self.device_type = own[0].platform
@@ -73,6 +76,10 @@ class JaxBackend(Backend):
         for array in jax.live_arrays():
             with contextlib.suppress(RuntimeError, ValueError):
                 array.block_until_ready()
+
+    def close(self) -> None:
+        if self._serves:  # Ranks that still work need this one's coordination service to connect new groups.
+            self.job.linger(_LINGER_SECONDS)
 
     @classmethod
     def parameters_of(cls, factory: Callable[[], Any]) -> list[Parameter]:

@@ -2,15 +2,9 @@
 
 import atexit
 import contextlib
-import dis
 import math
 import os
-import sys
-import threading
-import time
-import traceback
 from collections.abc import Iterator
-from types import FrameType
 
 import jax
 from jax.extend.backend import get_compile_options
@@ -21,13 +15,13 @@ from distcore.cluster.address import Address
 from distcore.errors import BackendError, CommunicationError
 from distcore.launch import gpus
 from distcore_jax import _private
+from distcore_jax.relay import relay_to
 
 TIMEOUT_OPTION = "xla_cpu_collective_timeout_seconds"
 
 _INIT_FIRST = "Call dc.init before anything that makes a JAX array or asks JAX for its devices."
-_LINGER_SECONDS = 10.0
-_DISMISS_SECONDS = 2.0
-_FOREVER_MS = 10**12
+_HEARTBEAT_SECONDS = 10**8
+"""In effect none: a rank that JAX takes for dead is aborted, though it may only be paused."""
 
 
 def start(job: Job) -> list[list[jax.Device]]:
@@ -85,24 +79,26 @@ def _connect(job: Job) -> None:
     jax.config.update("jax_enable_recoverability", True)
     jax.config.update("jax_check_proxy_envs", False)
     try:
-        with _prefixed("no_grpc_proxy", Address.parse(address).host, ","), _private.without_native_warnings():
+        service = relay_to(Address.parse(address)) if cluster.rank else Address.parse(address)
+        with _prefixed("no_grpc_proxy", service.host, ","), _private.without_native_warnings():
             jax.distributed.initialize(
-                coordinator_address=address,
+                coordinator_address=str(service),
                 coordinator_bind_address=address,
                 num_processes=cluster.world_size,
                 process_id=cluster.rank,
                 local_device_ids=own_gpus,
                 cluster_detection_method="deactivate",
                 initialization_timeout=seconds,
+                heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
             )
-        atexit.register(_Departure(cluster.rank, cluster.world_size).leave)
+        atexit.register(_private.forget_coordination_client)
         if jax.config.jax_cpu_collectives_implementation == "gloo":
             _private.bind_gloo(job.host)
         # XLA reads its flags once. They must not stay set: another build of XLA may not know this one.
         with _prefixed("XLA_FLAGS", f"--{TIMEOUT_OPTION}={seconds}", " "):
             jax.devices()
             get_compile_options(1, 1)
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise CommunicationError(f"Rank {cluster.rank} could not start JAX at {address}: {error}") from error
 
 
@@ -118,52 +114,3 @@ def _prefixed(variable: str, item: str, separator: str) -> Iterator[None]:
             del os.environ[variable]
         else:
             os.environ[variable] = before
-
-
-class _Departure:
-    """Lets any rank exit first.
-
-    Rank 0 hosts JAX's coordination service, and JAX aborts a process that loses it. So each rank has a
-    thread that disconnects when it is dismissed: by its own exit, or by rank 0's.
-    """
-
-    def __init__(self, rank: int, world_size: int) -> None:
-        self._rank = rank
-        self._others = range(1, world_size)
-        self._client = _private.coordination_client()
-        self._process = os.getpid()
-        self._program: FrameType = [frame for frame, _ in traceback.walk_stack(sys._getframe())][-1]
-        self._thread = threading.Thread(target=self._disconnect, name="distcore-jax-departure", daemon=True)
-        self._thread.start()
-
-    def leave(self) -> None:
-        """Disconnect, as the interpreter exits."""
-        if os.getpid() != self._process or _private.coordination_client() is None:
-            return
-        if self._rank == 0:
-            # Ranks that still work need the service to connect new groups. A failure does not wait for them.
-            if dis.opname[self._program.f_code.co_code[self._program.f_lasti]].startswith("RETURN"):
-                self._await_others(_LINGER_SECONDS)
-            for rank in self._others:
-                self._post("dismissed", rank)
-            self._await_others(_DISMISS_SECONDS)
-        self._post("dismissed", self._rank)
-        self._thread.join(_DISMISS_SECONDS)
-        _private.forget_coordination_client()
-
-    def _disconnect(self) -> None:
-        with contextlib.suppress(RuntimeError):
-            self._client.blocking_key_value_get(f"distcore/dismissed/{self._rank}", _FOREVER_MS)
-            self._client.shutdown()
-            self._post("gone", self._rank)
-
-    def _post(self, news: str, rank: int) -> None:
-        with contextlib.suppress(RuntimeError):
-            self._client.key_value_set(f"distcore/{news}/{rank}", "", allow_overwrite=True)
-
-    def _await_others(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while len(self._client.key_value_dir_get("distcore/gone")) < len(self._others):
-            if time.monotonic() > deadline:
-                return
-            time.sleep(0.01)

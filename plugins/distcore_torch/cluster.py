@@ -17,6 +17,7 @@ from distcore.cluster import interfaces
 from distcore.cluster.address import family_of
 from distcore.errors import ClusterError, CommunicationError, CommunicationTimeoutError
 from distcore.launch import gpus
+from distcore.watch import explain
 from distcore_torch import _private
 
 
@@ -120,7 +121,7 @@ class ProcessGroups:
             yield
         except RuntimeError as error:
             action = f"Connecting rank {self._job.cluster.rank} to a group of {len(ranks)}"
-            raise failure(action, error, self._job.timeout) from error
+            raise explain(failure(action, error, self._job.timeout)) from error
 
     def _choose_interface(self) -> None:
         """Without these variables, gloo looks up the host's name and listens wherever that leads."""
