@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 
+from distcore import logs
 from distcore.backend.discovery import discover
 from distcore.cluster import Cluster
 from distcore.cluster import environment as env
@@ -44,6 +45,23 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         metavar="SCRIPT ARGS",
         help="what follows SCRIPT goes to it untouched",
     )
+    add = parser.add_argument_group("recovery").add_argument
+    add("--max-restarts", type=int, default=0, metavar="K", help="start a failed job again up to K times")
+    add(
+        "--min-processes",
+        type=int,
+        metavar="M",
+        help="let a job that keeps failing, or loses a node, restart on as few as M processes in all",
+    )
+    add = parser.add_argument_group("seeing").add_argument
+    add("--trace", metavar="FILE", help="write a timeline of all ranks for Perfetto, and end with a summary")
+    add(
+        "--log",
+        type=str.lower,
+        choices=logs.LEVELS,
+        metavar="LEVEL",
+        help=f"show distcore's log from this level up: {', '.join(logs.LEVELS)} (default: ${env.LOG})",
+    )
     add = parser.add_argument_group(
         "several hosts", f"Run the command on each. Beyond loopback, all need the same secret in {env.TOKEN}."
     ).add_argument
@@ -66,6 +84,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def run(arguments: argparse.Namespace) -> int:
+    logs.configure(arguments.log or os.environ.get(env.LOG))
     # One clear error here, instead of the same traceback from every rank.
     info = discover().find(arguments.backend) if arguments.backend else None
     cluster = None if arguments.cluster is None else Cluster.from_file(arguments.cluster)
@@ -74,10 +93,14 @@ def run(arguments: argparse.Namespace) -> int:
         processes=arguments.processes,
         backend=arguments.backend,
         devices_per_process=arguments.devices_per_process,
+        environ={env.LOG: arguments.log} if arguments.log else {},
         pin=arguments.pin,
         cpu=arguments.cpu or (info is not None and info.requires is None),
         cluster=cluster,
         node=_node(arguments, cluster),
+        max_restarts=arguments.max_restarts,
+        min_processes=arguments.min_processes,
+        trace=arguments.trace,
     )
     return launch(job)
 

@@ -1,8 +1,8 @@
-"""What a process leaves for its launcher: whom it blames for its failure, and the events of its timeline.
+"""What a process leaves for its launcher: that it has joined the job, and the events of its timeline.
 
 The launcher's processes inherit one file that has no name, and each writes to its own region of it. So what
-they wrote outlasts SIGKILL, and nothing outlasts the launcher. A region is a slot for the blame, then a ring
-of slots for events.
+they wrote outlasts SIGKILL, and nothing outlasts the launcher. A region is a slot for the mark of joining,
+then a ring of slots for events.
 """
 
 import contextlib
@@ -14,15 +14,12 @@ import tempfile
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import attrs
-
 from distcore.cluster import environment as env
 
 MAX_EVENTS = 100_000
 """How many of a process's latest events are kept."""
 
 _SLOT_BYTES = 256
-_BLAME = struct.Struct("=q?247s")
 _EVENT = struct.Struct("=5q24s24s48s40s28s52s")
 _NUMBERS = 5
 
@@ -46,16 +43,6 @@ class Event(NamedTuple):
     algorithm: str = ""
     ranks: str = ""
     line: str = ""
-
-
-@attrs.frozen
-class Blame:
-    """Why a process holds that its failure is not its own."""
-
-    reason: str
-    rank: int | None
-    ending: bool
-    """Whether the culprit is about to exit, and so to speak for itself."""
 
 
 class Region:
@@ -91,16 +78,12 @@ class Region:
         ]
         return sorted(found, key=lambda event: (event.start, event.number))
 
-    def blame(self, blame: Blame) -> None:
-        """Write the blame, unless there is one."""
-        if self.blamed() is None:
-            rank = -1 if blame.rank is None else blame.rank
-            self._write(0, _BLAME.pack(rank, blame.ending, blame.reason.encode(errors="replace")))
+    def mark_joined(self) -> None:
+        """Note that the process has joined its job, and so hears of other ranks' failures."""
+        self._write(0, b"\1")
 
-    def blamed(self) -> Blame | None:
-        """Return the blame, if there is one."""
-        rank, ending, reason = _BLAME.unpack(self._read(0, 1).ljust(_SLOT_BYTES, b"\0"))
-        return Blame(_text(reason), None if rank < 0 else rank, ending) if any(reason) else None
+    def has_joined(self) -> bool:
+        return any(self._read(0, 1))
 
     def to_environ(self) -> dict[str, str]:
         """Return the variable by which a process that inherits the file finds this region."""
@@ -140,19 +123,6 @@ def own() -> Region | None:
     """Return this process's region, if `distcore run` started it."""
     region, process = _inherited()
     return region if process == os.getpid() else None
-
-
-def blame(reason: str, *, rank: int | None = None, ending: bool = False) -> bool:
-    """Tell the launcher that this process is about to fail because of another, and return whether it hears.
-
-    Args:
-        reason: A clause, such as "rank 1 left the job early".
-        rank: The culprit.
-        ending: Whether the culprit is exiting too, so that the launcher should wait for its exit code.
-    """
-    if region := own():
-        region.blame(Blame(reason, rank, ending))
-    return region is not None
 
 
 @functools.cache

@@ -32,7 +32,7 @@ def available(topology: Path = Path("/sys/devices/system/cpu")) -> list[tuple[in
 def share_out(cores: Sequence[tuple[int, ...]], ranks: int) -> list[tuple[int, ...]]:
     """Give each rank its own CPUs: whole cores if they go round, else hardware threads, else none."""
     units = cores if len(cores) >= ranks else [(cpu,) for core in cores for cpu in core]
-    if len(units) < ranks:
+    if not 0 < ranks <= len(units):
         return [()] * ranks
     size, extra = divmod(len(units), ranks)
     starts = [rank * size + min(rank, extra) for rank in range(ranks + 1)]

@@ -63,6 +63,13 @@ def share_out(needs: Sequence[int], together: int, environ: Mapping[str, str]) -
     ]
 
 
+def of_slots(slots: Sequence[int], environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variable that shows only the GPUs which these local ranks have, if there are GPUs."""
+    each, found = env.read_count(environ, env.DEVICES_PER_PROCESS) or 1, _visible(environ)
+    kept = [gpu for slot in slots for gpu in found[slot * each : (slot + 1) * each]]
+    return {VISIBLE_DEVICES: ",".join(kept)} if found else {}
+
+
 def check_enough(processes: int, environ: Mapping[str, str]) -> None:
     """Refuse a job that would run on GPUs but cannot give every rank its own."""
     each = env.read_count(environ, env.DEVICES_PER_PROCESS) or 1

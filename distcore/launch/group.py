@@ -8,34 +8,45 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any
 
+from distcore.cluster import environment as env
+from distcore.cluster.journal import Journal
 from distcore.errors import ArgumentError
 from distcore.launch import supervisor
 from distcore.launch.job import Worker
 from distcore.launch.outcome import Outcome
+from distcore.watch.reports import Inbox
 
 
 class WorkerGroup:
     """Workers under a supervisor process. Closing the group ends every process of the job."""
 
-    def __init__(self, workers: Sequence[Worker]) -> None:
+    def __init__(self, workers: Sequence[Worker], events: int) -> None:
+        """Start the workers. The journal keeps that many `events` of each."""
         self.stdout: dict[str, int] = {}
         """For each label, the descriptor from which its standard output is read. The reader closes it."""
         self.stderr: dict[str, int] = {}
-        self.failure: Outcome | None = None
-        """The first failure, known as soon as it happens."""
-        self._training = {worker.part.name for worker in workers if worker.part.trains}
+        self.exits: dict[str, int] = {}
+        """The return codes of the workers that ended by themselves, in that order, as soon as they do."""
+        self.ends: dict[str, int] = {}
+        """When each worker was known to have ended, by `time.monotonic_ns`."""
+        self._names = [worker.part.name for worker in workers]
+        self._training = {worker.part.name for worker in workers if worker.part.rank is not None}
         self._dismissed = False
         self._report = b""
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            self.journal = journal = ours.enter_context(contextlib.closing(Journal(len(workers), events)))
+            self.inbox = ours.enter_context(contextlib.closing(Inbox()))
             self._control, remote = socket.socketpair()
             ours.enter_context(self._control)
             theirs.enter_context(remote)
-            described, inherited = [], [remote.fileno()]
-            for worker in workers:
-                described.append(_describe(worker))
+            described, inherited = [], [remote.fileno(), journal.descriptor]
+            for worker, region in zip(workers, journal.regions, strict=True):
+                environ = {**worker.environ, **region.to_environ(), env.REPORTS: self.inbox.address}
+                described.append(_describe(worker) | {"environ": environ, "journal": journal.descriptor})
                 for name, readers in (("stdout", self.stdout), ("stderr", self.stderr)):
                     reader, writer = os.pipe()
                     ours.callback(os.close, reader)
@@ -56,7 +67,13 @@ class WorkerGroup:
     @property
     def trained(self) -> bool:
         """Whether every task that trains has succeeded."""
-        return not self._training and self.failure is None
+        return all(self.exits.get(name) == 0 for name in self._training) and not any(self.exits.values())
+
+    @property
+    def has_listeners(self) -> bool:
+        """Whether a worker still runs that has joined the job, and so hears of a failure by itself."""
+        regions = zip(self._names, self.journal.regions, strict=True)
+        return any(name not in self.exits and region.has_joined() for name, region in regions)
 
     def dismiss_servers(self) -> None:
         """End the servers, unless they soon end by themselves."""
@@ -69,10 +86,25 @@ class WorkerGroup:
         self._send(bytes([number]))
 
     def wait(self, seconds: float) -> Outcome | None:
-        """Return the outcome once every process has gone, or None if that takes longer than `seconds`."""
+        """Return the supervisor's outcome once every process has gone, or None if there is none yet."""
+        outcome = self._receive(seconds)
+        for name in self._names if outcome else self.exits:
+            self.ends.setdefault(name, time.monotonic_ns())
+        return outcome
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+        self._control.close()
+        self._supervisor.wait()
+        self.inbox.close()
+        self.journal.close()
+
+    def _receive(self, seconds: float) -> Outcome | None:
         with selectors.PollSelector() as selector:
             selector.register(self._control, selectors.EVENT_READ)
-            if not selector.select(seconds):
+            selector.register(self.inbox, selectors.EVENT_READ)  # Its queue is short, and senders wait.
+            if self._control not in [key.fileobj for key, _ in selector.select(seconds)]:
                 return None
         try:
             data = self._control.recv(1 << 16)
@@ -87,16 +119,8 @@ class WorkerGroup:
         for news in map(json.loads, lines):
             if "outcome" in news:
                 return _read_outcome(news["outcome"])
-            if news["ended"]["returncode"]:
-                self.failure = _read_outcome(news["ended"])
-            self._training.discard(news["ended"]["name"])
+            self.exits[news["ended"]] = news["returncode"]
         return None
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._control.shutdown(socket.SHUT_WR)
-        self._control.close()
-        self._supervisor.wait()
 
     def _send(self, data: bytes) -> None:
         with contextlib.suppress(OSError):  # `wait` reports a supervisor that has gone.
@@ -109,7 +133,6 @@ def _describe(worker: Worker) -> dict[str, Any]:
         "reads_input": worker.part.reads_input,
         "serves": worker.part.serves,
         "command": worker.command,
-        "environ": worker.environ,
         "cpus": worker.cpus,
     }
 
@@ -117,6 +140,4 @@ def _describe(worker: Worker) -> dict[str, Any]:
 def _read_outcome(report: dict[str, Any]) -> Outcome:
     if "error" in report:
         raise ArgumentError(f"Could not start {report['name']}: {report['error']}. Check the command.")
-    if "returncode" in report:
-        return Outcome.of_process(report["name"], report["returncode"])
     return Outcome.stopped_by(report["signal"]) if "signal" in report else Outcome()

@@ -12,6 +12,7 @@ from distcore.errors import ArgumentError
 MAX_PROCESSES = 256
 MAX_NODES = 16384
 MAX_JOIN_SECONDS = 1e6
+MAX_RESTARTS = 1_000_000
 
 
 def _to_command(value: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
@@ -30,9 +31,17 @@ def _to_environ(value: Mapping[str, str]) -> Mapping[str, str]:
     return dict(value)
 
 
-def _check_count(what: str, value: object, limit: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= limit:
-        raise ArgumentError(f"The number of {what} is {value!r:.40}. Give a whole number from 1 to {limit}.")
+def _check_count(what: str, value: object, limit: int, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= limit:
+        raise ArgumentError(
+            f"The number of {what} is {value!r:.40}. Give a whole number from {least} to {limit}."
+        )
+
+
+def _to_path(value: str | os.PathLike[str] | None) -> str | None:
+    if value is not None and not (isinstance(value, str | os.PathLike) and os.fspath(value)):
+        raise ArgumentError(f"trace is {value!r:.100}. Give the path of a file, such as 'out.json'.")
+    return None if value is None else os.fspath(value)
 
 
 def _to_address(value: Address | str | None) -> Address | None:
@@ -50,7 +59,7 @@ class Node:
     interface: str | None = None
     """The name or address of the network interface on which this node's processes serve."""
     join_timeout: float = 600.0
-    """Seconds to wait for the other nodes to start."""
+    """Seconds to wait for the other nodes to start, and before a restart for a lost one to come back."""
 
     def __attrs_post_init__(self) -> None:
         _check_count("nodes", self.count, MAX_NODES)
@@ -92,6 +101,12 @@ class LocalJob:
     cluster: Cluster | None = attrs.field(default=None, kw_only=True)
     """The jobs whose tasks to run, one process for each."""
     node: Node = attrs.field(default=Node(), kw_only=True)
+    max_restarts: int = attrs.field(default=0, kw_only=True)
+    """How often the job is started again after a failure."""
+    min_processes: int | None = attrs.field(default=None, kw_only=True)
+    """How few processes, on all nodes together, a restart may have. By default, it has them all."""
+    trace: str | None = attrs.field(default=None, kw_only=True, converter=_to_path)
+    """The file in which node 0 writes the timeline of all processes."""
 
     def __attrs_post_init__(self) -> None:
         if self.cluster is None:
@@ -106,6 +121,18 @@ class LocalJob:
             raise ArgumentError(f"node is {self.node!r:.100}. Give a Node, or leave it out.")
         if self.devices_per_process is not None:
             _check_count("devices per process", self.devices_per_process, MAX_DEVICES_PER_PROCESS)
+        _check_count("restarts", self.max_restarts, MAX_RESTARTS, least=0)
+        if self.min_processes is not None:
+            self._check_shrinking()
+
+    def _check_shrinking(self) -> None:
+        _check_count("processes to keep", self.min_processes, MAX_PROCESSES * self.node.count)
+        if self.cluster is not None:
+            raise ArgumentError(
+                "A cluster fixes its tasks, so it cannot shrink. Give no minimum of processes."
+            )
+        if not self.max_restarts:
+            raise ArgumentError("A job shrinks only when it restarts. Give a maximum of restarts too.")
 
 
 @attrs.frozen
@@ -119,7 +146,8 @@ class Part:
     environ: Mapping[str, str] = attrs.field(repr=False, hash=False)
     """The variables that tell it its part."""
     reads_input: bool = False
-    trains: bool = True
+    rank: int | None = None
+    """Its rank, if it is one of the workers, which train."""
     serves: bool = False
     """Whether it is needed only until the tasks that train have ended."""
 

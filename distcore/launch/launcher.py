@@ -2,31 +2,31 @@
 
 import contextlib
 import errno
+import logging
 import math
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, TextIO
 
+from distcore.cluster.journal import MAX_EVENTS
 from distcore.errors import ArgumentError, CommunicationTimeoutError, DistcoreError
+from distcore.launch.causes import Causes
 from distcore.launch.group import WorkerGroup
-from distcore.launch.job import LocalJob
+from distcore.launch.job import LocalJob, Worker
 from distcore.launch.nodes import NodeLink
 from distcore.launch.outcome import Outcome
-from distcore.launch.output import Relay, start_relays
+from distcore.launch.output import start_relays
 from distcore.launch.planning import plan_workers
+from distcore.launch.restarts import Attempt, Council
 from distcore.launch.supervisor import STOP_SIGNALS
+from distcore.launch.trace import Trace
+from distcore.launch.watch import OUTPUT_CLOSED, TIMED_OUT, Watch
 
-_TICK_SECONDS = 0.05
-_DRAIN_SECONDS = 5.0
-"""How long a job that has failed waits for the reader of its last output."""
-_VERDICT_SECONDS = 5.0
-"""How long a node that has failed waits to hear whether another failed first."""
-_TIMED_OUT = Outcome(1, "the job ran out of time")
-_OUTPUT_CLOSED = Outcome(128 + signal.SIGPIPE, "the job's output was closed")
+logger = logging.getLogger("distcore")
 
 
 def launch(
@@ -38,9 +38,9 @@ def launch(
 ) -> int:
     """Run a job until all its processes have gone, and return the exit code of the first that failed, or 0.
 
-    Output goes to `stdout` and `stderr`, by default this process's own. After `timeout` seconds the job is
-    ended and `CommunicationTimeoutError` is raised. On the main thread, Ctrl-C, SIGTERM and SIGHUP end the
-    job, and the code is 128 plus the signal's number.
+    Output goes to `stdout` and `stderr`, by default this process's own. After `timeout` seconds, restarts
+    included, the job is ended and `CommunicationTimeoutError` is raised. On the main thread, Ctrl-C, SIGTERM
+    and SIGHUP end the job, and the code is 128 plus the signal's number.
 
     On several nodes, it first waits for all of them, and returns the same code on each once all have ended.
     """
@@ -52,16 +52,15 @@ def launch(
     deadline = time.monotonic() + (timeout or math.inf)
     with contextlib.ExitStack() as stack:
         nodes = stack.enter_context(_joining(job, min(job.node.join_timeout, timeout or math.inf), stderr))
-        group = stack.enter_context(contextlib.closing(_start(job, nodes)))
-        relays = start_relays(stdout, group.stdout, stderr, group.stderr)
-        for relay in relays:
-            stack.callback(relay.abandon)
-        watch = _Watch(group, nodes, relays, deadline)
+        trace = (
+            None if job.trace is None else stack.enter_context(contextlib.closing(Trace(job.trace, nodes)))
+        )
+        watch = Watch(nodes, stderr, deadline)
         stack.enter_context(
             _handling({**dict.fromkeys(STOP_SIGNALS, watch.stop), signal.SIGTSTP: watch.pause})
         )
-        outcome = watch.run()
-    if outcome is _TIMED_OUT:
+        outcome = _Launcher(job, nodes, watch, trace, stdout, stderr).run()
+    if outcome.reason == TIMED_OUT.reason and watch.stopped() is TIMED_OUT:
         raise CommunicationTimeoutError(
             f"The job did not finish within {timeout:g} s and was ended. "
             "Its output shows how far each rank got; if it was only slow, raise the timeout."
@@ -69,101 +68,88 @@ def launch(
     return outcome.code
 
 
-class _Watch:
-    """Follows a running job, and ends it for the reasons that its supervisor cannot see."""
+class _Launcher:
+    """Makes attempts at a job until one succeeds or no more are due, and says how it went."""
 
-    def __init__(self, group: WorkerGroup, nodes: NodeLink, relays: list[Relay], deadline: float) -> None:
-        self._group = group
+    def __init__(
+        self,
+        job: LocalJob,
+        nodes: NodeLink,
+        watch: Watch,
+        trace: Trace | None,
+        stdout: BinaryIO,
+        stderr: BinaryIO,
+    ) -> None:
+        self._job = job
         self._nodes = nodes
-        self._relays = relays
-        self._deadline = deadline
-        self._cause: Outcome | None = None
+        self._watch = watch
+        self._trace = trace
+        self._stdout, self._stderr = stdout, stderr
 
     def run(self) -> Outcome:
-        while (outcome := self._group.wait(_TICK_SECONDS)) is None:
-            self._confer()
-            self._check()
-        if outcome.requested:
-            outcome = self._cause or outcome
-        outcome = self._settle(outcome)
-        failure = outcome if outcome.code else None
-        *others, last = self._relays
-        for relay in others:
-            self._drain(relay, failure, b"")
-        told = failure or self._cause
+        outcome, lines = self._attempts(), []
+        if self._trace and self._trace.error:
+            problem = Outcome(1, f"could not write the trace to {self._job.trace}: {self._trace.error}")
+            lines, outcome = (self._account(problem), outcome) if outcome.code else ([], problem)
+        elif self._trace and self._nodes.number == 0:
+            lines = [f"distcore: the timeline is in {self._job.trace}", *self._trace.summary.lines()]
+        self._watch.say(lines + self._account(outcome), hurry=bool(outcome.code))
+        return outcome
+
+    def _attempts(self) -> Outcome:
+        council = Council(self._job, self._nodes, self._watch.stopped, self._say)
+        outcome = Outcome()
+        while isinstance(attempt := council.convene(), Attempt):
+            if self._nodes.number and not attempt.slots[self._nodes.number]:
+                return Outcome(outcome.code or 1, "the job goes on without this node")
+            if attempt.number:
+                size = f", on {attempt.size} process{'es' * (attempt.size > 1)}" * (not self._job.cluster)
+                self._say(f"restart {attempt.number} of {self._job.max_restarts}{size}")
+            outcome = self._attempt(attempt)
+            if not outcome.code:
+                stop = self._watch.stopped()
+                return outcome if stop in (None, TIMED_OUT) else stop
+            outcome, restart = council.review(outcome)
+            if not restart:
+                return outcome
+            self._watch.say(self._account(outcome))
+        return attempt
+
+    def _attempt(self, attempt: Attempt) -> Outcome:
+        """Run this node's processes once. Nothing of theirs is left afterwards."""
+        workers = plan_workers(self._job, self._nodes, attempt)
+        parts = [worker.part for worker in workers]
+        if self._trace:
+            self._trace.begin()
+        with contextlib.ExitStack() as stack:
+            group = stack.enter_context(contextlib.closing(self._start(workers)))
+            relays = start_relays(self._stdout, group.stdout, self._stderr, group.stderr)
+            for relay in relays:
+                stack.callback(relay.abandon)
+            # A process that is alone has had the last word anyway.
+            repeat = len(workers) > 1 or self._nodes.size > 1
+            outcome = self._watch.follow(group, relays, Causes(parts, group.inbox), repeat)
+            logger.info("attempt %d has ended: %s", attempt.number, outcome.reason or "all succeeded")
+            if self._trace:
+                ending = (self._nodes.failure or outcome).reason
+                self._trace.add(parts, group.journal.regions, group.ends, ending)
+        return outcome
+
+    def _start(self, workers: Sequence[Worker]) -> WorkerGroup:
+        count = len(workers)
+        try:
+            return WorkerGroup(workers, MAX_EVENTS if self._trace else 0)
+        except OSError as error:
+            remedy = f" Raise `ulimit -n` above {4 * count + 32}." if error.errno == errno.EMFILE else ""
+            raise DistcoreError(f"Could not start {count} processes: {error}.{remedy}") from None
+
+    def _account(self, outcome: Outcome) -> list[str]:
+        reason = outcome.told_on(self._nodes.number)
         # Like any filter, the launcher says nothing when its reader has simply had enough.
-        line = f"distcore: {told.reason}\n" if told and told is not _OUTPUT_CLOSED else ""
-        self._drain(last, failure, line.encode(errors="replace"))
-        return failure or self._cause or outcome
+        return [] if reason in ("", OUTPUT_CLOSED.reason) else [*outcome.evidence, f"distcore: {reason}"]
 
-    def stop(self, number: int) -> None:
-        self._cause = self._cause or Outcome.stopped_by(number)
-        self._group.signal(number)
-
-    def pause(self, number: int) -> None:
-        """Pass Ctrl-Z on, since the terminal does not reach the workers."""
-        self._group.signal(signal.SIGSTOP)
-        handler = signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
-        signal.signal(number, handler)
-        self._group.signal(signal.SIGCONT)
-
-    def _confer(self) -> None:
-        """Tell the other nodes how this one fares, and hear how they do."""
-        if failure := self._group.failure or self._cause:
-            self._nodes.fail(failure)
-        elif self._group.trained:
-            self._nodes.reach("trained")
-        self._nodes.poll()
-        if "trained" in self._nodes.reached:
-            self._group.dismiss_servers()
-
-    def _settle(self, own: Outcome) -> Outcome:
-        """Return the whole job's outcome, given this node's."""
-        if not own.code:
-            self._nodes.reach("trained")
-            self._nodes.reach("done")
-            while not self._nodes.settled and not self._cause:
-                time.sleep(_TICK_SECONDS)
-                self._nodes.poll()
-                self._check()
-            own = own if self._nodes.settled else self._cause or own
-        if own.code:
-            self._nodes.fail(own)
-            give_up_at = time.monotonic() + _VERDICT_SECONDS
-            while not self._nodes.settled and time.monotonic() < give_up_at:
-                time.sleep(_TICK_SECONDS)
-                self._nodes.poll()
-        return self._nodes.failure or own
-
-    def _check(self) -> None:
-        if self._cause:
-            return
-        error = next((relay.error for relay in self._relays if relay.error), None)
-        if self._nodes.failure:
-            self._cause = self._nodes.failure
-        elif isinstance(error, BrokenPipeError):
-            self._cause = _OUTPUT_CLOSED
-        elif error:
-            self._cause = Outcome(1, f"could not write the job's output: {error}")
-        elif time.monotonic() > self._deadline:
-            self._cause = _TIMED_OUT
-        if self._cause:
-            self._group.signal(signal.SIGTERM)
-
-    def _drain(self, relay: Relay, failure: Outcome | None, closing_line: bytes) -> None:
-        """Wait for the rest of the output: after a success, for as long as its reader likes."""
-        relay.finish(closing_line)
-        give_up_at = math.inf
-        while time.monotonic() < give_up_at:
-            relay.join(_TICK_SECONDS)
-            done = not relay.is_alive()
-            if relay.error or not done:
-                self._check()
-            if done:
-                return
-            if failure or self._cause:
-                give_up_at = min(give_up_at, time.monotonic() + _DRAIN_SECONDS)
+    def _say(self, text: str) -> None:
+        self._watch.say([f"distcore: {text}"])
 
 
 @contextlib.contextmanager
@@ -179,17 +165,9 @@ def _joining(job: LocalJob, seconds: float, stderr: BinaryIO) -> Iterator[NodeLi
         try:
             yield nodes
         except DistcoreError as error:
-            nodes.fail(Outcome(2 if isinstance(error, ArgumentError) else 1, f"the launcher failed: {error}"))
+            code = 2 if isinstance(error, ArgumentError) else 1
+            nodes.fail(Outcome(code, f"the launcher failed: {error}", final=True))
             raise
-
-
-def _start(job: LocalJob, nodes: NodeLink) -> WorkerGroup:
-    workers = plan_workers(job, nodes)
-    try:
-        return WorkerGroup(workers)
-    except OSError as error:
-        remedy = f" Raise `ulimit -n` above {4 * len(workers) + 32}." if error.errno == errno.EMFILE else ""
-        raise DistcoreError(f"Could not start {len(workers)} processes: {error}.{remedy}") from None
 
 
 def _fill_standard_descriptors() -> None:

@@ -6,6 +6,11 @@ MAX_HELD_BYTES = 1 << 20
 """An unfinished line is held back up to this size, and then passed on in pieces."""
 
 
+def harmless(text: str) -> str:
+    """Return text that cannot control a terminal or start another line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 @attrs.define(eq=False)
 class Source:
     """One of the streams."""

@@ -15,6 +15,7 @@ from typing import BinaryIO
 from distcore.launch.lines import LineMerger, Source
 
 _CHUNK_BYTES = 1 << 16
+_TAIL_BYTES = 1 << 16
 _TICK_SECONDS = 0.1
 
 
@@ -46,9 +47,15 @@ class Relay(threading.Thread):
                 self._sources[pipe] = Source(f"[{label}] ".encode())
                 if len(by_label) == 1 or sink.isatty() or (index == 0 and os.isatty(0)):
                     self._watched.add(pipe)
+        self._labels = {pipe: label for label, pipe in pipes[-1].items()} if pipes else {}
+        self._tails = dict.fromkeys(self._labels.values(), b"")
         self._closing_line = b""
         self._abandoned = False
         self._ending = threading.Event()
+
+    def tails(self) -> dict[str, bytes]:
+        """Return, by label, the end of what has come through the last set of pipes."""
+        return self._tails.copy()
 
     def finish(self, closing_line: bytes) -> None:
         """Have the thread copy what is left in the pipes, add a last line and end."""
@@ -66,7 +73,7 @@ class Relay(threading.Thread):
             self._ending.wait()
             for pipe, source in self._sources.items():
                 # Not to the end of the file, which a process outside the job could put off for ever.
-                left = os.read(pipe, _bytes_waiting(pipe))
+                left = self._read(pipe, _bytes_waiting(pipe))
                 self._write(self._merger.feed(source, left) + self._merger.release(source))
             self._write(self._merger.end_line() + self._closing_line)
         finally:
@@ -81,7 +88,7 @@ class Relay(threading.Thread):
             while selector.get_map() and not self._ending.is_set():
                 polled_at = time.monotonic()
                 for key, _ in selector.select(_TICK_SECONDS):
-                    source, data = self._sources[key.fd], os.read(key.fd, _CHUNK_BYTES)
+                    source, data = self._sources[key.fd], self._read(key.fd, _CHUNK_BYTES)
                     if not data:
                         selector.unregister(key.fd)
                     merged = self._merger.feed(source, data) if data else self._merger.release(source)
@@ -93,6 +100,12 @@ class Relay(threading.Thread):
                 for pipe in [pipe for pipe, due in show_at.items() if due <= polled_at]:
                     del show_at[pipe]
                     self._write(self._merger.release(self._sources[pipe]))
+
+    def _read(self, pipe: int, count: int) -> bytes:
+        data = os.read(pipe, count)
+        if (label := self._labels.get(pipe)) is not None:
+            self._tails[label] = (self._tails[label] + data)[-_TAIL_BYTES:]
+        return data
 
     def _write(self, data: bytes) -> None:
         done = 0

@@ -4,8 +4,9 @@ It is a program of its own, in a session of its own, so that it survives whateve
 never held up by output. It imports only the standard library, and so starts quickly.
 
 It talks to the launcher over one socket. The launcher sends a line of JSON that describes the workers, then
-one byte for each signal to pass on. The answers are JSON lines: news as it happens and, once every process
-has gone, the outcome.
+one byte for each signal to pass on. The answers are JSON lines: each worker's end as it happens and, once
+every process has gone, the outcome. A worker's failure ends nothing here, since it may be only an echo of
+one that is yet to come: the launcher decides.
 """
 
 import contextlib
@@ -87,7 +88,7 @@ class _Supervisor:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
     def run(self, workers: list[dict[str, Any]]) -> dict[str, Any]:
-        """Run the workers to the end. The outcome is empty if they all succeeded."""
+        """Run the workers to the end. The outcome is empty if they all ended by themselves."""
         try:
             for worker in workers:
                 if self._failure is None and not self._requests:
@@ -109,6 +110,7 @@ class _Supervisor:
                 stdin=None if worker["reads_input"] else subprocess.DEVNULL,
                 stdout=worker["stdout"],
                 stderr=worker["stderr"],
+                pass_fds=[worker["journal"]],
                 preexec_fn=functools.partial(_prepare_worker, worker["cpus"]),
             )
         except (OSError, ValueError) as error:
@@ -162,9 +164,7 @@ class _Supervisor:
                 worker, process = self._running.pop(pid)
                 process.returncode = os.waitstatus_to_exitcode(status)
                 if self._failure is None and not self._requests:
-                    news = {"name": worker["name"], "returncode": process.returncode}
-                    self._failure = news if process.returncode else None
-                    _report(self._control, {"ended": news})
+                    _report(self._control, {"ended": worker["name"], "returncode": process.returncode})
 
     def _end_servers(self) -> None:
         """Stop waiting for the servers, and stop caring how they end."""

@@ -41,7 +41,7 @@ def own_parts(
                 name=str(task),
                 environ=view.to_environ() | {gpus.VISIBLE_DEVICES: devices},
                 reads_input=trains and task.index == 0,
-                trains=trains,
+                rank=view.rank if trains else None,
                 serves=task.job in _SERVERS,
             )
         )

@@ -31,7 +31,9 @@ def span(name: str) -> "contextlib._GeneratorContextManager[None]":
 
 
 def follow() -> None:
-    """Record the collectives from now on, if the job is traced or the debug log is on."""
+    """Tell the launcher that this rank has joined, and record its collectives for a trace or log."""
+    if region := journal.own():
+        region.mark_joined()
     if _traced() or logger.isEnabledFor(logging.DEBUG):
         activity.listen(_recorder().note)
 

@@ -1,0 +1,115 @@
+"""Telling the failure that ended a job from its echoes, and finding its traceback."""
+
+import math
+import re
+import signal
+import time
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from distcore.launch.job import Part
+from distcore.launch.outcome import Outcome
+from distcore.watch.reports import Inbox, Report
+
+ECHO_SECONDS = 8.0
+"""How long a failure that may be an echo waits for the exit of the process that caused it."""
+
+_MAX_LINES = 120
+_LINES_WITHOUT_TRACEBACK = 20
+_MAX_LINE_LENGTH = 2000
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_OPENING = re.compile(r"Traceback \(most recent call last\):$|^Fatal Python error: ")
+_CHAIN = re.compile("During handling of the above exception|The above exception was the direct cause")
+_BLANK = re.compile(r"(\[rank\d+\]:)?")  # PyTorch puts the rank before every line of a traceback.
+_IGNORED = re.compile("^Exception ignored ")
+
+
+class Causes:
+    """Looks among the reports and exits of this node's processes for the first failure that is no echo."""
+
+    def __init__(self, parts: Sequence[Part], inbox: Inbox) -> None:
+        self.failure: Outcome | None = None
+        self._parts = {part.name: part for part in parts}
+        self._names = {part.rank: part.name for part in parts}
+        self._inbox = inbox
+        self._reports: dict[str, Report] = {}
+        self._suspects: dict[str, None] = {}
+        """Those that raised an error of their own or failed without a report, earliest first."""
+        self._give_up_at = math.inf
+        self._witness = ""
+
+    def examine(self, exits: Mapping[str, int], more_may_come: bool) -> None:
+        """Set `failure` if the return codes so far, in their order, decide it."""
+        for report in self._inbox.read():
+            if name := self._names.get(report.rank):
+                self._reports[name] = report
+                if not report.echo:
+                    self._suspects[name] = None
+        failed = [name for name, returncode in exits.items() if returncode]
+        if self.failure or not failed:
+            return
+        self._suspects |= dict.fromkeys(name for name in failed if name not in self._reports)
+        self._give_up_at = min(self._give_up_at, time.monotonic() + ECHO_SECONDS)
+        patient = more_may_come and time.monotonic() < self._give_up_at
+        suspects = [name for name in self._suspects if exits.get(name) != 0]
+        if suspects and suspects[0] in exits:
+            self.failure = self._own_failure(suspects[0], exits)
+        elif suspects and not patient:
+            self.failure = self._own_failure(next((n for n in suspects if n in exits), suspects[0]), exits)
+        elif not suspects:
+            culprits = self._reports[failed[0]].culprits
+            left = all(exits.get(self._names.get(rank, "")) == 0 for rank in culprits)
+            if left or not patient:
+                self.failure = self._echo(failed[0], exits[failed[0]], culprits, left)
+
+    def evidence(self, errors: Mapping[str, bytes]) -> list[str]:
+        """Return what shows the cause of `failure`, given the end of each label's standard error."""
+        if not self._witness:
+            return []
+        if report := self._reports.get(self._witness):
+            unsaid = report.echo and report.message not in report.traceback
+            found = (report.traceback + report.message * unsaid).rstrip().split("\n")
+        else:
+            text = errors.get(self._parts[self._witness].label, b"").decode(errors="backslashreplace")
+            lines = [_COLOUR.sub("", line).rstrip().rpartition("\r")[2] for line in text.split("\n")]
+            found = _traceback(lines) or [line for line in lines if line][-_LINES_WITHOUT_TRACEBACK:]
+        heading = f"distcore: the first failure, on {self._witness}:"
+        return [heading, *(f"    {line}" for line in _shorten(found))] if any(found) else []
+
+    def _own_failure(self, name: str, exits: Mapping[str, int]) -> Outcome:
+        rank = self._parts[name].rank
+        # SIGKILL comes from outside, so whatever the process last wrote would mislead.
+        self._witness = "" if exits.get(name) == -signal.SIGKILL and name not in self._reports else name
+        if name not in exits:
+            return Outcome(1, f"{name} raised an error and did not exit", rank=rank)
+        return Outcome.of_process(name, exits[name], rank)
+
+    def _echo(self, name: str, returncode: int, culprits: Sequence[int], left: bool) -> Outcome:
+        self._witness = name
+        outcome = Outcome.of_process(name, returncode)
+        if not culprits:
+            return outcome
+        others = f" and {len(culprits) - 1} more" * (len(culprits) > 1)
+        fault = "left early" if left else f"{'were' if others else 'was'} late or gone"
+        reason = f"rank {culprits[0]}{others} {fault}, so {outcome.reason}"
+        return attrs.evolve(outcome, reason=reason, rank=culprits[0])
+
+
+def _traceback(lines: list[str]) -> list[str]:
+    """Return the last traceback with those chained to it, leaving out the ones of Python's shutdown."""
+    start, end, before = None, len(lines), ""
+    for index, line in enumerate(lines):
+        continues = start is not None and _CHAIN.search(before)
+        if _IGNORED.search(line) and start is not None:
+            end = min(end, index)
+        elif _OPENING.search(line) and not _IGNORED.search(before) and not continues:
+            start, end = index, len(lines)
+        before = before if _BLANK.fullmatch(line) else line
+    return [] if start is None else "\n".join(lines[start:end]).rstrip().split("\n")
+
+
+def _shorten(lines: list[str]) -> list[str]:
+    if (extra := len(lines) - _MAX_LINES) > 0:
+        lines = [*lines[: _MAX_LINES // 3], f"[{extra} more lines]", *lines[_MAX_LINES // 3 + extra :]]
+    return [line[:_MAX_LINE_LENGTH].expandtabs() for line in lines]

@@ -1,0 +1,88 @@
+"""The closing table of a traced job: who spent how long communicating, and for whom the others waited."""
+
+import attrs
+
+from distcore.cluster.journal import MAX_EVENTS, Event
+
+_MAX_ROWS = 32
+_HEADINGS = ("", "collectives", "MiB", "communicating", "of its time", "waiting", "kept others waiting")
+
+
+@attrs.define
+class _Totals:
+    """One process's, in nanoseconds. Collectives that overlap count once."""
+
+    collectives: int = 0
+    nbytes: int = 0
+    communicating: int = 0
+    active: int = 0
+    waiting: int = 0
+    awaited: int = 0
+    busy_until: int = 0
+    active_until: int = 0
+
+
+class Summary:
+    """Sums up the events of each process, which come in the order of their starts."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, _Totals] = {}
+        self._order: dict[str, None] = {}
+        self._cut = False
+
+    def begin(self, name: str) -> None:
+        """Start on a process's events of one attempt."""
+        self._order[name] = None
+        self._of(name).active_until = 0
+
+    def count(self, name: str, event: Event, end: int) -> None:
+        totals = self._of(name)
+        self._cut |= event.number > MAX_EVENTS
+        totals.active += max(end - (totals.active_until or event.start), 0)
+        totals.active_until = max(totals.active_until, end)
+        if event.turn:
+            totals.collectives += 1
+            totals.nbytes += event.nbytes
+            totals.communicating += max(end - max(totals.busy_until, event.start), 0)
+            totals.busy_until = max(totals.busy_until, end)
+
+    def count_wait(self, name: str, awaited: str, nanoseconds: int) -> None:
+        self._of(name).waiting += nanoseconds
+        self._of(awaited).awaited += nanoseconds
+
+    def lines(self) -> list[str]:
+        """Return the table and its conclusion. Of many processes, it lists those most waited for."""
+        if not any(totals.collectives for totals in self._totals.values()):
+            return ["distcore: no collective was recorded; those that a framework compiles are not seen"]
+        ranking = sorted(self._order, key=lambda name: -self._totals[name].awaited)
+        rows = [_HEADINGS, *(self._row(name) for name in self._order if name in ranking[:_MAX_ROWS])]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            f"    {row[0]:{widths[0]}}  " + "  ".join(map(str.rjust, row[1:], widths[1:])) for row in rows
+        ]
+        if len(ranking) > _MAX_ROWS:
+            lines.append(f"    and {len(ranking) - _MAX_ROWS} more, for which the others waited less")
+        if self._cut:
+            lines.append(f"distcore: only the last {MAX_EVENTS:,} events of each process were kept")
+        if waiting := sum(totals.waiting for totals in self._totals.values()):
+            most = self._totals[ranking[0]].awaited
+            lines.append(
+                f"distcore: the others waited most for {ranking[0]}: {most / 1e9:.3f} s, "
+                f"{most / waiting:.0%} of all waiting"
+            )
+        return lines
+
+    def _of(self, name: str) -> _Totals:
+        return self._totals.get(name) or self._totals.setdefault(name, _Totals())
+
+    def _row(self, name: str) -> tuple[str, ...]:
+        totals = self._totals[name]
+        return (
+            name,
+            str(totals.collectives),
+            f"{totals.nbytes / 2**20:.1f}",
+            f"{totals.communicating / 1e9:.3f} s",
+            f"{totals.communicating / max(totals.active, 1):.0%}",
+            f"{totals.waiting / 1e9:.3f} s",
+            f"{totals.awaited / 1e9:.3f} s",
+        )
