@@ -10,7 +10,7 @@ from distcore.watch import Watchdog
 
 
 class Leaving(contextlib.AbstractContextManager["Leaving"]):
-    """Tells the others how this rank has ended, and diagnoses an error that came straight from a framework."""
+    """Tells the others how this rank has ended, and diagnoses an error straight from a framework."""
 
     def __init__(self, watchdog: Watchdog, backend: Backend | None = None) -> None:
         self._watchdog = watchdog

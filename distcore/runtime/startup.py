@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import attrs
 
+from distcore import logs
 from distcore.allreduce.shm import SharedMemory
 from distcore.backend import Job, Network, discovery
 from distcore.cluster import Cluster, Device
@@ -15,6 +16,7 @@ from distcore.cluster import environment as env
 from distcore.cluster.devices import MAX_DEVICES_PER_PROCESS
 from distcore.cluster.rendezvous import Rendezvous
 from distcore.errors import ArgumentError
+from distcore.runtime import timeline
 from distcore.runtime.leaving import Leaving
 from distcore.runtime.roles import alone
 from distcore.runtime.runtime import Runtime
@@ -41,6 +43,7 @@ def init(
         devices_per_process: Defaults to what the launcher was told, else to this task's job spec, else 1.
         timeout: Seconds to wait for another rank, at start-up and in each collective.
     """
+    logs.configure(os.environ.get(env.LOG))
     if not isinstance(timeout, numbers.Real) or not 0 < timeout <= MAX_TIMEOUT:
         raise ArgumentError(f"timeout is {timeout!r}. Give seconds, above 0 and at most {MAX_TIMEOUT:.0f}.")
     if cluster is not None and not isinstance(cluster, Cluster):
@@ -80,15 +83,18 @@ def init(
                 "distcore uses %s's own collectives, not shared memory: %s", info.name, memory.reason
             )
         devices = _number_devices(memory.host_of, devices_per_process, started.device_type)
-        network = Network(started.ops, started.engine, memory, devices, cluster.rank)
+        network = Network(started.ops, started.engine, memory, devices, cluster.rank, job)
+        resources.callback(network.close)
         if watchdog:
             watchdog.lookout.compiled = started.running_collective
-            watchdog.aborts += [started.abort, lambda error: memory.close()]
+            watchdog.abort_own, watchdog.abort_framework = network.abort, started.abort
             resources.enter_context(Leaving(watchdog, started))
+        timeline.follow()
         network.world()
         runtime = Runtime(started, network, resources, described)
         if watchdog:
             watchdog.lookout.starting = False
+        logger.info("rank %d of %d has joined, on %s", cluster.rank, cluster.world_size, info.name)
         return runtime
 
 

@@ -28,7 +28,7 @@ _FRESH_SECONDS = 0.5
 _CHECK_SECONDS = 1.0
 _SEND_SECONDS = 1.0
 _MAX_UNHEARD = 32
-"""How many statuses a neighbour gets before it says something, lest they fill up the link of a stopped one."""
+"""How many statuses a neighbour gets before it says something, lest they fill a stopped one's link."""
 
 
 @attrs.frozen
@@ -47,6 +47,7 @@ class Board:
         self.fault: Fault | None = None
         self.gone: dict[int, Status] = {}
         """The other ranks that have said that they are leaving."""
+        self.last_departure = 0.0
         self._rank = rank
         self._hosts = hosts
         self._status = status
@@ -135,7 +136,7 @@ class Board:
             return
         self._entries[rank] = _Entry(news["serial"], status, now)
         if status.left and rank != self._rank:
-            self.gone = {**self.gone, rank: status}
+            self.last_departure, self.gone = now, {**self.gone, rank: status}
         self._tell(news, optional=not status.left)
         if news["asking"] and now - self._entries[self._rank].heard > _FRESH_SECONDS:
             self._publish(self._status())

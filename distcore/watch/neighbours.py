@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -54,7 +53,7 @@ def connect(star: Star) -> tuple[dict[int, Link], list[str]]:
             calling.result()
         if missing := sorted(awaited - links.keys()):
             raise CommunicationError(
-                f"Rank {missing[0]}, at {addresses[missing[0]].host}, joined the job and then did not connect "
+                f"Rank {missing[0]}, at {addresses[missing[0]].host}, joined and then did not connect "
                 f"with rank {rank} within {_MEETING_SECONDS:g} s. Check that it is running, and that no "
                 "firewall stands between the hosts."
             )

@@ -47,7 +47,7 @@ def main_is_parked() -> bool:
 
 
 def main_is_in_native_wait() -> bool:
-    """Whether it is parked by a native library, as in any framework's collective, and not by Python's locks."""
+    """Whether a native library has parked it, as in any framework's collective, and not Python's locks."""
     frame = main_frame()
     if frame is None or str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
         return False

@@ -107,7 +107,7 @@ class Lookout:
 
 def _main_line() -> str:
     frame = threads.main_frame()
-    return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return "" if frame is None else activity.line_of(activity.calling_site(frame))
 
 
 def _place(span: activity.Span) -> str:

@@ -21,13 +21,16 @@ from distcore.watch.waits import FRAMEWORK, Lookout, Wait
 
 logger = logging.getLogger("distcore")
 
+Abort = Callable[[CommunicationError], None]
+"""Makes some running and later calls raise. It is called on the watchdog's thread."""
+
 WARNING_SECONDS = 60.0
 """A wait is first logged after this long, or after half the timeout if that is less."""
 GRACE_SECONDS = 3.0
 """How long a call has to return, once it has been told to."""
 
 _TICK_SECONDS = 0.5
-_DESERTED_SECONDS = 1.0
+_DESERTED_SECONDS = 2.0
 _NEWS_SECONDS = 3.0
 """How long an engine's error waits for the news that explains it. A roll call takes less."""
 
@@ -49,17 +52,18 @@ class Watchdog:
 
     def __init__(self, star: Star, timeout: float) -> None:
         self.lookout = Lookout()
-        self.aborts: list[Callable[[CommunicationError], None]] = []
-        """Each makes some running and later calls raise. They are called on the watchdog's thread."""
+        self.abort_own: Abort = lambda error: None
+        self.abort_framework: Abort = lambda error: None
         self._star = star
         self._rank = star.number
         self._timeout = timeout
         self._told = False
         """Whether the program knows of the fault."""
         self._explained = self._logged = self._leaving = self._suspected = False
-        self._noticed = self._aborted = 0.0
-        self._due: tuple[Hashable, float, float] = None, 0.0, 0.0
-        """A wait, and the ages at which it is next warned of and next checked against those who have left."""
+        self._asked = self._noticed = self._aborted = 0.0
+        """When it last called the roll, first saw the fault, and aborted the calls."""
+        self._warning: tuple[Hashable, float] = None, 0.0
+        """A wait, and the age at which it is next logged."""
         self._closed = threading.Event()
         self._board = Board(self._rank, *neighbours.connect(star), self.lookout.status)
         self._thread = threading.Thread(target=self._watch, name="distcore-watchdog", daemon=True)
@@ -148,37 +152,34 @@ class Watchdog:
         return max(each._timeout for each in _open.copy()) if _open[0] is self else self._timeout
 
     def _inquire(self, wait: Wait) -> None:
-        """Find out who keeps this rank waiting, whenever that is due."""
-        timeout = self._patience()
-        key, warning, desertion = self._due
-        if key != wait.key:
-            warning, desertion = min(WARNING_SECONDS, timeout / 2), _DESERTED_SECONDS
-        deserted = bool(self._board.gone) and wait.seconds >= desertion
-        if deserted or wait.seconds >= min(warning, timeout):
-            roll = self._board.call_roll(self.lookout.status(wait))
-            still = self.lookout.look(whole_process=_open[0] is self)
-            if self._board.fault or still is None or still.key != wait.key:
-                return
-            if wait.seconds >= timeout:
-                self._board.declare(roll.verdict(timeout))
-            elif wait.seconds >= warning:
-                if self._rank == min(rank for rank, each in roll.answers.items() if each.awaited is not None):
-                    logger.warning("%s", roll.describe(round(warning, 1)))
-                warning *= 2
-            if deserted:
-                desertion = min(2 * wait.seconds, wait.seconds + GRACE_SECONDS)
-                if roll.gone() and not roll.late():
-                    self._face_desertion(faults.deserted(roll.gone()), wait)
-        self._due = wait.key, warning, desertion
-
-    def _face_desertion(self, fault: Fault, wait: Wait) -> None:
-        """Act on a wait for which all ranks are there but some that have left."""
-        if wait.certain:
-            self._board.declare(fault)
+        """Find out who keeps this rank waiting, if that is due."""
+        board, timeout, now = self._board, self._patience(), time.monotonic()
+        if self._warning[0] != wait.key:
+            self._warning = wait.key, min(WARNING_SECONDS, timeout / 2)
+        warning = self._warning[1]
+        # A rank that has done its part may leave while the others still finish theirs.
+        calm = min(wait.seconds, now - board.last_departure, now - self._asked)
+        deserted = bool(board.gone) and calm >= _DESERTED_SECONDS
+        if not deserted and wait.seconds < min(warning, timeout):
             return
-        # The wait may be for something local. That is no fault, and an abort leaves it alone.
-        self._abort(self._diagnosis(fault, wait))
-        if wait.seconds >= 2 * _DESERTED_SECONDS and not self._suspected:
+        self._asked, roll = now, board.call_roll(self.lookout.status(wait))
+        still = self.lookout.look(whole_process=_open[0] is self)
+        if board.fault or still is None or still.key != wait.key:
+            return
+        if wait.seconds >= timeout:
+            board.declare(roll.verdict(timeout))
+        elif deserted and roll.gone() and not roll.late() and wait.certain:
+            board.declare(faults.deserted(roll.gone()))
+        elif deserted and roll.gone() and not roll.late():
+            self._suspect(faults.deserted(roll.gone()), wait)
+        elif wait.seconds >= warning:
+            self._warning = wait.key, 2 * warning
+            if self._rank == min(rank for rank, each in roll.answers.items() if each.awaited is not None):
+                logger.warning("%s", roll.describe(round(warning, 1)))
+
+    def _suspect(self, fault: Fault, wait: Wait) -> None:
+        """End a wait for ranks that have left. If it is for something local after all, it goes on."""
+        if not self._suspected:
             self._suspected = True
             logger.warning(
                 "Rank %d left the job, and rank %d is waiting in %s. If that is a collective, it cannot end.",
@@ -186,6 +187,7 @@ class Watchdog:
                 self._rank,
                 wait.place,
             )
+            _try(self.abort_framework, self._diagnosis(fault, wait))
 
     def _enforce(self, fault: Fault, wait: Wait | None) -> None:
         """Get the fault to the program: as an error if it waits, else in the log, else by ending it."""
@@ -194,7 +196,8 @@ class Watchdog:
         if wait and not self._aborted and wait.seconds >= _TICK_SECONDS:
             self._aborted = now
             self._star.interrupt()
-            self._abort(self._diagnosis(fault, wait))
+            for abort in (self.abort_own, self.abort_framework):
+                _try(abort, self._diagnosis(fault, wait))
         if not self._told and now - self._noticed > _TICK_SECONDS:
             self.log_fault()
         if not wait or not self._aborted or not (wait.on_main_thread or threads.main_is_parked()):
@@ -203,13 +206,6 @@ class Watchdog:
         saving = not self._leaving and (self._told or threads.main_handles_an_error())
         if min(now - self._aborted, still, wait.seconds) > (self._patience() if saving else GRACE_SECONDS):
             self._end_process(fault, wait)
-
-    def _abort(self, error: CommunicationError) -> None:
-        for abort in self.aborts:
-            try:
-                abort(error)
-            except Exception:  # The watchdog must outlive it, to end the process.
-                logger.debug("Could not interrupt a collective.", exc_info=True)
 
     def _end_process(self, fault: Fault, wait: Wait) -> NoReturn:
         text = (
@@ -229,6 +225,13 @@ class Watchdog:
 
     def _report(self, fault: Fault, trace: str) -> None:
         Report(self._rank, os.getpid(), True, tuple(fault.culprits), fault.text, trace).send()
+
+
+def _try(abort: Abort, error: CommunicationError) -> None:
+    try:
+        abort(error)
+    except Exception:  # The watchdog must outlive it, to end the process.
+        logger.debug("Could not interrupt a collective.", exc_info=True)
 
 
 def _line_of(error: BaseException) -> str:

@@ -39,7 +39,7 @@ def failure(action: str, error: BaseException, timeout: float) -> CommunicationE
 
 
 def is_engine_error(error: BaseException) -> bool:
-    """Whether gloo, NCCL or a store raised this for want of a peer. Gloo's errors have no type of their own."""
+    """Whether gloo, NCCL or a store raised this for want of a peer. Gloo's errors have no own type."""
     if isinstance(error, dist.DistError):
         return True
     return isinstance(error, RuntimeError) and "gloo/transport/" in str(error)

@@ -1,0 +1,27 @@
+from fault_suite import fault_tests
+
+TestFaults = fault_tests(
+    "torch",
+    [
+        "exception-collective-engine-rank1",
+        "exit-collective-shared-rank0",
+        "exit-collective-engine-rank1",
+        "kill-collective-shared-rank1",
+        "kill-collective-engine-rank0-saves",
+        "skip-collective-shared-rank1",
+        "stop-collective-engine-rank0",
+        "kill-fsdp-shared-rank1",
+        "skip-tensor-engine-rank1",
+        "exit-sharded-engine-rank1",
+        "stop-sharded-engine-rank1",
+        "stop-exchange-shared-rank0",
+        "orphan-collective-engine-rank1",
+        "absent-collective-shared-rank1",
+        "port-collective-shared-rank0",
+        "gil-collective-shared-rank0",
+        "finish-collective-engine-rank0",
+        "kill-local-shared-rank1",
+        "ctrl-c-collective-engine-rank1",
+        "cut-collective-shared-rank2",
+    ],
+)
