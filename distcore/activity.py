@@ -1,11 +1,12 @@
 """What this process is doing with the others, for whoever watches it or draws its timeline."""
 
+import contextlib
 import functools
 import os
 import sys
 import sysconfig
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, TracebackType
 from typing import TypeAlias
 
@@ -13,17 +14,20 @@ from distcore.errors import CommunicationError
 
 LANES = 3
 
-Site: TypeAlias = tuple[CodeType, int] | None
-"""Code and the offset of an instruction in it. The line is worked out only if somebody asks."""
+Site: TypeAlias = tuple[CodeType, int] | str | None
+"""A line, or code and the offset of an instruction in it, whose line is worked out only if somebody asks."""
 
 Listener: TypeAlias = Callable[["Span"], None]
 Diagnosis: TypeAlias = Callable[[CommunicationError, "Span"], BaseException | None]
 
 _USER, _LIBRARY, _OWN = range(3)
-_PACKAGE = os.path.dirname(__file__)
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
+_PACKAGE = os.path.join(os.path.dirname(__file__), "")
+_LIBRARIES = {"site-packages", "dist-packages"}
+_PYTHON = os.path.join(sysconfig.get_path("stdlib"), "")
+_GENERATED = ("<frozen", "<attrs")
 
 _latest: list["Span | None"] = [None] * LANES
+_awaited: list[int] = []
 _origins: dict[str, int] = {}
 _listener: Listener | None = None
 _diagnosis: Diagnosis | None = None
@@ -72,6 +76,8 @@ class Span:
         if before is None or before.end is not None:
             self.sequence = 1 if before is None else before.sequence + 1
             _latest[self.lane] = self
+            if _listener:
+                _listener(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -92,7 +98,7 @@ def latest() -> list[Span | None]:
 
 
 def listen(listener: Listener | None) -> None:
-    """Have each span reported as it ends, on the thread that ran it."""
+    """Have each span reported as it begins and as it ends, on the thread that runs it."""
     global _listener
     _listener = listener
 
@@ -103,15 +109,30 @@ def diagnose(diagnosis: Diagnosis | None) -> None:
     _diagnosis = diagnosis
 
 
-def calling_site() -> Site:
+@contextlib.contextmanager
+def awaiting(lane: int) -> Iterator[None]:
+    """Return a scope in which the program does nothing but wait for another thread's work on a lane."""
+    _awaited.append(lane)
+    try:
+        yield
+    finally:
+        _awaited.remove(lane)
+
+
+def is_awaited(lane: int) -> bool:
+    """Whether the program is in `awaiting` for a lane."""
+    return lane in _awaited
+
+
+def calling_site(frame: FrameType | None = None) -> Site:
     """Return the nearest caller in the program, or failing that, in an installed package."""
-    frame: FrameType | None = sys._getframe(2)
+    frame = frame or sys._getframe(1)
     fallback = None
     while frame is not None:
         code = frame.f_code
         origin = _origins.get(code.co_filename)
         if origin is None:
-            origin = _origins[code.co_filename] = _origin(frame)
+            origin = _origins[code.co_filename] = _origin(code.co_filename)
         if origin == _USER:
             return code, frame.f_lasti
         if origin == _LIBRARY and fallback is None:
@@ -127,14 +148,20 @@ def _line_number(code: CodeType, offset: int) -> int | None:
 
 def line_of(site: Site) -> str:
     """Return a site as ``file:number``."""
-    return "" if site is None else f"{site[0].co_filename}:{_line_number(*site)}"
+    return f"{site[0].co_filename}:{_line_number(*site)}" if isinstance(site, tuple) else site or ""
 
 
-def _origin(frame: FrameType) -> int:
-    module, path = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
-    package = module.partition(".")[0]
-    if path.startswith(os.path.join(_PACKAGE, "testing", "checks")):
-        return _USER
-    if package == "distcore" or package.startswith("distcore_") or package in sys.stdlib_module_names:
+def is_programs(path: str) -> bool:
+    """Whether a source file is the user's own."""
+    return _origin(path) == _USER
+
+
+def _origin(path: str) -> int:
+    folder = os.path.basename(os.path.dirname(path))
+    if (folder.startswith("distcore_") and folder in sys.modules) or path.startswith(_GENERATED):
         return _OWN
-    return _LIBRARY if path.startswith(_LIBRARIES) else _USER
+    if path.startswith(_PACKAGE):
+        return _USER if path.startswith(os.path.join(_PACKAGE, "testing", "checks")) else _OWN
+    if _LIBRARIES.intersection(path.split(os.sep)):
+        return _LIBRARY
+    return _OWN if path.startswith(_PYTHON) else _USER

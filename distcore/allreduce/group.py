@@ -6,6 +6,8 @@ from typing import Any
 
 import attrs
 
+from distcore.activity import Site
+from distcore.agreement import INNER, Call, Party
 from distcore.allreduce.topology import Groups, Topology
 from distcore.errors import UnsupportedError
 from distcore.tensors import Tensor, TensorOps
@@ -67,6 +69,12 @@ class Peers:
     """See `within`. Without it, a schedule's collectives are carried out as transfers."""
     partly_shared: bool = attrs.field(default=False, kw_only=True)
     """Whether they are on several hosts, and some of them share memory."""
+    party: Party | None = attrs.field(default=None, kw_only=True)
+    """Compares their calls, if they are two or more processes."""
+
+    def call(self, name: str, site: Site = None) -> Call:
+        """Return the scope of a call that takes several collectives, and is compared once for all of them."""
+        return INNER if self.party is None else self.party.call(name, site)
 
     def within(self, groups: Groups) -> "Peers":
         """Return those in this participant's group. In per-device code the groups are equal and cover all."""

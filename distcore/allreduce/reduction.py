@@ -6,12 +6,13 @@ from typing import Any
 import attrs
 import numpy as np
 
+from distcore.agreement import INNER, Options
 from distcore.allreduce.algorithm import AllReduceAlgorithm
 from distcore.allreduce.compression import COMPRESSIONS, reduce_compressed
 from distcore.allreduce.group import Peers
 from distcore.allreduce.packing import group_indices
 from distcore.allreduce.spec import find_algorithm
-from distcore.allreduce.transports import Auto, Transport
+from distcore.allreduce.transports import Auto, Native, Transport
 from distcore.errors import ArgumentError, offer
 from distcore.tensors import Tensor, TensorOps
 from distcore.tensors.cell import Cell
@@ -79,6 +80,16 @@ class Reduction:
         """Whether a result depends on earlier calls."""
         return self.defer or self.error_feedback
 
+    @property
+    def options(self) -> Options:
+        """What ranks must agree on."""
+        algorithm = self.algorithm
+        name = type(algorithm).__name__.lower() if isinstance(algorithm, Auto | Native) else repr(algorithm)
+        options: Options = ("op", self.op), ("algorithm", name), ("compression", self.compression)
+        if self.defer or self.error_feedback:
+            options += ("defer", str(self.defer)), ("error_feedback", str(self.error_feedback))
+        return options
+
     def stateless(self) -> "Reduction":
         """Return the same for tensors that do not come again."""
         return attrs.evolve(self, defer=False, error_feedback=False, memory={})
@@ -103,6 +114,10 @@ class Reduction:
 
         Errors are fed back to the tensors that come under the same `keys` next time.
         """
+        if (call := peers.call("all_reduce")) is not INNER and tensors:
+            with call:
+                call.describe(self.options, tensors)
+                return self(peers, tensors, overwrite=overwrite, keys=keys)
         ops = peers.ops
         results = []
         for tensor in tensors:

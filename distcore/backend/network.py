@@ -1,12 +1,16 @@
 """The groups of processes in a job."""
 
 import enum
+import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
+from distcore.agreement import Agreement, Party
+from distcore.agreement.description import describe
 from distcore.allreduce import Engine, Group, Peers
 from distcore.allreduce.bundles import bundled
+from distcore.allreduce.checked import CheckedGroup
 from distcore.allreduce.engine import EngineGroup
 from distcore.allreduce.reordered import ReorderedGroup
 from distcore.allreduce.shm import SharedMemory
@@ -15,12 +19,17 @@ from distcore.allreduce.solo import SoloGroup
 from distcore.allreduce.topology import Groups, Topology
 from distcore.allreduce.transports import Auto, Native
 from distcore.cluster import Device
-from distcore.errors import ArgumentError
+from distcore.errors import ArgumentError, CommunicationError
 from distcore.sharding import Mesh
 from distcore.tensors import TensorOps
 
+if TYPE_CHECKING:
+    from distcore.backend.contract import Job
+
 Partition: TypeAlias = tuple[tuple[int, ...], ...]
 """Disjoint sets of ranks, each of which runs its own collectives."""
+
+_KEPT_PARTITIONS = 256
 
 
 class Lane(enum.IntEnum):
@@ -34,6 +43,9 @@ class Lane(enum.IntEnum):
     """Those that the program starts, and waits for later."""
 
 
+_FIRST_USE = {Lane.BACKGROUND: "the first gradient reduction", Lane.ASYNC: "the first started reduction"}
+
+
 class Network:
     """Makes each group of processes once, on the framework's engine and on shared memory."""
 
@@ -44,6 +56,7 @@ class Network:
         memory: SharedMemory,
         devices: Sequence[Device],
         rank: int,
+        job: "Job",
     ) -> None:
         self.ops = ops
         self.devices = tuple(devices)
@@ -55,7 +68,39 @@ class Network:
         self._memory = memory
         self._everyone = (tuple(range(self.world_size)),)
         self._peers: dict[tuple[Partition, Lane], Peers] = {}
+        self._engines: dict[tuple[Partition, Lane], Group] = {}
         self._locks = {lane: threading.Lock() for lane in Lane}
+        self._partition = functools.lru_cache(_KEPT_PARTITIONS)(self._find_partition)
+        self.agreement = None
+        if self.world_size > 1:
+            self.agreement = Agreement(ops, memory, rank, job.host, job.exchange, job.timeout)
+
+    def abort(self, error: CommunicationError) -> None:
+        """See `Agreement.abort`."""
+        if self.agreement:
+            self.agreement.abort(error)
+
+    def close(self) -> None:
+        """End the threads and drop the links that the checks use."""
+        if self.agreement:
+            self.agreement.close()
+
+    def party(self, ranks: Sequence[int] | None = None, lane: Lane = Lane.CALLER) -> Party | None:
+        """Return what compares the calls of some ranks, by default all, if this is one of several."""
+        ranks = self._everyone[0] if ranks is None else ranks
+        if self.agreement is None or len(ranks) == 1 or self.rank not in ranks:
+            return None
+        return self.agreement.party(ranks, lane)
+
+    def party_along(self, mesh: Mesh, axes: tuple[str, ...], lane: Lane = Lane.CALLER) -> Party | None:
+        """Return the party of `along`, without communicating."""
+        return self.party(self._own_part(self._partition(mesh, axes)), lane)
+
+    def party_of(self, mesh: Mesh) -> Party | None:
+        """Return the party of the processes that have a device in a mesh."""
+        each = len(self.local_devices)
+        ranks = {device // each for device in mesh.device_ids}
+        return self.party(sorted(ranks)) if max(ranks) < self.world_size else None
 
     def world(self, lane: Lane = Lane.CALLER) -> Peers:
         """Return all processes. The first call for a lane is collective."""
@@ -70,46 +115,59 @@ class Network:
 
     def along(self, mesh: Mesh, axes: str | Sequence[str], lane: Lane = Lane.CALLER) -> Peers:
         """Return the processes whose devices differ from this one's only along some axes of a mesh."""
-        groups = mesh.groups(axes)
-        parts = dict.fromkeys(tuple(dict.fromkeys(self.devices[i].rank for i in group)) for group in groups)
-        ranks = [rank for part in parts for rank in part]
-        if len(ranks) != len(set(ranks)) or len({len(part) for part in parts}) > 1:
-            raise ArgumentError(
-                f"The groups along {axes!r} of {mesh} cut through processes, and this collective takes one "
-                "value per process. Use another axis, or one device per process."
-            )
-        if self.rank not in ranks:
-            raise ArgumentError(
-                f"Rank {self.rank} has no device in {mesh}. Call this only on the mesh's ranks."
-            )
-        return self.peers(tuple(parts), lane)
+        return self.peers(self._partition(mesh, mesh.names_of(axes)), lane)
 
     def peers(self, partition: Partition, lane: Lane = Lane.CALLER) -> Peers:
         """Return this rank's part of a partition. The first call for each is collective."""
         key = partition, lane
         if key not in self._peers:
+            self._announce(partition, lane)
             with self._locks[lane]:
                 if key not in self._peers:
                     self._peers[key] = self._connect(partition, lane)
         return self._peers[key]
 
+    def _find_partition(self, mesh: Mesh, axes: tuple[str, ...]) -> Partition:
+        groups = mesh.groups(axes)
+        parts = dict.fromkeys(tuple(dict.fromkeys(self.devices[i].rank for i in group)) for group in groups)
+        ranks = [rank for part in parts for rank in part]
+        if len(ranks) != len(set(ranks)) or len({len(part) for part in parts}) > 1:
+            raise ArgumentError(
+                f"The groups along {', '.join(map(repr, axes))} of {mesh} cut through processes, and this "
+                "collective takes one value per process. Use another axis, or one device per process."
+            )
+        if self.rank not in ranks:
+            raise ArgumentError(
+                f"Rank {self.rank} has no device in {mesh}. Call this only on the mesh's ranks."
+            )
+        return tuple(parts)
+
+    def _announce(self, partition: Partition, lane: Lane) -> None:
+        """Compare calls before connecting, which a framework may do in a wait that nothing can end."""
+        if self.agreement is None or self.ops.is_tracing():
+            return
+        if call := self.agreement.lanes.current.call:
+            call.settle()
+        elif lane is not Lane.CALLER and (party := self.party(self._own_part(partition))):
+            party.check(describe(_FIRST_USE[lane], (("groups", partition),)))
+
+    def _own_part(self, partition: Partition) -> tuple[int, ...]:
+        return next(part for part in partition if self.rank in part)
+
     def _connect(self, partition: Partition, lane: Lane) -> Peers:
-        ranks = next(part for part in partition if self.rank in part)
+        ranks = self._own_part(partition)
         size, index = len(ranks), ranks.index(self.rank)
-        if size == 1:
+        if (party := self.party(ranks, lane)) is None:
             return Peers(self.ops, size, index, SoloGroup(self.ops))
         ascending = tuple(sorted(tuple(sorted(part)) for part in partition))
-        native: Group
-        if ascending == partition:
-            native = EngineGroup(self.ops, self._engine(partition, lane), size)
-        else:
-            if (ascending, lane) not in self._peers:
-                self._peers[ascending, lane] = self._connect(ascending, lane)
-            native = self._peers[ascending, lane].native
-            if list(ranks) != sorted(ranks):
-                native = ReorderedGroup(self.ops, native, [sorted(ranks).index(rank) for rank in ranks])
-        channel = self._memory.channel(ranks, lane)
-        shared = None if channel is None else SharedMemoryGroup(self.ops, channel, size, index)
+        if (ascending, lane) not in self._engines:
+            self._engines[ascending, lane] = EngineGroup(self.ops, self._engine(ascending, lane), size)
+        engine = self._engines[ascending, lane]
+        if list(ranks) != sorted(ranks):
+            engine = ReorderedGroup(self.ops, engine, [sorted(ranks).index(rank) for rank in ranks])
+        native, shared = CheckedGroup(engine, party, shared=False), None
+        if (channel := self._memory.channel(ranks, lane)) is not None:
+            shared = CheckedGroup(SharedMemoryGroup(party, channel, size, index), party, shared=True)
         topology = Topology.of(self.devices[rank * len(self.local_devices)] for rank in ranks)
 
         def split(groups: Groups) -> Peers:
@@ -118,5 +176,13 @@ class Network:
 
         partly = self._memory.reason is None and 1 < len(topology.by_host) < size
         return Peers(
-            self.ops, size, index, native, shared, topology=topology, split=split, partly_shared=partly
+            self.ops,
+            size,
+            index,
+            native,
+            shared,
+            topology=topology,
+            split=split,
+            partly_shared=partly,
+            party=party,
         )

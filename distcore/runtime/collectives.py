@@ -96,14 +96,14 @@ def all_to_all(peers: Peers, operands: Operands, transport: Transport, dim: int,
         return operands.results(results)
 
 
-def permute(peers: Peers, operands: Operands, pairs: Iterable[tuple[int, int]]) -> Any:
+def permute(peers: Peers, operands: Operands, pairs: list[tuple[int, int]]) -> Any:
     """See `Runtime.permute`."""
-    ops, checked = peers.ops, _checked_pairs(pairs, peers.size)
-    results = list(operands.tensors)
+    _check_pairs(pairs, peers.size)
+    ops, results = peers.ops, list(operands.tensors)
     with operands.exact():
         for batch in batches(ops, results):
             tensors = [results[i] for i in batch]
-            send = functools.partial(_permute, peers.fastest(tensors), checked)
+            send = functools.partial(_permute, peers.fastest(tensors), pairs)
             for i, tensor in zip(batch, map_fused(ops, send, tensors), strict=True):
                 results[i] = tensor
         return operands.results(results)
@@ -113,20 +113,23 @@ def _permute(group: Group, pairs: list[tuple[int, int]], tensor: Tensor, packed:
     return group.permute(tensor, pairs)
 
 
-def _checked_pairs(pairs: Iterable[tuple[int, int]], size: int) -> list[tuple[int, int]]:
+def read_pairs(pairs: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Return the pairs of a permutation as Python integers."""
     try:
-        checked = [(operator.index(source), operator.index(target)) for source, target in pairs]
+        return [(operator.index(source), operator.index(target)) for source, target in pairs]
     except (TypeError, ValueError):
         raise ArgumentError(
             f"permute: pairs is {pairs!r:.200}. Give (source, destination) integers."
         ) from None
-    for side in zip(*checked, strict=True):
+
+
+def _check_pairs(pairs: list[tuple[int, int]], size: int) -> None:
+    for side in zip(*pairs, strict=True):
         if len(set(side)) < len(side) or not set(side) <= set(range(size)):
             raise ArgumentError(
-                f"permute: in {checked!r:.200}, each of 0 to {size - 1} may be a source once and a "
+                f"permute: in {pairs!r:.200}, each of 0 to {size - 1} may be a source once and a "
                 "destination once."
             )
-    return checked
 
 
 def _scalar_weight(peers: Peers, weight: Any) -> Any:

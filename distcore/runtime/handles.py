@@ -1,12 +1,16 @@
 """Reductions that the program starts and waits for later."""
 
+import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from distcore.allreduce import AllReduceAlgorithm
+from distcore import activity
+from distcore.allreduce import AllReduceAlgorithm, Peers
+from distcore.allreduce.transports import Auto
 from distcore.backend import Backend, Lane, Network
+from distcore.errors import ArgumentError, DistcoreError
 from distcore.runtime.sharded.scope import current_scope
 from distcore.tensors import Tensor
 
@@ -29,7 +33,8 @@ class Handle:
     def wait(self) -> Any:
         """Return the result, or raise the reduction's error. Calling this again gives the same."""
         if self._finish is not None:
-            tensors = self._future.result()
+            with activity.awaiting(Lane.ASYNC):
+                tensors = self._future.result()
             self._backend.receive(tensors)
             self._result, self._finish = self._finish(tensors), None
         return self._result
@@ -62,8 +67,27 @@ class Background:
             future.set_result(job())
         return Handle(self._backend, future, finish)
 
+    @contextlib.contextmanager
+    def preparing(self, name: str, peers: Callable[[Lane], Peers], started: bool = True) -> Iterator[None]:
+        """Return a scope whose error about an argument takes the reduction's turn, and so reaches all."""
+        try:
+            yield
+        except ArgumentError as error:
+            site, cause = activity.calling_site(), error
+
+            def refuse() -> list[Tensor]:
+                with group.call(name, site):
+                    raise cause
+
+            with contextlib.suppress(DistcoreError):
+                if current_scope() is None:
+                    group = peers(lane := self.lane(Auto(), []) if started else Lane.CALLER)
+                    self.start(lane, refuse, list)
+            raise
+
     def close(self) -> None:
         """Let what is running finish, as other ranks may wait for it, unless this rank is failing."""
         if sys.exception() is None and not hasattr(sys, "last_value"):
-            self._backend.async_worker.wait()
+            with activity.awaiting(Lane.ASYNC):
+                self._backend.async_worker.wait()
         self._backend.async_worker.close()

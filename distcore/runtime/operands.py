@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from distcore.agreement.description import LEAF, Outline, outline_of
 from distcore.allreduce.reduction import result_dtype
 from distcore.errors import ArgumentError
 from distcore.tensors import Tensor, TensorOps, nest
@@ -42,6 +43,11 @@ class Operands:
     def name(self, index: int) -> str:
         """Return how an error refers to one of the tensors."""
         return self._name(self._leaves[index])
+
+    def outline(self) -> Outline:
+        """Return the nest without its values."""
+        leaves = self._leaves
+        return LEAF if len(leaves) == 1 and leaves[0] is self._tree else outline_of(self._ops, self._tree)
 
     def exact(self) -> contextlib.AbstractContextManager[Any]:
         """Return the scope in which to compute on the tensors, so that none is narrowed."""

@@ -2,12 +2,17 @@
 
 import atexit
 import contextlib
+import functools
 import numbers
+import threading
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
+from distcore import activity
+from distcore.agreement import INNER, Call, Options
+from distcore.agreement.party import THREAD
 from distcore.allreduce import AllReduceAlgorithm, Peers, Reduction
 from distcore.allreduce.transports import find_transport
 from distcore.backend import Backend, Lane, Network
@@ -24,6 +29,7 @@ from distcore.runtime.sharded.manual_tensor import ManualTensor
 from distcore.runtime.sharded.scope import check_automatic, current_scope
 from distcore.runtime.sharded.sharder import Sharder
 from distcore.runtime.sharded_api import ShardedApi
+from distcore.sharding import Mesh
 from distcore.tensors import Tensor
 from distcore.variables import VarWrapper
 
@@ -55,6 +61,7 @@ class Runtime(ShardedApi, RolesApi):
         self.local_devices: tuple[Device, ...] = network.local_devices
         self._ops = backend.ops
         self._network = network
+        self._everyone, self._home = network.party(), threading.get_ident()
         self._sharder = Sharder(backend.sharding(network), backend.job.exchange)
         self._training = backend.training(network, self._sharder)
         self._mean = Mean(self._sharder, self._training)
@@ -68,17 +75,17 @@ class Runtime(ShardedApi, RolesApi):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, *exception: Any) -> None:
+        self._closed = True
+        atexit.unregister(self.close)
+        self._resources.__exit__(*exception)
 
     def __repr__(self) -> str:
         return f"<Runtime {self.backend.name}, rank {self.rank} of {self.world_size}>"
 
     def close(self) -> None:
         """Leave the job. This also happens at the end of a ``with`` block and when the program exits."""
-        self._closed = True
-        atexit.unregister(self.close)
-        self._resources.close()
+        self.__exit__(None, None, None)
 
     @property
     def uses_shared_memory(self) -> bool:
@@ -132,13 +139,16 @@ class Runtime(ShardedApi, RolesApi):
             weight: This process's weight in a mean, such as its number of tokens.
             inplace: Store the results in the inputs, where tensors are mutable: not inside `manual`.
         """
-        if weight is not None and op not in (None, "mean"):
-            raise ArgumentError(f"all_reduce: a weight needs op='mean', not {op!r}.")
-        reduction = Reduction(
-            ("sum" if weight is None else "mean") if op is None else op, algorithm, compression
-        )
-        inplace = inplace and current_scope() is None
-        return collectives.all_reduce(*self._enter("all_reduce", tree, axis), reduction, weight, inplace)
+        call, where = self._begin("all_reduce", axis)
+        with call:
+            if weight is not None and op not in (None, "mean"):
+                raise ArgumentError(f"all_reduce: a weight needs op='mean', not {op!r}.")
+            reduction = Reduction(
+                ("sum" if weight is None else "mean") if op is None else op, algorithm, compression
+            )
+            weighted = () if weight is None else (("weight", "given"),)
+            entered = self._enter(call, "all_reduce", tree, axis, reduction.options + weighted + where)
+            return collectives.all_reduce(*entered, reduction, weight, inplace and current_scope() is None)
 
     def start_all_reduce(
         self,
@@ -151,15 +161,17 @@ class Runtime(ShardedApi, RolesApi):
     ) -> Handle:
         """Start `all_reduce` on a copy of the values, and return a handle whose `wait` gives the result."""
         check_automatic("start_all_reduce")
-        reduction, operands = (
-            Reduction(op, algorithm, compression),
-            Operands(self._ops, "start_all_reduce", tree),
-        )
+        name, site = "start_all_reduce", activity.calling_site()
+        with self._background.preparing(name, functools.partial(self._peers, axis)):
+            where = self._where(*self._axes(axis))
+            reduction, operands = Reduction(op, algorithm, compression), Operands(self._ops, name, tree)
         lane = self._background.lane(reduction.algorithm, operands.tensors)
         peers, copies = self._peers(axis, lane), list(map(self._ops.copy, operands.tensors))
+        options, outline = reduction.options + where, operands.outline()
 
         def reduce() -> list[Tensor]:
-            with operands.exact():
+            with peers.call(name, None if lane is Lane.CALLER else site) as call, operands.exact():
+                call.describe(options, copies, outline)
                 return reduction(peers, copies, overwrite=True)
 
         return self._background.start(lane, reduce, operands.results)
@@ -168,22 +180,32 @@ class Runtime(ShardedApi, RolesApi):
         self, tree: Any, root: int = 0, *, algorithm: str = "auto", inplace: bool = False, axis: Axes = None
     ) -> Any:
         """Return the values of rank `root`, or with `axis`, of the process at that index along it."""
-        inplace = inplace and current_scope() is None
-        return collectives.broadcast(
-            *self._enter("broadcast", tree, axis), find_transport(algorithm), root, inplace
-        )
+        call, where = self._begin("broadcast", axis)
+        with call:
+            transport, options = find_transport(algorithm), (("root", root), ("algorithm", algorithm), *where)
+            entered = self._enter(call, "broadcast", tree, axis, options)
+            return collectives.broadcast(*entered, transport, root, inplace and current_scope() is None)
 
     def all_gather(self, tree: Any, *, dim: int = 0, algorithm: str = "auto", axis: Axes = None) -> Any:
         """Concatenate every process's tensor along `dim`, where sizes may differ. Scalars form a vector."""
-        return collectives.all_gather(*self._enter("all_gather", tree, axis), find_transport(algorithm), dim)
+        call, where = self._begin("all_gather", axis)
+        with call:
+            transport, options = find_transport(algorithm), (("dim", dim), ("algorithm", algorithm), *where)
+            free = dim if current_scope() is None and isinstance(dim, numbers.Integral) else None
+            return collectives.all_gather(
+                *self._enter(call, "all_gather", tree, axis, options, free), transport, dim
+            )
 
     def reduce_scatter(
         self, tree: Any, op: str = "sum", *, dim: int = 0, algorithm: str = "auto", axis: Axes = None
     ) -> Any:
         """Combine every process's tensor, and return this process's part of dimension `dim`."""
-        return collectives.reduce_scatter(
-            *self._enter("reduce_scatter", tree, axis), find_transport(algorithm), op, dim
-        )
+        call, where = self._begin("reduce_scatter", axis)
+        with call:
+            transport = find_transport(algorithm)
+            options = ("op", op), ("dim", dim), ("algorithm", algorithm), *where
+            entered = self._enter(call, "reduce_scatter", tree, axis, options)
+            return collectives.reduce_scatter(*entered, transport, op, dim)
 
     def all_to_all(
         self,
@@ -195,18 +217,29 @@ class Runtime(ShardedApi, RolesApi):
         axis: Axes = None,
     ) -> Any:
         """Send part i of `dim` to process i, and join what arrives along `concat_dim`, by default `dim`."""
-        peers, operands = self._enter("all_to_all", tree, axis)
-        concat_dim = dim if concat_dim is None else concat_dim
-        return collectives.all_to_all(peers, operands, find_transport(algorithm), dim, concat_dim)
+        call, where = self._begin("all_to_all", axis)
+        with call:
+            transport, concat_dim = find_transport(algorithm), dim if concat_dim is None else concat_dim
+            options = ("dim", dim), ("concat_dim", concat_dim), ("algorithm", algorithm), *where
+            entered = self._enter(call, "all_to_all", tree, axis, options)
+            return collectives.all_to_all(*entered, transport, dim, concat_dim)
 
     def barrier(self, *, algorithm: str = "auto", axis: Axes = None) -> None:
         """Wait until every process has got here."""
         check_automatic("barrier")
-        find_transport(algorithm).group(self._peers(axis), []).barrier()
+        call, where = self._begin("barrier", axis)
+        with call:
+            transport = find_transport(algorithm)
+            call.describe((("algorithm", algorithm), *where))
+            transport.group(self._peers(axis), []).barrier()
 
     def permute(self, tree: Any, pairs: Iterable[tuple[int, int]], *, axis: Axes = None) -> Any:
         """Send values along (source, destination) pairs. Whoever is no destination gets zeros."""
-        return collectives.permute(*self._enter("permute", tree, axis), pairs)
+        call, where = self._begin("permute", axis)
+        with call:
+            checked = collectives.read_pairs(pairs)
+            options = ("pairs", tuple(sorted(checked))), *where
+            return collectives.permute(*self._enter(call, "permute", tree, axis, options), checked)
 
     def axis_index(self, axis: Axes = None) -> Any:
         """Return this process's place along an axis, or inside `manual` this device's, as an int32 tensor."""
@@ -219,20 +252,49 @@ class Runtime(ShardedApi, RolesApi):
                 "This runtime is closed. Use it inside its `with` block, or call dc.init again."
             )
 
-    def _enter(self, collective: str, tree: Any, axis: Axes) -> tuple[Peers, Operands]:
-        operands = Operands(self._ops, collective, tree, current_scope() is not None)
-        return self._peers(axis), operands
-
-    def _peers(self, axis: Axes, lane: Lane = Lane.CALLER) -> Peers:
+    def _begin(self, collective: str, axis: Axes) -> tuple[Call, Options]:
+        """Return the scope of a call, and the options that say among whom and on which thread it is."""
         self._check_open()
         if (scope := current_scope()) is not None:
-            return scope.peers(axis)
+            return scope.call(collective, axis)
+        party = self._everyone
         if axis is None:
-            return self._network.world(lane)
+            return party.call(collective) if party else INNER, self._where(None, ())
+        try:
+            mesh, names = self._axes(axis)
+        except ArgumentError:
+            with party.call(collective) if party else INNER:
+                raise
+        party = self._network.party_along(cast(Mesh, mesh), names)
+        return party.call(collective) if party else INNER, self._where(mesh, names)
+
+    def _where(self, mesh: Mesh | None, names: tuple[str, ...]) -> Options:
+        options: Options = () if mesh is None else (("axis", names), ("mesh", mesh))
+        if threading.get_ident() == self._home or self._ops.is_tracing():
+            return options
+        return (*options, (THREAD, threading.current_thread().name))
+
+    def _enter(
+        self, call: Call, collective: str, tree: Any, axis: Axes, options: Options, free: Any = None
+    ) -> tuple[Peers, Operands]:
+        operands = Operands(self._ops, collective, tree, current_scope() is not None)
+        call.describe(options, operands.tensors, operands.outline(), free)
+        return self._peers(axis), operands
+
+    def _axes(self, axis: Axes) -> tuple[Mesh | None, tuple[str, ...]]:
+        if axis is None:
+            return None, ()
         mesh = self._sharder.default_mesh()
         if mesh is None:
             raise ArgumentError(
                 f"axis={axis!r} names a mesh axis, and there is no mesh. Make one with rt.mesh(...)."
             )
         self._sharder.backend.check_fits(mesh)
-        return self._network.along(mesh, axis, lane)
+        return mesh, mesh.names_of(axis)
+
+    def _peers(self, axis: Axes, lane: Lane = Lane.CALLER) -> Peers:
+        self._check_open()
+        if (scope := current_scope()) is not None:
+            return scope.peers(axis)
+        mesh, names = self._axes(axis)
+        return self._network.world(lane) if mesh is None else self._network.along(mesh, names, lane)

@@ -1,8 +1,11 @@
 """The part of the runtime that deals with meshes, sharded tensors and variables."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from distcore.agreement import INNER, Party
+from distcore.agreement.description import LEAF, describe
 from distcore.backend import Training
 from distcore.errors import ArgumentError, ShardingError
 from distcore.runtime.sharded import shards
@@ -57,7 +60,7 @@ class ShardedApi:
 
     def shard(self, array: Any, spec: ShardingSpec, *, name: str = "shard: the tensor") -> Any:
         """Split a value that every process has whole. `name` is what errors call it."""
-        return self._sharder.shard(array, spec, name)
+        return self._place("shard", array, spec, name)
 
     def reshard(
         self,
@@ -72,13 +75,17 @@ class ShardedApi:
         Traced code cannot read a native tensor's layout, so there the framework's compiler chooses the
         collectives, unless `source` gives the layout.
         """
-        return self._sharder.shard(tensor, spec, name, source)
+        return self._place("reshard", tensor, spec, name, source)
 
     def from_local_shards(self, shards: Any, spec: ShardingSpec, shape: Sequence[int] | None = None) -> Any:
         """Assemble a sharded tensor from a shard for each of this process's devices in the mesh, by id.
 
         Without `shape`, the ranks work it out together.
         """
+        if isinstance(spec, ShardingSpec) and (party := self._party_of(spec)):
+            party.check(
+                describe("from_local_shards", (("spec", spec), ("mesh", spec.mesh), ("shape", shape)))
+            )
         return self._sharder.from_local_shards(shards, spec, shape)
 
     def replicate(self, tensor: Any, mesh: Mesh | None = None, *, use_sharding_op: bool = True) -> Any:
@@ -196,7 +203,7 @@ class ShardedApi:
     def variable(self, array: Any, spec: ShardingSpec | None = None, *, trainable: bool = True) -> VarWrapper:
         """Make a variable of the framework, sharded if there is a spec or the value is. Floats can train."""
         sharder, name = self._sharder, "variable: the value"
-        value = sharder.admit(array, name) if spec is None else sharder.shard(array, spec, name)
+        value = sharder.admit(array, name) if spec is None else self._place("variable", array, spec, name)
         native, tiling = sharder.unpack(value)
         if native is None:
             raise ShardingError(
@@ -220,6 +227,38 @@ class ShardedApi:
         tiling = self._sharder.unpack(storage.read() if stored is native else stored)[1]
         return PlacedVariable(self._sharder, storage, tiling)
 
+    def _place(
+        self, call: str, value: Any, spec: ShardingSpec, name: str, source: ShardingSpec | None = None
+    ) -> Any:
+        with self._comparing(call, value, spec, name, source) as admitted:
+            return self._sharder.shard(admitted, spec, name, source)
+
+    @contextlib.contextmanager
+    def _comparing(
+        self, call_name: str, value: Any, spec: ShardingSpec, name: str, source: ShardingSpec | None = None
+    ) -> Iterator[Any]:
+        """Return the scope in which to place a value, once the mesh's ranks agree on what and where."""
+        sharder = self._sharder
+        if not isinstance(spec, ShardingSpec) or (party := self._party_of(spec)) is None:
+            yield value
+            return
+        is_traced = sharder.ops.is_tracing()
+        with INNER if is_traced else party.call(call_name) as call:
+            value = sharder.admit(value, name)
+            shape, _ = sharder.fitted(value.shape, spec, name)
+            if not is_traced and (held := sharder.unpack(value)[1]):
+                source = held.spec
+            options = ("spec", spec), ("mesh", spec.mesh), ("source", source)
+            description = describe(call_name, options, LEAF, ((shape, sharder.dtype(value)),))
+            if is_traced:
+                party.check(description)
+            call.adopt(description)
+            call.settle()
+            yield value
+
+    def _party_of(self, spec: ShardingSpec) -> Party | None:
+        return None if current_scope() else self._sharder.backend.network.party_of(spec.mesh)
+
     def _look_at(self, tensor: Any) -> tuple[tuple[int, ...], ShardingSpec | None]:
         if isinstance(tensor, VarWrapper):
             return tensor.shape, tensor.spec
@@ -233,7 +272,8 @@ class ShardedApi:
             return tensor
         wrapped = isinstance(tensor, VarWrapper)
         if use_sharding_op or not (wrapped or self._sharder.backend.is_variable(tensor)):
-            return self._sharder.shard(tensor, spec)
+            return self._place("shard", tensor, spec, "The tensor")
         variable = self.wrap(tensor)
-        variable.reshard(spec)
+        with self._comparing("reshard", variable, spec, "The variable"):
+            variable.reshard(spec)
         return variable if wrapped or isinstance(variable.value(), Tiled) else variable.raw_var

@@ -51,9 +51,9 @@ def match(
     if ours is None and prefix is not None:
         return [(prefix, tree)]
     theirs = None if is_leaf and is_leaf(tree) else open_node(ops, tree)
-    if ours is None or theirs is None or _keys(prefix, ours[0]) != _keys(tree, theirs[0]):
-        wanted = "None" if ours is None else f"entries {_keys(prefix, ours[0])}"
-        found = f"a {type(tree).__name__}" if theirs is None else f"entries {_keys(tree, theirs[0])}"
+    if ours is None or theirs is None or keys_of(prefix, ours[0]) != keys_of(tree, theirs[0]):
+        wanted = "None" if ours is None else f"entries {keys_of(prefix, ours[0])}"
+        found = f"a {type(tree).__name__}" if theirs is None else f"entries {keys_of(tree, theirs[0])}"
         raise ArgumentError(f"{prefix_name} has {wanted} where {tree_name} have {found}. Make them match.")
     pairs = zip(ours[0], theirs[0], strict=True)
     return [
@@ -69,7 +69,7 @@ def path_of(ops: TensorOps, tree: Any, leaf: Any) -> str:
         if node is leaf:
             return path
         if opened := open_node(ops, node):
-            children = zip(_keys(node, opened[0]), opened[0], strict=False)
+            children = zip(keys_of(node, opened[0]), opened[0], strict=False)
             pending += [(f"{path}[{key!r}]", child) for key, child in children]
     return ""
 
@@ -94,7 +94,7 @@ def leaf_paths(ops: TensorOps, tree: Any, is_leaf: IsLeaf = None) -> list[str]:
     """Return where every leaf is, as `path_of` writes it, in the order of `flatten`."""
     if tree is None or (opened := None if is_leaf and is_leaf(tree) else open_node(ops, tree)) is None:
         return [] if tree is None else [""]
-    children = zip(_keys(tree, opened[0]), opened[0], strict=False)
+    children = zip(keys_of(tree, opened[0]), opened[0], strict=False)
     return [f"[{key!r}]{path}" for key, child in children for path in leaf_paths(ops, child, is_leaf)]
 
 
@@ -102,7 +102,7 @@ def dotted_paths(ops: TensorOps | None, tree: Any) -> list[str]:
     """Return the path of each leaf, such as ``layers.0.weight``, in the order of `flatten`."""
     if tree is None or (opened := open_node(ops, tree)) is None:
         return [] if tree is None else [""]
-    children = zip(_keys(tree, opened[0]), opened[0], strict=True)
+    children = zip(keys_of(tree, opened[0]), opened[0], strict=True)
     return [
         f"{key}.{path}" if path else str(key) for key, child in children for path in dotted_paths(ops, child)
     ]
@@ -112,7 +112,8 @@ def _only(values: list[Any]) -> Any:
     return values[0]
 
 
-def _keys(node: Any, children: list[Any]) -> list[Any]:
+def keys_of(node: Any, children: list[Any]) -> list[Any]:
+    """Return the keys or the positions of what `open_node` found in a container."""
     return _sorted_keys(node) if isinstance(node, Mapping) else list(range(len(children)))
 
 

@@ -57,6 +57,10 @@ class TensorOps(ABC):
         """Whether this thread is recording a function, so that what it asks for runs later and many times."""
         return False
 
+    def traced_line(self) -> str | None:
+        """Return the program's ``file:number`` being traced, if the framework traces a rewritten copy."""
+        return None
+
     def on_cpu(self, tensor: Tensor) -> bool:
         """Whether `on_host` can reach the tensor without moving it off its device."""
         return True

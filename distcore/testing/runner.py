@@ -17,8 +17,10 @@ from distcore.launch import LocalJob, launch
 Files = str | Path | Sequence[str | Path]
 
 _CHECKS = Path(__file__).resolve().with_name("checks")
-PROCESS_SUITE = tuple(_CHECKS / f"{name}.py" for name in ("all_reduce", "collectives", "training"))
-"""The part of the conformance suite on collectives between processes and on training."""
+PROCESS_SUITE = tuple(
+    _CHECKS / f"{name}.py" for name in ("all_reduce", "collectives", "training", "mismatches")
+)
+"""The part of the conformance suite on collectives between processes, mismatches and training."""
 SHARDING_SUITE = tuple(_CHECKS / f"{name}.py" for name in ("placement", "manual", "variables"))
 """The part on sharded tensors and variables."""
 LOOP_SUITE = (_CHECKS / "loops.py",)

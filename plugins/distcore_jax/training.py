@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from distcore.agreement import Options
+from distcore.agreement.description import describe, named
 from distcore.allreduce import Reduction
 from distcore.allreduce.transports import Auto, Native
 from distcore.backend import Lane, Network, Training
@@ -52,6 +54,7 @@ class JaxTraining(Training):
 
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
         models.check_model(model)
+        self._compare("distribute", (), {"model": model, "optimizer": optimizer}, always=True)
         splitter = self._splitter(model, plan)
         if splitter is None:
             if any(
@@ -169,6 +172,11 @@ class JaxTraining(Training):
         if not any(_is_global(leaf) for leaf in jax.tree.leaves(inputs) if self.ops.is_tensor(leaf)):
             return self._average_processes(plain(*inputs), reduction.stateless())
         self._warn_of_local_batch(objective.arguments)
+        arrays_in = {
+            "model": objective.params,
+            "arguments": [each for each in objective.arguments if each.ndim],
+        }
+        self._compare("value_and_grad", reduction.options, arrays_in)
         if layouts:
             return paced(plain, layouts, *inputs)
         try:
@@ -180,6 +188,14 @@ class JaxTraining(Training):
         except Inseparable as reason:
             _warn_if_chosen(reduction, f"The loss function cannot run shard by shard: {reason}.")
         return by_compiler()
+
+    def _compare(self, name: str, options: Options, tree: Any, *, always: bool = False) -> None:
+        """XLA takes on trust that all ranks run one program, on arrays of the same shapes."""
+        if party := self.network.party():
+            found = [entry for entry in trees.entries(tree) if trees.is_tensor(entry.value)]
+            kinds = tuple((tuple(entry.value.shape), str(entry.value.dtype)) for entry in found)
+            outline = named(".".join(entry.path) for entry in found)
+            party.check(describe(name, options, outline, kinds), always=always)
 
     def _reduction_of(self, params: Any) -> Reduction:
         """Traced parameters have no identity, so a model is recognised by its shapes."""

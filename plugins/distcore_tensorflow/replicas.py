@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from distcore.agreement.description import describe, row
 from distcore.allreduce import Peers, Reduction
 from distcore.allreduce.reduction import batches
 from distcore.errors import ArgumentError
@@ -53,15 +54,9 @@ def is_same_everywhere(peers: Peers, arrays: Sequence[np.ndarray]) -> bool:
 
 def from_first(peers: Peers, values: Sequence[tf.Tensor], what: str) -> list[tf.Tensor]:
     """Return rank 0's tensors, after checking that all ranks have the same kinds."""
-    layout = zlib.crc32(repr([(value.dtype.name, tuple(value.shape)) for value in values]).encode())
-    summaries = gather(peers, [len(values), sum(value.shape.num_elements() for value in values), layout])
-    for rank, summary in enumerate(summaries):
-        if summary != summaries[0]:
-            raise ArgumentError(
-                f"distribute: the {what} differs between ranks in its shapes or dtypes. It has "
-                f"{summaries[0][0]} variables with {summaries[0][1]} elements on rank 0, and "
-                f"{summary[0]} with {summary[1]} on rank {rank}. Build it in the same way on every rank."
-            )
+    if peers.party:
+        kinds = tuple((tuple(value.shape), value.dtype.name) for value in values)
+        peers.party.check(describe(f"copying the {what}", (), row(len(kinds)), kinds), always=True)
     results = list(values)
     for batch in batches(peers.ops, values):
         tensors = [values[i] for i in batch]

@@ -10,12 +10,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from distcore import activity
 from distcore.errors import ArgumentError
 from distcore.tensors import HostKernel, Shape, ShapeRule, Tensor, TensorOps
 from distcore.tensors.cell import Cell
 from distcore.tensors.devices import LocalDevices
 from distcore.tensors.sparse import Entries
 from distcore_tensorflow import _private, workarounds
+from distcore_tensorflow._private_errors import passing_errors_out
 from distcore_tensorflow.layouts import layout_of, mesh_of, noted
 from distcore_tensorflow.ordering import Sequencer
 
@@ -118,6 +120,11 @@ class TensorFlowOps(TensorOps):
 
     def is_tracing(self) -> bool:
         return not tf.executing_eagerly()
+
+    def traced_line(self) -> str | None:
+        # AutoGraph runs a copy from a temporary file, and maps the stack that it gives an op back.
+        frames = (frame for frame in reversed(tf.no_op().traceback) if activity.is_programs(frame.filename))
+        return next((f"{frame.filename}:{frame.lineno}" for frame in frames), None)
 
     def on_cpu(self, tensor: Tensor) -> bool:
         return self._only_cpus or "CPU:" in (storage(tensor).device or "")
@@ -235,7 +242,8 @@ class TensorFlowOps(TensorOps):
 
         # The extra result gives a kernel without tensors, the barrier, something to be waited on by.
         def call(*values: Tensor) -> list[Any]:
-            return [*run(kernel, values, result_shape), True]
+            with passing_errors_out():
+                return [*run(kernel, values, result_shape), True]
 
         def trace() -> list[Tensor]:
             with tf.device("CPU:0"):

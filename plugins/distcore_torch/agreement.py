@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from distcore.allreduce import Peers
-from distcore.errors import CommunicationError
+from distcore.errors import MismatchError
 
 
 def agree(peers: Peers, action: str, remedy: str, flags: Sequence[bool] = ()) -> list[bool]:
@@ -17,7 +17,7 @@ def agree(peers: Peers, action: str, remedy: str, flags: Sequence[bool] = ()) ->
     tag = zlib.crc32(action.encode())
     mine = torch.tensor([tag, -tag], device="cpu")
     if peers.fastest([mine]).all_reduce([mine], "max")[0].sum():
-        raise CommunicationError(f"This rank is about to {action}, and another is not. {remedy}")
+        raise MismatchError(f"This rank is about to {action}, and another is not. {remedy}")
     if not flags:
         return []
     mine = torch.tensor(flags, dtype=torch.int32, device="cpu")

@@ -1,9 +1,14 @@
-"""The one collective that torch.compile keeps inside a graph."""
+"""The one collective that torch.compile keeps inside a graph, and the checks that it keeps out."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from distcore.agreement import Call, Party
+from distcore.allreduce.checked import CheckedGroup
+from distcore_torch._private import untraced
 
 TOTALS: dict[int, Callable[[torch.Tensor, bool], torch.Tensor]] = {}
 """Each open runtime's sum over its ranks. A graph holds only the number under which to find it."""
@@ -23,3 +28,7 @@ total.register_fake(lambda partial, number, backward: partial.new_empty(partial.
 total.register_autograd(
     lambda ctx, gradient: (total(gradient, ctx.number, True), None, None), setup_context=_remember_number
 )
+
+for _kind in (Call, Party, CheckedGroup):
+    for _, _method in inspect.getmembers(_kind, inspect.isfunction):
+        untraced(_method)

@@ -10,6 +10,7 @@ import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from distcore import activity
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import Lane, Network
 from distcore.backend.worker import Worker
@@ -144,7 +145,8 @@ class _Round:
                 elif gradient is not self._lent[i]:
                     late[i] = gradient
         try:
-            self._worker.wait()
+            with activity.awaiting(Lane.BACKGROUND):
+                self._worker.wait()
             more = self._averaging.finish(rest, [i for i in rest if self._slots[i].changed], bool(late))
         except BaseException:
             self.abandon()

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from distcore.agreement.description import describe, named
 from distcore.allreduce import Peers
 from distcore.allreduce.transports import Auto
-from distcore.errors import ArgumentError
 from distcore.runtime import collectives
 from distcore.runtime.operands import Operands
 from distcore.tensors.dtypes import ITEM_SIZES
@@ -16,22 +16,10 @@ from distcore_torch.gradients import memory_order
 
 
 def check_same(peers: Peers, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Raise on every rank unless all have tensors of the same shapes, types and memory orders."""
-    mine = [_outline(tensor) for tensor in tensors.values()]
-    first = from_rank(peers, 0, mine)
-    differs = torch.tensor([mine != first], device="cpu")
-    verdicts = collectives.all_gather(peers, Operands(peers.ops, "distribute", differs), Auto(), 0).tolist()
-    if not any(verdicts):
-        return
-    rank = verdicts.index(True)
-    names, theirs = from_rank(peers, rank, [list(tensors), mine])
-    conflicts = (
-        f"{name} is {there} on rank {rank} and {here} on rank 0"
-        for name, there, here in zip(names, theirs, first, strict=False)
-        if there != here
-    )
-    count = f"the model has {len(theirs)} tensors on rank {rank} and {len(first)} on rank 0"
-    raise ArgumentError(f"distribute: {next(conflicts, count)}. Build the same model on every rank.")
+    """Raise on every rank unless all have tensors of the same names, shapes, types and memory orders."""
+    if peers.party:
+        kinds = tuple((tuple(tensor.shape), _kind(peers, tensor)) for tensor in tensors.values())
+        peers.party.check(describe("distribute", (), named(tensors), kinds), always=True)
 
 
 def broadcast_tensors(peers: Peers, tensors: list[torch.Tensor]) -> None:
@@ -54,11 +42,11 @@ def broadcast_optimizer(peers: Peers, optimizer: torch.optim.Optimizer, device: 
         optimizer.load_state_dict(saved)
 
 
-def _outline(tensor: torch.Tensor) -> str:
-    outline = f"{tensor.dtype} {list(tensor.shape)}"
+def _kind(peers: Peers, tensor: torch.Tensor) -> str:
+    dtype = peers.ops.dtype(tensor)
     if tensor.layout is not torch.strided:
-        return f"sparse {outline}"
-    return outline if tensor.is_contiguous() else f"{outline} in memory order {memory_order(tensor)}"
+        return f"{dtype} sparse"
+    return dtype if tensor.is_contiguous() else f"{dtype} in memory order {memory_order(tensor)}"
 
 
 def _sendable(peers: Peers, tensor: torch.Tensor) -> torch.Tensor:

@@ -34,3 +34,6 @@ class Channel(Protocol):
 
     def barrier(self) -> None:
         """Return once every member has arrived."""
+
+    def agree(self, digest: int, name: str, nbytes: int, /) -> bool:
+        """Return whether every member gave this 64-bit digest. The rest describes the call in errors."""

@@ -4,37 +4,39 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from distcore.agreement import Party
 from distcore.allreduce.group import Group
 from distcore.allreduce.shm import Channel
-from distcore.tensors import Tensor, TensorOps
+from distcore.tensors import HostKernel, ShapeRule, Tensor
 
 
 class SharedMemoryGroup(Group):
     """Processes of one host. The kernel streams many tensors as one, so nothing is packed."""
 
-    def __init__(self, ops: TensorOps, channel: Channel, size: int, index: int) -> None:
-        self._ops = ops
+    def __init__(self, party: Party, channel: Channel, size: int, index: int) -> None:
+        self._ops = party.ops
+        self._current = party.lanes.current
         self._channel = channel
         self._size = size
         self._index = index
 
     def all_reduce(self, tensors: Sequence[Tensor], op: str, *, overwrite: bool = False) -> list[Tensor]:
         dtype = self._ops.dtype(tensors[0])
-        return self._ops.on_host(
+        return self._on_host(
             lambda inputs, outputs: self._channel.all_reduce(inputs, outputs, dtype, op),
             tensors,
             overwrite=overwrite,
         )
 
     def broadcast(self, tensors: Sequence[Tensor], root: int, *, overwrite: bool = False) -> list[Tensor]:
-        return self._ops.on_host(
+        return self._on_host(
             lambda inputs, outputs: self._channel.broadcast(inputs, outputs, root),
             tensors,
             overwrite=overwrite,
         )
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        return self._ops.on_host(
+        return self._on_host(
             lambda inputs, outputs: self._channel.all_gather(inputs[0], outputs[0]),
             [tensor],
             lambda shape: (self._size, *shape),
@@ -42,14 +44,14 @@ class SharedMemoryGroup(Group):
 
     def reduce_scatter(self, stacked: Tensor, op: str) -> Tensor:
         dtype = self._ops.dtype(stacked)
-        return self._ops.on_host(
+        return self._on_host(
             lambda inputs, outputs: self._channel.reduce_scatter(inputs[0], outputs[0], dtype, op),
             [stacked],
             lambda shape: shape[1:],
         )[0]
 
     def all_to_all(self, stacked: Tensor) -> Tensor:
-        return self._ops.on_host(
+        return self._on_host(
             lambda inputs, outputs: self._channel.all_to_all(inputs[0], outputs[0]), [stacked]
         )[0]
 
@@ -62,8 +64,20 @@ class SharedMemoryGroup(Group):
             if self._index not in senders:
                 outputs[0].fill(0)
 
-        return self._ops.on_host(kernel, [tensor])[0]
+        return self._on_host(kernel, [tensor])[0]
 
     def barrier(self) -> None:
         # Through the backend, so that a barrier in traced code runs with the code and not with the trace.
-        self._ops.on_host(lambda inputs, outputs: self._channel.barrier(), [])
+        self._on_host(lambda inputs, outputs: self._channel.barrier(), [])
+
+    def _on_host(
+        self,
+        kernel: HostKernel,
+        tensors: Sequence[Tensor],
+        result_shape: ShapeRule = tuple,
+        *,
+        overwrite: bool = False,
+    ) -> list[Tensor]:
+        # A second trip from traced code to the host would cost far more than the check that it makes.
+        kernel = call.hosted(kernel) if (call := self._current.call) else kernel
+        return self._ops.on_host(kernel, tensors, result_shape, overwrite=overwrite)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
+from distcore.agreement import Description, Options
+from distcore.agreement.description import LEAF
 from distcore.allreduce.layout import Kind
 from distcore.allreduce.reduction import result_dtype
 from distcore.errors import ArgumentError
@@ -41,6 +43,14 @@ class Form:
         dtypes = [dtype for _, (_, dtype) in self.dense]
         dtypes += [dtype for _, kind in self.sparse for dtype in (kind.dtype, kind.index_dtype)]
         return any(ITEM_SIZES[dtype] == 8 for dtype in dtypes)
+
+    def described(self, options: Options) -> Description:
+        """Return what ranks compare."""
+        kinds: dict[int, Any] = dict(self.dense)
+        for position, kind in self.sparse:
+            kinds[position] = kind.shape, f"{kind.dtype} sparse by {kind.sparse_dims} {kind.index_dtype}"
+        outline = tuple((position, LEAF if position in kinds else None) for position in range(self.length))
+        return Description(CALLER, options, outline, tuple(kinds[position] for position in sorted(kinds)))
 
     def rows(self, sums: Sequence[Tensor]) -> list[list[Any]]:
         """Return ``rows[device][i]`` from tensors listed position by position, the dense ones first."""

@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 
+from distcore import activity
+from distcore.agreement import Description
 from distcore.allreduce import Peers
 from distcore.allreduce.bundles import Bundle, BundleOps
 from distcore.allreduce.pipeline import Pipeline
 from distcore.runtime.batch import sparse
-from distcore.runtime.batch.inputs import Batch
+from distcore.runtime.batch.inputs import CALLER, Batch
 from distcore.tensors import Tensor
 
 
@@ -15,13 +17,22 @@ class Job:
     """Packs when it is made, and communicates only in `run`, which another thread may call."""
 
     def __init__(
-        self, devices: Peers, pipeline: Pipeline, batch: Batch, *, overwrite: bool, snapshot: bool
+        self,
+        devices: Peers,
+        pipeline: Pipeline,
+        batch: Batch,
+        description: Description,
+        *,
+        overwrite: bool,
+        snapshot: bool,
     ) -> None:
+        self._description = description
         self._devices = devices
         self._pipeline = pipeline
         self._form = batch.form
         ops = devices.ops
         self._processes = ops.link.processes if isinstance(ops, BundleOps) else devices
+        self._site = None if self._processes.ops.is_tracing() else activity.calling_site()
         dense = [Bundle(ops, parts) if isinstance(ops, BundleOps) else parts[0] for parts in batch.dense]
         with self._exact():
             self._packed = pipeline.pack(ops, dense, overwrite=overwrite, snapshot=snapshot)
@@ -30,7 +41,9 @@ class Job:
     def run(self, delay: bool = False) -> list[Tensor]:
         """Return the sums in the order that `Form.rows` takes."""
         processes, pipeline = self._processes, self._pipeline
-        with self._exact():
+        # Packing would hide a difference in shapes, and a sparse tensor would meet a dense one in silence.
+        with processes.call(CALLER, self._site) as call, self._exact():
+            call.adopt(self._description)
             dense = pipeline.reduce(self._devices, self._packed, delay)
             columns = [tensor.parts if isinstance(tensor, Bundle) else [tensor] for tensor in dense]
             for own in self._entries:

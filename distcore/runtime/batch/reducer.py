@@ -1,13 +1,11 @@
 """The public class."""
 
 import numbers
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
-from distcore.allreduce import AllReduceAlgorithm, Peers, Reduction
+from distcore.agreement import Description
+from distcore.allreduce import AllReduceAlgorithm, Reduction
 from distcore.allreduce.params import algorithm_from_params
 from distcore.allreduce.pipeline import Pipeline
 from distcore.backend import Lane
@@ -20,6 +18,7 @@ from distcore.runtime.sharded.scope import current_scope
 
 MAX_SPLITS = 1 << 16
 _KEPT_PLANS = 64
+_PACKING = ("num_splits", "small_max_bytes", "small_max_group")
 _OWN_PARAMS = ("op", "num_splits", "compact", "error_feedback", "defer")
 _RENAMED_PARAMS = {"gradient_repacking": "num_splits", "compact_gradient_transfer": "compact"}
 
@@ -80,7 +79,7 @@ class BatchAllReduce:
         self._ops = rt.backend.ops
         self._network = rt._network
         self._reduction.algorithm.check(self._network.topology)
-        self._plans: dict[Form, Pipeline] = {}
+        self._plans: dict[Form, tuple[Pipeline, Description]] = {}
         self._deferred: _Deferred | None = None
 
     @classmethod
@@ -97,7 +96,7 @@ class BatchAllReduce:
 
     def __call__(self, tensors: Lists, *, inplace: bool = False) -> list[list[Any]]:
         """Return the sums, each on its device. With `inplace`, mutable inputs receive them."""
-        batch, inplace = self._admit(tensors, inplace)
+        batch, inplace = self._admit(tensors, inplace, started=self._reduction.defer)
         if self._reduction.defer:
             return self._defer(batch, inplace)
         if self._reduction.error_feedback:  # Reductions that are still running have errors to hand on.
@@ -109,7 +108,7 @@ class BatchAllReduce:
         """Start a reduction and return its handle. It has its own copy, so the inputs may change at once."""
         if self._reduction.defer:
             raise ArgumentError(f"{CALLER}: with defer=True every call starts a reduction. Call it instead.")
-        batch, inplace = self._admit(tensors, inplace)
+        batch, inplace = self._admit(tensors, inplace, started=True)
         job, lane = self._snapshot(batch)
         return self._rt._background.start(lane, job.run, lambda sums: _finish(job, batch, sums, inplace))
 
@@ -122,7 +121,7 @@ class BatchAllReduce:
         self._deferred = None
         return deferred.form.rows(deferred.handle.wait())
 
-    def _admit(self, tensors: Lists, inplace: bool) -> tuple[Batch, bool]:
+    def _admit(self, tensors: Lists, inplace: bool, started: bool) -> tuple[Batch, bool]:
         self._rt._check_open()
         per_device, reduction = current_scope() is not None, self._reduction
         if per_device and reduction.is_stateful:
@@ -132,9 +131,10 @@ class BatchAllReduce:
             )
         devices = [None] if per_device else self._ops.devices.given
         keep_sparse = not per_device and not (reduction.defer and self._defers_in_cells())
-        batch = Batch(self._ops, tensors, devices, per_device=per_device, keep_sparse=keep_sparse)
-        if inplace := inplace and not per_device:
-            batch.open_for_writing(reduction.op)
+        with self._rt._background.preparing(CALLER, self._network.world, started):
+            batch = Batch(self._ops, tensors, devices, per_device=per_device, keep_sparse=keep_sparse)
+            if inplace := inplace and not per_device:
+                batch.open_for_writing(reduction.op)
         return batch, inplace
 
     def _defers_in_cells(self) -> bool:
@@ -165,35 +165,25 @@ class BatchAllReduce:
     def _job(self, batch: Batch, lane: Lane, *, overwrite: bool = False, snapshot: bool = False) -> Job:
         scope = current_scope()
         devices = self._network.all_devices(lane) if scope is None else scope.peers(None)
-        pipeline = self._plans.pop(batch.form, None)
-        if pipeline is None:
-            if scope is None and not self._ops.is_tracing():
-                _check_agreement(self._network.world(), batch.form, self._packing)
+        plan = self._plans.pop(batch.form, None)
+        if plan is None:
             pipeline = Pipeline(self._reduction, [kind for _, kind in batch.form.dense], *self._packing)
-        self._plans[batch.form] = pipeline
+            plan = (
+                pipeline,
+                batch.form.described((*self._reduction.options, *zip(_PACKING, self._packing, strict=True))),
+            )
+        self._plans[batch.form] = pipeline, description = plan
+        if scope is not None:
+            scope.calls.append(description)
         if len(self._plans) > _KEPT_PLANS:
             self._plans.pop(next(iter(self._plans)))
-        return Job(devices, pipeline, batch, overwrite=overwrite, snapshot=snapshot)
+        return Job(devices, pipeline, batch, description, overwrite=overwrite, snapshot=snapshot)
 
 
 def _finish(job: Job, batch: Batch, sums: Sequence[Any], inplace: bool) -> list[list[Any]]:
     results = batch.results(sums, inplace)
     job.release(copied=inplace and not batch.has_gaps)
     return results
-
-
-def _check_agreement(processes: Peers, form: Form, packing: tuple[int, ...]) -> None:
-    """Packing would hide a difference in shapes, and a sparse tensor would meet a dense one in silence."""
-    if processes.size == 1:
-        return
-    mine = processes.ops.from_numpy(np.array(zlib.crc32(repr((form, packing)).encode()) >> 1, np.int32))
-    digests = processes.ops.to_numpy(processes.fastest([mine]).all_gather(mine)).tolist()
-    if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
-        raise ArgumentError(
-            f"{CALLER}: rank {others[0]} differs from rank 0 in its packing or its tensors. Pass the same "
-            f"shapes and dtypes on every rank, sparse or None in the same places. Rank {processes.index} has "
-            f"{form!r:.400}."
-        )
 
 
 def _count(name: str, value: Any, most: int) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from distcore.agreement.description import Kind
 from distcore.backend.sharding import Sharding
 from distcore.errors import ArgumentError, ShardingError
 from distcore.runtime.operands import host_array
@@ -56,25 +57,39 @@ class Layouts:
             return value.dtype if value.storage is None else self.ops.dtype(value.storage)
         return value.dtype.name if isinstance(value, np.ndarray) else self.ops.dtype(value)
 
+    def kind(self, value: Any) -> Kind:
+        """Return what ranks must agree on in a value. Of one that `admit` refuses, that is only its type."""
+        if isinstance(value, VarWrapper):
+            return tuple(value.shape), "variable"
+        try:
+            value = self.admit(value, "")
+        except ArgumentError:
+            return (), type(value).__name__
+        return tuple(value.shape), self.dtype(value)
+
     def exact(self, *values: Any) -> contextlib.AbstractContextManager[Any]:
         """Return the scope in which to compute on these values, so that none is narrowed."""
         wide = any(ITEM_SIZES[self.dtype(value)] == 8 for value in values)
         return self.ops.exact() if wide else contextlib.nullcontext()
 
-    def tiling(self, shape: Any, spec: ShardingSpec, name: str) -> Tiling:
-        """Check a spec against a tensor and the job, and work out how the tensor is stored."""
+    def fitted(self, shape: Any, spec: ShardingSpec, name: str) -> tuple[tuple[int, ...], ShardingSpec]:
+        """Return a tensor's shape, and the spec with an entry for each dimension. It does not communicate."""
         if not isinstance(spec, ShardingSpec):
             raise ShardingError(f"{name} needs a dc.ShardingSpec, not a {type(spec).__name__}.")
         shape = tuple(shape)
         name = f"{name}, of shape {shape},"
         if None in shape:
             raise ShardingError(f"{name} has sizes that are unknown while tracing. Give it a static shape.")
-        spec = spec.with_rank(len(shape), name=name)
+        return tuple(map(int, shape)), spec.with_rank(len(shape), name=name)
+
+    def tiling(self, shape: Any, spec: ShardingSpec, name: str) -> Tiling:
+        """Check a spec against a tensor and the job, and work out how the tensor is stored."""
+        shape, spec = self.fitted(shape, spec, name)
         try:
             self.backend.register(spec.mesh)
         except ShardingError as error:
-            raise ShardingError(f"{name} cannot be placed: {error}") from None
-        return Tiling(tuple(map(int, shape)), spec, self.folds(spec))
+            raise ShardingError(f"{name}, of shape {shape}, cannot be placed: {error}") from None
+        return Tiling(shape, spec, self.folds(spec))
 
     def folds(self, spec: ShardingSpec) -> bool:
         """Whether the backend cannot hold the spec even for sizes that divide."""

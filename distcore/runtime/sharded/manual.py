@@ -7,6 +7,8 @@ from typing import Any
 
 import attrs
 
+from distcore.agreement import Description, Options
+from distcore.agreement.description import describe, outline_of, row
 from distcore.backend.sharding import Region
 from distcore.errors import ShardingError
 from distcore.runtime.sharded.blocks import zero_padding
@@ -85,6 +87,12 @@ class ManualFunction:
                     "there must be one or more. The framework lays out the others."
                 )
         layouts.backend.register(self.mesh)
+        self.party = layouts.backend.network.party_of(self.mesh)
+        self.options: Options = (
+            ("mesh", self.mesh),
+            ("axes", self.axes),
+            ("out_specs", tuple(nest.flatten(None, out_specs)[0])),
+        )
         # Kept apart by the wrappers among the arguments, so that a call does not carry earlier calls' too.
         self._variables: Any = functools.lru_cache(_KEPT_PROGRAMS)(lambda wrappers: [])
         self._trace = functools.lru_cache(_KEPT_PROGRAMS)(functools.partial(_Trace, self))
@@ -104,6 +112,10 @@ class ManualFunction:
             )
             for _ in nest.flatten(ops, part, is_whole)[0]
         ]
+        if self.party:
+            options = *self.options, ("in_specs", tuple(specs))
+            kinds = tuple(map(self.layouts.kind, leaves))
+            self.party.check(describe("manual", options, outline_of(ops, args, is_whole), kinds))
         wrappers = tuple(filter(is_stacked, leaves))
         inputs: list[tuple[Tensor, Tiling]] = []
         places: list[Any] = []
@@ -183,6 +195,9 @@ class _Trace:
         self.unbound: list[VarWrapper] = []
         self._skeleton: Any = None
         self._results: list[Tiling] = []
+        self._recorded: Description | None = None
+        """The collectives of the body, if the framework has recorded it instead of running it."""
+        self._unchecked = self._in_traced_code = False
         out_specs = nest.flatten(None, owner.out_specs)[0]
         out_specs += [tiling.spec for tiling in signature.tilings[self._arguments :]]
         self._program = layouts.backend.per_device(
@@ -194,6 +209,8 @@ class _Trace:
         )
 
     def run(self, evens: Sequence[Tensor]) -> Any:
+        self._unchecked, self._in_traced_code = True, self._layouts.ops.is_tracing()
+        self._compare()
         groups, layouts, variables = self._program(evens), self._layouts, self._signature.variables
         split = len(groups) - len(variables)
         for variable, tiling, written in zip(
@@ -203,6 +220,12 @@ class _Trace:
                 variable.assign(layouts.from_even(even, tiling), read_value=False)
         results = list(map(layouts.from_even, itertools.chain(*groups[:split]), self._results))
         return nest.map_leaves(layouts.ops, results.__getitem__, self._skeleton)
+
+    def _compare(self) -> None:
+        """Compare the body once in each run: beforehand if it is known, and else as soon as it is."""
+        if self._unchecked and self._recorded and (party := self._owner.party):
+            self._unchecked = False
+            party.check(self._recorded, traced=self._in_traced_code)
 
     def _body(self, region: Region, stored: list[Tensor]) -> list[list[Tensor]]:
         owner, signature, ops = self._owner, self._signature, self._layouts.ops
@@ -245,6 +268,11 @@ class _Trace:
             changed = [ops.reshape(slices[variable], tiling.shard_shape)] if variable in scope.written else []
             groups.append([self._stored(region, shard, tiling) for shard in changed])
         self._skeleton, self._results = nest.flatten(ops, result)[1](list(range(len(tilings)))), tilings
+        if owner.party and ops.is_tracing():
+            steps = tuple((f"collective #{n}", call.summary()) for n, call in enumerate(scope.calls, 1))
+            kinds = tuple((tiling.shape, "result") for tiling in tilings)
+            self._recorded = describe("manual", (*owner.options, *steps), row(len(kinds)), kinds)
+            self._compare()
         return groups
 
     def _tensor(self, leaf: Any) -> Tensor:

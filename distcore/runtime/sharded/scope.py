@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
+from distcore.agreement import Call, Description, Options
+from distcore.agreement.calls import Recorded
 from distcore.allreduce import Peers
 from distcore.allreduce.differentiable import differentiable
 from distcore.allreduce.topology import Topology
@@ -43,6 +45,14 @@ class ManualScope:
     unbound: list[VarWrapper]
     """Collects those that are not, so that the function can be run again with them."""
     written: set[VarWrapper] = attrs.Factory(set)
+    calls: list[Description] = attrs.Factory(list)
+    """The collectives of a function that the framework records, and runs later."""
+
+    def call(self, name: str, axis: str | Sequence[str] | None) -> tuple[Call, Options]:
+        """Return the scope of a collective, and the options that say among whom it is."""
+        names, peers = self.axes if axis is None else self.mesh.names_of(axis), self.peers(axis)
+        recorded = peers.party is None
+        return Recorded(peers.ops, name, self.calls) if recorded else peers.call(name), (("axis", names),)
 
     def peers(self, axis: str | Sequence[str] | None) -> Peers:
         """Return the devices along some manual axes, by default all, with differentiable collectives."""

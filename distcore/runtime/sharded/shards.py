@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from distcore.agreement.description import LEAF, describe
 from distcore.allreduce.transports import Auto
 from distcore.errors import ShardingError
 from distcore.runtime import collectives
@@ -72,7 +73,10 @@ def gather(layouts: Layouts, value: Any, *, alone: bool = False) -> np.ndarray:
     senders = sorted(map(min, copies))
     mine = [ops.to_numpy(local[device]).ravel() for device in senders if device in local]
     sent = Operands(ops, "gather", np.concatenate([whole.ravel()[:0], *mine]))
-    flat, start = collectives.all_gather(network.world(), sent, Auto(), 0), 0
+    with network.world().call("gather") as gathering:
+        options = ("spec", spec), ("mesh", mesh)
+        gathering.adopt(describe("gather", options, LEAF, ((whole.shape, whole.dtype.name),)))
+        flat, start = collectives.all_gather(network.world(), sent, Auto(), 0), 0
     for device in senders:
         shape = spec.local_shape(whole.shape, device)
         whole[spec.slices(whole.shape, device)] = flat[start : start + math.prod(shape)].reshape(shape)

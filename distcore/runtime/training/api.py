@@ -55,8 +55,8 @@ class TrainingApi:
             defer: Give each step the gradients of the step before, at first zeros, so that averaging overlaps
                 the step between. `flush_gradients` gives the last.
         """
-        reduction = Reduction("mean", algorithm, compression, error_feedback=error_feedback, defer=defer)
-        with self._laying_out(plan, reduction) as checked:
+        choices = algorithm, compression, error_feedback, defer
+        with self._laying_out("distribute", plan, *choices) as (checked, reduction):
             model, distributed = self._training.distribute(model, optimizer, reduction, checked)
         return model if optimizer is None else (model, distributed)
 
@@ -75,8 +75,8 @@ class TrainingApi:
             raise ArgumentError(
                 f"create takes a function that builds a model, not a {type(factory).__name__}."
             )
-        reduction = Reduction("mean", algorithm, compression, error_feedback=error_feedback, defer=defer)
-        with self._laying_out(plan, reduction) as checked:
+        choices = algorithm, compression, error_feedback, defer
+        with self._laying_out("create", plan, *choices) as (checked, reduction):
             return self._training.create(factory, reduction, checked)
 
     def compare(
@@ -204,10 +204,21 @@ class TrainingApi:
         return gradients.clip_by_global_norm(self._training, tree, max_norm)
 
     @contextlib.contextmanager
-    def _laying_out(self, plan: PlanLike, reduction: Reduction) -> Iterator[Plan]:
+    def _laying_out(
+        self,
+        name: str,
+        plan: PlanLike,
+        algorithm: str | AllReduceAlgorithm,
+        compression: str | None,
+        error_feedback: bool,
+        defer: bool,
+    ) -> Iterator[tuple[Plan, Reduction]]:
         self._check_open()
-        checked, before = _as_plan(plan), self._training.rows
-        mesh = checked.mesh_over(self._training.network.devices)
+        with self._training.network.world().call(name) as call:
+            reduction = Reduction("mean", algorithm, compression, error_feedback=error_feedback, defer=defer)
+            checked, before = _as_plan(plan), self._training.rows
+            mesh = checked.mesh_over(self._training.network.devices)
+            call.describe((("plan", repr(checked)), *reduction.options))
         only_replicates = (
             not (checked.rules or checked.fsdp) and mesh.axis_size(checked.batch_axes) == mesh.size
         )
@@ -217,7 +228,7 @@ class TrainingApi:
                 "rules, fsdp or a model axis."
             )
         try:
-            yield checked
+            yield checked, reduction
         except BaseException:
             self._training.rows = before
             raise

@@ -9,7 +9,7 @@ import numpy as np
 
 from distcore.allreduce.spec import find_algorithm
 from distcore.allreduce.topology import Topology
-from distcore.errors import ArgumentError, UnsupportedError
+from distcore.errors import ArgumentError, MismatchError, UnsupportedError
 from distcore.runtime import BatchAllReduce
 from distcore.tensors.sparse import Entries
 from distcore.testing import Case
@@ -216,7 +216,7 @@ def check_sparse_tensors_stay_sparse(case: Case) -> None:
     if rt.world_size == 1:
         case.equal(BatchAllReduce(rt)(given)[-1][0], whole, "sparse beside dense")
     else:
-        with case.raises(ArgumentError, "rank 1 differs from rank 0.*sparse"):
+        with case.raises(MismatchError, "sparse"):
             BatchAllReduce(rt)(given)
 
 
@@ -234,7 +234,7 @@ def check_bad_batches_are_refused(case: Case) -> None:
             reduce([[given[0][0][:3]], *given[1:]])
         case.equal(reduce([given[0], *[[None]] * (len(given) - 1)])[-1], [rt.all_reduce(given[0][0])])
     if rt.world_size > 1:
-        with case.raises(ArgumentError, "differs from rank 0"):
+        with case.raises(MismatchError, r"shape.*\[3, 2\].*\[2, 3\]"):
             reduce([[rt.tensor(np.zeros((2, 3) if rt.rank else (3, 2), np.float32))]] * len(given))
 
 

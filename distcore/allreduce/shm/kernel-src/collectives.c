@@ -3,6 +3,9 @@
  * members rarely wait for one another. A chunk is read before it is overwritten: outputs may be inputs. */
 #include "collectives.h"
 
+#include <stdio.h>
+#include <string.h>
+
 /* Up to this many bytes read from all members together, one round beats two. */
 enum { ONE_ROUND_BYTES = 64 << 10 };
 
@@ -253,4 +256,22 @@ bool permute(Channel *channel, const Work *work) {
 bool barrier(Channel *channel, const Work *work) {
     channel_begin(channel, "barrier", "", "", -1, work->bytes);
     return meet(channel);
+}
+
+/* Digests travel as data, so that members who differ are still in step afterwards. */
+bool agree(Channel *channel, const Work *work) {
+    channel_begin(channel, "agree", "", "", -1, 0);
+    /* Only for messages: the signature is already made. */
+    snprintf(channel->call.name, sizeof channel->call.name, "%s", work->intent.name);
+    channel->call.bytes = work->bytes;
+    uint64_t digest = work->intent.digest;
+    Span span = {(char *)&digest, sizeof digest};
+    if (!post_stream(channel, &(Cursor){&span, 0}, span.bytes) || !channel_receive(channel, EVERYONE))
+        return false;
+    bool same = true;
+    for (int member = 0; member < channel->size; member++)
+        same &= memcmp(channel->inbox[member], &digest, sizeof digest) == 0;
+    *work->intent.same = same;
+    channel_release(channel, EVERYONE);
+    return true;
 }

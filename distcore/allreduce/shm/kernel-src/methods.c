@@ -240,6 +240,19 @@ static PyObject *py_barrier(ChannelObject *self, PyObject *const *Py_UNUSED(args
     return check_count("barrier", count, 0) ? run(self, barrier, &(Work){0}) : NULL;
 }
 
+static PyObject *py_agree(ChannelObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (!check_count("agree", count, 3)) return NULL;
+    bool same = false;
+    Work work = {.intent.same = &same};
+    work.intent.digest = PyLong_AsUnsignedLongLong(args[0]);
+    if (PyErr_Occurred() || !(work.intent.name = PyUnicode_AsUTF8AndSize(args[1], NULL))) return NULL;
+    work.bytes = PyLong_AsSize_t(args[2]);
+    PyObject *done = PyErr_Occurred() ? NULL : run(self, agree, &work);
+    if (!done) return NULL;
+    Py_DECREF(done);
+    return PyBool_FromLong(same);
+}
+
 static void channel_dealloc(PyObject *object) {
     ChannelObject *self = (ChannelObject *)object;
     PyMem_Free(self->channel.peers);
@@ -253,7 +266,8 @@ static void channel_dealloc(PyObject *object) {
 
 static PyMethodDef methods[] = {
     METHOD(all_reduce), METHOD(broadcast), METHOD(all_gather),    METHOD(reduce_scatter),
-    METHOD(all_to_all), METHOD(permute),   METHOD(barrier),       {NULL, NULL, 0, NULL},
+    METHOD(all_to_all), METHOD(permute),   METHOD(barrier),       METHOD(agree),
+    {NULL, NULL, 0, NULL},
 };
 
 PyType_Spec channel_spec = {

@@ -1,0 +1,234 @@
+"""One call's way through the checks."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from distcore import activity
+from distcore.agreement.description import FREE, Description, Kind, Options, Outline, bytes_in, describe, row
+from distcore.agreement.table import REFUSED
+from distcore.errors import CommunicationError, MismatchError
+from distcore.tensors import HostKernel, Tensor, TensorOps
+
+if TYPE_CHECKING:
+    from distcore.agreement.party import Party
+
+_UNDESCRIBED = describe("")
+_REFUSAL_SECONDS = 1.0
+"""How long an error is held back for the others to hear of it, in case it ends the process."""
+_SECOND_TRY_SECONDS = 2.0
+
+
+class Call:
+    """Holds a lane from the first look at the arguments until the results exist.
+
+    The round comes just before the first data, in `settle`, or else at the end. So an error about an argument
+    comes first, and takes the call's place in the round, which tells the others.
+
+    In traced code the round becomes part of what is traced, and runs whenever that does. Ranks may therefore
+    trace at different times, or not at all.
+    """
+
+    description = _UNDESCRIBED
+    span: activity.Span | None = None
+    holds_the_program = False
+    _nbytes = 0
+    _unknown_sizes: Sequence[Tensor] = ()
+    _settled = False
+
+    def __init__(
+        self,
+        party: "Party",
+        name: str,
+        site: activity.Site = None,
+        *,
+        traced: bool | None = None,
+        checked: bool | None = None,
+    ) -> None:
+        self.party = party
+        self.name = name
+        self._site = site
+        self._traced = party.ops.is_tracing() if traced is None else traced
+        self._checked = party.lanes.checking if checked is None else checked
+
+    def describe(
+        self, options: Options, tensors: Sequence[Tensor] = (), outline: Outline = ..., free: Any = None
+    ) -> None:
+        """Say what ranks must have in common, by default for a list. They may differ in dimension `free`."""
+        ops = self.party.ops
+        kinds = kinds_of(ops, tensors)
+        if free is not None:
+            self._nbytes = bytes_in(kinds)
+            kinds = tuple((_freed(shape, free), rest) for shape, rest in kinds)
+        if self._traced:
+            self._unknown_sizes = [
+                ops.shape(tensor)[dim]
+                for tensor, (shape, _) in zip(tensors, kinds, strict=True)
+                for dim, size in enumerate(shape)
+                if size is None
+            ]
+        self.description = describe(self.name, options, row(len(kinds)) if outline is ... else outline, kinds)
+
+    def adopt(self, description: Description, nbytes: int = 0) -> None:
+        """Do what `describe` does, with a description made earlier. Give `nbytes` if it has a free size."""
+        self.description, self._nbytes = description, nbytes
+
+    def settle(self, *, in_kernel: bool = False) -> None:
+        """Compare the call now, unless that is done. With `in_kernel`, `hosted` is about to be called."""
+        if self._settled:
+            return
+        party = self.party
+        if not self._traced:
+            self._settled = True
+            self._begin()
+        elif self._checked and (self._unknown_sizes or not in_kernel):
+            party.ops.on_host(self.hosted(_copy, sized=True), self._unknown_sizes)
+
+    def hosted(self, kernel: HostKernel, *, sized: bool = False) -> HostKernel:
+        """Return a kernel that, if it is being traced, makes this call each time that it runs."""
+        if not self._traced:
+            return kernel
+        party, description, nbytes = self.party, self.description, self._nbytes
+        site = self._site or party.ops.traced_line() or activity.calling_site()
+        checked, self._settled = self._checked and not self._settled, True
+
+        def run(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
+            with Call(party, description.name, site, traced=False, checked=checked) as call:
+                call.adopt(description.with_sizes(map(int, inputs)) if sized else description, nbytes)
+                call.settle()
+                kernel(inputs, outputs)
+
+        return run
+
+    def __enter__(self) -> "Call":
+        lanes = self.party.lanes
+        if not self._traced:
+            lanes.take(self.party.lane, self)
+            self.holds_the_program = not self.party.lane or threading.get_ident() == lanes.home
+        lanes.current.call = self
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        try:
+            if error is None:
+                self.settle()
+        except BaseException as late:
+            error = late
+            raise
+        finally:
+            self.party.lanes.current.call = None
+            if self._traced:
+                pass
+            elif self._settled or not (self._checked and isinstance(error, Exception)):
+                self._end(error)
+            else:
+                self._refuse(error)
+
+    def _begin(self) -> None:
+        party, description = self.party, self.description
+        site, nbytes = self._site or activity.calling_site(), self._nbytes or description.nbytes
+        self.span = activity.Span(party.lane, self.name, nbytes, description.algorithm, party.ranks, site)
+        self.span.__enter__()
+        if self._checked:
+            party.compare(description, self.span)
+
+    def _end(self, error: BaseException | None) -> None:
+        lanes, lane = self.party.lanes, self.party.lane
+        try:
+            if self.span is not None:
+                # A mismatch leaves the ranks in step. Data that was cut short may not.
+                if error is not None and _breaks_off(error):
+                    lanes.retire(lane, error)
+                self.span.__exit__(None, error, None)
+        finally:
+            lanes.give_back(lane)
+
+    def _refuse(self, error: BaseException) -> None:
+        """Take part in the round with an error. A thread waits there, so that the error need not."""
+        party, told = self.party, threading.Event()
+        self._site, self.holds_the_program = self._site or activity.calling_site(), False
+        self.description = Description(self.name, ((REFUSED, f"{type(error).__name__}: {error}"),), None, ())
+
+        def tell() -> None:
+            with contextlib.suppress(CommunicationError):
+                try:
+                    self._begin()
+                finally:
+                    debt = party.lanes.each[party.lane].debt
+                    self._end(None)
+                    told.set()
+                if debt:
+                    time.sleep(_SECOND_TRY_SECONDS)
+                    party.lanes.take(party.lane, self)
+                    try:
+                        if party.lanes.each[party.lane].debt is debt:
+                            debt.pay()
+                    finally:
+                        party.lanes.give_back(party.lane)
+
+        try:
+            threading.Thread(target=tell, name="distcore-refusal", daemon=True).start()
+        except RuntimeError:  # Python is exiting, and the others will hear of that.
+            self._end(None)
+        else:
+            told.wait(_REFUSAL_SECONDS)
+
+
+class _Inner(Call):
+    """A call that another one speaks for, or that has nobody to agree with."""
+
+    def __init__(self) -> None:
+        self.name = ""
+
+    def _ignore(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+    describe: Any = _ignore
+    adopt = settle = __exit__ = _ignore
+
+    def __enter__(self) -> Call:
+        return self
+
+
+INNER = _Inner()
+
+
+class Recorded(_Inner):
+    """A collective in per-device code, which is compared as a part of its function."""
+
+    def __init__(self, ops: TensorOps, name: str, record: list[Description]) -> None:
+        self.name = name
+        self._ops = ops
+        self._record = record
+
+    def describe(
+        self, options: Options, tensors: Sequence[Tensor] = (), outline: Outline = None, free: Any = None
+    ) -> None:
+        self._record.append(describe(self.name, options, outline, kinds_of(self._ops, tensors)))
+
+
+def kinds_of(ops: TensorOps, tensors: Sequence[Tensor]) -> tuple[Kind, ...]:
+    """Return what ranks must agree on in each tensor. Its device decides which way it travels."""
+    return tuple(
+        [(tuple(t.shape), ops.dtype(t) if ops.on_cpu(t) else f"{ops.dtype(t)} on a device") for t in tensors]
+    )
+
+
+def _freed(shape: tuple[Any, ...], dim: Any) -> tuple[Any, ...]:
+    return tuple(FREE if dim in (d, d - len(shape)) else size for d, size in enumerate(shape)) or (FREE,)
+
+
+def _breaks_off(error: BaseException) -> bool:
+    if isinstance(error, MismatchError):
+        return False
+    return isinstance(error, CommunicationError) or not isinstance(error, Exception)
+
+
+def _copy(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
+    for source, target in zip(inputs, outputs, strict=True):
+        target[...] = source

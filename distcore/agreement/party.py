@@ -1,0 +1,168 @@
+"""Comparing the calls of one group."""
+
+import contextlib
+import os
+import time
+from typing import NamedTuple
+
+import xxhash
+
+from distcore import activity
+from distcore.agreement import table
+from distcore.agreement.calls import INNER, Call
+from distcore.agreement.description import Description
+from distcore.agreement.lanes import Lanes
+from distcore.agreement.rounds import CROSSED, Rounds
+from distcore.errors import CommunicationError, MismatchError
+from distcore.tensors import TensorOps
+
+THREAD = "thread"
+"""The option that names the calling thread, unless that is the one that joined the job."""
+
+_REFUSAL_DIGEST = 0
+"""The same for every error, so that each rank keeps its own if all have one."""
+_VERDICT_SECONDS = 5.0
+_ADVICE = "Every rank of a group must make the same calls, with the same arguments, in the same order."
+_OUT_OF_STEP = (
+    "After a disagreement between different lines, ranks may be a call apart. Have them all make one call "
+    "from the same line, such as rt.barrier(), to go on."
+)
+_THREADS = (
+    "Threads reach their collectives in another order on each rank. Call them from one thread, or in one "
+    "order from threads that have the same names on all ranks. This job refuses further calls."
+)
+
+
+class _Attempt(NamedTuple):
+    """What a member reports when the digests differ."""
+
+    digest: int
+    line: str
+    may_try_again: bool
+
+    @property
+    def place(self) -> str:
+        """The line, as it is on every host."""
+        return os.path.basename(self.line)
+
+
+class Debt(NamedTuple):
+    """An error from one line while the others wait at another, which may be a call that they never make.
+
+    They wait on. If this rank's next call is theirs, all is well. If not, or if none comes, they are told.
+    """
+
+    party: "Party"
+    refusal: Description
+    line: str
+    awaited: tuple[int, str]
+
+    def pay(self) -> None:
+        """Give the others the error."""
+        party = self.party
+        party.lanes.each[party.lane].debt = None
+        with contextlib.suppress(MismatchError):
+            party.compare(self.refusal, activity.Span(party.lane, "", site=self.line), final=True)
+
+
+class Party:
+    """Some processes that make calls together on one lane."""
+
+    def __init__(
+        self, ops: TensorOps, lanes: Lanes, lane: int, ranks: tuple[int, ...], rounds: Rounds
+    ) -> None:
+        self.ops = ops
+        self.lanes = lanes
+        self.lane = lane
+        self.ranks = ranks
+        self._state = lanes.each[lane]
+        self._rounds = rounds
+        self._traced: set[int] = set()
+        self._wary = False
+        """Whether ranks may be a call apart, so that equal calls must come from equal lines too."""
+
+    def call(self, name: str, site: activity.Site = None) -> Call:
+        """Return the scope of a call. Within another call of this thread, it is part of that one."""
+        return INNER if self.lanes.current.call else Call(self, name, site)
+
+    def check(self, description: Description, *, always: bool = False, traced: bool | None = None) -> None:
+        """Compare something that the framework will run; with `always`, even if the checks are off.
+
+        In traced code this happens now, and only the first time. A rank that traces alone what all have
+        traced before therefore waits for nobody.
+        """
+        lanes, tracing = self.lanes, self.ops.is_tracing()
+        once = tracing if traced is None else traced
+        if (
+            lanes.current.call
+            or not (always or lanes.checking)
+            or (once and description.digest in self._traced)
+        ):
+            return
+        site = self.ops.traced_line() if tracing else None
+        with Call(self, description.name, site, traced=False, checked=True) as call:
+            call.adopt(description)
+        if once:
+            self._traced.add(description.digest)
+
+    def compare(self, description: Description, span: activity.Span, final: bool = False) -> None:
+        """Meet the others, and raise on all unless all have the same description."""
+        lanes, refusing = self.lanes, description.is_refusal
+        if debt := self._state.debt:
+            self._state.debt = None
+            is_awaited = refusing or debt.awaited == (description.digest, os.path.basename(span.line))
+            if debt.party is not self or not is_awaited:
+                debt.pay()
+        digest = _REFUSAL_DIGEST if refusing else description.digest
+        if self._wary and not refusing:
+            digest = xxhash.xxh3_64_intdigest(os.fsencode(os.path.basename(span.line)), digest)
+        error = None
+        try:
+            while not self._rounds.agree(digest, description.name, span.nbytes):
+                error = self._mismatch(
+                    description, _Attempt(description.digest, span.line, refusing and not final)
+                )
+                if error or refusing:
+                    break
+            else:
+                self._wary = self._wary and refusing
+        except BaseException as failure:
+            if isinstance(failure, CommunicationError) and CROSSED in str(failure):
+                lanes.failed.wait(_VERDICT_SECONDS)  # Rank 0 can show every rank's call.
+                lanes.fail(MismatchError(str(failure)))
+            lanes.retire(self.lane, failure)
+            if lanes.failure and isinstance(failure, CommunicationError):
+                raise lanes.failure from None
+            raise
+        span.waited = time.monotonic() - span.start
+        if error:
+            raise error
+
+    def _mismatch(self, description: Description, mine: _Attempt) -> MismatchError | None:
+        """Return the error, or None if the ranks that differ get another try."""
+        members: dict[_Attempt, list[int]] = {}
+        for rank, attempt in zip(self.ranks, self._rounds.gather(mine), strict=True):
+            members.setdefault(_Attempt(*attempt), []).append(rank)
+        waiting = {(each.digest, each.place) for each in members if not each.may_try_again}
+        trying = {each.place for each in members if each.may_try_again}
+        if trying and len(waiting) == 1 and (awaited := min(waiting))[1] not in trying:
+            if mine.may_try_again:
+                self._state.debt = Debt(self, description, mine.line, awaited)
+            return None
+        # One rank speaks for each different call, or a large job would send a large model's many times.
+        speakers: dict[int, int] = {}
+        for attempt, ranks in members.items():
+            if len(speakers) < table.MAX_ROWS:
+                speakers.setdefault(attempt.digest, ranks[0])
+        said = self._rounds.gather(
+            description.spelled_out() if self.lanes.rank in speakers.values() else None
+        )
+        calls = {digest: said[self.ranks.index(rank)] for digest, rank in speakers.items()}
+        rows = [table.Row(ranks, calls.get(each.digest), each.line) for each, ranks in members.items()]
+        rows.sort(key=lambda each: each.ranks[0] not in speakers.values())
+        self._wary = len({each.place for each in members}) > 1
+        options = [call["options"] for call in calls.values() if table.REFUSED not in call["options"]]
+        if len({each.get(THREAD) for each in options}) > 1:
+            self.lanes.fail(error := MismatchError(table.report(rows, _THREADS)))
+            return error
+        return MismatchError(table.report(rows, _ADVICE if len(calls) > 1 else _OUT_OF_STEP))

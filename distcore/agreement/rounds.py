@@ -1,0 +1,93 @@
+"""The round in which a group compares digests, through shared memory or over sockets."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+import xxhash
+
+from distcore.agreement.post import Post
+from distcore.errors import CommunicationError
+
+if TYPE_CHECKING:
+    from distcore.allreduce.shm import Channel
+
+CROSSED = "Ranks disagree"
+"""In the error of a round that met one of another group, as the kernel words it."""
+
+_RADIX = 4
+
+
+class Rounds(Protocol):
+    """What the members of one group do together on one lane."""
+
+    def agree(self, digest: int, name: str, nbytes: int, /) -> bool:
+        """See `Channel.agree`."""
+
+    def gather(self, value: Any) -> list[Any]:
+        """Return every member's JSON value, in order."""
+
+
+class MemoryRounds:
+    """For processes that share memory."""
+
+    def __init__(self, channel: "Channel", size: int) -> None:
+        self.agree = channel.agree
+        self._channel = channel
+        self._size = size
+
+    def gather(self, value: Any) -> list[Any]:
+        text = json.dumps(value).encode()
+        longest = int(self._stacked(np.array(len(text), np.int64)).max())
+        rows = self._stacked(np.frombuffer(text.ljust(longest), np.uint8))
+        return [json.loads(row.tobytes()) for row in rows]
+
+    def _stacked(self, mine: np.ndarray) -> np.ndarray:
+        everyone = np.empty((self._size, *mine.shape), mine.dtype)
+        self._channel.all_gather(mine, everyone)
+        return everyone
+
+
+class SocketRounds:
+    """For any processes, by dissemination (Hensgen, Finkel and Manber, 1988).
+
+    In each step a member tells three others all that it has heard, so n members take log4(n) steps.
+    """
+
+    def __init__(self, post: Post, ranks: Sequence[int], rank: int, lane: int, timeout: float) -> None:
+        self._post = post
+        self._rank = rank
+        self._ranks = ranks
+        self._lane = lane
+        self._timeout = timeout
+        self._group = xxhash.xxh32_intdigest(repr(list(ranks)).encode())
+        self._steps: list[list[tuple[int, int]]] = []
+        size, me, stride = len(ranks), ranks.index(rank), 1
+        while stride < size:
+            shifts = range(stride, min(stride * _RADIX, size), stride)
+            self._steps.append([(ranks[(me + shift) % size], ranks[me - shift]) for shift in shifts])
+            stride *= _RADIX
+
+    def agree(self, digest: int, name: str, nbytes: int, /) -> bool:
+        return self._spread(digest, lambda ours, theirs: ours if ours == theirs else None) is not None
+
+    def gather(self, value: Any) -> list[Any]:
+        heard = self._spread({str(self._rank): value}, lambda ours, theirs: ours | theirs)
+        return [heard[str(rank)] for rank in self._ranks]
+
+    def _spread(self, heard: Any, merge: Callable[[Any, Any], Any]) -> Any:
+        post, lane, deadline = self._post, self._lane, time.monotonic() + self._timeout
+        for step in self._steps:
+            for target, _ in step:
+                post.send(target, lane, [self._group, heard], deadline)
+            for _, source in step:
+                group, theirs = post.receive(source, lane, deadline)
+                if group != self._group:
+                    raise CommunicationError(
+                        f"{CROSSED}: rank {self._rank} and rank {source} made calls among different ranks. "
+                        "Every member of a group must make the same calls in the same order."
+                    )
+                heard = merge(heard, theirs)
+        return heard
