@@ -14,7 +14,6 @@ _BUSY_SHARE = 0.02
 _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
 
 _probe: set[float] = set()
-_probing = threading.Lock()
 
 
 def main_frame() -> FrameType | None:
@@ -28,14 +27,13 @@ def main_is_still_for() -> float:
     Its line would not tell: a healthy loop is on the same one at every look. But the interpreter makes a
     pending call as soon as the main thread runs any bytecode, and the one given here empties a set.
     """
-    with _probing:
-        now = time.monotonic()
-        for since in _probe.copy():
-            return now - since
-        _probe.add(now)
-        if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PySet_Clear, ctypes.py_object(_probe)):
-            _probe.clear()
-        return 0.0
+    now = time.monotonic()
+    for since in _probe.copy():
+        return now - since
+    _probe.add(now)
+    if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PySet_Clear, ctypes.py_object(_probe)):
+        _probe.clear()
+    return 0.0
 
 
 def main_is_parked() -> bool:

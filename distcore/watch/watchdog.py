@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NoReturn
 
 from distcore import activity
@@ -142,11 +142,12 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):
-            wait = self.lookout.look(whole_process=_open[0] is self)
-            if wait and not self._board.fault and not self._leaving:
-                self._inquire(wait)
-            if self._board.fault:
-                self._enforce(self._board.fault, wait)
+            with _surviving():
+                wait = self.lookout.look(whole_process=_open[0] is self)
+                if wait and not self._board.fault and not self._leaving:
+                    self._inquire(wait)
+                if self._board.fault:
+                    self._enforce(self._board.fault, wait)
 
     def _patience(self) -> float:
         return max(each._timeout for each in _open.copy()) if _open[0] is self else self._timeout
@@ -187,7 +188,7 @@ class Watchdog:
                 self._rank,
                 wait.place,
             )
-            _try(self.abort_framework, self._diagnosis(fault, wait))
+            self.abort_framework(self._diagnosis(fault, wait))
 
     def _enforce(self, fault: Fault, wait: Wait | None) -> None:
         """Get the fault to the program: as an error if it waits, else in the log, else by ending it."""
@@ -197,7 +198,8 @@ class Watchdog:
             self._aborted = now
             self._star.interrupt()
             for abort in (self.abort_own, self.abort_framework):
-                _try(abort, self._diagnosis(fault, wait))
+                with _surviving():
+                    abort(self._diagnosis(fault, wait))
         if not self._told and now - self._noticed > _TICK_SECONDS:
             self.log_fault()
         if not wait or not self._aborted or not (wait.on_main_thread or threads.main_is_parked()):
@@ -227,11 +229,13 @@ class Watchdog:
         Report(self._rank, os.getpid(), True, tuple(fault.culprits), fault.text, trace).send()
 
 
-def _try(abort: Abort, error: CommunicationError) -> None:
+@contextlib.contextmanager
+def _surviving() -> Iterator[None]:
+    """A framework that has failed may raise anything, and that is when the watchdog is needed."""
     try:
-        abort(error)
-    except Exception:  # The watchdog must outlive it, to end the process.
-        logger.debug("Could not interrupt a collective.", exc_info=True)
+        yield
+    except Exception:
+        logger.debug("The watchdog met an error.", exc_info=True)
 
 
 def _line_of(error: BaseException) -> str:

@@ -49,7 +49,7 @@ class Result(NamedTuple):
 
     def __str__(self):
         ranks = (
-            f"--- rank {rank}: code {each.code}, named {each.named}, ended {each.ended}\n{each.output[-3500:]}"
+            f"--- rank {rank}: code {each.code}, after {each.named}, {each.ended} s\n{each.output[-3500:]}"
             for rank, each in enumerate(self.endings)
         )
         return "\n".join(ranks)

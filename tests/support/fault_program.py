@@ -1,5 +1,6 @@
 """The program of every job in the fault suite: four steps, of which one rank spoils the third."""
 
+import contextlib
 import ctypes
 import importlib
 import json
@@ -36,6 +37,8 @@ class Cell(NamedTuple):
     victim: int = 1
     saves: bool = False
     """Whether the other ranks catch the error, and work for a while before they end."""
+    bare: bool = False
+    """Whether the program has no `with` block, and leaves the closing to its exit."""
 
     @property
     def ranks(self):
@@ -46,7 +49,11 @@ class Cell(NamedTuple):
         return {"DISTCORE_SHARED_MEMORY": str(int(self.path == "shared"))}
 
     def __str__(self):
-        return f"{self.fault}-{self.site}-{self.path}-rank{self.victim}" + "-saves" * self.saves
+        return (
+            f"{self.fault}-{self.site}-{self.path}-rank{self.victim}"
+            + "-saves" * self.saves
+            + "-bare" * self.bare
+        )
 
 
 def make_step(rt, site):
@@ -98,7 +105,8 @@ def run(backend, cell, folder):
         note_the_moment()
         if cell.fault == "absent":
             return
-    with dc.init(backend, timeout=SHORT_TIMEOUT if cell.fault in STALLS else LONG_TIMEOUT) as rt:
+    rt = dc.init(backend, timeout=SHORT_TIMEOUT if cell.fault in STALLS else LONG_TIMEOUT)
+    with contextlib.nullcontext() if cell.bare else rt:
         print(f"shared memory: {rt.uses_shared_memory}", flush=True)
         step = make_step(rt, cell.site)
         try:

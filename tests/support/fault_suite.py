@@ -52,6 +52,7 @@ UNSUPERVISED = [
     *_crossed(["kill"], ["collective", "fsdp"], [0], saves=True),
     *_crossed(["skip"], ["collective", "tensor"], saves=True),
     *(Cell(fault, "exchange", victim=victim) for fault in _BASIC for victim in (0, 1)),
+    *(Cell(fault, site, "engine", 0, bare=True) for fault in _BASIC for site in ("collective", "sharded")),
     *_crossed(["orphan", "absent"], ["collective"]),
     *_crossed(["absent", "port"], ["collective"], [0]),
 ]
@@ -77,7 +78,8 @@ def check_unsupervised(cell, result):
         assert ("saved" in ending.output) == cell.saves, told
         if cell.fault not in ("absent", "port"):
             assert f"shared memory: {cell.path == 'shared'}" in ending.output, told
-            assert re.search(rf"^distcore\S* {blames(cell.victim)}", ending.output, re.MULTILINE), told
+            opening = "" if cell.bare else r"^distcore\S* "  # The last error is the diagnosis.
+            assert re.search(opening + blames(cell.victim), ending.output, re.MULTILINE), told
             assert [each["culprits"] for each in result.reports if each["rank"] == rank] == [[cell.victim]], (
                 told
             )

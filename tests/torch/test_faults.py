@@ -4,6 +4,7 @@ TestFaults = fault_tests(
     "torch",
     [
         "exception-collective-engine-rank1",
+        "exception-sharded-engine-rank0-bare",
         "exit-collective-shared-rank0",
         "exit-collective-engine-rank1",
         "kill-collective-shared-rank1",

@@ -1,0 +1,105 @@
+"""Ranks with a watchdog and no framework. A bare lock stands for a call that cannot be interrupted."""
+
+import hashlib
+import os
+import signal
+import sys
+import threading
+import time
+
+from distcore import activity
+from distcore.cluster import Cluster
+from distcore.cluster.rendezvous import Rendezvous
+from distcore.errors import CommunicationError
+from distcore.watch import Watchdog
+
+TIMEOUT = 4
+LOCK = threading.Lock()
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def stuck(rank, watchdog):
+    if rank == 0:
+        die()
+    LOCK.acquire()
+
+
+def saving(rank, watchdog):
+    if rank == 0:
+        die()
+    try:
+        raise RuntimeError("connection reset")
+    except RuntimeError:
+        LOCK.acquire(timeout=7)
+
+
+def deadlock(rank, watchdog):
+    with activity.Span(0, ["broadcast", "barrier"][rank]):
+        LOCK.acquire()
+
+
+def chain(rank, watchdog):
+    """Rank 0 waits for rank 1, which waits for rank 2. Rank 3 has nothing to do with it."""
+    if rank < 2:
+        time.sleep(rank)
+        with activity.Span(0, "barrier", ranks=(rank, rank + 1)):
+            LOCK.acquire()
+    time.sleep(3 * TIMEOUT)
+
+
+def loop(rank, watchdog):
+    """Every look finds it idle, on one line, in a native wait."""
+    for _ in range(3 * TIMEOUT):
+        LOCK.acquire(timeout=0.7)
+
+
+def compiling(rank, watchdog):
+    def work():
+        data, end = bytes(1 << 20), time.monotonic() + 2 * TIMEOUT
+        while time.monotonic() < end:
+            until = time.thread_time() + 0.01
+            while time.thread_time() < until:
+                hashlib.sha256(data)
+            time.sleep(0.04)
+        LOCK.release()
+
+    if rank:
+        threading.Thread(target=work).start()
+        LOCK.acquire()
+
+
+def blind_hub(rank, watchdog):
+    """Rank 0, through which exchanges go, is stopped when rank 2 dies."""
+    if rank == 0:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    if rank == 2:
+        time.sleep(1)
+        die()
+    try:
+        watchdog.exchange(None)
+    except CommunicationError as error:
+        print(error, file=sys.stderr)
+
+
+def main(name, timeout):
+    def resources():
+        return threading.active_count(), len(os.listdir("/proc/self/fd"))
+
+    LOCK.acquire()
+    before, cluster = resources(), Cluster.detect()
+    rendezvous = Rendezvous(cluster, 300)
+    watchdog = Watchdog(rendezvous, float(timeout))
+    watchdog.lookout.starting = False
+    watchdog.exchange(None)
+    globals()[name](cluster.rank, watchdog)
+    watchdog.close()
+    rendezvous.close()
+    time.sleep(0.2)
+    assert resources() == before
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
