@@ -20,6 +20,7 @@ MAX_EVENTS = 100_000
 """How many of a process's latest events are kept."""
 
 _SLOT_BYTES = 256
+_SLOTS_AT_ONCE = 1024
 _EVENT = struct.Struct("=5q24s24s48s40s28s52s")
 _NUMBERS = 5
 
@@ -70,12 +71,13 @@ class Region:
 
     def events(self) -> list[Event]:
         """Return the events that are kept, in the order of their starts."""
-        data = self._read(1, self.capacity)
-        found = [
-            Event(*fields[:_NUMBERS], *map(_text, fields[_NUMBERS:]))  # type: ignore[arg-type]
-            for fields in _EVENT.iter_unpack(data[: len(data) - len(data) % _SLOT_BYTES])
-            if fields[0]
-        ]
+        found: list[Event] = []
+        for first in range(0, self.capacity, _SLOTS_AT_ONCE):
+            data = self._read(1 + first, min(_SLOTS_AT_ONCE, self.capacity - first))
+            rows = [row for row in _EVENT.iter_unpack(data[: len(data) - len(data) % _SLOT_BYTES]) if row[0]]
+            if not rows:
+                break
+            found += [Event._make([*row[:_NUMBERS], *map(_text, row[_NUMBERS:])]) for row in rows]
         return sorted(found, key=lambda event: (event.start, event.number))
 
     def mark_joined(self) -> None:

@@ -101,7 +101,7 @@ class NodeLink(Star):
             return self._await(0)
         heard = {0: value, **{number: self._await(number) for number in sorted(self._links)}}
         verdict = judge({number: said for number, said in heard.items() if said is not None})
-        for number in list(self._links):
+        for number in heard:  # Not to a node that the judge has let in, which has yet to ask.
             self._say(number, verdict)
         return verdict
 

@@ -37,6 +37,8 @@ class Trace:
         self._readings: dict[int, Reading] = {}
         self._ids: dict[tuple[str, ...], int] = {}
         self._separator = ""
+        self._path = path
+        self._sealed_at = 0
         self._file: IO[bytes] | None = None
         if nodes.number == 0:
             try:
@@ -88,9 +90,15 @@ class Trace:
                     self._seal(self._file)
 
     def close(self) -> None:
-        with self._noting_errors():
-            if self._file:
+        """Close the file, without any attempt that is only partly in it."""
+        if self._file:
+            with self._noting_errors():
                 self._file.close()
+        if self._sealed_at:
+            with contextlib.suppress(OSError), open(self._path, "r+b") as file:
+                file.seek(self._sealed_at)
+                file.write(_CLOSING.encode())
+                file.truncate()
 
     def _write_attempt(
         self, pieces: Iterator[Any], arrivals: Mapping[tuple[str, int], tuple[int, str]]
@@ -143,12 +151,12 @@ class Trace:
             self._file.write((self._separator + json.dumps(event, separators=(",", ":"))).encode())
             self._separator = ",\n"
 
-    @staticmethod
-    def _seal(file: IO[bytes]) -> None:
+    def _seal(self, file: IO[bytes]) -> None:
         """Leave a whole document, in case the launcher is killed before it adds more."""
+        end = file.tell()
         file.write(_CLOSING.encode())
         file.flush()
-        file.seek(-len(_CLOSING), 1)
+        self._sealed_at = file.seek(end)
 
     @contextlib.contextmanager
     def _noting_errors(self) -> Iterator[None]:

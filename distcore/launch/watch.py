@@ -54,8 +54,8 @@ class Watch:
         if self._group:
             self._ending = True
             self._group.signal(number)
-        elif self._stop and number == signal.SIGINT:  # The user will not wait for the other nodes.
-            raise KeyboardInterrupt
+        elif self._stop and number == signal.SIGINT and self._nodes.size > 1:
+            raise KeyboardInterrupt  # The user will not wait for the other nodes.
         self._stop = self._stop or Outcome.stopped_by(number)
 
     def pause(self, number: int) -> None:

@@ -1,0 +1,204 @@
+"""Finding copies of a tensor that should be equal and are not."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from distcore.backend.checkpoints import Cell, Checkpoints
+from distcore.checkpoint.api import _enter
+from distcore.checkpoint.state import names, values
+from distcore.checkpoint.state.saving import digest
+from distcore.checkpoint.state.walk import Item, Walk, describe
+from distcore.checkpoint.store import Team
+from distcore.errors import ArgumentError, DistcoreError
+from distcore.runtime import Runtime
+from distcore.sharding import ShardingSpec
+
+__all__ = ["DriftError", "check_replicas"]
+
+_MAX_SHOWN = 10
+_COPIES_AT_ONCE = 1 << 16
+
+
+class DriftError(DistcoreError):
+    """Copies that should be equal differ.
+
+    Attributes:
+        ranks: For the name of each such tensor or value, the ranks whose copy is not the majority's. Where
+            there is no majority, the copy of the lowest rank stands for it.
+    """
+
+    def __init__(self, message: str, ranks: Mapping[str, tuple[int, ...]] | None = None) -> None:
+        super().__init__(message)
+        self.ranks = dict(ranks or {})
+
+
+class _Copy(NamedTuple):
+    part: str
+    """Equal for the copies that should be. Tensors that are split over the same axes have the same parts."""
+    device: int | None
+    """Given if the process has several."""
+    checksum: str
+
+
+class _Drift(NamedTuple):
+    ranks: tuple[int, ...]
+    text: str
+
+
+def check_replicas(rt: Runtime, state: Any, *, ignore: names.Patterns = False) -> None:
+    """Raise `DriftError` on every rank unless all copies of each tensor and value have the same bits.
+
+    Every rank calls this, and only checksums travel. An ordinary tensor has a copy on each rank. Each part of
+    a sharded one has a copy on every device along the mesh axes that its spec leaves unused.
+
+    Args:
+        state: A model, an optimizer, a tensor, or any nest that a checkpoint can hold. Random generators
+            are left out.
+        ignore: Globs for the names of what may differ.
+    """
+    team, framework = _enter(rt)
+    reader = _Reader(framework)
+    listed = team.together(lambda: reader.open(state, names.matcher(ignore, "ignore")))
+    if len(set(team.exchange(digest(listed)))) > 1:
+        # Reading a sharded tensor may take all ranks, so nothing is read while some of them lack one.
+        held = [set(each) for each in team.exchange(listed)]
+        presence = {name: [[_Copy("", None, str(name in own))] for own in held] for name in set.union(*held)}
+        drifts = {name: _compare(copies) for name, copies in sorted(presence.items())}
+        _raise("Only some ranks have", drifts)
+    copies = team.together(lambda: {name: reader.copies(name) for name in listed})
+    if _compare(team.exchange(_combined(copies))):
+        _raise("The copies differ for", dict(_each_compared(team, len(rt.devices), copies)))
+
+
+class _Reader:
+    """Takes the checksums of what this rank holds of a state."""
+
+    _walk: Walk
+
+    def __init__(self, framework: Checkpoints) -> None:
+        self._framework = framework
+        self._items: dict[str, Item] = {}
+        self._part = functools.cache(_part)
+
+    def open(self, state: Any, ignored: Callable[[str], bool]) -> list[str]:
+        """Return the names to check, in an order that all ranks share."""
+        self._walk = walk = Walk(self._framework, state)
+        items = list(walk.items.values())
+        for prefix, optimizer in walk.optimizers.items():
+            slots = optimizer.slots()
+            parameters = walk.parameters(optimizer, slots)
+            items += [walk.slot_item(prefix, slot, parameters) for slot in slots]
+            items += [Item(values.join(prefix, key), node) for key, node in optimizer.others().items()]
+        self._items = {item.name: item for item in items if not item.node.random and not ignored(item.name)}
+        return sorted(self._items)
+
+    def copies(self, name: str) -> list[_Copy]:
+        node = self._items[name].node
+        if isinstance(node, Cell):
+            return self._of_tensor(node.get())
+        inner: list[_Copy] = []
+
+        def add(path: str, value: Any) -> str:
+            if (cell := self._walk.cell(value)) is not None:
+                inner.extend(self._of_tensor(cell.get()))
+            return type(value).__name__
+
+        return [_Copy("", None, digest(values.encode(node.get(), add))), *inner]
+
+    def _of_tensor(self, value: Any) -> list[_Copy]:
+        if isinstance(value, np.ndarray):
+            return [_Copy("", None, _checksum(value))]
+        framework = self._framework
+        native, tiling = framework.unpack(value)
+        if native is not None and framework.ops.is_traced(native):
+            raise ArgumentError("Traced tensors have no values to check. Call check_replicas outside.")
+        if tiling is None:
+            return [_Copy("", None, _checksum(framework.host(native)))]
+        devices = framework.sharding.local_ids(tiling.spec.mesh)
+        several = len(framework.sharding.network.local_devices) > 1
+        return [
+            _Copy(
+                self._part(tiling.spec, device), device if several else None, _checksum(framework.host(shard))
+            )
+            for device, shard in zip(
+                devices, framework.shards(native, tiling) if devices else (), strict=True
+            )
+        ]
+
+
+def _part(spec: ShardingSpec, device: int) -> str:
+    mesh = spec.mesh
+    place = zip(mesh.axis_names, np.argwhere(mesh.array == device)[0].tolist(), strict=True)
+    return digest([mesh.array.tolist(), [(axis, index) for axis, index in place if axis in spec.used_axes]])
+
+
+def _checksum(array: np.ndarray) -> str:
+    checksum = xxhash.xxh3_64(f"{array.dtype} {array.shape}".encode())
+    checksum.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return checksum.hexdigest()
+
+
+def _merged(copies: Sequence[_Copy]) -> list[_Copy]:
+    """Return one copy for each part on each device."""
+    checksums = defaultdict(list)
+    for part, device, checksum in copies:
+        checksums[part, device].append(checksum)
+    return [_Copy(*place, digest(found)) for place, found in checksums.items()]
+
+
+def _combined(copies: Mapping[str, Sequence[_Copy]]) -> list[_Copy]:
+    """Return so few checksums that a healthy job of any size exchanges next to nothing."""
+    return _merged([copy for each in copies.values() for copy in each])
+
+
+def _each_compared(
+    team: Team, devices: int, copies: Mapping[str, Sequence[_Copy]]
+) -> Iterator[tuple[str, _Drift | None]]:
+    listed, step = list(copies), max(_COPIES_AT_ONCE // devices, 1)
+    for first in range(0, len(listed), step):
+        some = listed[first : first + step]
+        by_rank = team.exchange([_merged(copies[name]) for name in some])
+        yield from zip(some, map(_compare, zip(*by_rank, strict=True)), strict=True)
+
+
+def _compare(by_rank: Sequence[Sequence[Sequence[Any]]]) -> _Drift | None:
+    """Return how the ranks' copies differ, if they do."""
+    parts: dict[str, dict[str, list[tuple[int, int | None]]]] = defaultdict(lambda: defaultdict(list))
+    for rank, copies in enumerate(by_rank):
+        for part, device, checksum in copies:
+            parts[part][checksum].append((rank, device))
+    ranks: set[int] = set()
+    texts = []
+    for camps in (sorted(each.values(), key=len, reverse=True) for each in parts.values() if len(each) > 1):
+        odd = [holder for camp in camps[1:] for holder in camp]
+        ranks.update(rank for rank, _ in odd)
+        tie = ", and there is no majority" * (len(camps[0]) == len(camps[1]))
+        texts.append(f"{_holders(sorted(odd))} differ{'s' * (len(odd) == 1)} from {_holders(camps[0])}{tie}")
+    return _Drift(tuple(sorted(ranks)), _listing(texts, "; ")) if ranks else None
+
+
+def _holders(holders: Sequence[tuple[int, int | None]]) -> str:
+    if all(device is None for _, device in holders):
+        return f"rank{'s' * (len(holders) > 1)} {_listing([str(rank) for rank, _ in holders], ', ')}"
+    return _listing([f"device {device} of rank {rank}" for rank, device in holders], ", ")
+
+
+def _listing(texts: Sequence[str], separator: str) -> str:
+    more = [f"and {len(texts) - _MAX_SHOWN} more"] * (len(texts) > _MAX_SHOWN)
+    return separator.join([*texts[:_MAX_SHOWN], *more])
+
+
+def _raise(finding: str, compared: Mapping[str, _Drift | None]) -> None:
+    drifts = {name: drift for name, drift in compared.items() if drift}
+    table = _listing([f"{describe(name)}: {drift.text}" for name, drift in drifts.items()], "\n  ")
+    raise DriftError(
+        f"The replicas have drifted apart. {finding} {len(drifts)} of {len(compared)} tensors and values:\n"
+        f"  {table or 'the ranks shard them differently'}\n"
+        "Look for an update that only some ranks make. Name in ignore= what is meant to differ.",
+        {name: drift.ranks for name, drift in drifts.items()},
+    )
