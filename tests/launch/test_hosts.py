@@ -151,6 +151,18 @@ def test_a_host_that_falls_silent_ends_the_job(hosts, jobs):
         assert (ending.code, f"on node {1 - node}, the launcher was lost" in ending.stderr) == (1, True)
 
 
+@pytest.mark.full
+def test_a_host_that_falls_silent_is_left_out_of_the_restart(hosts, jobs):
+    script = jobs.script("""
+        if os.environ["DISTCORE_ATTEMPT"] == "0":
+            os.system("ip link set net0 down") if RANK else time.sleep(600)
+        print(os.environ["DISTCORE_WORLD_SIZE"])
+    """)
+    options = ["--max-restarts=1", "--min-processes=1", "--trace=out.json"]
+    first, second = hosts.distcore_run(*options, script, processes=1, timeout=300)
+    assert (first.code, first.stdout, second.code) == (0, "[0] 1\n", 1)
+
+
 def test_two_jobs_under_mpiexec_meet_apart_without_a_coordinator(jobs):
     options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
     jobs.started += [subprocess.Popen([*on_this_host("mpiexec", size), JOB], **options) for size in (2, 3)]

@@ -65,7 +65,7 @@ def test_the_timeout_covers_all_attempts(jobs):
         launch(LocalJob(["false"], 1, max_restarts=1000), timeout=0.5, stderr=io.BytesIO())
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.full), signal.SIGTERM])
 def test_a_signal_to_one_node_rules_out_a_restart_on_all(jobs, number):
     launchers = jobs.start_nodes(*[["-n", "1", "--max-restarts", "3", jobs.script(UNTIL_RESTARTED)]] * 2)
     jobs.await_marks("a0r0", "a0r1")
@@ -88,7 +88,7 @@ def test_a_job_that_keeps_failing_gives_up_the_failing_rank_and_its_gpu(jobs, mo
     assert (result.returncode, sorted({each[:2] for each in seen(result)})) == (0, [(0, 3), (1, 3), (2, 2)])
 
 
-@pytest.mark.parametrize("bad", [0, 1])
+@pytest.mark.parametrize("bad", [0, pytest.param(1, marks=pytest.mark.full)])
 def test_nodes_restart_together_and_leave_out_one_that_keeps_failing(jobs, bad):
     script = jobs.script(GREETING + "sys.exit(int(sys.argv[1]))")
     options = ["-n", "1", "--max-restarts", "2", "--min-processes", "1", script]

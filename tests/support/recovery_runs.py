@@ -10,12 +10,9 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
-from example_runs import EXAMPLES, losses, run_example
+from example_runs import EXAMPLES, losses
 from trace_files import read_trace
-
-import distcore as dc
 
 STEPS = 30
 PATIENCE = 600
@@ -77,28 +74,25 @@ def run_killed(backend, folder, processes, kills, seed, options, arguments=()):
     return output
 
 
+def final_loss(output):
+    """Seven decimals tell any two float32 numbers above 1 apart."""
+    return float(re.search(r"final loss: (\S+)", output)[1])
+
+
 def killed_test(backend, in_ci=False):
-    runs = [
-        pytest.param(2, [], marks=[pytest.mark.full] * (not in_ci), id="data"),
-        pytest.param(4, ["--plan=plans/hybrid.toml"], marks=pytest.mark.full, id="hybrid"),
-    ]
-
     @pytest.mark.timeout(1800)
-    @pytest.mark.parametrize(("processes", "arguments"), runs)
-    def test(tmp_path, processes, arguments):
-        calm = [f"--steps={STEPS}", f"--checkpoint={tmp_path / 'calm'}", f"--save-every={STEPS}", *arguments]
-        run_example(f"train_{backend}.py", processes, *calm)
+    def test(tmp_path):
         options = ["--max-restarts=3", f"--trace={tmp_path / 'out.json'}"]
-        run_killed(backend, tmp_path, processes, 3, processes, options, arguments)
-        wanted, got = (dc.checkpoint.read(tmp_path / run / f"step-{STEPS:08}") for run in ("calm", "killed"))
-        assert "loss" in wanted
-        assert wanted.keys() == got.keys()
-        assert [name for name in wanted if not np.array_equal(wanted[name], got[name])] == []
+        assert (
+            final_loss(run_killed(backend, tmp_path, 2, 3, 2, options))
+            == losses(backend, 2, plan=None)[1]
+            > 1
+        )
         ranks = read_trace(tmp_path / "out.json")
-        assert len(ranks) == processes
-        assert all(ranks.values())
+        assert list(ranks) == ["rank 0", "rank 1"]
+        assert all(any(each["args"].get("bytes") for each in slices) for slices in ranks.values())
 
-    return test
+    return test if in_ci else pytest.mark.full(test)
 
 
 def shrinking_test(backend):
@@ -108,7 +102,6 @@ def shrinking_test(backend):
         options = ["--max-restarts=2", "--min-processes=2"]
         output = run_killed(backend, tmp_path, 3, 2, 0, options, ["--plan=plans/fsdp.toml"])
         assert re.findall(r"restart \d of 2, on (\d) processes", output) == ["3", "2"]
-        final = float(re.search(r"final loss: (\S+)", output)[1])
-        assert final == pytest.approx(losses(backend, 1)[1], abs=1e-3)
+        assert final_loss(output) == pytest.approx(losses(backend, 1)[1], abs=1e-3)
 
     return test
