@@ -11,6 +11,7 @@ import socket
 import struct
 import sys
 import tempfile
+from collections.abc import Iterable
 
 import attrs
 from attrs.validators import deep_iterable, instance_of
@@ -25,6 +26,10 @@ _SEND_SECONDS = 1.0
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
+def _ranks(ranks: Iterable[int]) -> tuple[int, ...]:
+    return tuple(ranks)
+
+
 @attrs.frozen
 class Report:
     """One rank's last words."""
@@ -33,7 +38,7 @@ class Report:
     pid: int = attrs.field(validator=instance_of(int))
     echo: bool = attrs.field(validator=instance_of(bool))
     """Whether it failed only because other ranks were late or gone."""
-    culprits: tuple[int, ...] = attrs.field(converter=tuple, validator=deep_iterable(instance_of(int)))
+    culprits: tuple[int, ...] = attrs.field(converter=_ranks, validator=deep_iterable(instance_of(int)))
     """Those ranks. There are none in a deadlock."""
     message: str = attrs.field(validator=instance_of(str))
     traceback: str = attrs.field(default="", validator=instance_of(str))

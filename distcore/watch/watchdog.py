@@ -172,23 +172,22 @@ class Watchdog:
         elif deserted and roll.gone() and not roll.late() and wait.certain:
             board.declare(faults.deserted(roll.gone()))
         elif deserted and roll.gone() and not roll.late():
-            self._suspect(faults.deserted(roll.gone()), wait)
+            self._suspect(min(roll.gone()), wait)
         elif wait.seconds >= warning:
             self._warning = wait.key, 2 * warning
             if self._rank == min(rank for rank, each in roll.answers.items() if each.awaited is not None):
                 logger.warning("%s", roll.describe(round(warning, 1)))
 
-    def _suspect(self, fault: Fault, wait: Wait) -> None:
-        """End a wait for ranks that have left. If it is for something local after all, it goes on."""
+    def _suspect(self, deserter: int, wait: Wait) -> None:
+        """End a wait for a rank that has left. If it is for something local after all, it goes on."""
         if not self._suspected:
             self._suspected = True
-            logger.warning(
-                "Rank %d left the job, and rank %d is waiting in %s. If that is a collective, it cannot end.",
-                fault.culprits[0],
-                self._rank,
-                wait.place,
+            text = (
+                f"Rank {deserter} left the job, and rank {self._rank} is waiting in {wait.place}. If that is "
+                "a collective, it cannot end."
             )
-            self.abort_framework(self._diagnosis(fault, wait))
+            logger.warning("%s", text)
+            self.abort_framework(CommunicationError(text))
 
     def _enforce(self, fault: Fault, wait: Wait | None) -> None:
         """Get the fault to the program: as an error if it waits, else in the log, else by ending it."""
@@ -226,7 +225,7 @@ class Watchdog:
         return fault.error("" if own else f"Rank {self._rank} was in {wait.place}.")
 
     def _report(self, fault: Fault, trace: str) -> None:
-        Report(self._rank, os.getpid(), True, tuple(fault.culprits), fault.text, trace).send()
+        Report(self._rank, os.getpid(), True, fault.culprits, fault.text, trace).send()
 
 
 @contextlib.contextmanager

@@ -60,7 +60,7 @@ args = rt.distribute(jnp.ones(())), rt.shard_batch(np.arange(4.0))
 if rt.rank == 0:
     for call, kind in [
         (lambda: step(*args), dc.errors.CommunicationError),
-        (lambda: jax.block_until_ready(jax.jit(step)(*args)), (jax.errors.JaxRuntimeError, ValueError)),
+        (lambda: jax.block_until_ready(jax.jit(step)(*args)), dc.errors.CommunicationError),
         (lambda: rt.all_reduce(1.0, algorithm="native"), dc.errors.CommunicationError),
     ]:
         try:

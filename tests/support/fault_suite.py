@@ -198,28 +198,28 @@ def fault_tests(backend, in_ci, tracer=None):
         marked = [pytest.param(each, marks=[pytest.mark.full] * (str(each) not in in_ci)) for each in table]
         return pytest.mark.parametrize("cell", marked, ids=str)
 
-    class Faults:
-        @pytest.fixture(scope="class")
-        def results(self, request):
-            chosen = [
-                item.callspec.params["cell"]
-                for item in request.session.items
-                if item.cls is request.cls and "results" in item.fixturenames
-            ]
-            # The slow ones go first, so that the others run while they wait.
-            return fault_jobs.run(
-                backend, sorted(chosen, key=lambda cell: cell.fault not in (*STALLS, "gil"))
-            )
+    @functools.cache
+    def results(session):
+        """Run all the chosen cells that need no launcher, the slow ones first."""
+        chosen = [
+            item.callspec.params["cell"]
+            for item in session.items
+            if getattr(item, "function", None)
+            in (Faults.test_without_a_launcher, Faults.test_local_work_goes_on)
+        ]
+        return fault_jobs.run(backend, sorted(chosen, key=lambda cell: cell.fault not in (*STALLS, "gil")))
 
+    class Faults:
         @pytest.mark.timeout(3600)
         @cells(UNSUPERVISED)
-        def test_without_a_launcher(self, results, cell, record_property):
-            record_property("named", [each.named for each in results[cell].endings])
-            check_unsupervised(cell, results[cell])
+        def test_without_a_launcher(self, request, cell, record_property):
+            result = results(request.session)[cell]
+            record_property("named", [each.named for each in result.endings])
+            check_unsupervised(cell, result)
 
         @cells(HARMLESS)
-        def test_local_work_goes_on(self, results, cell):
-            check_harmless(cell, results[cell])
+        def test_local_work_goes_on(self, request, cell):
+            check_harmless(cell, results(request.session)[cell])
 
         @cells(LAUNCHED)
         def test_under_the_launcher(self, cell, tmp_path):

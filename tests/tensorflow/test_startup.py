@@ -21,11 +21,11 @@ def test_only_one_device_can_be_had_once_tensorflow_has_run():
 
 def test_the_engine_times_out_and_a_failing_rank_ends_the_job():
     output = io.BytesIO()
-    job = LocalJob(command=[sys.executable, str(Path(__file__).with_name("failing_job.py"))], processes=3)
+    command = [sys.executable, str(Path(__file__).with_name("failing_job.py"))]
+    # With the checks, the ranks would wait before they reach the engine.
+    job = LocalJob(command=command, processes=3, environ={"DISTCORE_CHECKS": "0"})
     code = launch(job, timeout=280, stdout=output, stderr=output)
     text = output.getvalue().decode()
     assert code == 7, text
-    assert re.search(r"eager: all_reduce \(sum\) among ranks \[0, 1, 2\].*did not arrive within 5 s", text), (
-        text
-    )
-    assert re.search(r"traced: .*did not arrive within 5 s", text), text
+    for mode in ("eager", "traced"):
+        assert re.search(rf"{mode}: .*Rank 2 did not arrive in time.* 5 s", text), text

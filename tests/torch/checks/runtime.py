@@ -120,7 +120,7 @@ def check_a_second_runtime_takes_a_model_over(case):
 def check_a_rank_that_never_arrives(case):
     with another_runtime(case, timeout=3) as rt:
         if rt.rank == 0:
-            with case.raises(dc.CommunicationTimeoutError, "all_reduce with ranks? 1.* after 3 s"):
+            with case.raises(dc.CommunicationTimeoutError, "Ranks? 1.* did not arrive in time.* 3 s"):
                 rt.all_reduce(torch.ones(3), algorithm="native")
         case.rt.barrier()
 
@@ -136,6 +136,6 @@ def check_a_rank_that_has_left(case):
                 plain_loss(model, 0).backward()
             with case.raises(dc.CommunicationError):
                 plain_loss(wrapped, 0).backward()
-            with case.raises(dc.CommunicationError, "has probably ended"):
+            with case.raises(dc.CommunicationError, "Ranks? [12].* left the job"):
                 rt.all_reduce(torch.ones(3), algorithm="native")
     case.rt.barrier()
