@@ -18,6 +18,9 @@ from distcore.tensors import HostKernel, Tensor, TensorOps
 if TYPE_CHECKING:
     from distcore.agreement.party import Party
 
+SHARED, NATIVE = "shared memory", "native"
+"""The paths that data takes."""
+
 _UNDESCRIBED = describe("")
 _REFUSAL_SECONDS = 1.0
 """How long an error is held back for the others to hear of it, in case it ends the process."""
@@ -78,18 +81,19 @@ class Call:
         """Do what `describe` does, with a description made earlier. Give `nbytes` if it has a free size."""
         self.description, self._nbytes = description, nbytes
 
-    def settle(self, *, in_kernel: bool = False) -> None:
-        """Compare the call now, unless that is done. With `in_kernel`, `hosted` is about to be called."""
-        if self._settled:
+    def settle(self, path: str = "") -> None:
+        """Compare the call now, unless that is done. Data for `SHARED` then goes through `hosted`."""
+        if self._traced:
+            if not self._settled and self._checked and (self._unknown_sizes or path != SHARED):
+                self.party.ops.on_host(self.hosted(_copy, path, sized=True), self._unknown_sizes)
             return
-        party = self.party
-        if not self._traced:
+        if not self._settled:
             self._settled = True
             self._begin()
-        elif self._checked and (self._unknown_sizes or not in_kernel):
-            party.ops.on_host(self.hosted(_copy, sized=True), self._unknown_sizes)
+        if path and (span := self.span) and span.algorithm in ("", "auto"):
+            span.algorithm = path
 
-    def hosted(self, kernel: HostKernel, *, sized: bool = False) -> HostKernel:
+    def hosted(self, kernel: HostKernel, path: str = SHARED, *, sized: bool = False) -> HostKernel:
         """Return a kernel that, if it is being traced, makes this call each time that it runs."""
         if not self._traced:
             return kernel
@@ -100,7 +104,7 @@ class Call:
         def run(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
             with Call(party, description.name, site, traced=False, checked=checked) as call:
                 call.adopt(description.with_sizes(map(int, inputs)) if sized else description, nbytes)
-                call.settle()
+                call.settle(path)
                 kernel(inputs, outputs)
 
         return run

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from distcore.agreement import Options, Party
+from distcore.agreement.calls import NATIVE, SHARED
 from distcore.allreduce.group import Group
 from distcore.tensors import Tensor
 
@@ -18,8 +19,7 @@ class CheckedGroup(Group):
         self._inner = inner
         self._party = party
         self._current = party.lanes.current
-        self._shared = shared
-        self._path = ("algorithm", "auto" if shared else "native")
+        self._path = SHARED if shared else NATIVE
 
     def all_reduce(self, tensors: Sequence[Tensor], op: str, *, overwrite: bool = False) -> list[Tensor]:
         return self._run(self._inner.all_reduce, tensors, (("op", op),), tensors, op, overwrite=overwrite)
@@ -53,9 +53,9 @@ class CheckedGroup(Group):
         **kwargs: Any,
     ) -> Any:
         if (outer := self._current.call) is not None:
-            outer.settle(in_kernel=self._shared)
+            outer.settle(self._path)
             return method(*args, **kwargs)
         with self._party.call(method.__name__) as call:
-            call.describe((*options, self._path), tensors)
-            call.settle(in_kernel=self._shared)
+            call.describe((*options, ("algorithm", self._path)), tensors)
+            call.settle(self._path)
             return method(*args, **kwargs)

@@ -67,6 +67,14 @@ def mismatch():
     return seen
 
 
+def digests():
+    channel = connect().channel(EVERYONE, 0)
+    verdicts = [
+        channel.agree(2**64 - 1 - (odd == RANK), "a very long name" * 9, 0) for odd in range(WORLD_SIZE + 1)
+    ]
+    return [verdicts, outcome(add, channel), outcome(channel.agree, -1, "", 0).partition(":")[0]]
+
+
 def timeout():
     # Only rank 0 is impatient, so rank 1 can learn of the timeout only from it.
     channel = connect(0.3 if RANK == 0 else 600).channel(EVERYONE, 0)

@@ -73,6 +73,10 @@ def test_a_mismatch_raises_on_every_member_and_closes_only_that_lane(launch):
             assert other_lane == "ok"
 
 
+def test_members_whose_digests_differ_all_know_it_and_stay_in_step(launch):
+    assert launch("shm_faults.py", 3, "digests") == [[[False, False, False, True], "ok", "OverflowError"]] * 3
+
+
 def test_a_timeout_names_the_absent_rank_and_reaches_the_other_waiters(launch):
     for seen in launch("shm_faults.py", 3, "timeout")[:2]:
         assert seen.startswith("CommunicationTimeoutError")

@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 
 import distcore as dc
-from distcore.errors import UnsupportedError
+from distcore.errors import MismatchError, UnsupportedError
 
 ALGORITHMS = ("auto", "native")
 
@@ -48,3 +48,21 @@ def check_collectives_under_jit_are_refused(case):
 def check_a_second_runtime_reuses_jax(case):
     with dc.init("jax", timeout=60) as again:
         case.equal(again.all_reduce(jnp.ones(()), algorithm="native"), np.float32(again.world_size))
+
+
+def check_compiled_gradients_are_compared_when_traced(case):
+    rt = case.rt
+    model = rt.distribute({"w": np.ones(2, np.float32)})
+
+    def compiled():
+        return jax.jit(rt.value_and_grad(lambda model, x: rt.mean(x @ model["w"])))
+
+    def batch(rows):
+        return rt.shard_batch(np.ones((rows * len(rt.devices), 2), np.float32))
+
+    step = compiled()
+    with case.raises(MismatchError, "shape.*value_and_grad.*collective_checks.py"):
+        step(model, batch(5 + rt.rank))
+    for turn in range(2):
+        step = compiled() if turn == rt.rank else step
+        case.equal(step(model, batch(1)), (np.float32(2), {"w": np.ones(2, np.float32)}))

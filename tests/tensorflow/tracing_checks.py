@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 import distcore as dc
-from distcore.errors import UnsupportedError
+from distcore.errors import MismatchError, UnsupportedError
 
 ALGORITHMS = ("auto", "native")
 
@@ -49,6 +49,18 @@ def check_sizes_known_only_at_run_time(case):
             total = inputs.sum(0)
             expected = total, inputs[1], total[rt.rank * part :][:part], np.concatenate(pieces)
             case.equal(run(case.mine(inputs), case.mine(pieces)), expected, f"{algorithm}, {rows} rows")
+
+
+def check_sizes_known_only_at_run_time_are_compared(case):
+    rt = case.rt
+    for algorithm in ALGORITHMS:
+        run = tf.function(
+            lambda x, algorithm=algorithm: rt.all_reduce(x, algorithm=algorithm),
+            [tf.TensorSpec([None, None])],
+        )
+        with case.raises(MismatchError, r"float32\[3, 2\].*tracing_checks.py.*float32\[2, 3\]"):
+            run(tf.ones((2, 3) if rt.rank else (3, 2)))
+        case.equal(run(tf.ones((1, 1))), np.float32([[rt.world_size]]))
 
 
 def check_order_in_loops_branches_and_nested_functions(case):

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from distcore.errors import ArgumentError, UnsupportedError
+from distcore.errors import ArgumentError, MismatchError, UnsupportedError
 
 ROWS = 12
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-6}
@@ -171,7 +171,7 @@ def check_optimizer_state_and_random_state(case):
     dropout = rt.distribute(layers.Dropout(0.5, seed=1))
     masks = rt.all_gather(dropout(tf.ones((1, 64)), training=True)).numpy()
     case.expect(len(np.unique(masks, axis=0)) == rt.world_size)
-    with case.raises(ArgumentError, "differs between ranks"):
+    with case.raises(MismatchError, "copying the model"):
         rt.distribute(tf.zeros(rt.rank + 1))
 
 

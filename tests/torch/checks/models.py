@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import distcore as dc
+from distcore.errors import MismatchError
 from distcore_torch.ddp import register_comm_hook
 
 
@@ -68,7 +69,9 @@ def check_what_distribute_refuses(case):
         rt.distribute(nn.LazyLinear(3))
     with case.raises(dc.ArgumentError, "DistributedDataParallel already reduces"):
         rt.distribute(DistributedDataParallel(mlp()))
-    with case.raises(dc.ArgumentError, r"weight is .*\[3, 2\] on rank 1 and .*\[2, 2\] on rank 0"):
+    with case.raises(
+        MismatchError, r"\n +0 .*weight'\]: float32\[2, 2\].*\n +1 .*weight'\]: float32\[3, 2\]"
+    ):
         rt.distribute(nn.Linear(2, 2 + rt.rank))
 
 

@@ -1,0 +1,66 @@
+"""The kernel's own tests, against a build with AddressSanitizer and UndefinedBehaviorSanitizer."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import distcore
+
+HERE = Path(__file__).parent
+FLAGS = [
+    "-std=c11",
+    "-O1",
+    "-g",
+    "-shared",
+    "-fPIC",
+    "-fsanitize=address,undefined",
+    "-fno-sanitize-recover=all",
+]
+QUICK = "(random_collectives and 3) or digests or misuse or timeout or kill-in-call"
+
+
+def gcc(*arguments):
+    return subprocess.run(["gcc", *arguments], check=True, capture_output=True, text=True).stdout.strip()
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    """A folder with a copy of the package, and the environment in which Python can load its kernel."""
+    folder = tmp_path_factory.mktemp("sanitized")
+    shutil.copytree(
+        Path(distcore.__file__).parent, folder / "distcore", ignore=shutil.ignore_patterns("*.so")
+    )
+    sources = (HERE.parents[1] / "distcore/allreduce/shm/kernel-src").glob("*.c")
+    kernel = folder / "distcore/allreduce/shm/_kernel.abi3.so"
+    gcc(*FLAGS, "-I", sysconfig.get_path("include"), *sources, "-lm", "-o", kernel)
+    environ = os.environ | {
+        "PYTHONPATH": str(folder),
+        "PYTHONMALLOC": "malloc",  # So that the kernel's own blocks, which Python allocates, have guards.
+        "LD_PRELOAD": gcc("-print-file-name=libasan.so"),
+        # Python never frees everything. Reports go to files, as a rank that is meant to die may write one.
+        "ASAN_OPTIONS": f"detect_leaks=0:log_path={folder}/report",
+        "UBSAN_OPTIONS": f"print_stacktrace=1:log_path={folder}/report",
+    }
+    where = "from distcore.allreduce.shm import _kernel; print(_kernel.__file__)"
+    assert (
+        subprocess.check_output([sys.executable, "-c", where], env=environ, cwd=folder, text=True)
+        == f"{kernel}\n"
+    )
+    return folder, environ
+
+
+@pytest.mark.parametrize(
+    "chosen", [QUICK, pytest.param(f"not ({QUICK})", marks=pytest.mark.full)], ids=["some", "rest"]
+)
+def test_the_kernel_is_clean(sanitized, chosen):
+    folder, environ = sanitized
+    files = [HERE / "test_shm.py", HERE / "test_shm_arithmetic.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files]
+    run = subprocess.run(command, env=environ, cwd=folder, capture_output=True, text=True, timeout=800)
+    assert [report.read_text() for report in folder.glob("report*")] == []
+    assert run.returncode == 0, run.stdout + run.stderr

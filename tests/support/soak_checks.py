@@ -1,0 +1,101 @@
+"""Many mixed collectives, each compared with NumPy, leave memory, descriptors and threads as they were."""
+
+import gc
+import os
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from distcore.sharding import Mesh, default_mesh
+from distcore.testing import run_checks
+
+CALLS = "SOAK_CALLS"
+SIZES = (1, 12, 1200, 120_000)
+DTYPES = ("float32", "int32")
+MOST_BYTES = 8 << 20
+MOST_BLOCKS = 1500
+"""Of Python's allocator. One kept object in 50 calls would pass this in a full run."""
+
+
+def _calls(rt, x, rows, algorithm, turn):
+    """Return each collective with its right result. `rows` has every rank's `x`."""
+    size, me, total = rt.world_size, rt.rank, rows.sum(0, rows.dtype)
+    part = -(-len(total) // size)
+    mine = slice(me * part, (me + 1) * part)
+    ring = [(rank, (rank + 1) % size) for rank in range(size)]
+    group = rows[me // 2 * 2 :][:2] if size % 2 == 0 else rows
+    return [
+        lambda: (rt.all_reduce(x, algorithm=algorithm), total),
+        lambda: (rt.all_reduce({"a": x, "b": [x]}, "max", algorithm=algorithm)["b"][0], rows.max(0)),
+        lambda: (rt.all_reduce(x, algorithm="xring"), total),
+        lambda: (rt.all_reduce(x, algorithm=algorithm, axis="inner"), group.sum(0, rows.dtype)),
+        lambda: (rt.start_all_reduce(x, algorithm=algorithm).wait(), total),
+        lambda: (rt.broadcast(x, turn % size, algorithm=algorithm), rows[turn % size]),
+        lambda: (rt.all_gather(x, algorithm=algorithm), rows.ravel()),
+        lambda: (rt.reduce_scatter(x, algorithm=algorithm), total[mine]),
+        lambda: (rt.all_to_all(x, algorithm=algorithm), rows[:, mine].ravel()),
+        lambda: (rt.permute(x, ring), rows[me - 1]),
+        lambda: (rt.barrier(algorithm=algorithm) or x, rows[me]),
+    ]
+
+
+def _usage():
+    gc.collect()
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return np.array(
+        [resident, sys.getallocatedblocks(), len(os.listdir("/proc/self/fd")), threading.active_count()]
+    )
+
+
+def check_many_mixed_collectives_leave_nothing_behind(case):
+    rt, count = case.rt, int(os.environ.get(CALLS, "0"))
+    size = rt.world_size
+    # A framework compiles or caches something for each kind of call, so a short run has few kinds.
+    sizes, dtypes = (SIZES, DTYPES) if count else (SIZES[2:3], DTYPES[:1])
+    inputs = [case.per_rank([length], dtype) for length in sizes for dtype in dtypes]
+    kinds = [
+        (rows, algorithm, call) for rows in inputs for algorithm in ("auto", "native") for call in range(11)
+    ]
+    # Mostly what is quick, so that a run has room for many.
+    weights = np.array(
+        [(1 if algorithm == "native" else 8) / (1 + rows.size / 20_000) for rows, algorithm, _ in kinds]
+    )
+
+    def run(kind, turn):
+        rows, algorithm, call = kind
+        rows = rows + turn % 97  # A result left over from an earlier call would be wrong.
+        result, wanted = _calls(rt, rt.tensor(rows[rt.rank]), rows, algorithm, turn)[call]()
+        if not np.array_equal(rt.to_numpy(result), wanted):
+            case.expect(False, f"call {turn}, of kind {call} by {algorithm} on {rows.shape} {rows.dtype}")
+
+    inner = 2 if size % 2 == 0 else size
+    with default_mesh(Mesh({"outer": size // inner, "inner": inner, "own": len(rt.local_devices)})):
+        for kind in kinds:
+            for root in range(size if kind[2] == 5 else 1):
+                run(kind, root)
+        order = case.rng.choice(len(kinds), count or 400, p=weights / weights.sum())
+        for turn, chosen in enumerate(order):
+            if turn == len(order) // 5:  # By now the allocators have seen every size.
+                before = _usage()
+            run(kinds[chosen], turn)
+        grown = _usage() - before
+    case.expect(
+        all(grown <= [MOST_BYTES, MOST_BLOCKS, 0, 0]), f"bytes, blocks, descriptors, threads: {grown}"
+    )
+    if count:
+        print(f"{count} calls; bytes, blocks, descriptors and threads grew by {grown.tolist()}")
+
+
+def soak(backend, calls, monkeypatch):
+    """Run the long version on four processes that share two cores."""
+    monkeypatch.setenv(CALLS, str(calls))
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    try:
+        report = run_checks(backend, __file__, processes=4, timeout=880)
+    finally:
+        os.sched_setaffinity(0, cores)
+    print(report.output)
+    report.require("many_mixed_collectives_leave_nothing_behind")
