@@ -1,6 +1,7 @@
 """Turning a wait that cannot end into an error that names the rank and the cause."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -87,19 +88,15 @@ class Watchdog:
         if isinstance(error, MismatchError) or self._leaving or self not in _open:
             return error
         wait = wait or self.lookout.wait or Wait(key=error, place=FRAMEWORK)
-
-        def gone() -> dict[int, faults.Status]:
-            return {rank: each for rank, each in board.gone.items() if not wait.ranks or rank in wait.ranks}
-
         with self.lookout.inside(wait):
             if isinstance(error, TimeoutError) and not board.fault:
                 early = 0 < wait.seconds < self._timeout - GRACE_SECONDS  # By a framework's own limit.
                 roll = board.call_roll(self.lookout.status(wait))
                 board.declare(roll.verdict(round(wait.seconds) if early else self._timeout))
-            board.await_news(gone, _NEWS_SECONDS)
-        if not board.fault and not gone():
+            board.await_news(functools.partial(self._gone, wait), _NEWS_SECONDS)
+        if not board.fault and not self._gone(wait):
             return error
-        fault = board.fault or board.declare(faults.deserted(gone()))
+        fault = board.fault or board.declare(faults.deserted(self._gone(wait)))
         self._explained = True
         self._told |= threading.current_thread() is threading.main_thread()
         return self._diagnosis(fault, wait)
@@ -148,6 +145,8 @@ class Watchdog:
                     self._inquire(wait)
                 if self._board.fault:
                     self._enforce(self._board.fault, wait)
+                if _open[0] is not self:
+                    self._release()
 
     def _patience(self) -> float:
         return max(each._timeout for each in _open.copy()) if _open[0] is self else self._timeout
@@ -188,6 +187,18 @@ class Watchdog:
             )
             logger.warning("%s", text)
             self.abort_framework(CommunicationError(text))
+
+    def _release(self) -> None:
+        """End a call that needs a rank which has failed or left, unless it is another runtime's."""
+        board = self._board
+        for wait in [Wait.of(span) for span in activity.latest() if span and span.end is None]:
+            if min(wait.seconds, time.monotonic() - board.last_departure) < _DESERTED_SECONDS:
+                continue
+            if (gone := self._gone(wait)) or board.fault:
+                self.abort_own(self._diagnosis(board.fault or faults.deserted(gone), wait))
+
+    def _gone(self, wait: Wait) -> dict[int, faults.Status]:
+        return {rank: each for rank, each in self._board.gone.items() if not wait.ranks or rank in wait.ranks}
 
     def _enforce(self, fault: Fault, wait: Wait | None) -> None:
         """Get the fault to the program: as an error if it waits, else in the log, else by ending it."""
