@@ -24,7 +24,7 @@ SHARED, NATIVE = "shared memory", "native"
 _UNDESCRIBED = describe("")
 _REFUSAL_SECONDS = 1.0
 """How long an error is held back for the others to hear of it, in case it ends the process."""
-_SECOND_TRY_SECONDS = 2.0
+_SECOND_TRY_SECONDS = 5.0
 
 
 class Call:
@@ -103,6 +103,7 @@ class Call:
 
         def run(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
             with Call(party, description.name, site, traced=False, checked=checked) as call:
+                call.holds_the_program = not party.lane  # Beside it, compiled code may run on by itself.
                 call.adopt(description.with_sizes(map(int, inputs)) if sized else description, nbytes)
                 call.settle(path)
                 kernel(inputs, outputs)
@@ -168,12 +169,7 @@ class Call:
                     told.set()
                 if debt:
                     time.sleep(_SECOND_TRY_SECONDS)
-                    party.lanes.take(party.lane, self)
-                    try:
-                        if party.lanes.each[party.lane].debt is debt:
-                            debt.pay()
-                    finally:
-                        party.lanes.give_back(party.lane)
+                    party.lanes.collect(debt)
 
         try:
             threading.Thread(target=tell, name="distcore-refusal", daemon=True).start()

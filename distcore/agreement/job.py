@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from distcore import activity
 from distcore.agreement import deadlock
@@ -15,12 +15,17 @@ from distcore.cluster.environment import read_count
 from distcore.errors import ClusterError, CommunicationError, MismatchError
 from distcore.tensors import TensorOps
 
-if TYPE_CHECKING:
-    from distcore.allreduce.shm import SharedMemory
-
 CHECKS = "DISTCORE_CHECKS"
 
 _STUCK_SECONDS = 0.5
+
+
+class Memory(Protocol):
+    """What the checks use of `SharedMemory`."""
+
+    def channel(self, ranks: Sequence[int], lane: int) -> Any: ...
+
+    def close(self) -> None: ...
 
 
 class Agreement:
@@ -29,7 +34,7 @@ class Agreement:
     def __init__(
         self,
         ops: TensorOps,
-        memory: "SharedMemory",
+        memory: Memory,
         rank: int,
         host: str,
         exchange: Callable[[Any], list[Any]],
@@ -67,6 +72,12 @@ class Agreement:
         self.lanes.fail(error)
         self._post.stop()
         self._memory.close()
+
+    def leave(self) -> None:
+        """Tell the ranks that wait for this one's next call of the error that it had instead."""
+        for lane in self.lanes.each:
+            if debt := lane.debt:
+                self.lanes.collect(debt)
 
     def close(self) -> None:
         """End the threads and drop the links."""

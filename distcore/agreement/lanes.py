@@ -1,5 +1,6 @@
 """Which call has each lane, and whether the lane still works."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -10,6 +11,8 @@ from distcore.errors import CommunicationError, CommunicationTimeoutError, Misma
 if TYPE_CHECKING:
     from distcore.agreement.calls import Call
     from distcore.agreement.party import Debt
+
+_DEBT_SECONDS = 0.1
 
 
 class LaneState:
@@ -63,6 +66,17 @@ class Lanes:
         state = self.each[lane]
         state.holder = None
         state.lock.release()
+
+    def collect(self, debt: "Debt") -> None:
+        """Have a debt paid, unless a later call has seen to it or is about to."""
+        state = self.each[debt.party.lane]
+        with contextlib.suppress(CommunicationError):
+            if state.lock.acquire(timeout=_DEBT_SECONDS):
+                try:
+                    if state.debt is debt and not (self.failure or state.failure):
+                        debt.pay()
+                finally:
+                    state.lock.release()
 
     def retire(self, lane: int, cause: BaseException) -> None:
         """Refuse further calls on a lane whose ranks may be out of step."""

@@ -3,16 +3,13 @@
 import json
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
 
 from distcore.agreement.post import Post
 from distcore.errors import CommunicationError
-
-if TYPE_CHECKING:
-    from distcore.allreduce.shm import Channel
 
 CROSSED = "Ranks disagree"
 """In the error of a round that met one of another group, as the kernel words it."""
@@ -24,7 +21,7 @@ class Rounds(Protocol):
     """What the members of one group do together on one lane."""
 
     def agree(self, digest: int, name: str, nbytes: int, /) -> bool:
-        """See `Channel.agree`."""
+        """Return whether every member gave this digest. The rest describes the call in errors."""
 
     def gather(self, value: Any) -> list[Any]:
         """Return every member's JSON value, in order."""
@@ -33,7 +30,8 @@ class Rounds(Protocol):
 class MemoryRounds:
     """For processes that share memory."""
 
-    def __init__(self, channel: "Channel", size: int) -> None:
+    def __init__(self, channel: Any, size: int) -> None:
+        """The channel is the kernel's."""
         self.agree = channel.agree
         self._channel = channel
         self._size = size

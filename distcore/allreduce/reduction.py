@@ -42,6 +42,21 @@ def batches(ops: TensorOps, tensors: Sequence[Tensor]) -> list[list[int]]:
     return [indices for key, indices in group_indices(keys).items() if key is not None]
 
 
+def _spelled(value: Any) -> str:
+    """Return an algorithm's class with its fixed settings. Whatever else it holds may differ between ranks."""
+    kind = type(value)
+    if value is None or isinstance(value, int | float | str):
+        return repr(value)
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_spelled, value))})"
+    if not attrs.has(kind) or kind.__hash__ in (None, object.__hash__):
+        return kind.__name__
+    settings = (
+        f"{field.name}={_spelled(getattr(value, field.name))}" for field in attrs.fields(kind) if field.eq
+    )
+    return f"{kind.__name__}({', '.join(settings)})"
+
+
 @attrs.frozen
 class Reduction:
     """An all-reduce of any tensors: the operation, the algorithm and the compression."""
@@ -84,7 +99,9 @@ class Reduction:
     def options(self) -> Options:
         """What ranks must agree on."""
         algorithm = self.algorithm
-        name = type(algorithm).__name__.lower() if isinstance(algorithm, Auto | Native) else repr(algorithm)
+        name = (
+            type(algorithm).__name__.lower() if isinstance(algorithm, Auto | Native) else _spelled(algorithm)
+        )
         options: Options = ("op", self.op), ("algorithm", name), ("compression", self.compression)
         if self.defer or self.error_feedback:
             options += ("defer", str(self.defer)), ("error_feedback", str(self.error_feedback))

@@ -78,6 +78,8 @@ class Runtime(ShardedApi, RolesApi):
     def __exit__(self, *exception: Any) -> None:
         self._closed = True
         atexit.unregister(self.close)
+        if self._network.agreement:
+            self._network.agreement.leave()
         self._resources.__exit__(*exception)
 
     def __repr__(self) -> str:

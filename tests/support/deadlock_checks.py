@@ -55,6 +55,16 @@ def check_threads_in_different_orders_are_refused(case):
         pool.submit(rt.all_reduce, rt.tensor(np.ones(3, np.float32))).result()
 
 
+def check_a_rank_that_leaves_after_its_own_error_passes_it_on(case):
+    with dc.init(case.rt.backend.name, timeout=120) as rt:
+        if rt.rank == 1:
+            with case.raises(dc.ArgumentError):
+                rt.all_reduce("text")
+        else:
+            with case.raises(MismatchError, "Rank 1 raised ArgumentError"):
+                rt.all_reduce(1)
+
+
 def check_the_checks_can_be_switched_off_on_all_ranks_together(case):
     name = case.rt.backend.name
     with (
