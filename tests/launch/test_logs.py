@@ -10,7 +10,13 @@ import pytest
 import distcore
 from distcore.cli import main
 
-PROGRAM = "import distcore as dc\nwith dc.init('numpy') as rt: rt.all_reduce(rt.tensor([1.0]))"
+# One process has no collectives to record, so the program records one itself.
+PROGRAM = """
+import distcore as dc
+from distcore import activity
+with dc.init("numpy"), activity.Span(0, "all_reduce", 8, "ring"):
+    pass
+"""
 
 
 def test_a_job_is_quiet_by_default(jobs):
