@@ -43,7 +43,7 @@ def batches(ops: TensorOps, tensors: Sequence[Tensor]) -> list[list[int]]:
 
 
 def _spelled(value: Any) -> str:
-    """Return an algorithm's class with its fixed settings. Whatever else it holds may differ between ranks."""
+    """Return an algorithm's class with its fixed settings. Anything else may differ between ranks."""
     kind = type(value)
     if value is None or isinstance(value, int | float | str):
         return repr(value)

@@ -25,6 +25,7 @@ from distcore.tensors.ops import Rebuild
 from distcore.tensors.sparse import Entries
 from distcore.variables import VarWrapper
 from distcore_jax import _private
+from distcore_jax._private_traces import is_under_staging
 from distcore_jax.linear import linear
 
 _SPARSE = "jax.experimental.sparse"
@@ -89,7 +90,7 @@ class JaxOps(TensorOps):
         return isinstance(tensor, Tracer)
 
     def is_tracing(self) -> bool:
-        return _private.is_staging()
+        return is_under_staging()
 
     def on_cpu(self, tensor: Tensor) -> bool:
         if self._cpu_only or isinstance(tensor, Tracer):

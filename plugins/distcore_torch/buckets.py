@@ -74,6 +74,8 @@ class Averaging:
             raise self._error
         self._note(rest, changed)
         self._table[_WAITING] = 0
+        # A discarded model is collected at another time on each rank. Once any has lost it, none averages it.
+        self._table[_WAITING, :-1] = [parameter is None for parameter in self._parameters]
         self._table[_MORE] = more
         while not self._over:
             more = self._step()

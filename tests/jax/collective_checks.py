@@ -66,3 +66,14 @@ def check_compiled_gradients_are_compared_when_traced(case):
     for turn in range(2):
         step = compiled() if turn == rt.rank else step
         case.equal(step(model, batch(1)), (np.float32(2), {"w": np.ones(2, np.float32)}))
+
+
+def check_one_rank_may_trace_a_gradient_through_a_layout_again(case):
+    rt = case.rt
+    spec = dc.ShardingSpec(dc.Mesh.over(rt.devices, {"x": -1}), ["x"])
+    x = rt.shard(np.ones(len(rt.devices), np.float32), spec)
+    step = None
+    for turn in range(2):
+        if turn in (0, rt.rank):
+            step = jax.jit(jax.grad(lambda x: rt.reshard(3 * x, spec).sum()))
+        case.equal(step(x), np.full(len(rt.devices), 3, np.float32))

@@ -1,5 +1,6 @@
 """Gradients from an ordinary backward, against those of one process."""
 
+import gc
 import threading
 import warnings
 
@@ -100,6 +101,17 @@ def check_a_deferred_gradient_must_be_cleared(case):
     pair.backward()
     with case.raises(dc.ArgumentError, "Clear the gradients"):
         pair.backward()
+
+
+def check_a_discarded_model_may_be_collected_on_one_rank_first(case):
+    discarded = Pair(case)
+    with case.rt.no_sync():
+        discarded.backward()
+    pair = Pair(case)
+    if case.rt.rank == 0:
+        del discarded
+        gc.collect()
+    pair.check()
 
 
 def check_accumulation(case):
