@@ -87,7 +87,8 @@ class _Launcher:
         self._stdout, self._stderr = stdout, stderr
 
     def run(self) -> Outcome:
-        outcome, lines = self._attempts(), []
+        outcome = self._attempts()
+        lines: list[str] = []
         if self._trace and self._trace.error:
             problem = Outcome(1, f"could not write the trace to {self._job.trace}: {self._trace.error}")
             lines, outcome = (self._account(problem), outcome) if outcome.code else ([], problem)

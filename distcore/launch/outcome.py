@@ -1,6 +1,7 @@
 """How a job ended."""
 
 import signal
+from collections.abc import Sequence
 
 import attrs
 
@@ -24,7 +25,7 @@ class Outcome:
     """The rank at fault, if that is known."""
     node: int | None = None
     """The node that reported it, once the nodes have been told."""
-    evidence: tuple[str, ...] = attrs.field(default=(), converter=tuple)
+    evidence: Sequence[str] = ()
     """Lines that show the cause, such as a traceback."""
 
     @classmethod
