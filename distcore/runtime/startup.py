@@ -1,28 +1,30 @@
 """Joining a job."""
 
-import atexit
 import contextlib
 import logging
 import numbers
 import os
-import sys
-import time
 from collections.abc import Sequence
 
+import attrs
+
+from distcore import logs
 from distcore.allreduce.shm import SharedMemory
 from distcore.backend import Job, Network, discovery
 from distcore.cluster import Cluster, Device
 from distcore.cluster import environment as env
 from distcore.cluster.devices import MAX_DEVICES_PER_PROCESS
 from distcore.cluster.rendezvous import Rendezvous
-from distcore.errors import ArgumentError, CommunicationError
+from distcore.errors import ArgumentError
+from distcore.runtime import timeline
+from distcore.runtime.leaving import Leaving
 from distcore.runtime.roles import alone
 from distcore.runtime.runtime import Runtime
+from distcore.watch import Watchdog
 
 logger = logging.getLogger("distcore")
 
 MAX_TIMEOUT = 1e6
-_ECHO_SECONDS = 3.0
 
 
 def init(
@@ -41,6 +43,7 @@ def init(
         devices_per_process: Defaults to what the launcher was told, else to this task's job spec, else 1.
         timeout: Seconds to wait for another rank, at start-up and in each collective.
     """
+    logs.configure(os.environ.get(env.LOG))
     if not isinstance(timeout, numbers.Real) or not 0 < timeout <= MAX_TIMEOUT:
         raise ArgumentError(f"timeout is {timeout!r}. Give seconds, above 0 and at most {MAX_TIMEOUT:.0f}.")
     if cluster is not None and not isinstance(cluster, Cluster):
@@ -52,18 +55,12 @@ def init(
     info = registry.find(name) if name else registry.choose()
     factory = discovery.load(info)
     cluster = alone(described, factory)
-    if cluster.world_size > 1 or described.has_parameter_servers:
-        # Now, so that it runs after the runtime and the backend have left.
-        atexit.unregister(_exit_after_the_cause)
-        atexit.register(_exit_after_the_cause)
 
     with contextlib.ExitStack() as resources:
         rendezvous = Rendezvous(cluster, timeout, os.environ.get(env.TOKEN, ""))
         resources.callback(rendezvous.close)
         rendezvous.agree("backend", info.name)
         rendezvous.agree("devices_per_process", devices_per_process)
-        memory = SharedMemory.connect(cluster.rank, cluster.world_size, rendezvous.exchange, timeout)
-        resources.callback(memory.close)
         job = Job(
             cluster=cluster,
             devices_per_process=devices_per_process,
@@ -71,6 +68,13 @@ def init(
             host=rendezvous.host,
             exchange=rendezvous.exchange,
         )
+        watchdog = Watchdog(rendezvous, job.timeout) if cluster.world_size > 1 else None
+        if watchdog:
+            resources.callback(watchdog.close)
+            resources.enter_context(Leaving(watchdog))
+            job = attrs.evolve(job, exchange=watchdog.exchange, linger=watchdog.linger)
+        memory = SharedMemory.connect(cluster.rank, cluster.world_size, job.exchange, timeout)
+        resources.callback(memory.close)
         started = factory(job)
         resources.callback(started.close)
         rendezvous.agree("device type", started.device_type)
@@ -79,16 +83,19 @@ def init(
                 "distcore uses %s's own collectives, not shared memory: %s", info.name, memory.reason
             )
         devices = _number_devices(memory.host_of, devices_per_process, started.device_type)
-        network = Network(started.ops, started.engine, memory, devices, cluster.rank)
+        network = Network(started.ops, started.engine, memory, devices, cluster.rank, job)
+        resources.callback(network.close)
+        if watchdog:
+            watchdog.lookout.compiled = started.running_collective
+            watchdog.abort_own, watchdog.abort_framework = network.abort, started.abort
+            resources.enter_context(Leaving(watchdog, started))
+        timeline.follow()
         network.world()
-        return Runtime(started, network, resources, described)
-
-
-def _exit_after_the_cause() -> None:
-    """Delay a rank that dies because another has left, since launchers blame the first to exit."""
-    error = getattr(sys, "last_value", None)
-    if isinstance(error, CommunicationError) and not isinstance(error, TimeoutError):
-        time.sleep(_ECHO_SECONDS)
+        runtime = Runtime(started, network, resources, described)
+        if watchdog:
+            watchdog.lookout.starting = False
+        logger.info("rank %d of %d has joined, on %s", cluster.rank, cluster.world_size, info.name)
+        return runtime
 
 
 def _device_count(given: int | None, cluster: Cluster) -> int:

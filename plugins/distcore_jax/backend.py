@@ -11,6 +11,7 @@ from distcore.allreduce import Engine
 from distcore.allreduce.transports import Auto
 from distcore.backend import Backend, Job, Lane, Network
 from distcore.backend.network import Partition
+from distcore.errors import CommunicationError
 from distcore.plans import Parameter
 from distcore.tensors import Tensor
 from distcore.variables.wrapper import Placement
@@ -21,6 +22,8 @@ from distcore_jax.devices import JaxDevices
 from distcore_jax.sharding import JaxSharding
 from distcore_jax.tensors import JaxOps
 from distcore_jax.training import JaxTraining
+
+_LINGER_SECONDS = 3.0
 
 
 class JaxBackend(Backend):
@@ -36,6 +39,7 @@ class JaxBackend(Backend):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        self._serves = job.cluster.rank == 0 and not jax.distributed.is_initialized()
         self._devices = cluster.start(job)
         own = self._devices[job.cluster.rank]
         self.device_type = own[0].platform
@@ -64,6 +68,18 @@ class JaxBackend(Backend):
     def receive(self, tensors: Sequence[Tensor]) -> None:
         with failures.reporting("all_reduce"):
             jax.block_until_ready(tensors)
+
+    def failure_behind(self, error: BaseException) -> CommunicationError | None:
+        return failures.failure_behind(error)
+
+    def finish(self) -> None:
+        for array in jax.live_arrays():
+            with contextlib.suppress(RuntimeError, ValueError):
+                array.block_until_ready()
+
+    def close(self) -> None:
+        if self._serves:  # Ranks that still work need this one's coordination service to connect new groups.
+            self.job.linger(_LINGER_SECONDS)
 
     @classmethod
     def parameters_of(cls, factory: Callable[[], Any]) -> list[Parameter]:

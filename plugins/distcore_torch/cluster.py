@@ -5,6 +5,7 @@ import datetime
 import os
 import socket
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from distcore.cluster import interfaces
 from distcore.cluster.address import family_of
 from distcore.errors import ClusterError, CommunicationError, CommunicationTimeoutError
 from distcore.launch import gpus
+from distcore.watch import explain
 from distcore_torch import _private
 
 
@@ -25,7 +27,7 @@ def choose_devices(job: Job, visible: int) -> list[torch.device]:
     return [torch.device("cuda", index) for index in own] or [torch.device("cpu")] * job.devices_per_process
 
 
-def failure(action: str, error: RuntimeError, timeout: float) -> CommunicationError:
+def failure(action: str, error: BaseException, timeout: float) -> CommunicationError:
     """Return distcore's error for one that gloo, NCCL or a store raised."""
     cause = str(error).partition("\n")[0]
     if "timed out" in cause.lower() or "timeout" in cause.lower():
@@ -34,6 +36,13 @@ def failure(action: str, error: RuntimeError, timeout: float) -> CommunicationEr
             f"timeout to dc.init. PyTorch says: {cause}"
         )
     return CommunicationError(f"{action} failed; another rank has probably ended. PyTorch says: {cause}")
+
+
+def is_engine_error(error: BaseException) -> bool:
+    """Whether gloo, NCCL or a store raised this for want of a peer. Gloo's errors have no own type."""
+    if isinstance(error, dist.DistError):
+        return True
+    return isinstance(error, RuntimeError) and "gloo/transport/" in str(error)
 
 
 class ProcessGroups:
@@ -48,6 +57,7 @@ class ProcessGroups:
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self._job = job
+        self._nccl_groups: list[Any] = []
         self._cuda = device.type == "cuda"
         self._timeout = datetime.timedelta(seconds=job.timeout)
         with contextlib.ExitStack() as resources, self._connecting(range(job.cluster.world_size)):
@@ -75,8 +85,19 @@ class ProcessGroups:
         store, backends = self._backends(ranks, name)
         return _private.register_group(name, store, ranks, backends)
 
+    def abort(self) -> None:
+        """End the collectives on NCCL. Those on gloo cannot be interrupted."""
+        if self._cuda:
+            groups, self._nccl_groups = self._nccl_groups, []
+            if ProcessGroups._default_users:
+                groups.append(dist.group.WORLD)
+            # Each abort may wait for kernels that only another can end.
+            for group in groups:
+                threading.Thread(target=group.abort, name="distcore-abort", daemon=True).start()
+
     def close(self) -> None:
         """Close the groups and the stores."""
+        self._nccl_groups.clear()
         self._resources.close()
 
     def _backends(self, ranks: Sequence[int], name: str) -> tuple[dist.Store, dict[str, Any]]:
@@ -91,6 +112,7 @@ class ProcessGroups:
                 groups["cuda"] = _private.nccl_group(
                     dist.PrefixStore("nccl", store), index, size, self._timeout
                 )
+                self._nccl_groups.append(groups["cuda"])
         return store, groups
 
     @contextlib.contextmanager
@@ -99,7 +121,7 @@ class ProcessGroups:
             yield
         except RuntimeError as error:
             action = f"Connecting rank {self._job.cluster.rank} to a group of {len(ranks)}"
-            raise failure(action, error, self._job.timeout) from error
+            raise explain(failure(action, error, self._job.timeout)) from error
 
     def _choose_interface(self) -> None:
         """Without these variables, gloo looks up the host's name and listens wherever that leads."""

@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 
 import distcore as dc
-from distcore.errors import UnsupportedError
+from distcore.errors import MismatchError, UnsupportedError
 
 ALGORITHMS = ("auto", "native")
 
@@ -68,3 +68,32 @@ def check_a_twin_of_a_deferring_model_is_refused(case):
         case.rt.distribute({"twin": np.ones(2, np.float32)})
     case.rt.flush_gradients(first)
     case.rt.distribute({"twin": np.ones(2, np.float32)})
+
+
+def check_compiled_gradients_are_compared_when_traced(case):
+    rt = case.rt
+    model = rt.distribute({"w": np.ones(2, np.float32)})
+
+    def compiled():
+        return jax.jit(rt.value_and_grad(lambda model, x: rt.mean(x @ model["w"])))
+
+    def batch(rows):
+        return rt.shard_batch(np.ones((rows * len(rt.devices), 2), np.float32))
+
+    step = compiled()
+    with case.raises(MismatchError, "shape.*value_and_grad.*collective_checks.py"):
+        step(model, batch(5 + rt.rank))
+    for turn in range(2):
+        step = compiled() if turn == rt.rank else step
+        case.equal(step(model, batch(1)), (np.float32(2), {"w": np.ones(2, np.float32)}))
+
+
+def check_one_rank_may_trace_a_gradient_through_a_layout_again(case):
+    rt = case.rt
+    spec = dc.ShardingSpec(dc.Mesh.over(rt.devices, {"x": -1}), ["x"])
+    x = rt.shard(np.ones(len(rt.devices), np.float32), spec)
+    step = None
+    for turn in range(2):
+        if turn in (0, rt.rank):
+            step = jax.jit(jax.grad(lambda x: rt.reshard(3 * x, spec).sum()))
+        case.equal(step(x), np.full(len(rt.devices), 3, np.float32))
