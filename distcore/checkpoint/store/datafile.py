@@ -9,7 +9,8 @@ import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -23,10 +24,13 @@ from distcore.checkpoint.store.slices import Box, view
 from distcore.tensors.buffers import aligned_empty
 
 BLOCK_BYTES = 1 << 16
-CHUNK_BYTES = 1 << 19
-"""How much moves at a time: little enough to stay in the processor's cache from one step to the next."""
+CHUNK_BYTES = 1 << 21
+"""How much is read at a time: little enough to stay in the processor's cache from one step to the next."""
 TABLE = "__checksums__"
 DIGEST_BYTES = 8
+
+Move = tuple[int, int, np.dtype[Any], Sequence[int], np.ndarray]
+"""A range of a file, the dtype and strides of the values in it, and the array that they go to."""
 
 _scratch = threading.local()
 
@@ -68,8 +72,13 @@ class DataFile:
         """Return an error that names this file."""
         return DamagedError(f"{self._folder.locate(self._name)} is damaged: {problem}.")
 
-    def read(self, entry: Entry, box: Box, out: np.ndarray) -> None:
-        """Copy a box of an array, which is not empty, to `out`."""
+    def read(self, moves: Iterable[Move]) -> None:
+        """Carry out what `plan` gave."""
+        for start, stop, dtype, strides, target in moves:
+            target[...] = np.ndarray(target.shape, dtype, self._range(start, stop), 0, strides)
+
+    def plan(self, entry: Entry, box: Box, out: np.ndarray) -> Iterator[Move]:
+        """Yield the moves that copy a box of an array, which is not empty, to `out`."""
         dtype = DTYPES[entry.dtype]
         strides = [dtype.itemsize * math.prod(entry.shape[dim + 1 :]) for dim in range(len(box))]
         origin = entry.offset + sum([e.start * stride for e, stride in zip(box, strides, strict=True)])
@@ -78,7 +87,7 @@ class DataFile:
         for size, stride in zip(reversed(out.shape), reversed(strides), strict=True):
             spans.insert(0, spans[0] + (size - 1) * stride)
         if spans[0] <= 2 * BLOCK_BYTES:
-            out[...] = np.ndarray(out.shape, dtype, self._range(origin, origin + spans[0]), 0, strides)
+            yield origin, origin + spans[0], dtype, strides, out
             return
         # Step along one dimension: the first whose rows fit in a chunk, with no gaps worth skipping in it.
         gaps = [d for d, n in enumerate(out.shape) if n > 1 and strides[d] - spans[d + 1] >= BLOCK_BYTES]
@@ -89,8 +98,8 @@ class DataFile:
             for row in range(0, out.shape[dim], rows):
                 target = view(out, (*index, slice(row, row + rows)))
                 start = base + row * strides[dim]
-                data = self._range(start, start + (len(target) - 1) * strides[dim] + spans[dim + 1])
-                target[...] = np.ndarray(target.shape, dtype, data, 0, strides[dim:])
+                stop = start + (len(target) - 1) * strides[dim] + spans[dim + 1]
+                yield start, stop, dtype, strides[dim:], target
 
     def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
         """Yield a range of the file in pieces, each valid until the next read on this thread."""

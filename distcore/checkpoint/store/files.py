@@ -123,19 +123,20 @@ class LocalFolder(Folder):
         return None
 
     def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
-        with self._explaining("read", name):
+        try:
             if (file := self._open.get(name)) is not None:
                 return self._fill(name, file, offset, buffer)
-            try:
-                with self._opened(name) as file:
-                    self._fill(name, file, offset, buffer)
-                    # A file that stays open stays readable when a newer save removes it.
-                    if len(self._open) < _MAX_OPEN_FILES:
-                        kept = os.dup(file)
-                        if self._open.setdefault(name, kept) != kept:
-                            os.close(kept)
-            except _ABSENT:
-                raise DamagedError(f"{self.locate(name)} is missing.") from None
+            with self._opened(name) as file:
+                self._fill(name, file, offset, buffer)
+                # A file that stays open stays readable when a newer save removes it.
+                if len(self._open) < _MAX_OPEN_FILES:
+                    kept = os.dup(file)
+                    if self._open.setdefault(name, kept) != kept:
+                        os.close(kept)
+        except _ABSENT:
+            raise DamagedError(f"{self.locate(name)} is missing.") from None
+        except OSError as error:
+            raise self._failure("read", name, error) from error
 
     def read(self, name: str, limit: int) -> bytes | None:
         with self._explaining("read", name), contextlib.suppress(*_ABSENT), self._opened(name) as file:
@@ -201,11 +202,12 @@ class LocalFolder(Folder):
         try:
             yield
         except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            remedy = " Free some space, or keep fewer checkpoints." if full else ""
-            raise CheckpointError(
-                f"Could not {action} {self.locate(name)}: {error.strerror or error}.{remedy}"
-            ) from error
+            raise self._failure(action, name, error) from error
+
+    def _failure(self, action: str, name: str, error: OSError) -> CheckpointError:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = " Free some space, or keep fewer checkpoints." if full else ""
+        return CheckpointError(f"Could not {action} {self.locate(name)}: {error.strerror or error}.{remedy}")
 
 
 def _find_writeback() -> Callable[[int, int, int, int], int] | None:

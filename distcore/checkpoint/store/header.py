@@ -69,8 +69,8 @@ def checked_shape(value: Any, what: str) -> tuple[int, ...]:
     )
 
 
-def encode(entries: Iterable[Entry], metadata: Mapping[str, str]) -> bytes:
-    """Return the start of a file in which these arrays follow, in order."""
+def encode(entries: Iterable[Entry], metadata: Mapping[str, str], boundary: int = ALIGNMENT) -> bytes:
+    """Return the start of a file in which these arrays follow, in order, from a multiple of `boundary`."""
     document: dict[str, Any] = {METADATA: dict(metadata)}
     start = 0
     for entry in entries:
@@ -82,7 +82,7 @@ def encode(entries: Iterable[Entry], metadata: Mapping[str, str]) -> bytes:
         }
         start = stop
     text = documents.dumps(document)
-    text += b" " * (-(_LENGTH.size + len(text)) % ALIGNMENT)
+    text += b" " * (-(_LENGTH.size + len(text)) % boundary)
     if len(text) > MAX_DOCUMENT_BYTES:
         raise Invalid(f"its header would be larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
     return _LENGTH.pack(len(text)) + text

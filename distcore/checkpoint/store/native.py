@@ -52,7 +52,7 @@ class CheckpointReader(Reader):
         entry = file.entries[name]
         out = np.empty(entry.shape, DTYPES[entry.dtype])
         if out.size:
-            file.read(entry, checked_box((), entry.shape), out)
+            file.read(file.plan(entry, checked_box((), entry.shape), out))
         return out
 
     def check_files(self, rank: int = 0, world_size: int = 1) -> None:

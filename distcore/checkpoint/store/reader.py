@@ -69,11 +69,16 @@ class Reader(ABC):
         pieces = self._pieces(self.aliases.get(key, key), box) if math.prod(shape) else []
         if out is None:
             out = aligned_empty(shape, DTYPES[info.dtype])
+        # Moving data pushes the interpreter out of the processor's cache, so the planning is done in one go.
+        plans = []
         for file, entry, stored in pieces:
             common = tuple(
                 [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, stored, strict=True)]
             )
-            file.read(entry, relative(common, stored), view(out, relative(common, box)))
+            target = view(out, relative(common, box))
+            plans.append((file, list(file.plan(entry, relative(common, stored), target))))
+        for file, moves in plans:
+            file.read(moves)
         return out
 
     def read_rank(self, key: str, rank: int) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from distcore.checkpoint.store import header, names
-from distcore.checkpoint.store.datafile import BLOCK_BYTES, CHUNK_BYTES, DIGEST_BYTES, TABLE, block_digests
+from distcore.checkpoint.store.datafile import BLOCK_BYTES, DIGEST_BYTES, TABLE, block_digests
 from distcore.checkpoint.store.files import Bytes, Folder
 from distcore.checkpoint.store.header import DTYPES, Entry
 from distcore.checkpoint.store.outline import Outline, Part
@@ -17,11 +17,15 @@ from distcore.checkpoint.store.problems import Invalid
 from distcore.checkpoint.store.slices import chunk_indices, view
 from distcore.checkpoint.store.team import Team
 from distcore.errors import CheckpointError
-from distcore.tensors.buffers import aligned_empty
+from distcore.tensors.buffers import ALIGNMENT, aligned_empty
 
 MAX_FILE_BYTES = 4 << 30
 MAX_FILE_ENTRIES = 50_000
 """Past either limit, the next tensor starts a new file."""
+
+_CHUNK_BYTES = 1 << 19
+_PADDED_FROM_BYTES = 128 * BLOCK_BYTES
+"""From this size, a file's arrays start on a block, so that reading one involves none of its neighbours."""
 
 
 def write_files(folder: Folder, team: Team, save_id: str, outline: Outline) -> dict[str, Any]:
@@ -74,22 +78,29 @@ def _share_out(parts: Sequence[Part]) -> list[list[Part]]:
     return files
 
 
+def _order(part: Part) -> tuple[bool, int]:
+    """Arrays of whole blocks go first, where no other puts them out of step."""
+    return any(entry.nbytes % BLOCK_BYTES for entry in part.entries), header.alignment_order(part.entries[0])
+
+
 class _Stream:
     """The bytes of one file, gathered into a small buffer and checksummed on their way out."""
 
     def __init__(self, parts: Sequence[Part], metadata: Mapping[str, str], sums: list[int]) -> None:
-        self._parts = sorted(parts, key=lambda part: header.alignment_order(part.entries[0]))
+        self._parts = sorted(parts, key=_order)
         self._sums = sums
-        self._buffer = aligned_empty([2 * CHUNK_BYTES], DTYPES["uint8"]).data
+        self._buffer = aligned_empty([2 * _CHUNK_BYTES], DTYPES["uint8"]).data
         self._filled = 0
         self.table = bytearray()
         entries = [entry for part in self._parts for entry in part.entries]
         data = sum(entry.nbytes for entry in entries)
+        boundary = BLOCK_BYTES if data >= _PADDED_FROM_BYTES else ALIGNMENT
         # The header gives the length of the table, which covers the header too.
         blocks, needed = 0, data // BLOCK_BYTES + 1
         while blocks < needed:
             blocks = needed
-            self._header = header.encode([*entries, Entry(TABLE, "uint8", (blocks, DIGEST_BYTES))], metadata)
+            table = Entry(TABLE, "uint8", (blocks, DIGEST_BYTES))
+            self._header = header.encode([*entries, table], metadata, boundary)
             needed = -(-(len(self._header) + data) // BLOCK_BYTES)
         self.size = len(self._header) + data + blocks * DIGEST_BYTES
 
@@ -107,12 +118,12 @@ class _Stream:
             self._sums[part.tensor] ^= digest.intdigest()
 
     def _add(self, array: np.ndarray, dtype: np.dtype[Any], digest: xxhash.xxh3_64) -> Iterable[Bytes]:
-        for index in chunk_indices(array.shape, CHUNK_BYTES // dtype.itemsize):
+        for index in chunk_indices(array.shape, _CHUNK_BYTES // dtype.itemsize):
             chunk = view(array, index)
             np.ndarray(chunk.shape, dtype, self._buffer, self._filled)[...] = chunk
             digest.update(self._buffer[self._filled : self._filled + chunk.nbytes])
             self._filled += chunk.nbytes
-            if self._filled >= CHUNK_BYTES:
+            if self._filled >= _CHUNK_BYTES:
                 whole = self._filled - self._filled % BLOCK_BYTES
                 yield self._checksummed(whole)
                 self._filled -= whole

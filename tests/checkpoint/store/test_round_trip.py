@@ -250,3 +250,17 @@ def test_what_cannot_be_stored_is_refused_before_writing(tmp_path, arrays, rest,
     with pytest.raises(ArgumentError, match=message):
         store.write(ALONE, tmp_path / "c", describe(arrays, ALONE, **rest))
     assert not (tmp_path / "c").exists()
+
+
+def test_a_slice_of_whole_blocks_is_read_without_its_neighbours(tmp_path, bytes_read):
+    rng, mesh = np.random.default_rng(0), dc.Mesh({"x": 1})
+    arrays = {"a": rng.random(5), "b": rng.random((1024, 2048), np.float32), "c": rng.random(7, np.float32)}
+    save(tmp_path, arrays, 1, dict.fromkeys(arrays, dc.ShardingSpec(mesh, ())))
+    assert_holds(tmp_path, arrays)
+    (file,) = data_files(tmp_path)
+    assert len(safetensors.deserialize(file.read_bytes())) == 11
+    with store.open_checkpoint(tmp_path) as reader:
+        reader.read("a")
+        bytes_read.clear()
+        half = reader.read("b", (slice(None), slice(1024)))
+        assert sum(bytes_read) == half.nbytes
