@@ -36,7 +36,7 @@ class Manager:
             manager.finish(steps, state)
 
     Args:
-        every: `maybe_save` saves at multiples of this.
+        every: `maybe_save` saves at the first step that reaches or passes each multiple of this.
         keep: How many of the latest checkpoints stay. None keeps all.
         asynchronous: A save returns once the state is copied. Its error is raised by a later call.
         save_on_sigterm: After SIGTERM, `maybe_save` saves and exits with code 143. The manager holds the
@@ -65,6 +65,8 @@ class Manager:
         self._claimed = False
         self._current: int | None = None
         """The step that was last saved or restored."""
+        self._seen: int | None = None
+        """The step that was last saved, restored or given to `maybe_save`."""
         self._damaged: set[int] = set()
         self._pending: PendingSave | None = None
         self._pruning: threading.Thread | None = None
@@ -103,7 +105,7 @@ class Manager:
             if self._save_on_sigterm:
                 self._termination.listen()
         self._claim(step)
-        due = self._every is not None and step % self._every == 0 and step != self._current
+        due, self._seen = self._is_due(step), step
         if due:
             self.save(step, state)
         if self._save_on_sigterm or self._asynchronous:
@@ -144,6 +146,13 @@ class Manager:
         if self._termination.requested:
             self._termination.exit()
 
+    def _is_due(self, step: int) -> bool:
+        """Steps may be left out: an asynchronous worker gets only some, and a loop may take several."""
+        if self._every is None or step == self._current:
+            return False
+        has_passed = self._seen is not None and step // self._every > self._seen // self._every
+        return has_passed or step % self._every == 0
+
     def _save_now(self, step: int, state: Any) -> None:
         self.wait()
         if step != self._current:
@@ -155,6 +164,7 @@ class Manager:
         if len(set(steps)) > 1:
             raise ArgumentError(f"The ranks save different steps: {steps[:16]}. Count steps alike on all.")
         self._claim(step)
+        self._seen = step
         if asynchronous:
             self._pending = api.save_async(self._rt, self.path(step), state)
             self._current = step
@@ -230,13 +240,14 @@ class Manager:
                 if candidate != candidates[0]:
                     warn_damaged(str(error), candidate)
             else:
-                self._current, self._claimed = candidate, False
+                self._current, self._seen, self._claimed = candidate, candidate, False
                 return candidate, state
         if problems:
             raise CheckpointError(
                 f"No checkpoint in {self.directory} is intact. {' '.join(problems[:5])} "
                 "Repair one, or remove them to start again."
             )
+        self._seen = 0
         return 0, like
 
     def follow(

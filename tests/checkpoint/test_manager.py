@@ -76,6 +76,23 @@ def test_it_saves_every_n_steps_and_keeps_the_last_k(rt, tmp_path, asynchronous)
     assert_at(manager.restore(state, step=9)[1], 9)
 
 
+def test_a_multiple_that_is_left_out_is_made_up_for(rt, tmp_path):
+    def saved(steps):
+        with Manager(rt, tmp_path, every=10) as manager:
+            manager.restore(state_at(0))
+            return [step for step in steps if manager.maybe_save(step, state_at(step))]
+
+    assert saved([11, 12, 19, 20, 23, 47, 49]) == [11, 20, 47]
+    assert saved([48, 52, 53]) == [52]
+    assert saved([61]) == [61]
+
+
+def test_damage_in_the_middle_of_a_plain_load_is_named(rt, tmp_path):
+    file = damage(save_steps(rt, tmp_path, [1]), 1)
+    with pytest.raises(CheckpointError, match=rf"{file.name} is damaged.*partly loaded"):
+        dc.checkpoint.load(rt, tmp_path, state_at(0))
+
+
 def test_a_step_is_not_saved_twice(rt, tmp_path):
     before = data_files(save_steps(rt, tmp_path, [4]).path(4))
     with Manager(rt, tmp_path, every=2) as manager:

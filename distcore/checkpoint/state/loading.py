@@ -13,6 +13,7 @@ from distcore.checkpoint.state.saving import digest
 from distcore.checkpoint.state.targets import Options, Targets
 from distcore.checkpoint.state.walk import Item, Walk
 from distcore.checkpoint.store import Team
+from distcore.checkpoint.store.problems import DamagedError
 from distcore.errors import ArgumentError
 
 
@@ -73,7 +74,10 @@ def _read(targets: Targets) -> list[tuple[Item, Any]]:
     """New tensors take their places at once, so that the old ones can go. Return those written in place."""
     written = []
     for item, source in targets.reads:
-        value = targets.walk.place(item).fill(source)
+        try:
+            value = targets.walk.place(item).fill(source)
+        except DamagedError as error:
+            raise DamagedError(f"{error} The state may be partly loaded: load another into it.") from None
         if item.node.in_place:
             written.append((item, value))
         else:
