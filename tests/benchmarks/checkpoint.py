@@ -6,7 +6,7 @@ The state is 32 float32 matrices of 16 MiB, saved split by rows and loaded split
 take turns, each figure is the median of the slowest rank's times, and every load is compared with the values
 that were saved. A peer is represented by the best of its settings. Before a cold load, the files are evicted
 from the page cache. Extra memory is the growth of a rank's peak resident size, not counting the new arrays
-that a load returns on JAX.
+that a load returns on JAX. On a busy machine, `--cpu` gives steadier figures, though not the disk's part.
 
 `checkpoint_BACKEND.py` has `peers(rt)`: for each setting, a `save(path, state)` and a `load(path, like)`.
 """
@@ -40,8 +40,8 @@ PLAIN, OURS = "write and fsync", "distcore"
 class Bench:
     """One rank of the job."""
 
-    def __init__(self, rt, directory):
-        self.rt, self.directory = rt, directory
+    def __init__(self, rt, directory, clock):
+        self.rt, self.directory, self.clock = rt, directory, clock
         mesh = rt.mesh(data=-1)
         self.rows, self.columns = (dc.ShardingSpec(mesh, dims) for dims in [("data", None), (None, "data")])
         self.ours = (
@@ -59,23 +59,36 @@ class Bench:
         }
 
     def blank(self):
-        return {name: self.rt.shard(np.ones_like(self.base), self.columns) for name in self.names}
+        ones = np.ones_like(self.base)
+        return {name: self.rt.shard(ones, self.columns) for name in self.names}
+
+    def rounds(self, most, seconds, least=1):
+        """Count rounds, until another as long as the last would end too late."""
+        deadline = time.monotonic() + seconds
+        for number in range(most):
+            start = time.monotonic()
+            yield number
+            is_late = 2 * time.monotonic() - start > deadline
+            if any(self.rt.backend.job.exchange(is_late)) and number + 1 >= least:
+                return
 
     def check(self, state):
-        mine = self.base[self.columns.slices(self.base.shape, self.rt.rank)]
+        mine = self.base[self.columns.slices(self.base.shape, self.rt.rank)].copy()
         for n, name in enumerate(self.names):
             if not np.array_equal(self.rt.local_shards(state[name])[0], mine + np.float32(n)):
                 sys.exit(f"{name} was loaded wrongly.")
 
     def measure(self, label, function, *arguments, grows=False):
         gc.collect()
+        # A virtual machine returns idle memory to its host, and whoever touches it next pays for that.
+        np.ones(min(len(self.names) * self.base.nbytes // PROCESSES, 1 << 29) * 3 // 2, np.uint8)
         ctypes.CDLL(None).malloc_trim(0)  # Or freed memory would be used again, unseen.
         Path("/proc/self/clear_refs").write_text("5")
         before = resident_mib("VmRSS")
         self.rt.barrier()
-        start = time.perf_counter()
+        start = self.clock()
         result = function(*arguments)
-        seconds = time.perf_counter() - start
+        seconds = self.clock() - start
         result_mib = len(self.names) * self.base.nbytes / PROCESSES / 2**20 if grows else 0
         figures = self.rt.backend.job.exchange([seconds, resident_mib("VmHWM") - before - result_mib])
         self.times[label].append(max(seconds for seconds, _ in figures))
@@ -124,14 +137,14 @@ def evict(path):
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def compare(bench, count, rounds, with_peers):
+def compare(bench, count, rounds, seconds, with_peers):
     peers = (
         importlib.import_module(f"checkpoint_{bench.rt.backend.name}").peers(bench.rt) if with_peers else {}
     )
     contestants = [(PLAIN, (bench.write_plainly, None)), (OURS, bench.ours), *peers.items()]
     state = bench.prepare(SIDE, count)
-    for number in range(rounds + 1):
-        bench.say(f"round {number} of {rounds}")
+    for number in bench.rounds(rounds + 1, seconds, least=2):
+        bench.say(f"round {number} of at most {rounds}")
         if number == 1:  # The first round warms everyone up. Its memory counts.
             bench.times.clear()
         for name, (save, load) in contestants[:: -1 if number % 2 else 1]:
@@ -159,7 +172,7 @@ def compare(bench, count, rounds, with_peers):
     bench.say(f"an asynchronous save blocks for {bench.median('snapshot'):.3f} s\n")
 
 
-def scale(bench, rounds):
+def scale(bench, rounds, seconds):
     bench.say(
         f"{'tensors':>8}{'MiB':>8}{'plain s':>9}{'save s':>9}{'load s':>9}{'save MiB':>10}{'load MiB':>10}"
     )
@@ -167,12 +180,12 @@ def scale(bench, rounds):
         bench.times.clear()
         bench.memory.clear()
         state = bench.prepare(side, count)
-        for _ in range(rounds):
+        for _ in bench.rounds(rounds, seconds):
             plain = bench.save(PLAIN, bench.write_plainly, state)
             bench.on_first_rank(lambda plain=plain: shutil.rmtree(plain))
             path = bench.save(OURS, bench.ours[0], state)
         del state
-        for _ in range(rounds):
+        for _ in bench.rounds(rounds, seconds):
             bench.load(OURS, bench.ours[1], path, bench.blank(), "cold")
         labels = [(PLAIN, "save"), (OURS, "save"), (OURS, "cold")]
         times = "".join(f"{bench.median(*label):9.3f}" for label in labels)
@@ -202,7 +215,9 @@ def main():
     parser.add_argument(
         "--directory", help="on the disk to measure, with 11 GiB free (default: a temporary one)"
     )
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=7, help="at most")
+    parser.add_argument("--seconds", type=float, default=105, help="for the rounds of each framework")
+    parser.add_argument("--cpu", action="store_true", help="count processor time, not elapsed time")
     parser.add_argument("--tensors", type=int, default=COUNT, help="of 16 MiB, for torch and jax")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
@@ -212,10 +227,12 @@ def main():
     if options.rank:
         (part,) = options.parts
         with dc.init("torch" if part == "scaling" else part) as rt:
-            bench = Bench(rt, Path(options.directory))
+            bench = Bench(
+                rt, Path(options.directory), time.process_time if options.cpu else time.perf_counter
+            )
             if part == "scaling":
-                return scale(bench, min(options.rounds, 3))
-            return compare(bench, options.tensors, options.rounds, not options.no_peers)
+                return scale(bench, min(options.rounds, 3), options.seconds / 6)
+            return compare(bench, options.tensors, options.rounds, options.seconds, not options.no_peers)
     for part in options.parts or PARTS:
         if part == "planning":
             plan()
@@ -224,7 +241,13 @@ def main():
             dir=options.directory and os.path.abspath(options.directory)
         ) as directory:
             command = [sys.executable, __file__, part, "--rank", "--directory", directory]
-            command += ["--tensors", str(options.tensors)]
+            command += [
+                "--tensors",
+                str(options.tensors),
+                "--seconds",
+                str(options.seconds),
+                *["--cpu"] * options.cpu,
+            ]
             command += ["--rounds", str(options.rounds), *["--no-peers"] * options.no_peers]
             # Unpinned, so that the peers' threads may use every core.
             if launch(LocalJob(command, PROCESSES, pin=False), timeout=3600):
