@@ -45,6 +45,8 @@ class Cell:
     dims: Dims | None = None
     flipped: bool = False
     """Whether it is a kernel whose window is applied back to front, as in the gradient of a convolution."""
+    transposed: bool = False
+    """Whether it is the kernel of a transposed convolution. One that is `flipped` need not say so."""
     position: str | None = None
     """Its path within the model by the order of layers, if the framework numbers them in its own way."""
     random: bool = False

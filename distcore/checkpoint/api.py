@@ -1,8 +1,6 @@
 """Saving and loading a program's state."""
 
 import contextlib
-import os
-import shutil
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -18,8 +16,8 @@ from distcore.checkpoint.state.report import Report
 from distcore.checkpoint.state.saved import Saved
 from distcore.checkpoint.state.saving import contents_of
 from distcore.checkpoint.state.targets import Options, Transform
-from distcore.checkpoint.store import Team
-from distcore.checkpoint.store.files import Path
+from distcore.checkpoint.store import Team, cleanup
+from distcore.checkpoint.store.files import Path, open_folder
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime import Runtime
 
@@ -113,7 +111,7 @@ def export_model(rt: Runtime, destination: Path, model: Any, **options: Any) -> 
     The options are those of `export`.
     """
     team, _ = _enter(rt)
-    scratch = team.gather(lambda: f"{os.path.abspath(destination)}.{uuid.uuid4().hex}.partial")[0]
+    scratch = team.gather(lambda: f"{open_folder(destination).locate()}.{uuid.uuid4().hex}.partial")[0]
     try:
         save(rt, scratch, model)
         return team.gather(
@@ -121,7 +119,8 @@ def export_model(rt: Runtime, destination: Path, model: Any, **options: Any) -> 
         )[0]
     finally:
         if team.rank == 0:
-            shutil.rmtree(scratch, ignore_errors=True)
+            with contextlib.suppress(CheckpointError):
+                cleanup.remove(open_folder(scratch))
 
 
 def _enter(rt: Runtime) -> tuple[Team, Checkpoints]:

@@ -21,8 +21,9 @@ from distcore.tensors.dtypes import FLOATS
 
 LAYOUTS = ("saved", "torch")
 
-_FORMATS = {"jax": "flax", "tensorflow": "tf"}
-"""What the ``format`` in a file's metadata calls the frameworks that keep kernels with their inputs first."""
+_FORMATS = {"jax": "flax", "tensorflow": "tf", "torch": "pt"}
+"""What the ``format`` in a file's metadata calls each framework."""
+_ATTENTION = ("query", "key", "value", "out")
 _STATISTICS = {"mean": "running_mean", "var": "running_var"}
 
 
@@ -58,10 +59,13 @@ def export(
         reader.check_files()
         _check_apart(reader, destination)
         summary = Summary.of(reader)
+        noted = reader.meaning.get("format") if reader.format == "safetensors" else None
+        kind = noted or _FORMATS.get(summary.framework or "")
+        prefix = select.removesuffix(".") + "." if select else ""
         chosen: dict[str, exporting.Source] = {}
-        for key, source, meaning in _tensors(reader, summary, select):
-            if layout == "torch":
-                key, source = _as_in_torch(key, source, meaning)
+        for key, source, meaning in _tensors(reader, summary, prefix):
+            if layout == "torch" and kind != "pt":
+                key, source = _as_in_torch(key, prefix, source, meaning)
             if (name := renamer(key)) in chosen:
                 raise ArgumentError(f"Two tensors would both be exported as {brief(name)}. Rename one.")
             if name is not None:
@@ -72,15 +76,12 @@ def export(
             raise CheckpointError(
                 f"{reader.path} has no tensors under {select!r}. Its parts are {brief(parts)}."
             )
-        kind = "pt" if layout == "torch" else _FORMATS.get(summary.framework or "", "pt")
         return exporting.export(
             chosen,
             destination,
             max_shard_bytes=max_shard_bytes,
             overwrite=overwrite,
-            metadata={
-                "format": reader.meaning.get("format", kind) if reader.format == "safetensors" else kind
-            },
+            metadata={"format": kind if kind and layout == "saved" else "pt"},
             progress=progress,
         )
 
@@ -92,10 +93,9 @@ def _check_apart(reader: store.Reader, destination: Path) -> None:
 
 
 def _tensors(
-    reader: store.Reader, summary: Summary, select: str
+    reader: store.Reader, summary: Summary, prefix: str
 ) -> Iterator[tuple[str, sources.Source, Meaning]]:
     """Yield each tensor under a prefix, but for random state. Of tensors that differed, take rank 0's."""
-    prefix = select.removesuffix(".") + "." if select else ""
     for key in (*reader.tensors, *reader.per_rank):
         if not key.startswith(prefix):
             continue
@@ -108,19 +108,31 @@ def _tensors(
             yield key.removeprefix(prefix), sources.InMemory(own), meaning
 
 
-def _as_in_torch(key: str, source: sources.Source, meaning: Meaning) -> tuple[str, sources.Source]:
-    if not meaning.model:
+def _as_in_torch(
+    key: str, prefix: str, source: sources.Source, meaning: Meaning
+) -> tuple[str, sources.Source]:
+    if meaning.optimizer is not None or meaning.within is not None:
         return key, source
+    if meaning.position and meaning.position.startswith(prefix):
+        key = meaning.position.removeprefix(prefix)
     *layers, last = key.split(".")
     layers = [layer for layer in layers if layer not in ("params", "batch_stats")]
     name = ".".join([*layers, _STATISTICS.get(names.neutral(last)) or neutral_name(last)])
-    have = meaning.dims
-    if have is None or len(have) != len(source.shape) or last not in ("kernel", "w", "bias"):
+    ndim, has_heads = len(source.shape), bool(layers) and layers[-1] in _ATTENTION
+    if last not in ("kernel", "w") and not (last == "bias" and (meaning.dims or has_heads)):
         return name, source
-    # A transposed convolution, the only kind that is flipped, has its inputs first in PyTorch.
-    features = ("in", "out") if meaning.flipped else ("out", "in")
-    want = (*(label for label in features if label in have), *sorted(set(have) - set(features)))
+    # Without its layer, as in a Linen dict, only the name tells heads from a convolution's window.
+    have = meaning.dims or names.guess_dims(key, ndim, None, 2 if has_heads and ndim == 3 else ndim)
+    if have is None or len(have) != ndim:
+        return name, source
+    # In PyTorch a transposed convolution has its inputs first, and is flipped.
+    features = ("in", "out") if meaning.flipped or meaning.transposed else ("out", "in")
+    # A depthwise kernel lacks the inputs' dimension, which then has size 1.
+    want = ("out",) if last == "bias" else (*features, *sorted(set(have) - set(features)))
     shape = tuple(
         math.prod(n for n, x in zip(source.shape, have, strict=True) if x == label) for label in want
     )
-    return name, sources.Rearranged(source, have, shape, want)
+    source = sources.Rearranged(source, have, shape, want)
+    if meaning.transposed and not meaning.flipped:
+        source = sources.Flipped(source, range(2, len(shape)))
+    return name, source

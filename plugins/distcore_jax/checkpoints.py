@@ -157,6 +157,7 @@ def _described(entry: Entry) -> Any:
         cell,
         dims=dims if dims and len(dims) == entry.value.ndim else None,
         flipped=name == "kernel" and getattr(layer, "transpose_kernel", False),
+        transposed=name == "kernel" and _is(layer, "ConvTranspose"),
         position=".".join(kept) if len(kept) < len(entry.path) else None,
     )
 

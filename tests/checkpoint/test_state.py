@@ -200,6 +200,13 @@ def test_what_cannot_be_saved_is_named(rt, tmp_path, state, problem):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_model_exported_to_the_home_directory_leaves_nothing_else(rt, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    dc.checkpoint.export_model(rt, "~/model.safetensors", {"w": np.ones(3)})
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["home", "model.safetensors"]
+
+
 def test_a_state_that_contains_itself_is_refused(rt, tmp_path):
     loop = []
     loop += [loop] * 9

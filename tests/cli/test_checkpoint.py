@@ -152,12 +152,20 @@ def test_export_can_give_pytorchs_names_and_layouts(run):
         "params.dense.kernel": (dense, {"dims": ["in", "out"]}),
         "conv.kernel": (conv, {"dims": [*window, "in", "out"]}),
         "up.kernel": (conv, {"dims": [*window, "out", "in"], "flipped": True}),
+        "grow.kernel": (conv, {"dims": [*window, "in", "out"], "transposed": True}),
         "query.kernel": (heads, {"dims": ["in", "out", "out"]}),
         "query.bias": (heads[0], {"dims": ["out", "out"]}),
         "table.embedding": (dense, {"dims": ["in", "out"]}),
         "norm.gamma": (dense[0], {}),
         "norm.moving_variance": (dense[1], {}),
         "dropout.seed": (dense[2], {"random": True}),
+        "depthwise.kernel": (conv, {"dims": [*window, "out", "out"]}),
+        "stack.dense_7.kernel": (dense, {"dims": ["in", "out"], "position": "stack.0.kernel"}),
+        "linen.params.Conv_0.kernel": (conv, {"model": False}),
+        "linen.params.key.kernel": (heads, {"model": False}),
+        "linen.params.key.bias": (heads[0], {"model": False}),
+        "linen.params.out.kernel": (heads, {"model": False}),
+        "adam.mu.dense.kernel": (dense, {"model": False, "dims": ["in", "out"], "optimizer": "adam"}),
     }
     tensors = {
         key: store.TensorToSave(
@@ -171,13 +179,26 @@ def test_export_can_give_pytorchs_names_and_layouts(run):
         "dense.weight": dense.T,
         "conv.weight": conv.transpose(3, 2, 0, 1),
         "up.weight": conv.transpose(3, 2, 0, 1),
+        "grow.weight": conv[::-1, ::-1].transpose(2, 3, 0, 1),
         "query.weight": heads.reshape(6, 8).T,
         "query.bias": heads[0].ravel(),
         "table.weight": dense,
         "norm.weight": dense[0],
         "norm.running_var": dense[1],
+        "depthwise.weight": conv.reshape(2, 3, 1, 20).transpose(3, 2, 0, 1),
+        "stack.0.weight": dense.T,
+        "linen.Conv_0.weight": conv.transpose(3, 2, 0, 1),
+        "linen.key.weight": heads.reshape(6, 8).T,
+        "linen.key.bias": heads[0].ravel(),
+        "linen.out.weight": heads.reshape(12, 4).T,
+        "adam.mu.dense.kernel": dense,
     }
     assert_holds("out", expected)
+
+    by_torch = {"state": 1, "framework": "torch", "optimizers": {}, "keys": {}}
+    store.write(store.Team(), "torch", store.Contents(tensors, meaning=by_torch))
+    assert run("export torch same --layout torch")[0] == 0
+    assert_holds("same", {key: array for key, (array, _) in saved.items() if key != "dropout.seed"})
 
 
 def test_export_streams(run):

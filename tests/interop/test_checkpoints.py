@@ -35,12 +35,20 @@ def job(tmp_path_factory):
     return run
 
 
+def loading(job, loader):
+    for backend, size in SAVERS.items():
+        job(backend, "saving", *size).require("saving")
+    return job(loader, "loading", *LOADERS[loader])
+
+
 @pytest.mark.parametrize("saver", SAVERS)
 @pytest.mark.parametrize("loader", LOADERS)
 def test_what_one_framework_saves_another_loads(job, saver, loader):
-    for backend, size in SAVERS.items():
-        job(backend, "saving", *size).require("saving")
-    job(loader, "loading", *LOADERS[loader]).require(f"loading_from_{saver}")
+    loading(job, loader).require(f"loading_from_{saver}")
+
+
+def test_flax_and_keras_models_export_in_pytorchs_layout(job):
+    loading(job, "torch").require("loading_what_the_others_export")
 
 
 def test_three_frameworks_in_turn_reach_the_loss_of_one_run(tmp_path):

@@ -42,6 +42,7 @@ class Meaning:
     """Whether it belongs to one of the framework's models."""
     dims: Dims | None = attrs.field(default=None, converter=_tupled, validator=optional(_TEXTS))
     flipped: bool = _flag()
+    transposed: bool = _flag()
     position: str | None = _text()
     kind: str | None = _text()
     random: bool = _flag()

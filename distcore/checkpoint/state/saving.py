@@ -154,9 +154,9 @@ class _Collector:
             except ArgumentError as error:
                 raise ArgumentError(f"A checkpoint cannot hold {describe(name)}: {error}.") from None
             return
-        self._meanings[name] = (
-            attrs.evolve(meaning, dims=node.dims, flipped=node.flipped) if node.dims else meaning
-        )
+        if node.dims:
+            meaning = attrs.evolve(meaning, dims=node.dims, flipped=node.flipped, transposed=node.transposed)
+        self._meanings[name] = meaning
         tied = self._walk.tied.get(node.identity, [])
         if item in tied[1:]:
             self._aliases[name] = tied[0].name

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import safetensors.numpy
 
 import distcore as dc
 
@@ -101,6 +102,20 @@ def load_from(case, saver):
     case.equal(seen["weights"], wanted["weights"])
     for name in wanted:
         case.close(seen[name], wanted[name], name, rtol=1e-4, atol=1e-4)
+
+
+def check_loading_what_the_others_export(case):
+    """An export in PyTorch's layout has what a load into its model gives."""
+    if case.rt.backend.name != "torch":
+        return
+    for saver in "jax", "tensorflow":
+        path = folder(saver, f"export-{case.rt.rank}.safetensors")
+        dc.checkpoint.export(folder(saver, "split"), path, select="model", layout="torch")
+        model = dc.checkpoint.load(case.rt, folder(saver, "whole"), fresh(case, 4))["model"]
+        exported = safetensors.numpy.load_file(path)
+        for name, tensor in model.state_dict().items():
+            if not name.startswith("attn.") and tensor.is_floating_point():
+                case.equal(tensor, exported[name])
 
 
 def check_loading_from_torch(case):
