@@ -64,7 +64,6 @@ class TensorFlowCheckpoints(Checkpoints):
         if self._built >= _TRIM_BYTES and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             self._built = 0
             trim(0)
-        # Not `adopt`: freeing such memory takes the GIL, which a thread that waits for DTensor may hold.
         with tf.device("CPU:0"):
             tensors = [tf.constant(shard) for shard in shards]
         return tensors[0] if tiling is None else self.sharding.from_shards(tensors, tiling.storage_spec)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from distcore.allreduce import AllReduceAlgorithm, Reduction
-from distcore.backend import Training
+from distcore.backend import Backend, Training
 from distcore.cluster.infeed import InfeedContext
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.plans import Plan
@@ -25,6 +25,7 @@ PlanLike = Plan | str | os.PathLike[str] | None
 class TrainingApi:
     """Batches are split as the latest `distribute` needs or, before any, by the default mesh's data axis."""
 
+    backend: Backend
     _training: Training
     _sharder: Sharder
     _mean: Mean
@@ -124,7 +125,7 @@ class TrainingApi:
         The source is an iterable of global batches, such as a ``DataLoader`` or a ``tf.data.Dataset``, or a
         function that takes `infeed` and returns an iterable of only this process's rows.
         """
-        return feeds.shard_batches(self._batching(), source, remainder)
+        return feeds.shard_batches(self.backend, self._batching(), source, remainder)
 
     def seed(self, seed: int, axis: str | Sequence[str] | None = None) -> int:
         """Derive a 31-bit seed that differs along some mesh axes and agrees along the others.

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from distcore.allreduce.transports import Auto
-from distcore.backend import Training
+from distcore.backend import Backend, Training
+from distcore.backend.checkpoints import Checkpoints
 from distcore.cluster.infeed import InfeedContext, infeed_scope
 from distcore.errors import ArgumentError
 from distcore.runtime import collectives
@@ -27,15 +28,16 @@ from distcore.runtime.training.positions import Position, Resumable
 _END = object()
 
 
-def shard_batches(training: Training, source: Any, remainder: str) -> Any:
+def shard_batches(backend: Backend, training: Training, source: Any, remainder: str) -> Any:
     """See `Runtime.shard_batches`."""
     check_remainder(remainder)
+    framework = backend.part("checkpoints") if "checkpoints" in backend.parts else Checkpoints
     if isinstance(source, Iterable):
-        feed = GlobalFeed(training, source, remainder)
+        feed = GlobalFeed(training, framework, source, remainder)
         sharded = training.shard_source(source, feed)
         return feed if sharded is feed else NativeFeed(sharded, feed)
     if callable(source):
-        return OwnFeed(training, source, remainder)
+        return OwnFeed(training, framework, source, remainder)
     raise ArgumentError(
         f"shard_batches: the source is a {type(source).__name__}. Pass an iterable of global batches, or a "
         "function from the infeed context to an iterable of this process's batches."
@@ -51,11 +53,13 @@ def _from_all(training: Training, *numbers: int) -> np.ndarray:
 class GlobalFeed(Resumable):
     """Every process reads every batch, and keeps its own rows."""
 
-    def __init__(self, training: Training, source: Iterable[Any], remainder: str) -> None:
+    def __init__(
+        self, training: Training, framework: type[Checkpoints], source: Iterable[Any], remainder: str
+    ) -> None:
         self._training = training
         self._source = source
         self.remainder = remainder
-        self.position = Position(training, source)
+        self.position = Position(framework, source)
         self._to_pass_over = 0
 
     def __iter__(self) -> Iterator[Any]:
@@ -167,13 +171,17 @@ class OwnFeed(Resumable):
     """Each process reads its own share. Shares may differ in the size and the number of their batches."""
 
     def __init__(
-        self, training: Training, make: Callable[[InfeedContext], Iterable[Any]], remainder: str
+        self,
+        training: Training,
+        framework: type[Checkpoints],
+        make: Callable[[InfeedContext], Iterable[Any]],
+        remainder: str,
     ) -> None:
         self._training = training
         self.remainder = remainder
         with infeed_scope(*training.infeed()) as self._context:
             self._source = make(self._context)
-        self.position = Position(training, self._source, self._context[1])
+        self.position = Position(framework, self._source, self._context[1])
 
     def __iter__(self) -> Iterator[Any]:
         training, latest = self._training, None

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from distcore.backend import Training, discovery
 from distcore.backend.checkpoints import Checkpoints, Opaque, Parts
 from distcore.backend.generators import global_generators
 from distcore.errors import CheckpointError
@@ -16,9 +15,9 @@ class Position:
     To resume, a feed starts the pass again with that random state and skips as many batches.
     """
 
-    def __init__(self, training: Training, source: Any, shares: int | None = None) -> None:
+    def __init__(self, framework: type[Checkpoints], source: Any, shares: int | None = None) -> None:
         """`shares` is the number of sources in the job, unless all processes read the same."""
-        self._training = training
+        self._framework = framework
         self._source = source
         self._kind = "a position in global batches" if shares is None else f"a position in {shares} shares"
         self._is_stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
@@ -102,14 +101,6 @@ class Position:
             )
         self.passes, self.batches, self.is_resuming = state["passes"], state["batches"], True
         self.checksum = None if self._is_stateful else state["checksum"]
-
-    @functools.cached_property
-    def _framework(self) -> type[Checkpoints]:
-        package = type(self._training).__module__.partition(".")[0]
-        for info in discovery.discover().backends.values():
-            if info.factory.startswith(f"{package}.") and "checkpoints" in discovery.load(info).parts:
-                return discovery.load(info).part("checkpoints")
-        return Checkpoints
 
     @functools.cached_property
     def _own(self) -> Mapping[str, Opaque]:
