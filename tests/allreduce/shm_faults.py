@@ -145,7 +145,7 @@ def misuse():
             outcome(memory.channel, [RANK, RANK], 0),
             outcome(memory.channel, [1 - RANK], 0),
             outcome(memory.channel, [], 0),
-            outcome(memory.channel, EVERYONE, 2),
+            outcome(memory.channel, EVERYONE, 3),
         ],
         "stranger": memory.channel([RANK, WORLD_SIZE], 0),
         "files": shared_files(),

@@ -108,7 +108,7 @@ def test_misuse_is_refused_and_the_memory_is_small_private_and_nameless(launch):
         assert {error.partition(":")[0] for error in seen["arguments"]} == {"ArgumentError"}
         assert seen["stranger"] is None
         # Size, bytes reserved, mode, and links: a file with no name cannot be left behind.
-        assert seen["files"] == [[8 * MIB, 8 * MIB, 0o600, 0]]
+        assert seen["files"] == [[12 * MIB, 12 * MIB, 0o600, 0]]
         assert "forked child" in seen["child"]
         assert seen["afterwards"] == "ok"
         assert "has closed" in seen["closed"]
@@ -120,7 +120,7 @@ def test_misuse_is_refused_and_the_memory_is_small_private_and_nameless(launch):
 @pytest.mark.parametrize(
     ("cause", "reason"),
     [
-        ("no-room", "on rank 0, distcore could not reserve 12 MiB in /dev/shm"),
+        ("no-room", "on rank 0, distcore could not reserve 18 MiB in /dev/shm"),
         ("switch", "on rank 1, DISTCORE_SHARED_MEMORY is 0"),
         ("no-extension", "on rank 1, the shared-memory kernel is not compiled"),
     ],
