@@ -10,6 +10,7 @@ from distcore.errors import ArgumentError
 from distcore.launch import LocalJob, cores, gpus
 from distcore.launch.nodes import NodeLink
 from distcore.launch.planning import plan_workers
+from distcore.launch.restarts import Attempt
 
 REPORT = "print((sorted(os.sched_getaffinity(0)), os.environ['OMP_NUM_THREADS']))"
 CPUS = sorted(os.sched_getaffinity(0))[:2]
@@ -89,7 +90,8 @@ def test_gpus_are_counted_by_nvidia_smi(tmp_path):
 def test_a_job_needs_a_gpu_for_each_device_and_sees_them_all():
     def visible(processes, **options):
         job = LocalJob(["true"], processes, environ={"CUDA_VISIBLE_DEVICES": "3,1,0,2"}, **options)
-        return {worker.environ["CUDA_VISIBLE_DEVICES"] for worker in plan_workers(job, NodeLink(job, 1))}
+        workers = plan_workers(job, NodeLink(job, 1), Attempt(0, [range(job.processes)]))
+        return {worker.environ["CUDA_VISIBLE_DEVICES"] for worker in workers}
 
     assert visible(2, devices_per_process=2) == {"3,1,0,2"}
     assert visible(5, cpu=True) == {""}
