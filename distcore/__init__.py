@@ -29,7 +29,17 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from distcore.plans import Plan
-    from distcore.runtime import BatchAllReduce, Comparison, Handle, ManualTensor, Metrics, Runtime, init
+    from distcore.replicas import DriftError, check_replicas
+    from distcore.runtime import (
+        BatchAllReduce,
+        Comparison,
+        Handle,
+        ManualTensor,
+        Metrics,
+        Runtime,
+        init,
+        span,
+    )
     from distcore.sharding import Mesh, ShardingSpec, Tiled
     from distcore.variables import StackedVariable, TrackedVariable, VarWrapper
 
@@ -47,6 +57,7 @@ __all__ = [
     "Comparison",
     "Device",
     "DistcoreError",
+    "DriftError",
     "Handle",
     "InfeedContext",
     "JobSpec",
@@ -65,15 +76,27 @@ __all__ = [
     "VarPlacer",
     "VarWrapper",
     "allreduce",
+    "check_replicas",
     "checkpoint",
     "cluster",
     "current_infeed",
     "infeed_scope",
     "init",
     "sharding",
+    "span",
 ]
 
-_SOURCES = ("errors", "cluster", "sharding", "allreduce", "plans", "variables", "runtime", "checkpoint")
+_SOURCES = (
+    "errors",
+    "cluster",
+    "sharding",
+    "allreduce",
+    "plans",
+    "variables",
+    "runtime",
+    "checkpoint",
+    "replicas",
+)
 """The modules that define the public names, lowest first."""
 
 

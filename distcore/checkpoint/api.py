@@ -19,9 +19,10 @@ from distcore.checkpoint.state.targets import Options, Transform
 from distcore.checkpoint.store import Team, cleanup
 from distcore.checkpoint.store.files import Path, open_folder
 from distcore.errors import ArgumentError, CheckpointError
-from distcore.runtime import Runtime
+from distcore.runtime import Runtime, span
 
 
+@span("checkpoint save")
 def save(rt: Runtime, path: Path, state: Any) -> None:
     """Save a nest of tensors, models, optimizers, generators and plain values. Every rank calls this.
 
@@ -31,6 +32,7 @@ def save(rt: Runtime, path: Path, state: Any) -> None:
     store.write(team, path, contents_of(team, framework, rt.backend.name, state))
 
 
+@span("checkpoint save")
 def save_async(rt: Runtime, path: Path, state: Any) -> PendingSave:
     """Like `save`, but return as soon as this rank's share has been copied.
 
@@ -42,6 +44,7 @@ def save_async(rt: Runtime, path: Path, state: Any) -> PendingSave:
     )
 
 
+@span("checkpoint load")
 def load(
     rt: Runtime,
     path: Path,

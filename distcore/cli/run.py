@@ -46,6 +46,13 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         help="what follows SCRIPT goes to it untouched",
     )
     add = parser.add_argument_group("recovery").add_argument
+    add(
+        "--grace",
+        type=float,
+        default=30.0,
+        metavar="SECONDS",
+        help="time to save after SIGTERM (default: 30)",
+    )
     add("--max-restarts", type=int, default=0, metavar="K", help="start a failed job again up to K times")
     add(
         "--min-processes",
@@ -98,6 +105,7 @@ def run(arguments: argparse.Namespace) -> int:
         cpu=arguments.cpu or (info is not None and info.requires is None),
         cluster=cluster,
         node=_node(arguments, cluster),
+        grace=arguments.grace,
         max_restarts=arguments.max_restarts,
         min_processes=arguments.min_processes,
         trace=arguments.trace,

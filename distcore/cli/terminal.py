@@ -8,26 +8,22 @@ from typing import Self
 
 from distcore.cli.sizes import format_size
 from distcore.errors import DistcoreError
+from distcore.launch.lines import harmless
 
 _WIDEST_COLUMN = 80
 _REDRAW_SECONDS = 0.1
 _LOG_SECONDS = 5.0
 
 
-def plain(text: str) -> str:
-    """Return text with its control characters spelt out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def print_lines(lines: Sequence[str]) -> None:
     """Print lines as harmless text, whatever the output's encoding."""
     encoding = sys.stdout.encoding or "ascii"
-    print("\n".join(map(plain, lines)).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print("\n".join(map(harmless, lines)).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Return rows as lines with aligned columns."""
-    cells = [[plain(cell) for cell in row] for row in rows]
+    cells = [[harmless(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
@@ -37,7 +33,7 @@ def guarded(command: Callable[[], int]) -> int:
     try:
         return command()
     except DistcoreError as error:
-        error.args = (plain(str(error)),)
+        error.args = (harmless(str(error)),)
         raise
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

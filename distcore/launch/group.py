@@ -24,7 +24,7 @@ from distcore.watch.reports import Inbox
 class WorkerGroup:
     """Workers under a supervisor process. Closing the group ends every process of the job."""
 
-    def __init__(self, workers: Sequence[Worker], events: int) -> None:
+    def __init__(self, workers: Sequence[Worker], events: int, grace: float) -> None:
         """Start the workers. The journal keeps that many `events` of each."""
         self.stdout: dict[str, int] = {}
         """For each label, the descriptor from which its standard output is read. The reader closes it."""
@@ -61,7 +61,9 @@ class WorkerGroup:
                 start_new_session=True,
             )
             theirs.close()
-            self._send(json.dumps({"launcher": os.getpid(), "workers": described}).encode() + b"\n")
+            self._send(
+                json.dumps({"launcher": os.getpid(), "grace": grace, "workers": described}).encode() + b"\n"
+            )
             ours.pop_all()
 
     @property
@@ -84,6 +86,10 @@ class WorkerGroup:
     def signal(self, number: int) -> None:
         """Pause the job (SIGSTOP), resume it (SIGCONT) or, with any other signal, end it."""
         self._send(bytes([number]))
+
+    def preempt(self) -> None:
+        """End the job as SIGTERM does, but give the workers their grace first."""
+        self._send(bytes([supervisor.PREEMPT]))
 
     def wait(self, seconds: float) -> Outcome | None:
         """Return the supervisor's outcome once every process has gone, or None if there is none yet."""

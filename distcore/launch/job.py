@@ -12,6 +12,7 @@ from distcore.errors import ArgumentError
 MAX_PROCESSES = 256
 MAX_NODES = 16384
 MAX_JOIN_SECONDS = 1e6
+MAX_GRACE = 86_400
 MAX_RESTARTS = 1_000_000
 
 
@@ -101,6 +102,8 @@ class LocalJob:
     cluster: Cluster | None = attrs.field(default=None, kw_only=True)
     """The jobs whose tasks to run, one process for each."""
     node: Node = attrs.field(default=Node(), kw_only=True)
+    grace: float = attrs.field(default=30.0, kw_only=True)
+    """Seconds that the processes have to save their work when the launcher gets SIGTERM."""
     max_restarts: int = attrs.field(default=0, kw_only=True)
     """How often the job is started again after a failure."""
     min_processes: int | None = attrs.field(default=None, kw_only=True)
@@ -121,6 +124,8 @@ class LocalJob:
             raise ArgumentError(f"node is {self.node!r:.100}. Give a Node, or leave it out.")
         if self.devices_per_process is not None:
             _check_count("devices per process", self.devices_per_process, MAX_DEVICES_PER_PROCESS)
+        if not isinstance(self.grace, int | float) or not 0 <= self.grace <= MAX_GRACE:
+            raise ArgumentError(f"The grace is {self.grace!r}. Give 0 to {MAX_GRACE} seconds.")
         _check_count("restarts", self.max_restarts, MAX_RESTARTS, least=0)
         if self.min_processes is not None:
             self._check_shrinking()

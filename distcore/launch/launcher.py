@@ -139,7 +139,7 @@ class _Launcher:
     def _start(self, workers: Sequence[Worker]) -> WorkerGroup:
         count = len(workers)
         try:
-            return WorkerGroup(workers, MAX_EVENTS if self._trace else 0)
+            return WorkerGroup(workers, MAX_EVENTS if self._trace else 0, self._job.grace)
         except OSError as error:
             remedy = f" Raise `ulimit -n` above {4 * count + 32}." if error.errno == errno.EMFILE else ""
             raise DistcoreError(f"Could not start {count} processes: {error}.{remedy}") from None

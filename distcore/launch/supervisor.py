@@ -28,6 +28,8 @@ GRACE_SECONDS = 3.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 DISMISS = signal.SIGUSR1
 """Not a signal to pass on: it says that the servers are no longer needed."""
+PREEMPT = signal.SIGUSR2
+"""Stands for a SIGTERM to the launcher, after which the workers have time to save their work."""
 
 _SERVER_SECONDS = 5.0
 """How long dismissed servers have to end by themselves."""
@@ -68,7 +70,9 @@ def _descendants() -> list[int]:
 
 
 class _Supervisor:
-    def __init__(self, control: socket.socket, launcher: int) -> None:
+    def __init__(self, control: socket.socket, launcher: int, grace: float) -> None:
+        self._grace = grace
+        self._preempted = False
         self._control = control
         self._launcher = launcher
         self._running: dict[int, tuple[dict[str, Any], subprocess.Popen[bytes]]] = {}
@@ -148,6 +152,9 @@ class _Supervisor:
                 self._signal_all(number)
             elif number == DISMISS:
                 self._servers_end_at = time.monotonic() + _SERVER_SECONDS
+            elif number == PREEMPT:
+                self._preempted = self._preempted or not self._requests
+                self._requests.append(signal.SIGTERM)
             else:
                 self._requests.append(number)
 
@@ -181,7 +188,23 @@ class _Supervisor:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
 
+    def _let_workers_save(self) -> None:
+        """Ask the workers alone to end. Their data loaders and their servers must outlast them."""
+        asked = {pid for pid, (worker, _) in self._running.items() if not worker["serves"]}
+        for pid in asked:
+            os.kill(pid, signal.SIGTERM)
+        self._signal_all(signal.SIGCONT)
+        deadline = time.monotonic() + self._grace
+        while (
+            asked & self._running.keys()
+            and time.monotonic() < deadline
+            and signal.SIGINT not in self._requests
+        ):
+            self._wait(0.05)
+
     def _end_all(self) -> None:
+        if self._preempted:
+            self._let_workers_save()
         if not self._reap():
             return
         self._signal_all(signal.SIGINT if self._requests[:1] == [signal.SIGINT] else signal.SIGTERM)
@@ -207,7 +230,7 @@ def _main() -> None:
             return
         line += control.recv(waiting.find(b"\n") + 1 or len(waiting))
     description = json.loads(line)
-    outcome = _Supervisor(control, description["launcher"]).run(description["workers"])
+    outcome = _Supervisor(control, description["launcher"], description["grace"]).run(description["workers"])
     _report(control, {"outcome": outcome})
     # Where there are no subreapers, the process group is the only handle on the workers' own children.
     os.killpg(os.getpid(), signal.SIGKILL)

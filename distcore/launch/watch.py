@@ -53,7 +53,10 @@ class Watch:
         """Handle a signal that ends the job."""
         if self._group:
             self._ending = True
-            self._group.signal(number)
+            if number == signal.SIGTERM:
+                self._group.preempt()
+            else:
+                self._group.signal(number)
         elif self._stop and number == signal.SIGINT and self._nodes.size > 1:
             raise KeyboardInterrupt  # The user will not wait for the other nodes.
         self._stop = self._stop or Outcome.stopped_by(number)
@@ -79,7 +82,9 @@ class Watch:
                     end_at = min(end_at, time.monotonic() + _NOTICE_SECONDS)
                 if failure and not self._ending:
                     self._ending = failure.final or not group.has_listeners or time.monotonic() > end_at
-                    if self._ending:
+                    if failure.final and failure.code == 128 + signal.SIGTERM:  # On another node.
+                        group.preempt()
+                    elif self._ending:
                         group.signal(signal.SIGTERM)
         finally:
             self._group = None

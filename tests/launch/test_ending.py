@@ -54,6 +54,21 @@ def test_a_signal_ends_the_job(jobs, number):
     assert (b"[1] KeyboardInterrupt" in result.stderr) == (number == signal.SIGINT)
 
 
+def test_after_sigterm_ranks_have_their_grace_and_their_children(jobs):
+    """Rank 0 takes longer than any other ending allows, and rank 1 never ends."""
+    script = jobs.script(
+        "import subprocess\n"
+        "child = subprocess.Popen(['sleep', '200'])\n"
+        "save = lambda *_: (time.sleep(4), print('saved', child.poll(), flush=True), os._exit(0))\n"
+        f"signal.signal(signal.SIGTERM, signal.SIG_IGN if RANK else save){FOR_EVER}"
+    )
+    launcher = jobs.start("-n", "2", "--grace", "6", script)
+    jobs.await_marks("rank0", "rank1")
+    launcher.terminate()
+    result = jobs.finish(launcher)
+    assert (result.returncode, result.stdout, jobs.states()) == (143, b"[0] saved None\n", {})
+
+
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
 def test_a_killed_launcher_leaves_nothing(jobs, kill):
     launcher = jobs.start("-n", "2", jobs.script(FOR_EVER), process_group=0)

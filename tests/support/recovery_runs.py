@@ -91,6 +91,7 @@ def killed_test(backend, in_ci=False):
         ranks = read_trace(tmp_path / "out.json")
         assert list(ranks) == ["rank 0", "rank 1"]
         assert all(any(each["args"].get("bytes") for each in slices) for slices in ranks.values())
+        assert {"checkpoint save", "checkpoint load"} <= {each["name"] for each in ranks["rank 0"]}
 
     return test if in_ci else pytest.mark.full(test)
 
