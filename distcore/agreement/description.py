@@ -65,15 +65,19 @@ class Description:
         return describe(self.name, options, outline, filled)
 
 
-_remembered = functools.lru_cache(_KEPT)(Description)
+@functools.lru_cache(_KEPT)
+def _remembered(types: Any, *parts: Any) -> Description:
+    """The options' types are in the key, because 1.0 equals 1 and is spelled differently."""
+    return Description(*parts)
 
 
 def describe(
     name: str, options: Options = (), outline: Outline = None, kinds: tuple[Kind, ...] = ()
 ) -> Description:
     """Return the description of a call, with a kind for each leaf of the outline."""
+    types: Any = tuple([type(value) for _, value in options])
     try:
-        return _remembered(name, options, outline, kinds)
+        return _remembered(types, name, options, outline, kinds)
     except TypeError:  # An argument that cannot be hashed is still to be compared.
         return Description(name, options, outline, kinds)
 

@@ -44,6 +44,8 @@ class Causes:
         for report in self._inbox.read():
             if name := self._names.get(report.rank):
                 self._reports[name] = report
+                # A process that reports again has survived its earlier error.
+                self._suspects.pop(name, None)
                 if not report.echo:
                     self._suspects[name] = None
         failed = [name for name, returncode in exits.items() if returncode]

@@ -1,8 +1,6 @@
 """Reductions that the program starts and waits for later."""
 
 import contextlib
-import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -12,6 +10,7 @@ from distcore.allreduce import AllReduceAlgorithm, Peers
 from distcore.allreduce.transports import Auto
 from distcore.backend import Backend, Lane, Network
 from distcore.errors import ArgumentError, DistcoreError
+from distcore.runtime.leaving import Ending
 from distcore.runtime.sharded.scope import current_scope
 from distcore.tensors import Tensor
 
@@ -47,6 +46,7 @@ class Background:
     def __init__(self, backend: Backend, network: Network) -> None:
         self._backend = backend
         self._network = network
+        self._ending = Ending()
 
     def lane(self, algorithm: AllReduceAlgorithm, tensors: Sequence[Tensor], one_device: bool = True) -> Lane:
         """Return where to reduce these tensors: on the worker's lane, unless the framework rules that out."""
@@ -88,8 +88,7 @@ class Background:
 
     def close(self) -> None:
         """Let what is running finish, as other ranks may wait for it, unless this rank is failing."""
-        exits_on_error = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
-        if sys.exception() is None and not exits_on_error:
+        if self._ending.error() is None:
             with activity.awaiting(Lane.ASYNC):
                 self._backend.async_worker.wait()
         self._backend.async_worker.close()

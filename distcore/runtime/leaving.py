@@ -2,11 +2,26 @@
 
 import contextlib
 import sys
+import threading
 from types import TracebackType
 
 from distcore.backend import Backend
 from distcore.errors import CommunicationError
 from distcore.watch import Watchdog
+
+
+class Ending:
+    """Finds the error that a runtime is not handed when it closes in a `finally` block, or at exit."""
+
+    def __init__(self) -> None:
+        self._earlier = sys.exception(), getattr(sys, "last_value", None)
+
+    def error(self) -> BaseException | None:
+        """Return the error, unless it was there when this was made."""
+        # A prompt or a test runner sets `last_value` too, and goes on.
+        is_fatal = not threading.main_thread().is_alive() and not hasattr(sys, "ps1")
+        found = sys.exception(), getattr(sys, "last_value", None) if is_fatal else None
+        return next((each for each in found if each is not None and each not in self._earlier), None)
 
 
 class Leaving(contextlib.AbstractContextManager["Leaving"]):
@@ -15,11 +30,10 @@ class Leaving(contextlib.AbstractContextManager["Leaving"]):
     def __init__(self, watchdog: Watchdog, backend: Backend | None = None) -> None:
         self._watchdog = watchdog
         self._backend = backend
-        self._earlier = _errors_in_flight()
+        self._ending = Ending()
 
     def __exit__(self, kind: object, raised: BaseException | None, trace: TracebackType | None) -> None:
-        # A runtime that is closed in a `finally` block, or as the program exits, is not handed the error.
-        error = raised or next((each for each in _errors_in_flight() if each not in self._earlier), None)
+        error = raised or self._ending.error()
         if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
             error = None
         backend, diagnosis = self._backend, None
@@ -40,7 +54,3 @@ class Leaving(contextlib.AbstractContextManager["Leaving"]):
     def _diagnose(self, failure: CommunicationError) -> CommunicationError | None:
         diagnosis = self._watchdog.explain(failure)
         return None if diagnosis is failure else diagnosis
-
-
-def _errors_in_flight() -> list[BaseException]:
-    return [each for each in (sys.exception(), getattr(sys, "last_value", None)) if each is not None]

@@ -274,7 +274,9 @@ class Runtime(ShardedApi, RolesApi):
         options: Options = () if mesh is None else (("axis", names), ("mesh", mesh))
         if threading.get_ident() == self._home or self._ops.is_tracing():
             return options
-        return (*options, (THREAD, threading.current_thread().name))
+        name = threading.current_thread().name
+        # A framework's own thread, as in a backward pass on a GPU, acts for the program and has no name.
+        return options if name.startswith("Dummy-") else (*options, (THREAD, name))
 
     def _enter(
         self, call: Call, collective: str, tree: Any, axis: Axes, options: Options, free: Any = None

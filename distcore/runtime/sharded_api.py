@@ -1,6 +1,7 @@
 """The part of the runtime that deals with meshes, sharded tensors and variables."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -257,7 +258,9 @@ class ShardedApi:
             yield value
 
     def _party_of(self, spec: ShardingSpec) -> Party | None:
-        return None if current_scope() else self._sharder.backend.network.party_of(spec.mesh)
+        party = None if current_scope() else self._sharder.backend.network.party_of(spec.mesh)
+        # A thread that places batches ahead of the program falls between other calls on each rank.
+        return party if party and threading.get_ident() == party.lanes.home else None
 
     def _look_at(self, tensor: Any) -> tuple[tuple[int, ...], ShardingSpec | None]:
         if isinstance(tensor, VarWrapper):

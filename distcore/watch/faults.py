@@ -56,7 +56,7 @@ def failed(rank: int, error: BaseException, line: str) -> Fault:
         return Fault(f"Rank {rank} was interrupted{where}.", [rank])
     if isinstance(error, SystemExit):
         return Fault(f"Rank {rank} called sys.exit({error.code!r:.200}){where}.", [rank])
-    return Fault(f"Rank {rank} failed{where} with {summary(error):.500}".rstrip(".") + ".", [rank])
+    return Fault(f"Rank {rank} failed{where} with {summary(error):.500}".rstrip(".:") + ".", [rank])
 
 
 def deserted(gone: Mapping[int, Status]) -> Fault:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dis
 import os
 import platform
 import sys
@@ -49,7 +50,17 @@ def main_is_in_native_wait() -> bool:
     frame = main_frame()
     if frame is None or str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
         return False
-    return main_is_parked()
+    return main_is_parked() and not _calls_a_lock(frame)
+
+
+def _calls_a_lock(frame: FrameType) -> bool:
+    """Whether a frame is in a lock or a `SimpleQueue`. They are written in C, so have no frame to show it."""
+    *before, running = (each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti)
+    # A call begins where the expression for its method does.
+    start = running.positions and running.positions[::2]
+    loads = (each for each in reversed(before) if each.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    method = next((each.argval for each in loads if each.positions and each.positions[::2] == start), None)
+    return running.opname == "BEFORE_WITH" or method in ("acquire", "get")
 
 
 def main_handles_an_error() -> bool:

@@ -159,7 +159,8 @@ class Watchdog:
         warning = self._warning[1]
         # A rank that has done its part may leave while the others still finish theirs.
         calm = min(wait.seconds, now - board.last_departure, now - self._asked)
-        deserted = bool(board.gone) and calm >= _DESERTED_SECONDS
+        # Only a rank of this very call counts, and the call may be that of any open runtime.
+        deserted = calm >= _DESERTED_SECONDS and all(each._gone(wait) for each in _open.copy())
         if not deserted and wait.seconds < min(warning, timeout):
             return
         self._asked, roll = now, board.call_roll(self.lookout.status(wait))
@@ -249,5 +250,6 @@ def _surviving() -> Iterator[None]:
 
 
 def _line_of(error: BaseException) -> str:
-    frames = list(traceback.walk_tb(error.__traceback__))
-    return f"{frames[-1][0].f_code.co_filename}:{frames[-1][1]}" if frames else ""
+    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    places = [place for place in places if activity.is_programs(place[0])] or places
+    return f"{places[-1][0]}:{places[-1][1]}" if places else ""

@@ -126,3 +126,11 @@ def program_inputs() -> Iterator[Any]:
         if isinstance(trace, partial_eval.DynamicJaxprTrace):
             yield from (variable.aval for variable in (*trace.frame.invars, *trace.frame.constvar_to_val))
         trace = getattr(trace, "parent_trace", None)
+
+
+def is_under_staging() -> bool:
+    """Whether any enclosing transformation records a program, as `jax.jit` around `jax.grad` does."""
+    trace = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None

@@ -25,7 +25,7 @@ from distcore.tensors.ops import Rebuild
 from distcore.tensors.sparse import Entries
 from distcore.variables import VarWrapper
 from distcore_jax import _private
-from distcore_jax._private_traces import is_under_staging
+from distcore_jax._private import is_under_staging
 from distcore_jax.linear import linear
 
 _SPARSE = "jax.experimental.sparse"

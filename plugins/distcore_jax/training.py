@@ -241,7 +241,11 @@ class JaxTraining(Training):
 
     def _find_rows(self, arguments: list[Any]) -> int:
         for argument in arguments:
-            if argument.ndim and argument.shape[0] in self._batch_rows:
+            if (
+                argument.ndim
+                and argument.shape[0] in self._batch_rows
+                and not argument.shape[0] % self._mesh.size
+            ):
                 return int(argument.shape[0])
         raise Inseparable("none of its arguments comes from shard_batch")
 

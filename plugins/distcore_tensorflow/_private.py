@@ -1,5 +1,6 @@
 """Every use of TensorFlow's and Keras's private APIs."""
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -17,6 +18,7 @@ from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.eager import cancellation, context, execute, record
+from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
 from tensorflow.python.framework import op_def_registry, ops
 from tensorflow.python.ops import (
     control_flow_util,
@@ -26,6 +28,8 @@ from tensorflow.python.ops import (
     handle_data_util,
     resource_variable_ops,
 )
+
+from distcore.errors import CommunicationError
 
 BUILD_METHODS = ("build", "_maybe_build")
 """The methods of a Keras layer inside which its variables come to exist."""
@@ -363,3 +367,28 @@ def rate_of(optimizer: Any) -> Any:
 def counter_of(optimizer: Any) -> Any:
     """Return the variable that counts an optimizer's calls."""
     return optimizer._iterations
+
+
+_raised: collections.deque[CommunicationError] = collections.deque(maxlen=8)
+_interpolate = InterpolateRuntimeError.__exit__
+
+
+@contextlib.contextmanager
+def passing_errors_out() -> Iterator[None]:
+    """Return the scope of Python code that a graph runs, of whose errors TensorFlow keeps only the text."""
+    try:
+        yield
+    except CommunicationError as error:
+        _raised.append(error)
+        raise
+
+
+def _recover(scope: Any, kind: Any, failure: BaseException | None, trace: Any) -> bool:
+    for error in reversed(_raised.copy()) if isinstance(failure, tf.errors.OpError) else ():
+        if f"{type(error).__name__}: {error}"[:200] in str(failure):
+            _raised.remove(error)
+            raise error from None
+    return bool(_interpolate(scope, kind, failure, trace))
+
+
+InterpolateRuntimeError.__exit__ = _recover

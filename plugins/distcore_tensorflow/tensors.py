@@ -17,7 +17,7 @@ from distcore.tensors.cell import Cell
 from distcore.tensors.devices import LocalDevices
 from distcore.tensors.sparse import Entries
 from distcore_tensorflow import _private, memory, workarounds
-from distcore_tensorflow._private_errors import passing_errors_out
+from distcore_tensorflow._private import passing_errors_out
 from distcore_tensorflow.layouts import layout_of, mesh_of, noted
 from distcore_tensorflow.ordering import Sequencer
 

@@ -50,7 +50,7 @@ def test_hosts_are_told_apart_when_one_has_no_room_and_all_fall_back(hosts):
     found = report(hosts.distcore_run(JOB, processes=2, version=6))
     assert (found["hosts"], found["sum"]) == ([0, 0, 1, 1], [None] * 4)
     (reason,) = set(found["reason"])
-    assert reason.startswith("on rank 2, distcore could not reserve 8 MiB")
+    assert reason.startswith("on rank 2, distcore could not reserve 12 MiB")
 
 
 def test_hosts_are_told_apart_with_shared_memory_switched_off(hosts):

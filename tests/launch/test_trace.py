@@ -110,7 +110,8 @@ def test_a_disk_that_fills_up_is_reported(jobs):
     script = jobs.script(
         "from distcore.runtime import timeline\nfor _ in range(6):\n with timeline.span('x'): 0"
     )
-    small = ["sh", "-c", 'ulimit -f 1; exec "$@"', "sh"]
+    # The limit would also cut short any bytecode that Python caches.
+    small = ["sh", "-c", 'ulimit -f 1; PYTHONDONTWRITEBYTECODE=1 exec "$@"', "sh"]
     result = jobs.run("-n", "3", "--trace", "out.json", script, through=small)
     assert (result.returncode, b"could not write the trace to out.json" in result.stderr) == (1, True)
     assert read_trace("out.json") == {}

@@ -15,6 +15,7 @@ from distcore.watch import Watchdog
 
 TIMEOUT = 4
 LOCK = threading.Lock()
+native_wait = LOCK.acquire  # Under another name, the watchdog does not know it for a lock.
 
 
 def die():
@@ -24,7 +25,7 @@ def die():
 def stuck(rank, watchdog):
     if rank == 0:
         die()
-    LOCK.acquire()
+    native_wait()
 
 
 def saving(rank, watchdog):
@@ -33,12 +34,12 @@ def saving(rank, watchdog):
     try:
         raise RuntimeError("connection reset")
     except RuntimeError:
-        LOCK.acquire(timeout=7)
+        native_wait(timeout=7)
 
 
 def deadlock(rank, watchdog):
     with activity.Span(0, ["broadcast", "barrier"][rank]):
-        LOCK.acquire()
+        native_wait()
 
 
 def chain(rank, watchdog):
@@ -46,14 +47,14 @@ def chain(rank, watchdog):
     if rank < 2:
         time.sleep(rank)
         with activity.Span(0, "barrier", ranks=(rank, rank + 1)):
-            LOCK.acquire()
+            native_wait()
     time.sleep(3 * TIMEOUT)
 
 
 def loop(rank, watchdog):
     """Every look finds it idle, on one line, in a native wait."""
     for _ in range(3 * TIMEOUT):
-        LOCK.acquire(timeout=0.7)
+        native_wait(timeout=0.7)
 
 
 def compiling(rank, watchdog):
@@ -68,7 +69,7 @@ def compiling(rank, watchdog):
 
     if rank:
         threading.Thread(target=work).start()
-        LOCK.acquire()
+        native_wait()
 
 
 def blind_hub(rank, watchdog):
@@ -88,7 +89,7 @@ def main(name, timeout):
     def resources():
         return threading.active_count(), len(os.listdir("/proc/self/fd"))
 
-    LOCK.acquire()
+    native_wait()
     before, cluster = resources(), Cluster.detect()
     rendezvous = Rendezvous(cluster, 300)
     watchdog = Watchdog(rendezvous, float(timeout))
