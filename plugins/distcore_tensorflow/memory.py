@@ -24,7 +24,7 @@ _FREE = ctypes.cast(_LIBC.free, ctypes.c_void_p).value
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
-_Bytes = ctypes.c_char * (sys.maxsize // 2)
+_Bytes: Any = ctypes.c_char * (sys.maxsize // 2)
 _NAME = b"dltensor"
 _HEADER = struct.Struct("PiiiBBHPPQPP")
 """DLPack's DLManagedTensor: data, device, rank, dtype, shape, strides, offset, context and deleter."""
