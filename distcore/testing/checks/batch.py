@@ -169,17 +169,21 @@ def check_deferral_keeps_a_copy_and_flushes(case: Case) -> None:
 
 
 def check_a_started_reduction_runs_beside_the_program(case: Case) -> None:
-    """Rank 0 goes on to meet the others before they have started their part."""
+    """Rank 0 goes on to meet the others before they have started their part.
+
+    An engine that takes no second thread cannot be that far ahead, since ranks compare the call first.
+    """
     rt, inputs = case.rt, _draw(case, (1 << 16,))
     deferring, reduce = BatchAllReduce(rt, defer=True), BatchAllReduce(rt)
     given, wanted = _mine(case, inputs), _sums(case, inputs)
     case.equal([reduce.start(given).wait(), (deferring(given), deferring.flush())[1]], [wanted] * 2)
     rt.start_all_reduce(given[0][0]).wait()
-    if rt.rank:
+    runs_ahead = rt.backend.engine_takes_threads or (rt.uses_shared_memory and len(given) == 1)
+    if rt.rank and runs_ahead:
         rt.backend.job.exchange(None)
     handles = [reduce.start(given), rt.start_all_reduce({"x": given[0][0]})]
     deferring(given)
-    if not rt.rank:
+    if not rt.rank and runs_ahead:
         case.expect(rt.world_size == 1 or not handles[0].done(), "done before the others began")
         rt.backend.job.exchange(None)
     between_processes = inputs[0][:: len(rt.local_devices)].sum(0)
