@@ -60,8 +60,10 @@ class Description:
     def with_sizes(self, sizes: Iterable[int]) -> "Description":
         """Return the same with numbers, in order, for the sizes that tracing left unknown."""
         options, outline, kinds = self._parts
-        known = iter(sizes)
-        filled = tuple((tuple(next(known) if n is None else n for n in shape), rest) for shape, rest in kinds)
+        known = iter(sizes)  # It has none for the dense shape of a sparse tensor.
+        filled = tuple(
+            (tuple(next(known, n) if n is None else n for n in shape), rest) for shape, rest in kinds
+        )
         return describe(self.name, options, outline, filled)
 
 

@@ -137,6 +137,7 @@ class TensorFlowServers(Servers):
             # As under TensorFlow's own strategy, an op then returns only once its server has run it.
             os.environ["TF_ENABLE_EAGER_CLIENT_STREAMING_ENQUEUE"] = "False"
             tf.config.experimental_connect_to_cluster(jobs, job, task, "grpc")
+            tf.config.list_logical_devices()  # Otherwise it would connect, and listen, only at its first op.
             return
         config = tf.compat.v1.ConfigProto(device_count={"CPU": len(tf.config.list_logical_devices("CPU"))})
         config.gpu_options.allow_growth = True

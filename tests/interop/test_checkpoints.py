@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conformance_jobs import QUICK_CODE
 from example_runs import losses, run_example
 
 import distcore as dc
@@ -15,7 +16,6 @@ CHECKS = Path(__file__).with_name("zoo") / "checks.py"
 # Processes, and devices in each.
 SAVERS = {"torch": (4, 1), "jax": (2, 2), "tensorflow": (1, 4)}
 LOADERS = {"torch": (3, 1), "jax": (1, 3), "tensorflow": (2, 1)}
-QUICK_CODE = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
 
 
 @pytest.fixture(scope="module")

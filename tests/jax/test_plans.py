@@ -14,18 +14,11 @@ from distcore_jax.backend import JaxBackend
 from . import small_models as small
 
 FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("plan", "checkpoint")), *CHECKPOINT_SUITE]
-QUICK_CODE = (
-    "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 "
-    "--xla_cpu_parallel_codegen_split_count=1"
-)
-"""Most of the job would go to optimising machine code, which has no bearing on how XLA splits a program."""
 
 
 @pytest.fixture(scope="module")
 def report():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XLA_FLAGS", QUICK_CODE, prepend=" ")
-        return run_checks("jax", FILES, processes=4)
+    return run_checks("jax", FILES, processes=4)
 
 
 @pytest.mark.parametrize("name", check_names(FILES))

@@ -13,6 +13,12 @@ from distcore.testing import (
     run_checks,
 )
 
+QUICK_CODE = (
+    "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
+"""Half of a JAX job would go to optimising machine code, which has no bearing on how XLA splits a program."""
+
 # Processes, devices per process, and whether the shared-memory kernel is on.
 JOBS = [(1, 1, True), *((processes, 1, kernel) for processes in (2, 3, 4) for kernel in (True, False))]
 # Without these, one job each still has 1, 2, 3 and 4 processes, and both paths are covered.

@@ -5,7 +5,8 @@ import pytest
 
 from distcore.testing import CHECKPOINT_SUITE, check_names, run_checks
 
-FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("plan", "checkpoint")), *CHECKPOINT_SUITE]
+# Checkpoints first: the plan checks build twins on rank 0, after which Keras names layers differently there.
+FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("checkpoint", "plan")), *CHECKPOINT_SUITE]
 
 
 @functools.cache
