@@ -7,7 +7,7 @@ test_conformance = conformance_test(
     [*JOBS, (2, 2, True)],
     [(1, 8, True), (4, 1, True)],
     "jax:jit",
-    [*REPEATS, (2, 2, True)],
+    [*REPEATS, (2, 2, True), (4, 1, True)],
     ALGORITHMS,
 )
 test_algorithms = remaining_algorithms_test("jax", ALGORITHMS, "jax:jit")

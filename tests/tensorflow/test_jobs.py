@@ -17,7 +17,9 @@ def report(processes, kernel):
 
 
 @pytest.mark.parametrize("name", check_names(FILES))
-@pytest.mark.parametrize("job", [(2, True), (3, False)], ids=["2-kernel", "3-engine"])
+@pytest.mark.parametrize(
+    "job", [(2, True), pytest.param((3, False), marks=pytest.mark.full)], ids=["2-kernel", "3-engine"]
+)
 def test_in_a_job(job, name):
     report(*job).require(name)
 
