@@ -147,7 +147,8 @@ def check_compression_is_applied_or_reported(case):
     exact, expected = jax.value_and_grad(lambda *args: errors(*args).mean())(params, x, y)
     close(case, loss, exact)
     case.close(gradients, expected, rtol=0.03, atol=0.03)
-    case.equal(gradients["w"].astype(jnp.bfloat16).astype(jnp.float32), gradients["w"])
+    total = rt.gather(gradients["w"]) * len(rt.devices)  # The sum travels, and is divided in float32.
+    case.close(total.astype(jnp.bfloat16).astype(np.float32), total, rtol=2e-7, atol=0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         jax.eval_shape(rt.value_and_grad(lambda *args: errors(*args).max()), *args)

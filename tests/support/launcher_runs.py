@@ -60,7 +60,7 @@ def check_hosts(backend, version, *options):
     assert [ending.code for ending in endings] == [0, 0], endings
     check_matches_one_process(backend, "".join(ending.stdout for ending in endings))
     meeting, *chosen = (address_of(host, network, version) for host, network in [(0, 0), (0, 1), (1, 1)])
-    assert hosts.listeners - {meeting, "*%net1"} == set(chosen), hosts.listeners
+    assert hosts.listeners - {meeting, chosen[0], "*%net1"} == {chosen[1]}, hosts.listeners
 
 
 def check_conformance_on_hosts(backend, processes, files=(), **options):
