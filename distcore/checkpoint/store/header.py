@@ -1,11 +1,12 @@
 """The header of a safetensors file."""
 
+import functools
+import importlib
 import math
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from distcore.checkpoint.store import documents
@@ -26,9 +27,33 @@ _CODES = {
 _NAMES = {code: name for name, code in _CODES.items()}
 _LENGTH = struct.Struct("<Q")
 
-DTYPES: Mapping[str, np.dtype[Any]] = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in _CODES}
+
+@functools.cache
+def _dtype(name: str) -> np.dtype[Any]:
+    # ml_dtypes takes most of a second to import, and most checkpoints do without it.
+    is_extra = _CODES[name].startswith(("BF", "F8"))
+    return np.dtype(getattr(importlib.import_module("ml_dtypes"), name) if is_extra else name)
+
+
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        return _dtype(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_CODES)
+
+    def __len__(self) -> int:
+        return len(_CODES)
+
+
+@functools.cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    """Return a dtype's name, on which NumPy spends microseconds."""
+    return dtype.name
+
+
+DTYPES = _Dtypes()
 """Every dtype that a checkpoint holds, by name."""
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 METADATA = "__metadata__"
 MAX_DIMENSIONS = 32
 

@@ -10,7 +10,7 @@ import xxhash
 
 from distcore.checkpoint.store import documents, header, names
 from distcore.checkpoint.store.contents import Contents, TensorToSave
-from distcore.checkpoint.store.header import DTYPE_NAMES, DTYPES, Entry
+from distcore.checkpoint.store.header import DTYPES, Entry, name_of
 from distcore.checkpoint.store.manifest import check_distinct
 from distcore.checkpoint.store.planning import assign, item_size
 from distcore.checkpoint.store.problems import Invalid, brief
@@ -190,7 +190,7 @@ def _parts(index: int, key: str, tensor: TensorToSave, pieces: list[tuple[int, B
 
 def _fetch(key: str, tensor: TensorToSave, held: Box, boxes: list[Box]) -> list[np.ndarray]:
     array = np.asarray(tensor.fetch(held))
-    if array.shape != shape_of(held) or (DTYPE_NAMES.get(array.dtype) or array.dtype.name) != tensor.dtype:
+    if array.shape != shape_of(held) or name_of(array.dtype) != tensor.dtype:
         raise CheckpointError(
             f"The slice {names.slice_name(key, held)!r} should be {tensor.dtype} of shape {shape_of(held)}, "
             f"but it is {array.dtype} of shape {array.shape}."
