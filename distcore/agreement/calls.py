@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distcore import activity
+from distcore import activity, callers
 from distcore.agreement.description import FREE, Description, Kind, Options, Outline, bytes_in, describe, row
 from distcore.agreement.table import REFUSED
 from distcore.errors import CommunicationError, MismatchError
@@ -43,6 +43,7 @@ class Call:
     _nbytes = 0
     _unknown_sizes: Sequence[Tensor] = ()
     _settled = False
+    _visitor: threading.Thread | None = None
 
     def __init__(
         self,
@@ -88,6 +89,8 @@ class Call:
                 self.party.ops.on_host(self.hosted(_copy, path, sized=True), self._unknown_sizes)
             return
         if not self._settled:
+            if self._visitor and self._checked:
+                self.description = self.description.from_thread(callers.unique_name(self._visitor))
             self._settled = True
             self._begin()
         if path and (span := self.span) and span.algorithm in ("", "auto"):
@@ -104,6 +107,7 @@ class Call:
         def run(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
             with Call(party, description.name, site, traced=False, checked=checked) as call:
                 call.holds_the_program = not party.lane  # Beside it, compiled code may run on by itself.
+                call._visitor = None  # The framework has chosen the thread.
                 call.adopt(description.with_sizes(map(int, inputs)) if sized else description, nbytes)
                 call.settle(path)
                 kernel(inputs, outputs)
@@ -112,9 +116,12 @@ class Call:
 
     def __enter__(self) -> "Call":
         lanes = self.party.lanes
-        if not self._traced:
+        if self._traced:
+            callers.require_home(f"Compiled code that calls {self.name}")
+        else:
+            self._visitor = callers.visitor()
             lanes.take(self.party.lane, self)
-            self.holds_the_program = not self.party.lane or threading.get_ident() == lanes.home
+            self.holds_the_program = not self.party.lane or callers.is_home()
         lanes.current.call = self
         return self
 

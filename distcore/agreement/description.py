@@ -27,6 +27,9 @@ LEAF = "leaf"
 FREE = "*"
 """Stands for a size in which ranks may differ."""
 
+THREAD = "thread"
+"""The option that names the calling thread, unless that is the one that joined the job."""
+
 _KEPT = 1024
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
@@ -56,6 +59,11 @@ class Description:
         spelled = self.spelled_out()
         values = [f"{path}{': ' if path else ''}{rest}{shape}" for path, rest, shape in spelled["values"]]
         return f"{self.name}({', '.join([*values, *map('='.join, spelled['options'].items())])})"
+
+    def from_thread(self, name: str) -> "Description":
+        """Return the same call as a visitor makes it."""
+        options, outline, kinds = self._parts
+        return describe(self.name, (*options, (THREAD, name)), outline, kinds)
 
     def with_sizes(self, sizes: Iterable[int]) -> "Description":
         """Return the same with numbers, in order, for the sizes that tracing left unknown."""

@@ -43,7 +43,6 @@ class Lanes:
         self.checking = checking
         self.each = [LaneState() for _ in range(activity.LANES)]
         self.current = _Current()
-        self.home = threading.get_ident()
         self.failure: CommunicationError | None = None
         self.failed = threading.Event()
         self._timeout = timeout

@@ -7,17 +7,14 @@ from typing import NamedTuple
 
 import xxhash
 
-from distcore import activity
+from distcore import activity, callers
 from distcore.agreement import table
 from distcore.agreement.calls import INNER, Call
-from distcore.agreement.description import Description
+from distcore.agreement.description import THREAD, Description
 from distcore.agreement.lanes import Lanes
 from distcore.agreement.rounds import CROSSED, Rounds
 from distcore.errors import CommunicationError, MismatchError
 from distcore.tensors import TensorOps
-
-THREAD = "thread"
-"""The option that names the calling thread, unless that is the one that joined the job."""
 
 _REFUSAL_DIGEST = 0
 """The same for every error, so that each rank keeps its own if all have one."""
@@ -92,6 +89,8 @@ class Party:
         traced before therefore waits for nobody.
         """
         lanes, tracing = self.lanes, self.ops.is_tracing()
+        if tracing:
+            callers.require_home(f"Compiled code that calls {description.name}")
         once = tracing if traced is None else traced
         if (
             lanes.current.call

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from distcore import callers
 from distcore.tensors import Tensor
 
 Result = TypeVar("Result")
@@ -22,13 +23,13 @@ class Worker:
         self._starting = threading.Lock()
 
     def submit(self, task: Callable[[], None]) -> None:
-        """Run a task that does not raise, after the earlier ones."""
+        """Run a task that does not raise, after the earlier ones, on behalf of this thread."""
         with self._starting:
             if self._thread is None:
                 # An executor's threads are joined at exit, which would wait for a rank that may have failed.
                 self._thread = threading.Thread(target=self._serve, name="distcore-worker", daemon=True)
                 self._thread.start()
-        self._tasks.put(task)
+        self._tasks.put(callers.acting_for(callers.origin())(task))
 
     def start(self, task: Callable[[], Result]) -> Future[Result]:
         """Submit a task that has a result or an error."""

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import functools
 import numbers
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, cast
 
@@ -12,7 +11,6 @@ import numpy as np
 
 from distcore import activity
 from distcore.agreement import INNER, Call, Options
-from distcore.agreement.party import THREAD
 from distcore.allreduce import AllReduceAlgorithm, Peers, Reduction
 from distcore.allreduce.transports import find_transport
 from distcore.backend import Backend, Lane, Network
@@ -63,7 +61,7 @@ class Runtime(ShardedApi, RolesApi):
         self.local_devices: tuple[Device, ...] = network.local_devices
         self._ops = backend.ops
         self._network = network
-        self._everyone, self._home = network.party(), threading.get_ident()
+        self._everyone = network.party()
         self._shortcut = Shortcut(network)
         self._sharder = Sharder(backend.sharding(network), backend.job.exchange)
         self._training = backend.training(network, self._sharder)
@@ -173,7 +171,7 @@ class Runtime(ShardedApi, RolesApi):
         check_automatic("start_all_reduce")
         name, site = "start_all_reduce", activity.calling_site()
         with self._background.preparing(name, functools.partial(self._peers, axis)):
-            where = self._where(*self._axes(axis))
+            where = _where(*self._axes(axis))
             reduction, operands = Reduction(op, algorithm, compression), Operands(self._ops, name, tree)
         lane = self._background.lane(reduction.algorithm, operands.tensors)
         peers, copies = self._peers(axis, lane), list(map(self._ops.copy, operands.tensors))
@@ -263,28 +261,20 @@ class Runtime(ShardedApi, RolesApi):
             )
 
     def _begin(self, collective: str, axis: Axes) -> tuple[Call, Options]:
-        """Return the scope of a call, and the options that say among whom and on which thread it is."""
+        """Return the scope of a call, and the options that say among whom it is."""
         self._check_open()
         if (scope := current_scope()) is not None:
             return scope.call(collective, axis)
         party = self._everyone
         if axis is None:
-            return party.call(collective) if party else INNER, self._where(None, ())
+            return party.call(collective) if party else INNER, ()
         try:
             mesh, names = self._axes(axis)
         except ArgumentError:
             with party.call(collective) if party else INNER:
                 raise
         party = self._network.party_along(cast(Mesh, mesh), names)
-        return party.call(collective) if party else INNER, self._where(mesh, names)
-
-    def _where(self, mesh: Mesh | None, names: tuple[str, ...]) -> Options:
-        options: Options = () if mesh is None else (("axis", names), ("mesh", mesh))
-        if threading.get_ident() == self._home or self._ops.is_tracing():
-            return options
-        name = threading.current_thread().name
-        # A framework's own thread, as in a backward pass on a GPU, acts for the program and has no name.
-        return options if name.startswith("Dummy-") else (*options, (THREAD, name))
+        return party.call(collective) if party else INNER, _where(mesh, names)
 
     def _enter(
         self, call: Call, collective: str, tree: Any, axis: Axes, options: Options, free: Any = None
@@ -310,3 +300,7 @@ class Runtime(ShardedApi, RolesApi):
             return scope.peers(axis)
         mesh, names = self._axes(axis)
         return self._network.world(lane) if mesh is None else self._network.along(mesh, names, lane)
+
+
+def _where(mesh: Mesh | None, names: tuple[str, ...]) -> Options:
+    return () if mesh is None else (("axis", names), ("mesh", mesh))

@@ -1,10 +1,10 @@
 """The part of the runtime that deals with meshes, sharded tensors and variables."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from distcore import callers
 from distcore.agreement import INNER, Party
 from distcore.agreement.description import LEAF, describe
 from distcore.errors import ArgumentError, ShardingError
@@ -79,6 +79,8 @@ class ShardedApi(RuntimeBase):
 
         Without `shape`, the ranks work it out together.
         """
+        if shape is None:
+            callers.require_home("from_local_shards without a shape", "Or pass the shape.")
         if isinstance(spec, ShardingSpec) and (party := self._party_of(spec)):
             party.check(
                 describe("from_local_shards", (("spec", spec), ("mesh", spec.mesh), ("shape", shape)))
@@ -254,9 +256,10 @@ class ShardedApi(RuntimeBase):
             yield value
 
     def _party_of(self, spec: ShardingSpec) -> Party | None:
-        party = None if current_scope() else self._sharder.backend.network.party_of(spec.mesh)
         # A thread that places batches ahead of the program falls between other calls on each rank.
-        return party if party and threading.get_ident() == party.lanes.home else None
+        if current_scope() or not (callers.is_home() or self._sharder.ops.is_tracing()):
+            return None
+        return self._sharder.backend.network.party_of(spec.mesh)
 
     def _look_at(self, tensor: Any) -> tuple[tuple[int, ...], ShardingSpec | None]:
         if isinstance(tensor, VarWrapper):

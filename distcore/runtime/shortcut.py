@@ -5,7 +5,6 @@ ranks see the same call and the same bytes as by the general route, so each rank
 """
 
 import functools
-import threading
 from typing import Any
 
 import numpy as np
@@ -26,18 +25,17 @@ _NAME = "all_reduce"
 
 
 class Shortcut:
-    """Serves the thread that made it."""
+    """Serves one job."""
 
     def __init__(self, network: Network) -> None:
         self._ops = network.ops
         self._party = network.party()
         self._channel = network.channel()
-        self._home = threading.get_ident()
 
     def all_reduce(self, tree: Any, op: str, inplace: bool) -> Any:
         """Return the result, or None before doing anything if the call needs the general route."""
         ops, party, channel = self._ops, self._party, self._channel
-        if channel is None or party is None or threading.get_ident() != self._home:
+        if channel is None or party is None:
             return None
         if type(op) is not str or party.lanes.current.call or current_scope() or ops.is_tracing():
             return None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from distcore import logs
+from distcore import callers, logs
 from distcore.allreduce.shm import SharedMemory
 from distcore.backend import Job, Network, discovery
 from distcore.cluster import Cluster, Device
@@ -70,6 +70,7 @@ def init(
         )
         watchdog = Watchdog(rendezvous, job.timeout) if cluster.world_size > 1 else None
         if watchdog:
+            resources.enter_context(callers.at_home())
             resources.callback(watchdog.close)
             resources.enter_context(Leaving(watchdog))
             job = attrs.evolve(job, exchange=watchdog.exchange, linger=watchdog.linger)

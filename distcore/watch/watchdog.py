@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NoReturn
 
-from distcore import activity
+from distcore import activity, callers
 from distcore.cluster.star import Star
 from distcore.errors import CommunicationError, MismatchError
 from distcore.watch import faults, neighbours, threads
@@ -78,6 +78,7 @@ class Watchdog:
 
     def exchange(self, value: Any) -> list[Any]:
         """Do what `Star.exchange` does, under watch."""
+        callers.require_home("Saving, loading or comparing between ranks")
         with self.lookout.inside(wait := Wait.here("an exchange")):
             try:
                 if self._board.fault:

@@ -23,7 +23,7 @@ from distcore_jax.models.creation import Blueprint
 from distcore_jax.sharding import JaxSharding
 from distcore_jax.tensors import JaxOps
 from distcore_jax.training import JaxTraining
-from distcore_jax.transport import failures, pending
+from distcore_jax.transport import failures, pending, visitors
 
 _LINGER_SECONDS = 3.0
 
@@ -42,6 +42,8 @@ class JaxBackend(Backend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._serves = job.cluster.rank == 0 and not jax.distributed.is_initialized()
+        if job.cluster.world_size > 1:
+            visitors.keep_out()
         self._devices = cluster.start(job)
         own = self._devices[job.cluster.rank]
         self.device_type = own[0].platform

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from distcore import callers
 from distcore.allreduce import Engine, Peers
 from distcore.allreduce.engine import EngineGroup
 from distcore.allreduce.topology import Groups
@@ -149,6 +150,8 @@ class ProcessEngine(Engine):
         self.all_reduce(jax.device_put(np.zeros(1, np.int32), self._device), "sum")
 
     def _run(self, collective: str, tensor: Tensor, *settings: Any) -> Tensor:
+        # Its programs would fall among the compiled ones of the job's thread, which nothing here can count.
+        callers.require_home("JAX's engine", "Other threads can use collectives that shared memory carries.")
         connect(self._devices)
         (home,) = tensor.devices()
         program = _program(self._sharding, self._timeout, collective, settings)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from distcore import callers
 from distcore.agreement import Options
 from distcore.agreement.description import describe, named
 from distcore.allreduce import Reduction
@@ -142,6 +143,8 @@ class JaxTraining(Training):
         return replicas.place_parts(own, parts, shape, sharding, "shard_batches")
 
     def sum_over_batch(self, partial: Tensor) -> Tensor:
+        if self.ops.is_tracing():
+            callers.require_home("Compiled code that calls mean")
         if self.network.world_size == 1 or _is_global(partial):
             return partial
         if _private.concrete_value(partial) is None:
@@ -158,6 +161,7 @@ class JaxTraining(Training):
     def value_and_grad(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
         @functools.wraps(loss_fn)
         def evaluate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            callers.require_home("value_and_grad")
             layouts = self._registry.layouts(structure.parameters(model))
 
             def on_values(model: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,10 @@ from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.eager import cancellation, context, execute, record
-from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
+from tensorflow.python.eager.polymorphic_function.atomic_function import (
+    AtomicFunction,
+    InterpolateRuntimeError,
+)
 from tensorflow.python.framework import op_def_registry, ops
 from tensorflow.python.ops import (
     control_flow_util,
@@ -44,6 +47,8 @@ REFUSING_AN_OP = ops, "raise_from_not_ok_status"
 """Takes the status of an op's fast path, and a name. If it returns, the op goes on to `RUNNING_AN_OP`."""
 TYPING_AN_ARGUMENT = function_type, "_make_validated_mono_param"
 """Takes the name, value and kind of a `tf.function`'s argument, a tracing context, and a constraint."""
+RUNNING_A_FUNCTION = AtomicFunction, "call_flat"
+"""Takes a traced function, then the tensors among its arguments and those that it has captured."""
 FUNCTION_SCOPE = InterpolateRuntimeError
 """The context manager inside which every `tf.function` runs."""
 

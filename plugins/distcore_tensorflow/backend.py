@@ -25,6 +25,7 @@ from distcore_tensorflow.sharded.placing import Placer
 from distcore_tensorflow.sharding import TensorFlowSharding
 from distcore_tensorflow.tensors import TensorFlowOps
 from distcore_tensorflow.training import TensorFlowTraining
+from distcore_tensorflow.transport import visitors
 from distcore_tensorflow.transport.failures import failure_behind
 from distcore_tensorflow.transport.ordering import Sequencer
 
@@ -63,6 +64,8 @@ class TensorFlowBackend(Backend):
         launcher = Launcher(self.job.devices_per_process, self._sequencer)
         self._resources.callback(launcher.close)
         self._resources.enter_context(noting_arguments())
+        if self._sequencer:
+            self._resources.enter_context(visitors.keep_out(self._sequencer))
         self._placer = Placer(network, launcher)
         return TensorFlowSharding(network, self._placer)
 

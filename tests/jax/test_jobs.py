@@ -10,7 +10,9 @@ from distcore.testing import check_names, run_checks
 FILES = [Path(__file__).with_name(name) for name in ("collective_checks.py", "training_checks.py")]
 SHARDING = [Path(__file__).with_name("sharding_checks.py")]
 KERNEL = [Path(__file__).with_name("kernel_checks.py")]
-SHARED = [Path(__file__).parents[1] / "support" / f"{name}_checks.py" for name in ("deadlock", "soak")]
+SHARED = [
+    Path(__file__).parents[1] / "support" / f"{name}_checks.py" for name in ("deadlock", "thread", "soak")
+]
 
 
 JOBS = {(3, 1): FILES + SHARED + KERNEL, (2, 2): FILES + SHARDING}

@@ -1,6 +1,7 @@
 """Mismatches after which a job refuses further calls. Each gets a runtime of its own."""
 
 import contextlib
+import importlib
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -55,6 +56,32 @@ def check_threads_in_different_orders_are_refused(case):
         pool.submit(rt.all_reduce, rt.tensor(np.ones(3, np.float32))).result()
 
 
+def check_a_started_reduction_has_the_name_of_the_thread_that_started_it(case):
+    with _doomed(case, "thread.* left_0 ") as rt, ThreadPoolExecutor(1, "left") as pool:
+        (rt.start_all_reduce(1) if rt.rank else pool.submit(rt.start_all_reduce, 1).result()).wait()
+
+
+def check_gathers_from_threads_in_different_orders_are_refused(case):
+    with _doomed(case, "thread.* gather .* left_0 ") as rt, ThreadPoolExecutor(1, "left") as pool:
+        x = rt.shard(np.ones(len(rt.devices), np.float32), dc.ShardingSpec(rt.mesh(x=-1), ["x"]))
+        rt.gather(x) if rt.rank else pool.submit(rt.gather, x).result()
+
+
+def check_eager_steps_from_threads_in_different_orders_are_refused(case):
+    if case.rt.backend.name != "torch":  # The others' steps are compiled, and refuse a second thread.
+        return
+    torch = importlib.import_module("torch")
+    with _doomed(case, "thread.* left_0 ") as rt, ThreadPoolExecutor(1, "left") as pool:
+        loss = rt.distribute(torch.nn.Linear(2, 1))(torch.ones(2)).sum()
+        loss.backward() if rt.rank else pool.submit(loss.backward).result()
+    with (
+        _doomed(case, "thread.*DTensor's all_gather .* left_0 ") as rt,
+        ThreadPoolExecutor(1, "left") as pool,
+    ):
+        x = rt.shard(np.ones(rt.world_size, np.float32), dc.ShardingSpec(rt.mesh(x=-1), ["x"]))
+        x.full_tensor() if rt.rank else pool.submit(x.full_tensor).result()
+
+
 def check_a_rank_that_leaves_after_its_own_error_passes_it_on(case):
     with dc.init(case.rt.backend.name, timeout=120) as rt:
         if rt.rank == 1:
@@ -75,13 +102,15 @@ def check_the_checks_can_be_switched_off_on_all_ranks_together(case):
     with _checks("0"), dc.init(name, timeout=120) as rt:
         total = rt.all_reduce({f"key {rt.rank}": 1})
         case.expect(list(total.values()) == [rt.world_size])
+        first = threading.Thread(target=lambda: case.equal(rt.all_reduce(1), rt.world_size))
         if rt.rank == 0:
-            first = threading.Thread(target=lambda: case.equal(rt.all_reduce(1), rt.world_size))
             first.start()
             while activity.latest()[0].end is not None:
                 first.join(0.001)
             with case.raises(MismatchError, "another thread was inside one"):
                 rt.all_reduce(1)
         case.rt.backend.job.exchange(None)
-        first.join() if rt.rank == 0 else rt.all_reduce(1)
+        if rt.rank:
+            first.start()
+        first.join()
         case.rt.barrier()

@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from distcore import callers
 from distcore.agreement import Description, Options
 from distcore.agreement.description import describe, outline_of, row
 from distcore.backend.sharding import Region
@@ -99,6 +100,7 @@ class ManualFunction:
 
     def __call__(self, *args: Any) -> Any:
         check_automatic("Another manual function")
+        callers.require_home("Per-device code, as in rt.manual,")
         if not self.layouts.backend.local_ids(self.mesh):
             raise ShardingError(
                 f"manual: this process has no device in {self.mesh!r}. Call it on the mesh's ranks."

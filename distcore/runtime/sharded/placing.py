@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from distcore import callers
 from distcore.backend.sharding import Program, Region
 from distcore.errors import ShardingError
 from distcore.runtime.sharded.blocks import apply_moves
@@ -99,6 +100,8 @@ class Placer:
         return tensor if shape == padded_shape else self._ops.reshape(tensor, shape)
 
     def _move(self, even: Tensor, source: Tiling, target: Tiling) -> Tensor:
+        callers.require_home("Resharding")
+
         def forward(tensor: Tensor) -> Tensor:
             return self._program(source, target)([tensor])[0][0]
 

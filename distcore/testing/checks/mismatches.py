@@ -237,7 +237,8 @@ def check_calls_from_two_threads_take_turns(case: Case) -> None:
     def work(algorithm: str, value: int) -> None:
         results[value] = rt.all_reduce(rt.tensor(np.full(5, value, np.float32)), algorithm=algorithm)
 
-    for algorithm in ("auto", "native"):
+    any_path = rt.backend.engine_takes_threads  # Another engine may refuse a second thread.
+    for algorithm in ["auto"] * (any_path or rt.uses_shared_memory) + ["native"] * any_path:
         first, second = (threading.Thread(target=work, args=(algorithm, n), name=f"t{n}") for n in (1, 2))
         if rt.rank:  # Rank 0 is held back, so the second thread finds the first inside its call.
             for thread, is_there in ((first, _is_in_a_call), (second, lambda: activity.is_awaited(0))):

@@ -9,6 +9,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
+from distcore import callers
+
 Map = Callable[[jax.Array], jax.Array]
 
 _tangent = Primitive("linear_map")
@@ -32,6 +34,7 @@ def _apply(tensor: jax.Array, *, forward: Map, adjoint: Map, kind: Any) -> jax.A
 
 
 def _transpose(cotangent: Any, operand: Any, *, forward: Map, adjoint: Map, kind: Any) -> list[jax.Array]:
+    callers.require_home("The gradient of a sharded operation")
     return [linear(adjoint, forward, cotangent)]
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
+from distcore import callers
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.sharding import ShardingSpec
 from distcore.sharding.tiled import Tiling
@@ -116,6 +117,7 @@ class ShardedVariable(Redirected):
         return self.holding.resting if _updating.get() else self.holding.in_use
 
     def read(self) -> tf.Tensor:
+        callers.require_home("A model under a plan that splits")
         holding, layout = self.holding, self.layout
         stored = noted(self.read_storage(), holding.stored)
         with _private.stop_recording():

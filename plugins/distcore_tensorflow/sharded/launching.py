@@ -6,6 +6,7 @@ from concurrent import futures
 
 import tensorflow as tf
 
+from distcore import callers
 from distcore.watch import explain
 from distcore_tensorflow import _private
 from distcore_tensorflow.mesh import Grid
@@ -30,6 +31,7 @@ class Launcher:
         self, function: Callable[..., list[tf.Tensor]], grid: Grid, inputs: Sequence[dict[int, tf.Tensor]]
     ) -> list[dict[int, tf.Tensor]]:
         """Call a `LocalCode` function. Each input and result has a tensor for each local device, by id."""
+        callers.require_home("A sharded operation")
         cancellation = _private.CancellationManager()
         errors: list[tf.errors.OpError] = []
 

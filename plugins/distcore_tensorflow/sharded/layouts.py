@@ -39,11 +39,16 @@ def noted(tensor: tf.Tensor, layout: dtensor.Layout | None, mesh: dtensor.Mesh |
     return tensor
 
 
+def is_dtensor(tensor: tf.Tensor) -> bool:
+    """Whether an eager tensor, or a variable's handle, is on a mesh."""
+    return ":CUSTOM:" in tensor.device
+
+
 def layout_of(tensor: tf.Tensor) -> dtensor.Layout | None:
     """Return the layout of a DTensor. None if the tensor is ordinary, or traced and not noted."""
     if tf.is_symbolic_tensor(tensor):
         return _notes[tensor.graph].layouts.get(tensor.name) if tensor.graph in _notes else None
-    if ":CUSTOM:" not in tensor.device:
+    if not is_dtensor(tensor):
         return None
     with outside_graphs():
         return dtensor.fetch_layout(tensor)
@@ -148,6 +153,8 @@ def noting_arguments() -> Iterator[None]:
 
     def type_of(tensor: tf.Tensor, context: Any) -> Any:
         spec = spec_of(tensor, context)
+        if isinstance(spec, _OnMesh):  # Another open runtime has seen to it.
+            return spec
         if not hasattr(context, "distcore_argument") or tensor.dtype in (tf.resource, tf.variant):
             return spec
         return spec if (mesh := mesh_of(tensor)) is None else _OnMesh(spec, mesh, layout_of(tensor))

@@ -36,6 +36,10 @@ class Sequencer:
         count = int(self._traced_count.numpy())
         return count if count % 2 else next(iter(self._eager.copy().values()), None)
 
+    def owns(self, tensor: tf.Tensor) -> bool:
+        """Whether this is the counter's handle, which every function with a collective captures."""
+        return tensor is self._traced_count.handle
+
     def run(self, collective: Collective, inputs: Sequence[tf.Tensor], *, timed: bool) -> list[tf.Tensor]:
         """Run or trace a collective. Without `timed`, it has to keep the timeout itself."""
         if not tf.executing_eagerly():

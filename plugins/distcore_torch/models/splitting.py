@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from distcore import callers
 from distcore.errors import UnsupportedError
 from distcore.plans import Layout
 from distcore_torch import _private
@@ -71,6 +72,7 @@ def stored_in(roots: Sequence[nn.Module]) -> list[Stored]:
 
 @untraced
 def _call(is_unit: bool, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    callers.require_home("A model under a plan that splits")
     _calls.depth += 1
     try:
         output = forward(*args, **kwargs)

@@ -5,7 +5,6 @@ within one host, a CPU kernel here does the work. Every other call goes on to Py
 """
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,8 +24,6 @@ _OPS = {"sum": "sum", "avg": "mean", "min": "min", "max": "max"}
 class _Route(NamedTuple):
     network: Network
     ranks: tuple[int, ...]
-    thread: int
-    """Another thread's calls would fall among the program's, in an order that differs between ranks."""
 
 
 _routes: dict[str, _Route] = {}
@@ -36,9 +33,7 @@ def add_route(network: Network, name: str, ranks: Sequence[int]) -> None:
     """Carry the traffic of a process group from now on. Its members all call this."""
     if len(ranks) > 1 and len({network.devices[rank].host for rank in ranks}) == 1:
         _install()
-        # Ranks need not meet to make a further mesh, so they would change threads at different calls.
-        if name not in _routes or _routes[name].network is not network:
-            _routes[name] = _Route(network, tuple(ranks), threading.get_ident())
+        _routes[name] = _Route(network, tuple(ranks))
 
 
 def drop_routes(network: Network) -> None:
@@ -91,7 +86,7 @@ def _run(
     collective: Callable[[Group, TensorOps, torch.Tensor], torch.Tensor | None],
 ) -> torch.Tensor | None:
     route = _routes.get(getattr(group, "group_name", group))
-    if route is None or route.thread != threading.get_ident():
+    if route is None:
         return None
     network, ops = route.network, route.network.ops
     party: Any = network.party(route.ranks)

@@ -1,0 +1,31 @@
+"""Keeping other threads out of compiled code that communicates.
+
+Whatever a `tf.function` captures is among its inputs, also through the functions that it calls. So one that
+communicates takes a DTensor or the sequencer's counter.
+"""
+
+import contextlib
+from typing import Any
+
+import tensorflow as tf
+
+from distcore import callers
+from distcore_tensorflow import _private
+from distcore_tensorflow.models.wrapping import replacing
+from distcore_tensorflow.sharded.layouts import is_dtensor
+from distcore_tensorflow.transport.ordering import Sequencer
+
+
+def keep_out(sequencer: Sequencer) -> contextlib.AbstractContextManager[None]:
+    """Return a scope in which only the job's own thread may run such a function."""
+    original = getattr(*_private.RUNNING_A_FUNCTION)
+
+    def communicates(inputs: tuple[tf.Tensor, ...]) -> bool:
+        return tf.executing_eagerly() and any(sequencer.owns(each) or is_dtensor(each) for each in inputs)
+
+    def run(function: Any, *inputs: tf.Tensor) -> Any:
+        if callers.visitor() and communicates(inputs):
+            callers.require_home("A tf.function with collectives or sharded tensors")
+        return original(function, *inputs)
+
+    return replacing(*_private.RUNNING_A_FUNCTION, run)

@@ -1,0 +1,149 @@
+"""What a second thread may do in a job of several processes, and what it is refused."""
+
+import functools
+import importlib
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import distcore as dc
+from distcore.errors import UnsupportedError
+
+
+def elsewhere(function, *args):
+    with ThreadPoolExecutor(1, "second") as pool:
+        return pool.submit(function, *args).result()
+
+
+def refused(case, function, *args):
+    with case.raises(UnsupportedError, r"only on the thread that called dc\.init, 'MainThread'.* 'second_0'"):
+        elsewhere(function, *args)
+
+
+def compiled(case, function):
+    if case.rt.backend.name == "jax":
+        return importlib.import_module("jax").jit(function)
+    return case.tracer(function) if case.tracer else function
+
+
+def split_value(case):
+    rt = case.rt
+    spec, array = dc.ShardingSpec(rt.mesh(x=-1), ["x"]), case.random((len(rt.devices), 2))
+    return spec, array, rt.shard(array, spec)
+
+
+def check_a_second_thread_cannot_run_what_the_first_has_compiled(case):
+    rt = case.rt
+    spec, array, x = split_value(case)
+    whole = dc.ShardingSpec.replicated(spec.mesh)
+    total = rt.manual(rt.all_reduce, spec, whole)
+    for function, expected in [
+        (total, array.sum(0, keepdims=True)),
+        (lambda x: rt.reshard(x, whole), array),
+        (rt.mean, array.mean()),
+    ]:
+        for run in (function, compiled(case, function)):
+            case.close(run(x), expected)
+            refused(case, run, x)
+            case.close(run(x), expected)
+
+
+def check_a_second_thread_cannot_run_traced_collectives(case):
+    rt = case.rt
+    if not rt.backend.traces_collectives:
+        return
+    one = rt.tensor(np.float32(1))
+    for algorithm in ("auto", "native") if case.tracer else ():
+        inner = case.tracer(lambda x, algorithm=algorithm: rt.all_reduce(x, algorithm=algorithm))
+        outer = case.tracer(lambda x, inner=inner: 2 * inner(x))
+        refused(case, inner, one)
+        case.equal([inner(one), outer(one)], [np.float32(n * rt.world_size) for n in (1, 2)])
+        for run in (inner, outer, outer.get_concrete_function(one)):
+            refused(case, run, one)
+
+
+def check_a_second_thread_places_reads_and_computes_alone(case):
+    rt = case.rt
+    spec, array, x = split_value(case)
+    double = compiled(case, lambda x: 2 * x)
+    double(rt.tensor(array))
+    case.equal(elsewhere(double, rt.tensor(array)), 2 * array)
+    case.placed(elsewhere(rt.shard, array, spec), array, spec)
+    shards = elsewhere(rt.local_shards, x)
+    case.placed(elsewhere(rt.from_local_shards, shards, spec, array.shape), array, spec)
+    refused(case, rt.from_local_shards, shards, spec)
+    case.close(rt.mean(elsewhere(rt.shard_batch, array)), array.mean())
+    if rt.uses_shared_memory or rt.backend.engine_takes_threads:
+        case.equal(elsewhere(rt.gather, x), array)
+        case.equal(elsewhere(rt.start_all_reduce, np.int32(1)).wait(), np.int32(rt.world_size))
+
+
+def check_a_second_thread_cannot_train_under_a_plan(case):
+    rt = case.rt
+    training_step = importlib.import_module(f"fault_{rt.backend.name}").training_step
+    plan = dc.Plan(mesh={"model": -1}, rules={"up": {"out": "model"}, "down": {"in": "model"}})
+    with dc.init(rt.backend.name, timeout=120) as rt:
+        step = training_step(rt, plan, 6)
+        batch = rt.shard_batch(np.ones((2, 6), np.float32))
+        first = step(batch)
+        refused(case, step, batch)
+        case.expect(step(batch) < first)
+
+
+def check_a_second_thread_cannot_finish_a_compiled_gradient(case):
+    rt = case.rt
+    spec, _, x = split_value(case)
+    total = rt.manual(lambda x: rt.all_reduce(x, algorithm="native"), spec, spec)
+    if rt.backend.name == "jax":
+        y, backward = importlib.import_module("jax").vjp(total, x)
+    elif rt.backend.name == "tensorflow":
+        with importlib.import_module("tensorflow").GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            y = total(x)
+        backward = functools.partial(tape.gradient, y, x)
+    else:  # PyTorch's backward pass makes eager calls, which ranks compare.
+        return
+    case.equal(backward(y), rt.world_size * rt.gather(y))
+    refused(case, backward, y)
+
+
+def check_a_second_thread_uses_the_engine_if_that_takes_threads(case):
+    rt = case.rt
+    reduce = functools.partial(rt.all_reduce, rt.tensor(np.float32(1)), algorithm="native")
+    if rt.backend.engine_takes_threads:
+        case.equal(elsewhere(reduce), np.float32(rt.world_size))
+    else:
+        refused(case, reduce)
+    case.equal(reduce(), np.float32(rt.world_size))
+
+
+def check_a_second_thread_cannot_save(case):
+    with tempfile.TemporaryDirectory() as folder:
+        refused(case, dc.checkpoint.save, case.rt, Path(folder, "saved"), {"step": 1})
+        case.expect(not any(Path(folder).iterdir()))
+
+
+def check_threads_of_one_name_are_refused(case):
+    rt, ended = case.rt, threading.Event()
+    namesake = threading.Thread(target=ended.wait, name="second_0")
+    namesake.start()
+    with case.raises(UnsupportedError, "Several threads are named 'second_0'"):
+        elsewhere(rt.all_reduce, 1)
+    ended.set()
+    namesake.join()
+    case.expect(rt.all_reduce(1) == rt.world_size)
+
+
+def check_any_thread_can_join_a_job_and_another_can_leave_it(case):
+    def work():
+        rt = dc.init(case.rt.backend.name, timeout=120)
+        spec = dc.ShardingSpec(rt.mesh(x=-1), ["x"])
+        total = compiled(case, rt.manual(rt.all_reduce, spec, spec))
+        return rt, rt.gather(total(rt.shard(np.ones(len(rt.devices), np.float32), spec)))
+
+    rt, totals = elsewhere(work)
+    rt.close()
+    case.equal(totals, np.full(len(rt.devices), len(rt.devices), np.float32))
