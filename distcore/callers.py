@@ -1,8 +1,8 @@
 """On whose behalf a call is made.
 
-Threads reach their calls in another order on each rank. A job's *home* is the thread that joined it, and the
-program's other threads are *visitors*. A call that ranks compare carries its visitor's name. One that they
-cannot compare, because a framework runs it behind the program, refuses visitors.
+Threads reach their calls in another order on each rank. While a process is in a job of several, its *home* is
+the thread that joined, and the program's other threads are *visitors*. A call that ranks compare carries its
+visitor's name. One that they cannot compare, because a framework runs it behind the program, refuses them.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ class _Acting(threading.local):
 
 _acting = _Acting()
 _homes: list[threading.Thread] = []
-"""One for each open job of several processes."""
+"""The home, once for each open job. Jobs share the framework's queues, so they cannot have different ones."""
 
 
 def origin() -> threading.Thread:
@@ -38,16 +38,23 @@ def acting_for(thread: threading.Thread) -> Iterator[None]:
 
 @contextlib.contextmanager
 def at_home() -> Iterator[None]:
-    """Return a scope in which this thread is the home of a job. Any thread may end it."""
-    _homes.append(thread := origin())
+    """Return the scope of a job that this thread joins. Any thread may end it."""
+    thread = threading.current_thread()
+    for home in _homes[:1]:
+        if home is not thread:
+            raise UnsupportedError(
+                f"dc.init on thread {thread.name!r}: thread {home.name!r} has a runtime open. Close that "
+                "first, or call dc.init only on the thread that does the work."
+            )
+    _homes.append(thread)
     try:
         yield
     finally:
-        _homes.remove(thread)
+        _homes.pop()
 
 
 def is_home() -> bool:
-    """Whether this very thread has joined a job."""
+    """Whether this is the home itself, and not a worker or a framework's thread that acts for it."""
     return threading.current_thread() in _homes
 
 
@@ -59,8 +66,9 @@ def visitor() -> threading.Thread | None:
 
 
 def unique_name(thread: threading.Thread) -> str:
-    """Return the name by which other ranks know a visitor."""
-    if any(other.name == thread.name and other is not thread for other in threading.enumerate()):
+    """Return the name by which other ranks know a visitor, which may have ended since it asked."""
+    namesakes = [each for each in threading.enumerate() if each.name == thread.name]
+    if thread in namesakes and len(namesakes) > 1:
         raise UnsupportedError(
             f"Several threads are named {thread.name!r}, so ranks cannot tell their calls apart. Give each "
             "thread that communicates a name of its own, which is the same on all ranks."
@@ -71,8 +79,14 @@ def unique_name(thread: threading.Thread) -> str:
 def require_home(action: str, remedy: str = "") -> None:
     """Refuse a visitor. `remedy` is a sentence that offers another way."""
     if (thread := visitor()) is not None:
-        raise UnsupportedError(
-            f"{action} works only on the thread that called dc.init, {_homes[-1].name!r}, and not on "
-            f"{thread.name!r}: one thread's data could meet another's on a different rank. Make the call "
-            f"there, or call dc.init on the thread that does the work. {remedy}".rstrip()
-        )
+        for home in _homes[:1]:
+            raise UnsupportedError(
+                f"{action} works only on the thread that called dc.init, {home.name!r}, and not on "
+                f"{thread.name!r}: one thread's data could meet another's on a different rank. Make the call "
+                f"there, or move dc.init to the thread that does the work. {remedy}".rstrip()
+            )
+
+
+def require_home_to_compile(name: str) -> None:
+    """Refuse a visitor that is tracing a call."""
+    require_home(f"Compiled code that calls {name}")

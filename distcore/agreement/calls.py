@@ -117,7 +117,7 @@ class Call:
     def __enter__(self) -> "Call":
         lanes = self.party.lanes
         if self._traced:
-            callers.require_home(f"Compiled code that calls {self.name}")
+            callers.require_home_to_compile(self.name)
         else:
             self._visitor = callers.visitor()
             lanes.take(self.party.lane, self)

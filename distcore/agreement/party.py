@@ -90,7 +90,7 @@ class Party:
         """
         lanes, tracing = self.lanes, self.ops.is_tracing()
         if tracing:
-            callers.require_home(f"Compiled code that calls {description.name}")
+            callers.require_home_to_compile(description.name)
         once = tracing if traced is None else traced
         if (
             lanes.current.call

@@ -99,6 +99,7 @@ class Manager:
 
     def maybe_save(self, step: int, state: Any) -> bool:
         """Call this after every step. It saves if the step is due, and returns whether it did."""
+        self._team.check_thread()
         step = _whole("step", step, 0)
         if self._poll is None:
             self._poll = Poll(self._team)
@@ -130,6 +131,7 @@ class Manager:
 
     def wait(self) -> None:
         """Return when the running save is committed and old checkpoints are gone, or raise its error."""
+        self._team.check_thread()
         self._collect()
         if (pruning := self._pruning) is not None:
             self._pruning = None
@@ -138,6 +140,7 @@ class Manager:
 
     def close(self) -> None:
         """Wait for the running save and give SIGTERM back. If one came after the last step, exit now."""
+        self._team.check_thread()
         try:
             self.wait()
         finally:

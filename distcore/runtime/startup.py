@@ -57,6 +57,8 @@ def init(
     cluster = alone(described, factory)
 
     with Resources() as resources:
+        if cluster.world_size > 1:
+            resources.enter_context(callers.at_home())
         rendezvous = Rendezvous(cluster, timeout, os.environ.get(env.TOKEN, ""))
         resources.callback(rendezvous.close)
         rendezvous.agree("backend", info.name)
@@ -70,7 +72,6 @@ def init(
         )
         watchdog = Watchdog(rendezvous, job.timeout) if cluster.world_size > 1 else None
         if watchdog:
-            resources.enter_context(callers.at_home())
             resources.callback(watchdog.close)
             resources.enter_context(Leaving(watchdog))
             job = attrs.evolve(job, exchange=watchdog.exchange, linger=watchdog.linger)

@@ -78,7 +78,7 @@ class Watchdog:
 
     def exchange(self, value: Any) -> list[Any]:
         """Do what `Star.exchange` does, under watch."""
-        callers.require_home("Saving, loading or comparing between ranks")
+        callers.require_home("This exchange between ranks")
         with self.lookout.inside(wait := Wait.here("an exchange")):
             try:
                 if self._board.fault:

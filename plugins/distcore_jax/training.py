@@ -129,6 +129,7 @@ class JaxTraining(Training):
         sharding = self._batch_sharding(rows.ndim)
         self._batch_rows.update(rows.shape[:1])
         if self.ops.is_traced(rows):
+            callers.require_home_to_compile("shard_batch")
             return jax.lax.with_sharding_constraint(rows, sharding)
         return replicas.place(rows, sharding, "shard_batch")
 
@@ -144,7 +145,7 @@ class JaxTraining(Training):
 
     def sum_over_batch(self, partial: Tensor) -> Tensor:
         if self.ops.is_tracing():
-            callers.require_home("Compiled code that calls mean")
+            callers.require_home_to_compile("mean")
         if self.network.world_size == 1 or _is_global(partial):
             return partial
         if _private.concrete_value(partial) is None:
@@ -161,7 +162,7 @@ class JaxTraining(Training):
     def value_and_grad(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
         @functools.wraps(loss_fn)
         def evaluate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            callers.require_home("value_and_grad")
+            callers.require_home("Training")
             layouts = self._registry.layouts(structure.parameters(model))
 
             def on_values(model: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -112,14 +112,14 @@ class TensorFlowEngine(Engine):
         on_cpu = self._ops.on_cpu(tensor) or tensor.dtype is tf.int32
         flat = tf.reshape(tensor, [-1])
         # A traced op runs after its call has left the lane, and so perhaps beside a visitor's.
-        line = self._lane, callers.visitor() is None
+        stream = self._lane, callers.visitor() is None
 
         def send() -> Tensor:
             with tf.device("CPU:0" if on_cpu else "GPU:0"):
                 return op(
                     flat,
                     group_size=len(ranks),
-                    group_key=ring.key(ring.AMONG_PROCESSES, ranks, line, name, flat.dtype.name, on_cpu),
+                    group_key=ring.key(ring.AMONG_PROCESSES, ranks, stream, name, flat.dtype.name, on_cpu),
                     instance_key=tf.size(flat) if elements is None else elements,
                     communication_hint="ring" if on_cpu else "nccl",
                 )

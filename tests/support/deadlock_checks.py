@@ -1,7 +1,6 @@
 """Mismatches after which a job refuses further calls. Each gets a runtime of its own."""
 
 import contextlib
-import importlib
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -67,17 +66,10 @@ def check_gathers_from_threads_in_different_orders_are_refused(case):
         rt.gather(x) if rt.rank else pool.submit(rt.gather, x).result()
 
 
-def check_eager_steps_from_threads_in_different_orders_are_refused(case):
-    if case.rt.backend.name != "torch":  # The others' steps are compiled, and refuse a second thread.
+def check_dtensor_collectives_from_different_threads_are_refused(case):
+    if case.rt.backend.name != "torch":  # The other frameworks keep their own collectives.
         return
-    torch = importlib.import_module("torch")
-    with _doomed(case, "thread.* left_0 ") as rt, ThreadPoolExecutor(1, "left") as pool:
-        loss = rt.distribute(torch.nn.Linear(2, 1))(torch.ones(2)).sum()
-        loss.backward() if rt.rank else pool.submit(loss.backward).result()
-    with (
-        _doomed(case, "thread.*DTensor's all_gather .* left_0 ") as rt,
-        ThreadPoolExecutor(1, "left") as pool,
-    ):
+    with _doomed(case, "thread.*'s all_gather .* left_0 ") as rt, ThreadPoolExecutor(1, "left") as pool:
         x = rt.shard(np.ones(rt.world_size, np.float32), dc.ShardingSpec(rt.mesh(x=-1), ["x"]))
         x.full_tensor() if rt.rank else pool.submit(x.full_tensor).result()
 

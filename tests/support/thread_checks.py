@@ -2,15 +2,14 @@
 
 import functools
 import importlib
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
 import distcore as dc
 from distcore.errors import UnsupportedError
+from distcore.testing.checks.checkpoints import shared_folder
 
 
 def elsewhere(function, *args):
@@ -44,6 +43,7 @@ def check_a_second_thread_cannot_run_what_the_first_has_compiled(case):
         (total, array.sum(0, keepdims=True)),
         (lambda x: rt.reshard(x, whole), array),
         (rt.mean, array.mean()),
+        (rt.global_norm, np.linalg.norm(array)),
     ]:
         for run in (function, compiled(case, function)):
             case.close(run(x), expected)
@@ -72,25 +72,33 @@ def check_a_second_thread_places_reads_and_computes_alone(case):
     double(rt.tensor(array))
     case.equal(elsewhere(double, rt.tensor(array)), 2 * array)
     case.placed(elsewhere(rt.shard, array, spec), array, spec)
+    case.placed(elsewhere(rt.shard, rt.tensor(array), spec), array, spec)
     shards = elsewhere(rt.local_shards, x)
     case.placed(elsewhere(rt.from_local_shards, shards, spec, array.shape), array, spec)
     refused(case, rt.from_local_shards, shards, spec)
     case.close(rt.mean(elsewhere(rt.shard_batch, array)), array.mean())
+    for turn in range(rt.world_size):  # Each rank's input thread runs at another point of the program.
+        if turn == rt.rank:
+            (batch,) = elsewhere(list, rt.shard_batches([array]))
+        rt.barrier()
+    case.close(rt.mean(batch), array.mean())
     if rt.uses_shared_memory or rt.backend.engine_takes_threads:
         case.equal(elsewhere(rt.gather, x), array)
         case.equal(elsewhere(rt.start_all_reduce, np.int32(1)).wait(), np.int32(rt.world_size))
 
 
-def check_a_second_thread_cannot_train_under_a_plan(case):
-    rt = case.rt
-    training_step = importlib.import_module(f"fault_{rt.backend.name}").training_step
-    plan = dc.Plan(mesh={"model": -1}, rules={"up": {"out": "model"}, "down": {"in": "model"}})
-    with dc.init(rt.backend.name, timeout=120) as rt:
-        step = training_step(rt, plan, 6)
-        batch = rt.shard_batch(np.ones((2, 6), np.float32))
-        first = step(batch)
-        refused(case, step, batch)
-        case.expect(step(batch) < first)
+def check_a_second_thread_cannot_train(case):
+    training_step = importlib.import_module(f"fault_{case.rt.backend.name}").training_step
+    split = dc.Plan(mesh={"model": -1}, rules={"up": {"out": "model"}, "down": {"in": "model"}})
+    with dc.init(case.rt.backend.name, timeout=120) as rt:
+        refused(case, rt.distribute, {})
+        refused(case, rt.no_sync)
+        for plan in (None, split):
+            step = training_step(rt, plan, 6)
+            batch = rt.shard_batch(np.ones((6, 6), np.float32))
+            first = step(batch)
+            refused(case, step, batch)
+            case.expect(step(batch) < first)
 
 
 def check_a_second_thread_cannot_finish_a_compiled_gradient(case):
@@ -121,9 +129,12 @@ def check_a_second_thread_uses_the_engine_if_that_takes_threads(case):
 
 
 def check_a_second_thread_cannot_save(case):
-    with tempfile.TemporaryDirectory() as folder:
-        refused(case, dc.checkpoint.save, case.rt, Path(folder, "saved"), {"step": 1})
-        case.expect(not any(Path(folder).iterdir()))
+    with shared_folder(case) as folder, dc.checkpoint.Manager(case.rt, folder, every=2) as manager:
+        refused(case, dc.checkpoint.save, case.rt, folder, {"step": 1})
+        for method in (manager.maybe_save, manager.save, manager.finish):
+            refused(case, method, 1, {"step": 1})
+        case.expect(not any(folder.iterdir()))
+        case.expect([manager.maybe_save(step, {"step": step}) for step in (1, 2)] == [False, True])
 
 
 def check_threads_of_one_name_are_refused(case):
@@ -137,13 +148,14 @@ def check_threads_of_one_name_are_refused(case):
     case.expect(rt.all_reduce(1) == rt.world_size)
 
 
-def check_any_thread_can_join_a_job_and_another_can_leave_it(case):
-    def work():
-        rt = dc.init(case.rt.backend.name, timeout=120)
-        spec = dc.ShardingSpec(rt.mesh(x=-1), ["x"])
-        total = compiled(case, rt.manual(rt.all_reduce, spec, spec))
-        return rt, rt.gather(total(rt.shard(np.ones(len(rt.devices), np.float32), spec)))
+def check_a_reduction_outlives_the_thread_that_started_it(case):
+    rt = case.rt
+    first = rt.start_all_reduce(np.int32(1))
+    second = elsewhere(rt.start_all_reduce, np.int32(2))
+    totals = elsewhere(lambda: [first.wait(), second.wait()])
+    case.equal(totals, [np.int32(n * rt.world_size) for n in (1, 2)])
 
-    rt, totals = elsewhere(work)
-    rt.close()
-    case.equal(totals, np.full(len(rt.devices), len(rt.devices), np.float32))
+
+def check_a_second_thread_cannot_join_too(case):
+    with case.raises(UnsupportedError, "'MainThread' has a runtime open"):
+        elsewhere(dc.init, case.rt.backend.name)

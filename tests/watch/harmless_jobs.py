@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -90,6 +91,20 @@ def an_input_thread_places_batches_at_its_own_pace(rank):
         assert batches.get_nowait().shape == (4,)
 
 
+def one_thread_joins_and_works_and_another_leaves(rank):
+    def work():
+        rt = join()
+        return rt, rt.backend.job.exchange(rank)
+
+    with ThreadPoolExecutor(1, f"worker of rank {rank}") as pool:
+        rt, ranks = pool.submit(work).result()
+        assert ranks == [0, 1]
+        assert pool.submit(rt.all_reduce, 1).result() == 2
+    rt.close()
+    with join() as rt:
+        assert rt.all_reduce(1) == 2
+
+
 def an_error_at_a_prompt_is_no_failure(rank):
     rt = join()
     if rank:
@@ -138,6 +153,7 @@ JOBS = {
     a_group_goes_on_after_another_rank_has_left: 3,
     a_runtime_goes_on_after_another_has_closed: 2,
     an_input_thread_places_batches_at_its_own_pace: 2,
+    one_thread_joins_and_works_and_another_leaves: 2,
     an_error_at_a_prompt_is_no_failure: 2,
     a_job_that_starts_in_a_handler_finishes_its_reductions: 2,
     a_frameworks_thread_has_another_number_on_each_rank: 2,

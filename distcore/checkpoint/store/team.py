@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import attrs
 
+from distcore import callers
 from distcore.backend import Job
 from distcore.checkpoint.store.problems import DamagedError
 from distcore.errors import ArgumentError, CheckpointError, DistcoreError, UnsupportedError
@@ -33,13 +34,18 @@ class Team:
     rank: int = 0
     world_size: int = 1
     exchange: Callable[[Any], list[Any]] = _alone
-    """Gives every rank each rank's JSON value. Only the thread that runs collectives may call it."""
+    """Gives every rank each rank's JSON value. Only the thread that joined the job may call it."""
     timeout: float = 600.0
 
     @classmethod
     def of(cls, job: Job) -> "Team":
         """Return the ranks of a job, which is ``rt.backend.job``."""
         return cls(job.cluster.rank, job.cluster.world_size, job.exchange, job.timeout)
+
+    def check_thread(self) -> None:
+        """Refuse any other thread, before it has changed anything."""
+        if self.world_size > 1:
+            callers.require_home("Saving, loading or checking replicas")
 
     def together(self, work: Callable[[], T]) -> T:
         """Run local work on every rank and return its result. If it raises on one rank, it raises on all."""
@@ -57,6 +63,7 @@ class Team:
         All ranks raise the same class of error, unless the cause is a foreign exception, which the rank that
         met it raises as it is.
         """
+        self.check_thread()
         try:
             result = work()
         except Exception as error:

@@ -35,7 +35,7 @@ class _Deferred(NamedTuple):
 class BatchAllReduce:
     """Sums a list of tensors over all devices of the job: ``summed = reduce(tensors)``.
 
-    Both are indexed ``[local device][i]``. Every rank makes the same calls, from one thread.
+    Both are indexed ``[local device][i]``. Every rank makes the same calls. A reducer serves one thread.
 
     Args:
         algorithm: A spec string, such as ``"xring#2"``, or an `AllReduceAlgorithm`.

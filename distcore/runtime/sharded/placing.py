@@ -100,7 +100,8 @@ class Placer:
         return tensor if shape == padded_shape else self._ops.reshape(tensor, shape)
 
     def _move(self, even: Tensor, source: Tiling, target: Tiling) -> Tensor:
-        callers.require_home("Resharding")
+        if source.spec.used_axes or source.spec.mesh != target.spec.mesh:  # Else each device keeps a part.
+            callers.require_home("Resharding")
 
         def forward(tensor: Tensor) -> Tensor:
             return self._program(source, target)([tensor])[0][0]

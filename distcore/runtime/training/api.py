@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from distcore import callers
 from distcore.allreduce import AllReduceAlgorithm, Reduction
 from distcore.backend import Training
 from distcore.cluster.infeed import InfeedContext
@@ -186,12 +187,14 @@ class TrainingApi(RuntimeBase):
         On PyTorch they are also the parameters' `grad`. The next step's gradients are zeros again.
         """
         self._check_open()
+        callers.require_home("flush_gradients")
         if not self._training.defers(model):
             raise ArgumentError("flush_gradients: this model was not distributed with defer=True.")
         return self._training.flush(model)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Return a scope in which ``backward()`` only accumulates. The next one after it reduces all."""
+        callers.require_home("no_sync")
         return self._training.no_sync()
 
     def global_norm(self, tree: Any) -> Tensor:
@@ -216,6 +219,7 @@ class TrainingApi(RuntimeBase):
         defer: bool,
     ) -> Iterator[tuple[Plan, Reduction]]:
         self._check_open()
+        callers.require_home(name)
         with self._training.network.world().call(name) as call:
             reduction = Reduction("mean", algorithm, compression, error_feedback=error_feedback, defer=defer)
             checked, before = _as_plan(plan), self._training.rows

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from distcore import callers
 from distcore.allreduce.transports import Auto
 from distcore.backend import Backend, Training
 from distcore.backend.checkpoints import Checkpoints
@@ -137,7 +138,8 @@ class GlobalFeed(Resumable):
 
     def _check_same(self, checksum: int) -> None:
         """An unseeded shuffle would give each rank another batch, and nothing else would notice."""
-        if self._training.network.world_size == 1:
+        # An input thread's call would fall between other calls on each rank.
+        if self._training.network.world_size == 1 or callers.visitor():
             return
         checksums = _from_all(self._training, checksum)[:, 0]
         if other := np.argmax(checksums != checksums[0]):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from distcore import callers
 from distcore.backend import Training
 from distcore.errors import ArgumentError
 from distcore.tensors import Tensor, nest
@@ -20,6 +21,8 @@ def global_norm(training: Training, gradients: Any) -> Tensor:
 def _norm(training: Training, leaves: list[Tensor]) -> Tensor:
     if not leaves:
         return training.ops.from_numpy(np.zeros((), np.float32))
+    if any(map(training.ops.is_global, leaves)) or any(map(training.ops.is_traced, leaves)):
+        callers.require_home("The norm of sharded or traced gradients")
     return training.sum_of_squares(leaves) ** 0.5
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from distcore import callers
 from distcore.allreduce import Peers, Reduction
 from distcore.allreduce.packing import group_indices
 from distcore.tensors import Tensor
@@ -82,6 +83,7 @@ def flush(peers: Peers, sources: Sequence[Any], reductions: Sequence[Reduction |
 def _average(peers: Peers, reduction: Reduction, sources: list[Any], gradients: list[Any]) -> list[Any]:
     if peers.size == 1 and not reduction.defer:
         return [None if gradient is None else dense(gradient) for gradient in gradients]
+    callers.require_home("Training")
     tensors = []
     for source, gradient in zip(map(storage, sources), gradients, strict=True):
         tensors.append(tf.zeros_like(source) if gradient is None else dense(gradient))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from distcore import callers
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import Lane, Network
 from distcore.backend.worker import Worker
@@ -78,6 +79,7 @@ class Reducer:
     @untraced
     def join(self) -> Round | None:
         """Make the running backward take part in averaging, even if it reaches no parameter on this rank."""
+        callers.require_home("Training")  # A backward on another thread would share this round.
         if not (self._syncing and self._slots and self._has_work):
             return None
         if self._round is None:
@@ -91,6 +93,7 @@ class Reducer:
 
     @untraced
     def before_gradient(self, slot: Slot, gradient: torch.Tensor) -> None:
+        callers.require_home("Training")
         if self._round is not None:
             self._round.protect(slot.position)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from distcore import callers
 from distcore.allreduce import Group
 from distcore.allreduce.reduction import result_dtype
 from distcore.backend import Network
@@ -93,9 +94,12 @@ def _run(
     # Also what goes on to PyTorch is compared, or a rank that differs might wait there alone.
     with party.call(f"DTensor's {name}") as call:
         call.describe((("op", op),) if op else (), [tensor])
-        if not tensor.numel() or not _is_carried(ops.dtype(tensor), op):
-            return None
-        return collective(network.peers((route.ranks,)).fastest([tensor]), ops, ops.operand(tensor))
+        result = None
+        if tensor.numel() and _is_carried(ops.dtype(tensor), op):
+            result = collective(network.peers((route.ranks,)).fastest([tensor]), ops, ops.operand(tensor))
+    if result is None:  # PyTorch runs it after this call's turn has ended.
+        callers.require_home(f"This {name} of a DTensor")
+    return result
 
 
 def _is_carried(dtype: str, op: str | None) -> bool:
