@@ -1,14 +1,9 @@
 """Many mixed collectives, each compared with NumPy, leave memory, descriptors and threads as they were."""
 
-import ctypes
-import gc
 import os
-import re
-import sys
-import threading
-from pathlib import Path
 
 import numpy as np
+from process_usage import Usage, release_the_ends_of_heaps, usage
 
 from distcore.sharding import Mesh, default_mesh
 from distcore.testing import run_checks
@@ -19,6 +14,8 @@ DTYPES = ("float32", "int32")
 MOST_BYTES = 8 << 20
 MOST_BLOCKS = 1500
 """Of Python's allocator. One kept object in 50 calls would pass this in a full run."""
+MOST_BYTES_A_CALL = 4
+"""In the median tenth of a full run. A leak shows in every tenth, and a table that doubles in only one."""
 
 
 def _calls(rt, x, rows, algorithm, turn):
@@ -41,17 +38,6 @@ def _calls(rt, x, rows, algorithm, turn):
         lambda: (rt.permute(x, ring), rows[me - 1]),
         lambda: (rt.barrier(algorithm=algorithm) or x, rows[me]),
     ]
-
-
-def _usage():
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # Freed memory that glibc holds on to is no leak.
-    # Not the pages of files, which the system may drop meanwhile, hiding a leak.
-    sizes = re.findall(r"(?:RssAnon|VmSwap):\s+(\d+)", Path("/proc/self/status").read_text())
-    resident = 1024 * sum(map(int, sizes))
-    return np.array(
-        [resident, sys.getallocatedblocks(), len(os.listdir("/proc/self/fd")), threading.active_count()]
-    )
 
 
 def check_many_mixed_collectives_leave_nothing_behind(case):
@@ -81,16 +67,23 @@ def check_many_mixed_collectives_leave_nothing_behind(case):
             for root in range(size if kind[2] == 5 else 1):
                 run(kind, root)
         order = case.rng.choice(len(kinds), count or 400, p=weights / weights.sum())
+        if count:
+            release_the_ends_of_heaps()
+        tenth, samples = len(order) // 10, []
+        # By the first, the allocators have seen every size.
+        marks = range(2 * tenth, 10 * tenth, tenth) if count else [2 * tenth]
         for turn, chosen in enumerate(order):
-            if turn == len(order) // 5:  # By now the allocators have seen every size.
-                before = _usage()
+            if turn in marks:
+                samples.append(usage())
             run(kinds[chosen], turn)
-        grown = _usage() - before
-    case.expect(
-        all(grown <= [MOST_BYTES, MOST_BLOCKS, 0, 0]), f"bytes, blocks, descriptors, threads: {grown}"
-    )
+        samples.append(usage())
+    grown = Usage(*np.subtract(samples[-1], samples[0]).tolist())
+    case.expect(grown.resident <= MOST_BYTES and grown.blocks <= MOST_BLOCKS, f"growth: {grown}")
+    case.expect(grown.descriptors <= 0 and grown.threads <= 0, f"growth: {grown}")
     if count:
-        print(f"{count} calls; bytes, blocks, descriptors and threads grew by {grown.tolist()}")
+        rates = np.diff([sample.allocated for sample in samples]) / tenth
+        print(f"{count} calls; growth: {grown}; bytes a call, by tenths: {rates.round(1).tolist()}")
+        case.expect(np.median(rates) <= MOST_BYTES_A_CALL, f"{np.median(rates):.1f} bytes leak in a call")
 
 
 def soak(backend, calls, monkeypatch):
