@@ -1,4 +1,4 @@
-"""The one collective that torch.compile keeps inside a graph, and the checks that it keeps out."""
+"""The one collective that torch.compile keeps inside a graph, and the code that it keeps out."""
 
 import inspect
 from collections.abc import Callable
@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 
+from distcore import callers
 from distcore.agreement import Call, Party
 from distcore.allreduce.checked import CheckedGroup
+from distcore.runtime.sharded.manual import ManualFunction
+from distcore.runtime.sharded_api import ShardedApi
 from distcore.runtime.shortcut import Shortcut
 from distcore_torch._private import untraced
 
@@ -30,6 +33,15 @@ total.register_autograd(
     lambda ctx, gradient: (total(gradient, ctx.number, True), None, None), setup_context=_remember_number
 )
 
-for _kind in (Call, Party, CheckedGroup, Shortcut):
-    for _, _method in inspect.getmembers(_kind, inspect.isfunction):
-        untraced(_method)
+
+def _keep_out_of_graphs() -> None:
+    functions: list[Any] = [ManualFunction.__init__, ManualFunction.__call__, callers.require_home]
+    # Not what it inherits, which `Runtime.mean` needs inside a graph.
+    functions += [method for name, method in vars(ShardedApi).items() if not name.startswith("_")]
+    for kind in (Call, Party, CheckedGroup, Shortcut):
+        functions += [method for _, method in inspect.getmembers(kind)]
+    for function in filter(inspect.isfunction, functions):
+        untraced(function)
+
+
+_keep_out_of_graphs()

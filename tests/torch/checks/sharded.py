@@ -330,6 +330,18 @@ def check_the_all_reduce_of_compiled_code_meets_that_of_eager_code(case):
     case.equal([total, own], [terms.sum(0), terms.sum(0) if rt.rank else terms[0]])
 
 
+def check_sharded_calls_in_a_compiled_function(case):
+    rt = case.rt
+    spec, array = dc.ShardingSpec(rt.mesh(x=-1), ["x"]), case.random((rt.world_size, 2))
+    total = rt.manual(rt.all_reduce, spec, spec)
+    x = leaf(rt, array, spec)
+    loss = torch.compile(lambda x: rt.mean(total(x)), backend="eager")(x)
+    loss.backward()
+    case.close(rt.gather(loss), array.sum(0).mean())
+    case.close(rt.gather(x.grad), np.full_like(array, 0.5))
+    case.equal(torch.compile(rt.gather, backend="eager")(x), array)
+
+
 def check_a_mesh_of_another_thread_leaves_the_traffic_where_it_is(case):
     rt = case.rt
     mesh = rt.to_native(rt.mesh(x=-1))
