@@ -7,13 +7,14 @@ visitor's name. One that they cannot compare, because a framework runs it behind
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from distcore.errors import UnsupportedError
 
 
 class _Acting(threading.local):
     thread: threading.Thread | None = None
+    has_namesake = False
 
 
 _acting = _Acting()
@@ -21,19 +22,24 @@ _homes: list[threading.Thread] = []
 """The home, once for each open job. Jobs share the framework's queues, so they cannot have different ones."""
 
 
-def origin() -> threading.Thread:
+def _origin() -> threading.Thread:
     """Return this thread, or the one for which it is acting."""
     return _acting.thread or threading.current_thread()
 
 
-@contextlib.contextmanager
-def acting_for(thread: threading.Thread) -> Iterator[None]:
-    """Return a scope whose calls count as another thread's."""
-    previous, _acting.thread = _acting.thread, thread
-    try:
-        yield
-    finally:
-        _acting.thread = previous
+def hand_over(task: Callable[[], None]) -> Callable[[], None]:
+    """Return a task for a worker, whose calls count as this thread's, even if that has ended by then."""
+    thread = _origin()
+    has_namesake = visitor() is not None and _has_namesake(thread)
+
+    def run() -> None:
+        _acting.thread, _acting.has_namesake = thread, has_namesake
+        try:
+            task()
+        finally:
+            _acting.thread = None
+
+    return run
 
 
 @contextlib.contextmanager
@@ -60,20 +66,25 @@ def is_home() -> bool:
 
 def visitor() -> threading.Thread | None:
     """Return the thread that is calling, if it is a visitor."""
-    thread = origin()
+    thread = _origin()
     # A framework's own thread, as in a backward pass on a GPU, acts for the program and has no name.
     return None if thread in _homes or not _homes or thread.name.startswith("Dummy-") else thread
 
 
 def unique_name(thread: threading.Thread) -> str:
-    """Return the name by which other ranks know a visitor, which may have ended since it asked."""
-    namesakes = [each for each in threading.enumerate() if each.name == thread.name]
-    if thread in namesakes and len(namesakes) > 1:
+    """Return the name by which other ranks know the visitor that is calling."""
+    if _has_namesake(thread):
         raise UnsupportedError(
             f"Several threads are named {thread.name!r}, so ranks cannot tell their calls apart. Give each "
             "thread that communicates a name of its own, which is the same on all ranks."
         )
     return thread.name
+
+
+def _has_namesake(thread: threading.Thread) -> bool:
+    if thread is _acting.thread:
+        return _acting.has_namesake
+    return any(each.name == thread.name and each is not thread for each in threading.enumerate())
 
 
 def require_home(action: str, remedy: str = "") -> None:

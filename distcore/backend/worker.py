@@ -29,7 +29,7 @@ class Worker:
                 # An executor's threads are joined at exit, which would wait for a rank that may have failed.
                 self._thread = threading.Thread(target=self._serve, name="distcore-worker", daemon=True)
                 self._thread.start()
-        self._tasks.put(callers.acting_for(callers.origin())(task))
+        self._tasks.put(callers.hand_over(task))
 
     def start(self, task: Callable[[], Result]) -> Future[Result]:
         """Submit a task that has a result or an error."""

@@ -25,7 +25,7 @@ _NAME = "all_reduce"
 
 
 class Shortcut:
-    """Serves one job."""
+    """The short route of one job, which looks its party and its channel up once."""
 
     def __init__(self, network: Network) -> None:
         self._ops = network.ops

@@ -14,11 +14,11 @@ from distcore.backend import Job
 from distcore.cluster import interfaces
 from distcore.cluster.address import Address
 from distcore.cluster.confinement import confine
-from distcore.errors import BackendError
+from distcore.errors import BackendError, ShardingError
 from distcore.launch import gpus
 from distcore_tensorflow import _private
 
-JOB_NAME = "worker"
+_JOB_NAME = "worker"
 
 _CHUNK_BYTES = 1 << 20
 """Of the strings that a message is cut into. The default makes too many, and a long one is paged in anew."""
@@ -59,6 +59,16 @@ def start(job: Job) -> str:
     return device_type.lower()
 
 
+def job_name(world_size: int) -> str:
+    """Return the job in the names of a runtime's devices."""
+    if world_size == 1 and _server.addresses:
+        raise ShardingError(
+            f"A one-process runtime cannot shard once TensorFlow has joined {len(_server.addresses)} ranks, "
+            "which it cannot leave. Use another process."
+        )
+    return _JOB_NAME if world_size > 1 else "localhost"
+
+
 def _choose_devices(job: Job) -> None:
     count = job.devices_per_process
     cpu = tf.config.list_physical_devices("CPU")[0]
@@ -83,11 +93,11 @@ def _connect(job: Job) -> None:
         raise _too_late(f"join a job of {job.cluster.world_size} processes")
     addresses = job.exchange(str(Address.free(job.host)))
     os.environ.update(
-        DTENSOR_JOBS=",".join(addresses), DTENSOR_CLIENT_ID=str(rank), DTENSOR_JOB_NAME=JOB_NAME
+        DTENSOR_JOBS=",".join(addresses), DTENSOR_CLIENT_ID=str(rank), DTENSOR_JOB_NAME=_JOB_NAME
     )
     bypass_proxy(addresses)
     try:
-        _private.start_server(JOB_NAME, addresses, rank, _CHUNK_BYTES)
+        _private.start_server(_JOB_NAME, addresses, rank, _CHUNK_BYTES)
     except tf.errors.OpError as error:
         raise BackendError(f"TensorFlow could not serve on {addresses[rank]}: {error.message}") from error
     confine(Address.parse(addresses[rank]))  # TensorFlow listens on every address, whichever it is given.

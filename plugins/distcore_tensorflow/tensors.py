@@ -19,7 +19,7 @@ from distcore.tensors.dtypes import ITEM_SIZES
 from distcore.tensors.sparse import Entries
 from distcore_tensorflow import _private
 from distcore_tensorflow.sharded import workarounds
-from distcore_tensorflow.sharded.layouts import layout_of, mesh_of, noted
+from distcore_tensorflow.sharded.layouts import is_dtensor, layout_of, mesh_of, noted
 from distcore_tensorflow.transport import memory
 from distcore_tensorflow.transport.failures import passing_errors_out
 from distcore_tensorflow.transport.ordering import Sequencer
@@ -116,7 +116,7 @@ class TensorFlowOps(TensorOps):
     def is_global(self, tensor: Tensor) -> bool:
         tensor = tensor.values if isinstance(tensor, tf.IndexedSlices) else storage(tensor)
         if isinstance(tensor, tf.Variable):
-            return hasattr(tensor, "layout") or ":CUSTOM:" in (tensor.device or "")
+            return hasattr(tensor, "layout") or is_dtensor(tensor)
         return mesh_of(tensor) is not None
 
     def is_traced(self, tensor: Tensor) -> bool:

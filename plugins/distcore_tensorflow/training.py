@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from distcore import callers
 from distcore.allreduce import Reduction
 from distcore.backend import Network, Training
 from distcore.backend.heap import keep_freed_memory, release_large_blocks
@@ -148,6 +149,7 @@ class TensorFlowTraining(Training):
         @tf.autograph.experimental.do_not_convert
         @functools.wraps(loss_fn, updated=())
         def evaluate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            callers.require_home("Training")
             leaves, rebuild = nest.flatten(self.ops, model)
             leaves = [self._as_source(model, leaf, "value_and_grad") for leaf in leaves]
             with tf.GradientTape() as tape:

@@ -36,6 +36,11 @@ class Meshes:
             raise ShardingError(f"This job has no {device_type} devices. Leave the mesh's device_type out.")
         if not dist.is_initialized():
             raise ShardingError("torch.distributed has no default group. Shard inside an open runtime.")
+        if self._network.world_size == 1 < dist.get_world_size():
+            raise ShardingError(
+                "A one-process runtime cannot shard while PyTorch's default group has "
+                f"{dist.get_world_size()} ranks. Close that job first, or use another process."
+            )
         groups = [self._group(mesh.along(axis, self._rank).device_ids) for axis in mesh.axis_names]
         native = DeviceMesh.from_group(
             groups, device_type, mesh.array.tolist(), mesh_dim_names=mesh.axis_names

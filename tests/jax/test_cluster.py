@@ -36,6 +36,22 @@ print(loss + 1)
     assert run(program) == (0, "[1] 2.5\n")
 
 
+def test_the_thread_of_an_earlier_job_cannot_run_its_programs_in_a_later_one():
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+with dc.init() as rt:
+    mean, x = jax.jit(rt.mean), rt.shard_batch(np.arange(4.0))
+    assert mean(x) == 1.5
+with ThreadPoolExecutor(1) as pool, pool.submit(dc.init).result():
+    try:
+        mean(x)
+    except dc.DistcoreError:
+        print("refused")
+"""
+    code, output = run(program)
+    assert (code, output.count("refused")) == (0, 2), output
+
+
 def test_steps_whose_results_are_dropped_end_before_their_rank():
     program = """
 with dc.init() as rt:

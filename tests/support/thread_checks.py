@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import distcore as dc
-from distcore.errors import UnsupportedError
+from distcore.errors import ShardingError, UnsupportedError
 from distcore.testing.checks.checkpoints import shared_folder
 
 
@@ -39,7 +39,9 @@ def check_a_second_thread_cannot_run_what_the_first_has_compiled(case):
     spec, array, x = split_value(case)
     whole = dc.ShardingSpec.replicated(spec.mesh)
     total = rt.manual(rt.all_reduce, spec, whole)
+    variable = rt.variable(np.zeros_like(array), whole)
     for function, expected in [
+        (lambda x: variable.assign(x), array),
         (total, array.sum(0, keepdims=True)),
         (lambda x: rt.reshard(x, whole), array),
         (rt.mean, array.mean()),
@@ -92,7 +94,7 @@ def check_a_second_thread_cannot_train(case):
     split = dc.Plan(mesh={"model": -1}, rules={"up": {"out": "model"}, "down": {"in": "model"}})
     with dc.init(case.rt.backend.name, timeout=120) as rt:
         refused(case, rt.distribute, {})
-        refused(case, rt.no_sync)
+        refused(case, rt.value_and_grad(lambda model: case.expect(False, "the loss ran")), {})
         for plan in (None, split):
             step = training_step(rt, plan, 6)
             batch = rt.shard_batch(np.ones((6, 6), np.float32))
@@ -106,7 +108,11 @@ def check_a_second_thread_cannot_finish_a_compiled_gradient(case):
     spec, _, x = split_value(case)
     total = rt.manual(lambda x: rt.all_reduce(x, algorithm="native"), spec, spec)
     if rt.backend.name == "jax":
-        y, backward = importlib.import_module("jax").vjp(total, x)
+        jax = importlib.import_module("jax")
+        y, backward = jax.vjp(total, x)
+        forward = jax.linearize(total, x)[1]
+        case.equal(forward(x), rt.gather(y))
+        refused(case, forward, x)
     elif rt.backend.name == "tensorflow":
         with importlib.import_module("tensorflow").GradientTape(persistent=True) as tape:
             tape.watch(x)
@@ -143,7 +149,13 @@ def check_threads_of_one_name_are_refused(case):
     namesake.start()
     with case.raises(UnsupportedError, "Several threads are named 'second_0'"):
         elsewhere(rt.all_reduce, 1)
-    ended.set()
+    rt.backend.async_worker.submit(namesake.join)  # So the next reduction runs when both have ended.
+    with case.raises(UnsupportedError, "Several threads are named 'second_0'"):
+        try:
+            handle = elsewhere(rt.start_all_reduce, 1)
+        finally:
+            ended.set()
+        handle.wait()
     namesake.join()
     case.expect(rt.all_reduce(1) == rt.world_size)
 
@@ -154,6 +166,31 @@ def check_a_reduction_outlives_the_thread_that_started_it(case):
     second = elsewhere(rt.start_all_reduce, np.int32(2))
     totals = elsewhere(lambda: [first.wait(), second.wait()])
     case.equal(totals, [np.int32(n * rt.world_size) for n in (1, 2)])
+
+
+def check_runtimes_close_in_any_order(case):
+    first, rt = (dc.init(case.rt.backend.name, timeout=120) for _ in range(2))
+    with rt:
+        first.close()
+        spec = dc.ShardingSpec(rt.mesh(x=-1), ["x"])
+        mean, x = compiled(case, rt.mean), rt.shard(np.ones(len(rt.devices), np.float32), spec)
+        case.close(rt.gather(mean(x)), np.float32(1))
+        refused(case, mean, x)
+        if case.tracer:
+            total, one = case.tracer(rt.all_reduce), rt.tensor(np.float32(1))
+            case.equal(total(one), np.float32(rt.world_size))
+            refused(case, total, one)
+
+
+def check_a_one_process_runtime_beside_the_job(case):
+    with dc.init(case.rt.backend.name, cluster=dc.Cluster()) as rt:
+        case.expect(rt.all_reduce(1) == 1)
+        place = functools.partial(rt.shard, np.ones(2, np.float32), dc.ShardingSpec(rt.mesh(x=-1), ["x"]))
+        if rt.backend.name == "jax":
+            case.expect(rt.gather(place()).tolist() == [1, 1])
+        else:
+            with case.raises(ShardingError, "A one-process runtime cannot shard"):
+                place()
 
 
 def check_a_second_thread_cannot_join_too(case):

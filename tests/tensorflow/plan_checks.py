@@ -1,6 +1,7 @@
 """Unmodified models under plans on four devices, against one device."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -193,6 +194,8 @@ def check_fit_and_evaluate_take_global_input(case):
     if rt.world_size > 1:
         with case.raises(ArgumentError, "differs between ranks"):
             model.evaluate(x + rt.rank, y, verbose=0)
+        with ThreadPoolExecutor(1) as pool, case.raises(UnsupportedError, "Keras's evaluate works only"):
+            pool.submit(model.evaluate, x, y, verbose=0).result()
 
 
 def check_what_cannot_work_is_refused(case):

@@ -90,6 +90,8 @@ class Placer:
         return self._backend.from_shards(stored, tiling.storage_spec)
 
     def _constrain(self, native: Tensor, target: Tiling) -> Tensor:
+        if self._ops.is_traced(native):  # It may be split, and cannot tell.
+            callers.require_home("Resharding")
         padded_shape = target.spec.padded_shape(target.shape)
         stored = self._reshaped(native, padded_shape, target.storage_shape)
         return self._backend.constrain(stored, target.storage_spec)

@@ -139,7 +139,7 @@ class GlobalFeed(Resumable):
     def _check_same(self, checksum: int) -> None:
         """An unseeded shuffle would give each rank another batch, and nothing else would notice."""
         # An input thread's call would fall between other calls on each rank.
-        if self._training.network.world_size == 1 or callers.visitor():
+        if self._training.network.world_size == 1 or not callers.is_home():
             return
         checksums = _from_all(self._training, checksum)[:, 0]
         if other := np.argmax(checksums != checksums[0]):
@@ -161,6 +161,10 @@ class NativeFeed(Resumable):
         return len(self._pipeline)
 
     def __iter__(self) -> Iterator[Any]:
+        callers.require_home(
+            "shard_batches of the framework's own loader",
+            "Or seed it alike on all ranks, and pass iter(loader).",
+        )
         self._feed.pass_over(self.position.begin())
         for item in self._pipeline:
             self.position.advance()

@@ -30,6 +30,7 @@ def linear(forward: Map, adjoint: Map, tensor: jax.Array) -> jax.Array:
 
 
 def _apply(tensor: jax.Array, *, forward: Map, adjoint: Map, kind: Any) -> jax.Array:
+    callers.require_home("The derivative of a sharded operation")
     return forward(tensor)
 
 

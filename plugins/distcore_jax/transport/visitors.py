@@ -9,9 +9,14 @@ import threading
 import jax
 
 _owner = jax.make_user_context()
+_latest: threading.Thread | None = None
 
 
 def keep_out() -> None:
-    """Reserve what this thread compiles from now on, in this job and in later ones."""
+    """Reserve what this thread compiles from now on, until another thread joins a job."""
+    global _latest
+    if _latest not in (None, threading.current_thread()):
+        jax.clear_caches()  # Only the former owner itself could leave its context.
+    _latest = threading.current_thread()
     if _owner.value is None:
         _owner(threading.get_native_id()).__enter__()

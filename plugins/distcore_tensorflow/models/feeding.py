@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from distcore import callers
 from distcore.allreduce import Peers
 from distcore.backend import Training
 from distcore.backend.copies import from_first
@@ -85,6 +86,7 @@ class Feeding:
         return _map(functools.partial(self._place, rows), batch)
 
     def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        callers.require_home(f"Keras's {method.__name__}")
         call = inspect.signature(method).bind(*args, **kwargs)
         given = call.arguments
         if isinstance(given.get("x"), _FEEDS) and any(given.get(name) is not None for name in _BESIDE_X):

@@ -10,30 +10,55 @@ from typing import Any
 import tensorflow as tf
 
 
+class _Layer:
+    """One replacement of an attribute, made from whatever the attribute was."""
+
+    def __init__(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        self._owner, self._name, self._make = owner, name, make
+
+    def put_on(self) -> None:
+        self._original, self._was_own = getattr(self._owner, self._name), self._name in vars(self._owner)
+        setattr(self._owner, self._name, self._make(self._original))
+
+    def take_off(self) -> None:
+        if self._was_own:
+            setattr(self._owner, self._name, self._original)
+        else:
+            delattr(self._owner, self._name)
+
+
+_layers: dict[tuple[Any, str], list[_Layer]] = {}
+
+
 @contextlib.contextmanager
-def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give an attribute of a class or a module another value for a while."""
-    original, was_own = getattr(owner, name), name in vars(owner)
-    setattr(owner, name, value)
+def replacing(owner: Any, name: str, make: Callable[[Any], Any]) -> Iterator[None]:
+    """Give an attribute of a class or a module the value ``make(original)`` for a while.
+
+    Such scopes may end in any order, as the runtimes that hold them may close.
+    """
+    layer, layers = _Layer(owner, name, make), _layers.setdefault((owner, name), [])
+    layer.put_on()
+    layers.append(layer)
     try:
         yield
     finally:
-        if was_own:
-            setattr(owner, name, original)
-        else:
-            delattr(owner, name)
+        later = layers[layers.index(layer) + 1 :]
+        layers.remove(layer)
+        layer.take_off()
+        for each in later:
+            each.put_on()
 
 
 def wrapping(kind: type, name: str, around: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Make ``instance.name(...)`` call ``around(original, instance, ...)`` for all instances of a class."""
-    return replacing(kind, name, _wrapped(getattr(kind, name), around))
+    return replacing(kind, name, lambda original: _wrapped(original, around))
 
 
 def routing(
     module: ModuleType, name: str, around: Callable[..., Any]
 ) -> contextlib.AbstractContextManager[None]:
     """Make ``module.name(...)`` call ``around(original, ...)``."""
-    return replacing(module, name, functools.partial(around, getattr(module, name)))
+    return replacing(module, name, lambda original: functools.partial(around, original))
 
 
 def _wrapped(original: Callable[..., Any], around: Callable[..., Any]) -> Any:

@@ -40,8 +40,8 @@ def noted(tensor: tf.Tensor, layout: dtensor.Layout | None, mesh: dtensor.Mesh |
 
 
 def is_dtensor(tensor: tf.Tensor) -> bool:
-    """Whether an eager tensor, or a variable's handle, is on a mesh."""
-    return ":CUSTOM:" in tensor.device
+    """Whether an eager tensor, a variable or its handle is on a mesh."""
+    return ":CUSTOM:" in (tensor.device or "")
 
 
 def layout_of(tensor: tf.Tensor) -> dtensor.Layout | None:
@@ -149,8 +149,14 @@ VarWrapper.__tf_tracing_type__ = _wrapper_type  # type: ignore[attr-defined]
 @contextlib.contextmanager
 def noting_arguments() -> Iterator[None]:
     """Have `tf.function` trace once for each layout of its arguments, as DTensor compiles once for each."""
-    spec_of = tf.Tensor.__tf_tracing_type__
+    with (
+        replacing(tf.Tensor, "__tf_tracing_type__", _with_layouts),
+        routing(*_private.TYPING_AN_ARGUMENT, _mark),
+    ):
+        yield
 
+
+def _with_layouts(spec_of: Callable[[tf.Tensor, Any], Any]) -> Callable[[tf.Tensor, Any], Any]:
     def type_of(tensor: tf.Tensor, context: Any) -> Any:
         spec = spec_of(tensor, context)
         if isinstance(spec, _OnMesh):  # Another open runtime has seen to it.
@@ -159,8 +165,7 @@ def noting_arguments() -> Iterator[None]:
             return spec
         return spec if (mesh := mesh_of(tensor)) is None else _OnMesh(spec, mesh, layout_of(tensor))
 
-    with replacing(tf.Tensor, "__tf_tracing_type__", type_of), routing(*_private.TYPING_AN_ARGUMENT, _mark):
-        yield
+    return type_of
 
 
 def _mark(

@@ -14,7 +14,7 @@ from distcore.sharding.dtensor import DTensorMesh
 from distcore.tensors import Tensor
 from distcore.tensors.shapes import join
 from distcore_tensorflow import _private
-from distcore_tensorflow.cluster import JOB_NAME
+from distcore_tensorflow.cluster import job_name
 from distcore_tensorflow.mesh import Grid
 from distcore_tensorflow.sharded.launching import Launcher
 from distcore_tensorflow.sharded.layouts import layout_of, mesh_of, noted
@@ -182,7 +182,7 @@ class Placer:
         self._by_mesh.setdefault(mesh, self._by_native.setdefault(native.to_string(), grid))
 
     def _names(self, kind: str | None) -> dict[int, str]:
-        job = JOB_NAME if self._network.world_size > 1 else "localhost"
+        job = job_name(self._network.world_size)
         return {
             d.id: f"/job:{job}/replica:0/task:{d.rank}/device:{(kind or d.type).upper()}:{d.index}"
             for d in self._network.devices

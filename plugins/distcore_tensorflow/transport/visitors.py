@@ -5,6 +5,7 @@ communicates takes a DTensor or the sequencer's counter.
 """
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -18,14 +19,16 @@ from distcore_tensorflow.transport.ordering import Sequencer
 
 def keep_out(sequencer: Sequencer) -> contextlib.AbstractContextManager[None]:
     """Return a scope in which only the job's own thread may run such a function."""
-    original = getattr(*_private.RUNNING_A_FUNCTION)
 
     def communicates(inputs: tuple[tf.Tensor, ...]) -> bool:
         return tf.executing_eagerly() and any(sequencer.owns(each) or is_dtensor(each) for each in inputs)
 
-    def run(function: Any, *inputs: tf.Tensor) -> Any:
-        if callers.visitor() and communicates(inputs):
-            callers.require_home("A tf.function with collectives or sharded tensors")
-        return original(function, *inputs)
+    def guard(original: Callable[..., Any]) -> Callable[..., Any]:
+        def run(function: Any, *inputs: tf.Tensor) -> Any:
+            if callers.visitor() and communicates(inputs):
+                callers.require_home("A tf.function with collectives or sharded tensors")
+            return original(function, *inputs)
 
-    return replacing(*_private.RUNNING_A_FUNCTION, run)
+        return run
+
+    return replacing(*_private.RUNNING_A_FUNCTION, guard)
