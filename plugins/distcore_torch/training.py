@@ -80,7 +80,7 @@ class TorchTraining(Training):
 
     def value_and_grad(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
         def evaluate(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-            _require_home("Training")
+            callers.require_home("Training")
             parts = Model(self.ops, model, "value_and_grad")
             parts.require_gradients(in_place=False)
             with torch.enable_grad():
@@ -124,7 +124,6 @@ class TorchTraining(Training):
         return parts.gradients()
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        _require_home("no_sync")
         return self._reducers.syncing(False)
 
     def gradients_in(self, tree: Any) -> Any:
@@ -203,7 +202,6 @@ class TorchTraining(Training):
 
     @untraced
     def _differentiate(self, loss: torch.Tensor, parameters: list[torch.Tensor]) -> None:
-        callers.require_home("Training")  # Compiled code gets this far, and must not clear the gradients.
         for parameter in parameters:
             parameter.grad = None
         if self.network.world_size > 1 or not loss.requires_grad:
@@ -243,11 +241,6 @@ def _is_scalar(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return bool(value.ndim == 0 and value.is_floating_point())
     return isinstance(value, float | np.floating)
-
-
-def _require_home(action: str) -> None:
-    if not torch.compiler.is_compiling():  # Dynamo cannot trace a look at the thread.
-        callers.require_home(action)
 
 
 def _split(output: Any, has_aux: bool) -> tuple[torch.Tensor, Any]:

@@ -32,7 +32,10 @@ class Usage(NamedTuple):
 
 
 def release_the_ends_of_heaps():
-    """`malloc_trim` skips the free end of every heap but the main thread's, and each may reach 64 MiB."""
+    """`malloc_trim` skips the free end of every heap but the main thread's, and each may reach 64 MiB.
+
+    From here on, glibc also stops raising the size from which it maps blocks one by one.
+    """
     _LIBRARY.mallopt(_M_TRIM_THRESHOLD, 128 << 10)
 
 

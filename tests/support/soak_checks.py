@@ -15,7 +15,7 @@ MOST_BYTES = 8 << 20
 MOST_BLOCKS = 1500
 """Of Python's allocator. One kept object in 50 calls would pass this in a full run."""
 MOST_BYTES_A_CALL = 4
-"""In the median tenth of a full run. A leak shows in every tenth, and a table that doubles in only one."""
+"""In the median tenth of 100,000 calls. A steady leak shows in each, and a cache that fills in only a few."""
 
 
 def _calls(rt, x, rows, algorithm, turn):

@@ -194,7 +194,7 @@ def check_fit_and_evaluate_take_global_input(case):
     if rt.world_size > 1:
         with case.raises(ArgumentError, "differs between ranks"):
             model.evaluate(x + rt.rank, y, verbose=0)
-        with ThreadPoolExecutor(1) as pool, case.raises(UnsupportedError, "Keras's evaluate works only"):
+        with ThreadPoolExecutor(1) as pool, case.raises(UnsupportedError, "fit or evaluate works only"):
             pool.submit(model.evaluate, x, y, verbose=0).result()
 
 

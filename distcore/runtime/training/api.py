@@ -194,6 +194,7 @@ class TrainingApi(RuntimeBase):
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Return a scope in which ``backward()`` only accumulates. The next one after it reduces all."""
+        callers.require_home("no_sync")
         return self._training.no_sync()
 
     def global_norm(self, tree: Any) -> Tensor:

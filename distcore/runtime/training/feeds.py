@@ -161,16 +161,21 @@ class NativeFeed(Resumable):
         return len(self._pipeline)
 
     def __iter__(self) -> Iterator[Any]:
-        callers.require_home(
-            "shard_batches of the framework's own loader",
-            "Or seed it alike on all ranks, and pass iter(loader).",
-        )
+        self._check_thread()
         self._feed.pass_over(self.position.begin())
         for item in self._pipeline:
             self.position.advance()
             yield item
+            self._check_thread()
         self._feed.pass_over(0)
         self.position.end()
+
+    def _check_thread(self) -> None:
+        """Ranks agree on each batch, which an input thread would do between other calls on each."""
+        callers.require_home(
+            "shard_batches of the framework's own loader",
+            "Or seed it alike on all ranks, and pass iter(loader).",
+        )
 
 
 class OwnFeed(Resumable):

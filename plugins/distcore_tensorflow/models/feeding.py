@@ -86,7 +86,7 @@ class Feeding:
         return _map(functools.partial(self._place, rows), batch)
 
     def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        callers.require_home(f"Keras's {method.__name__}")
+        callers.require_home("Keras's fit or evaluate")
         call = inspect.signature(method).bind(*args, **kwargs)
         given = call.arguments
         if isinstance(given.get("x"), _FEEDS) and any(given.get(name) is not None for name in _BESIDE_X):

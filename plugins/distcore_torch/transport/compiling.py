@@ -35,9 +35,9 @@ total.register_autograd(
 
 
 def _keep_out_of_graphs() -> None:
-    functions: list[Any] = [ManualFunction.__init__, ManualFunction.__call__, callers.require_home]
-    # Not what it inherits, which `Runtime.mean` needs inside a graph.
-    functions += [method for name, method in vars(ShardedApi).items() if not name.startswith("_")]
+    functions: list[Any] = [callers.require_home, ManualFunction.__init__, ManualFunction.__call__]
+    functions += [ShardedApi._place, ShardedApi.from_local_shards, ShardedApi.gather]
+    functions += [ShardedApi.auto_to_manual, ShardedApi.manual_to_auto]
     for kind in (Call, Party, CheckedGroup, Shortcut):
         functions += [method for _, method in inspect.getmembers(kind)]
     for function in filter(inspect.isfunction, functions):

@@ -167,25 +167,19 @@ def check_compiled_models(case):
     with warnings.catch_warnings(action="error", category=UserWarning):
         torch.compile(lambda x: loss(plain, x).backward(), backend="aot_eager")(rows(rt.rank))
     pair.compare("backward in the compiled function")
-    plain.zero_grad()
-
-    def unsynced(x):
-        with rt.no_sync():
-            return loss(plain, x)
-
-    torch.compile(unsynced, backend="eager", fullgraph=True)(rows(rt.rank)).backward()
-    pair.compare("no_sync in the graph")
 
 
 def check_a_refused_thread_disturbs_nothing(case):
     rt, pair = case.rt, Pair(case)
     pair.check()
     loader = rt.shard_batches(DataLoader(range(12), batch_size=6))
+    next(begun := iter(loader))
     with ThreadPoolExecutor(1) as pool:
         for call, text in [
             ((rt.value_and_grad(plain_loss), pair.model, rows(rt.rank)), "Training works only"),
-            ((rt.no_sync,), "no_sync works only"),
+            ((torch.compile(lambda: rt.no_sync(), backend="eager"),), "no_sync works only"),
             ((list, loader), r"pass iter\(loader\)"),
+            ((next, begun), r"pass iter\(loader\)"),
         ]:
             with case.raises(UnsupportedError, text):
                 pool.submit(*call).result()
