@@ -16,6 +16,11 @@ MOST_BLOCKS = 1500
 """Of Python's allocator. One kept object in 50 calls would pass this in a full run."""
 MOST_BYTES_A_CALL = 4
 """In the median tenth of 100,000 calls. A steady leak shows in each, and a cache that fills in only a few."""
+SETTLING_CALLS = 600
+"""Small exchanges before a sample. They use up the spare read buffers, 1 MB or so, that large messages leave
+in TensorFlow's gRPC, and that would otherwise move a sample by more than any small leak."""
+ALL_TO_ALL = 8
+"""Its place in `_calls`. It sends on every link."""
 
 
 def _calls(rt, x, rows, algorithm, turn):
@@ -61,6 +66,12 @@ def check_many_mixed_collectives_leave_nothing_behind(case):
         if not np.array_equal(rt.to_numpy(result), wanted):
             case.expect(False, f"call {turn}, of kind {call} by {algorithm} on {rows.shape} {rows.dtype}")
 
+    def settled_usage():
+        small = next(rows for rows in inputs if rows.shape[1] == SIZES[2])
+        for turn in range(SETTLING_CALLS if count else 0):
+            run((small, "native", ALL_TO_ALL), turn)
+        return usage()
+
     inner = 2 if size % 2 == 0 else size
     with default_mesh(Mesh({"outer": size // inner, "inner": inner, "own": len(rt.local_devices)})):
         for kind in kinds:
@@ -74,9 +85,9 @@ def check_many_mixed_collectives_leave_nothing_behind(case):
         marks = range(2 * tenth, 10 * tenth, tenth) if count else [2 * tenth]
         for turn, chosen in enumerate(order):
             if turn in marks:
-                samples.append(usage())
+                samples.append(settled_usage())
             run(kinds[chosen], turn)
-        samples.append(usage())
+        samples.append(settled_usage())
     grown = Usage(*np.subtract(samples[-1], samples[0]).tolist())
     case.expect(grown.resident <= MOST_BYTES and grown.blocks <= MOST_BLOCKS, f"growth: {grown}")
     case.expect(grown.descriptors <= 0 and grown.threads <= 0, f"growth: {grown}")
