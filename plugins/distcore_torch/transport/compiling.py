@@ -10,12 +10,15 @@ from distcore import callers
 from distcore.agreement import Call, Party
 from distcore.allreduce.checked import CheckedGroup
 from distcore.runtime.sharded.manual import ManualFunction
+from distcore.runtime.sharded.sharder import Sharder
 from distcore.runtime.sharded_api import ShardedApi
 from distcore.runtime.shortcut import Shortcut
 from distcore_torch._private import untraced
 
 TOTALS: dict[int, Callable[[torch.Tensor, bool], torch.Tensor]] = {}
 """Each open runtime's sum over its ranks. A graph holds only the number under which to find it."""
+_ANNOTATIONS = ("replicate", "split", "mesh_split", "reshape_dim")
+"""Model code calls these even where they move nothing, and there they must not break the graph."""
 
 
 @torch.library.custom_op("distcore::total", mutates_args=())
@@ -36,8 +39,11 @@ total.register_autograd(
 
 def _keep_out_of_graphs() -> None:
     functions: list[Any] = [callers.require_home, ManualFunction.__init__, ManualFunction.__call__]
-    functions += [ShardedApi._place, ShardedApi.from_local_shards, ShardedApi.gather]
-    functions += [ShardedApi.auto_to_manual, ShardedApi.manual_to_auto]
+    # Not what it inherits, which `Runtime.mean` needs inside a graph.
+    functions += [
+        method for name, method in vars(ShardedApi).items() if name[0] != "_" and name not in _ANNOTATIONS
+    ]
+    functions += [ShardedApi._place, Sharder.shard_loosely]
     for kind in (Call, Party, CheckedGroup, Shortcut):
         functions += [method for _, method in inspect.getmembers(kind)]
     for function in filter(inspect.isfunction, functions):

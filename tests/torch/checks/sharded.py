@@ -342,6 +342,24 @@ def check_sharded_calls_in_a_compiled_function(case):
     case.equal(torch.compile(rt.gather, backend="eager")(x), array)
 
 
+def check_uneven_shards_in_a_compiled_function(case):
+    rt = case.rt
+    array = case.random((2 * rt.world_size + 1, 2))
+    x = leaf(rt, array, dc.ShardingSpec(rt.mesh(x=-1), ["x"]))
+    torch.compile(lambda x: rt.local_shards(x)[0].square().sum(), backend="eager")(x).backward()
+    case.close(rt.gather(x.grad), 2 * array)
+
+
+def check_annotations_that_move_nothing_stay_in_the_graph(case):
+    def annotated(x):
+        return rt.reshape_dim(rt.mesh_split(rt.split(x, 0, None), None, None), 0, 2)
+
+    rt, array = case.rt, case.random((4,))
+    case.equal(
+        torch.compile(annotated, backend="eager", fullgraph=True)(rt.tensor(array)), array.reshape(2, 2)
+    )
+
+
 def check_a_mesh_of_another_thread_leaves_the_traffic_where_it_is(case):
     rt = case.rt
     mesh = rt.to_native(rt.mesh(x=-1))
