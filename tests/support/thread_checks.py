@@ -94,7 +94,7 @@ def check_a_second_thread_cannot_train(case):
     split = dc.Plan(mesh={"model": -1}, rules={"up": {"out": "model"}, "down": {"in": "model"}})
     with dc.init(case.rt.backend.name, timeout=120) as rt:
         refused(case, rt.distribute, {})
-        refused(case, rt.no_sync)
+        refused(case, rt.no_sync().__enter__)
         refused(case, rt.value_and_grad(lambda model: case.expect(False, "the loss ran")), {})
         for plan in (None, split):
             step = training_step(rt, plan, 6)

@@ -192,10 +192,12 @@ class TrainingApi(RuntimeBase):
             raise ArgumentError("flush_gradients: this model was not distributed with defer=True.")
         return self._training.flush(model)
 
-    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
         """Return a scope in which ``backward()`` only accumulates. The next one after it reduces all."""
         callers.require_home("no_sync")
-        return self._training.no_sync()
+        with self._training.no_sync():
+            yield
 
     def global_norm(self, tree: Any) -> Tensor:
         """Return the norm of a nest of gradients, or of a PyTorch model's, counting each element once."""

@@ -161,21 +161,32 @@ class NativeFeed(Resumable):
         return len(self._pipeline)
 
     def __iter__(self) -> Iterator[Any]:
-        self._check_thread()
+        return _HomeIterator(self._one_pass())
+
+    def _one_pass(self) -> Iterator[Any]:
         self._feed.pass_over(self.position.begin())
         for item in self._pipeline:
             self.position.advance()
             yield item
-            self._check_thread()
         self._feed.pass_over(0)
         self.position.end()
 
-    def _check_thread(self) -> None:
-        """Ranks agree on each batch, which an input thread would do between other calls on each."""
+
+class _HomeIterator(Iterator[Any]):
+    """Ranks agree on each batch, which an input thread would do between other calls on each.
+
+    The refusal is outside the generator, since an error inside would end the pass on this rank alone.
+    """
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+
+    def __next__(self) -> Any:
         callers.require_home(
             "shard_batches of the framework's own loader",
             "Or seed it alike on all ranks, and pass iter(loader).",
         )
+        return next(self._batches)
 
 
 class OwnFeed(Resumable):

@@ -167,6 +167,14 @@ def check_compiled_models(case):
     with warnings.catch_warnings(action="error", category=UserWarning):
         torch.compile(lambda x: loss(plain, x).backward(), backend="aot_eager")(rows(rt.rank))
     pair.compare("backward in the compiled function")
+    plain.zero_grad()
+
+    def unsynced(x):
+        with rt.no_sync():
+            return loss(plain, x)
+
+    torch.compile(unsynced, backend="eager")(rows(rt.rank)).backward()
+    pair.compare("no_sync in the compiled function")
 
 
 def check_a_refused_thread_disturbs_nothing(case):
@@ -174,17 +182,23 @@ def check_a_refused_thread_disturbs_nothing(case):
     pair.check()
     loader = rt.shard_batches(DataLoader(range(12), batch_size=6))
     next(begun := iter(loader))
+
+    def unsynced():
+        with rt.no_sync():
+            case.expect(False, "the scope was entered")
+
     with ThreadPoolExecutor(1) as pool:
         for call, text in [
             ((rt.value_and_grad(plain_loss), pair.model, rows(rt.rank)), "Training works only"),
-            ((torch.compile(lambda: rt.no_sync(), backend="eager"),), "no_sync works only"),
+            ((torch.compile(unsynced, backend="eager"),), "no_sync works only"),
+            ((rt.no_sync()(int),), "no_sync works only"),
             ((list, loader), r"pass iter\(loader\)"),
             ((next, begun), r"pass iter\(loader\)"),
         ]:
             with case.raises(UnsupportedError, text):
                 pool.submit(*call).result()
     pair.compare("after the refusals")
-    case.expect(len(list(loader)) == 2)
+    case.expect(len(list(begun)) == 1 and len(list(loader)) == 2)
 
 
 def check_the_hook_for_distributed_data_parallel(case):
