@@ -61,7 +61,9 @@ def check_hosts(backend, version, *options):
     assert [ending.code for ending in endings] == [0, 0], endings
     check_matches_one_process(backend, "".join(ending.stdout for ending in endings))
     meeting, *chosen = (address_of(host, network, version) for host, network in [(0, 0), (0, 1), (1, 1)])
-    assert hosts.listeners - {meeting, chosen[0], "*%net1"} == {chosen[1]}, hosts.listeners
+    # JAX's relay listens on loopback until its own process has called, so a sample sees it only by chance.
+    relay = {"127.0.0.1"} if backend == "jax" else set()
+    assert hosts.listeners - {meeting, chosen[0], "*%net1", *relay} == {chosen[1]}, hosts.listeners
 
 
 def check_conformance_on_hosts(backend, processes, files=(), **options):
