@@ -178,6 +178,22 @@ class Training(ABC):
         parts = [own[place * share : (place + 1) * share] for place in places]
         return self.placement.from_local_shards(parts, rows, (share * self.batch_shards, *own.shape[1:]))
 
+    def mark_padding(self, batch: Any, real: np.ndarray) -> Any:
+        """Return a sharded batch whose padding batch norm will leave out.
+
+        `real` has a bool for each row of the global batch, and at least one is false.
+        """
+        return batch
+
+    def per_rank(self) -> contextlib.AbstractContextManager[None]:
+        """See `Runtime.per_rank`. This default suits a backend whose batches are global tensors."""
+        if self.network.world_size > 1:
+            raise UnsupportedError(
+                "per_rank: this backend's batches are global tensors. Use rt.manual for code that runs on "
+                "each device's own rows."
+            )
+        return contextlib.nullcontext()
+
     def shard_source(self, source: Any, feed: Feed) -> Any:
         """Return the feed, or something better for one of the framework's own input pipelines."""
         return feed

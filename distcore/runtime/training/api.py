@@ -124,6 +124,11 @@ class TrainingApi(RuntimeBase):
         """
         return feeds.shard_batches(self.backend, self._batching(), source, remainder)
 
+    def per_rank(self) -> contextlib.AbstractContextManager[None]:
+        """Return a scope in which a batch is only this rank's rows, and nothing computed on it is global."""
+        self._check_open()
+        return self._training.per_rank()
+
     def seed(self, seed: int, axis: str | Sequence[str] | None = None) -> int:
         """Derive a 31-bit seed that differs along some mesh axes and agrees along the others.
 
