@@ -49,6 +49,14 @@ class TensorOps(ABC):
         """Whether this is the framework's sharded type, which spans devices."""
         return False
 
+    def is_total(self, tensor: Tensor) -> bool:
+        """Whether the tensor is known to come from all rows of a batch, so that every rank has it whole."""
+        return False
+
+    def own_rows(self, tensor: Tensor) -> Tensor:
+        """Return this rank's rows of a batch that only looks whole, differentiably. Others are kept."""
+        return tensor
+
     def is_traced(self, tensor: Tensor) -> bool:
         """Whether the tensor stands for a value in a function being traced."""
         return False
