@@ -1,6 +1,6 @@
 """What an all-reduce means for each dtype, whatever carries it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import attrs
@@ -157,8 +157,17 @@ class Reduction:
             cell.write(tensor)
         return before
 
-    def weighted_mean(self, peers: Peers, tensors: Sequence[Tensor], weight: Tensor) -> list[Tensor]:
-        """Average with one scalar weight per peer. Peers of weight zero do not count, even with a NaN."""
+    def weighted_mean(
+        self,
+        peers: Peers,
+        tensors: Sequence[Tensor],
+        weight: Tensor,
+        add_up: Callable[["Reduction", list[Tensor]], list[Tensor]] | None = None,
+    ) -> list[Tensor]:
+        """Average with one scalar weight per peer. Peers of weight zero do not count, even with a NaN.
+
+        `add_up` runs the two sums in place of the reductions that it is given.
+        """
         if not tensors:
             return []
         ops, xp = peers.ops, peers.ops.xp
@@ -167,13 +176,14 @@ class Reduction:
         if isinstance(weight, float):
             weight = ops.from_numpy(np.array(weight, numpy_dtype(wide)), tensors[0])
         weight = ops.cast(weight, wide)
-        (total,) = self.for_scalars("sum")(peers, [weight])
+        counting, summing = self.for_scalars("sum"), attrs.evolve(self, op="sum")
+        (total,) = add_up(counting, [weight]) if add_up else counting(peers, [weight])
         share = weight / xp.where(total == 0, xp.ones_like(total), total)
         terms = []
         for tensor, dtype in zip(tensors, dtypes, strict=True):
             term = ops.cast(tensor, accumulator(dtype)) * ops.cast(share, accumulator(dtype))
             terms.append(xp.where(weight == 0, xp.zeros_like(term), term))
-        sums = attrs.evolve(self, op="sum")(peers, terms, overwrite=True)
+        sums = add_up(summing, terms) if add_up else summing(peers, terms, overwrite=True)
         return [ops.cast(t, result_dtype(dtype, "mean")) for t, dtype in zip(sums, dtypes, strict=True)]
 
     def _reduce(

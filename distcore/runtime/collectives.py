@@ -1,4 +1,4 @@
-"""The collectives on nests, as users call them."""
+"""The collectives on nests, as users call them, each with its gradient. See `adjoints`."""
 
 import functools
 import math
@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import attrs
 import numpy as np
 
 from distcore.allreduce import Group, Peers, Reduction
@@ -14,22 +15,62 @@ from distcore.allreduce.packing import map_fused
 from distcore.allreduce.reduction import batches, check_op, result_dtype
 from distcore.allreduce.transports import Transport
 from distcore.errors import ArgumentError
-from distcore.runtime.operands import Operands
+from distcore.runtime.adjoints import around, matches, sending, stretches, to_winners
+from distcore.runtime.operands import Adjoint, Gradients, Operands
 from distcore.tensors import Tensor, TensorOps
 from distcore.tensors.shapes import cut, join, narrow, pad_to, stack, static_size
 
 
-def all_reduce(peers: Peers, operands: Operands, reduction: Reduction, weight: Any, inplace: bool) -> Any:
+def all_reduce(
+    peers: Peers, operands: Operands, reduction: Reduction, weight: Any = None, inplace: bool = False
+) -> Any:
     """See `Runtime.all_reduce`."""
     if inplace:
         operands.check_in_place(reduction.op)
     overwrite = inplace and operands.may_overwrite()
     with operands.exact():
         if weight is None:
-            results = reduction(peers, operands.tensors, overwrite=overwrite)
-        else:
-            results = reduction.weighted_mean(peers, operands.tensors, _scalar_weight(peers, weight))
+            finish = finishing(peers, operands, reduction, inplace)
+            return finish(reduction(peers, operands.tensors, overwrite=overwrite))
+        weight, is_tracked = _scalar_weight(peers, weight)
+
+        def add_up(summing: Reduction, terms: list[Tensor]) -> list[Tensor]:
+            return all_reduce(
+                peers, Operands(peers.ops, operands.collective, terms, differentiable=True), summing
+            )
+
+        tensors = [operands.tracked.get(place, tensor) for place, tensor in enumerate(operands.tensors)]
+        results = reduction.weighted_mean(
+            peers, tensors, weight, add_up if operands.tracked or is_tracked else None
+        )
         return operands.results(results, inplace=inplace)
+
+
+def finishing(
+    peers: Peers, operands: Operands, reduction: Reduction, inplace: bool = False
+) -> Callable[[list[Tensor]], Any]:
+    """Return the function that turns an all-reduce's tensors into its result. Call this before it runs."""
+    if not operands.tracked:
+        return functools.partial(operands.results, inplace=inplace)
+    if reduction.op in ("sum", "mean"):
+        return functools.partial(
+            operands.results, inplace=inplace, adjoint=reducing(peers, operands, reduction)
+        )
+    ops, add_up = peers.ops, reducing(peers, operands, attrs.evolve(reduction, op="sum"))
+    own = {place: ops.copy(operands.tensors[place]) for place in operands.tracked}
+
+    def finish(results: list[Tensor]) -> Any:
+        won = {place: matches(tensor, results[place]) for place, tensor in own.items()}
+        return operands.results(
+            results, inplace=inplace, adjoint=to_winners(ops, add_up, add_up, lambda: won)
+        )
+
+    return finish
+
+
+def reducing(peers: Peers, operands: Operands, reduction: Reduction) -> Adjoint:
+    """Return the adjoint of a sum or a mean, which is the same again."""
+    return sending(peers, operands, lambda gradients: all_reduce(peers, gradients, reduction))
 
 
 def broadcast(peers: Peers, operands: Operands, transport: Transport, root: int, inplace: bool) -> Any:
@@ -44,7 +85,10 @@ def broadcast(peers: Peers, operands: Operands, transport: Transport, root: int,
             sent = transport.group(peers, tensors).broadcast(tensors, int(root), overwrite=overwrite)
             for i, tensor in zip(batch, sent, strict=True):
                 results[i] = tensor
-        return operands.results(results, inplace=inplace)
+        adjoint = reducing(peers, operands, Reduction("sum", transport)) if operands.tracked else None
+        if adjoint and peers.index != root:
+            adjoint = around(adjoint, after=lambda place, total: peers.ops.xp.zeros_like(total))
+        return operands.results(results, inplace=inplace, adjoint=adjoint)
 
 
 def all_gather(peers: Peers, operands: Operands, transport: Transport, dim: int) -> Any:
@@ -52,11 +96,12 @@ def all_gather(peers: Peers, operands: Operands, transport: Transport, dim: int)
     ops = peers.ops
     tensors = [t if len(t.shape) else ops.reshape(t, (1,)) for t in operands.tensors]
     dims = [_dim(operands, i, tensor, dim) for i, tensor in enumerate(tensors)]
-    results = []
+    results, sizes = [], []
     with operands.exact():
         for tensor, d in zip(tensors, dims, strict=True):
             group = transport.group(peers, [tensor])
             lengths, longest = _gather_lengths(peers, group, tensor, d)
+            sizes.append((lengths, longest))
             even = all(isinstance(length, int) and length == longest for length in lengths)
             if even and d == 0 and static_size(ops, tensor):
                 results.append(group.all_gather_rows(ops, tensor))
@@ -66,7 +111,13 @@ def all_gather(peers: Peers, operands: Operands, transport: Transport, dim: int)
                 results.append(join(ops, stacked, d))
             else:
                 results.append(ops.concat([narrow(stacked[i], d, 0, n) for i, n in enumerate(lengths)], d))
-        return operands.results(results)
+        shapes = {place: ops.shape(source) for place, source in operands.tracked.items()}
+        adjoint = around(
+            sending(peers, operands, lambda stacks: reduce_scatter(peers, stacks, transport, "sum", 0)),
+            lambda i, whole: stretches(ops, whole, dims[i], *sizes[i]),
+            lambda i, own: ops.reshape(narrow(own[0], dims[i], 0, sizes[i][0][peers.index]), shapes[i]),
+        )
+        return operands.results(results, adjoint=adjoint)
 
 
 def reduce_scatter(peers: Peers, operands: Operands, transport: Transport, op: str, dim: int) -> Any:
@@ -87,7 +138,20 @@ def reduce_scatter(peers: Peers, operands: Operands, transport: Transport, op: s
             empty = static_size(ops, parts) == 0
             mine = parts[0] if empty else transport.group(peers, [parts]).reduce_scatter(parts, op)
             results.append(_trim(peers, mine, d, ops.shape(tensor)[d]))
-        return operands.results(results)
+        adjoint = sending(peers, operands, lambda parts: all_gather(peers, parts, transport, dim), dim)
+        if op == "mean":
+            adjoint = around(adjoint, lambda place, part: part / peers.size)
+        elif op != "sum" and operands.tracked:
+            gather, add_up = adjoint, reducing(peers, operands, Reduction("sum", transport))
+            own, best = (
+                {i: ops.copy(each[i]) for i in operands.tracked} for each in (operands.tensors, results)
+            )
+
+            def won() -> Gradients:
+                return {place: matches(whole, own[place]) for place, whole in gather(best).items()}
+
+            adjoint = to_winners(ops, gather, add_up, won)
+        return operands.results(results, adjoint=adjoint)
 
 
 def all_to_all(peers: Peers, operands: Operands, transport: Transport, dim: int, concat_dim: int) -> Any:
@@ -103,7 +167,18 @@ def all_to_all(peers: Peers, operands: Operands, transport: Transport, dim: int,
             if static_size(ops, parts) != 0:
                 parts = transport.group(peers, [parts]).all_to_all(parts)
             results.append(join(ops, _trim(peers, parts, d + 1, ops.shape(tensor)[d]), concat_d))
-        return operands.results(results)
+        totals = {place: ops.shape(source)[dims[place][0]] for place, source in operands.tracked.items()}
+
+        def unjoin(place: int, gradient: Tensor) -> Tensor:
+            (d, concat_d), full = dims[place], -(-totals[place] // peers.size)
+            return pad_to(ops, cut(ops, gradient, concat_d, peers.size), d + 1, full)
+
+        adjoint = around(
+            sending(peers, operands, lambda stacks: all_to_all(peers, stacks, transport, 0, 0)),
+            unjoin,
+            lambda i, parts: narrow(join(ops, parts, dims[i][0]), dims[i][0], 0, totals[i]),
+        )
+        return operands.results(results, adjoint=adjoint)
 
 
 def permute(peers: Peers, operands: Operands, pairs: list[tuple[int, int]]) -> Any:
@@ -116,7 +191,10 @@ def permute(peers: Peers, operands: Operands, pairs: list[tuple[int, int]]) -> A
             send = functools.partial(_permute, peers.fastest(tensors), pairs)
             for i, tensor in zip(batch, map_fused(ops, send, tensors), strict=True):
                 results[i] = tensor
-        return operands.results(results)
+        back = [(target, source) for source, target in pairs]
+        return operands.results(
+            results, adjoint=sending(peers, operands, lambda each: permute(peers, each, back))
+        )
 
 
 def _permute(group: Group, pairs: list[tuple[int, int]], tensor: Tensor, packed: bool) -> Tensor:
@@ -142,16 +220,17 @@ def _check_pairs(pairs: list[tuple[int, int]], size: int) -> None:
             )
 
 
-def _scalar_weight(peers: Peers, weight: Any) -> Any:
+def _scalar_weight(peers: Peers, weight: Any) -> tuple[Any, bool]:
+    """Return the weight of a mean, and whether it may need a gradient."""
     ops = peers.ops
     if not isinstance(weight, np.ndarray | np.generic) and ops.is_tensor(weight):
-        (tensor,) = Operands(ops, "all_reduce's weight", weight, peers.uniform).tensors
-        if static_size(ops, tensor) == 1:
-            return ops.reshape(tensor, ())
+        given = Operands(ops, "all_reduce's weight", weight, peers.uniform, differentiable=True)
+        if static_size(ops, given.tensors[0]) == 1:
+            return ops.reshape(given.tracked.get(0, given.tensors[0]), ()), bool(given.tracked)
     elif isinstance(weight, numbers.Real | np.ndarray | np.generic) and np.asarray(weight).size == 1:
         number = float(np.asarray(weight).item())
         if 0 <= number < math.inf:
-            return number
+            return number, False
     raise ArgumentError(f"all_reduce: weight is {weight!r}. Give one finite number per process, 0 or more.")
 
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,12 @@ from distcore.tensors import Tensor, TensorOps, nest
 from distcore.tensors.dtypes import ITEM_SIZES
 
 HOST_VALUES = (np.ndarray, np.generic, bool, int, float)
+
+Gradients: TypeAlias = dict[int, Tensor]
+"""By the place of their leaf in a nest."""
+
+Adjoint: TypeAlias = Callable[[Gradients], Gradients]
+"""Gives the gradients of a collective's inputs from those of its results."""
 
 
 def host_array(value: Any, what: str) -> np.ndarray:
@@ -36,15 +42,32 @@ def are_disjoint(ranges: Iterable[tuple[int, int] | None]) -> bool:
 class Operands:
     """The checked leaves of a nest. NumPy values and Python numbers come back as what they were."""
 
-    def __init__(self, ops: TensorOps, collective: str, tree: Any, per_device: bool = False) -> None:
-        """`per_device` says that the leaves are values inside `Runtime.manual`, and so stay in autodiff."""
+    def __init__(
+        self,
+        ops: TensorOps,
+        collective: str,
+        tree: Any,
+        per_device: bool = False,
+        *,
+        differentiable: bool = False,
+        inplace: bool = False,
+    ) -> None:
+        """`per_device` says that the leaves are values inside `Runtime.manual`, and so stay in autodiff.
+
+        Other values travel outside autodiff. If they are `differentiable`, `results` brings them back in.
+        """
         self._per_device = per_device
         self._ops = ops
-        self._collective = collective
+        self.collective = collective
         self._tree = tree
         self._leaves, self._rebuild = nest.flatten(ops, tree)
         self._wide = False
         self.tensors = [self._admit(leaf) for leaf in self._leaves]
+        self.tracked: dict[int, Tensor] = {}
+        """The leaves that may need a gradient, by place and within autodiff."""
+        for place, leaf in enumerate(self._leaves if differentiable and not per_device else ()):
+            if ops.is_tensor(leaf) and (source := ops.tracked(leaf, inplace)) is not None:
+                self.tracked[place] = source
 
     def name(self, index: int) -> str:
         """Return how an error refers to one of the tensors."""
@@ -81,17 +104,30 @@ class Operands:
                 raise ArgumentError(
                     f"{self._name(leaf)} cannot be changed in place: {error}. Drop inplace=True."
                 ) from None
-        return are_disjoint(ranges)
+        return not self.tracked and are_disjoint(ranges)
 
-    def results(self, tensors: Sequence[Tensor], *, inplace: bool = False) -> Any:
-        """Return the nest of results, after storing them in the leaves if `inplace`."""
-        return self._rebuild(
-            [self._restore(*pair, inplace) for pair in zip(self._leaves, tensors, strict=True)]
-        )
+    def results(
+        self, tensors: Sequence[Tensor], *, inplace: bool = False, adjoint: Adjoint | None = None
+    ) -> Any:
+        """Return the nest of results, after storing them in the leaves if `inplace`.
+
+        The results of `tracked` leaves get their gradient from `adjoint`, unless they have one already.
+        """
+        tensors, places = list(tensors), list(self.tracked)
+        if places and adjoint:
+
+            def backward(gradients: list[Tensor]) -> list[Tensor]:
+                return list(adjoint(dict(zip(places, gradients, strict=True))).values())
+
+            attached = self._ops.attach(list(self.tracked.values()), [tensors[i] for i in places], backward)
+            for place, tensor in zip(places, attached, strict=True):
+                tensors[place] = tensor
+        pairs = enumerate(zip(self._leaves, tensors, strict=True))
+        return self._rebuild([self._restore(*pair, inplace, place in self.tracked) for place, pair in pairs])
 
     def _name(self, leaf: Any) -> str:
         path = nest.path_of(self._ops, self._tree, leaf)
-        return f"{self._collective}: the value{f' at {path}' if path else ''}"
+        return f"{self.collective}: the value{f' at {path}' if path else ''}"
 
     def _admit(self, leaf: Any) -> Tensor:
         ops = self._ops
@@ -120,10 +156,10 @@ class Operands:
         self._wide = self._wide or ITEM_SIZES[dtype] == 8
         return tensor
 
-    def _restore(self, leaf: Any, result: Tensor, inplace: bool) -> Any:
+    def _restore(self, leaf: Any, result: Tensor, inplace: bool, tracked: bool) -> Any:
         ops = self._ops
         if ops.is_tensor(leaf):
-            return ops.write(leaf, result) if inplace else result
+            return (ops.write_tracked if tracked else ops.write)(leaf, result) if inplace else result
         if self._per_device or ops.is_traced(result):
             return result
         array = ops.to_numpy(result)

@@ -42,8 +42,8 @@ class Runtime(ShardedApi, RolesApi):
     Collectives take one value per process: a tensor, or a nest of dicts, lists and tuples, in which None
     stays None. They run over all processes or, with `axis`, over those along an axis of the default mesh,
     or else of the latest made by `mesh`. Inside `manual` they take one value per device instead, run over
-    all manual axes by default, and are differentiable. ``algorithm="native"`` forces the framework's own
-    engine.
+    all manual axes by default. Gradients flow through them. ``algorithm="native"`` forces the framework's
+    own engine.
     """
 
     def __init__(
@@ -155,7 +155,9 @@ class Runtime(ShardedApi, RolesApi):
                 ("sum" if weight is None else "mean") if op is None else op, algorithm, compression
             )
             weighted = () if weight is None else (("weight", "given"),)
-            entered = self._enter(call, "all_reduce", tree, axis, reduction.options + weighted + where)
+            entered = self._enter(
+                call, "all_reduce", tree, axis, reduction.options + weighted + where, inplace=inplace
+            )
             return collectives.all_reduce(*entered, reduction, weight, inplace and current_scope() is None)
 
     def start_all_reduce(
@@ -172,7 +174,8 @@ class Runtime(ShardedApi, RolesApi):
         name, site = "start_all_reduce", activity.calling_site()
         with self._background.preparing(name, functools.partial(self._peers, axis)):
             where = _where(*self._axes(axis))
-            reduction, operands = Reduction(op, algorithm, compression), Operands(self._ops, name, tree)
+            reduction = Reduction(op, algorithm, compression)
+            operands = Operands(self._ops, name, tree, differentiable=True)
         lane = self._background.lane(reduction.algorithm, operands.tensors)
         peers, copies = self._peers(axis, lane), list(map(self._ops.copy, operands.tensors))
         options, outline = reduction.options + where, operands.outline()
@@ -182,7 +185,8 @@ class Runtime(ShardedApi, RolesApi):
                 call.describe(options, copies, outline)
                 return reduction(peers, copies, overwrite=True)
 
-        return self._background.start(lane, reduce, operands.results)
+        finish = collectives.finishing(self._peers(axis) if operands.tracked else peers, operands, reduction)
+        return self._background.start(lane, reduce, finish)
 
     def broadcast(
         self, tree: Any, root: int = 0, *, algorithm: str = "auto", inplace: bool = False, axis: Axes = None
@@ -191,7 +195,7 @@ class Runtime(ShardedApi, RolesApi):
         call, where = self._begin("broadcast", axis)
         with call:
             transport, options = find_transport(algorithm), (("root", root), ("algorithm", algorithm), *where)
-            entered = self._enter(call, "broadcast", tree, axis, options)
+            entered = self._enter(call, "broadcast", tree, axis, options, inplace=inplace)
             return collectives.broadcast(*entered, transport, root, inplace and current_scope() is None)
 
     def all_gather(self, tree: Any, *, dim: int = 0, algorithm: str = "auto", axis: Axes = None) -> Any:
@@ -277,9 +281,18 @@ class Runtime(ShardedApi, RolesApi):
         return party.call(collective) if party else INNER, _where(mesh, names)
 
     def _enter(
-        self, call: Call, collective: str, tree: Any, axis: Axes, options: Options, free: Any = None
+        self,
+        call: Call,
+        collective: str,
+        tree: Any,
+        axis: Axes,
+        options: Options,
+        free: Any = None,
+        *,
+        inplace: bool = False,
     ) -> tuple[Peers, Operands]:
-        operands = Operands(self._ops, collective, tree, current_scope() is not None)
+        per_device = current_scope() is not None
+        operands = Operands(self._ops, collective, tree, per_device, differentiable=True, inplace=inplace)
         call.describe(options, operands.tensors, operands.outline(), free)
         return self._peers(axis), operands
 

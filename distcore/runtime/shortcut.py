@@ -1,7 +1,8 @@
 """The commonest call, without the layers that it does not need.
 
-That is an eager all-reduce among all ranks, through shared memory, of plain tensors of one dtype. The other
-ranks see the same call and the same bytes as by the general route, so each rank chooses for itself.
+That is an eager all-reduce among all ranks, through shared memory, of plain tensors of one dtype that need
+no gradient. The other ranks see the same call and the same bytes as by the general route, so each rank
+chooses for itself.
 """
 
 import functools
@@ -45,7 +46,7 @@ class Shortcut:
             return None
         views, kinds = [], []
         for tensor in tensors:
-            if (view := ops.plain_view(tensor)) is None:
+            if (view := ops.plain_view(tensor)) is None or ops.tracked(tensor, inplace) is not None:
                 return None
             views.append(view)
             kinds.append((view.shape, view.dtype))

@@ -102,6 +102,13 @@ class TensorOps(ABC):
         """
         return tensor
 
+    def tracked(self, tensor: Tensor, inplace: bool = False) -> Tensor | None:
+        """Return the dense value within autodiff, or None if no gradient can be asked of it.
+
+        With `inplace`, a variable gives None: writing to one is an update, and no part of a computation.
+        """
+        return None
+
     def entries(self, tensor: Tensor) -> Entries | None:
         """Open a sparse tensor, outside autodiff. Return None for one that is to travel dense."""
         return None
@@ -181,6 +188,18 @@ class TensorOps(ABC):
         """Return `forward(tensor)`, whose gradient autodiff takes from `adjoint`."""
         return forward(tensor)
 
+    def attach(
+        self,
+        sources: Sequence[Tensor],
+        results: Sequence[Tensor],
+        adjoint: Callable[[list[Tensor]], list[Tensor]],
+    ) -> list[Tensor]:
+        """Return results that were computed outside autodiff as functions of some `tracked` values.
+
+        `adjoint` gets a dense gradient for each result, and gives one for each source.
+        """
+        return list(results)
+
     # Mutation
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -196,6 +215,10 @@ class TensorOps(ABC):
 
     def write(self, target: Tensor, value: Tensor) -> Tensor:
         """Store a value in the target and return the target. An immutable one is replaced by the value."""
+        return value
+
+    def write_tracked(self, target: Tensor, value: Tensor) -> Tensor:
+        """Do what `write` does within autodiff, for a target that is `tracked` in place."""
         return value
 
     def cell(self, like: Tensor) -> Cell:

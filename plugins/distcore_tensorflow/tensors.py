@@ -168,6 +168,14 @@ class TensorFlowOps(TensorOps):
             )
         return tf.stop_gradient(tensor)
 
+    def tracked(self, tensor: Tensor, inplace: bool = False) -> Tensor | None:
+        # A function that is traced without a tape may be called under one.
+        if (tf.executing_eagerly() and not _private.may_record()) or (
+            inplace and isinstance(tensor, VARIABLES)
+        ):
+            return None
+        return dense(tensor) if storage(tensor).dtype.is_floating else None
+
     def entries(self, tensor: Tensor) -> Entries | None:
         if not isinstance(tensor, tf.IndexedSlices):
             return None
@@ -205,6 +213,21 @@ class TensorFlowOps(TensorOps):
         self, forward: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor], tensor: Tensor
     ) -> Tensor:
         return linear_map(forward, adjoint, dense(tensor))
+
+    def attach(
+        self,
+        sources: Sequence[Tensor],
+        results: Sequence[Tensor],
+        adjoint: Callable[[list[Tensor]], list[Tensor]],
+    ) -> list[Tensor]:
+        def backward(*cotangents: Any) -> list[Tensor]:
+            # Ranks fuse alike only if they know the same sizes.
+            pairs = zip(cotangents, results, strict=True)
+            return adjoint(
+                [tf.zeros_like(r) if c is None else tf.ensure_shape(dense(c), r.shape) for c, r in pairs]
+            )
+
+        return tf.custom_gradient(lambda *_: (list(results), backward))(*sources)
 
     def take(self, tensor: Tensor, indices: Tensor, dim: int) -> Tensor:
         return tf.gather(tensor, indices, axis=dim)

@@ -333,6 +333,11 @@ def before_fsdp_reduces(unit: Any, callback: Callable[[list[Any]], None]) -> Non
     group.post_backward = post_backward
 
 
+def viewed(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor of which this is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return a COO tensor's indices and values as they are stored, without merging repeated indices."""
     return tensor._indices(), tensor._values()

@@ -47,6 +47,19 @@ class _Linear(torch.autograd.Function):
         return _Linear.apply(gradient, *ctx.reverse) if again else ctx.reverse[0](gradient), None, None
 
 
+class _Attached(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, adjoint: Callable[..., Any], results: Sequence[Tensor], *sources: Tensor) -> Any:
+        ctx.adjoint = adjoint
+        # Autograd would forbid changing a view in place, and these are the caller's own.
+        return tuple(result.data for result in results)
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return None, None, *ctx.adjoint([gradient.to_dense() for gradient in gradients])
+
+
 class TorchOps(TensorOps):
     xp = torch
 
@@ -96,6 +109,13 @@ class TorchOps(TensorOps):
         if tensor.requires_grad:
             tensor = tensor.detach()
         return tensor.resolve_neg() if tensor.layout is torch.strided else tensor.to_dense()
+
+    def tracked(self, tensor: Tensor, inplace: bool = False) -> Tensor | None:
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            return None
+        if inplace and (tensor.is_leaf or _private.viewed(tensor).is_leaf):
+            return None
+        return tensor if tensor.layout is torch.strided else tensor.to_dense()
 
     def entries(self, tensor: Tensor) -> Entries | None:
         if tensor.layout is torch.strided:
@@ -150,6 +170,15 @@ class TorchOps(TensorOps):
     ) -> Tensor:
         return _Linear.apply(tensor, forward, adjoint)
 
+    @untraced
+    def attach(
+        self,
+        sources: Sequence[Tensor],
+        results: Sequence[Tensor],
+        adjoint: Callable[[list[Tensor]], list[Tensor]],
+    ) -> list[Tensor]:
+        return list(_Attached.apply(adjoint, list(results), *sources))
+
     def copy(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
@@ -170,6 +199,9 @@ class TorchOps(TensorOps):
             with torch.inference_mode(target.is_inference()):
                 target.detach().copy_(value)
         return target
+
+    def write_tracked(self, target: Tensor, value: Tensor) -> Tensor:
+        return target.copy_(value)
 
     def view(self, tensor: Tensor) -> np.ndarray:
         # Tensor.numpy refuses bfloat16, and forbids resizing the tensor's storage ever after.

@@ -10,11 +10,16 @@ from distcore.testing import check_names, run_checks
 *FILES, SHARDED = (
     Path(__file__).with_name("checks") / f"{name}.py" for name in ("backward", "models", "runtime", "sharded")
 )
-DEADLOCKS, THREADS, SOAK = (
-    Path(__file__).parents[1] / "support" / f"{name}_checks.py" for name in ("deadlock", "thread", "soak")
+DEADLOCKS, THREADS, SOAK, GRADIENTS = (
+    Path(__file__).parents[1] / "support" / f"{name}_checks.py"
+    for name in ("deadlock", "thread", "soak", "gradient")
 )
 # A mesh with two real axes needs four.
-JOBS = {2: [*FILES, THREADS], 3: [DEADLOCKS, SOAK, *FILES, SHARDED], 4: [DEADLOCKS, SOAK, SHARDED]}
+JOBS = {
+    2: [*FILES, THREADS, GRADIENTS],
+    3: [DEADLOCKS, SOAK, *FILES, SHARDED, GRADIENTS],
+    4: [DEADLOCKS, SOAK, SHARDED],
+}
 
 
 @functools.cache

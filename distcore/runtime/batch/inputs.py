@@ -11,9 +11,9 @@ from distcore.agreement import Description, Options
 from distcore.agreement.description import LEAF
 from distcore.allreduce.layout import Kind
 from distcore.allreduce.reduction import result_dtype
-from distcore.errors import ArgumentError
+from distcore.errors import ArgumentError, UnsupportedError
 from distcore.runtime.batch import sparse
-from distcore.runtime.operands import Operands
+from distcore.runtime.operands import Adjoint, Operands
 from distcore.tensors import Tensor, TensorOps, nest
 from distcore.tensors.dtypes import ITEM_SIZES, numpy_dtype
 from distcore.tensors.sparse import Entries
@@ -88,18 +88,26 @@ class Batch:
     """
 
     def __init__(
-        self, ops: TensorOps, tensors: Any, devices: Sequence[Any], *, per_device: bool, keep_sparse: bool
+        self,
+        ops: TensorOps,
+        tensors: Any,
+        devices: Sequence[Any],
+        *,
+        per_device: bool,
+        keep_sparse: bool,
+        inplace: bool = False,
     ) -> None:
         _check_lists(ops, tensors, len(devices))
         self._ops = ops
         self.may_overwrite = False
+        self.adjoint: Adjoint = _no_gradient
         entries: dict[int, Any] = {}
         for position, column in enumerate(zip(*tensors, strict=True) if keep_sparse else ()):
             opened = [ops.entries(t) if ops.is_tensor(t) else None for t in column if t is not None]
             if opened and all(opened):
                 entries[position] = opened
         self._given = [[None if i in entries else t for i, t in enumerate(row)] for row in tensors]
-        self.operands = Operands(ops, CALLER, self._given, per_device)
+        self.operands = Operands(ops, CALLER, self._given, per_device, differentiable=True, inplace=inplace)
         admitted = iter(self.operands.tensors)
         columns = zip(
             *([t if t is None else next(admitted) for t in row] for row in self._given), strict=True
@@ -135,7 +143,9 @@ class Batch:
         rows = self.form.rows(sums)
         places = [(d, i) for d, row in enumerate(self._given) for i, t in enumerate(row) if t is not None]
         with self.operands.exact():
-            restored = self.operands.results([rows[d][i] for d, i in places], inplace=inplace)
+            restored = self.operands.results(
+                [rows[d][i] for d, i in places], inplace=inplace, adjoint=self.adjoint
+            )
         for d, i in places:
             rows[d][i] = restored[d][i]
         return rows
@@ -161,6 +171,13 @@ class Batch:
         if (dtype := self._ops.dtype(entries.values)) not in ITEM_SIZES:
             raise ArgumentError(f"{CALLER}: a tensor has dtype {dtype}. Use one of: {', '.join(ITEM_SIZES)}.")
         return SparseKind(shape, dtype, entries.indices.shape[1], self._ops.dtype(entries.indices))
+
+
+def _no_gradient(gradients: Any) -> Any:
+    raise UnsupportedError(
+        f"{CALLER} has a gradient only with one device per process, and without defer or "
+        "error feedback. Use rt.all_reduce, or stop the gradient of the tensors that you pass."
+    )
 
 
 def _only(position: int, kinds: Sequence[Any]) -> Any:

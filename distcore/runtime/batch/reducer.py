@@ -12,6 +12,7 @@ from distcore.backend import Lane
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.runtime.batch.inputs import CALLER, Batch, Form
 from distcore.runtime.batch.job import Job
+from distcore.runtime.collectives import reducing
 from distcore.runtime.handles import Handle
 from distcore.runtime.parts import parts_of
 from distcore.runtime.runtime import Runtime
@@ -130,9 +131,13 @@ class BatchAllReduce:
         devices = [None] if per_device else self._ops.devices.given
         keep_sparse = not per_device and not (reduction.defer and self._defers_in_cells())
         with self._background.preparing(CALLER, self._network.world, started):
-            batch = Batch(self._ops, tensors, devices, per_device=per_device, keep_sparse=keep_sparse)
+            batch = Batch(
+                self._ops, tensors, devices, per_device=per_device, keep_sparse=keep_sparse, inplace=inplace
+            )
             if inplace := inplace and not per_device:
                 batch.open_for_writing(reduction.op)
+        if batch.operands.tracked and not reduction.is_stateful and len(devices) == 1:
+            batch.adjoint = reducing(self._network.world(), batch.operands, reduction)
         return batch, inplace
 
     def _defers_in_cells(self) -> bool:
