@@ -141,6 +141,9 @@ BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 DispatchMode: Any = TorchDispatchMode
 CONVERT = torch.ops.aten._to_copy.default
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+ITEM = "_local_scalar_dense"
+may_hook_saved_tensors = torch._C._autograd._saved_tensors_hooks_is_enabled
 map_only = pytree.tree_map_only
 
 
@@ -169,9 +172,29 @@ def writes_first_argument(operator: Any) -> bool:
     return alias is not None and alias.is_write
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    """Whether autograd knows the tensor as a view of another."""
-    return bool(tensor._is_view())
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Return the arguments that an operator changes."""
+    return [
+        args[place] if place < len(args) else kwargs.get(each.name)
+        for place, each in enumerate(operator._schema.arguments)
+        if each.alias_info is not None and each.alias_info.is_write
+    ]
+
+
+def name_of(operator: Any) -> str:
+    """Return an operator's name, without its namespace and overload."""
+    return str(operator._opname)
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether an operator is defined by others."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return torch._C._dispatch_has_kernel(operator.name()) and has_kernel("CompositeImplicitAutograd")
+
+
+def viewed(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor of which this is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def is_in_use(storage: torch.UntypedStorage) -> bool:
@@ -189,19 +212,70 @@ def arrived(local: Any) -> torch.Tensor:
     return local.wait() if hasattr(local, "wait") else local
 
 
-def with_shard(tensor: Any, shard: torch.Tensor) -> Any:
-    """Return a DTensor that is laid out like another, outside autograd and quicker than `from_local`."""
-    return type(tensor)(shard, tensor._spec, requires_grad=False)
+def dtensor_spec(mesh: Any, placements: Sequence[Any], outline: torch.Tensor) -> Any:
+    """Return what a DTensor knows of its layout, for the shape, strides and dtype of a tensor."""
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    return DTensorSpec(mesh, tuple(placements), TensorMeta(outline.shape, outline.stride(), outline.dtype))
 
 
-def accumulate_shard(parameter: Any, shard: torch.Tensor) -> None:
-    """Add to a DTensor's gradient as autograd would. The shard may become the gradient's memory."""
-    if parameter.grad is None:
-        parameter.grad = with_shard(parameter, shard)
-    else:
-        shard_of(parameter.grad).detach().add_(shard)
-    for hook in (parameter._post_accumulate_grad_hooks or {}).values():
-        hook(parameter)
+def set_dtensor_data(tensor: Any, source: Any) -> None:
+    """Do what assigning to `data` should: a DTensor's own leaves the shard as it was."""
+    torch._C.TensorBase.data.__set__(tensor, source)
+    tensor._local_tensor, tensor._spec = source._local_tensor, source._spec
+
+
+def allow_foreach(*kinds: type) -> None:
+    """Let optimizers and gradient clipping pass whole lists of these tensors to one operator."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for_optimizers.extend(kinds)
+    for_clipping.extend(kinds)
+
+
+def as_subclass(kind: Any, tensor: torch.Tensor) -> Any:
+    """Return a tensor of a subclass over the same memory, which autograd does not know as a view."""
+    return torch.Tensor._make_subclass(kind, tensor)
+
+
+def base_of(tensor: torch.Tensor) -> Any:
+    """Return the tensor of which this is a view, or else itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def hook_tables(tensor: torch.Tensor) -> tuple[Any, Any]:
+    """Return a leaf's hooks for before and for after accumulation, each a dict or None."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def set_hook_tables(tensor: torch.Tensor, before: Any, after: Any) -> None:
+    """Replace those dicts."""
+    tensor._backward_hooks, tensor._post_accumulate_grad_hooks = before, after
+
+
+def is_capturing() -> bool:
+    """In a leaf's hook, whether `torch.autograd.grad` is about to return the gradient, not accumulate it."""
+    try:
+        return not torch._C._will_engine_execute_node(running_node())
+    except RuntimeError:
+        return True
+
+
+def saved_tensor_hooks() -> Any:
+    """Return the pack and unpack hooks that are in force, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def child_table(module: torch.nn.Module) -> Any:
+    """Return the dict of a module's children."""
+    return module._modules
+
+
+def has_load_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
+    """Whether a function runs before the module loads a state dict."""
+    return any(getattr(each, "hook", None) is hook for each in module._load_state_dict_pre_hooks.values())
 
 
 def parameter_table(module: torch.nn.Module) -> Any:
@@ -222,120 +296,6 @@ def plain_path(path: str) -> str:
 def unsaved_buffers(module: torch.nn.Module) -> set[str]:
     """Return the names of a module's own buffers that are no part of its state, such as caches."""
     return set(module._non_persistent_buffers_set)
-
-
-def wrap_call(module: Any, wrapper: Callable[..., Any]) -> None:
-    """Have ``wrapper(call, *args, **kwargs)`` enclose a module's `forward` and all of its hooks."""
-    module._call_impl = functools.partial(wrapper, module._call_impl)
-
-
-# FSDP2
-
-
-def start_fsdp(root: Any) -> None:
-    """Do what FSDP2 does at a model's first call, so that one of its blocks may be called before it."""
-    root._get_fsdp_state()._lazy_init()
-
-
-def mend_fsdp_gather(unit: Any) -> None:
-    """Make a unit's gathering safe in inference mode, and after its gradients have been reduced."""
-    group = unit._get_fsdp_state()._fsdp_param_group
-    wait, states = group.wait_for_unshard, type(group._training_state)
-
-    def wait_for_unshard() -> None:
-        # The first call makes buffers that training writes to later.
-        with torch.inference_mode(False), torch.no_grad():
-            wait()
-        # A reentrant checkpoint is running it again, and the end of the pass would skip its new gradients.
-        if group._training_state is states.POST_BACKWARD:
-            group._training_state = states.PRE_BACKWARD
-
-    group.wait_for_unshard = wait_for_unshard
-
-
-def on_fsdp_backward(unit: Any, callback: Callable[[], None]) -> None:
-    """Call a function when this unit is the first of its model that a backward pass reaches."""
-    state = unit._get_fsdp_state()
-    register = state._register_root_post_backward_final_callback
-
-    def register_both() -> None:
-        if not state._state_ctx.post_backward_final_callback_queued:
-            register()
-            callback()
-
-    state._register_root_post_backward_final_callback = register_both
-
-
-def release_fsdp(unit: Any) -> None:
-    """Put a unit back at rest after a pass has failed, without communicating."""
-    state = unit._get_fsdp_state()
-    context, group = state._state_ctx, state._fsdp_param_group
-    state._training_state = type(state._training_state).IDLE
-    context.post_backward_final_callback_queued = False
-    if context.iter_forward_root is state:
-        context.iter_forward_root = None
-    if group is not None:
-        group._training_state = state._training_state
-        group.finalize_backward()
-        group._to_sharded()
-        for parameter in group.fsdp_params:
-            if hasattr(parameter, "_unsharded_param"):
-                parameter._unsharded_param.grad = None
-
-
-def replace_fsdp_gather(unit: Any, gather: Callable[[list[torch.Tensor], list[torch.Tensor]], None]) -> None:
-    """Have a function gather a unit's parameters when they are needed, with no buffer in between.
-
-    It gets this rank's padded shards, and a view of each whole parameter as the stack of its shards.
-    """
-    group = unit._get_fsdp_state()._fsdp_param_group
-    size = group.mesh_info.shard_mesh_size
-
-    def wait_for_unshard() -> None:
-        if group.is_unsharded:
-            return
-        shards, places = [], []
-        for parameter in group.fsdp_params:
-            (shard,), dim = parameter.all_gather_inputs, parameter.fsdp_placement.dim
-            shape = parameter.padded_sharded_param_size
-            parameter.init_all_gather_outputs([shard.numel()], [shard.dtype], size, shard.device)
-            parameter.alloc_all_gather_outputs()
-            # Through `data`, so that autograd takes the values for those that the forward pass saved.
-            whole = parameter.all_gather_outputs[0].data
-            shards.append(shard.detach().view(shape))
-            places.append(whole.view(*shape[:dim], size, *shape[dim:]).movedim(dim, 0))
-        gather(shards, places)
-        for parameter in group.fsdp_params:
-            parameter.init_unsharded_param()
-        group._to_unsharded()
-
-    group.unshard = lambda async_op=False: None
-    group.wait_for_unshard = wait_for_unshard
-
-
-def before_fsdp_reduces(unit: Any, callback: Callable[[list[Any]], None]) -> None:
-    """Show a function a unit's parameters before each reduce-scatter, which takes the gradients it leaves.
-
-    Each comes as its DTensor, its gathered form if it has had one, and the dimension that is split.
-    """
-    group = unit._get_fsdp_state()._fsdp_param_group
-    reduce = group.post_backward
-
-    def post_backward(*unused: Any) -> None:
-        callback(
-            [
-                (p.sharded_param, getattr(p, "_unsharded_param", None), p.fsdp_placement.dim)
-                for p in group.fsdp_params
-            ]
-        )
-        reduce(*unused)
-
-    group.post_backward = post_backward
-
-
-def viewed(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the tensor of which this is a view, or else itself."""
-    return tensor if tensor._base is None else tensor._base
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -7,7 +7,7 @@ import pytest
 
 from distcore.testing import CHECKPOINT_SUITE, check_names, run_checks
 
-TOPICS = ("models", "state", "loops", "passes", "checkpoints")
+TOPICS = ("models", "state", "loops", "passes", "parameters", "gradients", "checkpoints")
 FILES = [*(Path(__file__).with_name("checks") / f"plan_{name}.py" for name in TOPICS), *CHECKPOINT_SUITE]
 
 

@@ -60,7 +60,7 @@ class Parking(_private.DispatchMode):
 
     def fetch(self, tensor: torch.Tensor) -> None:
         """Give a tensor its memory back for good."""
-        if entry := self._entries.pop(_key(tensor), None):
+        if entry := self._entries.pop(memory_of(tensor), None):
             self._restore(entry)
 
     def finish(self) -> None:
@@ -74,7 +74,7 @@ class Parking(_private.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._busy:
             return func(*args, **kwargs or {})
-        keys = map(_key, _private.flatten((args, kwargs))[0])
+        keys = map(memory_of, _private.flatten((args, kwargs))[0])
         if needed := [self._entries[key] for key in keys if key in self._entries]:
             self._make_room_for(needed)
         result = func(*args, **kwargs or {})
@@ -87,7 +87,7 @@ class Parking(_private.DispatchMode):
             self._make_room_for([entry])
 
     def _track(self, tensor: torch.Tensor) -> _Entry | None:
-        if not (key := _key(tensor)) or key in self._entries:
+        if not (key := memory_of(tensor)) or key in self._entries:
             return None
         storage = tensor.untyped_storage()
         if (size := storage.nbytes()) < _SMALLEST_BYTES:
@@ -130,7 +130,7 @@ class Parking(_private.DispatchMode):
             entry.whole().copy_(values)
 
 
-def _key(value: Any) -> int:
+def memory_of(value: Any) -> int:
     """Return what identifies an ordinary tensor's memory, or 0."""
     if (
         type(value) not in (torch.Tensor, torch.nn.Parameter)

@@ -6,6 +6,7 @@ import attrs
 import torch
 
 from distcore.allreduce import Peers, Reduction
+from distcore.tensors.dtypes import ITEM_SIZES
 
 _SUM = Reduction("sum")
 
@@ -60,6 +61,9 @@ class Cut:
         """Do `gather` outside autograd. The result is contiguous, and no view."""
         ops = self.peers.ops
         sent = ops.operand(part)
+        if (plain := sendable(sent)) is not sent:
+            whole = self.joined(plain, dim)
+            return (torch.view_as_complex(whole) if sent.is_complex() else whole.view(sent.dtype)).clone()
         shape = (*sent.shape[:dim], self.size, *sent.shape[dim + 1 :])
         if self.length < self.step:
             sent = ops.pad(sent, dim, self.step - self.length)
@@ -72,7 +76,17 @@ class Cut:
         ).contiguous()
 
     def _added(self, term: torch.Tensor) -> torch.Tensor:
+        if term.is_complex():
+            return torch.view_as_complex(self._added(sendable(term))).clone()
         return _SUM(self.peers, [self.peers.ops.operand(term)])[0].detach()
+
+
+def sendable(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view in a dtype that collectives take: pairs for complex numbers, bytes for 8-bit floats."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    is_known = tensor.itemsize > 1 or str(tensor.dtype).removeprefix("torch.") in ITEM_SIZES
+    return tensor if is_known else tensor.view(torch.uint8)
 
 
 def _same(tensor: torch.Tensor) -> torch.Tensor:

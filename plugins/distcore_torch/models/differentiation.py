@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from distcore_torch import _private
+from distcore_torch.models.retired import successor_of
 from distcore_torch.models.slots import SLOTS
 
 
@@ -15,4 +16,5 @@ def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) ->
 
 def is_managed(leaf: torch.Tensor) -> bool:
     """Whether `backward` already reduces the gradient of this leaf."""
+    leaf = successor_of(leaf)
     return leaf in SLOTS or _private.shard_of(leaf) is not leaf

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,10 +15,11 @@ from distcore.plans import Layout
 from distcore_torch import _private
 from distcore_torch.models import batch_norm, optimizers, replicas, wrapping
 from distcore_torch.models.creation import Parking
+from distcore_torch.models.newcomers import Watch
 from distcore_torch.models.parameters import Held
 from distcore_torch.models.randomness import Streams, drops_out
 from distcore_torch.models.reducer import Reducers
-from distcore_torch.models.structure import Model, differentiable
+from distcore_torch.models.structure import Model, check_values, differentiable
 from distcore_torch.sharding import TorchSharding
 
 if TYPE_CHECKING:
@@ -26,10 +27,7 @@ if TYPE_CHECKING:
 
 
 class Distributor:
-    """Under a layout that splits nothing, parameters stay ordinary tensors. Otherwise all become DTensors.
-
-    PyTorch's optimizers and its gradient clipping cannot take a mixture of the two.
-    """
+    """Under a layout that splits nothing, parameters stay ordinary tensors. Otherwise all become DTensors."""
 
     def __init__(self, sharding: TorchSharding, reducers: Reducers, device: torch.device) -> None:
         self._sharding = sharding
@@ -37,9 +35,12 @@ class Distributor:
         self._reducers = reducers
         self._device = device
         self._wrapped: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
 
     def close(self) -> None:
         """Make the modules that are not sharded ordinary again."""
+        for watch in self._watches:
+            watch.stop()
         for module in self._wrapped:
             wrapping.unwrap(module)
 
@@ -55,69 +56,72 @@ class Distributor:
         """Give every rank its share of rank 0's state. `parking` has the memory of a model just created."""
         if optimizer is not None:
             self._check_optimizer(optimizer, model.parameters())
-        if sharded := [each for each in held if self._network.ops.is_global(each.tensor)]:
-            self._keep(model, sharded, layout, optimizer, reduction)
-            return
+        world = self._network.world()
+        kept = self._keep([each for each in held if world.ops.is_global(each.tensor)], layout, reduction)
+        fresh = [each for each in held if not world.ops.is_global(each.tensor)]
         is_split = not all(spec.is_replicated for spec in layout.specs.values())
-        stored = self._prepare(held, layout, reduction) if is_split else []
-        world, tensors = self._network.world(), model.state()
-        replicas.check_same(world, tensors)
-        if optimizer is not None:
+        conversion = None
+        if is_split:
+            from distcore_torch.models.conversion import Conversion  # DTensor is slow to import.
+
+            conversion = Conversion(fresh, model.buffers(), layout, self._sharding, reduction)
+        replicas.check_same(world, {n: t for n, t in model.state().items() if not world.ops.is_global(t)})
+        if optimizer is not None and not kept:
             replicas.broadcast_optimizer(world, optimizer, self._device)
-        successors = {}
-        for each in stored:
-            whole = each.held.tensor
-            if parking is not None:
-                parking.fetch(whole)
-            replicas.broadcast_tensors(world, [whole])
-            each.convert()
-            successors[id(whole)] = each.held.tensor
+        stored = [*kept, *(conversion.run(parking) if conversion else ())]
         if parking is not None:
             parking.finish()
         model.move(self._device)
         replicas.broadcast_tensors(world, [t for t in model.state().values() if not world.ops.is_global(t)])
         if optimizer is not None:
-            optimizers.repoint(optimizer, successors)
-            self._place_state(optimizer, stored)
+            optimizers.repoint(optimizer)
+            optimizers.move_state(optimizer)
         if self._device.type == "cpu":
             heap.keep_freed_memory()
-        self._install(model, stored, layout)
-        self._reduce(model, stored, layout, reduction)
+        self._reduce(model.parameters(), layout, reduction)
+        self._start(model, stored, layout, reduction)
 
-    def _prepare(self, held: Sequence[Held], layout: Layout, reduction: Reduction) -> list["Stored"]:
-        from distcore_torch.models.stored import Stored, check_storable  # DTensor is slow to import.
-
-        for each in held:
-            check_storable(each, layout.specs[each.path])
-        return [Stored(each, layout, self._sharding, reduction) for each in held if each.homes]
-
-    def _keep(
-        self, model: Model, sharded: Sequence[Held], layout: Layout, optimizer: Any, reduction: Reduction
-    ) -> None:
-        """Accept a model that is laid out so already."""
-        from distcore_torch.models.splitting import stored_in
-
-        stored = {id(each.held.tensor): each for each in stored_in(model.modules())}
-        for each in sharded:
-            known = stored.get(id(each.tensor))
+    def _keep(self, sharded: Sequence[Held], layout: Layout, reduction: Reduction) -> list["Stored"]:
+        """Accept parameters that are laid out so already, and make their copies rank 0's again."""
+        stored: list[Any] = [getattr(each.tensor, "stored", None) for each in sharded]
+        for each, known in zip(sharded, stored, strict=True):
             if known is None or not known.is_under(layout, each.path, self._sharding):
                 raise UnsupportedError(
                     f"distribute: {each.path} is a DTensor that this plan and runtime did not make. "
                     "Pass the model before it is sharded."
                 )
-        for known in stored.values():
+        for known in stored:
             known.reduction = reduction
-        if optimizer is not None:
-            self._place_state(optimizer, list(stored.values()))
-        self._reduce(model, list(stored.values()), layout, reduction)
+        if copies := [_private.shard_of(each.tensor) for each in sharded if not _is_scattered(each.tensor)]:
+            replicas.broadcast_tensors(stored[0].batch, copies)
+        return stored
 
-    def _place_state(self, optimizer: torch.optim.Optimizer, stored: Sequence["Stored"]) -> None:
-        for each in stored:
-            each.place_state(optimizer.state.get(each.held.tensor, {}))
-        for parameter, values in optimizer.state.items():
-            for name, value in values.items():
-                if isinstance(value, torch.Tensor) and value.ndim and value.device != parameter.device:
-                    values[name] = value.to(parameter.device)
+    def _start(self, model: Model, stored: Sequence["Stored"], layout: Layout, reduction: Reduction) -> None:
+        """Wrap the modules, now and whenever the program has given the model new ones."""
+        self._install(model, stored, layout)
+        for root in model.modules() if self._network.world_size > 1 else ():
+            alone = Model(self._network.ops, root, "distribute")
+            take_in = functools.partial(self._take_in, alone, stored, layout, reduction)
+            self._watches.add(Watch(root, take_in, always=bool(stored)))
+
+    def _take_in(
+        self,
+        model: Model,
+        stored: Sequence["Stored"],
+        layout: Layout,
+        reduction: Reduction,
+        newcomers: Mapping[str, torch.Tensor],
+    ) -> None:
+        """Give every rank the new parameters and buffers of rank 0. They stay whole."""
+        world = self._network.world()
+        ordinary = {name: tensor for name, tensor in newcomers.items() if not world.ops.is_global(tensor)}
+        check_values(ordinary)
+        replicas.check_same(world, ordinary)
+        model.move(self._device)
+        # Through `data`, since a graph may have saved them.
+        replicas.broadcast_tensors(world, [tensor.data for tensor in ordinary.values()])
+        self._reduce([t for t in newcomers.values() if isinstance(t, nn.Parameter)], layout, reduction)
+        self._start(model, stored, layout, reduction)
 
     def _install(self, model: Model, stored: Sequence["Stored"], layout: Layout) -> None:
         """Make the modules compute as one device would."""
@@ -142,11 +146,10 @@ class Distributor:
         else:
             self._wrapped.update(modules)
 
-    def _reduce(self, model: Model, stored: Sequence["Stored"], layout: Layout, reduction: Reduction) -> None:
+    def _reduce(self, parameters: Sequence[torch.Tensor], layout: Layout, reduction: Reduction) -> None:
         """Have those gradients averaged that no reduce-scatter averages."""
-        scattered = {id(each.held.tensor) for each in stored if each.batch_cuts}
-        parameters = [p for p in model.parameters() if differentiable(p) and id(p) not in scattered]
-        self._reducers.along(layout).add(parameters, reduction)
+        averaged = [p for p in parameters if differentiable(p) and not _is_scattered(p)]
+        self._reducers.along(layout).add(averaged, reduction)
 
     def _peers(self, layout: Layout) -> tuple[Peers, Peers]:
         """Return the ranks with the other rows of a batch, and those with the same rows."""
@@ -161,6 +164,7 @@ class Distributor:
             raise ArgumentError(
                 f"distribute: the optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer."
             )
+        optimizers.repoint(optimizer)
         own = set(map(id, parameters))
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         if foreign := [p for p in held if id(p) not in own and not self._reducers.covers(p)]:
@@ -169,3 +173,7 @@ class Distributor:
                 f"such as one of shape {tuple(foreign[0].shape)}. Build the optimizer from this model's "
                 "parameters, or distribute the others first."
             )
+
+
+def _is_scattered(parameter: torch.Tensor) -> bool:
+    return bool(getattr(parameter, "is_scattered", False))

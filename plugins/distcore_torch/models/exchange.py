@@ -1,22 +1,24 @@
-"""FSDP2's collectives for one block, over distcore's transports.
+"""The collectives of one block under fsdp, over distcore's transports.
 
-FSDP2 packs a block into one buffer for each collective. Shared memory is as quick as that packing, so there
+A block is packed into one buffer for each collective. Shared memory is as quick as that packing, so there
 the parameters of a large block travel from where they lie.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 import torch
 
-from distcore.allreduce import Peers
+from distcore.allreduce import Peers, Reduction
+from distcore.allreduce.packing import group_indices
 from distcore.allreduce.transports import Transport
 from distcore.backend.heap import Trimmer
 from distcore.tensors import shapes
-from distcore_torch import _private
-from distcore_torch.models.stored import SAME_PATH, Stored
+from distcore_torch.models.cuts import Cut, sendable
+from distcore_torch.models.shards import Sharded
+from distcore_torch.models.stored import SAME_PATH
 from distcore_torch.transport.agreement import agree
 
 UNPACKED_BYTES = 256 << 10
@@ -24,104 +26,106 @@ UNPACKED_BYTES = 256 << 10
 
 
 @attrs.frozen
-class _Collective:
-    """The interface of FSDP2's custom collectives."""
-
-    run: Callable[..., None]
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-    def __call__(self, **arguments: Any) -> None:
-        self.run(**arguments)
-
-
 class Exchange:
-    """Gathers the parameters that are a block's members, and scatters their gradients.
+    """Gathers parameters that one batch axis splits, and scatters their gradients.
 
     The `sharers` split the parameters. The `replicas` lie along the other batch axes.
     """
 
-    def __init__(
-        self, members: Sequence[Stored], trimmer: Trimmer, batch: Peers, sharers: Peers, replicas: Peers
-    ) -> None:
-        self._first = members[0]
-        self._trimmer = trimmer
-        self._batch = batch
-        self._sharers = sharers
-        self._replicas = replicas
-        sizes = [math.prod(each.spec.shard_shape(each.held.tensor.shape)) for each in members]
-        is_large = all(sizes) and sum(sizes) * self._first.held.tensor.itemsize >= UNPACKED_BYTES
-        self._on_cpu = self._first.held.tensor.is_cpu
-        self._unpacked = is_large and self._on_cpu and batch.shared is not None
+    batch: Peers
+    sharers: Peers
+    replicas: Peers
+    trimmer: Trimmer = attrs.field(factory=Trimmer)
+    unpacked_bytes: int = attrs.field(factory=lambda: UNPACKED_BYTES)
 
-    def install(self, unit: Any) -> None:
-        """Take over the collectives of the module that FSDP2 has sharded."""
-        if self._unpacked:
-            _private.replace_fsdp_gather(unit, self._gather_unpacked)
-        _private.mend_fsdp_gather(unit)
-        unit.set_custom_all_gather(_Collective(self._gather_packed))
-        unit.set_custom_reduce_scatter(_Collective(self._scatter_packed))
-        # The reduce-scatter takes the mean itself.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
-        _private.before_fsdp_reduces(unit, self._complete)
+    def agree(self, action: str, members: Sequence[Sharded], flags: Sequence[bool] = ()) -> list[bool]:
+        """Make sure that all ranks are at this block. Return which flags are set on any."""
+        if members[0].shard.is_cpu:
+            self.trimmer()
+        return agree(self.batch, f"{action} the block with {members[0].stored.path}", SAME_PATH, flags)
 
-    def _agree(self, action: str, flags: Sequence[bool] = ()) -> list[bool]:
-        if self._on_cpu:
-            self._trimmer()
-        return agree(self._batch, f"{action} the block with {self._first.held.path}", SAME_PATH, flags)
+    def gather(self, members: Sequence[Sharded]) -> list[torch.Tensor]:
+        """Return each member's part, in memory of its own."""
+        self.agree("gather", members)
+        parts = [member.shard.new_empty(part_shape(member)) for member in members]
+        run = self._gather_unpacked if self._is_large(members) else self._gather_packed
+        for group in _by_dtype(members):
+            run([(sendable(members[i].shard), sendable(parts[i]), *_cut(members[i])) for i in group])
+        return parts
 
-    # Parameters
+    def scatter(self, members: Sequence[Sharded], gradients: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Return this rank's shard of the mean of each part's gradient."""
+        ops, size, reduction = self.sharers.ops, self.sharers.size, members[0].stored.reduction
+        is_large = self._is_large(members) and _has_reduce_scatter(reduction)
+        shards: list[Any] = [None] * len(members)
+        for group in ([i] for i in range(len(members))) if is_large else _by_dtype(members):
+            stacks = [
+                shapes.cut(ops, sendable(ops.operand(gradients[i])), _cut(members[i])[0], size) for i in group
+            ]
+            if is_large:
+                means = [self._reduce_scatter(reduction, stacks[0])]
+            else:
+                rows = [stack.reshape(size, -1) for stack in stacks]
+                pieces = self._reduce_scatter(reduction, torch.cat(rows, 1)).split([r.shape[1] for r in rows])
+                means = [piece.view(s.shape[1:]).clone() for piece, s in zip(pieces, stacks, strict=True)]
+            for i, mean in zip(group, means, strict=True):
+                dim, cut = _cut(members[i])
+                own = mean.narrow(dim, 0, cut.length).contiguous()
+                shards[i] = torch.view_as_complex(own) if members[i].is_complex() else own
+        return shards
 
-    def _gather_packed(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
-        self._agree("gather")
-        output_tensor.copy_(self._sharers.fastest([input_tensor]).all_gather(input_tensor).view(-1))
+    def _is_large(self, members: Sequence[Sharded]) -> bool:
+        if self.batch.shared is None or not members[0].shard.is_cpu:
+            return False
+        sizes = [math.prod(part_shape(each)) * each.shard.itemsize for each in members]
+        return all(sizes) and sum(sizes) >= self.unpacked_bytes * self.sharers.size
 
-    def _gather_unpacked(self, shards: Sequence[torch.Tensor], places: Sequence[torch.Tensor]) -> None:
-        """Fill ``places[i][peer]`` with each peer's ``shards[i]``. An all-gather would make new tensors."""
-        self._agree("gather")
-        sharers = self._sharers
-        for shard, place in zip(shards, places, strict=True):
-            place[sharers.index] = shard
+    def _gather_packed(self, moves: Sequence[tuple[torch.Tensor, torch.Tensor, int, Cut]]) -> None:
+        ops, size = self.sharers.ops, self.sharers.size
+        padded = [shapes.pad_to(ops, shard, dim, cut.step) for shard, _, dim, cut in moves]
+        sent = torch.cat([each.reshape(-1) for each in padded])
+        pieces = self.sharers.fastest([sent]).all_gather(sent).split([each.numel() for each in padded], 1)
+        for piece, shard, (_, part, dim, cut) in zip(pieces, padded, moves, strict=True):
+            part.copy_(shapes.join(ops, piece.view(size, *shard.shape), dim).narrow(dim, 0, cut.size))
+
+    def _gather_unpacked(self, moves: Sequence[tuple[torch.Tensor, torch.Tensor, int, Cut]]) -> None:
+        """An all-gather would make new tensors."""
+        sharers = self.sharers
+        for shard, part, dim, cut in moves:
+            part.narrow(dim, cut.start, cut.length).copy_(shard)
         for root in range(sharers.size):
-            parts = [place[root] for place in places]
-            received = sharers.fastest(parts).broadcast(parts, root, overwrite=True)
-            for part, value in zip(parts, received, strict=True):
-                sharers.ops.write(part, value)
+            places = [
+                part.narrow(dim, root * cut.step, min(cut.step, cut.size - root * cut.step))
+                for _, part, dim, cut in moves
+                if root * cut.step < cut.size
+            ]
+            received = sharers.fastest(places).broadcast(places, root, overwrite=True) if places else []
+            for place, value in zip(places, received, strict=True):
+                sharers.ops.write(place, value)
 
-    # Gradients
+    def _reduce_scatter(self, reduction: Any, stacked: torch.Tensor) -> torch.Tensor:
+        if not _has_reduce_scatter(reduction):
+            return reduction(self.batch, [stacked], overwrite=True)[0][self.sharers.index]
+        own = reduction.algorithm.group(self.sharers, [stacked]).reduce_scatter(stacked, "mean")
+        return reduction(self.replicas, [own], overwrite=True)[0] if self.replicas.size > 1 else own
 
-    def _complete(self, parameters: Sequence[tuple[torch.Tensor, torch.Tensor | None, int]]) -> None:
-        """Give all ranks dense gradients for the same parameters, which FSDP2 takes for granted."""
-        here = [whole is not None and whole.grad is not None for _, whole, _ in parameters]
-        anywhere = self._agree("reduce the gradients of", here)
-        for (sharded, whole, dim), wanted in zip(parameters, anywhere, strict=True):
-            if wanted and whole is not None:
-                whole.grad = whole.new_zeros(whole.shape) if whole.grad is None else whole.grad.to_dense()
-                if self._unpacked and self._has_reduce_scatter():
-                    self._scatter_unpacked(whole.grad, dim, sharded)
-                    whole.grad = None
 
-    def _scatter_unpacked(self, gradient: torch.Tensor, dim: int, sharded: torch.Tensor) -> None:
-        ops = self._sharers.ops
-        own = self._reduce_scatter(shapes.cut(ops, ops.operand(gradient), dim, self._sharers.size))
-        _private.accumulate_shard(sharded, own.narrow(dim, 0, _private.shard_of(sharded).shape[dim]))
+def part_shape(member: Sharded) -> list[int]:
+    """Return the shape of a parameter that is gathered along the batch axis."""
+    dim, cut = _cut(member)
+    shape = list(member.shard.shape)
+    shape[dim] = cut.size
+    return shape
 
-    def _scatter_packed(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
-        stacked = input_tensor.view(self._sharers.size, -1)
-        if self._has_reduce_scatter():
-            output_tensor.copy_(self._reduce_scatter(stacked))
-        else:
-            (means,) = self._first.reduction(self._batch, [stacked], overwrite=True)
-            output_tensor.copy_(means[self._sharers.index])
 
-    def _has_reduce_scatter(self) -> bool:
-        """Compression and the other algorithms exist only as all-reduces."""
-        reduction = self._first.reduction
-        return reduction.compression is None and isinstance(reduction.algorithm, Transport)
+def _cut(member: Sharded) -> tuple[int, Cut]:
+    return next(iter(member.stored.batch_cuts.items()))
 
-    def _reduce_scatter(self, stacked: torch.Tensor) -> torch.Tensor:
-        reduction: Any = self._first.reduction
-        own = reduction.algorithm.group(self._sharers, [stacked]).reduce_scatter(stacked, "mean")
-        return reduction(self._replicas, [own], overwrite=True)[0] if self._replicas.size > 1 else own
+
+def _by_dtype(members: Sequence[Sharded]) -> Iterator[list[int]]:
+    yield from group_indices(member.dtype for member in members).values()
+
+
+def _has_reduce_scatter(reduction: Reduction) -> bool:
+    """Compression and the other algorithms exist only as all-reduces."""
+    return reduction.compression is None and isinstance(reduction.algorithm, Transport)

@@ -8,6 +8,13 @@ import torch
 from distcore.allreduce import Peers, Reduction
 from distcore.runtime.batch import sparse
 from distcore.tensors.sparse import Entries
+from distcore_torch.models.cuts import sendable
+from distcore_torch.transport.agreement import agree
+
+_ON_EVERY_RANK = (
+    "This gradient is needed at once, so every rank must run the same blocks in the same order, with the "
+    "same hooks on their parameters."
+)
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
@@ -41,6 +48,15 @@ def average(
         return [average_sparse(peers, reduction, gradient) for gradient in gradients]
     average_dense(peers, reduction, gradients, parameters)
     return list(gradients)
+
+
+def mean_gradient(batch: Peers, reduction: Reduction, name: str, gradient: torch.Tensor) -> torch.Tensor:
+    """Return one gradient's mean over the shards of the batch, dense, in the middle of a backward pass."""
+    agree(batch, f"reduce the gradient of {name}", _ON_EVERY_RANK)
+    result = gradient.detach().to_dense().resolve_conj().clone(memory_format=torch.contiguous_format)
+    sent = sendable(result)
+    batch.ops.write(sent, reduction(batch, [sent], overwrite=True)[0])
+    return result
 
 
 def average_sparse(peers: Peers, reduction: Reduction, gradient: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ import attrs
 import torch
 
 from distcore.backend.checkpoints import Cell, Moment, Opaque, OptimizerState, Past, Slot
+from distcore_torch.models.optimizers import repoint
 
 _ADAM: dict[str, Moment] = {"exp_avg": "first", "exp_avg_sq": "second", "max_exp_avg_sq": "max_second"}
 _NOT_SETTINGS = ("params", "param_names")
@@ -17,6 +18,7 @@ class TorchOptimizer(OptimizerState):
     lazy = True
 
     def __init__(self, optimizer: torch.optim.Optimizer, cell: Callable[[torch.Tensor], Cell]) -> None:
+        repoint(optimizer)
         self.kind = type(optimizer).__name__
         self._optimizer = optimizer
         self._cell = cell

@@ -15,6 +15,7 @@ from distcore.plans import Layout
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models.deferral import Deferral
+from distcore_torch.models.drift import DriftWatch
 from distcore_torch.models.endings import follow_backward
 from distcore_torch.models.rounds import Round
 from distcore_torch.models.slots import SLOTS, Slot
@@ -26,14 +27,15 @@ class Reducer:
     """Averages the gradients of parameters over one group of ranks, whichever model they are in."""
 
     def __init__(self, peers: Callable[[Lane], Peers], worker: Worker, deferral: Deferral) -> None:
-        self._peers = peers(Lane.CALLER)
+        self.peers = peers(Lane.CALLER)
         self._background = functools.cache(lambda: peers(Lane.BACKGROUND))
         self._worker = worker
         self._deferral = deferral
-        self._has_work = self._peers.size > 1
+        self._has_work = self.peers.size > 1
         """One rank has nothing to average, but defers as several would."""
         self._slots: list[Slot] = []
         self._round: Round | None = None
+        self._drift = DriftWatch()
         self._syncing = True
 
     def has(self, parameter: torch.Tensor) -> bool:
@@ -44,6 +46,7 @@ class Reducer:
         """Average these parameters' gradients from now on. Every rank calls this."""
         self._background()
         self._forget_the_dead()
+        self._drift = DriftWatch()
         if reduction.defer:
             self._deferral.connect()
             self._has_work = True
@@ -83,7 +86,7 @@ class Reducer:
         if not (self._syncing and self._slots and self._has_work):
             return None
         if self._round is None:
-            self._round = Round(self._background(), self._worker, self._deferral, self._slots)
+            self._round = Round(self._background(), self._worker, self._deferral, self._slots, self._drift)
         if (number := _private.backward_id()) not in self._round.passes:
             self._round.passes.add(number)
             follow_backward(
@@ -92,7 +95,7 @@ class Reducer:
         return self._round
 
     @untraced
-    def before_gradient(self, slot: Slot, gradient: torch.Tensor) -> None:
+    def before_gradient(self, slot: Slot) -> None:
         callers.require_home("Training")
         if self._round is not None:
             self._round.protect(slot.position)
@@ -126,7 +129,7 @@ class Reducer:
     def _forget_the_dead(self) -> None:
         """Ranks collect garbage at different times, so they drop a slot only when all agree."""
         alive = torch.tensor([slot.parameter() is not None for slot in self._slots], dtype=bool, device="cpu")
-        (anywhere,) = Reduction("max")(self._peers, [alive])
+        (anywhere,) = Reduction("max")(self.peers, [alive])
         self._slots = [slot for slot, kept in zip(self._slots, anywhere.tolist(), strict=True) if kept]
 
 

@@ -12,6 +12,7 @@ from distcore.backend.worker import Worker
 from distcore_torch import _private
 from distcore_torch.models.buckets import Averaging
 from distcore_torch.models.deferral import Deferral
+from distcore_torch.models.drift import DriftWatch
 from distcore_torch.models.slots import Slot
 
 BUCKET_BYTES = 8 << 20
@@ -38,11 +39,24 @@ class _Shard:
 class Round:
     """The gradients of one call of backward."""
 
-    def __init__(self, peers: Peers, worker: Worker, deferral: Deferral, slots: list[Slot]) -> None:
+    def __init__(
+        self, peers: Peers, worker: Worker, deferral: Deferral, slots: list[Slot], drift: DriftWatch
+    ) -> None:
         self.passes: set[int] = set()
+        self._peers = peers
+        self._drift = drift
         self._worker = worker
         self._slots = slots
         parameters: list[Any] = [slot.parameter() for slot in slots]
+        self._originals = parameters
+        self._makes_graph = torch.is_grad_enabled()
+        self._hooked = {i: slot.gate for i, slot in enumerate(slots) if slot.gate and slot.gate.has_hooks}
+        self._earlier = {
+            i: gradient.detach().clone()
+            for i, gate in self._hooked.items()
+            if gate.edits and (gradient := getattr(parameters[i], "grad", None)) is not None
+        }
+        """What was in `grad` before, since hooks get only what this pass adds."""
         self._shards = list(map(_private.shard_of, parameters))
         self._parameters = [p if p is s else _Shard(p) for p, s in zip(parameters, self._shards, strict=True)]
         reductions = [slot.reduction for slot in slots]
@@ -79,10 +93,16 @@ class Round:
                     rest[i] = gradient
                 elif gradient is not self._lent[i]:
                     late[i] = gradient
+        graphs: list[Any] = (
+            [getattr(parameter, "grad", None) for parameter in self._originals] if self._makes_graph else []
+        )
+        again = self._drift.is_due(
+            self._originals, [i for i, slot in enumerate(self._slots) if slot.changed]
+        ) or bool(late)
         try:
             with activity.awaiting(Lane.BACKGROUND):
                 self._worker.wait()
-            more = self._averaging.finish(rest, [i for i in rest if self._slots[i].changed], bool(late))
+            more = self._averaging.finish(rest, [i for i in rest if self._slots[i].changed], again)
         except BaseException:
             self.abandon()
             raise
@@ -96,6 +116,31 @@ class Round:
             if self._parameters[i].grad is not gradient:
                 self._parameters[i].grad = gradient
             self._slots[i].deliver(gradient)
+            if graphs and graphs[i] is not None and graphs[i].requires_grad:
+                self._keep_graph(i, graphs[i])
+        if more and (trained := sorted(results)):
+            self._drift.check(self._peers, [(self._slots[i].name, self._shards[i]) for i in trained])
+        if self._hooked:
+            self._run_hooks([i for i in reversed(self._hooked) if i in results])
+
+    def _keep_graph(self, position: int, own: torch.Tensor) -> None:
+        """After ``create_graph=True``, make the mean a function of this rank's gradient."""
+        parameter = self._originals[position]
+        mean, average = parameter.grad.detach(), getattr(parameter, "average", self._slots[position].average)
+        with torch.enable_grad():
+            parameter.grad = self._peers.ops.linear(lambda _: mean, average, own)
+
+    def _run_hooks(self, positions: list[int]) -> None:
+        with torch.set_grad_enabled(self._makes_graph):
+            for i in positions:
+                parameter, gate, earlier = self._originals[i], self._hooked[i], self._earlier.get(i)
+                if gate.edits:
+                    added = parameter.grad if earlier is None else parameter.grad - earlier
+                    version = _private.version(added)
+                    edited = gate.edited(added)
+                    if edited is not added or _private.version(added) != version:
+                        parameter.grad = edited.clone() if earlier is None else earlier + edited
+                gate.announce()
 
     def abandon(self) -> None:
         self._averaging.abandon()

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distcore.allreduce import Reduction
 from distcore.errors import ArgumentError
 from distcore_torch import _private
+from distcore_torch.models.gradients import average_sparse, mean_gradient
+from distcore_torch.models.hooks import Gate
 
 if TYPE_CHECKING:
     from distcore_torch.models.reducer import Reducer
@@ -25,12 +26,13 @@ class Slot:
 
     def __init__(self, reducer: "Reducer", parameter: torch.Tensor, reduction: Reduction) -> None:
         self.reducer = reducer
+        self.name = f"a parameter of shape {tuple(parameter.shape)}"
         self.parameter: Callable[[], torch.Tensor | None] = weakref.ref(parameter)
         self.reduction = reduction
         self.position = -1
         self.changed = False
         """Whether the gradient holds something that is not averaged yet."""
-        self._hooks: list[RemovableHandle] = []
+        self.gate: Gate | None = None
         self._delivered: tuple[Callable[[], Any], int] | None = None
 
     def deliver(self, gradient: torch.Tensor) -> None:
@@ -55,20 +57,20 @@ class Slot:
             )
 
     def attach(self, parameter: torch.Tensor) -> None:
-        if self._hooks:
-            return
-        reducer = self.reducer
-        # A frozen parameter refuses hooks but keeps them, and may be unfrozen later.
-        trainable = parameter.requires_grad
-        parameter.requires_grad_(True)
-        self._hooks = [
-            parameter.register_hook(unserializable_hook(functools.partial(reducer.before_gradient, self))),
-            parameter.register_post_accumulate_grad_hook(functools.partial(reducer.after_gradient, self)),
-        ]
-        parameter.requires_grad_(trainable)
+        self.gate = Gate.of(parameter)
+        self.gate.slot = self
+
+    def average(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Return the mean of an ordinary parameter's gradient now, differentiably."""
+        peers, reduction = self.reducer.peers, self.reduction.stateless()
+        if gradient.is_sparse:
+            return average_sparse(peers, reduction, gradient)
+        mean = functools.partial(mean_gradient, peers, reduction, self.name)
+        return peers.ops.linear(mean, mean, gradient)
 
     def release(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        if self.gate is not None:
+            self.gate.leave_slot()
+            self.gate = None
         if (parameter := self.parameter()) is not None and SLOTS.get(parameter) is self:
             del SLOTS[parameter]

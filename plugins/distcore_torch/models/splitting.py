@@ -2,18 +2,19 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from distcore import callers
-from distcore.errors import UnsupportedError
 from distcore.plans import Layout
 from distcore_torch import _private
 from distcore_torch._private import untraced
-from distcore_torch.models import wrapping
+from distcore_torch.models import gathering, split_activations, wrapping  # noqa: F401  (It fills in rules.)
+from distcore_torch.models.fsdp import Unit, find_units
+from distcore_torch.models.shards import Sharded, keep_as_parameter
 from distcore_torch.models.split import Split, map_outputs, ordinary
 from distcore_torch.models.stored import Stored
 from distcore_torch.sharding import TorchSharding
@@ -22,6 +23,13 @@ from distcore_torch.sharding import TorchSharding
 class _Calls(threading.local):
     depth = 0
     """How many calls of sharded modules this thread is inside."""
+    last: gathering.Gathered | None = None
+    """What was last gathered for one use. The model may be changing it."""
+
+    def write_back(self) -> None:
+        if (last := self.last) is not None:
+            self.last = None
+            last.write_back()
 
 
 _calls = _Calls()
@@ -30,65 +38,72 @@ _calls = _Calls()
 class _Table(dict[str, Any]):
     """A module's parameters. Read as attributes by a running model, they come in the form for computing."""
 
-    def __init__(self, parameters: dict[str, Any]) -> None:
-        super().__init__(parameters)
-        self.stored: dict[str, Stored] = {}
+    def __init__(self, parameters: Mapping[str, Any], units: Mapping[int, Unit]) -> None:
+        super().__init__(parameters.items())
+        self._units = units
 
     def __getitem__(self, name: str) -> Any:
         current = super().__getitem__(name)
-        if name in self.stored and (_calls.depth or _is_recomputing()):
-            return self.stored[name].for_use(current)
+        if type(current) is Sharded and (_calls.depth or _is_recomputing()):
+            return _for_use(current, self._units.get(id(current)))
         return current
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise UnsupportedError("A sharded model cannot be copied or pickled. Use its state_dict().")
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy of the module computes with its parameters as any other code does."""
+        return dict, (), None, None, iter(self.items())
 
 
 def install(
     roots: Sequence[nn.Module], stored: Sequence[Stored], layout: Layout, sharding: TorchSharding
 ) -> None:
     """Make modules run with parameters that have been converted to DTensors."""
-    for each in stored:
-        for module, name in each.held.homes:
-            if not isinstance(table := _private.parameter_table(module), _Table):
-                table = _Table(table)
-                _private.set_parameter_table(module, table)
-                module.register_load_state_dict_pre_hook(_shard_loaded)
-            table.stored[name] = each
-    units: set[nn.Module] = set()
-    if any(each.batch_cuts for each in stored):
-        from distcore_torch.models.fsdp import shard_blocks  # Slow to import.
-
-        units = set(shard_blocks(roots, stored, layout, sharding))
+    units = find_units(roots, layout, sharding) if any(each.batch_cuts for each in stored) else {}
+    by_member = {id(member): unit for unit in units.values() for member in unit.members}
     for module in dict.fromkeys(module for root in roots for module in root.modules()):
-        wrapping.wrap(module, functools.partial(_call, module in units))
-
-
-def stored_in(roots: Sequence[nn.Module]) -> list[Stored]:
-    """Return the parameters that `install` has been given, each once."""
-    tables = [_private.parameter_table(module) for root in roots for module in root.modules()]
-    return list(dict.fromkeys(s for t in tables if isinstance(t, _Table) for s in t.stored.values()))
+        table = _private.parameter_table(module)
+        if any(type(parameter) is Sharded for parameter in table.values()):
+            _private.set_parameter_table(module, _Table(table, by_member))
+            if not _private.has_load_hook(module, _shard_loaded):
+                module.register_load_state_dict_pre_hook(_shard_loaded)
+        wrapping.wrap(module, functools.partial(_call, units.get(module)))
 
 
 @untraced
-def _call(is_unit: bool, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(
+    unit: Unit | None, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     callers.require_home("A model under a plan that splits")
     _calls.depth += 1
     try:
-        output = forward(*args, **kwargs)
+        output = forward(*args, **kwargs) if unit is None else unit.run(forward, *args, **kwargs)
     finally:
         _calls.depth -= 1
-    if is_unit:
-        return map_outputs(_independent, output)
+        _calls.write_back()
     # A recomputation must take the path that the forward pass took, inside the model.
     return output if _calls.depth or _is_recomputing() else map_outputs(ordinary, output)
 
 
-def _independent(tensor: torch.Tensor) -> torch.Tensor:
-    """FSDP2 is about to free the parameters, and loses track of a view that is later changed in place."""
-    if isinstance(tensor, Split):
-        return ordinary(tensor)
-    return tensor.clone() if isinstance(tensor, nn.Parameter) or _private.is_view(tensor) else tensor
+@untraced
+def _for_use(parameter: Sharded, unit: Unit | None) -> torch.Tensor:
+    """Return what model code computes with. Splits over batch axes are gathered, and one other is kept."""
+    stored = parameter.stored
+    current: Any = unit and unit.take(parameter)
+    if current is None:
+        _calls.write_back()
+        current = gathering.gather(parameter, unit.fetch_one if unit else _fetch)
+        _calls.last = current if stored.batch_cuts and _calls.depth else None
+    if not stored.model_cuts:
+        return current
+    # A rank with no part would compute on empty tensors, which some kernels do not survive.
+    kept = next((dim for dim, cut in stored.model_cuts.items() if not cut.leaves_out_a_peer), None)
+    for dim, cut in stored.model_cuts.items():
+        if dim != kept:
+            current = cut.gather(current, dim)
+    return current if kept is None else Split.of(current, kept, stored.model_cuts[kept], stored.path)
+
+
+def _fetch(parameter: Sharded) -> torch.Tensor:
+    return parameter.stored.part(parameter.shard)
 
 
 def _is_recomputing() -> bool:
@@ -96,7 +111,10 @@ def _is_recomputing() -> bool:
 
 
 def _shard_loaded(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Let `load_state_dict` take whole tensors, which all ranks have alike."""
-    for name, stored in _private.parameter_table(module).stored.items():
-        if type(value := state.get(prefix + name)) in (torch.Tensor, nn.Parameter):
-            state[prefix + name] = stored.place(value)
+    """Let `load_state_dict` take whole tensors, which all ranks have alike, without communicating."""
+    for name, parameter in _private.parameter_table(module).items():
+        value: Any = state.get(prefix + name)
+        is_whole = type(value) in (torch.Tensor, nn.Parameter)
+        if type(parameter) is Sharded and is_whole and value.shape == parameter.shape:
+            state[prefix + name] = placed = parameter.like(value)
+            keep_as_parameter(placed.shard)

@@ -1,28 +1,33 @@
-"""A parameter that is stored as a DTensor, and the form in which a running model gets it."""
+"""How a parameter is stored under a layout, and the moves between its shard and its whole.
 
+These are ordinary tensors outside autograd. A *part* is what tensor parallelism leaves to this rank: the
+shard, gathered along the batch axes.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
-import attrs
 import torch
-from torch import nn
 
-from distcore.allreduce import Reduction
-from distcore.backend import heap
-from distcore.errors import UnsupportedError
+from distcore import callers
+from distcore.agreement.description import describe
+from distcore.allreduce import Peers, Reduction
+from distcore.errors import CommunicationError, UnsupportedError
 from distcore.plans import Layout
 from distcore.sharding import ShardingSpec
 from distcore_torch import _private
-from distcore_torch.models import split_activations  # noqa: F401  (It fills in the rules.)
-from distcore_torch.models.cuts import Cut
-from distcore_torch.models.optimizers import retire
+from distcore_torch.models.cuts import Cut, sendable
+from distcore_torch.models.gradients import mean_gradient
 from distcore_torch.models.parameters import Held
-from distcore_torch.models.split import Split
-from distcore_torch.sharded import dtensors
 from distcore_torch.sharded.layouts import holds, placements_of
 from distcore_torch.sharding import TorchSharding
 from distcore_torch.transport.agreement import agree
 
 SAME_PATH = "With sharded parameters, every rank must run the same blocks in the same order."
+TOGETHER = (
+    "Each rank has only a shard of it, so every rank must run this line. To write a file, call "
+    "dc.checkpoint.save, or call rt.gather(model.state_dict()) on every rank and save the result on one."
+)
 
 
 def check_storable(held: Held, spec: ShardingSpec) -> None:
@@ -50,93 +55,104 @@ def check_storable(held: Held, spec: ShardingSpec) -> None:
 
 
 class Stored:
-    """A parameter under a layout. Its splits over batch axes are gathered for use, and one other is kept."""
+    """A parameter's layout, which its gradient and its optimizer state have too."""
 
     def __init__(self, held: Held, layout: Layout, sharding: TorchSharding, reduction: Reduction) -> None:
-        self.held = held
+        self.path = held.path
+        self.shape = shape = held.tensor.shape
         self.reduction = reduction
         self.spec = spec = layout.specs[held.path]
-        network, mesh, shape = sharding.network, layout.mesh, held.tensor.shape
-        self._rank = network.rank
-        self._batch = network.along(mesh, layout.batch_axes)
-        self._form = dtensors.Layout(sharding.register(mesh), placements_of(spec), shape)
+        network, mesh = sharding.network, layout.mesh
+        self.everyone = network.world()
+        self.batch = network.along(mesh, layout.batch_axes)
+        self.mesh, self.placements = sharding.register(mesh), placements_of(spec)
         self.axes = {
             dim: axes
             for dim in range(len(shape))
             if (axes := tuple(axis for axis in spec.axes_of(dim) if mesh.axes[axis] > 1))
         }
-        cuts = {
+        self.cuts = {
             dim: Cut(network.along(mesh, axes), shape[dim], spec.shard_shape(shape)[dim])
             for dim, axes in self.axes.items()
         }
-        self.batch_cuts = {d: cut for d, cut in cuts.items() if set(self.axes[d]) & set(layout.batch_axes)}
-        self.model_cuts = {dim: cut for dim, cut in cuts.items() if dim not in self.batch_cuts}
+        self.batch_cuts = {d: c for d, c in self.cuts.items() if set(self.axes[d]) & set(layout.batch_axes)}
+        self.model_cuts = {dim: cut for dim, cut in self.cuts.items() if dim not in self.batch_cuts}
+        self._slices = spec.slices(shape, network.rank)
+        self._natives: dict[torch.dtype, Any] = {}
 
-    def place(self, whole: torch.Tensor) -> torch.Tensor:
-        """Return this rank's share of a tensor that all ranks have, as a DTensor.
-
-        One of another shape than the parameter, such as Adafactor's row sums, is kept whole.
-        """
-        mesh = self._form.mesh
-        whole = whole.detach().to_dense()
-        if whole.shape != self._form.shape:
-            copies = placements_of(ShardingSpec(self.spec.mesh, ()))
-            return dtensors.Layout(mesh, copies, whole.shape).wrap(whole.to(mesh.device_type))
-        shard = whole[self.spec.slices(whole.shape, self._rank)]
-        return self._form.wrap(shard.to(mesh.device_type, memory_format=torch.contiguous_format, copy=True))
-
-    def place_state(self, state: dict[str, Any]) -> None:
-        """Split what an optimizer keeps for the parameter. Counters stay ordinary tensors."""
-        for name, value in state.items():
-            is_whole = isinstance(value, torch.Tensor) and not self._batch.ops.is_global(value)
-            if is_whole and (value.ndim or (not self._form.shape and name != "step")):
-                state[name] = self.place(value)
+    def native(self, dtype: torch.dtype) -> Any:
+        """Return DTensor's description of the layout."""
+        if dtype not in self._natives:
+            outline = torch.empty(self.shape, dtype=dtype, device="meta")
+            self._natives[dtype] = _private.dtensor_spec(self.mesh, self.placements, outline)
+        return self._natives[dtype]
 
     def is_under(self, layout: Layout, path: str, sharding: TorchSharding) -> bool:
         """Whether a layout stores and uses the parameter as it is now."""
         batch = sharding.network.along(layout.mesh, layout.batch_axes)
-        return self.spec == layout.specs[path] and self._batch is batch
+        return self.spec == layout.specs[path] and self.batch is batch
 
-    def convert(self) -> None:
-        """Replace the parameter by a DTensor, in every module that has it."""
-        whole = self.held.tensor
-        sharded = nn.Parameter(self.place(whole), whole.requires_grad)
-        vars(sharded).update(vars(whole))
-        self.held = attrs.evolve(self.held, tensor=sharded)
-        for module, name in self.held.homes:
-            setattr(module, name, sharded)
-        heap.trim_after(whole.nbytes)
-        retire(whole, self.held.path)
+    def is_like(self, other: "Stored") -> bool:
+        """Whether both give every rank the same elements."""
+        return (self.shape, self.placements, self.mesh) == (other.shape, other.placements, other.mesh)
 
-    def for_use(self, current: torch.Tensor) -> torch.Tensor:
-        """Return what model code computes with, given what the module holds at the moment."""
-        if current is self.held.tensor:  # Otherwise FSDP has gathered it.
-            current = self._batch.ops.linear(self._gathered, self._scattered, current)
-        elif self._batch.ops.is_global(current):
-            raise UnsupportedError(
-                f"{self.held.path} was replaced after distribute. Load a state dict without assign=True."
-            )
-        # A rank with no part would compute on empty tensors, which some kernels do not survive.
-        kept = next((dim for dim, cut in self.model_cuts.items() if not cut.leaves_out_a_peer), None)
-        for dim, cut in self.model_cuts.items():
-            if dim != kept:
-                current = cut.gather(current, dim)
-        return current if kept is None else Split.of(current, kept, self.model_cuts[kept], self.held.path)
+    def meet(self, action: str) -> None:
+        """Raise unless all ranks are here. The program, unlike a model's call, may be on one rank only."""
+        callers.require_home("An operation on a sharded parameter")
+        try:
+            if self.everyone.party:
+                self.everyone.party.check(describe(f"{action} {self.path}"), always=True)
+        except CommunicationError as error:
+            raise type(error)(f"{error}\nThis rank was about to {action} {self.path}. {TOGETHER}") from None
 
-    def _gathered(self, tensor: torch.Tensor) -> torch.Tensor:
-        local = _private.shard_of(tensor).detach()
+    def own(self, whole: torch.Tensor) -> torch.Tensor:
+        """Return a view of this rank's elements of a tensor that broadcasts to the parameter's shape."""
+        return whole.expand(self.shape)[self._slices]
+
+    def shard(self, whole: torch.Tensor) -> torch.Tensor:
+        """Return a copy of them, on the mesh's device."""
+        own = self.own(whole.detach().to_dense())
+        return own.to(self.mesh.device_type, memory_format=torch.contiguous_format, copy=True)
+
+    def whole(self, shard: torch.Tensor) -> torch.Tensor:
+        """Gather a shard. If nothing splits the parameter, the result is the shard's own memory."""
+        if self.cuts:
+            self.meet("gather")
+        for dim, cut in self.cuts.items():
+            shard = cut.joined(shard, dim)
+        return shard
+
+    def part(self, shard: torch.Tensor) -> torch.Tensor:
+        """Gather a shard along the batch axes."""
         if self.batch_cuts:
-            agree(self._batch, f"gather {self.held.path}", SAME_PATH)
+            agree(self.batch, f"gather {self.path}", SAME_PATH)
         for dim, cut in self.batch_cuts.items():
-            local = cut.joined(local, dim)
-        return local
+            shard = cut.joined(shard, dim)
+        return shard
 
-    def _scattered(self, gradient: torch.Tensor) -> torch.Tensor:
-        """Return the DTensor gradient. Unless a batch axis splits it, the reducer averages it later."""
-        local = gradient.to_dense().clone(memory_format=torch.contiguous_format)
-        if self.batch_cuts:
-            agree(self._batch, f"reduce the gradient of {self.held.path}", SAME_PATH)
-            (local,) = self.reduction(self._batch, [local], overwrite=True)
+    def shard_of_part(self, part: torch.Tensor) -> torch.Tensor:
+        """Undo `part`."""
         for dim, cut in self.batch_cuts.items():
-            local = cut.own(local, dim)
-        return _private.with_shard(self.held.tensor, local)
+            part = cut.own(part, dim)
+        return part
+
+    def reduced(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Return the shard of a part's gradient. Unless a batch axis splits it, it is averaged later."""
+        if self.batch_cuts:
+            return self.shard_of_part(mean_gradient(self.batch, self.reduction, self.path, gradient))
+        return gradient.detach().to_dense().resolve_conj().clone(memory_format=torch.contiguous_format)
+
+    def terms(self, own: torch.Tensor) -> torch.Tensor:
+        """Stack a small tensor from each of the distinct shards."""
+        stacked = own[None]
+        for cut in self.cuts.values():
+            stacked = Cut(cut.peers, len(stacked) * cut.peers.size, len(stacked)).joined(stacked, 0)
+        return stacked
+
+
+def from_first(peers: Peers, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Return copies of the first peer's tensors."""
+    copies = [t.detach().to_dense().clone(memory_format=torch.contiguous_format) for t in tensors]
+    for sent in (sendable(copy) for copy in copies if copy.numel()):
+        peers.ops.write(sent, peers.fastest([sent]).broadcast([sent], 0, overwrite=True)[0])
+    return copies

@@ -1,5 +1,6 @@
 """What counts as a model: a module, or a nest of tensors and modules."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,25 @@ from distcore.tensors import TensorOps, nest
 def differentiable(tensor: torch.Tensor) -> bool:
     """Whether a tensor of this type can have a gradient."""
     return bool(tensor.is_floating_point() or tensor.is_complex())
+
+
+def check_values(tensors: Mapping[str, torch.Tensor]) -> None:
+    """Refuse tensors that have no values to copy between ranks."""
+    for name, tensor in tensors.items():
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise ArgumentError(
+                f"distribute: {name} has no values yet. Run a lazy module once, or give a meta module "
+                "memory with to_empty, before distributing it."
+            )
+
+
+def callable_in(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
+    """Return the modules, with each that only holds others replaced by those."""
+    found: list[torch.nn.Module] = []
+    for module in modules:
+        has_forward = type(module).forward is not torch.nn.Module.forward
+        found += [module] if has_forward else callable_in(module.children())
+    return list(dict.fromkeys(found))
 
 
 class Model:
@@ -49,12 +69,7 @@ class Model:
                     "distribute: DistributedDataParallel already reduces this model's gradients. "
                     "Pass the module without it, or use distcore_torch.ddp.register_comm_hook."
                 )
-        for name, tensor in self.state().items():
-            if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-                raise ArgumentError(
-                    f"distribute: {name} has no values yet. Run a lazy module once, or give a meta module "
-                    "memory with to_empty, before distributing it."
-                )
+        check_values(self.state())
 
     def move(self, device: torch.device) -> None:
         """Move the model. Parameters stay the same objects, so optimizers still hold them."""

@@ -80,8 +80,6 @@ def check_a_penalty_on_the_parameters(case):
     case.close(
         (loss, [p.grad for p in model.parameters()]), (expected, [*gradients(alone).values()]), atol=1e-6
     )
-    with case.raises(dc.ArgumentError, "full_tensor"):
-        (rt.mean(torch.ones(2, requires_grad=True)) + model[0].weight.detach().sum()).backward()
 
 
 def check_compression_reaches_the_reduce_scatter(case):

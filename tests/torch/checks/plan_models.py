@@ -172,7 +172,7 @@ def check_large_blocks_travel_unpacked(case):
         experts = rt.distribute(nn.ModuleList(nn.Linear(32, 32) for _ in range(2)), FSDP)
     alone, hooked = seeded(wide)(), []
     model[0].weight.register_post_accumulate_grad_hook(hooked.append)
-    with mock.patch.multiple(torch.ops.fsdp, all_gather_copy_in=None, chunk_cat=None):
+    with mock.patch.object(exchange.Exchange, "_gather_packed", None):
         for batch in rows:
             rt.mean(model(rt.shard_batch(batch))).backward()
             alone(batch).mean().backward()
@@ -192,8 +192,6 @@ def check_optimizers(case):
     for optimizer in optimizers:
         matches(case, hybrid(WIDE_RULES), wide, normal(4, 32), optimizer=optimizer)
     matches(case, tensor(WIDE_RULES), wide, normal(4, 32), optimizer=optimizers[1])
-    with case.raises(dc.UnsupportedError, "Adafactor cannot update a split parameter"):
-        torch.optim.Adafactor(case.rt.distribute(wide(), FSDP).parameters()).step()
 
 
 def check_compare_names_the_parameter_that_differs(case):

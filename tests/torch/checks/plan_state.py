@@ -39,13 +39,6 @@ def check_each_rank_holds_its_share_of_what_rank_0_had(case):
     case.close(model(rt.shard_batch(first)), rt.shard_batch(fresh(first)), atol=1e-6)
 
 
-def check_an_optimizer_that_was_not_passed_raises(case):
-    optimizer = adam(model := wide())
-    case.rt.distribute(model, FSDP)
-    with case.raises(dc.ArgumentError, "holds 0.weight as it was before"):
-        optimizer.step()
-
-
 def check_create_never_holds_the_whole_model(case):
     def build():
         model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)))
@@ -94,8 +87,6 @@ def check_misuse_of_a_sharded_model_is_an_error(case):
     table = rt.distribute(nn.Sequential(nn.Embedding(9, 4)), tensor({"0": IN}))
     with case.raises(IndexError):
         table(torch.tensor([9]))
-    with case.raises(dc.UnsupportedError, "state_dict"):
-        copy.deepcopy(table)
     experts = rt.distribute(nn.ModuleList(nn.Linear(32, 32) for _ in range(2)), FSDP)
     with case.raises(dc.CommunicationError, "the same blocks in the same order"):
         experts[rt.rank % 2](torch.ones(32))

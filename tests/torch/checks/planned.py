@@ -1,5 +1,8 @@
 """Plans for four processes, and a comparison with one device."""
 
+import contextlib
+import functools
+
 import torch
 from torch import nn
 
@@ -48,3 +51,63 @@ def adam(model):
 def matches(case, plan, build, batches, losses=squares, optimizer=adam):
     outcome = case.rt.compare(plan, seeded(build), optimizer, losses, batches, rtol=2e-4)
     case.expect(outcome and outcome.steps == len(batches), f"{plan}: {outcome}")
+
+
+def every_plan(case, rules=WIDE_RULES):
+    """Return a plan of each kind that fits the job, the first being data parallel."""
+    size = case.rt.world_size
+    return [dc.Plan(), FSDP, dc.Plan({"model": size}, rules), *([hybrid(rules)] if size == 4 else [])]
+
+
+class Alone:
+    """Stands in for a runtime on one device."""
+
+    rank = 0
+    mean = staticmethod(torch.mean)
+    no_sync = contextlib.nullcontext
+
+    def distribute(self, model):
+        return model
+
+    def shard_batch(self, rows):
+        return rows
+
+
+class Under:
+    """A runtime that distributes under one plan."""
+
+    def __init__(self, rt, plan):
+        self.rank, self.mean, self.no_sync = rt.rank, rt.mean, rt.no_sync
+        self.shard_batch = rt.shard_batch
+        self.distribute = functools.partial(rt.distribute, plan=plan)
+
+
+def acts_alike(case, program, plans=None, atol=2e-6):
+    """Expect `program(rt)` to return the same on one device and under each plan."""
+    torch.manual_seed(0)
+    expected = program(Alone())
+    for plan in plans or every_plan(case):
+        torch.manual_seed(0)
+        found = program(Under(case.rt, plan))
+        case.close(found, expected, f"{program.__name__} under {plan}", rtol=1e-4, atol=atol)
+
+
+ROWS = normal(12, 32)
+
+
+def loss_of(rt, model, step=0):
+    return rt.mean(squares(model, rt.shard_batch(ROWS[step])))
+
+
+def train(rt, model, optimizer=None, steps=2):
+    """Return the parameters after some steps."""
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss_of(rt, model, step).backward()
+        optimizer.step()
+    return [parameter.detach().clone() for parameter in model.parameters()]
+
+
+def gradients_of(model):
+    return [parameter.grad for parameter in model.parameters()]

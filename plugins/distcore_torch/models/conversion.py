@@ -1,0 +1,109 @@
+"""Replacing a model's parameters by sharded ones."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from distcore.allreduce import Reduction
+from distcore.backend import heap
+from distcore.errors import UnsupportedError
+from distcore.plans import Layout
+from distcore_torch import _private
+from distcore_torch.models import optimizers, replicas
+from distcore_torch.models.creation import Parking, memory_of
+from distcore_torch.models.hooks import Gate
+from distcore_torch.models.parameters import Held
+from distcore_torch.models.retired import retire
+from distcore_torch.models.shards import Sharded, keep_as_parameter
+from distcore_torch.models.slots import SLOTS
+from distcore_torch.models.stored import Stored, check_storable
+from distcore_torch.sharding import TorchSharding
+
+
+class Conversion:
+    """Making one refuses what cannot be converted, and changes nothing."""
+
+    def __init__(
+        self,
+        held: Sequence[Held],
+        buffers: Mapping[str, torch.Tensor],
+        layout: Layout,
+        sharding: TorchSharding,
+        reduction: Reduction,
+    ) -> None:
+        for each in held:
+            check_storable(each, layout.specs[each.path])
+        self._held = [each for each in held if each.homes]
+        self._twins = _twins({each.path: each.tensor for each in self._held} | dict(buffers), layout)
+        self._stored = [Stored(each, layout, sharding, reduction) for each in self._held]
+        self._world = sharding.network.world()
+
+    def run(self, parking: Parking | None) -> list[Stored]:
+        """Give every rank its shard of rank 0's parameters, one after another."""
+        optimizers.watch_steps()
+        shards: dict[str, torch.Tensor] = {}
+        for held, stored in zip(self._held, self._stored, strict=True):
+            whole = held.tensor
+            if (first := self._twins.get(held.path, held.path)) not in shards:
+                if parking is not None:
+                    parking.fetch(whole)
+                replicas.broadcast_tensors(self._world, [whole])
+                shards[first] = keep_as_parameter(stored.shard(whole))
+            sharded: Any = nn.Parameter(Sharded.of(stored, shards[first]), requires_grad=False)
+            vars(sharded).update(vars(whole))
+            if whole in SLOTS:
+                SLOTS[whole].release()
+            _private.set_hook_tables(sharded, *(table or {} for table in _private.hook_tables(whole)))
+            Gate.of(sharded)
+            sharded.requires_grad_(whole.requires_grad)
+            for module, name in held.homes:
+                setattr(module, name, sharded)
+            heap.trim_after(whole.nbytes)
+            retire(whole, sharded)
+        return self._stored
+
+
+def _twins(tensors: Mapping[str, torch.Tensor], layout: Layout) -> dict[str, str]:
+    """Return, for each parameter that has the very memory of an earlier one, that one's path."""
+    by_memory = defaultdict(list)
+    twins: dict[str, str] = {}
+    for path, tensor in tensors.items():
+        if (memory := memory_of(tensor)) and tensor.numel():
+            by_memory[memory].append(path)
+    for paths in by_memory.values():
+        for first, second in itertools.combinations(paths, 2):
+            a, b = tensors[first], tensors[second]
+            if first in layout.specs and _overlap(a, b):
+                is_same = _geometry(a) == _geometry(b) and layout.specs[first] == layout.specs.get(second)
+                if not is_same:
+                    raise UnsupportedError(
+                        f"distribute: {first} and {second} share memory, which they cannot do in different "
+                        "layouts. Give both modules one nn.Parameter, or give one a clone()."
+                    )
+                twins.setdefault(second, first)
+    return twins
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors over one storage have an element in common."""
+    (a_start, a_stop), (b_start, b_stop) = _extent(a), _extent(b)
+    if a_stop <= b_start or b_stop <= a_start:
+        return False
+    if a.dtype != b.dtype or (a.is_contiguous() and b.is_contiguous()):
+        return True
+    marks = torch.zeros(max(a_stop, b_stop) // a.itemsize, dtype=torch.bool, device="cpu")
+    marks.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
+    return bool(marks.as_strided(b.shape, b.stride(), b.storage_offset()).any())
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.storage_offset() * tensor.itemsize, (tensor.storage_offset() + last + 1) * tensor.itemsize

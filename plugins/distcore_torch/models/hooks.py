@@ -1,0 +1,135 @@
+"""A program's hooks on a parameter, which must see one device's gradient and not this rank's term of it."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import torch
+from torch.utils.hooks import unserializable_hook
+
+from distcore_torch import _private
+from distcore_torch._private import untraced
+
+if TYPE_CHECKING:
+    from distcore_torch.models.slots import Slot
+
+_OWN = -1
+"""PyTorch numbers its hooks from 0."""
+
+
+@attrs.frozen(eq=False)
+class _Held:
+    """Stands in autograd's table for one of the program's hooks, which the gate calls when the time comes."""
+
+    hook: Callable[[Any], Any]
+    key: int
+    home: Callable[[], Mapping[int, Any]]
+    """The table from which the hook's handle removes it."""
+    table: Callable[[], Any]
+
+    def __call__(self, value: Any) -> Any:
+        return None if _OWN in self.table() else self.run(value)
+
+    def run(self, value: Any) -> Any:
+        return self.hook(value) if self.key in self.home() else None
+
+
+class _Table(OrderedDict[int, Any]):
+    """Replaces one of a tensor's tables of hooks."""
+
+    def __init__(self, own: Callable[[Any], Any], earlier: Any) -> None:
+        super().__init__()
+        super().__setitem__(_OWN, own)
+        for key, hook in (earlier or {}).items():
+            super().__setitem__(key, _Held(hook, key, lambda: earlier, weakref.ref(self)))
+
+    def __setitem__(self, key: int, hook: Any) -> None:
+        this: Any = weakref.ref(self)
+        super().__setitem__(key, _Held(hook, key, this, this))
+
+    def held(self) -> list[_Held]:
+        return [hook for key, hook in self.items() if key != _OWN and key in hook.home()]
+
+
+class Gate:
+    """The only hooks that autograd runs on a distributed parameter.
+
+    The program's hooks run at once on a gradient that arrives reduced. Otherwise they wait for the end of the
+    backward pass, or, if that will average nothing, the gradient is averaged for them alone.
+    """
+
+    def __init__(self, parameter: torch.Tensor) -> None:
+        self.slot: Slot | None = None
+        self._parameter: Callable[[], Any] = weakref.ref(parameter)
+        self._is_sharded = hasattr(parameter, "settle")
+        self._has_arrived = False
+        self._is_due = False
+        """Whether the hooks for after accumulation are to run as soon as this gradient is in."""
+        before, after = _private.hook_tables(parameter)
+        self._before, self._after = _Table(self._arrive, before), _Table(self._accumulated, after)
+        _private.set_hook_tables(parameter, self._before, self._after)
+
+    @staticmethod
+    def of(parameter: torch.Tensor) -> "Gate":
+        """Return a leaf's gate, which is made if there is none."""
+        table = _private.hook_tables(parameter)[0]
+        return table[_OWN].__self__ if isinstance(table, _Table) and _OWN in table else Gate(parameter)
+
+    def leave_slot(self) -> None:
+        """Give the hooks back to autograd, unless the parameter is sharded."""
+        self.slot = None
+        if not self._is_sharded:
+            del self._before[_OWN], self._after[_OWN]
+
+    @property
+    def has_hooks(self) -> bool:
+        """Whether the program has any."""
+        return len(self._before) + len(self._after) > 2 and bool(self._before.held() or self._after.held())
+
+    @property
+    def edits(self) -> bool:
+        """Whether the program has any that get a gradient before it is accumulated."""
+        return bool(self._before.held())
+
+    def edited(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Return what those hooks make of a gradient."""
+        for hook in self._before.held():
+            if (result := hook.run(gradient)) is not None:
+                gradient = self._parameter().like(result) if self._is_sharded else result
+        return gradient
+
+    def announce(self) -> None:
+        """Run the hooks for after accumulation."""
+        for hook in self._after.held():
+            hook.run(self._parameter())
+
+    @unserializable_hook
+    @untraced
+    def _arrive(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        self._is_due, parameter, slot = False, self._parameter(), self.slot
+        self._has_arrived = gradient is not None
+        if gradient is None or parameter is None:
+            return None
+        has_hooks, is_reduced = self.has_hooks, False
+        if self._is_sharded:
+            gradient, is_reduced = parameter.settle(gradient), parameter.is_reduced
+        if slot is not None:
+            slot.reducer.before_gradient(slot)
+            if not (has_hooks or self._is_sharded):
+                return None
+            if not _private.is_capturing() and (not has_hooks or slot.reducer.join() is not None):
+                return gradient
+        if not is_reduced:
+            gradient = parameter.average(gradient) if self._is_sharded else slot and slot.average(gradient)
+        self._is_due = has_hooks
+        return self.edited(gradient) if has_hooks else gradient
+
+    @untraced
+    def _accumulated(self, parameter: torch.Tensor) -> None:
+        if self._is_due:
+            self._is_due = False
+            self.announce()
+        elif self.slot is not None and self._has_arrived:
+            self.slot.reducer.after_gradient(self.slot, parameter)

@@ -1,0 +1,277 @@
+"""DTensors that act like ordinary tensors: sharded parameters, and what a program computes from them.
+
+Autograd sees whole tensors, and `shard_rules` runs each operation below it. A gradient that comes back to
+one of these is either one of them, or an ordinary whole tensor that is yet to be averaged over the batch.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate
+
+from distcore.errors import UnsupportedError
+from distcore_torch import _private
+from distcore_torch._private import untraced
+from distcore_torch.models.gradients import mean_gradient
+from distcore_torch.models.hooks import Gate
+from distcore_torch.models.stored import Stored, from_first
+
+_OWN = ("stored", "shard")
+
+
+class Sharded(DTensor):
+    """A tensor in a parameter's layout."""
+
+    stored: Stored
+    shard: torch.Tensor
+    """The memory that this rank has. Tensors that are aliases of each other have the same object."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """DTensor's own only keeps the compiler out, and takes longer than a small operation."""
+
+    @staticmethod
+    def of(stored: Stored, shard: torch.Tensor) -> "Sharded":
+        """Return the tensor of which this rank has this shard."""
+        tensor = Sharded(shard, stored.native(shard.dtype), requires_grad=False)
+        tensor.stored, tensor.shard = stored, shard
+        return tensor
+
+    @classmethod
+    @untraced
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _rule_for(func)(func, args, kwargs or {})
+
+    @property
+    def __tensor_flatten__(self) -> Any:
+        """Without it `Module.to` assigns to `data`. With it, it would swap the tensor and lose its hooks."""
+        raise AttributeError("__tensor_flatten__")
+
+    def values_here(self) -> torch.Tensor:
+        """Return the whole, outside autograd. It may be this tensor's own memory."""
+        return self.stored.whole(self.shard)
+
+    def like(self, value: torch.Tensor) -> "Sharded":
+        """Return a tensor that all ranks have alike in this one's layout, outside autograd."""
+        shard = shard_in(self.stored, value)
+        return Sharded.of(self.stored, self.stored.shard(values_of(value)) if shard is None else shard)
+
+    # Gradients
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether a batch axis splits it, so that `settle` also averages."""
+        return type(self) is Sharded and bool(self.stored.batch_cuts)
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether the result of `settle` needs no averaging."""
+        return self.is_scattered or self.stored.batch.size == 1
+
+    def settle(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Return a gradient of this tensor in its layout, differentiably."""
+        stored = self.stored
+        if type(gradient) is Sharded and gradient.stored is stored:
+            return gradient
+
+        def forward(value: torch.Tensor) -> Sharded:
+            if (shard := shard_in(stored, value)) is None:
+                part = values_of(value)
+                for dim, cut in stored.model_cuts.items():
+                    part = cut.own(part, dim)
+                shard = stored.reduced(part)
+            return Sharded.of(stored, shard)
+
+        return stored.batch.ops.linear(forward, lambda second: _copied(forward(second)), gradient)
+
+    def average(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Return the mean over the batch of a gradient that `settle` has not reduced, differentiably."""
+        stored = self.stored
+
+        def mean(value: torch.Tensor) -> Sharded:
+            shard = self.like(value).shard
+            return self.holding(mean_gradient(stored.batch, stored.reduction.stateless(), stored.path, shard))
+
+        return stored.batch.ops.linear(mean, mean, gradient)
+
+    def holding(self, shard: torch.Tensor) -> "Sharded":
+        """Return a tensor in the layout that `like` gives."""
+        return Sharded.of(self.stored, shard)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        torch.Tensor.requires_grad_(self, requires_grad)
+        if requires_grad and self.is_leaf:
+            Gate.of(self)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            self._assign(value)
+        elif name == "requires_grad":
+            self.requires_grad_(value)
+        elif name == "grad" and isinstance(value, torch.Tensor) and value.shape == self.shape:
+            is_placed = type(value) is Sharded and value.stored is self.stored
+            super().__setattr__(name, value if is_placed else self.like(value))
+        else:
+            super().__setattr__(name, value)
+
+    def _assign(self, value: torch.Tensor) -> None:
+        stored = self.stored
+        if type(self) is not Sharded or value.shape != self.shape:
+            raise UnsupportedError(
+                f"{stored.path} is sharded, so assigning to .data cannot give it, or a tensor computed from "
+                f"it, the shape {tuple(value.shape)}. Assign a new nn.Parameter to its module."
+            )
+        if (shard := shard_in(stored, value)) is None:
+            if isinstance(value, Sharded) and is_parameter_memory(value.shard):
+                raise UnsupportedError(
+                    f"{stored.path} cannot share the memory of {value.stored.path}, which is laid out "
+                    "differently. Give both modules one nn.Parameter before distribute, or use data.copy_()."
+                )
+            stored.meet("assign to")
+            shard = stored.shard(from_first(stored.everyone, [values_of(value)])[0])
+        if isinstance(self, nn.Parameter):
+            keep_as_parameter(shard)
+        _private.set_dtensor_data(self, Sharded.of(stored, shard))
+        self.shard = shard
+
+    # What DTensor would answer from this rank's shard, or not at all
+
+    def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
+        """Return the whole as an ordinary tensor. Its gradient is averaged over the batch."""
+        return self.stored.batch.ops.linear(_copied, self.settle, self)
+
+    def tolist(self) -> Any:
+        return self.values_here().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.values_here().detach().requires_grad_(self.requires_grad).numpy(force=force)
+
+    def __repr__(self) -> str:
+        return super().__repr__() if self.stored.cuts else repr(self.shard)
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if self.ndim == 0 else format(str(self), format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        whole = _copied(self)
+        if isinstance(self, nn.Parameter):
+            whole = nn.Parameter(whole, self.requires_grad)
+        return whole.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Sharded":
+        result = memo[id(self)] = self.detach().clone()
+        vars(result).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in _OWN}, memo))
+        if isinstance(self, nn.Parameter):
+            keep_as_parameter(result.shard)
+        elif self.is_leaf and self.grad is not None:
+            result.grad = copy.deepcopy(self.grad, memo)
+        return result.requires_grad_(self.requires_grad)
+
+
+class Whole(Sharded):
+    """A result that every rank has in full, such as a norm. `stored` is that of a tensor it came from."""
+
+    @staticmethod
+    def of(stored: Stored, shard: torch.Tensor) -> "Whole":
+        tensor = _private.without_memory(Whole, shard, shard.device)
+        tensor.stored, tensor.shard = stored, shard
+        return tensor
+
+    @property
+    def _spec(self) -> Any:
+        mesh = self.stored.mesh
+        return _private.dtensor_spec(mesh, (Replicate(),) * mesh.ndim, self)
+
+    @property
+    def _local_tensor(self) -> torch.Tensor:
+        return self.values_here()
+
+    def values_here(self) -> torch.Tensor:
+        return self.shard
+
+    def like(self, value: torch.Tensor) -> "Whole":
+        return self.holding(values_of(value).detach())
+
+    def holding(self, shard: torch.Tensor) -> "Whole":
+        return Whole.of(self.stored, shard)
+
+    def settle(self, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+    def __repr__(self) -> str:
+        return repr(self.values_here())
+
+
+class View(Whole):
+    """A view of a `Sharded`, such as a slice. Reading it gathers, and writing to it changes the shards."""
+
+    steps: tuple[Callable[[torch.Tensor], torch.Tensor], ...]
+
+    @staticmethod
+    def onto(base: Sharded, step: Callable[[torch.Tensor], torch.Tensor], outline: torch.Tensor) -> "View":
+        """Return what a view operation makes of a tensor, given what it makes of a meta tensor."""
+        tensor = _private.without_memory(View, outline, base.device)
+        tensor.stored, tensor.shard = base.stored, base.shard
+        tensor.steps = (*getattr(base, "steps", ()), step)
+        return tensor
+
+    def within(self, whole: torch.Tensor) -> torch.Tensor:
+        """Return the same view of the gathered base."""
+        return functools.reduce(lambda tensor, step: step(tensor), self.steps, whole.detach())
+
+    def values_here(self) -> torch.Tensor:
+        return self.within(self.stored.whole(self.shard))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Sharded:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+
+def values_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return any tensor as an ordinary one, outside autograd."""
+    if isinstance(tensor, Sharded):
+        return tensor.values_here()
+    return _private.arrived(tensor.detach().full_tensor()) if isinstance(tensor, DTensor) else tensor
+
+
+def shard_in(stored: Stored, tensor: Any) -> torch.Tensor | None:
+    """Return a tensor's shard, if it has this layout."""
+    if type(tensor) is Sharded:
+        return tensor.shard if tensor.stored is stored or tensor.stored.is_like(stored) else None
+    if type(tensor) is not DTensor:
+        return None
+    fits = (tensor.shape, tensor.placements, tensor.device_mesh) == (
+        stored.shape,
+        stored.placements,
+        stored.mesh,
+    )
+    return _private.arrived(_private.shard_of(tensor)).detach() if fits else None
+
+
+def keep_as_parameter(shard: torch.Tensor) -> torch.Tensor:
+    """Note that this memory is a parameter's."""
+    vars(shard)["is_parameter"] = True
+    return shard
+
+
+def is_parameter_memory(shard: torch.Tensor) -> bool:
+    """See `keep_as_parameter`."""
+    return "is_parameter" in vars(shard)
+
+
+def _copied(tensor: Sharded) -> torch.Tensor:
+    values = tensor.values_here()
+    return values if type(tensor) is Sharded and tensor.stored.cuts else values.clone()
+
+
+@functools.cache
+def _rule_for(operator: Any) -> Callable[..., Any]:
+    from distcore_torch.models.shard_rules import rule_for  # It builds on this module.
+
+    return rule_for(operator)
+
+
+_private.allow_foreach(Sharded, Whole)
