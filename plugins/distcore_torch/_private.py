@@ -219,10 +219,31 @@ def dtensor_spec(mesh: Any, placements: Sequence[Any], outline: torch.Tensor) ->
     return DTensorSpec(mesh, tuple(placements), TensorMeta(outline.shape, outline.stride(), outline.dtype))
 
 
+def set_data(tensor: Any, source: Any) -> None:
+    """Assign to `data`, whatever a subclass makes of that."""
+    torch._C.TensorBase.data.__set__(tensor, source)
+
+
 def set_dtensor_data(tensor: Any, source: Any) -> None:
     """Do what assigning to `data` should: a DTensor's own leaves the shard as it was."""
-    torch._C.TensorBase.data.__set__(tensor, source)
+    set_data(tensor, source)
     tensor._local_tensor, tensor._spec = source._local_tensor, source._spec
+
+
+def guard_data_assignments(check: Callable[[Any, Any], None]) -> object:
+    """Call a function with `a` and `b` before ``a.data = b``, if either defines `__torch_dispatch__`.
+
+    PyTorch asks neither of them. It gives an ordinary `a` the null pointer of a wrapper, and crashes later.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: Any, source: Any) -> bool:
+        check(target, source)
+        return bool(operator.decompose(target, source))
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, kernel, "PythonTLSSnapshot")
+    return library
 
 
 def allow_foreach(*kinds: type) -> None:
@@ -237,12 +258,6 @@ def allow_foreach(*kinds: type) -> None:
 def as_subclass(kind: Any, tensor: torch.Tensor) -> Any:
     """Return a tensor of a subclass over the same memory, which autograd does not know as a view."""
     return torch.Tensor._make_subclass(kind, tensor)
-
-
-def base_of(tensor: torch.Tensor) -> Any:
-    """Return the tensor of which this is a view, or else itself."""
-    base = tensor._base
-    return tensor if base is None else base
 
 
 def hook_tables(tensor: torch.Tensor) -> tuple[Any, Any]:

@@ -94,7 +94,7 @@ class _Gathering(torch.autograd.Function):
     @staticmethod
     @untraced
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        return scatter(ctx.parameter, gradient), None
+        return ctx.parameter.passed_on(scatter(ctx.parameter, gradient)), None
 
 
 # What the graph saves
@@ -122,7 +122,7 @@ def saving_no_weights() -> contextlib.AbstractContextManager[Any]:
 
 @untraced
 def _pack(otherwise: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> Any:
-    base = _private.base_of(tensor)
+    base = _private.viewed(tensor)
     if type(base) is not Gathered or not (parameter := base.parameter).stored.batch_cuts:
         return otherwise(tensor)
     if tensor.dtype != base.dtype or tensor.is_conj() or tensor.is_neg():

@@ -1,29 +1,31 @@
 """How each of PyTorch's operators runs on sharded parameters, and on tensors computed from them.
 
 Elementwise operators, optimizers' kernels and reductions of everything run on the shards. Any other gathers
-its operands, so it is right by construction, and a rank keeps its share of what the operator changed.
+its operands, so it is right by construction.
 
 An ordinary operand may be this rank's own, as its rows are. So a result that depends on one is ordinary too.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
+from distcore.allreduce import Reduction
 from distcore.errors import UnsupportedError
 from distcore_torch import _private
 from distcore_torch.models import shard_reductions
-from distcore_torch.models.shards import Sharded, View, Whole, is_parameter_memory, shard_in, values_of
+from distcore_torch.models.gradients import mean_gradient
+from distcore_torch.models.shard_gathering import alike, is_random, on_wholes
+from distcore_torch.models.shards import Sharded, View, Whole, shard_in, values_of
 from distcore_torch.models.split import outline_of
-from distcore_torch.models.stored import Stored, from_first
-from distcore_torch.transport.agreement import agree
+from distcore_torch.models.stored import Stored
 
 Rule = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
+_MEAN = Reduction("mean")
 _ALSO_ELEMENTWISE = {
     *("_to_copy", "copy_", "fill", "fill_", "masked_fill", "masked_fill_", "zero_", "floor_divide"),
     *("empty_like", "full_like", "ones_like", "zeros_like"),
@@ -35,6 +37,8 @@ def rule_for(operator: Any) -> Rule:
     name = _private.name_of(operator)
     if _private.is_composite(operator):  # Autograd takes these apart, except in inference mode.
         return lambda func, args, kwargs: func.decompose(*args, **kwargs)
+    if operator.namespace == "c10d":
+        return _collective
     if name in ("detach", "alias"):
         return _alias
     if torch.Tag.inplace_view in operator.tags or name in ("set_", "resize_", "resize_as_"):
@@ -48,16 +52,24 @@ def rule_for(operator: Any) -> Rule:
     if name.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")):
         return _for_each
     is_elementwise = torch.Tag.pointwise in operator.tags or name in _ALSO_ELEMENTWISE
-    if is_elementwise and name != "equal" and not _is_random(operator):
+    if is_elementwise and name != "equal" and not is_random(operator):
         return functools.partial(_elementwise, _private.writes_first_argument(operator))
-    return _on_wholes
+    return on_wholes
 
 
 def _first_of(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result = None if "out" in kwargs else rule(func, args, kwargs)
     if result is None:
-        return (_one_by_one if isinstance(args[0], list) else _on_wholes)(func, args, kwargs)
+        return (_one_by_one if isinstance(args[0], list) else on_wholes)(func, args, kwargs)
     return result
+
+
+def _collective(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    path = next(each for each in _private.flatten(tuple(args))[0] if isinstance(each, Sharded)).stored.path
+    raise UnsupportedError(
+        f"torch.distributed cannot send a tensor that comes from {path}, which is sharded. Its values are "
+        "those of the whole model on every rank already, so drop the call."
+    )
 
 
 # Views and new tensors
@@ -91,6 +103,9 @@ def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _reshaped_in_place(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensor, name = args[0], _private.name_of(func)
+    if name == "set_" and isinstance(tensor, Sharded) and len(args) == 2 and torch.is_tensor(args[1]):
+        tensor.assign(args[1])
+        return tensor
     if not isinstance(tensor, Whole) or name.startswith(("set", "resize")):
         path = next(each for each in args if isinstance(each, Sharded)).stored.path
         raise UnsupportedError(f"{name} cannot be used with {path}, which is sharded. Use its full_tensor().")
@@ -119,7 +134,7 @@ def _new(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _elementwise(in_place: bool, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     lead = args[0] if in_place else next((each for each in args if type(each) is Sharded), None)
     if type(lead) is not Sharded or (kwargs and not _keeps_layout(lead, kwargs)):
-        return _on_wholes(func, args, kwargs)
+        return on_wholes(func, args, kwargs)
     stored, own, others = lead.stored, list(args), []
     for place, each in enumerate(args):
         if isinstance(each, torch.Tensor):
@@ -127,12 +142,15 @@ def _elementwise(in_place: bool, func: Any, args: Sequence[Any], kwargs: dict[st
                 own[place] = shard
             elif _fits(stored, each) and (in_place or isinstance(each, DTensor) or _is_constant(each, args)):
                 others.append(place)
+            elif _fits(stored, each) and lead.is_floating_point() and _is_own_gradient(each):
+                distinct = each[tuple(slice(None if step else 1) for step in each.stride())]
+                own[place] = stored.own(mean_gradient(stored.batch, _MEAN, stored.path, distinct))
             else:
-                return _on_wholes(func, args, kwargs)
+                return on_wholes(func, args, kwargs)
     for place in others:
         value = values_of(args[place])
         if value is args[place]:
-            (value,) = _alike(lead, [value])
+            (value,) = alike(lead, [value])
         own[place] = stored.own(value) if value.ndim else value
     if "memory_format" in kwargs:
         kwargs = kwargs | {"memory_format": torch.contiguous_format}
@@ -161,6 +179,19 @@ def _is_constant(tensor: torch.Tensor, args: Sequence[Any]) -> bool:
     is_recorded = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in args)
     is_gradient = _private.running_node() is not None and not _is_accumulating()
     return tensor.ndim == 0 and not is_recorded and not is_gradient
+
+
+def _is_own_gradient(tensor: torch.Tensor) -> bool:
+    """Whether an ordinary operand is a gradient on its way back to the sharded operand, and to no other.
+
+    Averaging it now keeps the gradient of a penalty sharded.
+    """
+    node = _private.running_node()
+    if node is None or torch.is_grad_enabled() or not tensor.is_floating_point():
+        return False
+    return (
+        not isinstance(node, torch.autograd.function.BackwardCFunction) and len(set(node.next_functions)) == 1
+    )
 
 
 def _is_accumulating() -> bool:
@@ -202,7 +233,7 @@ def _beside(stored: Stored | None, tensor: torch.Tensor) -> torch.Tensor | None:
 def _one_by_one(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     count = len(args[0])
     if count == 1:
-        return _on_wholes(func, args, kwargs)
+        return on_wholes(func, args, kwargs)
     results = [
         func(
             *(a[i : i + 1] if isinstance(a, list | tuple) and len(a) == count else a for a in args), **kwargs
@@ -210,74 +241,3 @@ def _one_by_one(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         for i in range(count)
     ]
     return None if results[0] is None else [result for (result,) in results]
-
-
-# On the wholes
-
-
-def _on_wholes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    leaves, rebuild = _private.flatten((tuple(args), kwargs))
-    written = _private.flatten(_private.written_arguments(func, args, kwargs))[0]
-    targets = {id(t.shard): t for t in written if isinstance(t, Sharded) and type(t) is not Whole}
-    first = next(each for each in leaves if isinstance(each, Sharded))
-    ordinary = [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor) and not isinstance(x, DTensor)]
-    gathered: dict[int, torch.Tensor] = {}
-
-    def whole(leaf: Any) -> Any:
-        if not isinstance(leaf, Sharded) or type(leaf) is Whole:
-            return values_of(leaf)
-        if id(leaf.shard) not in gathered:
-            gathered[id(leaf.shard)] = leaf.stored.whole(leaf.shard)
-        base = gathered[id(leaf.shard)]
-        return leaf.within(base) if isinstance(leaf, View) else base
-
-    values = list(map(whole, leaves))
-    if targets:
-        read = [i for i in ordinary if not any(leaves[i] is each for each in written)]
-        for i, value in zip(
-            read, _alike(next(iter(targets.values())), [leaves[i] for i in read]), strict=True
-        ):
-            values[i] = value
-    own_args, own_kwargs = rebuild(values)
-    result = func(*own_args, **own_kwargs)
-    for key, target in targets.items():
-        changed = _drawn(target.stored, gathered[key]) if _is_random(func) else gathered[key]
-        if changed is not target.shard:
-            target.shard.copy_(target.stored.own(changed))
-    given = {id(value): leaf for value, leaf in zip(values, leaves, strict=True)}
-
-    def finish(tensor: torch.Tensor) -> torch.Tensor:
-        if written and id(tensor) in given:
-            return given[id(tensor)]
-        if ordinary or tensor.layout is not torch.strided or tensor.device != first.device:
-            return tensor
-        return Whole.of(first.stored, _drawn(first.stored, tensor) if _is_random(func) else tensor)
-
-    return _private.map_only(torch.Tensor, finish, result)
-
-
-def _is_random(operator: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in operator.tags
-
-
-def _drawn(stored: Stored, values: torch.Tensor) -> torch.Tensor:
-    """All ranks draw the whole, so that their generators move as one device's would. Rank 0's counts."""
-    stored.meet("draw random numbers for")
-    return from_first(stored.everyone, [values])[0]
-
-
-def _alike(target: Sharded, operands: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Return ordinary tensors that are about to be written to shards, as rank 0 has them."""
-    if not any(each.ndim for each in operands):
-        return operands
-    stored = target.stored
-    stored.meet(f"write {' and '.join(str(math.prod(each.shape)) for each in operands)} values to")
-    firsts = from_first(stored.everyone, operands)
-    if not is_parameter_memory(target.shard):
-        same = all(((a == b.to_dense()) | (a != a)).all() for a, b in zip(firsts, operands, strict=True))
-        if agree(stored.everyone, f"compare what is written to {stored.path}", "", [not same])[0]:
-            raise UnsupportedError(
-                f"The ranks write different values to a tensor that is sharded like {stored.path}, so each "
-                "would keep only a piece of its own. Start from that parameter's full_tensor()."
-            )
-    return firsts

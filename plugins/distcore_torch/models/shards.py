@@ -18,7 +18,7 @@ from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models.gradients import mean_gradient
 from distcore_torch.models.hooks import Gate
-from distcore_torch.models.stored import Stored, from_first
+from distcore_torch.models.stored import TO_WRITE, Stored, from_first
 
 _OWN = ("stored", "shard")
 
@@ -97,6 +97,11 @@ class Sharded(DTensor):
 
         return stored.batch.ops.linear(mean, mean, gradient)
 
+    def passed_on(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Return a gradient that autograd may go on with. Only a leaf's is averaged later."""
+        gradient = self.settle(gradient)
+        return gradient if self.is_leaf or self.is_reduced else self.average(gradient)
+
     def holding(self, shard: torch.Tensor) -> "Sharded":
         """Return a tensor in the layout that `like` gives."""
         return Sharded.of(self.stored, shard)
@@ -109,7 +114,7 @@ class Sharded(DTensor):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
-            self._assign(value)
+            self.assign(value)
         elif name == "requires_grad":
             self.requires_grad_(value)
         elif name == "grad" and isinstance(value, torch.Tensor) and value.shape == self.shape:
@@ -118,12 +123,14 @@ class Sharded(DTensor):
         else:
             super().__setattr__(name, value)
 
-    def _assign(self, value: torch.Tensor) -> None:
+    def assign(self, value: torch.Tensor) -> None:
+        """Take other memory, as assigning to `data` does."""
         stored = self.stored
-        if type(self) is not Sharded or value.shape != self.shape:
+        if value.shape != self.shape:
             raise UnsupportedError(
-                f"{stored.path} is sharded, so assigning to .data cannot give it, or a tensor computed from "
-                f"it, the shape {tuple(value.shape)}. Assign a new nn.Parameter to its module."
+                f"{stored.path} is sharded, so assigning to .data cannot give it the shape "
+                f"{tuple(value.shape)}. Change its size before distribute, or give its module a new "
+                "nn.Parameter."
             )
         if (shard := shard_in(stored, value)) is None:
             if isinstance(value, Sharded) and is_parameter_memory(value.shard):
@@ -142,13 +149,23 @@ class Sharded(DTensor):
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
         """Return the whole as an ordinary tensor. Its gradient is averaged over the batch."""
-        return self.stored.batch.ops.linear(_copied, self.settle, self)
+        return self.stored.batch.ops.linear(_copied, self.passed_on, self)
 
     def tolist(self) -> Any:
         return self.values_here().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.values_here().detach().requires_grad_(self.requires_grad).numpy(force=force)
+
+    def untyped_storage(self) -> Any:
+        """PyTorch would return one with a null pointer, on which `share_memory_` crashes."""
+        raise UnsupportedError(
+            f"{self.stored.path} is sharded, and has no single block of memory to share or to write. Use its "
+            f"full_tensor(). {TO_WRITE}"
+        )
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.values_here().detach().requires_grad_(self.requires_grad).__dlpack__(**options)
 
     def __repr__(self) -> str:
         return super().__repr__() if self.stored.cuts else repr(self.shard)
@@ -177,7 +194,7 @@ class Whole(Sharded):
 
     @staticmethod
     def of(stored: Stored, shard: torch.Tensor) -> "Whole":
-        tensor = _private.without_memory(Whole, shard, shard.device)
+        tensor = _private.as_subclass(Whole, shard)  # With memory, for ``torch.tensor([norm, ...])``.
         tensor.stored, tensor.shard = stored, shard
         return tensor
 
@@ -201,6 +218,11 @@ class Whole(Sharded):
 
     def settle(self, gradient: torch.Tensor) -> torch.Tensor:
         return gradient
+
+    def assign(self, value: torch.Tensor) -> None:
+        self.shard, self.__class__ = values_of(value).detach(), Whole
+        vars(self).pop("steps", None)
+        _private.set_data(self, self.holding(self.shard))
 
     def __repr__(self) -> str:
         return repr(self.values_here())
@@ -274,4 +296,13 @@ def _rule_for(operator: Any) -> Callable[..., Any]:
     return rule_for(operator)
 
 
+def _check_assignment(target: torch.Tensor, source: torch.Tensor) -> None:
+    if type(source) in (Sharded, View) and not isinstance(target, Sharded):
+        raise UnsupportedError(
+            f"An ordinary tensor's .data cannot be set to a tensor that comes from {source.stored.path}, "
+            "which is sharded. Assign its full_tensor(), or use data.copy_()."
+        )
+
+
+_GUARD = _private.guard_data_assignments(_check_assignment)
 _private.allow_foreach(Sharded, Whole)

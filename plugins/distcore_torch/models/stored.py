@@ -24,9 +24,9 @@ from distcore_torch.sharding import TorchSharding
 from distcore_torch.transport.agreement import agree
 
 SAME_PATH = "With sharded parameters, every rank must run the same blocks in the same order."
-TOGETHER = (
-    "Each rank has only a shard of it, so every rank must run this line. To write a file, call "
-    "dc.checkpoint.save, or call rt.gather(model.state_dict()) on every rank and save the result on one."
+TO_WRITE = (
+    "To write a file, call dc.checkpoint.save, or call rt.gather(model.state_dict()) on every rank and save "
+    "the result on one."
 )
 
 
@@ -103,7 +103,10 @@ class Stored:
             if self.everyone.party:
                 self.everyone.party.check(describe(f"{action} {self.path}"), always=True)
         except CommunicationError as error:
-            raise type(error)(f"{error}\nThis rank was about to {action} {self.path}. {TOGETHER}") from None
+            raise type(error)(
+                f"{error}\nThis rank was about to {action} {self.path}. Each rank has only a shard of it, so "
+                f"every rank must run this line. {TO_WRITE}"
+            ) from None
 
     def own(self, whole: torch.Tensor) -> torch.Tensor:
         """Return a view of this rank's elements of a tensor that broadcasts to the parameter's shape."""

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import torch
 from planned import FSDP, ROWS, acts_alike, every_plan, gradients_of, loss_of, seeded, train, wide
@@ -10,6 +11,7 @@ from torch.nn import functional
 from torch.optim import swa_utils
 
 import distcore as dc
+from distcore_torch.models.stored import Stored
 
 
 def check_assigning_to_data_and_to_slices(case):
@@ -40,8 +42,13 @@ def check_assigning_to_data_and_to_slices(case):
 
     acts_alike(case, edits)
     acts_alike(case, vectors)
+    weight = case.rt.distribute(wide(), FSDP)[0].weight
     with case.raises(dc.UnsupportedError, "0.weight is sharded.*new nn.Parameter"):
-        case.rt.distribute(wide(), FSDP)[0].weight.data = torch.ones(3, 32)
+        weight.data = torch.ones(3, 32)
+    with case.raises(dc.UnsupportedError, "0.weight.*full_tensor"):
+        wide()[0].weight.data = weight.data
+    with case.raises(dc.UnsupportedError, "0.weight.*full_tensor"):
+        weight.share_memory_()
 
 
 def check_numbers_read_from_parameters_and_gradients(case):
@@ -54,7 +61,7 @@ def check_numbers_read_from_parameters_and_gradients(case):
             results += [(x > 0).sum(), x.isfinite().all(), x.flatten()[2], x.square().sum().sqrt()]
             found += [each.item() for each in results] + [float(x.detach().min()), float(f"{x.norm():.9f}")]
             found += [float(str(x.detach().sum()).removeprefix("tensor(")[:4]), x.detach().numpy().max()]
-        return torch.tensor(found)
+        return torch.tensor(found), torch.tensor([gradient.norm() for gradient in gradients_of(model)])
 
     acts_alike(case, numbers, atol=1e-5)
 
@@ -199,8 +206,10 @@ def check_using_parameters_outside_forward(case):
         whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
         outputs = functional.linear(hidden, weight, model[2].bias) + hidden @ weight.T * (hidden @ whole.T)
         outputs = outputs + Product.apply(hidden, weight) + model[2](hidden) + hidden[:, :34] * weight[:, 0]
+        scaled = model[2].bias * weight.norm()
+        outputs = outputs + (scaled.full_tensor() if whole is not weight else scaled) * hidden[:, :34]
         penalty = sum(p.square().sum() + p.abs().mean() + torch.norm(p) for p in model.parameters())
-        loss = rt.mean(outputs.square()) / weight.norm() + penalty / 100
+        loss = rt.mean(outputs.square() / weight.norm()) + penalty / 100
         loss.backward()
         found = [gradient.clone() for gradient in gradients_of(model)]
         (weight @ weight.T - torch.eye(34)).square().sum().backward()
@@ -208,6 +217,17 @@ def check_using_parameters_outside_forward(case):
         return loss, found, gradients_of(model)
 
     acts_alike(case, outside, atol=1e-5)
+
+
+def check_penalties_clipping_and_steps_gather_no_parameter(case):
+    model = case.rt.distribute(wide(), FSDP)
+    with mock.patch.object(Stored, "whole", autospec=True, side_effect=Stored.whole) as gather:
+        penalty = sum(p.square().mean() + torch.norm(p) + (p * p).abs().sum() for p in model.parameters())
+        (loss_of(case.rt, model) + penalty).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        for options in ({}, {"foreach": True}, {"fused": True}):
+            torch.optim.AdamW(model.parameters(), **options).step()
+    case.expect(not any(call.args[0].cuts for call in gather.call_args_list))
 
 
 def check_saving_with_torch(case):

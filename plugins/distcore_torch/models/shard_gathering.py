@@ -1,0 +1,84 @@
+"""Running any operator on sharded tensors by gathering them. A rank keeps its share of what changed."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from distcore.errors import UnsupportedError
+from distcore_torch import _private
+from distcore_torch.models.shards import Sharded, View, Whole, is_parameter_memory, values_of
+from distcore_torch.models.stored import Stored, from_first
+from distcore_torch.transport.agreement import agree
+
+
+def on_wholes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an operator on the whole of each operand."""
+    leaves, rebuild = _private.flatten((tuple(args), kwargs))
+    written = _private.flatten(_private.written_arguments(func, args, kwargs))[0]
+    targets = {id(t.shard): t for t in written if isinstance(t, Sharded) and type(t) is not Whole}
+    first = next(each for each in leaves if isinstance(each, Sharded))
+    ordinary = [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor) and not isinstance(x, DTensor)]
+    gathered: dict[int, torch.Tensor] = {}
+
+    def whole(leaf: Any) -> Any:
+        if not isinstance(leaf, Sharded) or type(leaf) is Whole:
+            return values_of(leaf)
+        if id(leaf.shard) not in gathered:
+            gathered[id(leaf.shard)] = leaf.stored.whole(leaf.shard)
+        base = gathered[id(leaf.shard)]
+        return leaf.within(base) if isinstance(leaf, View) else base
+
+    values = list(map(whole, leaves))
+    if targets:
+        read = [i for i in ordinary if not any(leaves[i] is each for each in written)]
+        for i, value in zip(
+            read, alike(next(iter(targets.values())), [leaves[i] for i in read]), strict=True
+        ):
+            values[i] = value
+    own_args, own_kwargs = rebuild(values)
+    result = func(*own_args, **own_kwargs)
+    for key, target in targets.items():
+        changed = _drawn(target.stored, gathered[key]) if is_random(func) else gathered[key]
+        if changed is not target.shard:
+            target.shard.copy_(target.stored.own(changed))
+    given = {id(value): leaf for value, leaf in zip(values, leaves, strict=True)}
+
+    def finish(tensor: torch.Tensor) -> torch.Tensor:
+        if written and id(tensor) in given:
+            return given[id(tensor)]
+        if ordinary or tensor.layout is not torch.strided or tensor.device != first.device:
+            return tensor
+        return Whole.of(first.stored, _drawn(first.stored, tensor) if is_random(func) else tensor)
+
+    return _private.map_only(torch.Tensor, finish, result)
+
+
+def is_random(operator: Any) -> bool:
+    """Whether an operator may draw from a generator."""
+    return torch.Tag.nondeterministic_seeded in operator.tags
+
+
+def _drawn(stored: Stored, values: torch.Tensor) -> torch.Tensor:
+    """All ranks draw the whole, so that their generators move as one device's would. Rank 0's counts."""
+    stored.meet("draw random numbers for")
+    return from_first(stored.everyone, [values])[0]
+
+
+def alike(target: Sharded, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return ordinary tensors that are about to be written to shards, as rank 0 has them."""
+    if not any(each.ndim for each in operands):
+        return operands
+    stored = target.stored
+    stored.meet(f"write {' and '.join(str(math.prod(each.shape)) for each in operands)} values to")
+    firsts = from_first(stored.everyone, operands)
+    if not is_parameter_memory(target.shard):
+        same = all(((a == b.to_dense()) | (a != a)).all() for a, b in zip(firsts, operands, strict=True))
+        if agree(stored.everyone, f"compare what is written to {stored.path}", "", [not same])[0]:
+            raise UnsupportedError(
+                f"The ranks write different values to a tensor that is sharded like {stored.path}, so each "
+                "would keep only a piece of its own. Start from that parameter's full_tensor()."
+            )
+    return firsts
