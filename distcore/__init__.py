@@ -42,6 +42,7 @@ if TYPE_CHECKING:
         span,
     )
     from distcore.sharding import Mesh, ShardingSpec, Tiled
+    from distcore.tensors.examples import PerExample
     from distcore.variables import StackedVariable, TrackedVariable, VarWrapper
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "Mesh",
     "Metrics",
     "MismatchError",
+    "PerExample",
     "Plan",
     "PlanError",
     "Runtime",
@@ -98,6 +100,7 @@ _SOURCES = (
     "runtime",
     "checkpoint",
     "replicas",
+    "tensors.examples",
 )
 """The modules that define the public names, lowest first."""
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from distcore import activity
 from distcore.agreement import deadlock
 from distcore.agreement.lanes import Lanes
+from distcore.agreement.ledger import ENTRY, Ledger
 from distcore.agreement.party import Party
 from distcore.agreement.post import Post
 from distcore.agreement.rounds import MemoryRounds, Rounds, SocketRounds
@@ -52,6 +53,7 @@ class Agreement:
         self._timeout = timeout
         self._parties: dict[tuple[tuple[int, ...], int], Party] = {}
         self.lanes = Lanes(rank, timeout, switches[0], lambda lane: self._post.hang_up(lane))
+        self.ledger = Ledger(lambda other, question: self._post.ask(other, question), rank, len(switches))
         self._post = Post(rank, host, exchange, timeout, self._answer)
         self._inquest = deadlock.Inquest(self._post.ask, len(switches)) if rank == 0 and switches[0] else None
 
@@ -92,6 +94,8 @@ class Agreement:
             self.abort(self.lanes.failure)
         elif question[0] == deadlock.WAITS:
             return self._waits()
+        elif question[0] == ENTRY:
+            return self.ledger.entry(question[1])
         return None
 
     def _waits(self) -> list[Any]:

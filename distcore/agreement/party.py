@@ -1,9 +1,11 @@
 """Comparing the calls of one group."""
 
 import contextlib
+import json
 import os
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -103,6 +105,16 @@ class Party:
             call.adopt(description)
         if once:
             self._traced.add(description.digest)
+
+    def poll(self, name: str, value: Any, detail: Callable[[], Any] = bool) -> list[list[Any]] | None:
+        """Return None if all have the same JSON value, and otherwise each one's, paired with its `detail`."""
+        outer = self.lanes.current.call
+        with INNER if outer else Call(self, name, traced=False) as call:
+            call.describe(())
+            (outer or call).settle()
+            if self._rounds.agree(xxhash.xxh3_64_intdigest(json.dumps(value).encode()), name, 0):
+                return None
+            return self._rounds.gather([value, detail()])
 
     def compare(self, description: Description, span: activity.Span, final: bool = False) -> None:
         """Meet the others, and raise on all unless all have the same description."""

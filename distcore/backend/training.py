@@ -7,15 +7,19 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from distcore import callers
 from distcore.allreduce import Peers, Reduction
+from distcore.backend.draws import HOST, Alignment, Generators
 from distcore.backend.network import Network
 from distcore.cluster.infeed import InfeedContext
 from distcore.errors import ShardingError, UnsupportedError
 from distcore.plans import Layout, Parameter, Plan
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor
-from distcore.tensors.dtypes import accumulator
+from distcore.tensors.dtypes import ITEM_SIZES, accumulator
 from distcore.variables.wrapper import Placement
+
+_SAMPLE = 4096
 
 
 class Step(NamedTuple):
@@ -55,6 +59,7 @@ class Training(ABC):
         self.ops = network.ops
         self.rows: ShardingSpec | None = None
         """How the first dimension of a batch is split. None is plain data parallelism."""
+        self.alignment = Alignment(network.party(), self.generators)
 
     # Models
 
@@ -130,6 +135,11 @@ class Training(ABC):
         """The number of equal parts into which a batch is cut."""
         return self.network.world_size if self.rows is None else self.rows.parts(0)
 
+    @property
+    def batches_look_whole(self) -> bool:
+        """Whether the tensors of a sharded batch have the whole batch's shape, as its lists then must."""
+        return self.global_batches and self.rows is not None
+
     def shards_of(self, rank: int) -> list[int]:
         """Return which of those parts a process holds, in ascending order."""
         if self.rows is None:
@@ -177,6 +187,38 @@ class Training(ABC):
         places = [mine.index(rows.mesh.index(d.id, rows.axes_of(0))) for d in self.network.local_devices]
         parts = [own[place * share : (place + 1) * share] for place in places]
         return self.placement.from_local_shards(parts, rows, (share * self.batch_shards, *own.shape[1:]))
+
+    def place_whole(self, value: Tensor | np.ndarray) -> Tensor:
+        """Place a tensor of a batch that is not split, such as one example's."""
+        return value if self.ops.is_tensor(value) else self.ops.from_numpy(value)
+
+    def fingerprint(self, tensor: Tensor) -> Any:
+        """Return arrays that tell a batch's tensor from others. Little of it may leave an accelerator."""
+        ops = self.ops
+        if not ops.on_cpu(tensor):
+            return ops.to_numpy(self.sample(tensor))
+        return ops.view(ops.operand(tensor)) if ops.dtype(tensor) in ITEM_SIZES else ops.to_numpy(tensor)
+
+    def sample(self, tensor: Tensor) -> Tensor:
+        """Return a few thousand elements from all over a tensor."""
+        flat = self.ops.reshape(tensor, (-1,))
+        return flat[:: (flat.shape[0] or 0) // _SAMPLE | 1]
+
+    def checks_traced_batches(self) -> bool:
+        """Whether the function being traced can compare a batch between ranks whenever it runs."""
+        return False
+
+    def generators(self) -> Generators:
+        """Return the generators that unseeded calls draw from. A backend adds its framework's."""
+        return HOST
+
+    def align_generators(self) -> None:
+        """Give all ranks rank 0's state of the `generators`, in one small exchange if they have it already.
+
+        Every rank must call this. It does nothing on an input thread, or while code is traced.
+        """
+        if callers.is_home() and not self.ops.is_tracing():
+            self.alignment.poll("aligning the random generators")
 
     def mark_padding(self, batch: Any, real: np.ndarray) -> Any:
         """Return a sharded batch whose padding batch norm will leave out.

@@ -57,6 +57,10 @@ class TensorOps(ABC):
         """Return this rank's rows of a batch that only looks whole, differentiably. Others are kept."""
         return tensor
 
+    def is_ragged(self, value: object) -> bool:
+        """Whether this is a tensor with rows of any length, in `flat_values` and `nested_row_splits`."""
+        return False
+
     def is_traced(self, tensor: Tensor) -> bool:
         """Whether the tensor stands for a value in a function being traced."""
         return False

@@ -23,7 +23,7 @@ PROCESS_SUITE = tuple(
 """The part of the conformance suite on collectives between processes, mismatches and training."""
 SHARDING_SUITE = tuple(_CHECKS / f"{name}.py" for name in ("placement", "manual", "variables"))
 """The part on sharded tensors and variables."""
-LOOP_SUITE = (_CHECKS / "loops.py",)
+LOOP_SUITE = (_CHECKS / "loops.py", _CHECKS / "inputs.py")
 """The part on what a training loop needs under a plan."""
 ALGORITHM_SUITE = tuple(_CHECKS / f"{name}.py" for name in ("schedules", "batch"))
 """The part on all-reduce algorithms and on `BatchAllReduce`."""

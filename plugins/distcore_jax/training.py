@@ -21,6 +21,7 @@ from distcore.errors import ArgumentError, UnsupportedError
 from distcore.plans import Plan
 from distcore.sharding import Mesh, ShardingSpec, Tiled
 from distcore.tensors import Tensor
+from distcore.tensors.examples import PerExample
 from distcore.variables.wrapper import Placement
 from distcore_jax import _private
 from distcore_jax.collectives import line_mesh
@@ -36,6 +37,11 @@ from distcore_jax.models.stored import Stored, is_staged
 from distcore_jax.models.trees import Path
 from distcore_jax.sharded import arrays
 from distcore_jax.tensors import JaxOps
+
+# So that a batch with such a list passes into a compiled function.
+jax.tree_util.register_pytree_node(
+    PerExample, lambda each: (list(each), each.positions), lambda rows, entries: PerExample(entries, rows)
+)
 
 
 class JaxTraining(Training):
@@ -124,6 +130,20 @@ class JaxTraining(Training):
     @property
     def batch_shards(self) -> int:
         return int(self._mesh.size) if self.rows is None else self.rows.parts(0)
+
+    @property
+    def batches_look_whole(self) -> bool:
+        return True
+
+    def place_whole(self, value: Tensor | np.ndarray) -> Tensor:
+        return (
+            value
+            if self.ops.is_traced(value)
+            else replicas.place(value, self._batch_sharding(0), "shard_batch")
+        )
+
+    def fingerprint(self, tensor: Tensor) -> Any:
+        return replicas.fingerprint(tensor, self.sample)
 
     def shard_rows(self, rows: Tensor | np.ndarray) -> Tensor:
         sharding = self._batch_sharding(rows.ndim)

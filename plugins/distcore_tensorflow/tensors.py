@@ -119,6 +119,9 @@ class TensorFlowOps(TensorOps):
             return hasattr(tensor, "layout") or is_dtensor(tensor)
         return mesh_of(tensor) is not None
 
+    def is_ragged(self, value: object) -> bool:
+        return isinstance(value, tf.RaggedTensor)
+
     def is_traced(self, tensor: Tensor) -> bool:
         return tf.is_symbolic_tensor(tensor)
 

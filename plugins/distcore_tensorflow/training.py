@@ -181,6 +181,11 @@ class TensorFlowTraining(Training):
         reductions = [r if r and r.defer else None for r in self._replicas.reductions(sources)]
         return rebuild(tf.nest.pack_sequence_as(wanted, flush(self._peers, sources, reductions)))
 
+    def checks_traced_batches(self) -> bool:
+        # A function of tf.data runs on its threads, at another point of the program on each rank.
+        in_pipeline = getattr(tf.compat.v1.get_default_graph(), "name", "").startswith("Dataset_")
+        return self.rows is None and not in_pipeline and not _private.in_xla()
+
     def sum_over_batch(self, partial: Tensor) -> Tensor:
         return partial if self.ops.is_global(partial) else super().sum_over_batch(partial)
 

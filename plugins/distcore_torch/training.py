@@ -12,6 +12,7 @@ import torch
 from distcore import callers
 from distcore.allreduce import Reduction
 from distcore.backend import Network, Training
+from distcore.backend.draws import Generators
 from distcore.backend.training import Feed, Step
 from distcore.errors import ArgumentError
 from distcore.plans import Plan
@@ -24,6 +25,7 @@ from distcore_torch.models import feeding
 from distcore_torch.models.buckets import Averaging
 from distcore_torch.models.creation import Parking
 from distcore_torch.models.distributor import Distributor
+from distcore_torch.models.generators import default_generators
 from distcore_torch.models.parameters import describe
 from distcore_torch.models.reducer import Reducers
 from distcore_torch.models.structure import Model
@@ -172,10 +174,20 @@ class TorchTraining(Training):
     def shard_source(self, source: Any, feed: Feed) -> Any:
         if not feeding.picks_rows(source):
             return feed
-        ranks = range(self.network.world_size)
-        shares = {tuple(self.shards_of(rank)): None for rank in ranks}
-        copies = tuple(tuple(r for r in ranks if tuple(self.shards_of(r)) == share) for share in shares)
-        return feeding.OwnRows(source, feed, self.network.world(), self.network.peers(copies))
+        return feeding.OwnRows(source, feed, self, self._device)
+
+    @property
+    def batches_look_whole(self) -> bool:
+        return True
+
+    def place_whole(self, value: Tensor | np.ndarray) -> Tensor:
+        return super().place_whole(value).to(self._device)
+
+    def fingerprint(self, tensor: Tensor) -> Any:
+        return super().fingerprint(tensor), None if tensor.is_cpu else feeding.sum_of_bits(tensor)
+
+    def generators(self) -> Generators:
+        return default_generators(self._device)
 
     def sum_over_batch(self, partial: Tensor) -> Tensor:
         if self.network.world_size == 1:

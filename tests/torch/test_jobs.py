@@ -8,7 +8,8 @@ import pytest
 from distcore.testing import check_names, run_checks
 
 *FILES, SHARDED = (
-    Path(__file__).with_name("checks") / f"{name}.py" for name in ("backward", "models", "runtime", "sharded")
+    Path(__file__).with_name("checks") / f"{name}.py"
+    for name in ("backward", "loaders", "models", "runtime", "sharded")
 )
 DEADLOCKS, THREADS, SOAK, GRADIENTS = (
     Path(__file__).parents[1] / "support" / f"{name}_checks.py"

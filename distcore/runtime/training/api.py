@@ -18,7 +18,7 @@ from distcore.runtime.parts import RuntimeBase
 from distcore.runtime.training import batches, comparison, feeds, gradients
 from distcore.runtime.training.metrics import Metrics
 from distcore.sharding import ShardingSpec
-from distcore.tensors import Tensor
+from distcore.tensors import Tensor, examples
 
 PlanLike = Plan | str | os.PathLike[str] | None
 
@@ -124,10 +124,12 @@ class TrainingApi(RuntimeBase):
         """
         return feeds.shard_batches(self.backend, self._batching(), source, remainder)
 
-    def per_rank(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def per_rank(self) -> Iterator[None]:
         """Return a scope in which a batch is only this rank's rows, and nothing computed on it is global."""
         self._check_open()
-        return self._training.per_rank()
+        with self._training.per_rank(), examples.per_rank():
+            yield
 
     def seed(self, seed: int, axis: str | Sequence[str] | None = None) -> int:
         """Derive a 31-bit seed that differs along some mesh axes and agrees along the others.

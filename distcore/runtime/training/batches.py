@@ -1,5 +1,7 @@
 """Splitting a global batch between the replicas."""
 
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -7,66 +9,134 @@ import numpy as np
 from distcore.backend import Training
 from distcore.errors import ArgumentError, offer
 from distcore.runtime.operands import HOST_VALUES, host_array
-from distcore.tensors import TensorOps, nest
+from distcore.runtime.training import sameness
+from distcore.runtime.training.fields import TEXT, Field, map_fields, read_rows, unequal
+from distcore.tensors.examples import PerExample, is_per_rank
 
 REMAINDERS = ("error", "pad", "drop")
 
+_known: weakref.WeakKeyDictionary[Training, dict[Any, bool]] = weakref.WeakKeyDictionary()
+"""See `read_rows`."""
+
 
 class Batch:
-    """A nest of arrays and ordinary tensors with one number of rows. Scalars may be among them."""
+    """A nest with one number of rows.
 
-    def __init__(self, ops: TensorOps, tree: Any) -> None:
-        self._ops = ops
-        self._tree = tree
-        leaves, self.rebuild = nest.flatten(ops, tree)
-        self.tensors = [self._admit(leaf) for leaf in leaves]
-        counts = {t.shape[0]: leaf for leaf, t in zip(leaves, self.tensors, strict=True) if len(t.shape)}
-        if not counts:
-            raise ArgumentError(
-                "shard_batch: the batch has no tensor with rows. Pass arrays, not lists of numbers."
-            )
-        if len(counts) > 1 or None in counts:
-            found = ", ".join(f"batch{nest.path_of(ops, tree, leaf)} has {n}" for n, leaf in counts.items())
-            raise ArgumentError(
-                f"shard_batch: every tensor needs the same, known number of rows, but {found}."
-            )
-        self.rows = int(next(iter(counts)))
-        self._refuse_listed_rows(tree, "batch")
+    Attributes:
+        arrays: The tensors with those rows, by path.
+        lists: The lists with one entry per example.
+        rest: Scalars, text, and a loader's tensors with another first dimension. Every rank gets them whole.
+    """
 
-    def resized(self, wanted: int) -> list[Any]:
-        """Drop rows, or pad with copies of the first, which unlike zeros is sure to be valid input."""
-        return [self._resize(tensor, wanted) for tensor in self.tensors]
+    def __init__(
+        self, training: Training, tree: Any, examples: int | None = None, collated: bool = False
+    ) -> None:
+        """See `read_rows` for the last two arguments."""
+        self._training = training
+        self._root = Field(training.ops, tree)
+        reading = read_rows(self._root, _known.setdefault(training, {}), examples, collated)
+        if reading.misfits and not training.batches_look_whole:
+            raise unequal(self._root)
+        self.rows = int(reading.rows)
+        self.lists = {field.path: _entries(field.value) for field in reading.lists}
+        self.arrays = {field.path: self._admit(field) for field in reading.arrays}
+        self.rest: dict[str, Any] = {}
+        self._flat = [field.path for field in reading.misfits]
+        self._collect(self._root)
+
+    def dense(self) -> list[Any]:
+        """Return the arrays and the scalars, in the order of the nest."""
+        found = (
+            (self.arrays | self.rest).get(field.path)
+            for field in self._root.walk()
+            if field.shape is not None or field.kind == "number"
+        )
+        return [each for each in found if isinstance(each, np.ndarray) or self._training.ops.is_tensor(each)]
+
+    def resized(self, wanted: int) -> dict[str, Any]:
+        """Drop rows of the arrays, or pad with copies of the first, which unlike zeros is valid input."""
+        if self._flat and wanted != self.rows:
+            raise ArgumentError(
+                f"shard_batches: {self._flat[0]} does not have the batch's {self.rows} rows, so none can be "
+                "added or dropped. Use drop_last=True and a batch size that divides."
+            )
+        return {path: self._resize(tensor, wanted) for path, tensor in self.arrays.items()}
+
+    def assemble(
+        self, arrays: Mapping[str, Any], lists: Mapping[str, list[Any]], real: np.ndarray, with_mask: bool
+    ) -> Any:
+        """Return the sharded batch from its placed arrays and its whole lists. `real` marks real rows."""
+        training, tensors = self._training, list(arrays.values())
+        if with_mask:
+            tensors.append(training.shard_rows(real.astype(np.float32)))
+        if not real.all():
+            tensors = training.mark_padding(tensors, real)
+        placed = dict(zip(arrays, tensors, strict=False))
+        rows = own_rows(training, len(real))
+        for path, entries in lists.items():
+            if training.batches_look_whole:
+                placed[path] = PerExample(map(self._place_within, entries), rows)
+            else:
+                placed[path] = [self._place_within(entries[row]) for row in rows]
+        for path, value in self.rest.items():
+            is_array = training.ops.is_tensor(value) or isinstance(value, np.ndarray)
+            place = training.place_whole if path in self._flat else training.shard_rows
+            placed[path] = place(value) if is_array else value
+        tree = _rebuild(self._root, placed)
+        return (tree, tensors[-1]) if with_mask else tree
+
+    def _place_within(self, entry: Any) -> Any:
+        training = self._training
+
+        def place(leaf: Any) -> Any:
+            is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufV"
+            if is_numeric or training.ops.is_tensor(leaf):
+                return training.place_whole(
+                    host_array(leaf, "shard_batch: an example") if is_numeric else leaf
+                )
+            return leaf
+
+        is_plain = type(entry) in (list, tuple) and all(type(each) in (int, float, str) for each in entry)
+        return entry if is_plain else map_fields(training.ops, place, entry)
 
     def _resize(self, tensor: Any, wanted: int) -> Any:
-        if wanted == self.rows or not len(tensor.shape):
-            return tensor
-        if wanted < self.rows:
-            return tensor[:wanted]
+        if wanted <= self.rows:
+            return tensor if wanted == self.rows else tensor[:wanted]
         pieces = [tensor, *[tensor[:1]] * (wanted - self.rows)]
-        return self._ops.concat(pieces) if self._ops.is_tensor(tensor) else np.concatenate(pieces)
+        return np.concatenate(pieces) if isinstance(tensor, np.ndarray) else self._training.ops.concat(pieces)
 
-    def _refuse_listed_rows(self, node: Any, path: str) -> None:
-        """A list with a number for each row is a nest of scalars, which every rank would get whole."""
-        if isinstance(node, list | tuple):
-            leaves = nest.flatten(self._ops, node)[0] if len(node) == self.rows else []
-            if leaves and not any(len(getattr(leaf, "shape", ())) for leaf in leaves):
-                raise ArgumentError(
-                    f"shard_batch: {path} lists numbers for the {self.rows} rows, and only arrays are split. "
-                    "Convert it with numpy.asarray."
-                )
-            node = dict(enumerate(node))
-        for key, child in node.items() if hasattr(node, "items") else ():
-            self._refuse_listed_rows(child, f"{path}[{key!r}]")
+    def _collect(self, field: Field) -> None:
+        if field.path in self.arrays or field.path in self.lists or field.value is None:
+            return
+        if field.rebuild is None:
+            self.rest[field.path] = self._admit(field)
+        for child in field.children:
+            self._collect(child)
 
-    def _admit(self, leaf: Any) -> Any:
-        ops = self._ops
-        if ops.is_tensor(leaf) and not ops.is_global(leaf):
+    def _admit(self, field: Field) -> Any:
+        ops, leaf, what = self._training.ops, field.value, f"shard_batch: {field.path}"
+        if field.is_flat or isinstance(leaf, TEXT) or (ops.is_tensor(leaf) and not ops.is_global(leaf)):
             return leaf
-        what = f"shard_batch: batch{nest.path_of(ops, self._tree, leaf)}"
         if isinstance(leaf, HOST_VALUES):
             return host_array(leaf, what)
-        kind = "sharded already" if ops.is_tensor(leaf) else f"a {type(leaf).__name__}"
-        raise ArgumentError(f"{what} is {kind}. Pass the whole batch as NumPy arrays or ordinary tensors.")
+        if ops.is_ragged(leaf) and not self._training.batches_look_whole:
+            return leaf
+        if ops.is_tensor(leaf):
+            raise ArgumentError(f"{what} is sharded already. Pass NumPy arrays or ordinary tensors.")
+        raise ArgumentError(
+            f"{what} is a {type(leaf).__name__}, whose rows cannot be found. Pass NumPy arrays, ordinary "
+            "tensors or lists with one entry per example, alone or in dicts, tuples and dataclasses."
+        )
+
+
+def _entries(listed: Any) -> list[Any]:
+    return listed.tolist() if isinstance(listed, np.ndarray) else list(iter(listed))
+
+
+def _rebuild(field: Field, placed: Mapping[str, Any]) -> Any:
+    if field.path in placed or field.rebuild is None:
+        return placed.get(field.path)
+    return field.rebuild([_rebuild(child, placed) for child in field.children])
 
 
 def check_remainder(remainder: str) -> None:
@@ -85,25 +155,50 @@ def kept_rows(rows: int, shards: int, remainder: str) -> int:
     return rows + -rows % shards if remainder == "pad" else rows - rows % shards
 
 
-def mask(real: int, rows: int) -> np.ndarray:
-    """Return 1 for each real row and 0 for each row of padding."""
-    return (np.arange(rows) < real).astype(np.float32)
+def own_rows(training: Training, rows: int, rank: int | None = None) -> list[int]:
+    """Return which rows a process, by default this one, holds of a global batch that divides."""
+    share = rows // training.batch_shards
+    shards = training.shards_of(training.network.rank if rank is None else rank)
+    return [shard * share + row for shard in shards for row in range(share)]
+
+
+def resized_list(entries: Sequence[Any], wanted: int) -> list[Any]:
+    """Do to a list what `Batch.resized` does to arrays."""
+    return [*entries[:wanted], *list(entries[:1]) * (wanted - len(entries))]
 
 
 def shard_batch(training: Training, tree: Any, remainder: str) -> Any:
     """See `Runtime.shard_batch`."""
     check_remainder(remainder)
-    return split_batch(training, Batch(training.ops, tree), remainder)
+    batch = Batch(training, tree)
+    if not is_per_rank():
+        sameness.require_same(training, "shard_batch", batch.arrays | batch.lists | batch.rest)
+    return split_batch(training, batch, remainder)
 
 
 def split_batch(training: Training, batch: Batch, remainder: str) -> Any:
     """Place a global batch that has been checked."""
     kept = kept_rows(batch.rows, training.batch_shards, remainder)
-    sharded = batch.rebuild([training.shard_rows(tensor) for tensor in batch.resized(kept)])
-    return (sharded, training.shard_rows(mask(batch.rows, kept))) if remainder == "pad" else sharded
+
+    def slice_ragged(tensor: Any) -> Any:
+        rows = own_rows(training, kept) or [0]
+        return tensor[rows[0] : rows[-1] + 1]
+
+    arrays = _placed(training, batch.resized(kept), training.shard_rows, slice_ragged)
+    lists = {path: resized_list(entries, kept) for path, entries in batch.lists.items()}
+    return batch.assemble(arrays, lists, np.arange(kept) < batch.rows, remainder == "pad")
 
 
-def join_batch(training: Training, batch: Batch, rows: int) -> Any:
-    """Place a batch that holds only this process's rows, after bringing it to that many."""
-    place = [training.join_rows if len(tensor.shape) else training.shard_rows for tensor in batch.tensors]
-    return batch.rebuild([each(tensor) for each, tensor in zip(place, batch.resized(rows), strict=True)])
+def join_batch(
+    training: Training, batch: Batch, lists: Mapping[str, list[Any]], real: np.ndarray, remainder: str
+) -> Any:
+    """Place a batch that holds only this process's rows, given the global batch's lists and its real rows."""
+    own = batch.resized(len(own_rows(training, len(real))))
+    arrays = _placed(training, own, training.join_rows, lambda tensor: tensor)
+    return batch.assemble(arrays, lists, real, remainder == "pad")
+
+
+def _placed(
+    training: Training, arrays: Mapping[str, Any], dense: Callable[[Any], Any], ragged: Callable[[Any], Any]
+) -> dict[str, Any]:
+    return {path: (ragged if training.ops.is_ragged(each) else dense)(each) for path, each in arrays.items()}

@@ -1,5 +1,6 @@
 """Sharding a whole input pipeline."""
 
+import contextlib
 import itertools
 import warnings
 import zlib
@@ -9,22 +10,23 @@ from typing import Any
 import numpy as np
 
 from distcore import callers
-from distcore.allreduce.transports import Auto
 from distcore.backend import Backend, Training
 from distcore.backend.checkpoints import Checkpoints
+from distcore.backend.draws import ShareStream
 from distcore.cluster.infeed import InfeedContext, infeed_scope
 from distcore.errors import ArgumentError
-from distcore.runtime import collectives
-from distcore.runtime.operands import Operands
+from distcore.runtime.training import sameness
 from distcore.runtime.training.batches import (
     Batch,
     check_remainder,
     join_batch,
     kept_rows,
-    mask,
+    own_rows,
     split_batch,
 )
 from distcore.runtime.training.positions import Position, Resumable
+from distcore.runtime.training.shares import Share
+from distcore.tensors.examples import is_per_rank
 
 _END = object()
 
@@ -36,7 +38,7 @@ def shard_batches(backend: Backend, training: Training, source: Any, remainder: 
     if isinstance(source, Iterable):
         feed = GlobalFeed(training, framework, source, remainder)
         sharded = training.shard_source(source, feed)
-        return feed if sharded is feed else NativeFeed(sharded, feed)
+        return feed if sharded is feed else NativeFeed(training, sharded, feed)
     if callable(source):
         return OwnFeed(training, framework, source, remainder)
     raise ArgumentError(
@@ -45,10 +47,16 @@ def shard_batches(backend: Backend, training: Training, source: Any, remainder: 
     )
 
 
-def _from_all(training: Training, *numbers: int) -> np.ndarray:
-    """Return a few integers from each rank, one row per rank."""
-    mine = Operands(training.ops, "shard_batches", np.array([numbers], np.int64))
-    return np.asarray(collectives.all_gather(training.network.world(), mine, Auto(), 0))
+def _from_all(training: Training, value: Any) -> list[Any]:
+    """Return every rank's JSON value. On the thread that trains, this also aligns the generators."""
+    if callers.is_home() and not is_per_rank():
+        said = training.alignment.poll("shard_batches", value)
+    else:
+        if callers.visitor() is not None:
+            training.alignment.note_input_thread()
+        pairs = (party := training.network.party()) and party.poll("shard_batches", value)
+        said = [each[0] for each in pairs] if pairs else None
+    return said or [value] * training.network.world_size
 
 
 class GlobalFeed(Resumable):
@@ -65,16 +73,25 @@ class GlobalFeed(Resumable):
 
     def __iter__(self) -> Iterator[Any]:
         position = self.position
+        if not is_per_rank():
+            self._training.align_generators()  # So that ranks shuffle alike, however they were seeded.
         for number, tree in enumerate(self._start()):
-            batch = Batch(self._training.ops, tree)
-            if number == 0:
-                checksum = self._checksum(batch)
-                self._check_same(checksum)
-                position.checksum = position.checksum if position.batches else checksum
+            batch = Batch(self._training, tree)
+            if number == 0 and not position.batches:
+                position.checksum = self._checksum(batch)
             position.advance()
-            if kept_rows(batch.rows, self._training.batch_shards, self.remainder):
-                yield split_batch(self._training, batch, self.remainder)
+            yield from self._split(batch)
         position.end()
+
+    def split(self, tree: Any, examples: int) -> Iterator[Any]:
+        """Yield the feed's item, if it has one, for a whole batch that was collated from so many examples."""
+        return self._split(Batch(self._training, tree, examples))
+
+    def _split(self, batch: Batch) -> Iterator[Any]:
+        if not is_per_rank():
+            sameness.require_same(self._training, "shard_batches", batch.arrays | batch.lists | batch.rest)
+        if kept_rows(batch.rows, self._training.batch_shards, self.remainder):
+            yield split_batch(self._training, batch, self.remainder)
 
     def pass_over(self, batches: int) -> None:
         """Have `positions` ask for no rows of so many batches, which are then never loaded."""
@@ -86,21 +103,18 @@ class GlobalFeed(Resumable):
         if self._to_pass_over:
             self.pass_over(self._to_pass_over - 1)
             return []
-        return [row if row < rows else 0 for row in self._own_rows(rows)]
+        kept = kept_rows(rows, self._training.batch_shards, self.remainder)
+        return [row if row < rows else 0 for row in own_rows(self._training, kept)]
 
     def finish(self, own: Any, rows: int) -> Any:
-        batch = Batch(self._training.ops, own)
-        placed = join_batch(self._training, batch, batch.rows)
-        if self.remainder != "pad":
-            return placed
-        return placed, self._training.join_rows((np.array(self._own_rows(rows)) < rows).astype(np.float32))
-
-    def _own_rows(self, rows: int) -> list[int]:
         training = self._training
-        share = kept_rows(rows, training.batch_shards, self.remainder) // training.batch_shards
-        return [
-            shard * share + row for shard in training.shards_of(training.network.rank) for row in range(share)
-        ]
+        kept = kept_rows(rows, training.batch_shards, self.remainder)
+        batch = Batch(training, own, len(own_rows(training, kept)), collated=True)
+        share = Share(training, batch)
+        share.check(notes := _from_all(training, share.note))
+        return join_batch(
+            training, batch, share.whole_lists(notes, kept), np.arange(kept) < rows, self.remainder
+        )
 
     def _start(self) -> Iterator[Any]:
         """Return an iterator over the source that stands where a checkpoint left off, if one was loaded."""
@@ -118,7 +132,7 @@ class GlobalFeed(Resumable):
         for _ in range(max(self.position.passes, 1)):
             iterator = iter(self._source)
             first = list(itertools.islice(iterator, 1))
-            if first and self._checksum(Batch(self._training.ops, first[0])) == self.position.checksum:
+            if first and self._checksum(Batch(self._training, first[0])) == self.position.checksum:
                 break
         else:
             warnings.warn(
@@ -130,29 +144,17 @@ class GlobalFeed(Resumable):
 
     def _checksum(self, batch: Batch) -> int:
         ops, checksum = self._training.ops, 0
-        for tensor in batch.tensors:
-            checksum = zlib.crc32(
-                (ops.to_numpy(tensor) if ops.is_tensor(tensor) else tensor).tobytes(), checksum
-            )
+        for tensor in batch.dense():
+            array = ops.to_numpy(tensor) if ops.is_tensor(tensor) else tensor
+            checksum = checksum if array.dtype.hasobject else zlib.crc32(array.tobytes(), checksum)
         return checksum
-
-    def _check_same(self, checksum: int) -> None:
-        """An unseeded shuffle would give each rank another batch, and nothing else would notice."""
-        # An input thread's call would fall between other calls on each rank.
-        if self._training.network.world_size == 1 or not callers.is_home():
-            return
-        checksums = _from_all(self._training, checksum)[:, 0]
-        if other := np.argmax(checksums != checksums[0]):
-            raise ArgumentError(
-                f"shard_batches: the first batch differs between rank 0 and rank {other}. Seed the source "
-                "alike on all ranks, or pass a function that reads each process's own share."
-            )
 
 
 class NativeFeed(Resumable):
     """One of the framework's own pipelines, which asks a `GlobalFeed` for the rows to load."""
 
-    def __init__(self, pipeline: Any, feed: GlobalFeed) -> None:
+    def __init__(self, training: Training, pipeline: Any, feed: GlobalFeed) -> None:
+        self._training = training
         self._pipeline = pipeline
         self._feed = feed
         self.position = feed.position
@@ -164,6 +166,7 @@ class NativeFeed(Resumable):
         return _HomeIterator(self._one_pass())
 
     def _one_pass(self) -> Iterator[Any]:
+        self._training.align_generators()
         self._feed.pass_over(self.position.begin())
         for item in self._pipeline:
             self.position.advance()
@@ -209,18 +212,21 @@ class OwnFeed(Resumable):
         training, latest = self._training, None
         parts = len(training.shards_of(training.network.rank))
         skipped = self.position.begin()
-        with infeed_scope(*self._context):
+        reading = self._reading()
+        with reading():
             iterator = iter(self._source)
             for tree in itertools.islice(iterator, skipped):
-                latest = passed if (passed := Batch(training.ops, tree)).rows else latest
+                latest = passed if (passed := Batch(training, tree)).rows else latest
         self.position.caught_up()
         while True:
-            with infeed_scope(*self._context):
+            with reading():
                 tree = next(iterator, _END)
-            batch = None if tree is _END else Batch(training.ops, tree)
+            batch = None if tree is _END else Batch(training, tree)
             rows = batch.rows if batch else 0
             latest = batch if rows else latest
-            counts, going, seen = _from_all(training, rows, batch is not None, latest is not None).T
+            share = Share(training, latest)
+            said = _from_all(training, [rows, batch is not None, latest is not None, share.note])
+            (counts, going, seen), notes = np.array([each[:3] for each in said]).T, [each[3] for each in said]
             if not (going.all() if self.remainder == "drop" else going.any()):
                 return self.position.end()
             self.position.advance()
@@ -239,5 +245,22 @@ class OwnFeed(Resumable):
                     f"shard_batches: rank {seen.argmin()} has had no row that it could pad with. Give every "
                     "share at least one, or pass global batches."
                 )
-            placed = join_batch(training, latest, kept)
-            yield (placed, training.join_rows(mask(rows, kept))) if self.remainder == "pad" else placed
+            share.check(notes)
+            real = np.zeros(kept // parts * training.batch_shards, bool)
+            for rank, count in enumerate(counts):
+                real[own_rows(training, len(real), rank)[:count]] = True
+            yield join_batch(training, latest, share.whole_lists(notes, len(real)), real, self.remainder)
+
+    def _reading(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """Return what makes the scopes in which this pass runs the source."""
+        training, stream = self._training, None
+        # On an input thread, swapping the generators would take them from the thread that trains.
+        if training.network.world_size > 1 and callers.is_home() and not is_per_rank():
+            stream = ShareStream(training.generators(), self.position.seeds(training), self._context[0])
+
+        @contextlib.contextmanager
+        def reading() -> Iterator[None]:
+            with infeed_scope(*self._context), stream.drawing() if stream else contextlib.nullcontext():
+                yield
+
+        return reading

@@ -1,10 +1,13 @@
 """How far a feed has got, so that a checkpoint can bring a new one to the same batch."""
 
 import functools
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from distcore.backend import Training
 from distcore.backend.checkpoints import Checkpoints, Opaque, Parts
+from distcore.backend.draws import derive
 from distcore.backend.generators import global_generators
 from distcore.errors import CheckpointError
 
@@ -33,6 +36,20 @@ class Position:
         """The states, at the start of the pass, of the generators that starting it drew from."""
         self._before: dict[str, Any] = {}
         self._interrupted: dict[str, Any] = {}
+        self._seeds: dict[str, int] | None = None
+
+    @property
+    def number(self) -> int:
+        """Of the pass that has begun, from 0."""
+        return self.passes - bool(self.batches)
+
+    def seeds(self, training: Training) -> dict[str, int]:
+        """Return rank 0's seed, for each generator, of the draws for rows in the pass that has begun."""
+        if self._seeds is None:
+            generators: dict[str, Any] = {**training.generators(), **self._own}
+            mine = {name: derive(generator.get(), self.number) for name, generator in generators.items()}
+            self._seeds = (training.alignment.poll("shard_batches", mine) or [mine])[0]
+        return self._seeds
 
     def begin(self) -> int:
         """Note that a pass starts, and return how many batches to skip before `caught_up`."""
@@ -48,7 +65,7 @@ class Position:
             if self.batches:
                 return self.batches
         if not (is_once and self.batches) and not (self.is_resuming and self.batches):
-            self.batches = 0
+            self.batches, self._seeds = 0, None
             self._before = {name: generator.get() for name, generator in self._generators.items()}
         return 0
 
@@ -90,8 +107,13 @@ class Position:
             )
         return Parts(children, lambda _: feed)
 
-    def _state(self) -> dict[str, int | None]:
-        return {"passes": self.passes, "batches": self.batches, "checksum": self.checksum}
+    def _state(self) -> dict[str, Any]:
+        return {
+            "passes": self.passes,
+            "batches": self.batches,
+            "checksum": self.checksum,
+            "seeds": json.dumps(self._seeds),
+        }
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         if isinstance(self._source, Iterator) and state["batches"] < self._taken and not self._is_stateful:
@@ -101,6 +123,7 @@ class Position:
             )
         self.passes, self.batches, self.is_resuming = state["passes"], state["batches"], True
         self.checksum = None if self._is_stateful else state["checksum"]
+        self._seeds = json.loads(state.get("seeds", "null"))
 
     @functools.cached_property
     def _own(self) -> Mapping[str, Opaque]:

@@ -1,5 +1,6 @@
 """Giving all ranks the values of rank 0, and making global arrays of values that all ranks have."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -41,6 +42,23 @@ def on_host_if_free(array: Any) -> Any:
     """Return a CPU array as NumPy's, which slices and pads without compiling a program for each shape."""
     is_local = isinstance(array, jax.Array) and not is_key(array) and array.sharding.num_devices == 1
     return np.asarray(array) if is_local and next(iter(array.devices())).platform == "cpu" else array
+
+
+def fingerprint(array: Any, sample: Callable[[jax.Array], jax.Array]) -> Any:
+    """See `Training.fingerprint`."""
+    with jax.ensure_compile_time_eval():
+        array = jax.random.key_data(array) if is_key(array) else array
+        if not isinstance(array, jax.Array):
+            return [fingerprint(part, sample) for part in jax.tree.leaves(array)]
+        if isinstance(on_host := on_host_if_free(array), np.ndarray):
+            return on_host
+        return np.asarray(sample(array)), np.asarray(sum_of_bits(array))
+
+
+@jax.jit
+def sum_of_bits(array: jax.Array) -> jax.Array:
+    """Return a sum over all of an array's memory, which is exact in any order."""
+    return array.ravel().view(np.uint8).sum(dtype=np.uint32)
 
 
 def place(whole: Any, sharding: NamedSharding, caller: str) -> jax.Array:

@@ -1,25 +1,31 @@
-"""A `DataLoader` of global batches, of which each rank loads only its own rows."""
+"""A `DataLoader` of global batches, of which each rank loads only its own rows.
+
+PyTorch's own `collate_fn` treats each row alone, so a rank collates its rows. Any other may pad to the
+longest row, mix rows or pack them. Then ranks hand each other the examples that they loaded, and all
+collate the whole batch.
+"""
 
 import collections
+import itertools
 import numbers
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
-from distcore.allreduce import Peers
-from distcore.backend.training import Feed
+from distcore.backend import Training
+from distcore.backend.draws import derive
 from distcore.errors import ArgumentError
-from distcore.tensors import nest
+from distcore.logs import logger
+from distcore.runtime.training import parcels
+from distcore.runtime.training.feeds import GlobalFeed
+from distcore.runtime.training.shares import firsts
+from distcore_torch.models.loading import CPU, Loading, Order, as_it_is
 from distcore_torch.models.replicas import from_rank
-from distcore_torch.transport.agreement import agree
+from distcore_torch.tensors import TorchOps
 
-_SETTINGS = (
-    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
-    *("generator", "prefetch_factor", "persistent_workers"),
-)
+_SETTINGS = ("num_workers", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")
 
 
 def picks_rows(source: Any) -> bool:
@@ -29,44 +35,71 @@ def picks_rows(source: Any) -> bool:
     return not isinstance(source.dataset, IterableDataset) and source.batch_sampler is not None
 
 
-class _OwnIndices:
+def sum_of_bits(tensor: torch.Tensor) -> int:
+    """Return a sum over all of a tensor's memory, which is exact in any order and runs on its device."""
+    raw = tensor.detach().to_dense().resolve_conj().contiguous().view(-1).view(torch.uint8)
+    if raw.storage_offset() % 4:
+        raw = raw.clone()
+    words = len(raw) // 4 * 4
+    return int(raw[:words].view(torch.int32).sum(dtype=torch.int32) + raw[words:].sum())
+
+
+class _Orders:
     """This rank's part of each batch that rank 0's sampler picks."""
 
-    def __init__(self, batches: Any, feed: Feed, world: Peers) -> None:
-        self._batches = batches
+    def __init__(self, source: DataLoader[Any], feed: GlobalFeed, training: Training) -> None:
+        self._source = source
         self._feed = feed
-        self._world = world
-        self.sizes: collections.deque[int] = collections.deque()
-        """Of the global batches that are being loaded."""
+        self._training = training
+        self.seeds: dict[str, int] = {}
+        self.is_stacked = source.collate_fn is default_collate
+        self.loads_all = False
+        """Whether the examples have turned out to be of a kind that cannot be handed over."""
+        self.pending: collections.deque[tuple[Order, list[Any]]] = collections.deque()
+        """The orders that are being loaded, each with the indices of its global batch."""
 
-    def __iter__(self) -> Iterator[list[Any]]:
-        self.sizes.clear()
+    def __iter__(self) -> Iterator[Order]:
+        self.pending.clear()
+        training = self._training
+        world, leaders = training.network.world(), firsts(training)
+        shares = sorted(set(leaders))
+        share = shares.index(leaders[world.index])
         # Every rank runs its sampler, so that their random streams stay alike.
-        batches = iter(self._batches)
-        while (indices := from_rank(self._world, 0, _as_json(next(batches, None)))) is not None:
+        batches = iter(self._source.batch_sampler or ())
+        for number in itertools.count():
+            if (indices := from_rank(world, 0, _as_json(next(batches, None)))) is None:
+                return
             try:
                 positions = self._feed.positions(len(indices))
             except ArgumentError:
                 # Workers load ahead. The error is raised when the loop gets to this batch.
                 positions = [0]
-            if positions:
-                self.sizes.append(len(indices))
-                yield [indices[position] for position in positions]
+            if not positions:
+                continue
+            if self.is_stacked:
+                order = Order([indices[position] for position in positions], self.seeds, number, share, True)
+            elif self.loads_all or len(shares) == 1:
+                order = Order(indices, self.seeds, number, None, True)
+            else:
+                start, stop = (len(indices) * each // len(shares) for each in (share, share + 1))
+                order = Order(indices[start:stop], self.seeds, number, share, False)
+            self.pending.append((order, indices))
+            yield order
 
 
 class OwnRows:
     """Iterates as `Runtime.shard_batches` promises."""
 
-    def __init__(self, source: DataLoader[Any], feed: Feed, world: Peers, copies: Peers) -> None:
+    def __init__(self, source: DataLoader[Any], feed: Any, training: Training, device: torch.device) -> None:
         if isinstance(getattr(source.batch_sampler, "sampler", None), DistributedSampler):
             raise ArgumentError(
                 "shard_batches: the DataLoader's DistributedSampler would split the data a second time. "
                 "Use shuffle=True and the global batch size."
             )
         self._source = source
-        self._feed = feed
-        self._world = world
-        self._copies = copies
+        self._feed: GlobalFeed = feed
+        self._training = training
+        self._device = device
         self._loader: Any = None
 
     def __len__(self) -> int:
@@ -76,25 +109,63 @@ class OwnRows:
         return len(source) - bool(skipped)
 
     def __iter__(self) -> Iterator[Any]:
-        source = self._source
-        if self._loader is None or not source.persistent_workers:
-            indices = _OwnIndices(source.batch_sampler, self._feed, self._world)
-            settings = {name: getattr(source, name) for name in _SETTINGS}
-            self._loader = DataLoader(source.dataset, batch_sampler=indices, **settings)
-        sizes = self._loader.batch_sampler.sizes
-        for number, own in enumerate(self._loader):
-            self._feed.positions(rows := sizes.popleft())
-            batch = self._feed.finish(own, rows)
-            if number == 0 and self._copies.size > 1:
-                self._check_copies(batch)
-            yield batch
+        feed = self._feed
+        self._begin_pass()
+        orders: _Orders = self._loader.sampler
+        for loaded in self._loader:
+            order, indices = orders.pending.popleft()
+            if orders.is_stacked:
+                yield feed.finish(loaded, len(indices))
+            else:
+                whole = loaded if order.collate else self._collate(loaded, order, indices)
+                yield from feed.split(whole, len(indices))
 
-    def _check_copies(self, batch: Any) -> None:
-        ops, checksum = self._copies.ops, 0
-        for tensor in nest.flatten(ops, batch)[0]:
-            checksum = zlib.crc32(ops.to_numpy(tensor).tobytes(), checksum)
-        remedy = "Ranks that share rows must load the same values. Seed the dataset alike on them."
-        agree(self._copies, f"use a batch with checksum {checksum}", remedy)
+    def _begin_pass(self) -> None:
+        source, training, position = self._source, self._training, self._feed.position
+        is_alone = training.network.world_size == 1
+        seeds = {} if is_alone else position.seeds(training)
+        # A loader draws its workers' seed when it starts them. That draw comes before its sampler's.
+        generator = torch.Generator().manual_seed(0)
+        if not (is_alone or (source.persistent_workers and position.number)):
+            torch.empty((), dtype=torch.int64).random_(generator=source.generator)
+        if not is_alone:
+            if source.num_workers:  # There one seed decides the draws of all generators.
+                seeds = dict.fromkeys(seeds, seeds.get("loader", seeds["torch"]))
+            generator.manual_seed(derive(seeds["torch"], firsts(training)[training.network.rank]))
+        if self._loader is None or not source.persistent_workers:
+            loading = Loading(source.dataset, source.collate_fn, source.worker_init_fn, self._device)
+            orders = _Orders(source, self._feed, training)
+            orders.loads_all = self._loader is not None and self._loader.sampler.loads_all
+            self._loader = DataLoader(
+                loading,
+                batch_size=None,
+                sampler=orders,
+                collate_fn=as_it_is,
+                worker_init_fn=loading.start_worker,
+                pin_memory=source.pin_memory and (orders.is_stacked or is_alone),
+                generator=source.generator if is_alone else generator,
+                **{name: getattr(source, name) for name in _SETTINGS},
+            )
+        self._loader.sampler.seeds = seeds
+
+    def _collate(self, loaded: torch.Tensor | str, order: Order, indices: list[Any]) -> Any:
+        """Return the whole batch, given this rank's parcel of examples or why there is none."""
+        training, loading = self._training, self._loader.dataset
+        mine = loaded if isinstance(loaded, str) else len(loaded)
+        said = training.alignment.poll("shard_batches", mine) or [mine] * training.network.world_size
+        if isinstance(loaded, str) or any(isinstance(each, str) for each in said):
+            if not self._loader.sampler.loads_all and training.network.rank == 0:
+                logger.warning(
+                    "Every rank loads whole batches, since the collate_fn needs all examples and %s. "
+                    "Have the dataset give tensors, arrays, numbers or strings.",
+                    next(each for each in said if isinstance(each, str)),
+                )
+            self._loader.sampler.loads_all = True
+            return loading[order._replace(indices=indices, share=None, collate=True)]
+        arrived, ops = parcels.from_shares(training, loaded.numpy(), said), TorchOps(CPU)
+        return loading.collate(
+            [each for parcel in arrived.values() for each in parcels.unpack(ops, parcel)], order
+        )
 
 
 def _as_json(indices: Any) -> list[Any] | None:

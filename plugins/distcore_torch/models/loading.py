@@ -1,0 +1,79 @@
+"""The part of a `DataLoader` of global batches that runs in its workers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import get_worker_info
+
+from distcore.backend.draws import seeded
+from distcore.runtime.training import parcels
+from distcore_torch.models.generators import default_generators
+from distcore_torch.tensors import TorchOps
+
+CPU = torch.device("cpu")
+
+
+class Order(NamedTuple):
+    """What to load for one batch."""
+
+    indices: list[Any]
+    seeds: Mapping[str, int]
+    number: int
+    """Of the batch in its pass."""
+    share: int | None
+    """Whose rows these are, or None for the whole batch."""
+    collate: bool
+    """If not, the examples are wanted as a parcel."""
+
+
+class Loading:
+    """A dataset whose items are batches. Its draws depend on the order, and not on who carries it out."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[Any], Any],
+        start: Callable[[int], Any] | None,
+        device: torch.device,
+    ) -> None:
+        self._dataset = dataset
+        self._collate = collate
+        self._start = start
+        self._device = device
+
+    def start_worker(self, number: int) -> None:
+        """Show the program's code in a worker its own dataset."""
+        self._device = CPU
+        object.__setattr__(get_worker_info(), "dataset", self._dataset)
+        if self._start is not None:
+            self._start(number)
+
+    def __getitem__(self, order: Order) -> Any:
+        dataset = self._dataset
+        with self._drawing(order, order.share):
+            if getattr(dataset, "__getitems__", None):
+                examples = dataset.__getitems__(order.indices) if order.indices else []
+            else:
+                examples = [dataset[index] for index in order.indices]
+        if order.collate:
+            return self.collate(examples, order)
+        try:
+            if type(examples) is not list:
+                raise parcels.Unsendable("the dataset does not give a list of examples")
+            return torch.from_numpy(parcels.pack(TorchOps(CPU), examples))
+        except parcels.Unsendable as error:
+            return str(error)
+
+    def collate(self, examples: Any, order: Order) -> Any:
+        """Make a batch, with the same draws on all ranks."""
+        with self._drawing(order, "collate"):
+            return self._collate(examples)
+
+    def _drawing(self, order: Order, place: Any) -> Any:
+        return seeded(default_generators(self._device), order.seeds, order.number, place)
+
+
+def as_it_is(batch: Any) -> Any:
+    """The loader's own `collate_fn`, since `Loading` has collated."""
+    return batch

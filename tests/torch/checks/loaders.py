@@ -1,0 +1,139 @@
+"""A DataLoader whose rows are loaded by several ranks, against the same loader on its own."""
+
+import random
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, get_worker_info
+
+import distcore as dc
+from distcore.checkpoint import load, save
+from distcore.testing.checks.checkpoints import shared_folder
+from distcore_torch.models.feeding import sum_of_bits
+
+
+class Example(NamedTuple):
+    tokens: torch.Tensor
+    name: object
+
+
+class Name:
+    """Something that cannot be handed to another rank."""
+
+    def __init__(self, text):
+        self.text = text
+
+    def __str__(self):
+        return self.text
+
+
+class Texts:
+    def __init__(self, name=str):
+        self.name, self.loaded = name, []
+
+    def __len__(self):
+        return 23
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return Example(torch.arange(1.0, 2 + index * 7 % 11), self.name(f"text {index}"))
+
+
+def pad_and_mix(examples):
+    tokens = pad_sequence([example.tokens for example in examples], batch_first=True)
+    return {"tokens": tokens + tokens.roll(1, 0) / 4, "names": [str(example.name) for example in examples]}
+
+
+class Noise:
+    offset = 0
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return torch.tensor([torch.rand(()), random.random(), np.random.rand()]).double() + self.offset
+
+
+def shift(worker):
+    get_worker_info().dataset.offset = 1
+
+
+def own(case, tensor):
+    return case.rt.backend.ops.own_rows(tensor)
+
+
+def plans(case):
+    return [None, dc.Plan({"data": -1, "model": 2})][: 2 - case.rt.world_size % 2]
+
+
+def check_a_collate_fn_sees_the_whole_batch(case):
+    rt = case.rt
+    for plan in plans(case):
+        rt.distribute(nn.Linear(1, 1), plan)
+        for name, workers in ((str, 0), (str, 1), (Name, 0)):
+            dataset = Texts(name)
+            torch.manual_seed(0)
+            wanted = list(DataLoader(Texts(), 12, shuffle=True, collate_fn=pad_and_mix))
+            torch.manual_seed(rt.rank)
+            loader = DataLoader(dataset, 12, shuffle=True, collate_fn=pad_and_mix, num_workers=workers)
+            for (batch, mask), whole in zip(rt.shard_batches(loader, remainder="pad"), wanted, strict=True):
+                expected, real = rt.shard_batch(whole, remainder="pad")
+                case.equal((batch["tokens"], mask), (expected["tokens"], real))
+                case.expect(list(batch["names"])[: len(whole["names"])] == whole["names"])
+            if (name, workers) == (str, 0):
+                case.expect(len(dataset.loaded) <= 24 // rt.infeed.num_infeed_hosts, str(dataset.loaded))
+
+
+def check_a_loader_gives_text_and_fields_of_another_length(case):
+    rt, rows = case.rt, 2 * case.rt.world_size
+    rt.distribute(nn.Linear(1, 1))
+    dataset = [{"x": row, "name": f"row {row}", "words": ["a", str(row)]} for row in range(rows)]
+    (batch,) = rt.shard_batches(DataLoader(dataset, rows))
+    names = [each["name"] for each in dataset]
+    case.expect(list(batch["name"]) == names and batch["name"].own == names[2 * rt.rank :][:2])
+    case.expect(list(batch["words"][1]) == [str(row) for row in range(rows)])
+
+    def patches(counts):
+        return {"counts": torch.tensor(counts), "pixels": torch.arange(sum(counts))}
+
+    (batch,) = rt.shard_batches(DataLoader(range(2, rows + 2), rows, collate_fn=patches))
+    case.equal(batch["pixels"], np.arange(sum(range(2, rows + 2))))
+    (batch,) = rt.shard_batches(DataLoader([torch.ones(3, 2, 2)] * rows, rows, collate_fn=lambda b: {"a": b}))
+    case.expect([tuple(image.shape) for image in batch["a"].own] == [(3, 2, 2)] * 2)
+    with case.raises(dc.ArgumentError, r"rows of shape \(1,\) on rank 0"):
+        list(rt.shard_batches(DataLoader([torch.ones(1 + row // 2) for row in range(rows)], rows)))
+
+
+def check_draws_for_rows_differ_and_resume(case):
+    rt = case.rt
+
+    def feed(seed, workers):
+        torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
+        options = {"num_workers": 1, "persistent_workers": True, "worker_init_fn": shift} if workers else {}
+        return rt.shard_batches(DataLoader(Noise(), 12, shuffle=True, **options))
+
+    for plan, workers in zip(plans(case) * 2, (False, True), strict=False):
+        rt.distribute(nn.Linear(1, 1), plan)
+        first = feed(0, workers)
+        drawn = [*first, next(batches := iter(first))]
+        with shared_folder(case) as path:
+            save(rt, path, {"input": first, "random": dc.checkpoint.GlobalGenerators()})
+            rest = [*batches, *first]
+            state = load(rt, path, {"input": feed(1, workers), "random": dc.checkpoint.GlobalGenerators()})
+        case.equal([*state["input"], *state["input"]], rest, "resumed")
+        values = rt.all_gather(torch.cat([own(case, batch) for batch in drawn + rest]))
+        case.expect(len(values.unique()) == 3 * 72 and (values.floor() == workers).all(), str(values))
+        case.expect(len(rt.all_gather(torch.rand(())).unique()) == 1)
+
+
+def check_the_sum_of_bits_notices_any_element(case):
+    for dtype in (torch.bool, torch.bfloat16, torch.int64, torch.complex64):
+        tensor = torch.zeros(12, dtype=dtype)[1:]
+        sums = {sum_of_bits(tensor), sum_of_bits(tensor.clone())}
+        for place in (3, 10):
+            tensor[place] = 1
+            sums.add(sum_of_bits(tensor))
+        case.expect(len(sums) == 3, str(dtype))
