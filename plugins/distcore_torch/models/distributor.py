@@ -14,6 +14,7 @@ from distcore.errors import ArgumentError, UnsupportedError
 from distcore.plans import Layout
 from distcore_torch import _private
 from distcore_torch.models import batch_norm, optimizers, replicas, wrapping
+from distcore_torch.models.copies import Copies
 from distcore_torch.models.creation import Parking
 from distcore_torch.models.newcomers import Watch
 from distcore_torch.models.parameters import Held
@@ -36,9 +37,12 @@ class Distributor:
         self._device = device
         self._wrapped: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+        self._copies: Copies | None = None
 
     def close(self) -> None:
         """Make the modules that are not sharded ordinary again."""
+        if self._copies is not None:
+            self._copies.close()
         for watch in self._watches:
             watch.stop()
         for module in self._wrapped:
@@ -103,6 +107,8 @@ class Distributor:
             alone = Model(self._network.ops, root, "distribute")
             take_in = functools.partial(self._take_in, alone, stored, layout, reduction)
             self._watches.add(Watch(root, take_in, always=bool(stored)))
+            self._copies = self._copies or Copies(self._network.world())
+            self._copies.follow(root.modules())
 
     def _take_in(
         self,

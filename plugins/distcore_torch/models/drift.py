@@ -42,22 +42,25 @@ class DriftWatch:
                 self._usual.add(change)
         return is_due
 
-    @torch.no_grad()
     def check(self, peers: Peers, parameters: Sequence[tuple[str, torch.Tensor]]) -> None:
         """Raise on all peers if their copies of these parameters, each with its name, differ."""
-        if peers.size == 1:
-            return
-        own = torch.tensor([_marks(tensor) for _, tensor in parameters], dtype=torch.float64, device="cpu")
-        sent = torch.stack([own, -own]).nan_to_num(-math.inf, -math.inf, -math.inf)
-        highest, negated = peers.fastest([sent]).all_reduce([sent], "max")[0]
-        differs = (highest + negated).amax(1) > _TOLERANCE * highest.abs().amax(1)
-        if places := differs.nonzero().flatten().tolist():
+        if peers.size > 1 and (places := differing(peers, [tensor for _, tensor in parameters])):
             raise DriftError(
                 f"The ranks have different values for {len(places)} of the parameters, such as "
                 f"{parameters[places[0]][0]}, so they are training different models. After initialising or "
                 "loading parameters differently on each rank, call rt.distribute on the model again, which "
                 "copies rank 0's."
             )
+
+
+@torch.no_grad()
+def differing(peers: Peers, tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Return the positions of the tensors whose sum or norm is not the same on all peers."""
+    own = torch.tensor(list(map(_marks, tensors)), dtype=torch.float64, device="cpu")
+    sent = torch.stack([own, -own]).nan_to_num(-math.inf, -math.inf, -math.inf)
+    highest, negated = peers.fastest([sent]).all_reduce([sent], "max")[0]
+    differs = (highest + negated).amax(1) > _TOLERANCE * highest.abs().amax(1)
+    return differs.nonzero().flatten().tolist()
 
 
 def _marks(parameter: torch.Tensor) -> list[float]:

@@ -40,6 +40,8 @@ class Watch:
         self._known = {id(p): p for p in root.parameters()}
         """Holding them keeps their ids from being used again."""
         self._seen = self._members()
+        self._start: Any = None if always else _versions(root)
+        """Until the first call. Sharded parameters take rank 0's draws by themselves."""
         for other in list(_watches):
             if any(other._root is module for module in self._modules):
                 other.stop()
@@ -51,7 +53,7 @@ class Watch:
     def stop(self) -> None:
         """Look no more."""
         _watches.discard(self)
-        self._modules, self._seen, self._known = [], [], {}
+        self._modules, self._seen, self._known, self._start = [], [], {}, None
 
     def __call__(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and self._has_taken_in():
@@ -60,6 +62,7 @@ class Watch:
 
     def check_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Refuse a step on a new parameter, since no call has taken it in."""
+        self._start = None
         if self._members() != self._seen:
             held = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
             for name, tensor in self._newcomers()[0].items():
@@ -74,13 +77,27 @@ class Watch:
     def _has_taken_in(self) -> bool:
         if not (self._always or torch.is_grad_enabled()) or _private.backward_id() >= 0:
             return False
-        if self._members() == self._seen:
+        drawn = self._initialised_again() if self._start else {}
+        if not drawn and self._members() == self._seen:
             return False
         tensors, has_new_modules = self._newcomers()
+        tensors |= drawn
         if tensors or has_new_modules:
             with torch.inference_mode(False):
                 self._take_in(tensors)
         return bool(tensors or has_new_modules)
+
+    def _initialised_again(self) -> dict[str, torch.Tensor]:
+        """Return the parameters that have changed since the start, perhaps under each rank's own seed."""
+        versions, self._start = self._start, None
+        if not self._root.training:
+            return {}
+        now = _versions(self._root)
+        return {
+            name: p
+            for name, p in self._root.named_parameters()
+            if now[id(p)] != versions.get(id(p), now[id(p)])
+        }
 
     def _members(self) -> list[int]:
         tables = (t for m in self._modules for t in (_private.child_table(m), _private.parameter_table(m)))
@@ -98,6 +115,10 @@ class Watch:
                 if isinstance(p, nn.Parameter) and id(p) not in self._known and p not in SLOTS:
                     tensors[name] = p
         return tensors, has_new_modules
+
+
+def _versions(root: nn.Module) -> dict[int, int]:
+    return {id(p): 0 if p.is_inference() else _private.version(p) for p in root.parameters()}
 
 
 @functools.cache

@@ -222,6 +222,10 @@ def check_a_copy_can_be_trained(case):
         return train(rt, twin), train(rt, rt.distribute(twin)), list(model.parameters())
 
     acts_alike(case, copied, every_plan(case)[1:])
+    twin = copy.deepcopy(copy.deepcopy(case.rt.distribute(wide())))
+    twin(ROWS[0][case.rt.rank]).sum().backward()
+    with case.raises(dc.DriftError, "a copy of a distributed model.*rt.distribute"):
+        torch.optim.SGD(twin.parameters(), 0.1).step()
 
 
 def check_a_step_on_a_layer_that_was_not_taken_in_is_refused(case):

@@ -80,7 +80,15 @@ def check_initialising_again_however_the_ranks_are_seeded(case):
             model[2].weight += torch.randn_like(model[2].weight) / 100
         return train(rt, model)
 
+    def reset(rt):
+        model = rt.distribute(wide())
+        torch.manual_seed(5 + rt.rank)
+        model[0].reset_parameters()
+        nn.init.orthogonal_(model[2].weight)
+        return train(rt, model)
+
     acts_alike(case, initialise, every_plan(case)[1:])
+    acts_alike(case, reset, [dc.Plan()])
 
 
 def check_copies_that_differ_are_noticed(case):
