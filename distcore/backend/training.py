@@ -240,6 +240,10 @@ class Training(ABC):
         """Return the feed, or something better for one of the framework's own input pipelines."""
         return feed
 
+    def terms_of_mean(self, values: Any, weight: Any) -> tuple[Callable[[Tensor], Tensor], Any, Any]:
+        """Return how to add up the ranks' terms of a mean, and the values and weights of this rank's."""
+        return self.sum_over_batch, values, weight
+
     def sum_over_batch(self, partial: Tensor) -> Tensor:
         """Add up, differentiably, what each shard of the batch computed."""
         peers = self.batch_peers()

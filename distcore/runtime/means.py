@@ -41,6 +41,7 @@ class Mean:
         sharder, formula = self._sharder, self._ratio if is_mean else self._totals
         if isinstance(values, list | tuple) and any(map(self._ops.is_tensor, values)):
             raise ArgumentError("mean: the value is a list of tensors. Stack or concatenate them first.")
+        add_up, values, weight = self._training.terms_of_mean(values, weight)
         values = sharder.admit(values, "mean: the value")
         weights = [] if weight is None else [self._checked_weight(weight, values)]
         with sharder.exact(values):
@@ -55,7 +56,7 @@ class Mean:
                 return self._of_sharded(formula, tiling, *(tuple(w.shape) for w in weights))(values, *weights)
             if is_mean and not weights and (size := self._size_alone(values)):
                 return self._ops.sum(self._ops.cast(values, self._dtype(values))) / size
-            return formula(self._training.sum_over_batch, values, *weights)
+            return formula(add_up, values, *weights)
 
     def _size_alone(self, values: Any) -> int | None:
         """Return a tensor's size if the job has one device. On a GPU every operation saved shows."""

@@ -61,6 +61,10 @@ class TensorOps(ABC):
         """Whether this is a tensor with rows of any length, in `flat_values` and `nested_row_splits`."""
         return False
 
+    def all_rows(self, tensor: Tensor) -> Tensor:
+        """Gather such a batch into an ordinary tensor, differentiably. Others are kept."""
+        return tensor
+
     def is_traced(self, tensor: Tensor) -> bool:
         """Whether the tensor stands for a value in a function being traced."""
         return False

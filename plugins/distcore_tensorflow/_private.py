@@ -1,4 +1,4 @@
-"""Every use of TensorFlow's and Keras's private APIs."""
+"""Every use of TensorFlow's and Keras's private APIs, but for those in `rows/_private.py`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -38,6 +38,8 @@ ALL_VARIABLES = "_variables"
 """The attribute in which a Keras optimizer lists its own."""
 BOOKKEEPING_PREFIX = "_self_"
 """Of the attributes with which a `tf.Module` tracks the others."""
+FIRST_EPOCH = "_initial_epoch"
+"""The attribute of a Keras model by which a callback has `fit` begin at a later epoch."""
 MOMENTS_METHOD = "_moments"
 """The method from which a Keras batch normalization has the mean and the variance of its inputs."""
 
@@ -120,6 +122,19 @@ def in_xla() -> bool:
     return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
 
 
+def as_in_forward_pass(graph: tf.Graph, handle: tf.Tensor) -> tf.Tensor:
+    """Return a variable's handle for a graph. The gradient of a loop can use only what the loop has."""
+    captures = getattr(getattr(graph, "_forward_graph", None), "captures", ())
+    return next((inner for outer, inner in captures if outer is handle or _stands_for(outer, handle)), handle)
+
+
+def _stands_for(tensor: tf.Tensor, handle: tf.Tensor) -> bool:
+    captures = getattr(tensor.graph, "captures", ()) if tf.is_symbolic_tensor(tensor) else ()
+    return any(
+        inner is tensor and (outer is handle or _stands_for(outer, handle)) for outer, inner in captures
+    )
+
+
 def may_record() -> bool:
     """Whether a gradient tape is active."""
     return record.could_possibly_record()
@@ -181,7 +196,7 @@ def skip_graph_optimizer() -> None:
 
 def alias(tensor: tf.Tensor) -> np.ndarray:
     """Return an array over an eager CPU tensor's memory. Unlike DLPack, this also serves bfloat16."""
-    return np.asarray(tensor._numpy())
+    return np.asarray(tensor._numpy_internal())
 
 
 def backing_variable(variable: Any) -> tf.Variable | None:
@@ -246,6 +261,13 @@ class RedirectedVariable(resource_variable_ops.ResourceVariable):
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> None:
         self.assign(restored_tensors["VARIABLE_VALUE"])
 
+    def refuse_export(self) -> None:
+        """Raise an error if a SavedModel with this variable would be of no use."""
+
+    def _export_to_saved_model_graph(self, *args: Any, **kwargs: Any) -> Any:
+        self.refuse_export()
+        return super()._export_to_saved_model_graph(*args, **kwargs)
+
     def read_storage(self) -> tf.Tensor:
         """Return what is stored, and have tapes watch the variable but not record the read."""
         resource_variable_ops.variable_accessed(self)
@@ -270,6 +292,22 @@ def set_handle(variable: tf.Variable, handle: Any, shape: Any = None) -> None:
     variable._handle = handle
     if shape is not None:
         variable._shape = tf.TensorShape(shape)
+
+
+@contextlib.contextmanager
+def standing_for(variable: tf.Variable, other: tf.Variable) -> Iterator[None]:
+    """Give a variable the class and the storage of another for a while."""
+    before = variable.__class__, variable._handle
+    variable.__class__, variable._handle = type(other), other.handle
+    try:
+        yield
+    finally:
+        variable.__class__, variable._handle = before
+
+
+def saves_after(callback: Any, batch: int) -> bool:
+    """Whether a Keras callback that saves every few batches would now. It counts the batch."""
+    return bool(callback._should_save_on_batch(batch))
 
 
 def forget_traces(function: tf.types.experimental.PolymorphicFunction) -> None:

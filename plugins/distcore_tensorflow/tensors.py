@@ -18,6 +18,8 @@ from distcore.tensors.devices import LocalDevices
 from distcore.tensors.dtypes import ITEM_SIZES
 from distcore.tensors.sparse import Entries
 from distcore_tensorflow import _private
+from distcore_tensorflow.rows import tags
+from distcore_tensorflow.rows.moves import all_rows
 from distcore_tensorflow.sharded import workarounds
 from distcore_tensorflow.sharded.layouts import is_dtensor, layout_of, mesh_of, noted
 from distcore_tensorflow.transport import memory
@@ -44,6 +46,16 @@ def dense(value: Any) -> tf.Tensor:
     value = storage(value)
     layout = getattr(value, "layout", None)
     return tf.convert_to_tensor(value) if layout is None else noted(tf.convert_to_tensor(value), layout)
+
+
+def creating_now() -> contextlib.AbstractContextManager[Any]:
+    """Return a scope in which a variable has its value at once, and not after `tf.function` has traced."""
+
+    def create_now(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+        with tf.init_scope():
+            return create(**options)
+
+    return tf.variable_creator_scope(create_now)
 
 
 def _check_dense_shape(slices: tf.IndexedSlices) -> None:
@@ -122,6 +134,21 @@ class TensorFlowOps(TensorOps):
     def is_ragged(self, value: object) -> bool:
         return isinstance(value, tf.RaggedTensor)
 
+    def is_total(self, tensor: Tensor) -> bool:
+        return (
+            tags.seen_tag(tensor.values if isinstance(tensor, tf.IndexedSlices) else tensor)
+            is tags.Mark.TOTAL
+        )
+
+    def own_rows(self, tensor: Tensor) -> Tensor:
+        own = tags.own_rows(tensor)
+        if tags.tag_of(own) is tags.Mark.OWN:
+            own.distcore_was_whole = own is not tensor
+        return own
+
+    def all_rows(self, tensor: Tensor) -> Tensor:
+        return all_rows(tensor)
+
     def is_traced(self, tensor: Tensor) -> bool:
         return tf.is_symbolic_tensor(tensor)
 
@@ -162,6 +189,8 @@ class TensorFlowOps(TensorOps):
 
     def operand(self, tensor: Tensor) -> Tensor:
         tensor = dense(tensor)
+        if tensor.distcore_tag is not None:
+            tensor = tags.retagged(tensor, None)
         if tf.executing_eagerly():
             return tf.stop_gradient(tensor) if _private.may_record() else tensor
         if tensor.shape.rank is None:
@@ -177,7 +206,12 @@ class TensorFlowOps(TensorOps):
             inplace and isinstance(tensor, VARIABLES)
         ):
             return None
-        return dense(tensor) if storage(tensor).dtype.is_floating else None
+        if not storage(tensor).dtype.is_floating:
+            return None
+        tensor = dense(tensor) if tags.rows_of(tensor) is None else self.own_rows(tensor)
+        if vars(tensor).get("distcore_was_whole") and _private.is_watched([tensor]):
+            tags.state.idiom.has_sent_rows = True
+        return tensor
 
     def entries(self, tensor: Tensor) -> Entries | None:
         if not isinstance(tensor, tf.IndexedSlices):
@@ -230,7 +264,8 @@ class TensorFlowOps(TensorOps):
                 [tf.zeros_like(r) if c is None else tf.ensure_shape(dense(c), r.shape) for c, r in pairs]
             )
 
-        return tf.custom_gradient(lambda *_: (list(results), backward))(*sources)
+        with tags.plain():
+            return tf.custom_gradient(lambda *_: (list(results), backward))(*sources)
 
     def take(self, tensor: Tensor, indices: Tensor, dim: int) -> Tensor:
         return tf.gather(tensor, indices, axis=dim)
@@ -251,7 +286,7 @@ class TensorFlowOps(TensorOps):
 
     def plain_view(self, value: Any) -> np.ndarray | None:
         plain = isinstance(value, tf.Tensor) and ":CPU:" in value.device and not tf.is_symbolic_tensor(value)
-        return self.view(value) if plain and value.dtype in _DTYPES else None
+        return self.view(value) if plain and value.dtype in _DTYPES and not self.is_total(value) else None
 
     def on_views(
         self,

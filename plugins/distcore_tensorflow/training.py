@@ -24,7 +24,7 @@ from distcore_tensorflow.models.batch_norm import sharing_statistics
 from distcore_tensorflow.models.creation import parking, unpark
 from distcore_tensorflow.models.feeding import Feeding
 from distcore_tensorflow.models.fitting import Fitting
-from distcore_tensorflow.models.gradients import average, flush, local_gradients, tapes
+from distcore_tensorflow.models.gradients import flush
 from distcore_tensorflow.models.optimizer_state import state_of
 from distcore_tensorflow.models.parameters import MODELS, describe
 from distcore_tensorflow.models.redirected import Redirected
@@ -32,6 +32,10 @@ from distcore_tensorflow.models.replicas import Replicas, gather
 from distcore_tensorflow.models.splitting import ShardedModels, check_built, check_reduction, rows_under
 from distcore_tensorflow.models.stored import fit_gradient, is_sharded
 from distcore_tensorflow.models.structure import forget_traces, parts_of, trainable_in, variables_in
+from distcore_tensorflow.models.tapes import differentiate, local_gradients, tapes
+from distcore_tensorflow.rows import tags
+from distcore_tensorflow.rows.batches import as_rows, heeding_tags, note_dtensors, terms_of_mean, with_padding
+from distcore_tensorflow.rows.moves import Moves
 from distcore_tensorflow.sharded.placing import Placer
 from distcore_tensorflow.tensors import VARIABLES, dense, storage
 
@@ -46,8 +50,9 @@ class TensorFlowTraining(Training):
         self._placer = placer
         self._peers = network.world()
         self._replicas = Replicas(self._peers)
-        self._feeding = Feeding(self, self._peers)
-        self._fitting = Fitting(self._peers, self._feeding)
+        self._moves = Moves(self._peers, self._replicas.holds)
+        self._feeding = Feeding(self, self._moves, self._replicas)
+        self._fitting = Fitting(self._feeding)
         self._sharded = ShardedModels(self, placer, self._replicas, self._feeding)
         self._stepped_paths: list[str] = []
         self._wrappers: contextlib.ExitStack | None = None
@@ -101,6 +106,7 @@ class TensorFlowTraining(Training):
             for part in fitted if self._peers.size > 1 else ():
                 self._fitting.add(part)
         else:
+            note_dtensors()
             self._replicas.remove(models)
             self._sharded.add(parts, optimizers, described, layout)
         return rebuild(models), optimizer
@@ -140,7 +146,8 @@ class TensorFlowTraining(Training):
         run = tf.function(train) if distributed and self.rows is not None else train
 
         def step(batch: Any) -> Step:
-            loss, gradients = run(batch)
+            with contextlib.nullcontext() if distributed else tags.plain():
+                loss, gradients = run(batch)
             return Step(loss, gradients, weights())
 
         return step
@@ -159,13 +166,13 @@ class TensorFlowTraining(Training):
             # Only now, because the call may have built the model.
             wanted = _sources(leaves)
             sources = tf.nest.flatten(wanted)
-            with local_gradients():
-                gradients = tape.gradient(loss, [storage(source) for source in sources])
+            stores = [storage(source) for source in sources]
             if self.ops.is_global(loss):  # It spans the processes already, and so do its gradients.
-                gradients = list(map(self._laid_out, sources, gradients))
+                with local_gradients():
+                    gradients = list(map(self._laid_out, sources, tape.gradient(loss, stores)))
                 return value, rebuild(tf.nest.pack_sequence_as(wanted, gradients))
             reductions = [found or _MEAN for found in self._replicas.reductions(sources)]
-            gradients = average(self._peers, sources, gradients, reductions)
+            gradients = differentiate(self._moves, reductions, tape.gradient, loss, stores, None)
             return self._average_scalars(value), rebuild(tf.nest.pack_sequence_as(wanted, gradients))
 
         return evaluate
@@ -186,8 +193,45 @@ class TensorFlowTraining(Training):
         in_pipeline = getattr(tf.compat.v1.get_default_graph(), "name", "").startswith("Dataset_")
         return self.rows is None and not in_pipeline and not _private.in_xla()
 
+    def terms_of_mean(self, values: Any, weight: Any) -> tuple[Callable[[Tensor], Tensor], Any, Any]:
+        if any(isinstance(tags.seen_tag(each), tags.Rows) for each in (values, weight)):
+            return terms_of_mean(self._moves, values, weight)
+        return self.sum_over_batch, values, weight
+
     def sum_over_batch(self, partial: Tensor) -> Tensor:
-        return partial if self.ops.is_global(partial) else super().sum_over_batch(partial)
+        if self.ops.is_global(partial) or self.ops.is_total(partial):
+            return partial
+        is_of_a_batch = tags.seen_tag(partial) is tags.Mark.OWN
+        with tags.plain():
+            return tags.tagged(super().sum_over_batch(partial), tags.Mark.TOTAL if is_of_a_batch else None)
+
+    @property
+    def batches_look_whole(self) -> bool:
+        return self.rows is not None or self._peers.size > 1
+
+    def shard_rows(self, rows: Tensor | np.ndarray) -> Tensor:
+        rows = rows if self._peers.size == 1 else self._as_data(rows)
+        return self._looking_whole(super().shard_rows(rows))
+
+    def join_rows(self, own: Tensor | np.ndarray) -> Tensor:
+        return self._looking_whole(super().join_rows(own))
+
+    def mark_padding(self, batch: Any, real: np.ndarray) -> Any:
+        return nest.map_leaves(self.ops, lambda leaf: with_padding(self._peers, leaf, real), batch)
+
+    def per_rank(self) -> contextlib.AbstractContextManager[None]:
+        return super().per_rank() if self.rows is not None else tags.in_mode(tags.Mode.PER_RANK)
+
+    def _as_data(self, rows: Any) -> Any:
+        if isinstance(tags.seen_tag(rows), tags.Rows):
+            raise ArgumentError("shard_batch: this batch is sharded already. Pass it to the step as it is.")
+        return rows
+
+    def _looking_whole(self, own: Tensor) -> Tensor:
+        if self.rows is not None or self._peers.size == 1 or not own.shape.rank:
+            return own
+        self._wrap_framework()
+        return as_rows(self._moves, own, [own.shape[0]] * self._peers.size)
 
     def _laid_out(self, source: Any, gradient: Any) -> Any:
         if gradient is None or is_sharded(source):
@@ -222,10 +266,10 @@ class TensorFlowTraining(Training):
     def _wrap_framework(self) -> None:
         if self._wrappers is None:
             self._wrappers = contextlib.ExitStack()
-            # One process too needs dense gradients: Keras's optimizers treat repeated indices differently.
-            self._wrappers.enter_context(tapes.averaging(self._peers, self._replicas.reductions))
+            self._wrappers.enter_context(tapes.averaging(self._moves, self._replicas))
             if self._peers.size > 1:
-                self._wrappers.enter_context(sharing_statistics(self._peers, self._replicas.__contains__))
+                self._wrappers.enter_context(sharing_statistics(self._moves, self._replicas.__contains__))
+                self._wrappers.enter_context(heeding_tags(self._moves))
 
     def _built_alike(self, given: list[Any], models: list[Any], fitted: list[keras.Model]) -> list[Any]:
         """Return the optimizers that all ranks have. Only rank 0 may have built one, to load a checkpoint."""
@@ -257,7 +301,9 @@ class TensorFlowTraining(Training):
 
     def _average_scalars(self, tree: Any) -> Any:
         leaves, rebuild = nest.flatten(self.ops, tree)
-        scalars = [i for i, leaf in enumerate(leaves) if _is_float_scalar(leaf)]
+        scalars = [
+            i for i, leaf in enumerate(leaves) if _is_float_scalar(leaf) and not self.ops.is_total(leaf)
+        ]
         means = _MEAN(self._peers, [self.ops.operand(leaves[i]) for i in scalars])
         for i, mean in zip(scalars, means, strict=True):
             leaves[i] = mean

@@ -5,7 +5,10 @@ import pytest
 
 from distcore.testing import check_names, run_checks
 
-FILES = [Path(__file__).with_name(f"{topic}_checks.py") for topic in ("tracing", "training", "sharding")]
+FILES = [
+    Path(__file__).with_name(f"{topic}_checks.py")
+    for topic in ("tracing", "training", "batch", "keras", "sharding")
+]
 FILES += [
     Path(__file__).parents[1] / "support" / f"{name}_checks.py"
     for name in ("deadlock", "thread", "soak", "gradient")

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from distcore.errors import ArgumentError, MismatchError, UnsupportedError
+from distcore.errors import ArgumentError, MismatchError
 
 ROWS = 12
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-6}
@@ -86,7 +86,7 @@ def check_a_module_updated_by_hand(case):
     inputs = step(reference, *batch, tf.reduce_mean)
     for run in case.modes(lambda model, batch: step(model, *rt.shard_batch(batch), rt.mean)):
         model = rt.distribute(Line(1.0 + rt.rank))
-        case.close(run(model, batch), rt.shard_batch(inputs) * rt.world_size, **TOLERANCE)
+        case.close(run(model, batch), inputs, **TOLERANCE)
         case.close(model.slope, reference.slope, **TOLERANCE)
     model.late = tf.Variable(1.0)
     with case.raises(ArgumentError, "after it was distributed"):
@@ -124,6 +124,7 @@ def check_missing_and_sparse_gradients(case):
     for run in case.modes(gradients):
         found = run(tf.constant(rt.rank == 1))
         case.expect(found["never"] is None)
+        case.expect(isinstance(found["table"], tf.IndexedSlices))
         case.close(found, {"some": np.full(2, 1 / rt.world_size), "table": rows})
 
 
@@ -152,7 +153,6 @@ def check_value_and_grad(case):
     reference, model = classifier(0), classifier(0)
     with tf.GradientTape() as tape:
         loss, aux = loss_and_more(reference, *batch)
-    aux["outputs"] = rt.shard_batch(aux["outputs"])
     expected = (loss, aux), tape.gradient(loss, reference.trainable_variables)
     for run in case.modes(rt.value_and_grad(loss_and_more, has_aux=True)):
         case.close(run(model, *rt.shard_batch(batch)), expected, **TOLERANCE)
@@ -229,9 +229,9 @@ def check_fit_refuses_what_it_would_get_wrong(case):
     model.compile("sgd", "mse", run_eagerly=True)
     with case.raises(ArgumentError, "Rank 0 has run out of batches"):
         model.fit(*samples(case, 8), batch_size=4 if rt.rank else 8, verbose=0)
-    model.compile("sgd", keras.losses.MeanSquaredError(reduction="sum"))
-    with case.raises(UnsupportedError, "reduction='sum'"):
-        model.fit(*samples(case), verbose=0)
+    shuffled = tf.data.Dataset.from_tensor_slices(samples(case)).shuffle(ROWS, seed=rt.rank).batch(6)
+    with case.raises(ArgumentError, "same rows in another order"):
+        model.fit(shuffled, shuffle=False, verbose=0)
 
 
 def check_a_distributed_model_saves_and_clones(case):

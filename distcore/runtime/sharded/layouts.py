@@ -49,7 +49,7 @@ class Layouts:
             return host_array(value, name)
         if (dtype := self.dtype(value)) not in ITEM_SIZES:
             raise ArgumentError(f"{name} has dtype {dtype}. Use one of: {', '.join(ITEM_SIZES)}.")
-        return value
+        return value if isinstance(value, Tiled) else self.ops.all_rows(value)
 
     def dtype(self, value: Any) -> str:
         """Return the dtype of anything that `admit` returns."""

@@ -21,6 +21,7 @@ from distcore.tensors.dtypes import numpy_dtype
 
 def read_layout(layouts: Layouts, value: Any, call: str) -> tuple[Tensor, Tiling | None]:
     """Unpack a value for a call that works only outside traced code."""
+    value = layouts.ops.own_rows(value) if layouts.ops.is_tensor(value) else value
     native, tiling = layouts.unpack(layouts.admit(value, f"{call}: the value"))
     if layouts.ops.is_tensor(native) and layouts.ops.is_traced(native):
         raise ShardingError(
@@ -54,7 +55,9 @@ def gather(layouts: Layouts, value: Any, *, alone: bool = False) -> np.ndarray:
     """
     ops, network = layouts.ops, layouts.backend.network
     call = "to_numpy" if alone else "gather"
-    value = layouts.admit(value, f"{call}: the value")
+    value = layouts.admit(
+        ops.own_rows(value) if alone and ops.is_tensor(value) else value, f"{call}: the value"
+    )
     native, tiling = read_layout(layouts, value, call)
     if tiling is None:
         return ops.to_numpy(native) if ops.is_tensor(native) else np.array(native)

@@ -10,15 +10,17 @@ import numpy as np
 import tensorflow as tf
 
 from distcore import callers
-from distcore.allreduce import Peers
 from distcore.backend import Training
-from distcore.backend.copies import from_first
 from distcore.errors import ArgumentError
 from distcore.runtime.training.feeds import GlobalFeed, OwnFeed
 from distcore.sharding import ShardingSpec
 from distcore_tensorflow import _private
-from distcore_tensorflow.models.replicas import is_same_everywhere
+from distcore_tensorflow.models.files import with_one_writer
+from distcore_tensorflow.models.replicas import Replicas, is_same_everywhere
+from distcore_tensorflow.models.sharing import Sharing, map_tensors, tensors_in
 from distcore_tensorflow.models.wrapping import Patches
+from distcore_tensorflow.rows.moves import Moves
+from distcore_tensorflow.rows.tags import rows_of, tag_of
 
 _FEEDS = (GlobalFeed, OwnFeed)
 _BESIDE_X = ("y", "sample_weight", "class_weight")
@@ -47,12 +49,12 @@ class _Adapter(_private.DataAdapter):
 class Feeding:
     """Lets Keras read what `Runtime.shard_batches` gives, and splits the batches of global arrays."""
 
-    def __init__(self, training: Training, peers: Peers) -> None:
+    def __init__(self, training: Training, moves: Moves, replicas: Replicas) -> None:
         self._training = training
-        self._peers = peers
+        self._peers = moves.peers
+        self.replicas = replicas
+        self.sharing = Sharing(moves, training.placement)
         self._patches = Patches()
-        self._from_arrays = False
-        """Whether the running pass is over arrays that all ranks have."""
 
     def add(self, model: keras.Model) -> None:
         """Take over a model's `fit` and `evaluate`."""
@@ -64,26 +66,21 @@ class Feeding:
         """Give the models their own methods back."""
         self._patches.close()
 
-    def own_rows(self, batch: Any) -> Any:
-        """Return this process's rows of a batch, for a model of which it has a replica."""
-        if not self._from_arrays:
-            return batch
-        index, size = self._peers.index, self._peers.size
-        return _map(lambda t: t[len(t) * index // size : len(t) * (index + 1) // size], self._agreed(batch))
-
     def global_rows(self, batch: Any, rows: ShardingSpec) -> Any:
         """Return a batch as global tensors. One whose rows do not divide is left unsplit."""
-        leaves = _tensors(batch)
+        leaves = tensors_in(batch)
         if any(map(self._training.ops.is_global, leaves)):
             return batch
-        if self._from_arrays:
-            batch = self._agreed(batch)
+        if any(map(tag_of, leaves)):  # It was sharded for a model under another plan.
+            batch = map_tensors(np.asarray, batch)
+        elif self.sharing.from_arrays:
+            batch = self.sharing.agreed(batch)
         elif not is_same_everywhere(self._peers, list(map(np.asarray, leaves))):
             raise ArgumentError(
                 "The batch differs between ranks, and this plan needs global ones. Give all ranks the same "
                 "data and seed its shuffling, or pass rt.shard_batches a function that reads one share."
             )
-        return _map(functools.partial(self._place, rows), batch)
+        return map_tensors(functools.partial(self._place, rows), batch)
 
     def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         callers.require_home("Keras's fit or evaluate")
@@ -97,33 +94,32 @@ class Feeding:
         for name in ("x", "validation_data"):
             if isinstance(given.get(name), _FEEDS):
                 given[name] = self._as_input(functools.partial(self._batches, given[name]))
+        for name in ("x", "y", "sample_weight", "validation_data"):
+            if any(map(rows_of, keras.tree.flatten(given.get(name)))):
+                given[name] = map_tensors(np.asarray, given[name])  # Keras cuts batches of its own.
+        if self._peers.size > 1 and not isinstance(given.get("callbacks"), keras.callbacks.CallbackList):
+            given["callbacks"] = with_one_writer(self._peers, given.get("callbacks"))
         arrays = keras.tree.flatten([given.get(name) for name in ("x", "y", "sample_weight")])
         arrays = [array for array in arrays if array is not None]
         if any(tf.is_tensor(array) and self._training.ops.is_global(array) for array in arrays):
             raise ArgumentError("Keras cannot cut sharded tensors into batches. Pass NumPy arrays instead.")
-        before, self._from_arrays = self._from_arrays, self._are_global(arrays, given.get("batch_size"))
-        try:
+        with self.sharing.reading(self._are_global(arrays, given.get("batch_size"))):
             return method(*call.args, **call.kwargs)
-        finally:
-            self._from_arrays = before
 
     def _as_input(self, batches: Callable[[], Iterator[Any]]) -> Any:
         if self._peers.size > 1 or self._training.rows is not None:
             return _Adapter(batches)
         # Keras runs its own train function here, which notices the end only of a dataset.
-        signature = _map(lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype), next(batches()))
+        signature = map_tensors(lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype), next(batches()))
         return tf.data.Dataset.from_generator(batches, output_signature=signature)
 
     def _are_global(self, arrays: list[Any], batch_size: int | None) -> bool:
         if self._peers.size == 1:
             return False
-        numeric = all(isinstance(array, np.ndarray) and array.dtype.kind in "biuf" for array in arrays)
+        arrays = [np.asarray(a) if isinstance(a, tf.Tensor) or hasattr(a, "to_numpy") else a for a in arrays]
+        arrays = [a.astype("S") if isinstance(a, np.ndarray) and _is_text(a) else a for a in arrays]
+        numeric = all(isinstance(array, np.ndarray) and array.dtype.kind in "biufSU" for array in arrays)
         return is_same_everywhere(self._peers, [*arrays, np.array(batch_size or 0)] * numeric) and numeric
-
-    def _agreed(self, batch: Any) -> Any:
-        """Take rank 0's batch, since each rank shuffles in its own way."""
-        values = iter(from_first(self._peers, _tensors(batch), "batch"))
-        return _map(lambda _: next(values), batch)
 
     def _batches(self, feed: GlobalFeed | OwnFeed) -> Iterator[Any]:
         """Leave padding out again. Keras would count it in its means, whatever its weight."""
@@ -136,9 +132,9 @@ class Feeding:
         if real.all():
             return batch
         if training.rows is None:
-            return _map(lambda t: t[real] if t.shape.rank else t, batch)
-        arrays = _map(training.placement.gather, batch)
-        return _map(lambda a: self._place(training.rows, a[real] if a.ndim else a), arrays)
+            return self.sharing.without_padding(batch, real)
+        arrays = map_tensors(training.placement.gather, batch)
+        return map_tensors(lambda a: self._place(training.rows, a[real] if a.ndim else a), arrays)
 
     def _place(self, rows: Any, value: Any) -> tf.Tensor:
         divides = len(value.shape) and value.shape[0] % rows.parts(0) == 0
@@ -146,14 +142,5 @@ class Feeding:
         return self._training.placement.shard(np.asarray(value), spec)
 
 
-def _map(function: Callable[[Any], Any], batch: Any) -> Any:
-    return keras.tree.map_structure(lambda leaf: None if _is_absent(leaf) else function(leaf), batch)
-
-
-def _tensors(batch: Any) -> list[Any]:
-    leaves = [leaf for leaf in keras.tree.flatten(batch) if not _is_absent(leaf)]
-    return [leaf if tf.is_tensor(leaf) else tf.constant(leaf) for leaf in leaves]
-
-
-def _is_absent(leaf: Any) -> bool:
-    return leaf is None or isinstance(leaf, tf.experimental.Optional)
+def _is_text(array: np.ndarray) -> bool:
+    return array.dtype == object and all(isinstance(each, bytes) for each in array.flat)

@@ -9,9 +9,11 @@ import keras
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
+from distcore.allreduce import Peers
 from distcore.sharding import ShardingSpec
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.feeding import Feeding
+from distcore_tensorflow.models.files import export
 from distcore_tensorflow.models.fitting import Takeover
 from distcore_tensorflow.models.optimizers import Adopt
 from distcore_tensorflow.models.stored import Holding, is_sharded, pin
@@ -22,14 +24,16 @@ _KINDS = ("train", "test", "predict")
 class GlobalFitting(Takeover):
     """Runs a model's own steps on DTensors, so that its losses and metrics are those of one device."""
 
-    def __init__(self, feeding: Feeding, adopt_all: Adopt) -> None:
+    def __init__(self, peers: Peers, feeding: Feeding, adopt_all: Adopt) -> None:
         super().__init__()
+        self._peers = peers
         self._feeding = feeding
         self._adopt_all = adopt_all
 
     def add(self, model: keras.Model, rows: ShardingSpec, scalar: Holding) -> None:
         """Take over a model's functions. `scalar` is the holding of any variable on its mesh."""
         self.remove(model)
+        self._patches.wrap(model, "export", functools.partial(export, self._peers, model))
         for kind in _KINDS:
             make = functools.partial(self._make, model, kind, rows, scalar)
             self._patches.wrap(model, f"make_{kind}_function", make)

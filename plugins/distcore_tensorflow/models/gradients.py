@@ -1,13 +1,6 @@
-"""Averaging gradients as `tf.GradientTape` hands them out.
+"""Averaging gradients over the ranks."""
 
-A tape's result is the one place that every training loop passes through, before it clips and whatever it
-updates with. TensorFlow has no hook there, so the tape's methods are wrapped while a model is distributed.
-"""
-
-import contextlib
-import functools
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -15,58 +8,92 @@ import tensorflow as tf
 from distcore import callers
 from distcore.allreduce import Peers, Reduction
 from distcore.allreduce.packing import group_indices
+from distcore.allreduce.transports import Auto
+from distcore.runtime import collectives
+from distcore.runtime.operands import Operands
 from distcore.tensors import Tensor
-from distcore_tensorflow.models.stored import fit_gradient, is_sharded
-from distcore_tensorflow.models.wrapping import wrapping
 from distcore_tensorflow.tensors import dense, storage
 
-Lookup = Callable[[Sequence[Any]], list[Reduction | None]]
-"""Gives the reduction of each source that is a distributed variable."""
-
-
-class _Scope(threading.local):
-    local = False
-    share: Tensor | None = None
-
-
-_scope = _Scope()
-
-
-@contextlib.contextmanager
-def _setting(name: str, value: Any) -> Iterator[None]:
-    previous = getattr(_scope, name)
-    setattr(_scope, name, value)
-    try:
-        yield
-    finally:
-        setattr(_scope, name, previous)
-
-
-def local_gradients() -> contextlib.AbstractContextManager[None]:
-    """Return a scope in which tapes give this rank's own gradients."""
-    return _setting("local", True)
-
-
-def weighted_gradients(share: Tensor) -> contextlib.AbstractContextManager[None]:
-    """Return a scope in which this rank's loss counts `share` times. Shares average to one over the ranks."""
-    return _setting("share", share)
+_NONE, _SPARSE, _DENSE = range(3)
 
 
 def average(
-    peers: Peers, sources: Sequence[Any], gradients: Sequence[Any], reductions: Sequence[Reduction | None]
+    peers: Peers,
+    sources: Sequence[Any],
+    gradients: Sequence[Any],
+    reductions: Sequence[Reduction | None],
+    looked_up: Container[tuple[int, ...]] | None = None,
 ) -> list[Any]:
-    """Average the gradient of each floating source that has a reduction."""
+    """Average the gradient of each floating source that has a reduction.
+
+    `looked_up` has the shapes of the tables that rows have indexed, if the gradients come from a batch.
+    """
     results = list(gradients)
     keys = [
         id(r) if r and storage(s).dtype.is_floating else None
         for s, r in zip(sources, reductions, strict=True)
     ]
     for key, indices in group_indices(keys).items():
-        if key is not None and (reduction := reductions[indices[0]]):
-            means = _average(peers, reduction, [sources[i] for i in indices], [gradients[i] for i in indices])
-            for i, mean in zip(indices, means, strict=True):
+        if key is None or not (reduction := reductions[indices[0]]):
+            continue
+        sparse = _sparse_everywhere(peers, reduction, [gradients[i] for i in indices])
+        for i in (i for i, is_sparse in zip(indices, sparse, strict=True) if is_sparse):
+            source = storage(sources[i])
+            is_shared = looked_up is not None and tuple(source.shape) not in looked_up
+            results[i] = _average_slices(peers, source, gradients[i], is_shared)
+        if rest := [i for i, is_sparse in zip(indices, sparse, strict=True) if not is_sparse]:
+            means = _average(peers, reduction, [sources[i] for i in rest], [gradients[i] for i in rest])
+            for i, mean in zip(rest, means, strict=True):
                 results[i] = mean
     return results
+
+
+def _sparse_everywhere(peers: Peers, reduction: Reduction, gradients: list[Any]) -> list[bool]:
+    """Say which gradients stay slices. Ranks that trace the same function need not ask each other."""
+    if reduction.is_stateful or reduction.compression:
+        return [False] * len(gradients)
+    kinds = [
+        _NONE if g is None else _SPARSE if isinstance(g, tf.IndexedSlices) else _DENSE for g in gradients
+    ]
+    if tf.executing_eagerly() and peers.size > 1:
+        callers.require_home("Training")
+        with tf.device("CPU:0"):
+            kinds = Reduction("max")(peers, [tf.constant(kinds)])[0].numpy().tolist()
+    return [kind == _SPARSE for kind in kinds]
+
+
+def _average_slices(peers: Peers, source: Any, slices: Any, is_shared: bool) -> tf.IndexedSlices:
+    """Return the slices that one device would have, since Keras's optimizers square each on its own.
+
+    Those are all ranks' in turn. If the indices are `shared`, as positions are, each rank has a term of each.
+    """
+    if peers.size == 1:
+        return slices
+    callers.require_home("Training")
+    if slices is None:
+        slices = tf.IndexedSlices(tf.zeros([0, *source.shape[1:]], source.dtype), tf.zeros(0, tf.int64))
+    values = tf.ensure_shape(slices.values, [None, *source.shape[1:]]) / peers.size
+    with peers.call("averaging a sparse gradient") as call:
+        parts = [tf.reshape(tf.cast(slices.indices, tf.int64), [-1]), values]
+        operands = Operands(peers.ops, "averaging a sparse gradient", parts, differentiable=True)
+        call.describe((), operands.tensors, operands.outline(), 0)
+        indices, values = collectives.all_gather(peers, operands, Auto(), 0)
+    if is_shared:
+        indices, values = _merged_if_alike(indices, values, parts[0], peers.size)
+    values.set_shape([None, *source.shape[1:]])
+    return tf.IndexedSlices(values, tf.cast(indices, slices.indices.dtype), tf.shape(source))
+
+
+def _merged_if_alike(indices: Tensor, values: Tensor, own: Tensor, ranks: int) -> tuple[Tensor, Tensor]:
+    count, repeated = tf.size(own), tf.tile(own, [ranks])
+    common = tf.minimum(tf.size(repeated), tf.size(indices))
+    is_alike = tf.equal(tf.size(repeated), tf.size(indices)) & tf.reduce_all(
+        repeated[:common] == indices[:common]
+    )
+    kept = tf.where(is_alike, count, tf.size(indices))
+    return indices[:kept], tf.math.unsorted_segment_sum(
+        values, tf.range(tf.size(indices)) % tf.maximum(kept, 1), kept
+    )
 
 
 def flush(peers: Peers, sources: Sequence[Any], reductions: Sequence[Reduction | None]) -> list[Any]:
@@ -134,82 +161,3 @@ def _differentiable(peers: Peers, reduction: Reduction) -> Callable[..., list[Te
         return reduction(peers, [peers.ops.operand(tensor) for tensor in tensors]), adjoint
 
     return mean
-
-
-class _Tapes:
-    """The wrappers on `tf.GradientTape`, which all runtimes of the process share."""
-
-    def __init__(self) -> None:
-        self._clients: list[tuple[Peers, Lookup]] = []
-        self._wrappers = contextlib.ExitStack()
-
-    @contextlib.contextmanager
-    def averaging(self, peers: Peers, lookup: Lookup) -> Iterator[None]:
-        """Have every tape average the gradients of the sources that `lookup` knows."""
-        if not self._clients:
-            for name, around in (
-                ("gradient", self._gradient),
-                ("jacobian", _locally),
-                ("batch_jacobian", _locally),
-            ):
-                self._wrappers.enter_context(wrapping(tf.GradientTape, name, around))
-        client = peers, lookup
-        self._clients.append(client)
-        try:
-            yield
-        finally:
-            self._clients.remove(client)
-            if not self._clients:
-                self._wrappers.close()
-
-    def _gradient(
-        self,
-        method: Callable[..., Any],
-        tape: tf.GradientTape,
-        target: Any,
-        sources: Any,
-        output_gradients: Any = None,
-        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
-    ) -> Any:
-        original, flat = functools.partial(method, tape), tf.nest.flatten(sources)
-        if _scope.local:
-            return original(target, sources, output_gradients, unconnected_gradients)
-        if any(map(is_sharded, flat)):  # DTensor has reduced these.
-            gradients = original(target, flat, output_gradients, unconnected_gradients)
-            return tf.nest.pack_sequence_as(sources, list(map(fit_gradient, flat, gradients)))
-        for peers, lookup in reversed(self._clients):
-            reductions = lookup(flat)
-            if any(reductions):
-                seeds = _weigh(target, output_gradients)
-                # Tapes inside custom gradients, such as tf.recompute_grad's, feed this one.
-                gradients = _locally(original, target, flat, seeds, unconnected_gradients)
-                if _scope.share is not None:
-                    gradients = [g if r else _unweigh(g) for g, r in zip(gradients, reductions, strict=True)]
-                return tf.nest.pack_sequence_as(sources, average(peers, flat, gradients, reductions))
-        return _locally(original, target, sources, output_gradients, unconnected_gradients)
-
-
-def _locally(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with local_gradients():
-        return method(*args, **kwargs)
-
-
-def _weigh(target: Any, seeds: Any) -> Any:
-    """Scale what flows back from the target, so that a `Runtime.mean` inside it sees every rank's share."""
-    if _scope.share is None or target is None:
-        return seeds
-    targets = tf.nest.flatten(target)
-    given = [None] * len(targets) if seeds is None else tf.nest.flatten(seeds)
-    return [
-        tf.cast(_scope.share, t.dtype) * (tf.ones_like(t) if seed is None else seed)
-        for t, seed in zip(targets, given, strict=True)
-    ]
-
-
-def _unweigh(gradient: Any) -> Any:
-    if gradient is None:
-        return None
-    return tf.math.divide_no_nan(dense(gradient), tf.cast(_scope.share, gradient.dtype))
-
-
-tapes = _Tapes()

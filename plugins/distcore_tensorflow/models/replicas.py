@@ -16,7 +16,8 @@ from distcore.tensors.dtypes import ITEM_SIZES
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.structure import parts_of, random_states, variables_in, vary_seed
 from distcore_tensorflow.models.wrapping import Patches
-from distcore_tensorflow.tensors import VARIABLES, storage
+from distcore_tensorflow.rows.tags import plain
+from distcore_tensorflow.tensors import VARIABLES, creating_now, storage
 
 
 def gather(peers: Peers, numbers: Sequence[int]) -> list[list[int]]:
@@ -42,10 +43,19 @@ class Replicas:
         # By identity, because variables compare elementwise. An entry goes when its variable does.
         self._reductions: dict[int, tuple[weakref.ref[Any], Reduction]] = {}
         self._modules: weakref.WeakSet[tf.Module] = weakref.WeakSet()
+        self._layers: weakref.WeakKeyDictionary[keras.Layer, Reduction] = weakref.WeakKeyDictionary()
+        self._alike: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
+        """The variables that are not distributed, and were found to be the same on all ranks."""
         self._unbuilt = Patches()
 
     def __contains__(self, variable: Any) -> bool:
         return id(storage(variable)) in self._reductions
+
+    def holds(self, handle: tf.Tensor) -> bool:
+        """Whether this is the handle of a distributed variable."""
+        return any(
+            (store := ref()) is not None and store.handle is handle for ref, _ in self._reductions.values()
+        )
 
     def close(self) -> None:
         """Stop following the layers that are not built yet."""
@@ -55,7 +65,25 @@ class Replicas:
         """Give layers, modules and variables rank 0's values, now or as soon as they are built."""
         parts = [part for model in models for part in parts_of(model)]
         self._modules.update(model for model in models if isinstance(model, tf.Module))
+        self._layers.update((part, reduction) for part in parts if isinstance(part, keras.Layer))
         self._admit(parts, reduction, again=True)
+
+    def take_in(self, layer: keras.Layer) -> None:
+        """Give rank 0's values to the weights that a distributed layer has gained since."""
+        if layer in self._layers:
+            with tf.init_scope(), plain():
+                self._admit([layer], self._layers[layer], again=False)
+
+    def require_alike(self, variables: Sequence[Any]) -> None:
+        """Refuse to train, on a batch, variables that are not distributed and differ between ranks."""
+        for store in map(storage, variables):
+            if id(store) not in self._alike:
+                if not self._is_alike([store]):
+                    raise ArgumentError(
+                        f"The variable {store.name!r} is trained on a sharded batch, but is not distributed "
+                        "and differs between ranks. Pass it, or its model, to rt.distribute."
+                    )
+                self._alike[id(store)] = store
 
     def remove(self, models: Sequence[Any]) -> None:
         """Stop treating layers, modules and variables as replicas."""
@@ -64,6 +92,8 @@ class Replicas:
         for variable in variables_in(parts):
             self._reductions.pop(id(storage(variable)), None)
         for part in parts:
+            if isinstance(part, keras.Layer):
+                self._layers.pop(part, None)
             for layer in _private.layers_within(part) if isinstance(part, keras.Layer) else ():
                 self._unbuilt.restore(layer)
 
@@ -73,6 +103,19 @@ class Replicas:
         unknown = {
             id(storage(s)) for s, r in zip(sources, found, strict=True) if not r and isinstance(s, VARIABLES)
         }
+        for layer in list(self._layers) if unknown else ():
+            late = [
+                store for store in map(storage, layer.variables) if store is not None and store not in self
+            ]
+            if any(id(store) in unknown for store in late):
+                # Eager code has used the weights already. A traced function has yet to run.
+                if tf.executing_eagerly() and not self._is_alike([s for s in late if s.trainable]):
+                    raise ArgumentError(
+                        f"{layer.name!r} has gained the weight {late[0].name!r} since it was distributed, "
+                        "and ranks differ in it. Call rt.distribute again after changing a model."
+                    )
+                self.take_in(layer)
+                return self.reductions(sources)
         for module in self._modules if unknown else ():
             for variable in module.trainable_variables:
                 if id(storage(variable)) in unknown:
@@ -90,6 +133,10 @@ class Replicas:
         stores = [storage(variable) for variable in variables if ops.dtype(variable) in ITEM_SIZES]
         for store, value in zip(stores, from_first(peers, list(map(ops.operand, stores)), what), strict=True):
             store.assign(value)
+
+    def _is_alike(self, stores: Sequence[tf.Variable]) -> bool:
+        with tf.init_scope(), plain():
+            return is_same_everywhere(self._peers, [np.asarray(store.numpy()) for store in stores])
 
     def _admit(self, parts: Sequence[Any], reduction: Reduction, *, again: bool) -> None:
         layers = [part for part in parts if isinstance(part, keras.Layer)]
@@ -123,14 +170,8 @@ class Replicas:
     def _build(
         self, layer: Any, reduction: Reduction, build: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        with tf.variable_creator_scope(_create_now):
+        with creating_now():
             result = build(*args, **kwargs)
-        with tf.init_scope():
+        with tf.init_scope(), plain():
             self._admit([layer], reduction, again=False)
         return result
-
-
-def _create_now(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
-    """Give a variable its value at once. `tf.function` would wait until it has finished tracing."""
-    with tf.init_scope():
-        return create(**options)

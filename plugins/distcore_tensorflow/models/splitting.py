@@ -58,7 +58,7 @@ class ShardedModels:
     def __init__(self, training: Training, placer: Placer, replicas: Replicas, feeding: Feeding) -> None:
         self._holding = functools.partial(Holding, training.placement, placer)
         self._replicas = replicas
-        self._fitting = GlobalFitting(feeding, self._adopt_all)
+        self._fitting = GlobalFitting(training.network.world(), feeding, self._adopt_all)
         self._unbuilt = Patches()
         self._wrappers = contextlib.ExitStack()
         self._pending = [

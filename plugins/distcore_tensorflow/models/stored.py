@@ -130,6 +130,12 @@ class ShardedVariable(Redirected):
         _private.record_operation([value], [self.handle], backward)
         return value
 
+    def refuse_export(self) -> NoReturn:
+        raise UnsupportedError(
+            f"{self.name!r} is sharded, so TensorFlow alone could not load a SavedModel of it. Call the "
+            "Keras model's export on every rank, or first rt.distribute(model) without a plan."
+        )
+
     def read_padded(self) -> tf.Tensor:
         """Return the storage, differentiably."""
         stored = noted(self.read_storage(), self.holding.stored)

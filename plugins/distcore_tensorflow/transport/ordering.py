@@ -57,21 +57,24 @@ class Sequencer:
                 "XLA cannot compile collectives between processes, which include the gradients of a "
                 "distributed model. Drop jit_compile=True here, or move it to a function that has none."
             )
-        graph, count = tf.compat.v1.get_default_graph(), self._traced_count
+        graph = tf.compat.v1.get_default_graph()
+        counter = _private.as_in_forward_pass(graph, self._traced_count.handle)
         if runs_on_mesh(graph):
             raise UnsupportedError(
                 "A tf.function that has sharded tensors cannot also run collectives between processes. "
-                "Shard the value and use rt.manual, or make this call outside the function."
+                "Shard the value and use rt.manual, or make this call outside the function. A batch is "
+                "sharded for the latest plan, so a model under another takes it only eagerly and in fit."
             )
         before = [graph.get_operation_by_name(self._latest[graph])] if graph in self._latest else []
         # The wait starts when the inputs are ready, however long they take to compute.
         with tf.control_dependencies([*before, *inputs]), tf.device("CPU:0"):
             # Rounding down forgets a collective that an error elsewhere in its function cancelled.
-            entered = count.assign(count // 2 * 2 + (2 + waiting), read_value=False)
+            count = tf.raw_ops.ReadVariableOp(resource=counter, dtype=tf.int64)
+            entered = tf.raw_ops.AssignVariableOp(resource=counter, value=count // 2 * 2 + (2 + waiting))
         with tf.control_dependencies([entered]):
             results = collective()
         with tf.control_dependencies(results), tf.device("CPU:0"):
-            left = count.assign_add(waiting, read_value=False)
+            left = tf.raw_ops.AssignAddVariableOp(resource=counter, value=tf.constant(waiting, tf.int64))
         self._latest[graph] = left.name
         with tf.control_dependencies([left]):
             return [tf.identity(result) for result in results]

@@ -1,0 +1,163 @@
+"""Giving one device's gradients as `tf.GradientTape` and `tf.gradients` hand them out.
+
+A tape's result is the one place that every training loop passes through, before it clips and whatever it
+updates with. TensorFlow has no hook there, so the tape's methods are wrapped while a model is distributed.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from distcore.allreduce import Reduction
+from distcore_tensorflow.models.gradients import average
+from distcore_tensorflow.models.replicas import Replicas
+from distcore_tensorflow.models.stored import fit_gradient, is_sharded
+from distcore_tensorflow.models.wrapping import routing, wrapping
+from distcore_tensorflow.rows.derivatives import as_total, comes_from_a_batch, of_rows, seeds_for
+from distcore_tensorflow.rows.moves import Moves
+from distcore_tensorflow.rows.tags import Mark, begin_step, plain, rows_of, state, tag_of, tagged
+from distcore_tensorflow.tensors import VARIABLES
+
+Backward = Callable[[list[Any], list[Any], Any], list[Any]]
+"""From targets, sources and what flows back from the targets, to this rank's gradients."""
+
+_MEAN = Reduction("mean")
+
+
+class _Scope(threading.local):
+    local = False
+
+
+_scope = _Scope()
+
+
+@contextlib.contextmanager
+def local_gradients() -> Iterator[None]:
+    """Return a scope in which tapes give this rank's own gradients."""
+    before, _scope.local = _scope.local, True
+    try:
+        with plain():
+            yield
+    finally:
+        _scope.local = before
+
+
+def differentiate(
+    moves: Moves,
+    reductions: Sequence[Reduction | None],
+    backward: Backward,
+    target: Any,
+    sources: list[Any],
+    seeds: Any,
+) -> list[Any]:
+    """Return the gradients of a flat list of sources, averaging those that have a reduction.
+
+    If the target comes from a batch, every gradient is that of one device.
+    """
+    is_global = comes_from_a_batch(target)
+    begin_step()
+    # Tapes inside custom gradients, such as tf.recompute_grad's, feed this one.
+    with local_gradients():
+        if not is_global:
+            return average(moves.peers, sources, backward(target, sources, seeds), reductions)
+        targets = tf.nest.flatten(target)
+        given = [None] * len(targets) if seeds is None else tf.nest.flatten(seeds)
+        gradients = backward(targets, sources, seeds_for(moves, targets, given))
+        is_whole = [rows_of(source) is None and tag_of(source) is not Mark.OWN for source in sources]
+        reductions = [(r or _MEAN) if whole else None for r, whole in zip(reductions, is_whole, strict=True)]
+        gradients = average(moves.peers, sources, gradients, reductions, moves.looked_up)
+        return [
+            as_total(gradient) if whole else of_rows(moves, gradient, tag_of(source))
+            for source, gradient, whole in zip(sources, gradients, is_whole, strict=True)
+        ]
+
+
+class _Tapes:
+    """The wrappers on `tf.GradientTape`, which all runtimes of the process share."""
+
+    def __init__(self) -> None:
+        self._clients: list[tuple[Moves, Replicas]] = []
+        self._wrappers = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def averaging(self, moves: Moves, replicas: Replicas) -> Iterator[None]:
+        """Have every tape average the gradients of replicas, and of whatever a batch has met."""
+        if not self._clients:
+            for wrapper in (
+                wrapping(tf.GradientTape, "gradient", self._of_tape),
+                wrapping(tf.GradientTape, "jacobian", self._jacobian),
+                wrapping(tf.GradientTape, "batch_jacobian", self._batch_jacobian),
+                routing(tf, "gradients", self._of_graph),
+                routing(tf.compat.v1, "gradients", self._of_graph),
+            ):
+                self._wrappers.enter_context(wrapper)
+        client = moves, replicas
+        self._clients.append(client)
+        try:
+            yield
+        finally:
+            self._clients.remove(client)
+            if not self._clients:
+                self._wrappers.close()
+
+    def _of_tape(
+        self,
+        method: Callable[..., Any],
+        tape: tf.GradientTape,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+    ) -> Any:
+        backward = functools.partial(method, tape, unconnected_gradients=unconnected_gradients)
+        if _scope.local or state.recomputing or target is None:
+            return backward(target, sources, output_gradients)
+        gradients = self._gradients(backward, target, tf.nest.flatten(sources), output_gradients)
+        return tf.nest.pack_sequence_as(sources, gradients)
+
+    def _of_graph(
+        self, original: Callable[..., Any], ys: Any, xs: Any, grad_ys: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        def backward(targets: Any, sources: Any, seeds: Any) -> Any:
+            return original(targets, sources, seeds, *args, **kwargs)
+
+        if _scope.local:
+            return backward(ys, xs, grad_ys)
+        return self._gradients(backward, ys, tf.nest.flatten(xs), grad_ys)
+
+    def _gradients(self, backward: Backward, target: Any, sources: list[Any], seeds: Any) -> list[Any]:
+        if any(map(is_sharded, sources)):  # DTensor has reduced these.
+            with plain():
+                return list(map(fit_gradient, sources, backward(target, sources, seeds)))
+        found = [(*client, client[1].reductions(sources)) for client in reversed(self._clients)]
+        moves, replicas, reductions = next((each for each in found if any(each[2])), found[0])
+        if comes_from_a_batch(target):
+            pairs = zip(sources, reductions, strict=True)
+            replicas.require_alike([s for s, r in pairs if not r and isinstance(s, VARIABLES)])
+        return differentiate(moves, reductions, backward, target, sources, seeds)
+
+    def _jacobian(self, method: Callable[..., Any], tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _scope.local and comes_from_a_batch(target):
+            self._clients[-1][0].refuse(
+                "The Jacobian of what was computed on a sharded batch is not supported."
+            )
+        with local_gradients():
+            return method(tape, target, *args, **kwargs)
+
+    def _batch_jacobian(
+        self, method: Callable[..., Any], tape: Any, target: Any, source: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        rows = rows_of(source) if not _scope.local and comes_from_a_batch(target) else None
+        if comes_from_a_batch(target) and not (rows and rows.dim == 0 and rows.matches(rows_of(target))):
+            self._clients[-1][0].refuse(
+                "batch_jacobian needs a target and a source with the batch's rows first."
+            )
+        with local_gradients():
+            return tagged(method(tape, target, source, *args, **kwargs), rows)
+
+
+tapes = _Tapes()

@@ -1,0 +1,96 @@
+"""Making batches that look whole, and switching all that they need on and off."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow as tf
+
+from distcore.allreduce import Peers
+from distcore_tensorflow.rows.appearance import looking_whole
+from distcore_tensorflow.rows.calls import need
+from distcore_tensorflow.rows.control_flow import through_control_flow
+from distcore_tensorflow.rows.derivatives import through_custom_gradients
+from distcore_tensorflow.rows.dispatch import intercepting
+from distcore_tensorflow.rows.draws import following_generators
+from distcore_tensorflow.rows.functions import across_functions
+from distcore_tensorflow.rows.moves import Moves, in_use
+from distcore_tensorflow.rows.tags import Mark, Padded, Rows, begin_step, plain, retagged, rows_of, tagged
+
+_wrappers = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def heeding_tags(moves: Moves) -> Iterator[None]:
+    """Return a scope in which TensorFlow heeds tags. Such scopes may end in any order."""
+    in_use.append(moves)
+    if len(in_use) == 1:
+        for wrap in (
+            intercepting,
+            looking_whole,
+            across_functions,
+            through_control_flow,
+            through_custom_gradients,
+            following_generators,
+        ):
+            _wrappers.enter_context(wrap(lambda: in_use[-1]))
+    try:
+        yield
+    finally:
+        if len(in_use) == 1:
+            _wrappers.close()
+        in_use.remove(moves)
+
+
+def as_rows(moves: Moves, own: tf.Tensor, counts: Sequence[int]) -> tf.Tensor:
+    """Return this rank's rows as a tensor of the batch, given every rank's number of rows."""
+    rows = Rows.of(counts if any(counts) else [1] * len(counts), moves.peers.index)
+    for each in in_use:
+        each.batch = sum(counts), rows
+    begin_step()
+    return retagged(own, rows)
+
+
+def note_dtensors() -> None:
+    """Note that a model or a batch is made of DTensors."""
+    for each in in_use:
+        each.has_dtensors = True
+
+
+def as_whole(tensor: tf.Tensor) -> tf.Tensor:
+    """Return a tensor of a batch that has too few rows to cut."""
+    for each in in_use:
+        each.looked_up.clear()
+    return retagged(tensor, Mark.TOTAL)
+
+
+def terms_of_mean(moves: Moves, values: Any, weight: Any) -> tuple[Any, Any, Any]:
+    """See `Training.terms_of_mean`. The values or the weight, which has their leading dimensions, are cut."""
+    lead = values if rows_of(values) else weight
+    rows = need(rows_of(lead))
+
+    def own(value: Any) -> tf.Tensor:
+        tensor = tf.convert_to_tensor(value)
+        if tensor.shape.rank <= rows.dim:
+            return moves.whole(tensor)
+        return retagged(moves.cut(tensor, rows, lead.shape[rows.dim], broadcasts=True), Mark.OWN)
+
+    def add_up(partial: tf.Tensor) -> tf.Tensor:
+        with plain():
+            return moves.total(partial)
+
+    with plain():
+        return add_up, own(values), None if weight is None else own(weight)
+
+
+def with_padding(peers: Peers, tensor: Any, real: np.ndarray) -> Any:
+    """Note in a tensor's tag where its padding begins. `real` has a bool for each row of the batch."""
+    if isinstance(tensor, tf.Tensor) and tensor.shape.rank and peers.ops.is_global(tensor):
+        return tagged(tensor, Padded(tuple(real.tolist())))
+    if (rows := rows_of(tensor)) is None:
+        return tensor
+    mine = np.split(real, peers.size)[peers.index]
+    return retagged(tensor, attrs.evolve(rows, real=Fraction(int(mine.sum()), len(mine))))

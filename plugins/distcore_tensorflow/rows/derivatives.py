@@ -1,0 +1,153 @@
+"""Gradients of what was computed on a batch, as one device would have them."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from distcore_tensorflow.models.wrapping import routing, wrapping
+from distcore_tensorflow.rows import _private
+from distcore_tensorflow.rows.functions import leaves_of
+from distcore_tensorflow.rows.moves import Moves
+from distcore_tensorflow.rows.tags import (
+    Mark,
+    Mode,
+    Rows,
+    in_mode,
+    is_collective,
+    plain,
+    rows_of,
+    seen_tag,
+    state,
+    tag_of,
+    tagged,
+)
+from distcore_tensorflow.tensors import dense
+
+_OWN_MODULES = ("tensorflow.", "distcore.", "distcore_tensorflow.")
+
+
+def comes_from_a_batch(target: Any) -> bool:
+    """Whether all ranks have computed a target together."""
+    return any(is_collective(seen_tag(leaf)) for leaf in leaves_of(target))
+
+
+def seeds_for(moves: Moves, targets: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+    """Return what is to flow back from each target, given what would on one device or None for ones."""
+    seeds = []
+    for target, seed in zip(targets, given, strict=True):
+        if (rows := rows_of(target)) is None:
+            seeds.append(tf.ones_like(target) if seed is None else moves.whole(seed))
+        elif seed is None:
+            seeds.append(tf.ones_like(target) * moves.peers.size)
+        else:
+            seed = tf.convert_to_tensor(seed, target.dtype)
+            seed = moves.cut(seed, rows, target.shape[rows.dim]) if seed.shape.rank else seed
+            seeds.append(seed * moves.peers.size)
+    return seeds
+
+
+def of_rows(moves: Moves, gradient: Any, rows: Any) -> Any:
+    """Return one device's gradient for a tensor that is cut, from what has flowed back to it."""
+    return None if gradient is None else tagged(dense(gradient) / moves.peers.size, rows)
+
+
+def _as_on_one_device(moves: Moves, backward: Any, sources: list[Any], results: list[Any]) -> Any:
+    """Have the program's own gradient function see the gradients of one device, and give such."""
+    size, of_sources, of_results = moves.peers.size, list(map(tag_of, sources)), list(map(tag_of, results))
+
+    def arriving(cotangent: Any, tag: Any) -> Any:
+        if cotangent is None or not is_collective(tag) or not cotangent.dtype.is_floating:
+            return cotangent
+        return (
+            of_rows(moves, cotangent, tag) if isinstance(tag, Rows) else moves.total(dense(cotangent) / size)
+        )
+
+    def leaving(gradient: Any, tag: Any) -> Any:
+        if gradient is None or not isinstance(tag, Rows):
+            return moves.whole(gradient)
+        return moves.cut(dense(gradient), tag) * size
+
+    def wrapper(*cotangents: Any, **kwargs: Any) -> Any:
+        with plain():
+            cotangents = tuple(map(arriving, cotangents, of_results))
+        with in_mode(Mode.GLOBAL):
+            found = backward(*cotangents, **kwargs)
+        with plain():
+            flat = tf.nest.flatten(found)
+            tags = [*of_sources, *[None] * len(flat)]
+            return tf.nest.pack_sequence_as(found, list(map(leaving, flat, tags)))
+
+    return _private.decorating(backward, wrapper)
+
+
+def _recomputing(backward: Any) -> Any:
+    """Have the tape that `tf.recompute_grad` starts run the program's code as the first time."""
+
+    def wrapper(*cotangents: Any, variables: Any = None) -> Any:
+        before, state.recomputing = state.recomputing, True
+        try:
+            return backward(*cotangents, variables=variables)
+        finally:
+            state.recomputing = before
+
+    return wrapper
+
+
+@contextlib.contextmanager
+def through_custom_gradients(moves: Callable[[], Moves]) -> Iterator[None]:
+    """Carry tags through `tf.custom_gradient`, and refuse the derivatives that would lose them."""
+
+    def apply(original: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
+        if state.mode is not Mode.GLOBAL:
+            with in_mode(state.mode):
+                return original(function, args, kwargs)
+        tags: list[Any] = []
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with in_mode(Mode.GLOBAL):
+                result, backward = function(*args, **kwargs)
+            tags.extend(map(tag_of, results := leaves_of(result)))
+            if _private.is_recomputation(function):
+                return result, _recomputing(backward)
+            is_own = (getattr(function, "__module__", None) or "").startswith(_OWN_MODULES)
+            if is_own or not any(map(is_collective, tags)):
+                return result, backward
+            return result, _as_on_one_device(moves(), backward, leaves_of(args), results)
+
+        with plain():
+            result = original(_private.decorating(function, forward), args, kwargs)
+        list(map(tagged, leaves_of(result), tags))
+        return result
+
+    def start(original: Callable[..., Any], tape: tf.GradientTape) -> None:
+        original(tape)
+        if state.recomputing and state.mode is Mode.PLAIN:
+            tape.distcore_scope = in_mode(Mode.GLOBAL)
+            tape.distcore_scope.__enter__()
+
+    def stop(original: Callable[..., Any], tape: tf.GradientTape) -> None:
+        if (scope := vars(tape).pop("distcore_scope", None)) is not None:
+            scope.__exit__()
+        original(tape)
+
+    def forward_mode(original: Callable[..., Any], accumulator: Any, primals: Any, **options: Any) -> Any:
+        if comes_from_a_batch(primals):
+            moves().refuse("Forward-mode derivatives of a sharded batch are not supported.")
+        return original(accumulator, primals, **options)
+
+    with contextlib.ExitStack() as stack:
+        for owner, name in _private.CUSTOM_GRADIENTS:
+            stack.enter_context(routing(owner, name, apply))
+        stack.enter_context(wrapping(*_private.STARTING_A_TAPE, start))
+        stack.enter_context(wrapping(*_private.STOPPING_A_TAPE, stop))
+        stack.enter_context(wrapping(tf.autodiff.ForwardAccumulator, "jvp", forward_mode))
+        yield
+
+
+def as_total(gradient: Any) -> Any:
+    """Mark an averaged gradient as the whole batch's."""
+    if isinstance(gradient, tf.IndexedSlices):
+        tagged(gradient.values, Mark.TOTAL)
+    return tagged(gradient, Mark.TOTAL)

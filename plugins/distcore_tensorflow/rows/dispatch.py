@@ -1,0 +1,124 @@
+"""Sending each op whose inputs have tags to its rule."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from distcore_tensorflow.models.wrapping import replacing
+from distcore_tensorflow.rows import _private, arithmetic, draws, lists, shaping  # noqa: F401
+from distcore_tensorflow.rows.calls import RULES, Call, NeedsWhole, Results
+from distcore_tensorflow.rows.moves import Moves
+from distcore_tensorflow.rows.tags import (
+    RANDOM,
+    Mark,
+    Mode,
+    Padded,
+    Rows,
+    joined,
+    plain,
+    rows_of,
+    state,
+    tag_of,
+    tagged,
+)
+from distcore_tensorflow.sharded.layouts import is_dtensor, mesh_of
+
+_RANDOM_OPS = frozenset([*draws.STATEFUL, draws.GENERATOR])
+_ALWAYS = _RANDOM_OPS | frozenset(lists.MAKING)
+_REARRANGING = frozenset(("ConcatV2", "GatherV2", "ReverseV2", "Roll", "Split", "SplitV", "Tile"))
+"""Ops whose results are rows again, so that the work on them can be shared again."""
+
+
+@contextlib.contextmanager
+def intercepting(moves: Callable[[], Moves]) -> Iterator[None]:
+    """Stand between TensorFlow's Python functions and its ops."""
+
+    def is_ours(op: str, inputs: Any) -> bool:
+        if state.mode is Mode.GLOBAL:
+            return op in _ALWAYS or _has_tag(inputs)
+        return state.mode is Mode.PER_RANK and op in _RANDOM_OPS
+
+    def apply(op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> Results:
+        call = Call(moves(), op, _private.convert_inputs(op, inputs), attrs, name)
+        with plain():
+            return _apply(call)
+
+    def eager(original: Callable[..., Any]) -> Callable[..., Any]:
+        def run(context: Any, op: str, name: Any, *arguments: Any) -> Any:
+            if not is_ours(op, arguments):
+                return original(context, op, name, *arguments)
+            return _private.eager_results(op, apply(op, *_private.eager_arguments(op, arguments), name))
+
+        return run
+
+    def traced(original: Callable[..., Any]) -> Callable[..., Any]:
+        def add(op: str, /, name: Any = None, **keywords: Any) -> Any:
+            if not is_ours(op, keywords.values()):
+                return original(op, name, **keywords)
+            return _private.traced_results(apply(op, *_private.traced_arguments(op, keywords), name))
+
+        return add
+
+    with replacing(*_private.RUNNING_AN_OP_FAST, eager), replacing(*_private.TRACING_AN_OP, traced):
+        yield
+
+
+def _has_tag(values: Any) -> bool:
+    for value in values:
+        if isinstance(value, tf.Tensor):
+            if value.distcore_tag is not None:
+                return True
+        elif isinstance(value, list | tuple) and _has_tag(value):
+            return True
+    return False
+
+
+def _apply(call: Call) -> Results:
+    if call.op == draws.GENERATOR:
+        return draws.seeds_of_generator(call)
+    if call.op in lists.MAKING:
+        return lists.make(call)
+    if draws.is_draw(call):
+        return draws.draw(call)
+    tensors = [tensor for value in call.inputs for tensor in (value if isinstance(value, list) else [value])]
+    tags = list(map(tag_of, tensors))
+    rows = next((tag for tag in tags if isinstance(tag, Rows)), None)
+    if rows is None:
+        return _apply_to_whole(call, tensors, tags)
+    if call.op in RULES and not (tf.executing_eagerly() and any(map(mesh_of, tensors))):
+        with contextlib.suppress(NeedsWhole):
+            return RULES[call.op](call)
+    results = call.run_whole_but({}, None if any(map(mesh_of, tensors)) else Mark.TOTAL)
+    if call.op in _REARRANGING:
+        rank = next(filter(rows_of, tensors)).shape.rank
+        return [call.moves.cut(t, rows) if _has_rows(t, rows, rank) else t for t in results]
+    return results
+
+
+def _apply_to_whole(call: Call, tensors: list[tf.Tensor], tags: list[Any]) -> Results:
+    if call.op == "IdentityN":
+        return list(map(tagged, call.run(call.inputs, None), tags))
+    if any(tag in RANDOM for tag in tags):
+        changes_a_replica = call.op.startswith("Assign") and call.moves.is_replica(tensors[0])
+        if tf.executing_eagerly() and any(map(is_dtensor, tensors)):
+            agreed = tf.nest.map_structure(call.moves.whole, call.inputs)
+            return _keeping_padding(call.run(agreed, None), tags)
+        if changes_a_replica or (Mark.TOTAL in tags and Mark.OWN not in tags):
+            return call.run_whole_but({}, Mark.TOTAL)
+        call.inputs = tf.nest.map_structure(draws.as_seeded, call.inputs)
+    return _keeping_padding(call.run(call.inputs, joined(tags)), tags)
+
+
+def _keeping_padding(results: Results, tags: list[Any]) -> Results:
+    padded = next((tag for tag in tags if isinstance(tag, Padded)), None)
+    for result in results:
+        if padded and result.shape.rank and result.shape[0] and result.shape[0] % len(padded.real) == 0:
+            tagged(result, padded)
+    return results
+
+
+def _has_rows(tensor: tf.Tensor, rows: Rows, rank: int | None) -> bool:
+    size = tensor.shape[rows.dim] if tensor.shape.rank == rank and mesh_of(tensor) is None else None
+    return size is not None and size > 0 and rows.divides(size)

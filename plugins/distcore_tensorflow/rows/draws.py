@@ -1,0 +1,203 @@
+"""Random draws: those for rows differ between ranks, and all others agree where the batch meets them.
+
+Rank 0 always draws what TensorFlow alone would. A stateless op with a seed of the program's own is a pure
+function, and is left alone.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from distcore.cluster.infeed import current_infeed
+from distcore_tensorflow.models.wrapping import wrapping
+from distcore_tensorflow.rows import _private
+from distcore_tensorflow.rows.calls import Call, NeedsWhole, Results, known_sizes, own_sizes
+from distcore_tensorflow.rows.moves import Moves
+from distcore_tensorflow.rows.tags import (
+    RANDOM,
+    Mark,
+    Mode,
+    Rows,
+    in_mode,
+    is_collective,
+    plain,
+    retagged,
+    rows_of,
+    state,
+    tag_of,
+    tagged,
+    tracing_a_step,
+)
+from distcore_tensorflow.sharded.layouts import is_dtensor, runs_on_mesh
+from distcore_tensorflow.tensors import creating_now, storage
+
+_STRIDE = 1_000_003
+_STATEFUL_BY_SHAPE = """ParameterizedTruncatedNormal RandomGamma RandomPoissonV2 RandomStandardNormal
+    RandomUniform RandomUniformInt TruncatedNormal""".split()  # noqa: SIM905
+_STATELESS_BY_SHAPE = """StatelessParameterizedTruncatedNormal StatelessRandomBinomial StatelessRandomGammaV2
+    StatelessRandomGammaV3 StatelessRandomNormal StatelessRandomNormalV2 StatelessRandomPoisson
+    StatelessRandomUniform StatelessRandomUniformFullInt StatelessRandomUniformFullIntV2
+    StatelessRandomUniformInt StatelessRandomUniformIntV2 StatelessRandomUniformV2 StatelessTruncatedNormal
+    StatelessTruncatedNormalV2""".split()  # noqa: SIM905
+_BY_SHAPE = frozenset([*_STATEFUL_BY_SHAPE, *_STATELESS_BY_SHAPE])
+STATEFUL = frozenset(
+    [*_STATEFUL_BY_SHAPE, "Multinomial", "RandomShuffle", "SampleDistortedBoundingBoxV2"]
+    + [f"{kind}CandidateSampler" for kind in ("FixedUnigram", "LearnedUnigram", "LogUniform", "Uniform")]
+)
+STATELESS = frozenset([*_STATELESS_BY_SHAPE, "StatelessMultinomial", "StatelessShuffle"])
+GENERATOR = "RngReadAndSkip"
+"""The op from which a `tf.random.Generator` has its seeds."""
+
+
+def seeds_of_generator(call: Call) -> Results:
+    """Mark what a `tf.random.Generator` reads, so that the draws from it are known to be random."""
+    if call.is_per_rank:
+        return [call.run(call.inputs, None)[0] + call.moves.peers.index * _STRIDE]
+    _agree_on_a_mesh(call.moves, call.inputs[0], tf.int64)
+    return call.run(call.inputs, Mark.CHOICE)
+
+
+def _tracing_on_a_mesh() -> bool:
+    return any(map(runs_on_mesh, _private.graphs_being_traced()))
+
+
+def _agree_on_a_mesh(moves: Moves, handle: tf.Tensor, dtype: Any) -> None:
+    """Give a generator rank 0's state now, since DTensor's functions cannot ask for its draws later."""
+    if _tracing_on_a_mesh() and not tf.is_symbolic_tensor(handle) and not is_dtensor(handle):
+        with tf.init_scope(), plain():
+            own = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+            tf.raw_ops.AssignVariableOp(resource=handle, value=moves.agreed(own))
+
+
+def is_draw(call: Call) -> bool:
+    """Whether an op's result is not decided by the program."""
+    if call.op in STATELESS:
+        return tag_of(call.inputs[_seed_place(call)]) in RANDOM
+    return call.op in STATEFUL
+
+
+def draw(call: Call) -> Results:
+    """Apply a random op."""
+    moves = call.moves
+    if call.is_per_rank:
+        return _draw_own(call, call.inputs, None)
+    with contextlib.suppress(NeedsWhole):
+        if (results := _draw_rows(call)) is not None:
+            return results
+    if call.op in STATEFUL and _tracing_on_a_mesh():
+        moves.refuse(
+            "Under a plan that splits, ranks would not agree on this random draw in a tf.function.",
+            "Use keras.random or tf.random.stateless_*.",
+        )
+    collective = tracing_a_step() or any(map(is_collective, map(tag_of, call.inputs)))
+    inputs = [moves.whole(each) if rows_of(each) else each for each in call.inputs]
+    if collective:
+        return [moves.agreed(result) for result in call.run(inputs, None)]
+    is_single = call.op in _BY_SHAPE and inputs[0].shape.num_elements() == 0
+    if moves.has_batches or is_single or call.op not in _BY_SHAPE:
+        return [_marked(result) for result in call.run(inputs, None)]
+    # A program that shards no batch feeds each rank rows of its own, and this may be noise for them.
+    (own,) = map(_marked, _draw_own(call, inputs, None))
+    if tf.executing_eagerly() and not _private.may_record() and moves.peers.index:
+        (own.distcore_as_seeded,) = map(_marked, call.run(inputs, None))
+    return [own]
+
+
+def as_seeded(tensor: Any) -> Any:
+    """Outside a step, return the draw that the program's seed gives: it may be data for all ranks."""
+    if tag_of(tensor) not in RANDOM or _private.may_record():
+        return tensor
+    return vars(tensor).get("distcore_as_seeded", tensor)
+
+
+def _marked(result: tf.Tensor) -> tf.Tensor:
+    return tagged(result, Mark.CHOICE if result.shape.rank in (0, 1) else Mark.DRAWN)
+
+
+def _draw_rows(call: Call) -> Results | None:
+    """Draw only this rank's part of what has an entry for each row. Return None for anything else."""
+    first, seed = call.inputs[0], _seed_place(call)
+    if call.op.endswith("Multinomial"):
+        rows = rows_of(first)
+        return _draw_own(call, call.inputs, rows) if rows and rows.dim == 0 else None
+    settings = [each for i, each in enumerate(call.inputs[1:], 1) if i != seed and each.dtype != tf.uint64]
+    if call.op not in _BY_SHAPE or rows_of(first) or any(each.shape.rank != 0 for each in settings):
+        return None
+    if (rows := _rows_of_shape(call.moves, first)) is None:
+        return None
+    inputs = [own_sizes(first, rows)]
+    inputs += [call.moves.whole(t) if any(t is each for each in settings) else t for t in call.inputs[1:]]
+    (result,) = _draw_own(call, inputs, rows)
+    result.set_shape(rows.own_shape(tf.TensorShape(known_sizes(first))))
+    return [result]
+
+
+def _rows_of_shape(moves: Moves, shape: tf.Tensor) -> Rows | None:
+    """Say how to cut a draw. Any cut gives the right result, and that of the batch saves work."""
+    if (rows := vars(shape).get("distcore_shape_of")) is not None:
+        return rows
+    if moves.batch is None or not (_private.may_record() if tf.executing_eagerly() else tracing_a_step()):
+        return None
+    count, rows = moves.batch
+    sizes = known_sizes(shape)
+    if sizes and (sizes[0] == count or (len(sizes) > 2 and sizes[0] and sizes[0] % count == 0)):
+        return rows
+    return rows if sizes and sizes[0] is None and _is_a_count_of_rows(shape, rows) else None
+
+
+def _is_a_count_of_rows(shape: tf.Tensor, rows: Rows) -> bool:
+    """Whether a traced shape begins with ``tf.shape(batch)[0]``."""
+    if shape.op.type != "Pack" or (entry := shape.op.inputs[0].op).type != "StridedSlice":
+        return False
+    source, begin = entry.inputs[:2]
+    return rows.matches(vars(source).get("distcore_shape_of")) and list(tf.get_static_value(begin)) == [0]
+
+
+def _draw_own(call: Call, inputs: list[Any], tag: Rows | None) -> Results:
+    offset = call.moves.peers.index * _STRIDE
+    if call.op in STATEFUL:
+        seeds = call.attrs.get("seed") or 0, call.attrs.get("seed2") or 0
+        return call.run(inputs, tag, **({"seed2": seeds[1] + offset} if any(seeds) else {}))
+    inputs, place = list(inputs), _seed_place(call)
+    if offset:
+        inputs[place] = tf.bitwise.bitwise_xor(inputs[place], tf.constant(offset, inputs[place].dtype))
+    return call.run(inputs, tag)
+
+
+def _seed_place(call: Call) -> int:
+    return 0 if call.op in STATEFUL else 2 if call.op == "StatelessMultinomial" else 1
+
+
+@contextlib.contextmanager
+def following_generators(moves: Callable[[], Moves]) -> Iterator[None]:
+    """Tell seeds from Keras's generators from the program's own, and give datasets their modes."""
+
+    def next_seed(original: Callable[..., Any], generator: Any, *args: Any, **kwargs: Any) -> Any:
+        if (stored := storage(generator.state)) is not None and hasattr(stored, "handle"):
+            _agree_on_a_mesh(moves(), stored.handle, stored.dtype)
+        seed = original(generator, *args, **kwargs)
+        if _tracing_on_a_mesh() or (stored is not None and moves().peers.ops.is_global(stored)):
+            return seed
+        if state.mode is Mode.PER_RANK:
+            return seed + moves().peers.index * _STRIDE
+        return retagged(seed, Mark.CHOICE) if state.mode is Mode.GLOBAL else seed
+
+    def make(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        with creating_now() if _tracing_on_a_mesh() else contextlib.nullcontext():
+            original(*args, **kwargs)
+
+    def trace_for_dataset(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        is_own = state.mode is Mode.PER_RANK or current_infeed().num_infeed_hosts > 1
+        is_own = is_own or _private.is_a_share(kwargs.get("dataset"))
+        with in_mode(Mode.PER_RANK if is_own else Mode.PLAIN):
+            return original(*args, **kwargs)
+
+    with (
+        wrapping(keras.random.SeedGenerator, "__init__", make),
+        wrapping(keras.random.SeedGenerator, "next", next_seed),
+        wrapping(*_private.TRACING_FOR_A_DATASET, trace_for_dataset),
+    ):
+        yield

@@ -1,0 +1,263 @@
+"""Keras's `fit` and `evaluate` in a job, against the same calls on a model that is not distributed."""
+
+import csv
+import os
+import shutil
+import tempfile
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers, ops
+
+from distcore import Plan
+from distcore.errors import ArgumentError, UnsupportedError
+
+TOLERANCE = {"rtol": 5e-4, "atol": 2e-5}
+FSDP = Plan(fsdp="data")
+
+
+def agrees(case, make, data, plans=(None,), **options):
+    """Compare the history, an evaluation and the weights. `make` returns a compiled model."""
+
+    def run(distribute):
+        keras.utils.set_random_seed(0)
+        model = distribute(make())
+        history = model.fit(*data, shuffle=False, verbose=0, **options).history
+        options.pop("class_weight", None)
+        return history, model.evaluate(*data, verbose=0, **options), model.get_weights()
+
+    given = dict(options)
+    expected = run(eager)
+    for plan in plans:
+        options.update(given)
+        case.close(
+            run(lambda model, plan=plan: case.rt.distribute(model, plan)), expected, str(plan), **TOLERANCE
+        )
+
+
+def eager(model):
+    """Keras's traced steps weigh the loss of each output wrongly once they have seen two sizes of batch."""
+    model.run_eagerly = True
+    return model
+
+
+def padded_tokens(case, rows):
+    tokens = case.rng.integers(1, 9, (rows, 5), dtype=np.int32)
+    tokens[rows // 3 :, 2:] = 0
+    return tokens
+
+
+class Encoder(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.supports_masking = True
+        self.positions, self.recurrent = layers.Embedding(5, 4), layers.SimpleRNN(4, return_sequences=True)
+        self.recurrent.supports_masking = True
+
+    def call(self, x, mask=None):
+        return self.recurrent(x + self.positions(ops.arange(x.shape[1])), mask=mask)
+
+
+def check_a_masked_loss_with_embeddings_and_a_recurrent_layer(case):
+    def make():
+        model = keras.Sequential([keras.Input((5,), dtype="int32"), layers.Embedding(9, 4, mask_zero=True)])
+        model.add(Encoder())
+        model.add(layers.Dense(3, "softmax"))
+        model.compile(
+            keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy", weighted_metrics=["acc"]
+        )
+        return model
+
+    tokens = padded_tokens(case, 13)  # The last batch has one row.
+    agrees(case, make, (tokens, tokens % 3), batch_size=6)
+
+
+class Mixing(layers.Layer):
+    def call(self, h):
+        self.add_loss(ops.sum(h**2) * 0.01)
+        return h - ops.mean(h, 0) / 2
+
+
+class MaxError(keras.metrics.Metric):
+    def __init__(self):
+        super().__init__(name="max_error")
+        self.worst = self.add_variable((), "zeros")
+
+    def update_state(self, y, predicted, sample_weight=None):
+        self.worst.assign(ops.maximum(self.worst, ops.max(ops.abs(y - predicted))))
+
+    def result(self):
+        return self.worst
+
+
+def check_losses_and_metrics_over_the_whole_batch(case):
+    def make():
+        x = keras.Input((32,))
+        h = Mixing()(layers.Dense(32, "tanh")(x))
+        model = keras.Model(x, [layers.Dense(2, "sigmoid", name=name)(h) for name in "abc"])
+        losses = [
+            keras.losses.Dice(),
+            keras.losses.MeanSquaredError("sum"),
+            keras.losses.BinaryCrossentropy(reduction="mean_with_sample_weight"),
+        ]
+        model.compile("sgd", losses, metrics=[[MaxError()], [], []])
+        return model
+
+    x, y = case.rng.normal(size=(11, 32)).astype("f"), (case.rng.random((11, 2)) < 0.4).astype("f")
+    weights = case.rng.random(11).astype("f")
+    agrees(
+        case,
+        make,
+        (x, [y] * 3),
+        (None, FSDP),
+        batch_size=6,
+        sample_weight=[np.ones(11, "f"), weights, weights],
+    )
+
+
+class Logging(keras.Sequential):
+    def __init__(self, stack):
+        super().__init__(stack)
+        self.tracker = keras.metrics.Mean(name="tracked")
+
+    def test_step(self, data):
+        self.tracker.update_state(ops.max(data[0]))
+        return {"largest": self.tracker.result(), "rows": ops.sum(ops.ones_like(data[1]))}
+
+
+def check_class_weights_a_custom_step_and_a_dataset_that_all_ranks_have(case):
+    def make():
+        model = Logging([keras.Input((3,)), layers.Dense(1, "sigmoid")])
+        model.compile("sgd", "binary_crossentropy", metrics=[keras.metrics.TruePositives(name="hits")])
+        return model
+
+    x = case.rng.normal(size=(12, 3)).astype("f")
+    data = tf.data.Dataset.from_tensor_slices((x, (x[:, :1] < 0.3).astype("f"))).batch(6)
+    agrees(case, make, (data,), class_weight={0: 1.0, 1: 5.0})
+
+
+def check_weights_that_come_late(case):
+    def changed(model):
+        keras.utils.set_random_seed(case.rt.rank if model in distributed else 0)
+        model.layers[0].enable_lora(2)
+        model.add(layers.Dense(2))
+        return model
+
+    def trained(model):
+        changed(model).compile(keras.optimizers.SGD(0.1), "mse", run_eagerly=True)
+        model.fit(x, x[:, :2], batch_size=6, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    def make():
+        keras.utils.set_random_seed(0)
+        return keras.Sequential([keras.Input((3,)), layers.Dense(4)])
+
+    rt, x = case.rt, case.rng.normal(size=(12, 3)).astype("f")
+    distributed = [rt.distribute(make()) for _ in range(2)]
+    case.close(trained(distributed[0]), trained(make()), **TOLERANCE)
+    model = changed(distributed[1])
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(model(rt.shard_batch(x)))
+    with case.raises(ArgumentError, "has gained the weight"):
+        tape.gradient(loss, model.trainable_variables)
+
+
+def wide_model():
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((36,)), layers.Dense(36)])
+    model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse")
+    return model
+
+
+def shared_folder(rt):
+    folder = os.path.join(tempfile.gettempdir(), f"keras-checks-{int(rt.broadcast(os.getpid()))}")
+    os.makedirs(folder, exist_ok=True)
+    return folder
+
+
+def check_callbacks_that_write_and_restore_files(case):
+    def stop(epoch, _):
+        if epoch == 2:
+            raise InterruptedError
+
+    def fit(plan, has_files, *more):
+        files = [
+            keras.callbacks.BackupAndRestore(f"{folder}/backup"),
+            keras.callbacks.ModelCheckpoint(f"{folder}/last.weights.h5", save_weights_only=True, save_freq=1),
+            keras.callbacks.CSVLogger(f"{folder}/log.csv", append=True),
+        ]
+        model = rt.distribute(wide_model(), plan)
+        model.fit(x, x, epochs=3, shuffle=False, verbose=0, callbacks=[*more, *files * has_files])
+        return model
+
+    rt, x = case.rt, case.rng.normal(size=(6, 36)).astype("f")
+    alone = eager(wide_model())
+    losses = alone.fit(x, x, epochs=3, shuffle=False, verbose=0).history["loss"]
+    for plan, has_files in ((None, True), (FSDP, rt.rank == 0)):
+        folder = shared_folder(rt)
+        with case.raises(InterruptedError):
+            fit(plan, has_files, keras.callbacks.LambdaCallback(on_epoch_begin=stop))
+        resumed, saved = fit(plan, has_files), wide_model()
+        saved.optimizer.build(saved.trainable_variables)
+        saved.load_weights(f"{folder}/last.weights.h5")
+        case.close([resumed.get_weights(), saved.get_weights()], [alone.get_weights()] * 2, **TOLERANCE)
+        with open(f"{folder}/log.csv") as log:
+            case.close([float(row["loss"]) for row in csv.DictReader(log)], losses, str(plan), **TOLERANCE)
+        rt.barrier()
+        shutil.rmtree(folder, ignore_errors=True)
+        rt.barrier()
+
+
+def check_a_sharded_model_exports_ordinary_variables(case):
+    rt, x = case.rt, case.rng.normal(size=(6, 36)).astype("f")
+    model, folder = rt.distribute(wide_model(), FSDP), shared_folder(rt)
+    model.export(f"{folder}/model", verbose=False)
+    loaded = tf.saved_model.load(f"{folder}/model")
+    case.expect(not any(map(rt.backend.ops.is_global, loaded.variables)))
+    with open(f"{folder}/model/saved_model.pb", "rb") as graph:
+        case.expect(b"Relayout" not in graph.read())
+    case.close([loaded.serve(x), model(rt.shard_batch(x))], [wide_model()(x)] * 2, **TOLERANCE)
+    holder = tf.Module()
+    holder.kernel = model.weights[0].value
+    with case.raises(UnsupportedError, "export on every rank"):
+        tf.saved_model.save(holder, f"{folder}/other{rt.rank}")
+    rt.barrier()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def check_draws_and_padding_under_a_plan_that_splits(case):
+    def step(x, weight):
+        noise = keras.random.normal(x.shape)
+        return x + noise, x + keras.random.uniform(()), x + weight
+
+    rt, x = case.rt, case.rng.normal(size=(5, 36)).astype("f")
+    alone, norm = (layers.BatchNormalization(momentum=0.5) for _ in range(2))
+    norm.build(x.shape)
+    rt.distribute([norm, wide_model()], FSDP)
+    for run in case.modes(lambda x: norm(x * 2, training=True)):
+        found = rt.gather(run(rt.shard_batch(x, remainder="pad")[0]))
+        case.close([found[:5], norm.get_weights()], [alone(x * 2, training=True), alone.weights], **TOLERANCE)
+    for run in case.modes(step):
+        keras.utils.set_random_seed(rt.rank)
+        results = run(rt.shard_batch(np.zeros((6, 4), "f")), tf.random.uniform(()))
+        distinct = [len(np.unique(rt.gather(each), axis=0)) for each in results]
+        case.expect(distinct == [6, 1, 1], str(distinct))
+
+
+def check_two_models_under_different_plans(case):
+    def gradient(model, x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(x) ** 2)
+        return tape.gradient(loss, model.trainable_variables)
+
+    rt, x = case.rt, case.rng.normal(size=(6, 36)).astype("f") / 4
+    expected = gradient(wide_model(), x), eager(wide_model()).evaluate(x, x, verbose=0)
+    replicated = rt.distribute(wide_model())
+    rows = rt.shard_batch(x)
+    sharded = rt.distribute(wide_model(), FSDP)
+    for model, batch in ((replicated, rows), (sharded, rows), (replicated, rt.shard_batch(x))):
+        case.close(gradient(model, batch), expected[0], **TOLERANCE)
+        case.close(model.test_on_batch(batch, batch), expected[1], **TOLERANCE)
+    with case.raises(UnsupportedError, "sharded for the latest plan"):
+        tf.function(gradient)(sharded, rows)
