@@ -28,6 +28,7 @@ from tensorflow.python.ops import (
     gen_nn_ops,
     handle_data_util,
     resource_variable_ops,
+    while_v2,
 )
 
 BUILD_METHODS = ("build", "_maybe_build")
@@ -51,6 +52,8 @@ TYPING_AN_ARGUMENT = function_type, "_make_validated_mono_param"
 """Takes the name, value and kind of a `tf.function`'s argument, a tracing context, and a constraint."""
 RUNNING_A_FUNCTION = AtomicFunction, "call_flat"
 """Takes a traced function, then the tensors among its arguments and those that it has captured."""
+FEEDING_A_LOOPS_GRADIENT = while_v2, "_resolve_grad_captures"
+"""Returns the tensors that the gradient of a loop takes from outside."""
 FUNCTION_SCOPE = InterpolateRuntimeError
 """The context manager inside which every `tf.function` runs."""
 
@@ -126,6 +129,14 @@ def as_in_forward_pass(graph: tf.Graph, handle: tf.Tensor) -> tf.Tensor:
     """Return a variable's handle for a graph. The gradient of a loop can use only what the loop has."""
     captures = getattr(getattr(graph, "_forward_graph", None), "captures", ())
     return next((inner for outer, inner in captures if outer is handle or _stands_for(outer, handle)), handle)
+
+
+def before_loop(tensor: tf.Tensor, handle: tf.Tensor) -> tf.Tensor:
+    """Undo the passing of a variable's handle through a loop. Any other tensor is kept."""
+    if tensor.dtype != tf.resource or not tf.is_symbolic_tensor(tensor) or tensor.op.type != "While":
+        return tensor
+    entering = tensor.op.inputs[tensor.value_index]
+    return entering if _stands_for(entering, handle) else tensor
 
 
 def _stands_for(tensor: tf.Tensor, handle: tf.Tensor) -> bool:

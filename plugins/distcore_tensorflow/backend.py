@@ -66,6 +66,7 @@ class TensorFlowBackend(Backend):
         self._resources.enter_context(noting_arguments())
         if self._sequencer:
             self._resources.enter_context(visitors.keep_out(self._sequencer))
+            self._resources.enter_context(self._sequencer.ordering_loops())
         self._placer = Placer(network, launcher)
         return TensorFlowSharding(network, self._placer)
 

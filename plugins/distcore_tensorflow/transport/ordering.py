@@ -1,13 +1,16 @@
 """Keeping the collectives of a `tf.function` in program order, and knowing when one is running."""
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from distcore.errors import UnsupportedError
 from distcore_tensorflow import _private
+from distcore_tensorflow.models.wrapping import routing
 from distcore_tensorflow.sharded.layouts import runs_on_mesh
 
 Collective = Callable[[], list[tf.Tensor]]
@@ -39,6 +42,17 @@ class Sequencer:
     def owns(self, tensor: tf.Tensor) -> bool:
         """Whether this is the counter's handle, which every function with a collective captures."""
         return tensor is self._traced_count.handle
+
+    def ordering_loops(self) -> contextlib.AbstractContextManager[None]:
+        """Return a scope in which the gradient of a loop keeps its place among the collectives.
+
+        It would take the counter from the loop's results, which TensorFlow mistakes for another variable.
+        """
+
+        def inputs(original: Callable[..., list[tf.Tensor]], *args: Any) -> list[tf.Tensor]:
+            return [_private.before_loop(each, self._traced_count.handle) for each in original(*args)]
+
+        return routing(*_private.FEEDING_A_LOOPS_GRADIENT, inputs)
 
     def run(self, collective: Collective, inputs: Sequence[tf.Tensor], *, timed: bool) -> list[tf.Tensor]:
         """Run or trace a collective. Without `timed`, it has to keep the timeout itself."""
