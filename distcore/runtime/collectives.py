@@ -25,6 +25,7 @@ def all_reduce(
     peers: Peers, operands: Operands, reduction: Reduction, weight: Any = None, inplace: bool = False
 ) -> Any:
     """See `Runtime.all_reduce`."""
+    operands.check_summable(reduction.op, peers.size)
     if inplace:
         operands.check_in_place(reduction.op)
     overwrite = inplace and operands.may_overwrite()
@@ -123,6 +124,7 @@ def all_gather(peers: Peers, operands: Operands, transport: Transport, dim: int)
 def reduce_scatter(peers: Peers, operands: Operands, transport: Transport, op: str, dim: int) -> Any:
     """See `Runtime.reduce_scatter`."""
     check_op(op)
+    operands.check_summable(op, peers.size)
     ops = peers.ops
     dims = [_dim(operands, i, tensor, dim) for i, tensor in enumerate(operands.tensors)]
     results = []

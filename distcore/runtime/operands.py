@@ -12,8 +12,14 @@ from distcore.allreduce.reduction import result_dtype
 from distcore.errors import ArgumentError
 from distcore.tensors import Tensor, TensorOps, nest
 from distcore.tensors.dtypes import ITEM_SIZES
+from distcore.tensors.totals import TotalNumber, unmarked
 
 HOST_VALUES = (np.ndarray, np.generic, bool, int, float)
+
+SUM_OF_TOTAL = (
+    "comes from the whole batch already, so a sum over the ranks would count it once for each. Use it as it "
+    "is, or compute it from rt.local(batch) to get this rank's share."
+)
 
 Gradients: TypeAlias = dict[int, Tensor]
 """By the place of their leaf in a nest."""
@@ -62,6 +68,11 @@ class Operands:
         self._tree = tree
         self._leaves, self._rebuild = nest.flatten(ops, tree)
         self._wide = False
+        self._given = self._leaves
+        if not per_device:
+            self._leaves = [
+                ops.own_rows(leaf) if ops.is_tensor(leaf) else unmarked(leaf) for leaf in self._given
+            ]
         self.tensors = [self._admit(leaf) for leaf in self._leaves]
         self.tracked: dict[int, Tensor] = {}
         """The leaves that may need a gradient, by place and within autodiff."""
@@ -75,7 +86,7 @@ class Operands:
 
     def outline(self) -> Outline:
         """Return the nest without its values."""
-        leaves = self._leaves
+        leaves = self._given
         return LEAF if len(leaves) == 1 and leaves[0] is self._tree else outline_of(self._ops, self._tree)
 
     def exact(self) -> contextlib.AbstractContextManager[Any]:
@@ -90,6 +101,15 @@ class Operands:
                     f"{self.name(index)} is {dtype} and its {op} is {wanted}. "
                     "Drop inplace=True, or convert it first."
                 )
+
+    def check_summable(self, op: str, participants: int) -> None:
+        """Refuse to count a value of the whole batch once for each rank."""
+        ops = self._ops
+        for index, leaf in enumerate(
+            self._given if op == "sum" and participants > 1 and not self._per_device else ()
+        ):
+            if ops.is_total(leaf) if ops.is_tensor(leaf) else isinstance(leaf, TotalNumber):
+                raise ArgumentError(f"{self.name(index)} {SUM_OF_TOTAL}")
 
     def may_overwrite(self) -> bool:
         """Check that every leaf can be written, and say whether each has its memory to itself."""
@@ -126,7 +146,8 @@ class Operands:
         return self._rebuild([self._restore(*pair, inplace, place in self.tracked) for place, pair in pairs])
 
     def _name(self, leaf: Any) -> str:
-        path = nest.path_of(self._ops, self._tree, leaf)
+        given = next(each for each, own in zip(self._given, self._leaves, strict=True) if own is leaf)
+        path = nest.path_of(self._ops, self._tree, given)
         return f"{self.collective}: the value{f' at {path}' if path else ''}"
 
     def _admit(self, leaf: Any) -> Tensor:

@@ -176,6 +176,7 @@ class Runtime(ShardedApi, RolesApi):
             where = _where(*self._axes(axis))
             reduction = Reduction(op, algorithm, compression)
             operands = Operands(self._ops, name, tree, differentiable=True)
+            operands.check_summable(reduction.op, self._peers(axis).size)
         lane = self._background.lane(reduction.algorithm, operands.tensors)
         peers, copies = self._peers(axis, lane), list(map(self._ops.copy, operands.tensors))
         options, outline = reduction.options + where, operands.outline()

@@ -53,7 +53,7 @@ def teach_yaml() -> None:
         for name in ("yaml.representer", "yaml.dumper", "yaml.cyaml"):
             for kind in vars(sys.modules.get(name, representer)).values():
                 if isinstance(kind, type) and issubclass(kind, representer.SafeRepresenter):
-                    kind.add_multi_representer(TotalNumber, _represent)
+                    kind.add_multi_representer(TotalNumber, _represent)  # type: ignore[attr-defined]
 
 
 def _represent(dumper: Any, value: TotalNumber) -> Any:

@@ -19,6 +19,8 @@ from distcore.tensors.sparse import Entries
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.devices import TorchDevices
+from distcore_torch.rows.scope import mixes_rows, now
+from distcore_torch.rows.tensor import Rows, Total, ordinary
 
 DTYPES = {name: getattr(torch, name) for name in ITEM_SIZES}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -77,6 +79,18 @@ class TorchOps(TensorOps):
         module = sys.modules.get("torch.distributed.tensor")
         return module is not None and isinstance(tensor, module.DTensor)
 
+    def is_total(self, tensor: Tensor) -> bool:
+        return type(tensor) is Total and not now.local
+
+    def own_rows(self, tensor: Tensor) -> Tensor:
+        if type(tensor) is Rows:
+            mixes_rows()
+            return tensor.part
+        return ordinary(tensor) if type(tensor) is Total else tensor
+
+    def all_rows(self, tensor: Tensor) -> Tensor:
+        return tensor.whole(asked=True) if type(tensor) is Rows and not now.local else self.own_rows(tensor)
+
     def on_cpu(self, tensor: Tensor) -> bool:
         return tensor.is_cpu
 
@@ -95,7 +109,7 @@ class TorchOps(TensorOps):
             raise ArgumentError(
                 "to_numpy: the tensor is a DTensor. Pass its full_tensor() or its to_local()."
             )
-        dense = self.operand(tensor).cpu()
+        dense = self.operand(self.own_rows(tensor)).cpu()
         if dense.is_complex():
             return np.array(dense.numpy(force=True))
         if dense.dtype not in _NAMES:

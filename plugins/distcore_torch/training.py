@@ -29,6 +29,10 @@ from distcore_torch.models.generators import default_generators
 from distcore_torch.models.parameters import describe
 from distcore_torch.models.reducer import Reducers
 from distcore_torch.models.structure import Model
+from distcore_torch.rows import scope
+from distcore_torch.rows.batches import BatchAxes, Batches, with_padding
+from distcore_torch.rows.rules import reductions
+from distcore_torch.rows.tensor import Rows, Total, as_total, map_nested
 from distcore_torch.sharding import TorchSharding
 from distcore_torch.transport import compiling
 
@@ -49,7 +53,8 @@ class TorchTraining(Training):
         self._device = device
         self._reducers = reducers
         self._sharding = sharding
-        self._distributor = Distributor(sharding, reducers, device)
+        self.batches = Batches(network, reducers.join, self.align_generators)
+        self._distributor = Distributor(sharding, reducers, self.batches, device)
         self._reduction = _MEAN
         self._number = next(_numbers)
         compiling.TOTALS[self._number] = self._total
@@ -58,6 +63,7 @@ class TorchTraining(Training):
         """Make distributed models ordinary again, unless they are sharded."""
         self._distributor.close()
         self._reducers.close()
+        self.batches.close()
         compiling.TOTALS.pop(self._number, None)
 
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
@@ -166,10 +172,28 @@ class TorchTraining(Training):
         return gradient
 
     def shard_rows(self, rows: Tensor | np.ndarray) -> Tensor:
-        return super().shard_rows(rows).to(self._device)
+        return self.batches.looking_whole(super().shard_rows(rows).to(self._device), self._axes(), True)
 
     def join_rows(self, own: Tensor | np.ndarray) -> Tensor:
-        return super().join_rows(own).to(self._device)
+        return self.batches.looking_whole(super().join_rows(own).to(self._device), self._axes(), False)
+
+    def mark_padding(self, batch: Any, real: np.ndarray) -> Any:
+        return map_nested(lambda rows: with_padding(rows, real), batch)
+
+    def per_rank(self) -> contextlib.AbstractContextManager[None]:
+        return scope.per_rank()
+
+    def terms_of_mean(self, values: Any, weight: Any) -> tuple[Callable[[Tensor], Tensor], Any, Any]:
+        if type(values) is Rows or type(weight) is Rows:
+            return reductions.terms_of_mean(self.ops, values, weight)
+        return (
+            as_total if type(values) is Total and not scope.now.local else self.sum_over_batch,
+            values,
+            weight,
+        )
+
+    def _axes(self) -> BatchAxes:
+        return None if self.rows is None else (self.rows.mesh, self.rows.axes_of(0))
 
     def shard_source(self, source: Any, feed: Feed) -> Any:
         if not feeding.picks_rows(source):
@@ -197,7 +221,7 @@ class TorchTraining(Training):
         total = self._reducers.total(self.batch_peers(), partial)
         if self.rows is not None and total.requires_grad:
             total.register_hook(self._check_gradient)
-        return total
+        return as_total(total)
 
     @untraced
     def _check_gradient(self, gradient: Tensor | None) -> None:

@@ -134,6 +134,7 @@ class BatchAllReduce:
             batch = Batch(
                 self._ops, tensors, devices, per_device=per_device, keep_sparse=keep_sparse, inplace=inplace
             )
+            batch.operands.check_summable(reduction.op, self._network.world_size)
             if inplace := inplace and not per_device:
                 batch.open_for_writing(reduction.op)
         if batch.operands.tracked and not reduction.is_stateful and len(devices) == 1:

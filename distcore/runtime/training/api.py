@@ -124,6 +124,14 @@ class TrainingApi(RuntimeBase):
         """
         return feeds.shard_batches(self.backend, self._batching(), source, remainder)
 
+    def local(self, tree: Any) -> Any:
+        """Return this process's rows of a batch, or of what was computed from it, as ordinary tensors.
+
+        What the program then computes on them is per rank. Lists with an entry for each example are cut too.
+        """
+        self._check_open()
+        return batches.local(self._sharder, tree)
+
     @contextlib.contextmanager
     def per_rank(self) -> Iterator[None]:
         """Return a scope in which a batch is only this rank's rows, and nothing computed on it is global."""

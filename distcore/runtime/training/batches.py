@@ -9,9 +9,11 @@ import numpy as np
 from distcore.backend import Training
 from distcore.errors import ArgumentError, offer
 from distcore.runtime.operands import HOST_VALUES, host_array
+from distcore.runtime.sharded.sharder import Sharder
 from distcore.runtime.training import sameness
 from distcore.runtime.training.fields import TEXT, Field, map_fields, read_rows, unequal
 from distcore.tensors.examples import PerExample, is_per_rank
+from distcore.tensors.totals import unmarked
 
 REMAINDERS = ("error", "pad", "drop")
 
@@ -115,7 +117,8 @@ class Batch:
 
     def _admit(self, field: Field) -> Any:
         ops, leaf, what = self._training.ops, field.value, f"shard_batch: {field.path}"
-        if field.is_flat or isinstance(leaf, TEXT) or (ops.is_tensor(leaf) and not ops.is_global(leaf)):
+        is_whole = ops.is_tensor(leaf) and not ops.is_global(leaf) and ops.own_rows(leaf).shape == leaf.shape
+        if field.is_flat or isinstance(leaf, TEXT) or is_whole:
             return leaf
         if isinstance(leaf, HOST_VALUES):
             return host_array(leaf, what)
@@ -174,6 +177,24 @@ def shard_batch(training: Training, tree: Any, remainder: str) -> Any:
     if not is_per_rank():
         sameness.require_same(training, "shard_batch", batch.arrays | batch.lists | batch.rest)
     return split_batch(training, batch, remainder)
+
+
+def local(sharder: Sharder, tree: Any) -> Any:
+    """See `Runtime.local`."""
+    ops = sharder.ops
+
+    def own(leaf: Any) -> Any:
+        if not ops.is_tensor(leaf):
+            return leaf.own if isinstance(leaf, PerExample) else unmarked(leaf)
+        if not ops.is_global(leaf):
+            return ops.own_rows(leaf)
+        if len(shards := sharder.local_shards(leaf)) != 1:
+            raise ArgumentError(
+                f"local: {len(shards)} devices of this process hold the tensor. Use rt.local_shards."
+            )
+        return shards[0]
+
+    return map_fields(ops, own, tree)
 
 
 def split_batch(training: Training, batch: Batch, remainder: str) -> Any:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from distcore.allreduce import Peers, Reduction
+from distcore.allreduce import Reduction
 from distcore.backend import heap
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.plans import Layout
@@ -18,9 +18,11 @@ from distcore_torch.models.copies import Copies
 from distcore_torch.models.creation import Parking
 from distcore_torch.models.newcomers import Watch
 from distcore_torch.models.parameters import Held
-from distcore_torch.models.randomness import Streams, drops_out
 from distcore_torch.models.reducer import Reducers
 from distcore_torch.models.structure import Model, check_values, differentiable
+from distcore_torch.rows.batches import Batches
+from distcore_torch.rows.modules import ModelCalls
+from distcore_torch.rows.streams import drops_out
 from distcore_torch.sharding import TorchSharding
 
 if TYPE_CHECKING:
@@ -30,10 +32,13 @@ if TYPE_CHECKING:
 class Distributor:
     """Under a layout that splits nothing, parameters stay ordinary tensors. Otherwise all become DTensors."""
 
-    def __init__(self, sharding: TorchSharding, reducers: Reducers, device: torch.device) -> None:
+    def __init__(
+        self, sharding: TorchSharding, reducers: Reducers, batches: Batches, device: torch.device
+    ) -> None:
         self._sharding = sharding
         self._network = sharding.network
         self._reducers = reducers
+        self._batches = batches
         self._device = device
         self._wrapped: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
@@ -134,17 +139,15 @@ class Distributor:
         if self._network.world_size == 1:
             return
         modules = list(dict.fromkeys(module for root in model.modules() for module in root.modules()))
-        batch, copies = self._peers(layout)
-        is_split = any(each.model_cuts for each in stored)
-        streams = Streams(batch.index, copies, self._device, any(map(drops_out, modules)), is_split)
-        total = functools.partial(self._reducers.total, batch)
+        group = self._batches.group(None if layout.is_data_parallel else (layout.mesh, layout.batch_axes))
+        calls = ModelCalls(
+            group, self._batches, any(map(drops_out, modules)), any(s.model_cuts for s in stored)
+        )
         for module in modules:
             wrapping.unwrap(module)
-            if isinstance(module, _private.BatchNorm) and (
-                batch.size > 1 or type(module) is nn.SyncBatchNorm
-            ):
-                wrapping.wrap(module, functools.partial(batch_norm.over_global_batch, total))
-            wrapping.wrap(module, streams)
+            if batch_norm.is_layer(module) and (group.size > 1 or type(module) is nn.SyncBatchNorm):
+                wrapping.wrap(module, functools.partial(batch_norm.over_global_batch, group.total))
+            wrapping.wrap(module, calls)
         if stored:
             from distcore_torch.models.splitting import install
 
@@ -156,14 +159,6 @@ class Distributor:
         """Have those gradients averaged that no reduce-scatter averages."""
         averaged = [p for p in parameters if differentiable(p) and not _is_scattered(p)]
         self._reducers.along(layout).add(averaged, reduction)
-
-    def _peers(self, layout: Layout) -> tuple[Peers, Peers]:
-        """Return the ranks with the other rows of a batch, and those with the same rows."""
-        network = self._network
-        if layout.is_data_parallel:
-            return network.world(), network.peers(tuple((rank,) for rank in range(network.world_size)))
-        others = [axis for axis in layout.mesh.axis_names if axis not in layout.batch_axes]
-        return network.along(layout.mesh, layout.batch_axes), network.along(layout.mesh, others)
 
     def _check_optimizer(self, optimizer: Any, parameters: list[torch.Tensor]) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):

@@ -15,6 +15,7 @@ from distcore_torch._private import untraced
 from distcore_torch.models import wrapping
 from distcore_torch.models.slots import SLOTS
 from distcore_torch.models.structure import callable_in
+from distcore_torch.rows._private import uncompiled
 
 _watches: weakref.WeakSet["Watch"] = weakref.WeakSet()
 
@@ -55,6 +56,7 @@ class Watch:
         _watches.discard(self)
         self._modules, self._seen, self._known, self._start = [], [], {}, None
 
+    @uncompiled
     def __call__(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and self._has_taken_in():
             forward = module.forward

@@ -221,7 +221,7 @@ class Whole(Sharded):
 
     def assign(self, value: torch.Tensor) -> None:
         self.shard, self.__class__ = values_of(value).detach(), Whole
-        vars(self).pop("steps", None)
+        self.__dict__.pop("steps", None)
         _private.set_data(self, self.holding(self.shard))
 
     def __repr__(self) -> str:

@@ -14,6 +14,7 @@ import torch
 from distcore.errors import UnsupportedError
 from distcore_torch import _private
 from distcore_torch.models.cuts import Cut
+from distcore_torch.rows.tensor import Rows
 
 RULES: dict[Any, Callable[..., Any]] = {}
 """By PyTorch function. A rule takes the function and its arguments, and returns None if it does not apply.
@@ -132,6 +133,8 @@ def in_parts(value: Any) -> bool:
 
 def ordinary(value: Any) -> Any:
     """Return a split tensor's values as an ordinary tensor, differentiably, and anything else as it is."""
+    if type(value) is Rows:
+        return value.like(ordinary(value.part))
     if in_parts(value):
         return value.cut.gather(value.part, value.cut_dim)
     return value.clone() if isinstance(value, Split) else value

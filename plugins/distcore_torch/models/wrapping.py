@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from distcore_torch.rows._private import uncompiled
+
 Around = Callable[..., Any]
 """Takes the module, its forward function and the arguments of a call."""
 
@@ -20,6 +22,7 @@ def wrap(module: nn.Module, around: Around) -> None:
     forward = module.forward
 
     @functools.wraps(forward)  # transformers reads the signature.
+    @uncompiled
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return around(module, forward, *args, **kwargs)
 

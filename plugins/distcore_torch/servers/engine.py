@@ -22,7 +22,7 @@ from distcore.cluster import Cluster, DeviceName, parse_device_string
 from distcore.errors import ArgumentError, BackendError, UnsupportedError
 from distcore_torch.backend import TorchBackend
 from distcore_torch.models import wrapping
-from distcore_torch.models.randomness import Streams, drops_out
+from distcore_torch.models.randomness import in_own_stream
 from distcore_torch.models.structure import Model
 from distcore_torch.servers import shelf
 from distcore_torch.servers.rpc import Connection
@@ -288,11 +288,7 @@ class TorchServers(Servers):
         """Workers that seed alike would otherwise drop the same units."""
         if self._team.cluster.world_size > 1:
             for root in model.modules():
-                alone, device = self._backend.network.world(), self._backend.devices[0]
-                streams = Streams(
-                    self._team.cluster.rank, alone, device, any(map(drops_out, root.modules())), False
-                )
-                wrapping.wrap(root, streams)
+                wrapping.wrap(root, functools.partial(in_own_stream, self._team.cluster.rank))
                 self._hooks.callback(wrapping.unwrap, root)
 
 

@@ -196,7 +196,7 @@ def check_optimizers(case):
 
 def check_compare_names_the_parameter_that_differs(case):
     def losses(model, batch):
-        return squares(model, batch) + model[4](batch.new_full((1, 34), len(batch))).sum()
+        return squares(model, batch) + model[4](batch.new_full((1, 34), len(case.rt.local(batch)))).sum()
 
     outcome = case.rt.compare(FSDP, seeded(wide), adam, losses, normal(4, 32))
     case.expect(

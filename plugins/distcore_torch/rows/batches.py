@@ -1,0 +1,86 @@
+"""A runtime's batches: the groups of ranks that share them, and making them look whole."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from distcore.allreduce import Peers
+from distcore.backend import Network
+from distcore.sharding import Mesh
+from distcore.tensors import totals
+from distcore_torch.rows import _private, compiling, functions, leaves, objects, rules  # noqa: F401  (It fills in the rules.)
+from distcore_torch.rows.group import RowGroup
+from distcore_torch.rows.ownership import Ownership
+from distcore_torch.rows.scope import now
+from distcore_torch.rows.tensor import Rows
+
+BatchAxes = tuple[Mesh, tuple[str, ...]] | None
+"""The axes that split a batch. None is plain data parallelism."""
+
+
+class Batches:
+    """See the module.
+
+    Args:
+        on_backward: Is called whenever a backward pass goes through an exchange.
+        align_generators: Gives all ranks the random state of rank 0.
+    """
+
+    def __init__(
+        self, network: Network, on_backward: Callable[[], None], align_generators: Callable[[], None]
+    ) -> None:
+        self.align_generators = align_generators
+        self._network = network
+        self._on_backward = on_backward
+        self._groups: dict[Peers, RowGroup] = {}
+
+    def group(self, axes: BatchAxes) -> RowGroup:
+        """Return the ranks among which batches are split so."""
+        network = self._network
+        peers = network.world() if axes is None else network.along(*axes)
+        if peers not in self._groups:
+            if axes is None:
+                copies = network.peers(tuple((rank,) for rank in range(network.world_size)))
+            else:
+                copies = network.along(axes[0], [axis for axis in axes[0].axis_names if axis not in axes[1]])
+            self._groups[peers] = RowGroup.latest = RowGroup(peers, copies, self._on_backward)
+            for group in self._groups.values():
+                group.has_rivals = len(self._groups) > 1
+            _patch()
+        return self._groups[peers]
+
+    def looking_whole(self, own: Tensor, axes: BatchAxes, is_slice: bool) -> Tensor:
+        """Return the batch of which each rank has an equal share: a slice of one tensor, or its own."""
+        if self._network.world_size == 1 or now.local or not own.ndim:
+            return own
+        group = RowGroup.latest = self.group(axes)
+        (leaves.adopt if is_slice else leaves.scale_gradient)(own, group)
+        return Rows.of(own, 0, Ownership.even(group, len(own) * group.size))
+
+    def close(self) -> None:
+        for group in self._groups.values():
+            group.is_closed = True
+
+
+def with_padding(value: Any, real: np.ndarray) -> Any:
+    """Return a batch that knows which of its rows are padding."""
+    return Rows.of(value.part, 0, value.owners.padded(real)) if type(value) is Rows else value
+
+
+@functools.cache
+def _patch() -> None:
+    _private.intercept_functions(functions.apply_function)
+    _private.intercept_backward_hooks(functions.note_hooked_values)
+    _private.intercept_checkpoints(functions.prepare_recomputation)
+    _private.intercept_compiler(compiling.has_whole_batches)
+    totals.teach_yaml()
+    _private.intercept_saving(_loadable)
+
+
+def _loadable(value: Any) -> Any:
+    """By default ``torch.load`` refuses any subclass of a number."""
+    marked = objects.search(value, totals.TotalNumber)
+    return objects.replace(value, dict.fromkeys(marked, totals.unmarked), in_place=False)

@@ -1,0 +1,154 @@
+"""The program's code that a backward pass runs: custom functions, checkpoints and modules' hooks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from distcore_torch._private import untraced
+from distcore_torch.rows import _private, leaves
+from distcore_torch.rows.guards import is_bookkeeping
+from distcore_torch.rows.mode import in_this_scope
+from distcore_torch.rows.rules.gradients import Place, carried, place_of, shown
+from distcore_torch.rows.scope import mixes_rows, now
+from distcore_torch.rows.tensor import Rows, as_total, part_of
+
+
+@_private.uncompiled
+def apply_function(apply: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for ``function.apply``."""
+    if function is CheckpointFunction and (now.local or now.in_model):
+        args = in_this_scope(args[0]), *args[1:]
+    if Rows not in map(type, args):
+        return apply(*args, **kwargs)
+    return _apply_to_batches(apply, function, args, kwargs)
+
+
+@untraced
+def _apply_to_batches(apply: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    given = tuple(map(part_of, args))
+    if now.local:
+        return apply(*given, **kwargs)
+    if is_bookkeeping(function) and function is not CheckpointFunction:
+        places = [place_of(arg) for arg in args if isinstance(arg, Tensor)]  # It returns its tensors.
+        return _placed(apply(*given, **kwargs), places)
+    mixes_rows()
+    call = _Call(function, args, kwargs)
+    for arg in args:
+        if isinstance(arg, Tensor) and type(arg) is not Rows:
+            leaves.adopt(arg, call.group)
+    return _placed(_OnBatches.apply(call, *given), call.outputs)
+
+
+def _placed(result: Any, places: list[Place]) -> Any:
+    if not isinstance(result, tuple):
+        return _placed((result,), places)[0]
+    return tuple(
+        each if place is None else Rows.of(each, *place) for each, place in zip(result, places, strict=True)
+    )
+
+
+class _Call:
+    """One call of a custom function, and the context that its code sees."""
+
+    def __init__(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.function, self.arguments = function, (args, kwargs)
+        self.inputs = list(map(place_of, args))
+        self.outputs: list[Place] = []
+        self.group = next(filter(None, self.inputs))[1].group
+        self.backward = in_this_scope(function.backward)
+        self.context = _Context()
+
+
+class _Context:
+    _native: Any = None
+    """Autograd's own, while a pass runs. It refers to this one."""
+    _saved: tuple[Place, ...] = ()
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self._saved = tuple(map(place_of, tensors))
+        self._native.save_for_backward(*map(part_of, tensors))
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        return _placed(self._native.saved_tensors, list(self._saved))
+
+    @property
+    def needs_input_grad(self) -> tuple[bool, ...]:
+        return self._native.needs_input_grad[1:]
+
+    def mark_dirty(self, *tensors: Any) -> None:
+        self._native.mark_dirty(*map(part_of, tensors))
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self._native.mark_non_differentiable(*map(part_of, tensors))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._native, name)
+
+
+class _OnBatches(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *parts: Any) -> Any:
+        (args, kwargs), call.arguments = call.arguments, ((), {})
+        ctx.call, call.context._native = call, ctx
+        try:
+            if _private.has_setup_context(call.function):
+                result = call.function.forward(*args, **kwargs)
+                call.function.setup_context(call.context, args, result)
+            else:
+                result = call.function.forward(call.context, *args, **kwargs)
+        finally:
+            call.context._native = None
+        call.outputs = list(map(place_of, result if isinstance(result, tuple) else (result,)))
+        return tuple(map(part_of, result)) if isinstance(result, tuple) else part_of(result)
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        call = ctx.call
+        true = [
+            as_total(call.group.mean(gradient))
+            if gradient is not None and place is None
+            else shown(gradient, place)
+            for gradient, place in zip(gradients, call.outputs, strict=True)
+        ]
+        call.context._native = ctx
+        try:
+            results = call.backward(call.context, *true)
+        finally:
+            call.context._native = None
+        results = results if isinstance(results, tuple) else (results,)
+        return None, *map(carried, results, call.inputs)
+
+
+def prepare_recomputation(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """Have a checkpoint save the parts of its batches, and run its function on whole ones again."""
+    places = list(map(place_of, args))
+
+    @_private.uncompiled
+    def run(*saved: Any, **kwargs: Any) -> Any:
+        return function(*_placed(saved, places), **kwargs)
+
+    return in_this_scope(run), tuple(map(part_of, args))
+
+
+def note_hooked_values(runner: Any, values: tuple[Any, ...]) -> None:
+    """Note where a call's inputs and then its outputs have their rows, for its backward hooks."""
+    if now.local:
+        return
+    places = runner.__dict__.setdefault("places", [])
+    places.append(list(map(place_of, values)))
+    if len(places) == 2 and any(any(each) for each in places):
+        runner.user_hooks = [_on_batches(hook, *places) for hook in runner.user_hooks]
+        runner.user_pre_hooks = [_on_batches(hook, places[1]) for hook in runner.user_pre_hooks]
+
+
+def _on_batches(hook: Callable[..., Any], *places: list[Place]) -> Callable[..., Any]:
+    def run(module: Any, *gradients: tuple[Any, ...]) -> Any:
+        result = hook(module, *(tuple(map(shown, *pair)) for pair in zip(gradients, places, strict=True)))
+        return None if result is None else tuple(map(carried, result, places[0]))
+
+    return run

@@ -1,0 +1,171 @@
+"""The ranks that hold the rows of one batch, and the differentiable exchanges between them.
+
+Gradients follow one rule. The true gradient of a tensor that every rank has is the *mean* of what the ranks'
+backward passes give it, and that of a rank's rows is what its pass gives, divided by the number of ranks. So
+the backward of a sum over ranks is a sum over ranks, and that of a gather is a reduce-scatter.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distcore import activity
+from distcore.allreduce import Peers, Reduction
+from distcore.logs import logger
+from distcore.tensors.dtypes import ITEM_SIZES
+from distcore_torch.rows.ownership import Ownership
+
+LOGGED_BYTES = 4 << 20
+"""A larger gather that the program did not ask for is logged."""
+EXCHANGE = "distcore exchange"
+"""The key that marks the autograd nodes of exchanges."""
+
+_CALL = "an operation across the rows of a batch"
+_logged: set[str] = set()
+
+
+class RowGroup:
+    """`peers` have the other rows, and `copies` the same rows as this rank.
+
+    Attributes:
+        has_rivals: Whether the runtime also splits batches in another way. A gradient may then come from rows
+            that lie differently, and differ between copies, which must average it.
+    """
+
+    latest: "RowGroup | None" = None
+    """The one that split a batch last."""
+
+    def __init__(self, peers: Peers, copies: Peers, on_backward: Callable[[], None]) -> None:
+        self.peers, self.copies = peers, copies
+        self.size: int = peers.size
+        self.index: int = peers.index
+        self.has_rivals = False
+        self.is_closed = False
+        self._on_backward = on_backward
+
+    def reduce(self, tensor: Tensor, op: str = "sum") -> Tensor:
+        """Combine the ranks' tensors outside autograd."""
+        return _reduce(self.peers, tensor, op)
+
+    def total(self, partial: Tensor) -> Tensor:
+        """Add up the ranks' terms."""
+        return self._linear(self.reduce, lambda gradient: self._settle(self.reduce(gradient)), partial)
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        """Average over all ranks, which makes a gradient of a whole tensor the true one."""
+
+        def average(value: Tensor) -> Tensor:
+            mean = self.reduce(value, "mean")
+            return _reduce(self.copies, mean, "mean") if self.has_rivals else mean
+
+        return self._linear(average, average, tensor)
+
+    def share(self, whole: Tensor) -> Tensor:
+        """Return a tensor whose gradient will be the same on all copies, whichever rows it meets."""
+        return self._linear(torch.clone, self._settle, whole) if self.has_rivals else whole
+
+    def gather(self, part: Tensor, dim: int, owners: Ownership, asked: bool = False) -> Tensor:
+        """Return the whole tensor, contiguous and in memory of its own."""
+        if not asked and self.size > 1:
+            _log_gather(part, dim, owners)
+        join, scatter = (
+            functools.partial(move, dim=dim, owners=owners) for move in (self._join, self._scatter)
+        )
+        return self._linear(join, scatter, part)
+
+    def _linear(
+        self, forward: Callable[..., Tensor], adjoint: Callable[..., Tensor], tensor: Tensor
+    ) -> Tensor:
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            return forward(tensor)
+        result = self.peers.ops.linear(forward, adjoint, tensor)
+        result.grad_fn.metadata[EXCHANGE] = True
+        return result
+
+    def _settle(self, gradient: Tensor) -> Tensor:
+        self._on_backward()
+        return _reduce(self.copies, gradient, "mean") if self.has_rivals else gradient
+
+    def _join(self, part: Tensor, dim: int, owners: Ownership) -> Tensor:
+        shape = (*part.shape[:dim], owners.size, *part.shape[dim + 1 :])
+        if 0 in shape:
+            return torch.empty(shape, dtype=part.dtype, device=part.device)
+        sent, longest = _ordinary(part).movedim(dim, 0), max(owners.counts)
+        if owners.count < longest:
+            sent = self.peers.ops.pad(sent, 0, longest - owners.count)
+        sent = sent.contiguous().flatten().view(torch.uint8)
+        with _calling(self.peers, "gather", sent):
+            stacked = self.peers.fastest([sent]).all_gather(sent)
+        stacked = stacked.view(part.dtype).view(self.size, longest, *shape[:dim], *shape[dim + 1 :])
+        pieces = [piece[:n].movedim(0, dim) for piece, n in zip(stacked, owners.counts, strict=True)]
+        whole = torch.cat(pieces, dim)
+        if (order := owners.order()) is not None:
+            whole = whole.index_select(dim, torch.from_numpy(np.argsort(order)).to(whole.device))
+        return whole.contiguous()
+
+    def _scatter(self, gradient: Tensor, dim: int, owners: Ownership) -> Tensor:
+        gradient = _ordinary(gradient)
+        if not gradient.numel():
+            return owners.take(gradient, dim).clone()
+        if (order := owners.order()) is not None:
+            gradient = gradient.index_select(dim, torch.from_numpy(order).to(gradient.device))
+        pieces = gradient.split(owners.counts, dim)
+        stacked = gradient.new_zeros(self.size, *max(piece.shape for piece in pieces))
+        for place, piece in zip(stacked, pieces, strict=True):
+            place.narrow(dim, 0, piece.shape[dim]).copy_(piece)
+        sent = torch.view_as_real(stacked) if stacked.is_complex() else stacked
+        with _calling(self.peers, "scatter", sent):
+            own = self.peers.fastest([sent]).reduce_scatter(sent, "sum")
+        own = torch.view_as_complex(own) if stacked.is_complex() else own
+        return self._settle(own.narrow(dim, 0, owners.count).clone())
+
+
+def _ordinary(tensor: Tensor) -> Tensor:
+    """Return dense values in memory, also those of a tensor whose features are split."""
+    dense = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
+    return (dense if type(dense) is Tensor else dense.clone()).resolve_conj().resolve_neg()
+
+
+def _reduce(peers: Peers, tensor: Tensor, op: str) -> Tensor:
+    if tensor.is_sparse:
+        return _reduce(peers, tensor.to_dense(), op).to_sparse(tensor.sparse_dim())
+    sent = _ordinary(tensor)
+    if sent.is_complex():
+        return torch.view_as_complex(_reduce(peers, torch.view_as_real(sent), op)).clone()
+    if peers.size == 1 or not sent.numel():
+        return sent.clone()
+    if peers.ops.dtype(sent) not in ITEM_SIZES:
+        return _reduce(peers, sent.float(), op).to(sent.dtype)
+    with _calling(peers, op, sent):
+        return _reduction(op)(peers, [sent])[0].detach()
+
+
+_reduction = functools.cache(Reduction)
+
+
+@contextlib.contextmanager
+def _calling(peers: Peers, kind: str, tensor: Tensor) -> Iterator[None]:
+    """Name an exchange, so that a rank that makes it alone learns why it waited."""
+    with peers.call(_CALL) as call:
+        call.describe((("exchange", kind),), [tensor])
+        yield
+
+
+def _log_gather(part: Any, dim: int, owners: Ownership) -> None:
+    shape = torch.Size((*part.shape[:dim], owners.size, *part.shape[dim + 1 :]))
+    size = shape.numel() * part.element_size()
+    if size <= LOGGED_BYTES or owners.group.index or owners.group.copies.index:
+        return
+    if (line := activity.line_of(activity.calling_site())) not in _logged:
+        _logged.add(line)
+        logger.warning(
+            "%s: every rank gathers all rows of a tensor of shape %s (%.1f MiB), for an operation that mixes "
+            "rows or that distcore does not know. The result is right. If the module treats each row alone, "
+            "distcore_torch.rows.row_wise(module) saves the time and the memory.",
+            *(line, tuple(shape), size / 2**20),
+        )

@@ -1,0 +1,68 @@
+"""Seeing the calls that have no batch among their arguments, while a module runs on whole batches.
+
+Those are the tensors that it makes with a number of rows, its draws for the whole step, and its branches.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from distcore_torch._private import untraced
+from distcore_torch.rows import _private, counts, streams
+from distcore_torch.rows.scope import mixes_rows, now
+from distcore_torch.rows.tensor import Rows, dispatch, found_in
+
+_READS_VALUES = {
+    getattr(Tensor, name)
+    for name in ("item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__")
+} | {torch.equal, Tensor.equal, torch.allclose, Tensor.allclose, Tensor.__contains__, torch.is_nonzero}
+"""With these, Python code can branch on a tensor's values."""
+
+
+class WholeBatches(TorchFunctionMode):
+    @untraced
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if Rows in types:
+            return dispatch(func, args, kwargs)
+        if now.local:
+            return func(*args, **kwargs)
+        if found_in((args, kwargs), (Rows, *counts.KINDS), []):
+            return dispatch(func, args, kwargs)
+        if func in _READS_VALUES:
+            mixes_rows()
+        return streams.call_on_whole(func, *args, **kwargs)
+
+
+def mode_on() -> contextlib.AbstractContextManager[Any]:
+    """Return a scope with the mode on."""
+    return contextlib.nullcontext() if isinstance(_private.innermost_mode(), WholeBatches) else WholeBatches()
+
+
+def mode_off() -> contextlib.AbstractContextManager[Any]:
+    """Return a scope without the mode. Under another that the program has entered, it stays and idles."""
+    return (
+        _private.without_mode()
+        if isinstance(_private.innermost_mode(), WholeBatches)
+        else contextlib.nullcontext()
+    )
+
+
+def in_this_scope(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that treats batches as this thread does now, even when a backward pass calls it."""
+    captured, has_mode = (now.local, now.in_model), now.in_model and streams.mark() == streams.WHOLE_BATCH
+
+    @_private.uncompiled
+    def run(*args: Any, **kwargs: Any) -> Any:
+        before, (now.local, now.in_model) = (now.local, now.in_model), captured
+        try:
+            with mode_on() if has_mode and not now.local else contextlib.nullcontext():
+                return function(*args, **kwargs)
+        finally:
+            now.local, now.in_model = before
+
+    return run

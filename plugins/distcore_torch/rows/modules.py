@@ -1,0 +1,252 @@
+"""What happens around each call of a distributed model's modules."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from distcore.errors import ArgumentError
+from distcore_torch._private import untraced
+from distcore_torch.rows import DECLARED, _private, compiling, leaves, objects, streams
+from distcore_torch.rows.aligning import own
+from distcore_torch.rows.batches import Batches
+from distcore_torch.rows.group import RowGroup
+from distcore_torch.rows.mode import mode_off, mode_on
+from distcore_torch.rows.ownership import Ownership
+from distcore_torch.rows.scope import Watch, mixes_rows, now
+from distcore_torch.rows.tensor import Rows, map_nested, rows_in
+from distcore_torch.rows.verdicts import Verdicts
+
+
+class ModelCalls:
+    """Gives each module of one model its batches whole, or as this rank's rows if it treats each row alone.
+
+    The outermost call also brings the batch to the model's layout, and opens a stream of random draws.
+    """
+
+    def __init__(self, group: RowGroup, batches: Batches, drops_out: bool, is_split: bool) -> None:
+        """`is_split` says that the copies compute together, and so meet in every call anyway."""
+        self._group = group
+        self._align_generators = batches.align_generators
+        self._drops_out = drops_out
+        self._is_split = is_split
+        self._verdicts: weakref.WeakKeyDictionary[nn.Module, Verdicts] = weakref.WeakKeyDictionary()
+        self._draws_for_step: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+
+    @_private.uncompiled
+    def __call__(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if now.local and now.in_model:
+            return forward(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            if (self._drops_out and not now.in_model) or any(map(_is_batch, (*args, *kwargs.values()))):
+                _break_graph()
+            return forward(*args, **kwargs)
+        compiler, before = _private.set_compiler(None), (now.compiler, now.in_model)
+        try:
+            if compiler is not None:
+                now.compiler = compiler
+                _private.count_as_compiled()
+            return self._call(_Run(module, forward, self._group), module, args, kwargs)
+        finally:
+            now.compiler, now.in_model = before
+            _private.set_compiler(compiler)
+
+    def _call(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any) -> Any:
+        # A recomputation in the backward pass has the stream of the call that it was part of.
+        is_outermost = not now.in_model and not streams.is_for_rows()
+        found = list(objects.search((args, kwargs)).values()) if is_outermost else rows_in((args, kwargs))
+        now.in_model = True
+        if not is_outermost:
+            if not found:
+                return run.as_given(args, kwargs)
+            return self._on_batches(run, module, *self._laid_out(args, kwargs, found, balance=False))
+        copies = self._group.copies if module.training or self._is_split else None
+        if found and not now.local:
+            if copies is not None:
+                self._align_generators()
+            stream = streams.RowStream(streams.WHOLE_BATCH, self._group.index)
+        else:
+            stream = streams.RowStream(
+                streams.OWN_ROWS, self._group.index, copies if copies and copies.size > 1 else None
+            )
+        try:
+            if found and not now.local:
+                return self._on_batches(run, module, *self._laid_out(args, kwargs, found, balance=True))
+            with self._agreeing_on_draws(module):
+                return run.on_own_rows(args, kwargs) if now.local else run.as_given(args, kwargs)
+        finally:
+            # A rank that skips its dropout layers must move on with the others.
+            stream.close(module.training and self._drops_out)
+
+    def _on_batches(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self._group.size == 1:
+            mixes_rows()
+            return self._shared(run.on_own_rows(args, kwargs))
+        if (
+            _is_declared(module, args)
+            and (output := _call_declared(run, module, args, kwargs)) is not NotImplemented
+        ):
+            return output
+        if module not in self._verdicts:
+            self._verdicts[module] = Verdicts()
+        return self._verdicts[module].call(module, run, args, kwargs)
+
+    def _laid_out(self, args: Any, kwargs: Any, found: list[Rows], balance: bool) -> tuple[Any, Any]:
+        """Move rows that were split for another plan, or that slicing has left with a few ranks."""
+
+        def is_astray(rows: Rows) -> bool:
+            counts = rows.owners.counts
+            return rows.owners.group is not self._group or (balance and max(counts) > 1 + 2 * min(counts))
+
+        def move(rows: Rows) -> Rows:
+            owners = Ownership.even(self._group, rows.owners.size)
+            if rows.owners.has_padding:
+                owners = owners.padded(rows.owners.by_position() & 1 == 0)
+            part = owners.take(rows.whole(asked=True), rows.row_dim)
+            return moved.setdefault(id(rows), Rows.of(part.clone(), rows.row_dim, owners))
+
+        moved: dict[int, Rows] = {}
+        if not any(map(is_astray, found)):
+            return args, kwargs
+        paths = [path for path, rows in objects.search((args, kwargs)).items() if is_astray(rows)]
+        return objects.replace((args, kwargs), dict.fromkeys(paths, move), in_place=False)
+
+    def _shared(self, output: Any) -> Any:
+        if not (self._group.has_rivals and torch.is_grad_enabled()):
+            return output
+        from distcore_torch.models.split import map_outputs, ordinary
+
+        return map_outputs(lambda t: self._group.share(ordinary(t)) if t.requires_grad else t, output)
+
+    def _agreeing_on_draws(self, module: nn.Module) -> contextlib.AbstractContextManager[Any]:
+        """Look for draws for the step in a first call with ordinary tensors, and go on if it has any."""
+        if not module.training or now.compiler is not None or not self._draws_for_step.get(module, True):
+            return contextlib.nullcontext()
+        self._draws_for_step.setdefault(module, False)
+        return _DrawsForStep(self._group, lambda: self._draws_for_step.update({module: True}))
+
+
+class _DrawsForStep(TorchFunctionMode):
+    """Gives all ranks the first one's draw of a single number, such as LayerDrop's."""
+
+    def __init__(self, group: RowGroup, note: Callable[[], None]) -> None:
+        super().__init__()
+        self._peers = group.peers
+        self._note = note
+
+    @untraced
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        is_draw = func in streams.FACTORIES or func is Tensor.uniform_
+        if is_draw and result.shape in ((), (1,)) and self._peers.size > 1:
+            self._note()
+            result.copy_(self._peers.fastest([result]).broadcast([result], 0)[0])
+        return result
+
+
+class _Run:
+    """The ways to run one module's ``forward``."""
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Any], group: RowGroup) -> None:
+        self._module = module
+        self._is_outermost = not now.in_model
+        self._forward = forward
+        self._group = group
+
+    def as_given(self, args: Any, kwargs: Any) -> Any:
+        """With arguments that hold no batch."""
+        if streams.mark() == streams.WHOLE_BATCH:
+            with mode_on():
+                return self._forward(*args, **kwargs)
+        return compiling.call(self._module, self._forward, args, kwargs, self._is_outermost)
+
+    def on_whole_batches(self, args: Any, kwargs: Any, watch: Watch | None) -> Any:
+        before, now.watch = now.watch, watch
+        try:
+            if watch is not None:  # Copies, which show whether the module keeps its arguments.
+                args, kwargs = _each_argument(
+                    lambda rows: Rows.of(rows.part, rows.row_dim, rows.owners), args, kwargs
+                )
+            with mode_on():
+                return self._forward(*args, **kwargs)
+        finally:
+            now.watch = before
+
+    def on_own_rows(self, args: Any, kwargs: Any) -> Any:
+        """Batches in mutable containers stay there, and stand for their parts."""
+        before = now.watch, now.local
+        try:
+            with mode_off():
+                if not now.local:
+                    map_nested(self._adopt, (args, kwargs))
+                args, kwargs = _each_argument(lambda rows: rows.part, args, kwargs)
+                now.watch, now.local = None, True
+                return compiling.call(self._module, self._forward, args, kwargs, self._is_outermost)
+        finally:
+            now.watch, now.local = before
+
+    def _adopt(self, value: Any) -> None:
+        if isinstance(value, Tensor) and type(value) is not Rows:
+            leaves.adopt(value, self._group)
+
+
+def _each_argument(function: Callable[[Rows], Any], args: Any, kwargs: Any) -> Any:
+    """Apply a function once to each batch that is an argument, or in a tuple that is."""
+    done: dict[int, Any] = {}
+
+    def apply(value: Any) -> Any:
+        if type(value) is Rows:
+            return done[id(value)] if id(value) in done else done.setdefault(id(value), function(value))
+        return tuple(map(apply, value)) if type(value) is tuple else value
+
+    result = apply(args), {name: apply(value) for name, value in kwargs.items()}
+    apply = done = None  # type: ignore[assignment]  # They form a cycle, which would keep the batches alive.
+    return result
+
+
+def _is_batch(value: Any) -> bool:
+    return isinstance(value, Rows)
+
+
+@untraced
+def _break_graph() -> None:
+    """Have torch.compile leave the call of the model to Python."""
+
+
+def _is_declared(module: nn.Module, args: Any) -> bool:
+    """The experts of transformers sort all tokens by expert, which mixes no values but looks as if it did."""
+    if hasattr(type(module), "_apply_gate") and type(module).__module__.startswith("transformers."):
+        return len(args) == 3 and all(map(_is_batch, args)) and 0 not in args[0].owners.counts
+    return DECLARED in vars(module)
+
+
+def _call_declared(run: _Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if not (found := rows_in((args, kwargs))):
+        return NotImplemented
+    lead, owners = found[0], found[0].owners
+
+    def aligned(rows: Rows) -> Rows:
+        return (
+            rows
+            if rows.owners.size != owners.size
+            else lead.like(own(rows, rows.row_dim, owners), rows.row_dim)
+        )
+
+    def wrap(value: Any) -> Any:
+        if not isinstance(value, Tensor) or type(value) is Rows:
+            return value
+        for dim in (lead.row_dim, 0):
+            if dim < value.ndim and value.shape[dim] == owners.count:
+                return Rows.of(value, dim, owners)
+        raise ArgumentError(
+            f"{type(module).__name__} is declared row-wise, but returns shape {tuple(value.shape)} for "
+            f"{owners.count} rows. Declare only the modules within it that return a result for each row."
+        )
+
+    from distcore_torch.models.split import map_outputs
+
+    return map_outputs(wrap, run.on_own_rows(*_each_argument(aligned, args, kwargs)))

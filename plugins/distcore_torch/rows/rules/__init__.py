@@ -1,0 +1,15 @@
+"""How PyTorch's functions run on batches, by family. Importing this fills in the tables."""
+
+from distcore_torch.rows.rules import (  # noqa: F401
+    attributes,
+    dimensions,
+    elementwise,
+    factories,
+    gradients,
+    indexing,
+    layers,
+    losses,
+    products,
+    reductions,
+    shapes,
+)

@@ -1,0 +1,49 @@
+"""How the running thread treats batches at the moment."""
+
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+
+@dataclasses.dataclass
+class Watch:
+    """What one call of a module has been seen to do."""
+
+    module: Any
+    row_wise: bool = True
+    """Whether the call would have done the same with only this rank's rows, as ordinary tensors."""
+    made: list["weakref.ref[Any]"] = dataclasses.field(default_factory=list)
+    """The batches and row counts that it has made. Any that outlive the call have been kept somewhere."""
+
+
+class _Now(threading.local):
+    local = False
+    """Whether a batch stands for this rank's rows, as inside a row-wise module or `Runtime.per_rank`."""
+    in_model = False
+    """Whether a module of a distributed model is running."""
+    watch: Watch | None = None
+    compiler: Any = None
+    """The hook of torch.compile, while it is put aside for a module that runs on whole batches."""
+
+
+now = _Now()
+
+
+def mixes_rows() -> None:
+    """Note that the module being watched depends on the whole batch, or may."""
+    if now.watch is not None:
+        now.watch.row_wise = False
+
+
+@contextlib.contextmanager
+def per_rank() -> Iterator[None]:
+    """See `Runtime.per_rank`."""
+    mixes_rows()
+    before, now.local = now.local, True
+    try:
+        yield
+    finally:
+        now.local = before

@@ -1,0 +1,400 @@
+"""`Rows`, a batch that looks whole while each rank holds its own rows, and `Total`, what comes of all rows.
+
+A call of PyTorch on a batch goes to its rule in `RULES`, which runs it on the parts. Without one, the rows
+are gathered and every rank runs the call on the whole, so the result is right in any case.
+"""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distcore.errors import UnsupportedError
+from distcore.tensors import totals
+from distcore_torch._private import untraced, version, without_torch_function
+from distcore_torch.rows import _private, counts, streams
+from distcore_torch.rows.ownership import Ownership, merged
+from distcore_torch.rows.scope import mixes_rows, now
+
+Rule = Callable[..., Any]
+"""Takes the function and its arguments. If it returns `NotImplemented`, the rows are gathered.
+
+Whether it does must follow from what all ranks have in common, never from the size or the values of a part.
+"""
+
+RULES: dict[Any, Rule] = {}
+TOTAL_RULES: dict[Any, Rule] = {}
+"""For the calls on a `Total` that do more than mark their results."""
+
+
+def rule(names: str, *homes: Any, table: dict[Any, Rule] = RULES) -> Callable[[Rule], Rule]:
+    """Register a rule for the functions of these names, by default in `torch` and as methods."""
+
+    def register(function: Rule) -> Rule:
+        for name in names.split():
+            for home in homes or (torch, Tensor):
+                if callable(known := getattr(home, name, None)):
+                    table[known] = function
+                elif hasattr(known, "__get__"):  # A property
+                    table[known.__get__] = function  # type: ignore[union-attr]
+        return function
+
+    return register
+
+
+def _from_part(name: str) -> Any:
+    return property(lambda self: getattr(self.part, name), lambda self, new: setattr(self.part, name, new))
+
+
+class Rows(Tensor):
+    """See the module. All autograd history is that of the part.
+
+    Attributes:
+        row_dim: The dimension in which the ranks hold different positions.
+        numbers: If the values are those of ``arange(rows)``, a list with the ownership of what they number.
+            Views share the list, which is emptied when the values may have changed.
+    """
+
+    part: Tensor
+    row_dim: int
+    owners: Ownership
+    numbers: list[Ownership] | None = None
+
+    @staticmethod
+    def of(part: Tensor, row_dim: int, owners: Ownership) -> "Rows":
+        """Return the tensor of which each rank has a part."""
+        if type(part) is Total:  # Just made from one, and now a different value on each rank.
+            part.__class__ = Tensor
+        with _private.unseen():
+            shape = list(part.shape)
+            if shape[row_dim] != owners.count:
+                raise UnsupportedError(
+                    f"A tensor of shape {tuple(shape)} should have this rank's {owners.count} rows in "
+                    f"dimension {row_dim}. Does a module that is taken to treat each row alone mix them?"
+                )
+            shape[row_dim] = owners.size
+            rows = _private.holder(Rows, shape, part)
+        rows.part, rows.row_dim, rows.owners = part, row_dim, owners
+        if now.watch is not None:
+            now.watch.made.append(weakref.ref(rows))
+        return rows
+
+    def like(self, part: Tensor, row_dim: int | None = None) -> "Rows":
+        """Return a batch whose rows have the same owners."""
+        if part is self.part and row_dim in (None, self.row_dim):
+            return self
+        return Rows.of(part, self.row_dim if row_dim is None else row_dim, self.owners)
+
+    def rearranged(self, row_dim: int) -> "Rows":
+        """Return this batch, after a call that has changed the shape of its part in place, or left it."""
+        self.row_dim = row_dim
+        return self
+
+    def whole(self, asked: bool = False) -> Tensor:
+        """Gather all rows, differentiably."""
+        mixes_rows()
+        return self.owners.group.gather(self.part, self.row_dim, self.owners, asked)
+
+    def sizes(self) -> list[int]:
+        """Return the whole shape in plain numbers."""
+        sizes = list(self.part.shape)
+        sizes[self.row_dim] = self.owners.size
+        return sizes
+
+    @property
+    def shape(self) -> torch.Size:
+        sizes = list(self.part.shape)
+        if not now.local:
+            sizes[self.row_dim] = counts.count_of(self.owners)
+        return torch.Size(sizes)
+
+    def size(self, dim: Any = None) -> Any:
+        if dim is None:
+            return self.shape
+        own = self.part.size(dim)
+        return counts.count_of(self.owners) if dim % self.ndim == self.row_dim and not now.local else own
+
+    def numel(self) -> Any:
+        if now.local:
+            return self.part.numel()
+        sizes = self.part.shape
+        outer, inner = math.prod(sizes[: self.row_dim]), math.prod(sizes[self.row_dim + 1 :])
+        return counts.count_of(merged(self.owners, outer, inner))
+
+    nelement = numel
+
+    def __len__(self) -> int:
+        return int(self.size(0))
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.unbind(0))
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self, **options: Any) -> str:
+        """One rank may print a batch, so this does not gather."""
+        return f"Rows of shape {tuple(self.sizes())}, of which this rank has {self.part!r}"
+
+    def __format__(self, spec: str) -> str:
+        return format(repr(self), spec)
+
+    ndim, dtype, device, layout = map(_from_part, ("ndim", "dtype", "device", "layout"))
+    grad_fn, is_leaf, output_nr = map(_from_part, ("grad_fn", "is_leaf", "output_nr"))
+    dim, ndimension, is_contiguous = map(_from_part, ("dim", "ndimension", "is_contiguous"))
+
+    @classmethod
+    @untraced
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return dispatch(func, args, kwargs or {})
+
+    @classmethod
+    @untraced
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Catch what goes around `__torch_function__`, as `torch.vmap` does. That is below autograd."""
+        kwargs = kwargs or {}
+        if torch.is_grad_enabled() and any(rows.part.requires_grad for rows in rows_in((args, kwargs))):
+            raise UnsupportedError(
+                f"{func} was given a batch in a way that would lose its gradient, as torch.vmap does. Call "
+                "it in a module marked with distcore_torch.rows.row_wise, or on rt.local(batch)."
+            )
+        if now.local:
+            return func(*parts(args), **parts(kwargs))
+        changed = [kwargs.get(at) if isinstance(at, str) else args[at] for at in _private.writes(func)]
+        wholes = {id(rows): rows.whole() for rows in rows_in((args, kwargs))}
+        result = func(*_replace(args, wholes), **_replace(kwargs, wholes))
+        for rows in rows_in(changed):
+            rows.part.copy_(rows.owners.take(wholes[id(rows)], rows.row_dim))
+        return result
+
+
+class Total(Tensor):
+    """An ordinary tensor that comes from all rows of a batch, and so is the same on every rank."""
+
+    @classmethod
+    @untraced
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind not in (Total, Tensor, torch.nn.Parameter) for kind in types):
+            return NotImplemented
+        kwargs = kwargs or {}
+        if func in TOTAL_RULES:
+            return TOTAL_RULES[func](func, *args, **kwargs)
+        with without_torch_function():
+            result = func(*args, **kwargs)
+            if now.local or (func.__name__ == "__get__" and not _is_new(result, func)):
+                return result
+            target = changed_by(func, args, kwargs)
+            if target is None:
+                return as_total(result, args)
+            if type(target) is Total:
+                _write_through(target)
+            elif not now.in_model and func.__name__ in _ACCUMULATING and type(target) is Tensor:
+                target.__class__ = Total
+            return result
+
+
+_ACCUMULATING = ("add_", "__iadd__", "__setitem__", "index_add_", "scatter_add_")
+OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in OPERATORS.split())}
+
+
+def _is_new(result: Any, getter: Any) -> bool:
+    return getattr(getter.__self__, "__name__", "") in ("T", "mT", "H", "mH", "data", "real", "imag")
+
+
+def changed_by(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return what a call changes in place, if anything."""
+    name = getattr(func, "__name__", "")
+    if (name[-1:] == "_" and name[-2:] != "__") or name in _IN_PLACE_OPERATORS or kwargs.get("inplace"):
+        return args[0] if args else kwargs.get("tensor")
+    return kwargs.get("out")
+
+
+def as_total(result: Any, given: Any = ()) -> Any:
+    """Mark the new tensors among a call's results. It may also return one of those that it was given."""
+    if type(result) is Tensor:
+        if not any(result is each for each in given):
+            result.__class__ = Total
+    elif isinstance(result, tuple | list):
+        for each in result:
+            as_total(each, given)
+    return result
+
+
+def ordinary(total: Total) -> Tensor:
+    """Return the same values without the mark, differentiably."""
+    with without_torch_function():
+        return total.as_subclass(Tensor)
+
+
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to what is in the plain containers in which PyTorch takes and gives values."""
+    kind = type(value)
+    if (
+        kind is tuple
+        or kind is list
+        or (isinstance(value, tuple) and kind.__module__ == "torch.return_types")
+    ):
+        return kind([map_nested(function, each) for each in value])
+    if kind is torch.Size:
+        return kind(map(function, value))
+    if kind is dict:
+        return {key: map_nested(function, each) for key, each in value.items()}
+    if kind is slice:
+        return slice(function(value.start), function(value.stop), function(value.step))
+    return function(value)
+
+
+def found_in(value: Any, kinds: tuple[type, ...], found: list[Any]) -> list[Any]:
+    """Add to a list what is of exactly one of some types in those containers."""
+    for each in value.values() if type(value) is dict else value:
+        kind = type(each)
+        if kind in kinds:
+            found.append(each)
+        elif kind is dict or issubclass(kind, tuple | list):
+            found_in(each, kinds, found)
+        elif kind is slice:
+            found_in((each.start, each.stop, each.step), kinds, found)
+    return found
+
+
+def rows_in(values: Any) -> list[Rows]:
+    """Return the batches among some arguments."""
+    return found_in(values, (Rows,), [])
+
+
+def part_of(value: Any) -> Any:
+    """Return this rank's part of a batch, and anything else as it is."""
+    return value.part if type(value) is Rows else value
+
+
+parts = functools.partial(map_nested, part_of)
+
+
+def _replace(values: Any, by_id: dict[int, Any]) -> Any:
+    def replace(value: Any) -> Any:
+        if isinstance(value, tuple) and rows_in(value):  # A named tuple
+            return value._make(map(replace, value))  # type: ignore[attr-defined]
+        return by_id.get(id(value), value)
+
+    return map_nested(replace, values)
+
+
+READS_COUNTS: set[Rule] = set()
+"""The rules that take a number of rows among their arguments as a size."""
+KEEPS_NUMBERS: set[Rule] = set()
+"""The rules that know what `Rows.numbers` means."""
+
+
+def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a call that has a batch among its arguments."""
+    if now.local:
+        return func(*parts(args), **parts(kwargs))
+    if not args and "input" in kwargs:
+        args = (kwargs.pop("input"),)
+    chosen = RULES.get(func)
+    found = found_in((args, kwargs), _SPECIAL, [])
+    for each in found:
+        if type(each) is not Rows:
+            if chosen not in READS_COUNTS:
+                args, kwargs = without_counts((args, kwargs))
+        elif each.numbers and chosen not in KEEPS_NUMBERS:
+            mixes_rows()
+            if changed_by(func, args, kwargs) is each:
+                each.numbers.clear()
+    if chosen is not None and kwargs.get("out") is None:
+        try:
+            if (result := chosen(func, *args, **kwargs)) is not NotImplemented:
+                return result
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # Otherwise the rule lacks a keyword.
+                raise
+    return on_whole(func, *args, **kwargs)
+
+
+_SPECIAL = (Rows, *counts.KINDS)
+
+
+def without_counts(values: Any) -> Any:
+    """Return arguments in which numbers of rows are just numbers, which a row-wise module would not need."""
+    mixes_rows()
+    return map_nested(counts.number, values)
+
+
+def on_whole(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Gather the rows and run a call on every rank. A result that seems to have the rows is split again."""
+    args, kwargs = without_counts((args, kwargs))
+    batches = {id(rows): rows for rows in rows_in((args, kwargs))}
+    wholes = {key: rows.whole() for key, rows in batches.items()}
+    result = streams.call_on_whole(func, *_replace(args, wholes), **_replace(kwargs, wholes))
+    if (target := changed_by(func, args, kwargs)) is not None:
+        for rows in rows_in([target]):
+            rows.part.copy_(rows.owners.take(wholes[id(rows)], rows.row_dim))
+        for whole in found_in([target], (Total,), []):
+            _write_through(whole)
+        return result if result is None else target
+
+    def restore(value: Any) -> Any:
+        if type(value) not in (Tensor, Total) or value.layout is not torch.strided:
+            return value
+        for key, rows in batches.items():
+            if value is wholes[key]:
+                return rows
+            if _private.share_memory(value, wholes[key]):
+                return as_total(view_of(rows, wholes[key], value))
+        for rows in batches.values():
+            if value.ndim > rows.row_dim and value.shape[rows.row_dim] == rows.owners.size > 1:
+                return rows.like(rows.owners.take(value, rows.row_dim).clone())
+        return as_total(value, args)
+
+    return map_nested(restore, result)
+
+
+def view_of(rows: Rows, whole: Tensor, view: Any) -> Any:
+    """Have changes to any view of gathered rows reach the ranks that hold them."""
+    whole.untyped_storage().gathered_from = [rows, _version(rows.part)]
+    return view
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else version(tensor)
+
+
+def _write_through(view: Tensor) -> None:
+    if view.layout is not torch.strided or _private.is_in_transform():
+        return
+    if (source := getattr(view.untyped_storage(), "gathered_from", None)) is None:
+        return
+    rows, seen = source
+    if _version(rows.part) != seen:
+        raise UnsupportedError(
+            "This changes a view of some rows of a batch, such as batch[0], and the batch has changed since "
+            "the view was taken. Take the view again, or assign through the batch itself."
+        )
+    whole = view.as_strided(rows.sizes(), torch.empty(rows.sizes(), device="meta").stride(), 0)
+    rows.part.copy_(rows.owners.take(whole, rows.row_dim))
+    source[1] = _version(rows.part)
+
+
+@rule("item tolist", Tensor, table=TOTAL_RULES)
+def _marked_numbers(func: Any, tensor: Tensor) -> Any:
+    with without_torch_function():
+        return func(tensor) if now.local else totals.marked(func(tensor))
+
+
+@rule("__repr__ __format__ __reduce_ex__", Tensor, table=TOTAL_RULES)
+def _as_ordinary(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    tensor.__class__ = Tensor
+    try:
+        return func(tensor, *args, **kwargs)
+    finally:
+        tensor.__class__ = Total
+
+
+@rule("__deepcopy__", Tensor, table=TOTAL_RULES)
+def _copied(func: Any, tensor: Tensor, memo: dict[int, Any]) -> Any:
+    return as_total(_as_ordinary(func, tensor, memo))

@@ -1,0 +1,168 @@
+"""Programs written for one rank's rows: collectives, sums over ranks, saving, printing and compiling."""
+
+import io
+import json
+import logging
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import yaml
+from batch_models import BATCHES, CHANGES, entropy, network
+from one_device import randn, same_training
+from torch import nn
+from torch.nn import functional as F
+
+import distcore as dc
+
+X, LABELS = BATCHES[0]
+
+
+def own(rt, tensor):
+    return tensor.chunk(rt.world_size)[rt.rank]
+
+
+def check_collectives_take_this_ranks_rows(case):
+    rt = case.rt
+    rt.distribute(network())
+    x = rt.shard_batch(X)
+    case.equal([rt.all_gather(x), rt.gather(x), x.numpy()], [X] * 3)
+    case.equal([rt.local(x), rt.to_numpy(x), *rt.local_shards(x)], [own(rt, X)] * 3)
+    case.close(rt.all_reduce(x), sum(X.chunk(rt.world_size)), atol=1e-6)
+    parts = [torch.empty_like(own(rt, X)) for _ in range(rt.world_size)]
+    dist.all_gather(parts, x)
+    case.equal(torch.cat(parts), X)
+    with case.raises(dc.ArgumentError, "sharded already"):
+        rt.shard_batch(x)
+
+
+def check_a_contrastive_loss_written_with_all_gather(case):
+    rt = case.rt
+
+    def loss_of(model, batch):
+        left, right = model(batch[0]), model(batch[0].flip(1))
+        if type(left) is torch.Tensor:
+            return F.cross_entropy(left @ right.T, torch.arange(12))
+        targets = own(rt, torch.arange(12))
+        return rt.mean(F.cross_entropy(left @ rt.all_gather(right).T, targets, reduction="none"))
+
+    same_training(case, network(), loss_of, BATCHES)
+
+
+def check_a_sum_over_ranks_of_a_whole_batchs_value_is_refused(case):
+    rt = case.rt
+    model = rt.distribute(network())
+    x, labels = rt.shard_batch((X, LABELS))
+    hits, loss = (model(x).argmax(1) == labels).sum(), entropy(model, (x, labels))
+    running = torch.zeros(())
+    running += loss.detach()
+    values = [hits, running, 0 + hits.item(), 0.0 + loss.item() * len(x), x.size(0), {"n": rt.mean(x).item()}]
+    for value in values:
+        for add_up in (rt.all_reduce, rt.start_all_reduce):
+            with case.raises(dc.ArgumentError, "whole batch already.*rt.local"):
+                add_up(value)
+    with case.raises(dc.ArgumentError, "whole batch already"):
+        dist.all_reduce(hits)
+    with case.raises(dc.ArgumentError, "whole batch already"):
+        dc.BatchAllReduce(rt)([[running]])
+    wanted = entropy(network(), (X, LABELS)).item()
+    case.close([rt.all_reduce(loss.item(), "mean"), rt.all_reduce(loss, "max")], [wanted] * 2)
+    metrics = rt.metrics()
+    metrics.update({"whole": loss, "rows": x})
+    case.equal(metrics.counts(), {"whole": 1.0, "rows": float(X.numel())})
+
+
+def check_per_rank_code_on_purpose(case):
+    rt = case.rt
+    model, alone = rt.distribute(network(CHANGES["statistics"])), network(CHANGES["statistics"])
+    batch = rt.shard_batch((X, LABELS))
+    losses = [
+        entropy(alone, pair) for pair in zip(X.chunk(rt.world_size), LABELS.chunk(rt.world_size), strict=True)
+    ]
+    with rt.per_rank():
+        case.equal([len(batch[0]), len(rt.shard_batch(X))], [12 // rt.world_size] * 2)
+        inside = entropy(model, batch)
+        case.close(rt.all_reduce(inside.item()), sum(losses).item())
+    case.close([inside, entropy(model, rt.local(batch))], [losses[rt.rank]] * 2)
+    inside.backward()
+    (sum(losses) / len(losses)).backward()
+    case.close(model[0].up.weight.grad, alone[0].up.weight.grad, atol=1e-6)
+
+
+def check_results_are_saved_and_printed_as_plain_values(case):
+    x = case.rt.shard_batch(X)
+    mean, file = x.mean(), io.BytesIO()
+    torch.save({"loss": mean.item(), "history": [(x.size(0), mean)], "rows": x}, file)
+    file.seek(0)
+    loaded = torch.load(file)
+    case.close(loaded, {"loss": X.mean().item(), "history": [(12, X.mean())], "rows": X})
+    case.expect([type(loaded["loss"]), *map(type, loaded["history"][0])] == [float, int, torch.Tensor])
+    numbers = [mean.item(), x.size(0)]
+    case.expect(yaml.safe_load(yaml.safe_dump(numbers)) == json.loads(json.dumps(numbers)) == numbers)
+    if case.rt.rank == 0:  # None of this communicates.
+        case.expect((f"{mean:.3f}", repr(mean)) == (f"{X.mean():.3f}", repr(X.mean())), repr(mean))
+        case.expect("(12, 32)" in f"{x}")
+
+
+def check_a_large_gather_is_logged_once(case):
+    x = case.rt.shard_batch(randn(12, 1 << 17))
+    with mock.patch.object(logging.getLogger("distcore"), "handle") as handle:
+        x.numpy(), x[:, :100].cumsum(0)
+        for _ in range(2):
+            x.cumsum(0)
+    messages = [call.args[0].getMessage() for call in handle.call_args_list]
+    case.expect(len(messages) == (case.rt.rank == 0), str(messages))
+    case.expect(all("batch_habits.py:" in text and "6.0 MiB" in text for text in messages), str(messages))
+
+
+def check_what_would_lose_a_gradient_or_overrun_memory_is_refused(case):
+    x = case.rt.shard_batch(X)
+    case.close(torch.vmap(torch.sum)(x), X.sum(1), atol=1e-6)
+    with case.raises(dc.UnsupportedError, "lose its gradient"):
+        torch.vmap(torch.sum)(x.requires_grad_())
+    with case.raises(dc.UnsupportedError, "row_wise"):
+        x.data_ptr()
+
+
+def check_distributed_data_parallel_on_a_sharded_batch(case):
+    model, alone = nn.parallel.DistributedDataParallel(network()), network()
+    for batch in BATCHES:
+        F.cross_entropy(model(case.rt.shard_batch(batch[0])), batch[1], reduction="sum").backward()
+        F.cross_entropy(alone(batch[0]), batch[1], reduction="sum").backward()
+    case.close([p.grad for p in model.parameters()], [p.grad for p in alone.parameters()], atol=1e-5)
+
+
+def check_compiled_models_and_steps(case):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(str(graph.graph).count("_nn.linear]"))
+        return graph
+
+    def build(name):
+        return nn.Sequential(
+            nn.Sequential(nn.Linear(32, 8), nn.Linear(8, 32)), Changing(name), nn.Linear(32, 4)
+        )
+
+    class Changing(nn.Module):
+        def __init__(self, name):
+            super().__init__()
+            self.mixes = name is not None
+
+        def forward(self, x):
+            return x - x.mean(0) if self.mixes else x
+
+    for name in ("statistics", None):
+        for way in ("model", "step"):
+            torch.compiler.reset()
+            graphs.clear()
+
+            def loss_of(model, batch, way=way):
+                if type(batch[0]) is torch.Tensor:
+                    return entropy(model, batch)
+                if way == "step":
+                    return torch.compile(entropy, backend=backend, fullgraph=True)(model, batch)
+                return entropy(torch.compile(model, backend=backend, fullgraph=True), batch)
+
+            same_training(case, build(name), loss_of, BATCHES, note=f"{name}, {way}")
+            case.expect(graphs == [2 if name else 3], f"{name}, {way}: layers in each graph: {graphs}")
