@@ -20,7 +20,7 @@ class Retired(nn.Parameter):
         return func(*args, **kwargs)
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("__class__", "__torch_function__", "__torch_dispatch__"):
+        if name in ("__torch_function__", "__torch_dispatch__"):
             return object.__getattribute__(self, name)
         return getattr(successor_of(self), name)
 

@@ -9,6 +9,8 @@ import torch
 from distcore.errors import ArgumentError
 from distcore.runtime.operands import host_array
 from distcore.tensors import TensorOps, nest
+from distcore_torch import _private
+from distcore_torch.models.retired import Retired, successor_of
 
 
 def differentiable(tensor: torch.Tensor) -> bool:
@@ -46,7 +48,7 @@ class Model:
         self._leaves = [
             ops.from_numpy(host_array(leaf, f"{caller}: an array of the model"))
             if isinstance(leaf, np.ndarray | np.generic)
-            else leaf
+            else successor_of(leaf)
             for leaf in leaves
         ]
         if not any(isinstance(leaf, torch.Tensor | torch.nn.Module) for leaf in self._leaves):
@@ -61,14 +63,21 @@ class Model:
         return self._rebuild(self._leaves)
 
     def check_distributable(self) -> None:
-        """Refuse a model whose values cannot be copied between ranks, or that has a reducer already."""
+        """Refuse a model whose values cannot be copied between ranks, or that has a reducer already.
+
+        A parameter that it shares with a model that has been sharded since becomes the sharded one.
+        """
         for leaf in self._leaves:
-            modules = leaf.modules() if isinstance(leaf, torch.nn.Module) else ()
+            modules = list(leaf.modules()) if isinstance(leaf, torch.nn.Module) else []
             if any(isinstance(module, torch.nn.parallel.DistributedDataParallel) for module in modules):
                 raise ArgumentError(
                     "distribute: DistributedDataParallel already reduces this model's gradients. "
                     "Pass the module without it, or use distcore_torch.ddp.register_comm_hook."
                 )
+            for table in map(_private.parameter_table, modules):
+                for name, parameter in list(table.items()):
+                    if type(parameter) is Retired:
+                        table[name] = successor_of(parameter)
         check_values(self.state())
 
     def move(self, device: torch.device) -> None:

@@ -190,9 +190,16 @@ def check_a_list_and_an_optimizer_from_before_distribute(case):
             optimizer.step()
             parameters[2].data *= 0.9
         parameters[0].requires_grad = False
-        return torch.tensor(norms), train(rt, model), [parameter + 0 for parameter in parameters]
+        return torch.tensor(norms), train(rt, model), parameters
+
+    def shared_with_another_model(rt):
+        first, second = wide(), wide()
+        second[0].weight, second[0].bias = first[0].weight, first[0].bias
+        first, second = rt.distribute(first), rt.distribute(second)
+        return train(rt, second), train(rt, first)
 
     acts_alike(case, earlier)
+    acts_alike(case, shared_with_another_model)
 
 
 class Product(torch.autograd.Function):
