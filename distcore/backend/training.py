@@ -244,6 +244,10 @@ class Training(ABC):
         """Return how to add up the ranks' terms of a mean, and the values and weights of this rank's."""
         return self.sum_over_batch, values, weight
 
+    def checked_copy(self, mean: Tensor) -> Tensor:
+        """Return the mean of a replicated tensor, where a backend may check that the copies were alike."""
+        return mean
+
     def sum_over_batch(self, partial: Tensor) -> Tensor:
         """Add up, differentiably, what each shard of the batch computed."""
         peers = self.batch_peers()

@@ -53,7 +53,10 @@ class Mean:
                     )
                 return formula(self._adder(scope, scope.axes), values, *weights)
             if (tiling := sharder.unpack(values)[1]) is not None:
-                return self._of_sharded(formula, tiling, *(tuple(w.shape) for w in weights))(values, *weights)
+                result = self._of_sharded(formula, tiling, *(tuple(w.shape) for w in weights))(
+                    values, *weights
+                )
+                return result if tiling.spec.used_axes else self._training.checked_copy(result)
             if is_mean and not weights and (size := self._size_alone(values)):
                 return self._ops.sum(self._ops.cast(values, self._dtype(values))) / size
             return formula(add_up, values, *weights)

@@ -2,15 +2,17 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core, distributed, sharding_impls, xla_bridge
-from jax._src.interpreters import partial_eval
+from jax._src import config, core, distributed, pjit, sharding_impls, source_info_util, xla_bridge
+from jax._src.interpreters import mlir, partial_eval
+from jax._src.lax import parallel
 from jax._src.lib import _jax, utils
 
 
@@ -55,6 +57,28 @@ def bind_gloo(host: str) -> None:
         return xla_bridge.make_cpu_client(gloo)
 
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def avoid_gloo_reduce_scatter() -> None:
+    """Compile a reduce-scatter on CPUs as a sum and a slice. Gloo's own sometimes gives a wrong sum."""
+
+    def sum_and_slice(
+        x: Any, *, axis_name: Any, scatter_dimension: int, axis_index_groups: Any, axis_size: int, tiled: bool
+    ) -> Any:
+        index = jax.lax.axis_index(axis_name)
+        if axis_index_groups is not None:
+            index = jax.numpy.asarray(np.argsort(np.ravel(axis_index_groups)) % axis_size)[index]
+        total = parallel.psum_p.bind(x, axes=axis_name, axis_index_groups=axis_index_groups)
+        total = total[0] if parallel.psum_p.multiple_results else total
+        size = x.shape[scatter_dimension] // axis_size
+        part = jax.lax.dynamic_slice_in_dim(total, index * size, size, scatter_dimension)
+        return part if tiled else part.squeeze(scatter_dimension)
+
+    def lower(context: Any, x: Any, **params: Any) -> Any:
+        with config._check_vma(False):
+            return mlir.lower_fun(sum_and_slice, multiple_results=False)(context, x, **params)
+
+    mlir.register_lowering(parallel.reduce_scatter_p, lower, platform="cpu")
 
 
 def adopt(array: np.ndarray, sharding: Any, device: Any, committed: bool) -> jax.Array:
@@ -136,6 +160,63 @@ def program_inputs() -> Iterator[Any]:
     for trace in _traces():
         if isinstance(trace, partial_eval.DynamicJaxprTrace):
             yield from (variable.aval for variable in (*trace.frame.invars, *trace.frame.constvar_to_val))
+
+
+def first_inputs() -> list[Any]:
+    """Return the first variable of each program that is being recorded, by which its jaxpr can be known."""
+    traces = (trace for trace in _traces() if isinstance(trace, partial_eval.DynamicJaxprTrace))
+    return [variable for trace in traces for variable in trace.frame.invars[:1]]
+
+
+def value_behind(leaf: Any) -> Any:
+    """Return the array that eager autodiff is tracing, and anything else as it is."""
+    return core.to_concrete_value(leaf) if isinstance(leaf, core.Tracer) else leaf
+
+
+def argument_names(program: Any) -> list[str]:
+    """Return a distinct name for each input of a jitted function's jaxpr."""
+    names = program.jaxpr.debug_info.arg_names or ()
+    is_named = len(set(names)) == len(program.in_avals)
+    return list(names) if is_named else [f"number {i}" for i in range(len(program.in_avals))]
+
+
+def source_of(program: Any) -> str:
+    """Return the file of a jaxpr's function, if it has one."""
+    return program.jaxpr.debug_info.func_filename or ""
+
+
+def is_library_function(program: Any) -> bool:
+    """Whether a jaxpr is that of one of JAX's own jitted functions, such as `jax.numpy.mean`."""
+    source = source_of(program)
+    return not source or source.startswith(os.path.dirname(jax.__file__) + os.sep)
+
+
+@functools.cache
+def intercept_calls(trace: Callable[..., Any], run: Callable[..., Any]) -> None:
+    """Wrap the two halves of a call of a jitted function that JAX has not cached in C++.
+
+    `trace` gets a function that traces, and the arguments. `run` gets one that runs, the jaxpr and the flat
+    arguments. It returns that function's answer, and whether to keep the call out of the cache.
+    """
+    infer, call = pjit._infer_params, pjit._pjit_call_impl_python
+
+    def traced(function: Any, options: Any, args: Any, kwargs: Any) -> Any:
+        return trace(lambda: infer(function, options, args, kwargs), (args, kwargs))
+
+    def called(*args: Any, **params: Any) -> Any:
+        answer, stays = run(lambda: call(*args, **params), params["jaxpr"], args)
+        return (answer[0], None, *answer[2:]) if stays else answer
+
+    pjit._infer_params, pjit._pjit_call_impl_python = traced, called
+    # JAX names the first frame outside its own files as the source of an operation.
+    source_info_util.register_exclusion(os.path.join(os.path.dirname(__file__), "guards"))
+    source_info_util.register_exclusion(__file__)
+
+
+def forget_dispatches() -> None:
+    """Have the next call of every jitted function go through Python. Nothing is compiled again."""
+    pjit._cpp_pjit_cache_fun_only.clear()
+    pjit._cpp_pjit_cache_explicit_attributes.clear()
 
 
 def is_under_staging() -> bool:

@@ -38,6 +38,7 @@ class JaxBackend(Backend):
     engine_takes_threads = False
     version = jax.__version__
     ops: JaxOps
+    _training: JaxTraining | None = None
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -66,7 +67,8 @@ class JaxBackend(Backend):
             connect(tuple(devices))
         if (world := network.world()).partly_shared:  # And so do those that join the hosts.
             Auto().all_reduce(world, [self.ops.from_numpy(np.zeros(1, np.int32))], "sum")
-        return JaxTraining(network, placement, self.ops, devices)
+        self._training = JaxTraining(network, placement, self.ops, devices)
+        return self._training
 
     def unwaited(self) -> contextlib.AbstractContextManager[None]:
         return failures.unwaited()
@@ -82,6 +84,8 @@ class JaxBackend(Backend):
         pending.finish()
 
     def close(self) -> None:
+        if self._training:
+            self._training.close()
         if self._serves:  # Ranks that still work need this one's coordination service to connect new groups.
             self.job.linger(_LINGER_SECONDS)
 

@@ -84,6 +84,7 @@ def _connect(job: Job) -> None:
         atexit.register(_private.forget_coordination_client)
         if jax.config.jax_cpu_collectives_implementation == "gloo":
             _private.bind_gloo(job.host)
+            _private.avoid_gloo_reduce_scatter()
         # XLA reads its flags once. They must not stay set: another build of XLA may not know this one.
         with _prefixed("XLA_FLAGS", f"--{TIMEOUT_OPTION}={seconds}", " "):
             jax.devices()

@@ -16,6 +16,7 @@ from distcore.sharding import Mesh, OpSharding, ShardingSpec, Tiled
 from distcore.tensors import Tensor
 from distcore.variables import Storage
 from distcore_jax import _private, variables
+from distcore_jax.guards import padded_storage
 from distcore_jax.mesh import DeviceProgram
 from distcore_jax.models import trees
 from distcore_jax.sharded import arrays
@@ -34,12 +35,16 @@ def _rebuild_tiled(static: tuple[Any, Any], leaves: Any) -> Tiled:
     return tiled
 
 
+def _open_tiled(tiled: Tiled) -> Any:
+    if mark := padded_storage.stored.get(tiled.tiling):
+        padded_storage.marks.put(tiled.storage, mark)
+    fixed = tiled.tiling, tiled.dtype if tiled.storage is None else None
+    return [(jax.tree_util.GetAttrKey("storage"), tiled.storage)], fixed
+
+
 jax.tree_util.register_pytree_with_keys(
     Tiled,
-    lambda tiled: (
-        [(jax.tree_util.GetAttrKey("storage"), tiled.storage)],
-        (tiled.tiling, tiled.dtype if tiled.storage is None else None),
-    ),
+    _open_tiled,
     _rebuild_tiled,
 )
 

@@ -25,6 +25,8 @@ from distcore.tensors.examples import PerExample
 from distcore.variables.wrapper import Placement
 from distcore_jax import _private
 from distcore_jax.collectives import line_mesh
+from distcore_jax.guards import dispatch, padded_rows, padded_storage
+from distcore_jax.guards.local_values import LocalValues, is_local
 from distcore_jax.models import deferral, parameters, replicas, stepping, structure, trees
 from distcore_jax.models.creation import Blueprint
 from distcore_jax.models.exchange import Exchanges
@@ -64,6 +66,13 @@ class JaxTraining(Training):
         """The signatures of the models that have deferred since their last flush."""
         self._registry = Registry()
         self._native_mesh = functools.cache(self._make_mesh)
+        self._local = LocalValues(self)
+        if len(devices) > 1:
+            dispatch.watch(self._local)
+
+    def close(self) -> None:
+        """Stop comparing the arguments of compiled functions."""
+        dispatch.unwatch(self._local)
 
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
         structure.check_model(model)
@@ -91,6 +100,12 @@ class JaxTraining(Training):
         if self._may_share_memory and self._sharded and not plan.fsdp:
             heap.keep_every_block()  # XLA takes a step's working memory as one block.
         self._registry.add(model, splitter.parameters if splitter else {})
+        self._local.add_model(structure.parameters(model))
+        for stored in splitter.parameters.values() if splitter else ():
+            padded_storage.add(stored.tiling)
+        padded_rows.extend_flax()
+        if any(entry.path[-1:] == ("var",) for entry in trees.entries(model)):
+            padded_rows.expect_batch_norm()
         self._latest = self._reductions[signature := _signature(structure.parameters(model))] = reduction
         self._deferring.update([signature] * reduction.defer)
         return model, optimizer
@@ -148,7 +163,9 @@ class JaxTraining(Training):
     def shard_rows(self, rows: Tensor | np.ndarray) -> Tensor:
         sharding = self._batch_sharding(rows.ndim)
         self._batch_rows.update(rows.shape[:1])
+        padded_rows.extend_flax()
         if self.ops.is_traced(rows):
+            self._local.note_step()
             callers.require_home_to_compile("shard_batch")
             return jax.lax.with_sharding_constraint(rows, sharding)
         return replicas.place(rows, sharding, "shard_batch")
@@ -161,11 +178,24 @@ class JaxTraining(Training):
             parts[device] = slice(start, start + share)
         shape = (share * self.batch_shards, *own.shape[1:])
         self._batch_rows.add(shape[0])
+        padded_rows.extend_flax()
         return replicas.place_parts(own, parts, shape, sharding, "shard_batches")
+
+    def mark_padding(self, batch: Any, real: np.ndarray) -> Any:
+        padded_rows.mark(jax.tree.leaves(batch), real)
+        return batch
+
+    def checked_copy(self, mean: Tensor) -> Tensor:
+        self._local.note_step()
+        copy = None if self.ops.is_tracing() else _private.concrete_value(mean)
+        if copy is not None and copy.sharding.num_devices == self._mesh.size:
+            self._local.require_close("mean", copy)
+        return mean
 
     def sum_over_batch(self, partial: Tensor) -> Tensor:
         if self.ops.is_tracing():
             callers.require_home_to_compile("mean")
+            self._local.note_step()
         if self.network.world_size == 1 or _is_global(partial):
             return partial
         if _private.concrete_value(partial) is None:
@@ -190,7 +220,8 @@ class JaxTraining(Training):
                 return loss_fn(self._registry.for_use(model, layouts), *args, **kwargs)
 
             objective = structure.Objective(on_values, has_aux, model, args, kwargs)
-            (loss, (aux, changes)), gradients = self._differentiate(objective, layouts)
+            with padded_rows.scope(padded_rows.real_rows(objective.arguments, self._local.parameter_shapes)):
+                (loss, (aux, changes)), gradients = self._differentiate(objective, layouts)
             objective.commit(changes)
             if not (layouts and _private.is_staging()):
                 gradients = jax.tree.map(arrays.lay_out_like, gradients, objective.params)
@@ -213,7 +244,7 @@ class JaxTraining(Training):
             return by_compiler()
         if not any(_is_global(leaf) for leaf in jax.tree.leaves(inputs) if self.ops.is_tensor(leaf)):
             return self._average_processes(plain(*inputs), reduction.stateless())
-        self._warn_of_local_batch(objective.arguments)
+        self._check_local(objective.arguments)
         arrays_in = {
             "model": objective.params,
             "arguments": [each for each in objective.arguments if each.ndim],
@@ -258,16 +289,13 @@ class JaxTraining(Training):
             )
         return self._latest.stateless()
 
-    def _warn_of_local_batch(self, arguments: list[Any]) -> None:
-        """A program that never shards a batch probably feeds each rank its own, as PyTorch allows."""
-        if self._batch_rows or self.network.world_size == 1 or not any(each.ndim for each in arguments):
-            return
-        if not any(_is_global(each) for each in arguments if self.ops.is_tensor(each)):
-            warnings.warn(
-                "value_and_grad got no global batch, so it reduces nothing: ranks with different arrays "
-                "drift apart. Pass the whole batch through rt.shard_batch.",
-                stacklevel=4,
-            )
+    def _check_local(self, arguments: list[Any]) -> None:
+        """Compare what only this process has, now or whenever the function that is being traced runs."""
+        self._local.note_step()
+        values = dict(enumerate(map(_private.value_behind, arguments)))
+        local = {f"array {i} of its arguments": each for i, each in values.items() if is_local(each)}
+        if local and not self.ops.is_tracing():
+            self._local.require_same("value_and_grad", local)
 
     def _is_data_parallel(self, leaf: Any) -> bool:
         if not self.ops.is_tensor(leaf) or not _is_global(leaf):

@@ -82,7 +82,7 @@ def check_compiled_gradients_are_compared_when_traced(case):
 
     step = compiled()
     with case.raises(MismatchError, "shape.*value_and_grad.*collective_checks.py"):
-        step(model, batch(5 + rt.rank))
+        step(model, [batch(5), batch(6)][rt.rank > 0])
     for turn in range(2):
         step = compiled() if turn == rt.rank else step
         case.equal(step(model, batch(1)), (np.float32(2), {"w": np.ones(2, np.float32)}))

@@ -10,12 +10,13 @@ from distcore.testing import check_names, run_checks
 FILES = [Path(__file__).with_name(name) for name in ("collective_checks.py", "training_checks.py")]
 SHARDING = [Path(__file__).with_name("sharding_checks.py")]
 KERNEL = [Path(__file__).with_name("kernel_checks.py")]
+GUARDS = [Path(__file__).with_name(name) for name in ("guard_checks.py", "property_checks.py")]
 SHARED = [
     Path(__file__).parents[1] / "support" / f"{name}_checks.py" for name in ("deadlock", "thread", "soak")
 ]
 
 
-JOBS = {(3, 1): FILES + SHARED + KERNEL, (2, 2): FILES + SHARDING}
+JOBS = {(3, 1): FILES + SHARED + KERNEL, (2, 2): FILES + SHARDING + GUARDS}
 """By processes and devices per process."""
 
 

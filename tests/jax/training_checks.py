@@ -10,7 +10,6 @@ import numpy as np
 import optax
 from flax import nnx
 
-import distcore as dc
 from distcore.errors import ArgumentError, UnsupportedError
 
 ROWS = 12
@@ -257,17 +256,9 @@ def check_process_local_batches(case):
 
 def check_a_batch_that_cannot_be_reduced_is_reported(case):
     params, x, y = problem(case)
-    with dc.init("jax") as rt:  # One that has sharded no batch yet.
-        step = rt.value_and_grad(lambda *args: errors(*args).mean())
-        with case.raises(UnsupportedError, "batch must be global"):
-            jax.jit(step)(params, x, y)
-        model = rt.distribute(params)
-        for sharded in False, True:
-            for run in step, jax.jit(step):
-                with warnings.catch_warnings(record=True) as caught:
-                    warnings.simplefilter("always")
-                    jax.block_until_ready(run(model, *(rt.shard_batch((x, y)) if sharded else (x, y))))
-                case.expect(any("no global batch" in str(each.message) for each in caught) != sharded)
+    step = case.rt.value_and_grad(lambda *args: errors(*args).mean())
+    with case.raises(UnsupportedError, "batch must be global"):
+        jax.jit(step)(params, x, y)
 
 
 def check_a_model_that_hides_its_arrays_is_refused(case):

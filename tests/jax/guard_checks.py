@@ -1,0 +1,156 @@
+"""What JAX would take on trust: a rank's own values, padded rows and padded parameters."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen, nnx
+
+import distcore as dc
+
+FSDP = dc.Plan({"data": -1}, fsdp="data")
+
+
+def normal(case, *shape):
+    return case.rng.normal(size=shape).astype(np.float32)
+
+
+def check_own_rows_and_other_local_values_are_refused(case):
+    rt, x = case.rt, normal(case, 2 * len(case.rt.devices), 3)
+    plain = {"w": normal(case, 3, 7), "b": normal(case, 7)}
+    params, own = rt.distribute(plain), x + rt.rank
+
+    def loss(params, x, mean=jnp.mean):
+        return mean(jnp.tanh(x @ params["w"] + params["b"]))
+
+    expected = jax.value_and_grad(loss)(plain, x)
+    for step in (
+        rt.value_and_grad(loss),
+        jax.jit(rt.value_and_grad(loss)),
+        jax.jit(jax.value_and_grad(loss)),
+    ):
+        for given in (rt.shard_batch(x), x, x):
+            case.close(step(params, given), expected, atol=1e-6)
+        for given in (own, jnp.asarray(own)):
+            with case.raises(dc.ArgumentError, "differs between rank 0 and rank 1.*shard_batch"):
+                step(params, given)
+    rows, key = rt.shard_batch(x), jax.random.key(rt.rank)
+    for call in (
+        lambda: jax.grad(loss)(params, own, rt.mean),
+        lambda: jax.jit(lambda params, x: loss(params, x, rt.mean))(params, own),
+        lambda: jax.jit(lambda params, x: jax.grad(loss)(params, x + own))(params, rows),
+        lambda: jax.jit(jax.grad(lambda p, x, key: loss(p, x * jax.random.normal(key))))(params, rows, key),
+        lambda: jax.jit(rt.shard_batch)(own),
+    ):
+        with case.raises(dc.ArgumentError, "differs between rank 0 and rank 1"):
+            call()
+    if rt.rank == 0:  # One rank may still compute alone on replicas.
+        case.close(jax.jit(loss)(params, x), expected[0], atol=1e-6)
+        halved = jax.jit(lambda tree, factor: jax.tree.map(lambda p: p * factor, tree))(params, 0.5)
+        case.close(np.asarray(halved["b"]), plain["b"] / 2)
+
+
+class Normed(nnx.Module):
+    def __init__(self):
+        self.dense, self.norm = (
+            nnx.Linear(3, 5, rngs=nnx.Rngs(0)),
+            nnx.BatchNorm(5, momentum=0.5, rngs=nnx.Rngs(0)),
+        )
+
+    def __call__(self, x):
+        return jnp.sin(self.norm(self.dense(x)))
+
+
+def check_batch_norm_leaves_padding_out(case):
+    rt, rows = case.rt, 2 * len(case.rt.devices)
+    batches = [normal(case, count, 3) for count in (rows, rows - 1, rows)]
+
+    def loss(model, x, mask):
+        return rt.mean(model(x), mask)
+
+    for step in (nnx.jit(rt.value_and_grad(loss)), rt.value_and_grad(loss)):
+        alone, model = Normed(), rt.distribute(Normed())
+        for x in batches:
+            expected = nnx.value_and_grad(lambda model, x=x: model(2 * x).mean())(alone)
+            padded, mask = rt.shard_batch(x, remainder="pad")
+            case.close(jax.tree.leaves(step(model, 2 * padded, mask)), jax.tree.leaves(expected), atol=1e-5)
+            case.close(model.norm.var[...], alone.norm.var[...], atol=1e-6)
+    layer = linen.BatchNorm(use_running_average=False)
+    variables = layer.init(jax.random.key(0), batches[0])
+
+    def statistics(variables, x):
+        return layer.apply(variables, x, mutable=["batch_stats"])[1]
+
+    compiled, replicas = jax.jit(statistics), rt.distribute(variables)
+    for x in batches:
+        case.close(
+            compiled(replicas, rt.shard_batch(x, remainder="pad")[0]), statistics(variables, x), atol=1e-6
+        )
+    with case.raises(dc.UnsupportedError, "Give the layer mask="):
+        padded, _ = rt.shard_batch(batches[1], remainder="pad")
+        jax.jit(lambda variables, x: statistics(variables, jnp.repeat(x, 2, 0)))(replicas, padded)
+
+
+def check_the_padding_of_a_parameter_is_never_counted(case):
+    rt, plain = case.rt, {"w": normal(case, 1031, 5) + 9}
+    params = rt.distribute(plain, FSDP)
+    case.expect(isinstance(params["w"], dc.Tiled))
+
+    def over_leaves(function):
+        return lambda tree: sum(map(function, jax.tree.leaves(tree)))
+
+    def update(tx):
+        return lambda tree: tx.update(tree, tx.init(tree), tree)[0]
+
+    wrong = [lambda p: jnp.mean(p**2), jnp.var, jnp.min, lambda p: jnp.sum((p - 1) ** 2)]
+    wrong += [lambda p: jnp.abs(p).sum() / p.size]
+    for function in map(over_leaves, wrong):
+        for run in (function, jax.jit(function), jax.jit(jax.grad(function))):
+            with case.raises(dc.ShardingError, r"shape \(1031, 5\) does not divide.*rt.untile"):
+                run(params)
+        case.close(jax.jit(lambda tree, f=function: f(rt.untile(tree)))(params), function(plain), rtol=1e-4)
+    with case.raises(dc.ShardingError, "optimizer="):
+        jax.jit(update(optax.clip_by_block_rms(0.1)))(params)
+    right = [over_leaves(lambda p: jnp.sum(p**2)), over_leaves(lambda p: jnp.abs(p).max())]
+    right += map(update, (optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(0.1)), optax.lamb(0.1)))
+    for function in right:
+        for run in (function, jax.jit(function)):
+            case.close(run(params), function(plain), rtol=1e-4)
+
+
+def check_two_models_under_different_plans_get_the_right_rows(case):
+    rt, x = case.rt, normal(case, 2 * len(case.rt.devices), 4)
+    plain = [{"dense": {"kernel": normal(case, 4, 12 * (1 + i))}} for i in range(3)]
+    plans = [dc.Plan({"model": -1}, rules={"dense": {"out": "model"}}), None, FSDP]
+
+    def loss(params, other, x):
+        return rt.mean(jnp.tanh(x @ params["dense"]["kernel"]).sum(1) * (x @ other["dense"]["kernel"]).sum(1))
+
+    def alone(params, other):
+        return (jnp.tanh(x @ params["dense"]["kernel"]).sum(1) * (x @ other["dense"]["kernel"]).sum(1)).mean()
+
+    for first, second in ((0, 1), (1, 0), (2, 0)):
+        models = {i: rt.distribute(plain[i], plans[i]) for i in (first, second)}
+        for one, other in ((first, second), (second, first)):
+            got = jax.jit(rt.value_and_grad(loss))(models[one], models[other], rt.shard_batch(x))
+            case.close(got, jax.value_and_grad(alone)(plain[one], plain[other]), f"{one}, {other}", atol=1e-4)
+
+
+def check_a_reduce_scatter_avoids_gloo(case):
+    rt, count = case.rt, len(case.rt.devices)
+    x = case.random((count, count, 3))
+    rt.distribute({"w": x})
+    rows = rt.shard_batch(x)
+    mesh, (axis,) = rows.sharding.mesh, rows.sharding.spec
+    pairs = [[i + count // 2, i] for i in range(count // 2)]
+    grouped = np.zeros((count, count // 2, 3), np.float32)
+    for pair in pairs:
+        grouped[pair] = np.split(x[pair].sum(0), 2)
+    for options, expected in (({}, x.sum(0)), ({"tiled": True, "axis_index_groups": pairs}, grouped)):
+
+        def scatter(own, options=options):
+            return jax.lax.psum_scatter(own[0], axis, **options)[None]
+
+        run = jax.jit(jax.shard_map(scatter, mesh=mesh, in_specs=jax.P(axis), out_specs=jax.P(axis)))
+        case.equal(run(rows), expected)
+        case.expect("stablehlo.reduce_scatter" not in run.lower(rows).as_text())
