@@ -6,14 +6,15 @@ import tensorflow as tf
 import distcore as dc
 
 
-def check_ragged_and_string_tensors_are_split_and_compared(case):
+def check_ragged_and_string_tensors_are_padded_and_compared(case):
     rt, rows = case.rt, 2 * case.rt.world_size
     rt.distribute({"w": tf.Variable(0.0)})
     tokens, names = [[row] * row for row in range(rows - 1)], [b"row %d" % row for row in range(rows - 1)]
-    batch, _ = rt.shard_batch({"tokens": tf.ragged.constant(tokens), "names": tf.constant(names)}, "pad")
-    mine = [*range(rows - 1), 0][2 * rt.rank :][:2]
-    case.expect(batch["tokens"].to_list() == [tokens[row] for row in mine])
-    case.expect(batch["names"].numpy().tolist() == [names[row] for row in mine])
+    batch, mask = rt.shard_batch({"tokens": tf.ragged.constant(tokens), "names": tf.constant(names)}, "pad")
+    case.expect(batch["tokens"].to_list() == [*tokens, tokens[0]])
+    case.expect(rt.local(batch["names"]).numpy().tolist() == [*names, names[0]][2 * rt.rank :][:2])
+    sums = tf.cast(tf.reduce_sum(batch["tokens"], 1), tf.float32)
+    case.close(tf.reduce_sum((sums + 1) * mask), np.float32(sum(map(sum, tokens)) + rows - 1))
     for odd in (tf.ragged.constant([[1] * rt.rank, [1]] * rows), tf.constant([str(rt.rank)] * rows)):
         with case.raises(dc.ArgumentError, "differs between rank 0 and rank 1"):
             rt.shard_batch(odd)

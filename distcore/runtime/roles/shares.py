@@ -13,6 +13,7 @@ class WorkerShare:
     """Stands in for a one-process `Training` wherever batches are cut, and cuts them between the workers."""
 
     rows = None
+    batches_look_whole = False
 
     def __init__(self, whole: Training, cluster: Cluster) -> None:
         self._whole = whole
@@ -33,6 +34,10 @@ class WorkerShare:
             share = rows.shape[0] // self.batch_shards
             rows = rows[self._worker * share : (self._worker + 1) * share]
         return self._whole.shard_rows(rows)
+
+    def mark_padding(self, batch: Any, real: np.ndarray) -> Any:
+        own = np.split(real, self.batch_shards)[self._worker]
+        return batch if own.all() else self._whole.mark_padding(batch, own)
 
     def shard_source(self, source: Any, feed: Any) -> Any:
         return feed

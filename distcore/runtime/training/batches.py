@@ -122,7 +122,7 @@ class Batch:
             return leaf
         if isinstance(leaf, HOST_VALUES):
             return host_array(leaf, what)
-        if ops.is_ragged(leaf) and not self._training.batches_look_whole:
+        if ops.is_ragged(leaf):
             return leaf
         if ops.is_tensor(leaf):
             raise ArgumentError(f"{what} is sharded already. Pass NumPy arrays or ordinary tensors.")
@@ -203,7 +203,7 @@ def split_batch(training: Training, batch: Batch, remainder: str) -> Any:
 
     def slice_ragged(tensor: Any) -> Any:
         rows = own_rows(training, kept) or [0]
-        return tensor[rows[0] : rows[-1] + 1]
+        return tensor if training.batches_look_whole else tensor[rows[0] : rows[-1] + 1]
 
     arrays = _placed(training, batch.resized(kept), training.shard_rows, slice_ragged)
     lists = {path: resized_list(entries, kept) for path, entries in batch.lists.items()}
@@ -215,6 +215,12 @@ def join_batch(
 ) -> Any:
     """Place a batch that holds only this process's rows, given the global batch's lists and its real rows."""
     own = batch.resized(len(own_rows(training, len(real))))
+    for path in own if training.batches_look_whole and training.network.world_size > 1 else ():
+        if training.ops.is_ragged(own[path]):
+            raise ArgumentError(
+                f"shard_batches: {path} is ragged, and shares of it make no global batch. Pad it to a fixed "
+                "length, or pass global batches."
+            )
     arrays = _placed(training, own, training.join_rows, lambda tensor: tensor)
     return batch.assemble(arrays, lists, real, remainder == "pad")
 
