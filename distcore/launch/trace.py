@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -43,6 +44,7 @@ class Trace:
         self._file: IO[bytes] | None = None
         if nodes.number == 0:
             try:
+                _check_replaceable(path)
                 self._file = open(path, "wb")  # noqa: SIM115
                 self._file.write(_OPENING.encode())
                 self._seal(self._file)
@@ -176,3 +178,13 @@ def _clock(first: Reading, last: Reading) -> Callable[[int], int]:
     """Return a function from a node's time to node 0's. Two readings take out a steady drift too."""
     rate = (last[1] - first[1]) / (last[0] - first[0]) if last != first else 1.0
     return lambda theirs: first[1] + int((theirs - first[0]) * rate)
+
+
+def _check_replaceable(path: str) -> None:
+    """Only an earlier trace is overwritten. If --trace is taken for a flag, the path is the user's script."""
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            if file.read(len(_OPENING)) not in (b"", _OPENING.encode()):
+                raise ValueError(
+                    "it exists and is not a trace, and --trace takes the name of a file to write"
+                )

@@ -41,7 +41,7 @@ def parse_options(description: str | None) -> argparse.Namespace:
     parser.add_argument(
         "--steps", type=int, default=100, metavar="N", help="steps from the start of training (default: 100)"
     )
-    parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
+    parser.add_argument("--checkpoint", metavar="DIR", help="a folder or URL to save to and resume from")
     parser.add_argument(
         "--save-every", type=int, default=20, metavar="N", help="steps between checkpoints (default: 20)"
     )

@@ -1,255 +1,62 @@
-"""All access to storage. `Folder` asks nothing that an object store cannot do."""
+"""From a path or a URL to the `Folder` through which all storage is reached."""
 
-import contextlib
-import ctypes
-import errno
 import os
 import re
-import stat
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from typing import Self
 
-from distcore.checkpoint.store.problems import DamagedError
-from distcore.errors import ArgumentError, CheckpointError
+from distcore.checkpoint.store.folder import STAGED, Bytes, Folder
+from distcore.checkpoint.store.local import LocalFolder
+from distcore.errors import ArgumentError, UnsupportedError
+
+__all__ = ["STAGED", "Bytes", "Folder", "Path", "open_folder", "split"]
 
 Path = str | os.PathLike[str]
-Bytes = bytes | memoryview
 
-STAGED = ".tmp"
-"""Added to a file's name until it is complete, where the storage cannot hide an unfinished file."""
-
-_MAX_OPEN_FILES = 128
-_WRITEBACK_BYTES = 4 << 20
-_SYNC_FILE_RANGE_WRITE = 2
-_ABSENT = (FileNotFoundError, NotADirectoryError)
-
-
-class Folder(ABC):
-    """A flat set of files, each written once from start to end and read by ranges.
-
-    Methods may be called from several threads, and raise `CheckpointError` naming the file.
-    """
-
-    @abstractmethod
-    def locate(self, name: str = "") -> str:
-        """Return the full path of a file, or of the folder."""
-
-    @abstractmethod
-    def child(self, name: str) -> "Folder":
-        """Return a folder inside this one."""
-
-    @abstractmethod
-    def names(self) -> list[str]:
-        """List the files and folders in this one. If it does not exist, there are none."""
-
-    @abstractmethod
-    def size(self, name: str) -> int | None:
-        """Return the length of a file, or None if there is no such file."""
-
-    @abstractmethod
-    def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
-        """Fill a buffer from a file. A missing or short file is a `DamagedError`."""
-
-    @abstractmethod
-    def read(self, name: str, limit: int) -> bytes | None:
-        """Return up to `limit` bytes from the start of a file as it is now, or None if there is none."""
-
-    @abstractmethod
-    def put(self, name: str, chunks: Iterable[Bytes], *, durable: bool = True, staging: str = "") -> None:
-        """Create or replace a file, and its folder. Readers see all of the new file or none of it.
-
-        Each chunk is consumed before the next is asked for. A durable file survives a power cut once this
-        returns. After a crash, an unfinished file may remain as `staging`, or else `name`, plus `STAGED`.
-        """
-
-    @abstractmethod
-    def delete(self, name: str, *, durable: bool = False) -> None:
-        """Remove a file, if it exists."""
-
-    @abstractmethod
-    def delete_if_empty(self) -> None:
-        """Remove the folder itself, unless something is in it."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Release what `read_into` keeps open."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+_SCHEMES = ("s3", "gs", "az")
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/]*)(.*)", re.DOTALL)
+_MANGLED_URL = re.compile(r"(?:^|/)(s3[an]?|gc?s|az|azure|abfss?|wasbs?|https?|hdfs|hf|file):/", re.I)
+"""`pathlib` and `os.path` leave one slash of the two, and may put the working directory in front."""
 
 
 def open_folder(path: Path) -> Folder:
-    """Return the folder at a path, which need not exist."""
+    """Return the folder at a path or URL, which need not exist."""
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         raise ArgumentError(f"The path is {path!r:.100}. Give a string or a pathlib.Path.")
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", text):
-        raise ArgumentError(f"{text!r:.200} is a URL. Give a path on a mounted file system.")
+    if url := _URL.fullmatch(text):
+        return _open_url(url[1].lower(), url[2], url[3])
+    if mangled := _MANGLED_URL.search(text):
+        raise ArgumentError(
+            f"{text!r:.200} is what pathlib or os.path makes of a URL, and would be a local folder named "
+            f"'{mangled[1]}:'. Pass the URL as a string, such as '{mangled[1]}://bucket/run'. If you do mean "
+            "that folder, rename it."
+        )
     return LocalFolder(text)
 
 
 def split(path: Path) -> tuple[Folder, str]:
     """Return the folder that holds a path, and the last name in the path."""
-    parent, name = os.path.split(open_folder(path).locate())
-    return open_folder(parent), name
+    return open_folder(path).split()
 
 
-class LocalFolder(Folder):
-    """A directory of a POSIX file system, local or shared."""
-
-    def __init__(self, path: str) -> None:
-        self._path = os.path.abspath(os.path.expanduser(path))
-        self._open: dict[str, int] = {}
-
-    def locate(self, name: str = "") -> str:
-        return os.path.join(self._path, name) if name else self._path
-
-    def child(self, name: str) -> Folder:
-        return LocalFolder(self.locate(name))
-
-    def names(self) -> list[str]:
-        with self._explaining("list", ""), contextlib.suppress(*_ABSENT):
-            return os.listdir(self._path)
-        return []
-
-    def size(self, name: str) -> int | None:
-        # Opening, unlike stat, makes NFS ask the server.
-        with self._explaining("read", name), contextlib.suppress(*_ABSENT), self._opened(name) as file:
-            return os.fstat(file).st_size
-        return None
-
-    def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
-        try:
-            if (file := self._open.get(name)) is not None:
-                return self._fill(name, file, offset, buffer)
-            with self._opened(name) as file:
-                self._fill(name, file, offset, buffer)
-                # A file that stays open stays readable when a newer save removes it.
-                if len(self._open) < _MAX_OPEN_FILES:
-                    kept = os.dup(file)
-                    if self._open.setdefault(name, kept) != kept:
-                        os.close(kept)
-        except _ABSENT:
-            raise DamagedError(f"{self.locate(name)} is missing.") from None
-        except OSError as error:
-            raise self._failure("read", name, error) from error
-
-    def read(self, name: str, limit: int) -> bytes | None:
-        with self._explaining("read", name), contextlib.suppress(*_ABSENT), self._opened(name) as file:
-            data = bytearray(min(limit, os.fstat(file).st_size))
-            self._fill(name, file, 0, memoryview(data))
-            return bytes(data)
-        return None
-
-    def put(self, name: str, chunks: Iterable[Bytes], *, durable: bool = True, staging: str = "") -> None:
-        staged = self.locate((staging or name) + STAGED)
-        with self._explaining("write", name):
-            _make_directories(self._path)
-            file = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o666)
-            try:
-                try:
-                    _stream(file, chunks)
-                    if durable:
-                        os.fsync(file)
-                finally:
-                    os.close(file)
-                os.replace(staged, self.locate(name))
-            except BaseException:
-                with contextlib.suppress(OSError):
-                    os.unlink(staged)
-                raise
-            if durable:
-                _sync_directory(self._path)
-
-    def delete(self, name: str, *, durable: bool = False) -> None:
-        with self._explaining("remove", name), contextlib.suppress(*_ABSENT):
-            os.unlink(self.locate(name))
-            if durable:
-                _sync_directory(self._path)
-
-    def delete_if_empty(self) -> None:
-        with contextlib.suppress(OSError):
-            os.rmdir(self._path)
-
-    def close(self) -> None:
-        while self._open:
-            os.close(self._open.popitem()[1])
-
-    @contextlib.contextmanager
-    def _opened(self, name: str) -> Iterator[int]:
-        # Without O_NONBLOCK, a named pipe in a file's place would wait for a writer for ever.
-        file = os.open(self.locate(name), os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            if not stat.S_ISREG(os.fstat(file).st_mode):
-                raise FileNotFoundError
-            yield file
-        finally:
-            os.close(file)
-
-    def _fill(self, name: str, file: int, offset: int, buffer: memoryview) -> None:
-        while len(buffer):
-            count = os.preadv(file, [buffer], offset)
-            if not count:
-                raise DamagedError(f"{self.locate(name)} is truncated: it ends before byte {offset + 1}.")
-            offset, buffer = offset + count, buffer[count:]
-
-    @contextlib.contextmanager
-    def _explaining(self, action: str, name: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise self._failure(action, name, error) from error
-
-    def _failure(self, action: str, name: str, error: OSError) -> CheckpointError:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        remedy = " Free some space, or keep fewer checkpoints." if full else ""
-        return CheckpointError(f"Could not {action} {self.locate(name)}: {error.strerror or error}.{remedy}")
-
-
-def _find_writeback() -> Callable[[int, int, int, int], int] | None:
-    function = getattr(ctypes.CDLL(None), "sync_file_range", None)
-    if function is not None:
-        function.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
-    return function
-
-
-_start_writeback = _find_writeback()
-
-
-def _stream(file: int, chunks: Iterable[Bytes]) -> None:
-    """Write chunks, keeping the disk busy meanwhile, which otherwise idles until the final fsync."""
-    written = started = 0
-    for chunk in chunks:
-        rest = memoryview(chunk)
-        written += len(rest)
-        while len(rest):
-            rest = rest[os.write(file, rest) :]
-        if _start_writeback and written - started >= _WRITEBACK_BYTES:
-            stop = written - written % _WRITEBACK_BYTES
-            _start_writeback(file, started, stop - started, _SYNC_FILE_RANGE_WRITE)
-            started = stop
-
-
-def _make_directories(path: str) -> None:
-    if not os.path.isdir(path):
-        parent = os.path.dirname(path)
-        _make_directories(parent)
-        os.makedirs(path, exist_ok=True)
-        _sync_directory(parent)
-
-
-def _sync_directory(path: str) -> None:
+def _open_url(scheme: str, bucket: str, key: str) -> Folder:
+    if scheme not in _SCHEMES:
+        raise ArgumentError(
+            f"The path is a URL that starts with {scheme:.40}://. Give one that starts with s3://, gs:// or "
+            "az://, or a path on a mounted file system."
+        )
+    # The URL is not quoted, as it may hold a secret.
+    if not re.fullmatch(r"[A-Za-z0-9$][A-Za-z0-9._-]*", bucket) or "?" in key:
+        raise ArgumentError(
+            f"The URL does not have the form {scheme}://BUCKET/PATH. Give credentials and options in "
+            "environment variables."
+        )
+    parts = [part for part in key.split("/") if part]
+    if not key.isprintable() or {".", ".."} & set(parts):
+        raise ArgumentError(f"The path {key!r:.200} in the URL has '.', '..' or a control character in it.")
     try:
-        directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
-    except OSError as error:
-        # Some network file systems cannot sync a directory, and a parent may be closed to reading.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
-            raise
+        from distcore.checkpoint.store.cloud import CloudFolder
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(
+            f"A URL that starts with {scheme}:// needs obstore. Install distcore's extra 'cloud'."
+        ) from error
+    return CloudFolder(f"{scheme}://{bucket}", tuple(parts))

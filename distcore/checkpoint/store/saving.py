@@ -102,7 +102,7 @@ class _Save:
                     "Let only one job at a time save to a directory."
                 )
         text = self._outline.manifest(self._id, files, checksums)
-        self.folder.put(names.MANIFEST, [text], staging=self._mailbox.name(0, "manifest"))
+        self.folder.put_if(names.MANIFEST, [text], self._previous, staging=self._mailbox.name(0, "manifest"))
         cleanup.clear_partial(self.folder)
 
     def finish_through_files(self) -> None:
@@ -157,6 +157,7 @@ class _Save:
                 f"{self.folder.locate(names.MANIFEST)} exists and is not a checkpoint's manifest. "
                 "Save to another directory."
             )
+        self._previous = self.folder.stat(names.MANIFEST)
         cleanup.clear_partial(self.folder)
         self._mailbox.enter()
 

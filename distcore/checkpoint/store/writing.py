@@ -37,7 +37,7 @@ def write_files(folder: Folder, team: Team, save_id: str, outline: Outline) -> d
             stream = _Stream(parts, {} if files else outline.metadata, sums)
         except Invalid as problem:
             raise CheckpointError(f"Could not write {folder.locate(name)}: {problem}.") from None
-        folder.put(name, stream)
+        folder.put(name, stream, size=stream.size)
         first = parts[0].tensor if files else 0
         checksum = xxhash.xxh3_64_hexdigest(stream.table)
         files.append(

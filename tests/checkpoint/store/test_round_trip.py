@@ -20,7 +20,8 @@ from store_ranks import (
 
 import distcore as dc
 from distcore.checkpoint import store
-from distcore.checkpoint.store import files, writing
+from distcore.checkpoint.store import writing
+from distcore.checkpoint.store.local import LocalFolder
 from distcore.errors import ArgumentError, CheckpointError
 
 ALONE = store.Team()
@@ -41,13 +42,13 @@ def random_box(rng, shape):
 
 @pytest.fixture
 def bytes_read(monkeypatch):
-    lengths, read_into = [], files.LocalFolder.read_into
+    lengths, read_into = [], LocalFolder.read_into
 
     def counting(self, name, offset, buffer):
         lengths.append(len(buffer))
         read_into(self, name, offset, buffer)
 
-    monkeypatch.setattr(files.LocalFolder, "read_into", counting)
+    monkeypatch.setattr(LocalFolder, "read_into", counting)
     return lengths
 
 
@@ -220,7 +221,7 @@ def test_bad_requests_are_explained(tmp_path):
             reader.read("weight", out=np.zeros((3, 2)))
     with pytest.raises(CheckpointError, match=r"no checkpoint at .*nowhere"):
         store.open_checkpoint(tmp_path / "nowhere")
-    for path in ["s3://bucket/run", "", None, b"x"]:
+    for path in ["ftp://host/run", "", None, b"x"]:
         with pytest.raises(ArgumentError):
             store.open_checkpoint(path)
 
