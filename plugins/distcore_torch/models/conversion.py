@@ -12,7 +12,6 @@ from distcore.allreduce import Reduction
 from distcore.backend import heap
 from distcore.errors import UnsupportedError
 from distcore.plans import Layout
-from distcore_torch import _private
 from distcore_torch.models import optimizers, replicas
 from distcore_torch.models.creation import Parking, memory_of
 from distcore_torch.models.hooks import Gate
@@ -57,8 +56,7 @@ class Conversion:
             vars(sharded).update(vars(whole))
             if whole in SLOTS:
                 SLOTS[whole].release()
-            _private.set_hook_tables(sharded, *(table or {} for table in _private.hook_tables(whole)))
-            Gate.of(sharded)
+            Gate(sharded, replaces=whole)
             sharded.requires_grad_(whole.requires_grad)
             for module, name in held.homes:
                 setattr(module, name, sharded)

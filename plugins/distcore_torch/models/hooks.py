@@ -39,11 +39,13 @@ class _Held:
 class _Table(OrderedDict[int, Any]):
     """Replaces one of a tensor's tables of hooks."""
 
-    def __init__(self, own: Callable[[Any], Any], earlier: Any) -> None:
+    def __init__(self, own: Callable[[Any], Any], earlier: Any, argument: Any = None) -> None:
+        """The `earlier` table's hooks get what `argument` returns, if there is one, in place of autograd's."""
         super().__init__()
         super().__setitem__(_OWN, own)
         for key, hook in (earlier or {}).items():
-            super().__setitem__(key, _Held(hook, key, lambda: earlier, weakref.ref(self)))
+            call = hook if argument is None else lambda _, hook=hook: hook(argument())
+            super().__setitem__(key, _Held(call, key, lambda: earlier, weakref.ref(self)))
 
     def __setitem__(self, key: int, hook: Any) -> None:
         this: Any = weakref.ref(self)
@@ -60,15 +62,17 @@ class Gate:
     backward pass, or, if that will average nothing, the gradient is averaged for them alone.
     """
 
-    def __init__(self, parameter: torch.Tensor) -> None:
+    def __init__(self, parameter: torch.Tensor, replaces: torch.Tensor | None = None) -> None:
+        """The hooks of a parameter that this one `replaces` still get that object, which may be a key."""
         self.slot: Slot | None = None
         self._parameter: Callable[[], Any] = weakref.ref(parameter)
         self._is_sharded = hasattr(parameter, "settle")
         self._has_arrived = False
         self._is_due = False
         """Whether the hooks for after accumulation are to run as soon as this gradient is in."""
-        before, after = _private.hook_tables(parameter)
-        self._before, self._after = _Table(self._arrive, before), _Table(self._accumulated, after)
+        before, after = _private.hook_tables(parameter if replaces is None else replaces)
+        self._before = _Table(self._arrive, before)
+        self._after = _Table(self._accumulated, after, None if replaces is None else lambda: replaces)
         _private.set_hook_tables(parameter, self._before, self._after)
 
     @staticmethod

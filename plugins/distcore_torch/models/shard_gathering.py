@@ -7,11 +7,16 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from distcore import activity
 from distcore.errors import UnsupportedError
+from distcore.logs import logger
 from distcore_torch import _private
 from distcore_torch.models.shards import Sharded, View, Whole, is_parameter_memory, values_of
 from distcore_torch.models.stored import Stored, from_first
+from distcore_torch.rows.group import LOGGED_BYTES
 from distcore_torch.transport.agreement import agree
+
+_logged: set[str] = set()
 
 
 def on_wholes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -27,6 +32,7 @@ def on_wholes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not isinstance(leaf, Sharded) or type(leaf) is Whole:
             return values_of(leaf)
         if id(leaf.shard) not in gathered:
+            _log_gather(leaf)
             gathered[id(leaf.shard)] = leaf.stored.whole(leaf.shard)
         base = gathered[id(leaf.shard)]
         return leaf.within(base) if isinstance(leaf, View) else base
@@ -54,6 +60,20 @@ def on_wholes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return Whole.of(first.stored, _drawn(first.stored, tensor) if is_random(func) else tensor)
 
     return _private.map_only(torch.Tensor, finish, result)
+
+
+def _log_gather(tensor: Sharded) -> None:
+    stored = tensor.stored
+    size = stored.shape.numel() * tensor.shard.itemsize
+    if size <= LOGGED_BYTES or not stored.cuts or stored.everyone.index:
+        return
+    if (line := activity.line_of(activity.calling_site())) not in _logged:
+        _logged.add(line)
+        logger.warning(
+            "%s: every rank gathers all of %s (%.1f MiB), or of a tensor like it, for an operation that cannot "
+            "run on its shards. The result is right.",
+            *(line, stored.path, size / 2**20),
+        )
 
 
 def is_random(operator: Any) -> bool:

@@ -30,7 +30,7 @@ def check_hooks_see_one_devices_gradient(case):
         return seen, [gradient.clone() for gradient in gradients_of(model)], train(rt, model)
 
     def optimizer_in_backward(rt):
-        model = rt.distribute(wide())
+        model = wide()
         optimizers = {p: torch.optim.Adam([p], eps=1e-3) for p in model.parameters()}
 
         def step(parameter):
@@ -39,6 +39,7 @@ def check_hooks_see_one_devices_gradient(case):
 
         for parameter in model.parameters():
             parameter.register_post_accumulate_grad_hook(step)
+        model = rt.distribute(model)
         for number in range(3):
             loss_of(rt, model, number).backward()
         case.expect(gradients_of(model) == [None] * 6)
@@ -153,32 +154,34 @@ def check_a_running_model_may_change_its_parameters(case):
 
 
 def check_second_derivatives_and_autograd_grad(case):
-    rt = case.rt
-
-    def run(model, rows):
-        """Each rank's loss is a mean over its own rows."""
-        x = rows.clone().requires_grad_()
+    def penalties(rt):
+        model, x = rt.distribute(wide()), rt.shard_batch(ROWS[0]).clone().requires_grad_()
         (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
         (slope.norm(dim=1) - 1).square().mean().backward()
-        found = [None if gradient is None else gradient.clone() for gradient in gradients_of(model)]
         parameters = list(model.parameters())
-        first = torch.autograd.grad(model(rows).square().mean(), parameters, create_graph=True)
+        first = torch.autograd.grad(loss_of(rt, model), parameters, create_graph=True)
         second = torch.autograd.grad(sum(each.square().sum() for each in first), parameters)
-        case.close(gradients_of(model), found)
+        found = [gradient.clone() for gradient in gradients_of(model)[:-1]]
         model.zero_grad()
-        model(rows).square().mean().backward(create_graph=True)
+        loss_of(rt, model).backward(create_graph=True)
         third = torch.autograd.grad(sum(each.norm() for each in gradients_of(model)), parameters)
         model.zero_grad()
-        return found, first, second, third
+        return slope, found, first, second, third
 
-    torch.manual_seed(0)
-    alone = wide()
-    expected = run(copy.deepcopy(alone), ROWS[0])
-    for plan, shards in zip(every_plan(case)[1:], (rt.world_size, 1, 2), strict=False):
-        own = ROWS[0].chunk(shards)[rt.rank * shards // rt.world_size]
-        case.close(
-            run(rt.distribute(copy.deepcopy(alone), plan), own), expected, str(plan), rtol=1e-4, atol=1e-6
-        )
+    def inner_steps(rt):
+        model = rt.distribute(wide())
+        weights = dict(model.named_parameters())
+        for rows in map(rt.shard_batch, ROWS):
+            loss = (torch.func.functional_call(model, weights, rows) - 1).square().mean()
+            loss = loss + (rows @ weights["0.weight"].T).square().mean()
+            gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=True)
+            rate = 0.3 / torch.stack([gradient.norm() for gradient in gradients]).norm()
+            weights = {name: w - rate * g for (name, w), g in zip(weights.items(), gradients, strict=True)}
+        loss.backward()
+        return gradients_of(model)
+
+    acts_alike(case, penalties)
+    acts_alike(case, inner_steps)
 
 
 class Adapter(nn.Module):
@@ -221,7 +224,7 @@ def check_a_copy_can_be_trained(case):
         twin = copy.deepcopy(model)
         return train(rt, twin), train(rt, rt.distribute(twin)), list(model.parameters())
 
-    acts_alike(case, copied, every_plan(case)[1:])
+    acts_alike(case, copied)
     twin = copy.deepcopy(copy.deepcopy(case.rt.distribute(wide())))
     twin(ROWS[0][case.rt.rank]).sum().backward()
     with case.raises(dc.DriftError, "a copy of a distributed model.*rt.distribute"):

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.optim import swa_utils
 
 import distcore as dc
+from distcore.logs import logger
 from distcore_torch.models.stored import Stored
 
 
@@ -243,6 +244,16 @@ def check_penalties_clipping_and_steps_gather_no_parameter(case):
         for options in ({}, {"foreach": True}, {"fused": True}):
             torch.optim.AdamW(model.parameters(), **options).step()
     case.expect(not any(call.args[0].cuts for call in gather.call_args_list))
+
+
+def check_a_large_gather_is_logged_once(case):
+    weight = case.rt.distribute(nn.Linear(1100, 1000), FSDP).weight.detach()
+    with mock.patch.object(logger, "warning") as warning:
+        weight.full_tensor(), weight.norm()
+        for _ in range(2):
+            weight.sum(0)
+    case.expect(warning.call_count == (case.rt.rank == 0))
+    case.expect(all("plan_parameters.py" in call.args[1] for call in warning.call_args_list))
 
 
 def check_saving_with_torch(case):
