@@ -15,6 +15,7 @@ from tensorflow.core.protobuf import error_codes_pb2
 from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
+from tensorflow.python.data.ops import from_tensor_slices_op
 from tensorflow.python.eager import cancellation, context, execute, record
 from tensorflow.python.eager.polymorphic_function.atomic_function import (
     AtomicFunction,
@@ -319,6 +320,22 @@ def standing_for(variable: tf.Variable, other: tf.Variable) -> Iterator[None]:
 def saves_after(callback: Any, batch: int) -> bool:
     """Whether a Keras callback that saves every few batches would now. It counts the batch."""
     return bool(callback._should_save_on_batch(batch))
+
+
+def parts_of_dataset(dataset: Any) -> list[Any]:
+    """Return a dataset and all that it is made from. A reader of files is made from their names."""
+    names = getattr(dataset, "_filenames", None)
+    inputs = [names] if isinstance(names, tf.data.Dataset) else dataset._inputs()
+    return [dataset, *(part for each in inputs for part in parts_of_dataset(each))]
+
+
+def slices_in(dataset: Any) -> list[tf.Tensor] | None:
+    """Return the tensors of a dataset from `from_tensor_slices`, no tensors for a step, and else None."""
+    if isinstance(dataset, from_tensor_slices_op._TensorSliceDataset):
+        return list(dataset._tensors)
+    return (
+        [] if dataset._inputs() or isinstance(getattr(dataset, "_filenames", None), tf.data.Dataset) else None
+    )
 
 
 def forget_traces(function: tf.types.experimental.PolymorphicFunction) -> None:

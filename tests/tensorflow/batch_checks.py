@@ -94,6 +94,19 @@ def check_branches_loops_and_nested_functions(case):
     agrees(case, loss)
 
 
+def check_a_function_is_mapped_over_each_ranks_own_rows(case):
+    def loss(h, _):
+        by_row = tf.vectorized_map(lambda row: tf.sin(row) / tf.norm(row), h)
+        by_column = tf.vectorized_map(tf.nn.softmax, tf.transpose(h))
+        beyond = tf.map_fn(lambda row: tf.reduce_sum(h * row), h)
+        return tf.reduce_sum(by_row * tf.transpose(by_column) * beyond[:, None])
+
+    agrees(case, loss)
+    seen = []
+    tf.map_fn(lambda row: seen.append(row) or row, case.rt.shard_batch(np.arange(ROWS)))
+    case.expect(len(seen) == ROWS // case.rt.world_size)
+
+
 def check_a_gradient_penalty_and_custom_gradients(case):
     @tf.custom_gradient
     def clipped(h):

@@ -229,9 +229,15 @@ def check_fit_refuses_what_it_would_get_wrong(case):
     model.compile("sgd", "mse", run_eagerly=True)
     with case.raises(ArgumentError, "Rank 0 has run out of batches"):
         model.fit(*samples(case, 8), batch_size=4 if rt.rank else 8, verbose=0)
-    shuffled = tf.data.Dataset.from_tensor_slices(samples(case)).shuffle(ROWS, seed=rt.rank).batch(6)
+    x, y = samples(case)
+    shuffled = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS, seed=rt.rank).batch(6)
+    with case.raises(ArgumentError, "has the same examples"):
+        model.fit(shuffled.map(lambda x, y: (x + tf.random.normal([3]), y)), shuffle=False, verbose=0)
+    order = np.split(np.roll(np.arange(ROWS), rt.rank), 2)
     with case.raises(ArgumentError, "same rows in another order"):
-        model.fit(shuffled, shuffle=False, verbose=0)
+        model.fit(dataset([(x[rows], y[rows]) for rows in order]), shuffle=False, verbose=0)
+    model.compile("sgd", "mse", metrics=[keras.metrics.TruePositives(0.0)], run_eagerly=True)
+    case.expect(model.evaluate(shuffled, verbose=0)[1] == y.sum(), "rank 0's order serves all")
 
 
 def check_a_distributed_model_saves_and_clones(case):

@@ -103,7 +103,7 @@ class Feeding:
         arrays = [array for array in arrays if array is not None]
         if any(tf.is_tensor(array) and self._training.ops.is_global(array) for array in arrays):
             raise ArgumentError("Keras cannot cut sharded tensors into batches. Pass NumPy arrays instead.")
-        with self.sharing.reading(self._are_global(arrays, given.get("batch_size"))):
+        with self.sharing.reading(self._are_global(arrays, given.get("batch_size")), given.get("x")):
             return method(*call.args, **call.kwargs)
 
     def _as_input(self, batches: Callable[[], Iterator[Any]]) -> Any:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from distcore.backend.copies import checksum, from_first
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.variables.wrapper import Placement
+from distcore_tensorflow import _private
 from distcore_tensorflow.models.replicas import gather
 from distcore_tensorflow.rows.batches import as_rows, as_whole
 from distcore_tensorflow.rows.moves import Moves
@@ -19,6 +20,13 @@ from distcore_tensorflow.rows.tags import Mark, Mode, plain, rows_of, state, tag
 
 _FINISHED = -1
 """Stands for the number of rows on a rank that has no batch left."""
+_SEVERAL_TIMES = (
+    "so each would count several times. Seed the dataset alike on all ranks, or give each a share with "
+    "dataset.shard or rt.shard_batches."
+)
+_SELECTING = ("Shard", "Filter", "Skip", "FlatMap", "Interleave")
+"""In the names of the datasets that can give each rank other examples."""
+_REARRANGING = ("TensorSlice", "Batch", "Shuffle", "Repeat", "Prefetch", "Cache", "Zip", "Options", "Take")
 _UNEVEN = (tf.RaggedTensor, tf.SparseTensor)
 
 
@@ -28,6 +36,8 @@ class _Pass:
 
     from_arrays: bool
     """Whether it is arrays that all ranks have."""
+    has_one_source: bool = False
+    """Whether it is a dataset that all ranks make from the same examples."""
     has_differed: bool = False
     contents: int = 0
     """The sum of a checksum of each row so far, which their order does not change."""
@@ -48,9 +58,16 @@ class Sharing:
         return self._pass.from_arrays
 
     @contextlib.contextmanager
-    def reading(self, from_arrays: bool) -> Iterator[None]:
+    def reading(self, from_arrays: bool, data: Any) -> Iterator[None]:
         """Return the scope of a call of `fit` or `evaluate`."""
-        before, self._pass = self._pass, _Pass(from_arrays)
+        digest, is_rearranged = _source_of(data)
+        has_one_source = (
+            self._peers.size > 1 and gather(self._peers, [digest]) == [[digest or -1]] * self._peers.size
+        )
+        before, self._pass = (
+            self._pass,
+            _Pass(from_arrays or (has_one_source and is_rearranged), has_one_source),
+        )
         try:
             yield
         finally:
@@ -83,6 +100,10 @@ class Sharing:
             counts, checksums = self._from_all(len(digests), checksum(prints))
             self._pass.contents = (self._pass.contents + int(digests.sum())) % (1 << 62)
             self._pass.has_differed |= len(set(checksums)) > 1
+            if self._pass.has_differed and self._pass.has_one_source:
+                raise ArgumentError(
+                    f"Every rank's dataset has the same examples, and their batches differ, {_SEVERAL_TIMES}"
+                )
             return self._joined(batch, counts) if self._pass.has_differed else self._cut(batch)
 
     def without_padding(self, batch: Any, real: np.ndarray) -> Any:
@@ -96,13 +117,10 @@ class Sharing:
 
     def end_pass(self) -> None:
         """Check that all ranks have come to the end, and have not all read the same rows."""
-        ended, self._pass = self._pass, _Pass(self._pass.from_arrays)
+        ended, self._pass = self._pass, _Pass(self._pass.from_arrays, self._pass.has_one_source)
         _, contents = self._from_all(_FINISHED, ended.contents)
         if ended.has_differed and len(set(contents)) == 1:
-            raise ArgumentError(
-                "Every rank has read the same rows in another order, so each would count several times. Seed "
-                "the shuffling alike on all ranks, or give each a share with dataset.shard."
-            )
+            raise ArgumentError(f"Every rank has read the same rows in another order, {_SEVERAL_TIMES}")
 
     def _from_all(self, rows: int, digest: int) -> tuple[list[int], list[int]]:
         counts, checksums = map(list, zip(*gather(self._peers, [rows, digest]), strict=True))
@@ -167,6 +185,23 @@ def tensors_in(batch: Any) -> list[Any]:
 
 def _is_absent(leaf: Any) -> bool:
     return leaf is None or isinstance(leaf, tf.experimental.Optional)
+
+
+def _source_of(data: Any) -> tuple[int, bool]:
+    """Return a checksum of the examples or files that a dataset reads, or 0 if that says nothing.
+
+    Also say whether its batches are only those examples, in some order.
+    """
+    parts = _private.parts_of_dataset(data) if isinstance(data, tf.data.Dataset) else []
+    names, slices = [type(part).__name__ for part in parts], list(map(_private.slices_in, parts))
+    if not parts or any(each is None for each in slices) or any(w in n for w in _SELECTING for n in names):
+        return 0, False
+    tensors = [tensor for each in slices for tensor in each or ()]
+    if any(tensor.dtype in (tf.variant, tf.resource) for tensor in tensors):
+        return 0, False
+    is_dense = all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(data.element_spec))
+    is_rearranged = is_dense and all(any(word in name for word in _REARRANGING) for name in names)
+    return checksum([tf.fingerprint(tensor[None]).numpy() for tensor in tensors]) + 1, is_rearranged
 
 
 def _count_rows(leaves: list[Any]) -> int:

@@ -73,6 +73,16 @@ class Holding:
         """Return the layouts of a variable that is replicated on the same mesh."""
         return Holding(self.placement, self._placer, shape, ShardingSpec.replicated(self.tiling.spec.mesh))
 
+    def as_slices(self, gradient: Any) -> tf.IndexedSlices | None:
+        """Lay out a sparse gradient, if DTensor can. Keras's optimizers square each slice on its own."""
+        if not isinstance(gradient, tf.IndexedSlices) or not gradient.indices.shape.is_fully_defined():
+            return None
+        shape, mesh = self.tiling.shape, self.resting.mesh
+        layout = dtensor.Layout([dtensor.UNSHARDED, *self.in_use.sharding_specs[1:]], mesh)
+        values = tf.reshape(gradient.values, (*gradient.indices.shape, *shape[1:]))
+        indices = pin(gradient.indices, dtensor.Layout.replicated(mesh, 1))
+        return tf.IndexedSlices(pin(values, layout), indices, tf.constant(shape))
+
     def place(self, array: np.ndarray) -> tf.Tensor:
         """Return the storage for a value that all processes have."""
         return self.placement.unpack(self.placement.shard(array, self.tiling.spec))[0]
@@ -123,7 +133,9 @@ class ShardedVariable(Redirected):
         with _private.stop_recording():
             value = pin(holding.unpad(stored), layout)
 
-        def backward(gradient: Any) -> list[tf.Tensor]:
+        def backward(gradient: Any) -> list[Any]:
+            if (slices := holding.as_slices(gradient)) is not None:
+                return [slices]
             # Without the first step the stored layout spreads into the op before, which may refuse it.
             return [pin(pin(dense(gradient), layout), holding.resting)]
 
@@ -204,6 +216,8 @@ def fit_gradient(source: Any, gradient: Any) -> Any:
             f"The variable {variable.name!r} is trained with a sharded model but is not distributed, so "
             "ranks may differ in it. Make it before rt.distribute, as part of the model."
         )
+    if (slices := variable.holding.as_slices(gradient)) is not None:
+        return slices
     holding, gradient = variable.holding, dense(gradient)
     is_stored = tuple(gradient.shape) == holding.tiling.storage_shape
     return holding.unpad(gradient) if is_stored else pin(gradient, holding.resting)

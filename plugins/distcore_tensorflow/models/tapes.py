@@ -116,6 +116,9 @@ class _Tapes:
         backward = functools.partial(method, tape, unconnected_gradients=unconnected_gradients)
         if _scope.local or state.recomputing or target is None:
             return backward(target, sources, output_gradients)
+        if state.within_a_row:  # The gradient of one example.
+            with local_gradients():
+                return backward(target, sources, output_gradients)
         gradients = self._gradients(backward, target, tf.nest.flatten(sources), output_gradients)
         return tf.nest.pack_sequence_as(sources, gradients)
 

@@ -165,10 +165,11 @@ def _half_of_squares(call: Call) -> Results:
     return [call.moves.total(call.run(call.inputs, None)[0])]
 
 
-@rule("UnsortedSegmentSum")
+@rule("ScatterNd UnsortedSegmentSum")
 def _sum_segments(call: Call) -> Results:
     need(all(rows is None or rows.dim == 0 for rows in map(rows_of, call.inputs)))
-    need(need(call.inputs[1].shape.rank) > 0)
+    is_scatter = call.op == "ScatterNd"  # Its indices come first, and their last dimension is a position.
+    need(need(call.inputs[not is_scatter].shape.rank) > is_scatter)
     parts, _ = call.cut_alike(call.inputs[:2])
     return [call.moves.total(call.run_whole_but(dict(enumerate(parts)), None)[0])]
 

@@ -17,6 +17,7 @@ from distcore_tensorflow.rows.derivatives import through_custom_gradients
 from distcore_tensorflow.rows.dispatch import intercepting
 from distcore_tensorflow.rows.draws import following_generators
 from distcore_tensorflow.rows.functions import across_functions
+from distcore_tensorflow.rows.mapping import mapping_by_row
 from distcore_tensorflow.rows.moves import Moves, in_use
 from distcore_tensorflow.rows.tags import Mark, Padded, Rows, begin_step, plain, retagged, rows_of, tagged
 
@@ -35,6 +36,7 @@ def heeding_tags(moves: Moves) -> Iterator[None]:
             through_control_flow,
             through_custom_gradients,
             following_generators,
+            mapping_by_row,
         ):
             _wrappers.enter_context(wrap(lambda: in_use[-1]))
     try:

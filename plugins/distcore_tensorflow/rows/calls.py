@@ -17,7 +17,7 @@ class Call:
     """An op with its inputs, each a tensor or a list of them, and its attributes."""
 
     def __init__(self, moves: Moves, op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> None:
-        self.is_per_rank = state.mode is Mode.PER_RANK
+        self.is_per_rank = state.mode is Mode.PER_RANK or state.within_a_row
         self.moves = moves
         self.op = op
         self.inputs = inputs

@@ -15,6 +15,7 @@ from distcore_tensorflow.rows.tags import (
     RANDOM,
     Mark,
     Mode,
+    NotByRow,
     Tag,
     in_mode,
     is_collective,
@@ -118,6 +119,8 @@ def across_functions(moves: Callable[[], Moves]) -> Iterator[None]:
 
     def run(original: Callable[..., Any], function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
         heeded, graph = state.mode is Mode.GLOBAL, function.graph
+        if state.within_a_row and any(map(rows_of, tensor_inputs + captured_inputs)):
+            raise NotByRow
         with plain():
             tags = list(map(tag_of, tensor_inputs))
             wanted = list(map(tag_of, graph.inputs[: len(tags)]))

@@ -13,6 +13,7 @@ from distcore.logs import logger
 from distcore_tensorflow.rows.tags import (
     RANDOM,
     Mark,
+    NotByRow,
     Rows,
     Tag,
     plain,
@@ -113,6 +114,8 @@ class Moves:
                 "This needs all rows of a tf.TensorArray, or of a tensor of unknown rank.",
                 "Stack the array, or use tf.ensure_shape, first.",
             )
+        if state.within_a_row:
+            raise NotByRow
         if not asked:
             self._log_gather(tensor, tag)
         gathered = self._gather_any(tensor, tag)
@@ -180,6 +183,8 @@ class Moves:
             self.refuse(what)
 
     def _add_up(self, tensor: tf.Tensor) -> tf.Tensor:
+        if state.within_a_row:
+            raise NotByRow
         return _SUM(self.peers, [self.peers.ops.operand(tensor)])[0]
 
     def _gather_any(self, tensor: tf.Tensor, rows: Rows) -> tf.Tensor:

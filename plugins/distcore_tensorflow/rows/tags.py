@@ -96,10 +96,18 @@ class Mode(enum.Enum):
     PLAIN = "TensorFlow's and distcore's own code: nothing is changed."
 
 
+class NotByRow(Exception):
+    """A function that is being mapped over rows uses the batch, or changes a variable."""
+
+    ag_pass_through = True
+
+
 class _State(threading.local):
     mode = Mode.GLOBAL
     resumed: Mode | None = None
     """The mode in which TensorFlow's machinery, which is running, is to call the program back."""
+    within_a_row = False
+    """Whether a function is being mapped over this rank's rows."""
     recomputing = False
     """Whether `tf.recompute_grad` is in its backward pass."""
 
