@@ -40,7 +40,7 @@ class _Table(OrderedDict[int, Any]):
     """Replaces one of a tensor's tables of hooks."""
 
     def __init__(self, own: Callable[[Any], Any], earlier: Any, argument: Any = None) -> None:
-        """The `earlier` table's hooks get what `argument` returns, if there is one, in place of autograd's."""
+        """With `argument`, the `earlier` table's hooks get its result in place of autograd's tensor."""
         super().__init__()
         super().__setitem__(_OWN, own)
         for key, hook in (earlier or {}).items():

@@ -70,8 +70,8 @@ def _log_gather(tensor: Sharded) -> None:
     if (line := activity.line_of(activity.calling_site())) not in _logged:
         _logged.add(line)
         logger.warning(
-            "%s: every rank gathers all of %s (%.1f MiB), or of a tensor like it, for an operation that cannot "
-            "run on its shards. The result is right.",
+            "%s: every rank gathers all of %s (%.1f MiB), or of a tensor like it, for an operation that "
+            "cannot run on its shards. The result is right.",
             *(line, stored.path, size / 2**20),
         )
 
