@@ -1,23 +1,24 @@
 """Fine-tune SmolLM2-135M-Instruct, as transformers loads it, on Python's own help text.
 
 python docs/examples/finetune_smollm.py
+distcore run -n 2 docs/examples/finetune_smollm.py
 distcore run -n 2 docs/examples/finetune_smollm.py --plan docs/examples/plans/fsdp.toml
 distcore run -n 3 docs/examples/finetune_smollm.py --plan docs/examples/plans/llama_tensor.toml
 """
 
 import argparse
+import random
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import distcore as dc
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH = 4
-CONTEXT = 32
+CONTEXT = 48
 LEARNING_RATE = 5e-5
 
 
@@ -32,13 +33,15 @@ def parse_options():
 
 
 def batches(steps):
-    """Yield each step's global batch of (tokens, next tokens)."""
-    text = AutoTokenizer.from_pretrained(NAME)(topics["specialnames"], return_tensors="pt", verbose=False)
-    windows = text.input_ids[0].unfold(0, CONTEXT + 1, CONTEXT)
-    generator = torch.Generator().manual_seed(0)
+    """Yield each step's global batch: paragraphs of different lengths, padded to the longest."""
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    paragraphs = [" ".join(text.split()) for text in topics["specialnames"].split("\n\n")]
+    generator = random.Random(0)
     for _ in range(steps):
-        rows = windows[torch.randint(len(windows), (BATCH,), generator=generator)]
-        yield rows[:, :-1], rows[:, 1:]
+        texts = generator.sample(paragraphs, BATCH)
+        batch = tokenizer(texts, padding=True, truncation=True, max_length=CONTEXT, return_tensors="pt")
+        batch["labels"] = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+        yield batch
 
 
 def main():
@@ -49,10 +52,8 @@ def main():
         optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
 
         for step, batch in enumerate(batches(options.steps), 1):
-            tokens, targets = rt.shard_batch(batch)  # distcore
-            logits = model(tokens, use_cache=False).logits
-            losses = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
-            loss = rt.mean(losses)  # distcore
+            batch = rt.shard_batch(batch)  # distcore
+            loss = model(**batch, use_cache=False).loss
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -12,7 +12,7 @@ FOR_USERS, FOR_PLUGINS, MADE_BY_DISTCORE, INTERNAL, ONLY = (
     ast.literal_eval(SURFACE[name].node.value)
     for name in ("FOR_USERS", "FOR_PLUGINS", "MADE_BY_DISTCORE", "INTERNAL", "ONLY")
 )
-MODULES = [*FOR_USERS, "distcore_torch.ddp", *FOR_PLUGINS]
+MODULES = [*FOR_USERS, "distcore_torch.ddp", "distcore_torch.rows", *FOR_PLUGINS]
 
 INTRODUCTION = """\
 # API reference

@@ -7,6 +7,7 @@ from pathlib import Path
 BACKENDS = ["torch", "jax", "tensorflow"]
 COMMANDS = [
     ["run.py"],
+    ["release.py", "7009973"],
     ["planning.py"],
     ["checks.py", *BACKENDS, "--steps", "400"],
     ["memory.py", *BACKENDS],

@@ -36,7 +36,7 @@ FOR_PLUGINS = (
     "distcore.testing",
 )
 MODULES = FOR_USERS + FOR_PLUGINS
-"""And ``distcore_torch.ddp``, which needs PyTorch."""
+"""And ``distcore_torch.ddp`` and ``distcore_torch.rows``, which need PyTorch."""
 
 ENVIRONMENT = (
     "DISTCORE_ATTEMPT",

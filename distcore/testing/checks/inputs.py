@@ -147,3 +147,17 @@ def check_draws_differ_between_shares_and_shuffles_do_not(case: Case) -> None:
     after = _draws()
     _seed(0)
     case.expect(rt.world_size == 1 or (after == _draws()).all(), "the source disturbed the shared generators")
+
+
+def check_local_gives_this_ranks_rows(case: Case) -> None:
+    rt, rows = case.rt, _rows(case)
+    values, names = case.random((rows, 3)), [f"row {row}" for row in range(rows)]
+    batch = rt.shard_batch({"x": values, "names": names})
+    if len(rt.local_devices) > 1 and rt.backend.ops.is_global(batch["x"]):
+        with case.raises(ArgumentError, "local_shards"):
+            rt.local(batch)
+        return
+    share = rows // rt.world_size
+    own, found = slice(share * rt.rank, share * (rt.rank + 1)), rt.local(batch)
+    case.equal(found["x"], values[own])
+    case.expect(type(found["names"]) is list and found["names"] == names[own])

@@ -1,6 +1,7 @@
 """What happens around each call of a distributed model's modules."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -196,16 +197,14 @@ class _Run:
 
 def _each_argument(function: Callable[[Rows], Any], args: Any, kwargs: Any) -> Any:
     """Apply a function once to each batch that is an argument, or in a tuple that is."""
-    done: dict[int, Any] = {}
+    apply = functools.partial(_apply_once, function, {})
+    return apply(args), {name: apply(value) for name, value in kwargs.items()}
 
-    def apply(value: Any) -> Any:
-        if type(value) is Rows:
-            return done[id(value)] if id(value) in done else done.setdefault(id(value), function(value))
-        return tuple(map(apply, value)) if type(value) is tuple else value
 
-    result = apply(args), {name: apply(value) for name, value in kwargs.items()}
-    apply = done = None  # type: ignore[assignment]  # They form a cycle, which would keep the batches alive.
-    return result
+def _apply_once(function: Callable[[Rows], Any], done: dict[int, Any], value: Any) -> Any:
+    if type(value) is Rows:
+        return done[id(value)] if id(value) in done else done.setdefault(id(value), function(value))
+    return tuple(_apply_once(function, done, each) for each in value) if type(value) is tuple else value
 
 
 def _is_batch(value: Any) -> bool:

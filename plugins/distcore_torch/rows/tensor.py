@@ -185,7 +185,7 @@ class Total(Tensor):
             return TOTAL_RULES[func](func, *args, **kwargs)
         with without_torch_function():
             result = func(*args, **kwargs)
-            if now.local or (func.__name__ == "__get__" and not _is_new(result, func)):
+            if now.local or (func.__name__ == "__get__" and not _makes_view(func)):
                 return result
             target = changed_by(func, args, kwargs)
             if target is None:
@@ -202,7 +202,7 @@ OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in OPERATORS.split())}
 
 
-def _is_new(result: Any, getter: Any) -> bool:
+def _makes_view(getter: Any) -> bool:
     return getattr(getter.__self__, "__name__", "") in ("T", "mT", "H", "mH", "data", "real", "imag")
 
 

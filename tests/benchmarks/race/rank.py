@@ -8,14 +8,18 @@ import socket
 import sys
 import time
 
+from memory import resident_mib
+
 from race.rows import Place
 
 
 def serve(context, line):
-    trials = {}
+    trials, resident = {}, {}
 
     def prepare(key, trial, arguments):
-        trials[key] = pkgutil.resolve_name(trial)(context, **arguments)
+        make = pkgutil.resolve_name(trial)
+        resident[key] = resident_mib("VmRSS")
+        trials[key] = make(context, **arguments)
         numbers = trials[key].check()
         return [] if numbers is None else [float(number) for number in numbers]
 
@@ -31,6 +35,7 @@ def serve(context, line):
     def forget(key):
         del trials[key]
         gc.collect()
+        return resident_mib("VmHWM") - resident.pop(key)
 
     orders = {"wait": lambda: None, "prepare": prepare, "measure": measure, "forget": forget}
     for text in iter(line.readline, ""):

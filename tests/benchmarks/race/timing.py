@@ -39,7 +39,8 @@ class Entry:
         return max(self.job.ask("measure", self.key, self.calls, warm))
 
     def forget(self):
-        self.job.ask("forget", self.key)
+        """Return by how many MiB a rank has grown at most. That is this entry's only in a job of its own."""
+        return max(self.job.ask("forget", self.key))
 
 
 def in_turn(entries, rounds):
@@ -75,10 +76,9 @@ def measure(row, jobs, rounds):
             np.testing.assert_allclose(entry.numbers, wanted, row.tolerance, err_msg=told)
     finalists = list(map(best, fields))
     samples = in_turn(finalists, rounds)
-    for entry in finalists:
-        entry.forget()
     contenders = [
         {"name": each.name, "setting": entry.setting, "target": each.target, "seconds": seconds}
+        | {"growth_mib": entry.forget()}
         for each, entry, seconds in zip(row.contenders, finalists, samples, strict=True)
     ]
     return {"backend": row.backend, "title": row.title, "contenders": contenders}

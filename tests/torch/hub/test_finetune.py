@@ -14,7 +14,7 @@ def losses(processes, *arguments):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("processes", "plan"), [(2, "fsdp"), (3, "llama_tensor")])
+@pytest.mark.parametrize(("processes", "plan"), [(2, "data"), (2, "fsdp"), (3, "llama_tensor")])
 def test_a_plan_matches_one_process(processes, plan):
     assert len(losses(1)) == 4
     assert losses(processes, "--plan", f"plans/{plan}.toml") == pytest.approx(losses(1), rel=1e-4)
