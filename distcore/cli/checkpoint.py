@@ -17,7 +17,7 @@ from distcore.cli.terminal import ProgressLine, guarded, print_lines, table
 from distcore.errors import CheckpointError
 from distcore.tensors.dtypes import FLOATS
 
-_PATH = "a checkpoint; a run's directory, for its latest; or a safetensors file, index or folder"
+_PATH = "a checkpoint; a run's directory, for its latest; or weights of safetensors, PyTorch, Orbax or Keras"
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -77,6 +77,7 @@ def _listing(reader: store.Reader) -> list[str]:
     origin = f"saved by {_counted(reader.world_size, 'rank')}{f' of {framework}' if framework else ''}"
     rows = {key: (key, "", "", "", "", f"= {brief(value)}") for key, value in reader.values.items()}
     rows |= {key: (key, "", "", "", "", "one for each rank") for key in reader.per_rank}
+    rows |= {key: (key, "", "", "", "", f"not read: {kind}") for key, kind in reader.skipped.items()}
     for key, info in reader.tensors.items():
         if key in reader.aliases:
             stored = ("", "", f"tied to {reader.aliases[key]}")
@@ -90,7 +91,7 @@ def _listing(reader: store.Reader) -> list[str]:
     count = _counted(len(reader.tensors) - len(reader.aliases), "tensor")
     in_counting_order = sorted(rows, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(9), key))
     return [
-        f"{reader.path}: {origin if reader.format == 'distcore' else 'safetensors'}",
+        f"{reader.path}: {origin if reader.format == 'distcore' else reader.format}",
         *table([("key", "dtype", "shape", "size", "slices", ""), *map(rows.__getitem__, in_counting_order)]),
         f"{count}, {format_size(_stored_bytes(reader))}",
     ]
@@ -115,7 +116,7 @@ def _document(reader: store.Reader) -> dict[str, object]:
         "aliases": dict(reader.aliases),
         "values": {key: encode_value(value) for key, value in reader.values.items()},
         "per_rank": list(reader.per_rank),
-    }
+    } | ({"skipped": dict(reader.skipped)} if reader.skipped else {})
 
 
 def _verify(arguments: argparse.Namespace) -> int:
@@ -136,9 +137,7 @@ def _problems(path: str, quiet: bool) -> list[str]:
     if problems:
         print_lines([f"{path}: FAILED", *(f"  {problem}" for problem in problems)])
     else:
-        checked = (
-            "every checksum matches" if reader.format == "distcore" else "readable, but has no checksums"
-        )
+        checked = "every checksum matches" if reader.has_checksums else "readable, but has no checksums"
         print_lines([f"{path}: ok, {checked}"])
     return problems
 

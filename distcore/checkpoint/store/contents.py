@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from distcore.checkpoint.store.header import DTYPES
+from distcore.checkpoint.store.header import stored_bytes
 from distcore.checkpoint.store.slices import Box, Slices
 
 
@@ -62,4 +62,4 @@ class TensorInfo:
     @property
     def nbytes(self) -> int:
         """The size of the whole tensor."""
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        return stored_bytes(self.dtype, math.prod(self.shape))

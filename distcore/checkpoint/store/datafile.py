@@ -44,13 +44,18 @@ def block_digests(data: memoryview) -> bytes:
 class DataFile:
     """An open safetensors file. With its record in a manifest, every byte that is read is verified."""
 
-    def __init__(self, folder: Folder, name: str, record: StoredFile | None = None) -> None:
+    def __init__(
+        self, folder: Folder, name: str, record: StoredFile | None = None, *, has_header: bool = True
+    ) -> None:
+        """Without a header it is a file of another format, whose reader says where the arrays are."""
         self._folder, self._name = folder, name
         self._table: bytes | None = None
         self._last_block = (-1, b"")
         """Neighbouring ranges and small arrays share blocks, which are read only once."""
         self.entries: dict[str, Entry] = {}
         self.size = self._end = checked_size(folder, name, record)
+        if not has_header:
+            return
         with self.blaming():
             if record is not None:
                 self._read_table(record)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distcore.checkpoint.store import files, header
+from distcore.checkpoint.store import files, header, packing
 from distcore.checkpoint.store.files import Bytes, Folder, Path
-from distcore.checkpoint.store.header import DTYPES, METADATA, Entry
+from distcore.checkpoint.store.header import DTYPES, METADATA, PACKED_BITS, Entry
 from distcore.checkpoint.store.huggingface import INDEX, SINGLE_FILE, SUFFIX
 from distcore.checkpoint.store.problems import Invalid
 from distcore.checkpoint.store.progress import Progress, counter
@@ -118,11 +118,17 @@ def _stream(
         raise ArgumentError(f"Cannot export to one file: {problem}. Ask for smaller shards.") from None
     buffer = np.empty(_CHUNK_BYTES, np.uint8).data
     for entry in entries:
-        dtype = DTYPES[entry.dtype]
-        for index in chunk_indices(entry.shape, _CHUNK_BYTES // dtype.itemsize):
-            box = checked_box(index, entry.shape)
-            chunk: np.ndarray = np.ndarray(shape_of(box), dtype, buffer)
-            if chunk.size:
-                sources[entry.name].read(box, chunk)
-            yield buffer[: chunk.nbytes]
-            advance(chunk.nbytes)
+        chunks = _chunks(sources[entry.name], buffer)
+        for chunk in packing.packed(chunks, entry.dtype) if entry.dtype in PACKED_BITS else chunks:
+            yield chunk
+            advance(len(chunk))
+
+
+def _chunks(source: Source, buffer: memoryview) -> Iterator[memoryview]:
+    dtype = DTYPES[source.dtype]
+    for index in chunk_indices(source.shape, len(buffer) // dtype.itemsize):
+        box = checked_box(index, source.shape)
+        chunk: np.ndarray = np.ndarray(shape_of(box), dtype, buffer)
+        if chunk.size:
+            source.read(box, chunk)
+        yield buffer[: chunk.nbytes]

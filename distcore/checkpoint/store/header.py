@@ -22,22 +22,30 @@ _CODES = {
     "bfloat16": "BF16",
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
     "complex64": "C64",
 }
-_NAMES = {code: name for name, code in _CODES.items()}
+_PACKED_CODES = {"float4_e2m1fn": "F4", "float6_e2m3fn": "F6_E2M3", "float6_e3m2fn": "F6_E3M2"}
+_ALL_CODES = _CODES | _PACKED_CODES
+_NAMES = {code: name for name, code in _ALL_CODES.items()}
 _LENGTH = struct.Struct("<Q")
 
 
 @functools.cache
 def _dtype(name: str) -> np.dtype[Any]:
     # ml_dtypes takes most of a second to import, and most checkpoints do without it.
-    is_extra = _CODES[name].startswith(("BF", "F8"))
+    is_extra = _ALL_CODES[name].startswith(("BF", "F8", "F6_", "F4"))
     return np.dtype(getattr(importlib.import_module("ml_dtypes"), name) if is_extra else name)
 
 
 class _Dtypes(Mapping[str, np.dtype[Any]]):
     def __getitem__(self, name: str) -> np.dtype[Any]:
         return _dtype(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in _CODES
 
     def __iter__(self) -> Iterator[str]:
         return iter(_CODES)
@@ -53,7 +61,9 @@ def name_of(dtype: np.dtype[Any]) -> str:
 
 
 DTYPES = _Dtypes()
-"""Every dtype that a checkpoint holds, by name."""
+"""Every dtype that a checkpoint holds, by name. Those of `PACKED_BITS` can be looked up too."""
+PACKED_BITS = {name: int(code[1]) for name, code in _PACKED_CODES.items()}
+"""The dtypes of which a safetensors file packs several elements into a byte. In memory each takes one."""
 METADATA = "__metadata__"
 MAX_DIMENSIONS = 32
 
@@ -69,7 +79,14 @@ class Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        return stored_bytes(self.dtype, math.prod(self.shape))
+
+
+def stored_bytes(dtype: str, elements: int) -> int:
+    """Return the room that so many elements take in a file."""
+    return (
+        -(-elements * PACKED_BITS[dtype] // 8) if dtype in PACKED_BITS else elements * DTYPES[dtype].itemsize
+    )
 
 
 def alignment_order(entry: Entry) -> int:
@@ -101,7 +118,7 @@ def encode(entries: Iterable[Entry], metadata: Mapping[str, str], boundary: int 
     for entry in entries:
         stop = start + entry.nbytes
         document[entry.name] = {
-            "dtype": _CODES[entry.dtype],
+            "dtype": _ALL_CODES[entry.dtype],
             "shape": entry.shape,
             "data_offsets": (start, stop),
         }
@@ -155,7 +172,9 @@ def _entry(name: str, fields: Any, base: int) -> tuple[Entry, int]:
     if type(code) is not str or code not in _NAMES:
         raise Invalid(f"the dtype of {brief(name)} is {brief(code)}, not one of {', '.join(_NAMES)}")
     shape = checked_shape(fields.get("shape"), name)
-    nbytes = math.prod(shape) * DTYPES[_NAMES[code]].itemsize
+    if math.prod(shape) * PACKED_BITS.get(_NAMES[code], 8) % 8:
+        raise Invalid(f"{brief(name)} ends within a byte")
+    nbytes = stored_bytes(_NAMES[code], math.prod(shape))
     if not (type(span) is list and span and type(span[0]) is int and span == [span[0], span[0] + nbytes]):
         raise Invalid(f"{brief(name)} needs {nbytes} bytes, but its offsets are {brief(span)}")
     return Entry(name, _NAMES[code], shape, base + span[0]), base + span[0] + nbytes

@@ -1,14 +1,19 @@
 """Reading plain safetensors: one file, or shards with an index, as Hugging Face models are published."""
 
-from collections.abc import Mapping
+import contextlib
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from distcore.checkpoint.store import documents
+from distcore.checkpoint.store import documents, packing
 from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.header import PACKED_BITS
 from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
 from distcore.checkpoint.store.progress import Progress, counter, silent
-from distcore.checkpoint.store.reader import Piece, Reader
+from distcore.checkpoint.store.reader import Fill, Piece, Reader
 from distcore.checkpoint.store.slices import Box, checked_box
 from distcore.errors import CheckpointError
 
@@ -16,6 +21,9 @@ SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 SINGLE_FILE = "model" + SUFFIX
 INDEX = "model" + INDEX_SUFFIX
+CONFIG = "config.json"
+FRAMEWORKS = {"flax": "jax", "tf": "tensorflow", "pt": "torch"}
+"""By what the ``format`` in a file's metadata calls them."""
 
 
 class SafetensorsReader(Reader):
@@ -36,6 +44,7 @@ class SafetensorsReader(Reader):
                 raise self._files[shard].damaged(f"it lacks {brief(key)}, which {name} lists")
             tensors[key] = TensorInfo(entry.shape, entry.dtype)
         self.meaning = {k: text for file in self._files.values() for k, text in file.metadata.items()}
+        self.framework = FRAMEWORKS.get(self.meaning.get("format", ""))
         # Of tied tensors, the safetensors library saves one and notes the others' names in the metadata.
         noted = {alias: key for alias, key in self.meaning.items() if alias != "format"}
         self.aliases = {alias: key for alias, key in noted.items() if key in tensors and alias not in tensors}
@@ -53,23 +62,53 @@ class SafetensorsReader(Reader):
                 problems.append(str(error))
         return problems
 
+    def _locate(self, key: str, box: Box) -> Fill:
+        file = self._files[self._homes[key]]
+        if file.entries[key].dtype in PACKED_BITS:
+            return functools.partial(packing.read, file, file.entries[key], box)
+        return super()._locate(key, box)
+
     def _pieces(self, key: str, box: Box) -> list[Piece]:
         file = self._files[self._homes[key]]
         return [(file, file.entries[key], checked_box((), file.entries[key].shape))]
 
 
-def read_index(folder: Folder, name: str) -> Mapping[str, str]:
-    """Return the file that holds each tensor."""
+def read_config(folder: Folder) -> dict[str, Any]:
+    """Return the configuration beside a model. The weights can be read without one, or with a broken one."""
     try:
-        document = documents.parse(folder.read(name, documents.MAX_DOCUMENT_BYTES + 1) or b"")
-        homes = documents.expect(document.get("weight_map"), dict, "'weight_map'")
+        config = json.loads(folder.read(CONFIG, documents.MAX_DOCUMENT_BYTES) or b"{}")
+    except (ValueError, RecursionError):
+        return {}
+    return config if type(config) is dict else {}
+
+
+def read_index(folder: Folder, name: str, suffix: str = SUFFIX) -> Mapping[str, str]:
+    """Return the file that holds each tensor."""
+    with blaming_index(folder, name):
+        homes = weight_map(folder, name)
         for key, shard in homes.items():
-            if not (
-                type(shard) is str and shard.endswith(SUFFIX) and shard.isprintable() and len(shard) < 256
-            ):
-                raise Invalid(f"{brief(key)} is in {brief(shard)}, which is not a safetensors file")
-            if "/" in shard or "\\" in shard:
-                raise Invalid(f"the path {brief(shard)} is outside the index's directory")
+            check_shard(key, shard, suffix)
+    return homes
+
+
+def weight_map(folder: Folder, name: str) -> dict[str, Any]:
+    """Return the table of an index."""
+    document = documents.parse(folder.read(name, documents.MAX_DOCUMENT_BYTES + 1) or b"")
+    return documents.expect(document.get("weight_map"), dict, "'weight_map'")
+
+
+def check_shard(key: str, shard: Any, suffix: str) -> None:
+    """Refuse an entry of an index unless it names a file of the right kind beside the index."""
+    if not (type(shard) is str and shard.endswith(suffix) and shard.isprintable() and len(shard) < 256):
+        raise Invalid(f"{brief(key)} is in {brief(shard)}, which is not a {suffix[1:] or 'valid'} file")
+    if "/" in shard or "\\" in shard or shard in ("", ".", ".."):
+        raise Invalid(f"the path {brief(shard)} is outside the index's directory")
+
+
+@contextlib.contextmanager
+def blaming_index(folder: Folder, name: str) -> Iterator[None]:
+    """Name an index in any complaint about its content."""
+    try:
+        yield
     except Invalid as problem:
         raise DamagedError(f"{folder.locate(name)} is not a valid index: {problem}.") from None
-    return homes

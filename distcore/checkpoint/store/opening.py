@@ -2,22 +2,23 @@
 
 from distcore.checkpoint.store import files, manifest, names
 from distcore.checkpoint.store.files import Folder, Path
-from distcore.checkpoint.store.huggingface import INDEX, INDEX_SUFFIX, SINGLE_FILE, SUFFIX, SafetensorsReader
+from distcore.checkpoint.store.formats import finding
 from distcore.checkpoint.store.native import CheckpointReader
-from distcore.checkpoint.store.problems import DamagedError, brief
+from distcore.checkpoint.store.problems import DamagedError
 from distcore.checkpoint.store.reader import Reader
 from distcore.checkpoint.store.steps import Series
-from distcore.errors import CheckpointError
 
 
 def open_checkpoint(path: Path) -> Reader:
-    """Open a checkpoint, the latest of a run, or a Hugging Face safetensors file, index or folder."""
+    """Open a checkpoint, the latest of a run, or another library's file, index or folder."""
     folder, name = files.split(path)
-    if not name or folder.size(name) is None:
+    is_file = bool(name) and folder.size(name) is not None
+    if not is_file:
         folder = checkpoints_at(path)[-1]
-        name = _entry_point(folder)
     try:
-        return open_committed(folder) if name == names.MANIFEST else SafetensorsReader(folder, name)
+        if not is_file:
+            return _open_folder(folder)
+        return open_committed(folder) if name == names.MANIFEST else finding.open_file(folder, name)
     except BaseException:
         folder.close()
         raise
@@ -39,28 +40,17 @@ def open_committed(folder: Folder) -> CheckpointReader:
     return CheckpointReader(folder, found)
 
 
-def _entry_point(folder: Folder) -> str:
-    """Return the name of the file to open first."""
+def _open_folder(folder: Folder) -> Reader:
     has_manifest = folder.size(names.MANIFEST) is not None
     if has_manifest and not manifest.is_foreign(folder):
-        return names.MANIFEST
-    where, listed = (
-        folder.locate(),
-        sorted(n for n in folder.names() if n.isprintable() and not n.startswith(".")),
-    )
-    if any(map(names.save_id_of, listed)):
-        return names.MANIFEST
-    models = (
-        [name for name in (SINGLE_FILE, INDEX) if name in listed][:1]
-        or [name for name in listed if name.endswith(INDEX_SUFFIX)]
-        or [name for name in listed if name.endswith(SUFFIX)]
-    )
-    if len(models) > 1:
-        raise CheckpointError(
-            f"{where} holds several models, or shards but no index: {brief(models)}. Name one."
-        )
-    if models or has_manifest:
-        return models[0] if models else names.MANIFEST
+        return open_committed(folder)
+    listed = folder.names()
+    is_ours = any(map(names.save_id_of, listed))
+    if reader := None if is_ours else finding.open_folder(folder, listed):
+        return reader
+    if is_ours or has_manifest:
+        return open_committed(folder)
     raise DamagedError(
-        f"There is no checkpoint at {where}: found no {names.MANIFEST} and no safetensors file."
+        f"There is no checkpoint at {folder.locate()}: found no {names.MANIFEST}, and no files of "
+        "safetensors, PyTorch, Orbax or Keras."
     )

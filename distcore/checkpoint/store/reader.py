@@ -1,9 +1,10 @@
 """The interface through which any stored tensors are read."""
 
 import difflib
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -20,18 +21,20 @@ from distcore.tensors.buffers import aligned_empty
 
 Piece = tuple[DataFile, Entry, Box]
 """A stored array, and the part of a tensor that it holds."""
+Fill = Callable[[np.ndarray], None]
+"""Copies one box of a tensor into an array of its shape."""
 
 
 class Reader(ABC):
-    """An open checkpoint or Hugging Face model. It never communicates, and threads may share it.
+    """An open checkpoint, ours or another library's. It never communicates, and threads may share it.
 
     Data files are opened when first needed, so damage to one is reported by the read that needs it.
     """
 
     format: str
-    """``"distcore"`` or ``"safetensors"``."""
+    """``"distcore"``, or the name of another library's format, such as ``"safetensors"``."""
     id: str = ""
-    """Differs from save to save, so ranks can tell that they opened the same one. Safetensors have none."""
+    """Differs from save to save, so ranks can tell that they opened the same one. Other formats have none."""
     tensors: Mapping[str, TensorInfo]
     """By key, aliases included."""
     aliases: Mapping[str, str] = {}
@@ -43,10 +46,19 @@ class Reader(ABC):
     """Of the job that saved."""
     meaning: Any = None
     """`Contents.meaning`, or the ``__metadata__`` of safetensors."""
+    framework: str | None = None
+    """Whose names and layouts another library's format has, if that is known."""
+    skipped: Mapping[str, str] = {}
+    """The keys of objects that are not read, because that would run code, each with its class."""
 
     def __init__(self, folder: Folder, path: str) -> None:
         self._folder = folder
         self.path = path
+
+    @property
+    def has_checksums(self) -> bool:
+        """Whether `verify` notices a changed value."""
+        return self.format == "distcore"
 
     def read(self, key: str, box: Sequence[slice] = (), *, out: np.ndarray | None = None) -> np.ndarray:
         """Return a box of a tensor, by default all of it, reading little else and verifying what is read.
@@ -65,20 +77,12 @@ class Reader(ABC):
             raise ArgumentError(
                 f"To read this part of {key!r}, `out` must be a writable array of shape {shape}."
             )
-        # Finding the pieces checks them against the files, before any memory is taken on the manifest's word.
-        pieces = self._pieces(self.aliases.get(key, key), box) if math.prod(shape) else []
+        # Finding the data checks it against the files, before any memory is taken on the manifest's word.
+        fill = self._locate(self.aliases.get(key, key), box) if math.prod(shape) else None
         if out is None:
             out = aligned_empty(shape, DTYPES[info.dtype])
-        # Moving data pushes the interpreter out of the processor's cache, so the planning is done in one go.
-        plans = []
-        for file, entry, stored in pieces:
-            common = tuple(
-                [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, stored, strict=True)]
-            )
-            target = view(out, relative(common, box))
-            plans.append((file, list(file.plan(entry, relative(common, stored), target))))
-        for file, moves in plans:
-            file.read(moves)
+        if fill is not None:
+            fill(out)
         return out
 
     def read_rank(self, key: str, rank: int) -> Any:
@@ -105,11 +109,34 @@ class Reader(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @abstractmethod
+    def _locate(self, key: str, box: Box) -> Fill:
+        """Find a box of a tensor, which is not empty. Formats that hold plain arrays give `_pieces`."""
+        return functools.partial(read_pieces, self._pieces(key, box), box)
+
     def _pieces(self, key: str, box: Box) -> list[Piece]:
         """Return the stored arrays that share elements with a box of a tensor."""
+        raise NotImplementedError
 
     def _unknown(self, kind: str, key: str, known: Sequence[str]) -> CheckpointError:
         nearest = difflib.get_close_matches(str(key)[:200], [name[:200] for name in known[:10_000]], n=1)
         hint = f" Did you mean {brief(nearest[0])}?" if nearest else ""
         return CheckpointError(f"{self.path} has no {kind} {brief(key)}.{hint}")
+
+
+def read_pieces(pieces: Sequence[Piece], box: Box, out: np.ndarray) -> None:
+    """Copy a box of a tensor from the stored arrays that hold it."""
+    # Moving data pushes the interpreter out of the processor's cache, so the planning is done in one go.
+    plans = []
+    for file, entry, stored in pieces:
+        common = overlap(box, stored)
+        target = view(out, relative(common, box))
+        plans.append((file, list(file.plan(entry, relative(common, stored), target))))
+    for file, moves in plans:
+        file.read(moves)
+
+
+def overlap(first: Box, second: Box) -> Box:
+    """Return what two boxes that meet have in common."""
+    return tuple(
+        [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True)]
+    )

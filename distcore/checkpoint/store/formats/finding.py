@@ -1,0 +1,108 @@
+"""Telling which library wrote a file or a folder."""
+
+import re
+
+from distcore.checkpoint.store import documents
+from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.formats import keras, orbax, torch_distributed, torch_file
+from distcore.checkpoint.store.formats.base import Unsupported, blaming
+from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window
+from distcore.checkpoint.store.formats.torch_save import TorchReader
+from distcore.checkpoint.store.huggingface import (
+    CONFIG,
+    INDEX,
+    SINGLE_FILE,
+    SUFFIX,
+    SafetensorsReader,
+    read_config,
+)
+from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
+from distcore.checkpoint.store.reader import Reader
+from distcore.errors import CheckpointError
+
+_USUAL_NAMES = (SINGLE_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+"""In the order in which `from_pretrained` looks for them."""
+_KINDS = [
+    re.compile(pattern)
+    for pattern in (
+        r".*\.safetensors\.index(\.\w+)?\.json",
+        r".*\.safetensors",
+        r".*\.bin\.index(\.\w+)?\.json|.*\.weights\.json",
+        r"(?!training_args\.bin).*\.(bin|pt|pth|ckpt|h5|keras)",
+    )
+]
+"""Of the files in a folder, the first kind that it has counts."""
+_SHARD = re.compile(r".*-[0-9]{5}-of-(?!00001)[0-9]{5}\.\w+")
+_OTHERS = {
+    b"version https://git": "it is a Git LFS pointer. Fetch the weights with `git lfs pull`",
+    b"\x1f\x8b\x08": "it is compressed with gzip. Unpack it first",
+    b"GGUF": "it is a GGUF file. Give the model's safetensors",
+}
+
+
+def open_file(folder: Folder, name: str) -> Reader:
+    """Open a file by what it holds, since people name these files in many ways."""
+    if name in (torch_distributed.METADATA, orbax.TREE, orbax.STEP):
+        return open_folder(folder, folder.names()) or SafetensorsReader(folder, name)
+    if name.endswith(keras.INDEX_SUFFIX):
+        return keras.KerasReader(folder, name)
+    if name.endswith(".json"):
+        return (TorchReader if re.search(r"\.(bin|pt|pth)\.index\.", name) else SafetensorsReader)(
+            folder, name
+        )
+    with blaming(folder.locate(name)):
+        window = Window(folder, name)
+        start = window.take(0, 32)
+        if start[8:9] == b"{" and not start.startswith(ZIP_MAGIC):
+            return SafetensorsReader(folder, name)
+        if name.endswith(torch_distributed.SUFFIX):
+            raise Unsupported("it is one process's part of a checkpoint. Give the folder")
+        if start.startswith(keras.MAGIC) or (
+            start.startswith(ZIP_MAGIC) and keras.WEIGHTS in Archive(window).members
+        ):
+            return keras.KerasReader(folder, name)
+        if start.startswith(ZIP_MAGIC) or torch_file.is_stream(start):
+            return TorchReader(folder, name)
+        if name.endswith(SUFFIX):
+            return SafetensorsReader(folder, name)
+        if problem := next((text for magic, text in _OTHERS.items() if start.startswith(magic)), None):
+            raise Unsupported(problem)
+        if not start:
+            raise Invalid("it is empty")
+        raise Unsupported(
+            "it is not a file of safetensors, torch.save or Keras"
+            + (", but a plain pickle" if start[0] == 0x80 else "")
+            + ". Load it with the library that wrote it, and save it as one of those"
+        )
+
+
+def open_folder(folder: Folder, names: list[str]) -> Reader | None:
+    """Open the one model in a folder with these names, or return None if it has none."""
+    if torch_distributed.METADATA in names and folder.size(torch_distributed.METADATA) is not None:
+        return torch_distributed.TorchDistributedReader(folder)
+    if any(name.endswith(torch_distributed.SUFFIX) for name in names):
+        raise DamagedError(
+            f"{folder.locate(torch_distributed.METADATA)} is missing: the save did not finish, it was made "
+            "with use_collectives=False, or a copy left out this hidden file."
+        )
+    if orbax.TREE in names or orbax.STEP in names:
+        return orbax.OrbaxReader(folder)
+    if name := _model_among(folder, sorted(n for n in names if n.isprintable() and not n.startswith("."))):
+        return open_file(folder, name)
+    step = orbax.latest_step(folder, names)
+    return None if step is None else orbax.OrbaxReader(step)
+
+
+def _model_among(folder: Folder, names: list[str]) -> str | None:
+    chosen = read_config(folder).get("transformers_weights") if CONFIG in names else None
+    if usual := [name for name in (chosen, *_USUAL_NAMES) if documents.is_text(name) and name in names]:
+        return usual[0]
+    for kind in _KINDS:
+        found = list(filter(kind.fullmatch, names))
+        if found[1:] or any(map(_SHARD.fullmatch, found)):
+            raise CheckpointError(
+                f"{folder.locate()} holds several models, or shards but no index: {brief(found)}. Name one."
+            )
+        if found:
+            return found[0]
+    return None

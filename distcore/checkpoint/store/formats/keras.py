@@ -1,0 +1,128 @@
+"""Reading Keras's weights: an HDF5 file, shards with an index, or the file within a ``.keras`` archive.
+
+h5py only lists the arrays and says where they lie. A key is a path in the file, with dots for slashes.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from distcore.checkpoint.store.contents import TensorInfo
+from distcore.checkpoint.store.datafile import DataFile
+from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.formats.base import ForeignReader, Unsupported, blaming, checked_dtype, library
+from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window
+from distcore.checkpoint.store.header import DTYPES, Entry, checked_shape
+from distcore.checkpoint.store.huggingface import blaming_index, check_shard, weight_map
+from distcore.checkpoint.store.problems import Invalid, brief
+from distcore.checkpoint.store.reader import Fill, read_pieces
+from distcore.checkpoint.store.slices import Box, checked_box
+
+MAGIC = b"\x89HDF\r\n\x1a\n"
+WEIGHTS = "model.weights.h5"
+"""Within an archive, or the folder that Keras writes in its place."""
+INDEX_SUFFIX = ".weights.json"
+
+_BUILT_IN_FILTERS = (1, 2, 3)
+"""Gzip, shuffling and a checksum. For any other, HDF5 would look for a plugin."""
+
+
+class KerasReader(ForeignReader):
+    """Whole tensors in files without checksums."""
+
+    format = "Keras"
+    framework = "tensorflow"
+
+    def __init__(self, folder: Folder, name: str) -> None:
+        super().__init__(folder, folder.locate(name))
+        self._plain: dict[str, tuple[DataFile, Entry]] = {}
+        self._encoded: dict[str, tuple[str, Any]] = {}
+        self._opened = contextlib.ExitStack()
+        with contextlib.ExitStack() as undo:
+            undo.push(self._opened)
+            for shard in _shards(folder, name) if name.endswith(".json") else [name]:
+                with blaming(folder.locate(shard)), _hdf5_errors():
+                    self._add_file(shard)
+            undo.pop_all()
+
+    def close(self) -> None:
+        self._opened.close()
+        super().close()
+
+    def _add_file(self, name: str) -> None:
+        h5py, data = library("h5py"), DataFile(self._folder, name, has_header=False)
+        window = Window(self._folder, name, 0, data.size)
+        if window.take(0, 4) == ZIP_MAGIC:
+            window = Archive(window).open(WEIGHTS)
+        file = self._opened.enter_context(h5py.File(window, "r"))
+        links: list[tuple[bytes, int]] = []
+        file.id.links.visit(lambda path, info: links.append((path, info.type)), info=True)
+        for path, kind in links:
+            key = path.decode().replace("/", ".")
+            if kind != h5py.h5l.TYPE_HARD:
+                raise _elsewhere(key)
+            if isinstance(dataset := file[path], h5py.Dataset):
+                self._add_array(key, dataset, window, data)
+
+    def _add_array(self, key: str, dataset: Any, window: Window, data: DataFile) -> None:
+        layout = dataset.id.get_create_plist()
+        if dataset.is_virtual or layout.get_external_count():
+            raise _elsewhere(key)
+        if any(layout.get_filter(n)[0] not in _BUILT_IN_FILTERS for n in range(layout.get_nfilters())):
+            raise Unsupported(f"{brief(key)} is compressed by a plugin. Save it again with Keras")
+        if dataset.dtype.kind in "OSU" or dataset.shape is None:
+            self.skipped[key] = "text"
+            return
+        is_bfloat16 = dataset.dtype.str == "|V2" and dataset.attrs.get("dtype") == "bfloat16"
+        dtype = "bfloat16" if is_bfloat16 else checked_dtype(dataset.dtype.name, key)
+        info = TensorInfo(checked_shape(list(dataset.shape), key), dtype)
+        self.tensors[self._claim(key)] = info
+        offset, size = dataset.id.get_offset(), dataset.id.get_storage_size()
+        if info.nbytes and not size:
+            raise Invalid(f"{brief(key)} was never written")
+        is_standard = is_bfloat16 or dataset.id.get_type() == library("h5py").h5t.py_create(DTYPES[dtype])
+        if offset is not None and is_standard and size == info.nbytes:
+            self._plain[key] = data, Entry(key, dtype, info.shape, window.part(offset, size).start)
+        else:
+            self._encoded[key] = self._folder.locate(window.file), dataset
+
+    def _locate(self, key: str, box: Box) -> Fill:
+        if key in self._plain:
+            file, entry = self._plain[key]
+            return functools.partial(read_pieces, [(file, entry, checked_box((), entry.shape))], box)
+
+        def fill(out: np.ndarray) -> None:
+            where, dataset = self._encoded[key]
+            with blaming(where), _hdf5_errors():
+                found = np.asarray(dataset[box])
+            out[...] = found.view(DTYPES["bfloat16"]) if found.dtype.kind == "V" else found
+
+        return fill
+
+
+def _shards(folder: Folder, name: str) -> list[str]:
+    """Keras's index gives the file of each layer, or several."""
+    shards: dict[str, None] = {}
+    with blaming_index(folder, name):
+        for layer, homes in weight_map(folder, name).items():
+            for shard in homes if type(homes) is list else [homes]:
+                check_shard(layer, shard, ".h5")
+                shards[shard] = None
+    return list(shards)
+
+
+def _elsewhere(key: str) -> Unsupported:
+    return Unsupported(
+        f"{brief(key)} is a link to data elsewhere, which is never followed. Save it again with Keras"
+    )
+
+
+@contextlib.contextmanager
+def _hdf5_errors() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
+        raise Invalid(f"it is not a complete HDF5 file ({str(error)[:200]!r})") from None

@@ -1,0 +1,133 @@
+"""Ranges of a folder's files as streams, for libraries that read one, and the members of zip archives."""
+
+import io
+import struct
+import zipfile
+import zlib
+from typing import Any
+
+from distcore.checkpoint.store.datafile import checked_size
+from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
+from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.formats.base import Unsupported
+from distcore.checkpoint.store.problems import Invalid, brief
+
+ZIP_MAGIC = b"PK\x03\x04"
+
+_PAGE_BYTES = 1 << 14
+_MAX_PAGES = 8
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ZIP_ERRORS = (zipfile.BadZipFile, struct.error, ValueError, OSError, RuntimeError, OverflowError)
+
+
+class Window(io.RawIOBase):
+    """A range of a file. Small reads share pages, since each read may be a request to a server."""
+
+    def __init__(self, folder: Folder, file: str, start: int = 0, size: int | None = None) -> None:
+        self.folder, self.file, self.start = folder, file, start
+        self.size = checked_size(folder, file, None) if size is None else size
+        self._position = 0
+        self._pages: dict[int, bytes] = {}
+
+    def part(self, start: int, size: int) -> "Window":
+        """Return a range within this one."""
+        if start < 0 or size < 0 or start + size > self.size:
+            raise Invalid(f"it is truncated: it refers to bytes {start} to {start + size} of {self.size}")
+        return Window(self.folder, self.file, self.start + start, size)
+
+    def take(self, start: int, size: int) -> bytes:
+        """Return up to `size` bytes."""
+        size = min(size, self.size - start)
+        if size > _PAGE_BYTES:
+            return self._fetch(start, size)
+        first = start // _PAGE_BYTES
+        pages = range(first, (start + size - 1) // _PAGE_BYTES + 1) if size > 0 else ()
+        return b"".join(map(self._page, pages))[start - first * _PAGE_BYTES :][: max(size, 0)]
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.size)[whence]
+        if position < 0:
+            raise OSError("a position before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = self.take(self._position, self.size if size is None or size < 0 else size)
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        data = self.read(len(target))
+        target[: len(data)] = data
+        return len(data)
+
+    def _page(self, number: int) -> bytes:
+        if (page := self._pages.get(number)) is None:
+            start = number * _PAGE_BYTES
+            page = self._fetch(start, min(_PAGE_BYTES, self.size - start))
+            self._pages = dict(list(self._pages.items())[1 - _MAX_PAGES :]) | {number: page}
+        return page
+
+    def _fetch(self, start: int, size: int) -> bytes:
+        data = bytearray(size)
+        self.folder.read_into(self.file, self.start + start, memoryview(data))
+        return bytes(data)
+
+
+class Archive:
+    """A zip archive, whose large members are read where they lie."""
+
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        try:
+            self.members = {info.filename: info for info in zipfile.ZipFile(window).infolist()}
+        except _ZIP_ERRORS as error:
+            raise Invalid(
+                f"it is a zip archive that is incomplete or broken ({str(error)[:200]!r})"
+            ) from None
+
+    def read(self, name: str) -> bytes:
+        """Return a small member."""
+        info = self._info(name)
+        if info.file_size > MAX_DOCUMENT_BYTES:
+            raise Invalid(f"{brief(name)} is larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
+        data = (member := self.open(name)).take(0, member.size)
+        self._compare(info, zlib.crc32(data))
+        return data
+
+    def open(self, name: str) -> Window:
+        """Return the range that a member takes."""
+        info = self._info(name)
+        if info.compress_type != zipfile.ZIP_STORED or info.flag_bits & 1:
+            raise Unsupported(
+                f"{brief(name)} in it is compressed or encrypted, so the file was zipped again after it was "
+                "saved. Unzip it, or give the original"
+            )
+        header = self._window.part(info.header_offset, _LOCAL_HEADER.size)
+        magic, *lengths = _LOCAL_HEADER.unpack(header.read())
+        if magic != ZIP_MAGIC:
+            raise Invalid(f"{brief(name)} is not where the archive's directory says")
+        return self._window.part(info.header_offset + header.size + sum(lengths), info.file_size)
+
+    def verify(self, name: str) -> None:
+        """Compare a member with its checksum."""
+        member, checksum = self.open(name), 0
+        while data := member.read(1 << 22):
+            checksum = zlib.crc32(data, checksum)
+        self._compare(self.members[name], checksum)
+
+    def _compare(self, info: zipfile.ZipInfo, checksum: int) -> None:
+        if info.CRC not in (0, checksum):  # PyTorch can be told to leave it out.
+            raise Invalid(f"{brief(info.filename)} does not match its checksum")
+
+    def _info(self, name: str) -> zipfile.ZipInfo:
+        if name not in self.members:
+            raise Invalid(f"it lacks {brief(name)}")
+        return self.members[name]

@@ -1,0 +1,214 @@
+"""Zarr arrays in a folder or in an OCDBT database, as Orbax stores them.
+
+TensorStore decodes copies in memory. Given a path, it would follow those in the files and reach servers
+with credentials of its own.
+"""
+
+import contextlib
+import itertools
+import json
+import math
+import urllib.parse
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from distcore.checkpoint.store import documents
+from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
+from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.formats.base import checked_dtype, library
+from distcore.checkpoint.store.formats.streams import Window
+from distcore.checkpoint.store.header import DTYPES, checked_shape
+from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
+from distcore.checkpoint.store.reader import overlap
+from distcore.checkpoint.store.slices import Box, relative, view
+
+MANIFEST = "manifest.ocdbt"
+MAX_KEYS = 1 << 24
+DOCUMENTS = {2: ".zarray", 3: "zarr.json"}
+"""The file that describes an array, by the version of Zarr."""
+
+_MAX_HEIGHT = 32
+_MAX_NODE_BYTES = 1 << 28
+
+
+class Files:
+    """Values by key, each in the file of that path."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folders: dict[tuple[str, ...], Folder] = {(): folder}
+
+    def get(self, key: str, limit: int) -> bytes | None:
+        """Return a value, which must not be larger than the limit, or None if there is none."""
+        folder, name = self._place(key)
+        return _limited(folder.read(name, limit + 1), limit, key)
+
+    def close(self) -> None:
+        """Close the files."""
+        for folder in self._folders.values():
+            folder.close()
+
+    def _place(self, path: str) -> tuple[Folder, str]:
+        *above, name = parts = path.split("/")
+        if any(part in ("", ".", "..") or "\\" in part or not part.isprintable() for part in parts):
+            raise Invalid(f"the path {brief(path)} is outside the checkpoint's directory")
+        for depth in range(len(above)):
+            if (inner := tuple(above[: depth + 1])) not in self._folders:
+                self._folders[inner] = self._folders[inner[:-1]].child(inner[-1])
+        return self._folders[tuple(above)], name
+
+
+class Database(Files):
+    """Values by key, in ranges of a few large files that a B+ tree lists."""
+
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder)
+        self._values: dict[str, bytes | tuple[str, int, int]] = {}
+        self._sizes: dict[str, int] = {}
+        self._seen: set[tuple[str, int, int]] = set()
+        manifest = super().get(MANIFEST, MAX_DOCUMENT_BYTES)
+        if manifest is None:
+            raise DamagedError(f"{folder.locate(MANIFEST)} is missing.")
+        with decoding(MANIFEST):
+            root = _dump(MANIFEST, manifest, None)["versions"][-1]["root"]
+            if "location" in root:
+                self._add_node(root["location"], "", b"", 0)
+
+    def get(self, key: str, limit: int) -> bytes | None:
+        value = self._values.get(key)
+        return self._range(*value, limit) if isinstance(value, tuple) else value
+
+    def check_files(self, rank: int, world_size: int) -> None:
+        """Raise unless one rank's share of the files is there, and long enough."""
+        ends: dict[str, int] = {}
+        for path, start, size in (value for value in self._values.values() if isinstance(value, tuple)):
+            ends[path] = max(ends.get(path, 0), start + size)
+        for path in sorted(ends)[rank::world_size]:
+            self._range(path, ends[path], 0, 0)
+
+    def _add_node(self, location: str, base: str, prefix: bytes, depth: int) -> None:
+        """Paths and keys in a node go on from those of its parent."""
+        base, place = _place_of(location, base)
+        if depth > _MAX_HEIGHT or place in self._seen or len(self._values) > MAX_KEYS:
+            raise Invalid(f"its index has a loop, or more than {MAX_KEYS} keys")
+        self._seen.add(place)
+        data = self._range(*place, _MAX_NODE_BYTES)
+        node = _dump("node", data, f"btreenode::node:0:{len(data)}")
+        for entry in node["entries"]:
+            if node["height"]:
+                self._add_node(entry["location"], base, prefix + entry["subtree_common_prefix"], depth + 1)
+            elif "inline_value" in entry:
+                self._values[(prefix + entry["key"]).decode()] = entry["inline_value"]
+            else:
+                self._values[(prefix + entry["key"]).decode()] = _place_of(entry["indirect_value"], base)[1]
+
+    def _range(self, path: str, start: int, size: int, limit: int) -> bytes:
+        if size > limit:
+            raise Invalid(
+                f"a value in {brief(path)} has {size} bytes, more than the {limit} that it can need"
+            )
+        folder, name = self._place(path)
+        window = Window(folder, name, 0, self._sizes.get(path))
+        self._sizes[path] = window.size
+        if start + size > window.size:
+            raise DamagedError(f"{folder.locate(name)} is truncated: it ends before byte {start + size}.")
+        return window.part(start, size).read()
+
+
+class Array:
+    """An array of Zarr version 2 or 3. Its chunks are compressed, so each is read whole."""
+
+    def __init__(self, store: Files, name: str, version: int, is_dense: bool) -> None:
+        """`is_dense` says that even a chunk of zeros was written, so that none may be missing."""
+        self._store, self._name, self._version, self._is_dense = store, name, version, is_dense
+        self._file = DOCUMENTS[version]
+        text = store.get(f"{name}/{self._file}", 1 << 20)
+        if text is None:
+            raise Invalid(f"it lacks the array {brief(name)}")
+        self._document = document = documents.parse(text)
+        with decoding(name):
+            self.shape = checked_shape(document["shape"], name)
+            if version == 2:
+                chunk, self._separator = document["chunks"], document.get("dimension_separator", ".")
+            else:
+                chunk, encoding = (
+                    document["chunk_grid"]["configuration"]["chunk_shape"],
+                    document["chunk_key_encoding"],
+                )
+                self._is_prefixed = encoding["name"] == "default"
+                self._separator = encoding.get("configuration", {}).get("separator", "./"[self._is_prefixed])
+            self.chunk = checked_shape(chunk, name)
+            self.dtype = checked_dtype(self._open({}).dtype.name, name)
+            self.chunks = math.prod(
+                -(-size // each) for size, each in zip(self.shape, self.chunk, strict=True)
+            )
+
+    def read(self, box: Box, out: np.ndarray, kept: dict[Any, np.ndarray]) -> dict[Any, np.ndarray]:
+        """Copy a box, with the chunks that the last read kept. Return those that the next may want."""
+        unfinished = {}
+        spans = [
+            range(cut.start // size, -(-cut.stop // size)) for cut, size in zip(box, self.chunk, strict=True)
+        ]
+        for position in itertools.product(*spans):
+            extents = zip(position, self.chunk, self.shape, strict=True)
+            stored = tuple(slice(n * size, min((n + 1) * size, whole)) for n, size, whole in extents)
+            chunk = kept.get((self, position))
+            chunk = self._decode(position) if chunk is None else chunk
+            common = overlap(box, stored)
+            view(out, relative(common, box))[...] = view(chunk, relative(common, stored))
+            if any(ours.stop < theirs.stop for ours, theirs in zip(common, stored, strict=True)):
+                unfinished[self, position] = chunk
+        return unfinished
+
+    def _decode(self, position: tuple[int, ...]) -> np.ndarray:
+        key = f"{self._name}/{self._key(position)}"
+        data = self._store.get(key, 2 * math.prod(self.chunk) * DTYPES[self.dtype].itemsize + (1 << 20))
+        if data is None and self._is_dense:
+            raise Invalid(f"it lacks the chunk {brief(key)}")
+        with decoding(key):
+            return self._open({} if data is None else {self._key([0] * len(position)): data}).read().result()
+
+    def _key(self, position: Any) -> str:
+        start = ["c"] if self._version == 3 and self._is_prefixed else []
+        return self._separator.join([*start, *map(str, position)]) or "0"
+
+    def _open(self, chunks: dict[str, bytes]) -> Any:
+        """Return an array in memory that is one chunk of this one."""
+        document = json.dumps(self._document | {"shape": self.chunk}).encode()
+        driver = "zarr" if self._version == 2 else "zarr3"
+        store = _in_memory(chunks | {self._file: document})
+        return library("tensorstore").open({"driver": driver}, kvstore=store, read=True, open=True).result()
+
+
+@contextlib.contextmanager
+def decoding(what: str) -> Iterator[None]:
+    """Turn TensorStore's errors, and those of a document with the wrong fields, into ours."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
+        reason = str(error).partition(" [")[0][:300]
+        raise Invalid(f"{brief(what)} cannot be decoded ({reason!r})") from None
+
+
+def _in_memory(values: dict[str, bytes]) -> Any:
+    store = library("tensorstore").KvStore.open("memory://").result()
+    for key, value in values.items():
+        store[key] = value
+    return store
+
+
+def _dump(name: str, data: bytes, node: str | None) -> Any:
+    return library("tensorstore").ocdbt.dump(_in_memory({name: data}), node).result()
+
+
+def _place_of(location: str, base: str) -> tuple[str, tuple[str, int, int]]:
+    """Return the base path for a node's children, and the path, start and size of its data."""
+    _, further, name, start, size = map(urllib.parse.unquote, location.split(":"))
+    return base + further, (base + further + name, int(start), int(size))
+
+
+def _limited(data: bytes | None, limit: int, key: str) -> bytes | None:
+    if data is not None and len(data) > limit:
+        raise Invalid(f"{brief(key)} is larger than the {limit} bytes that it can need")
+    return data
