@@ -12,6 +12,8 @@ from distcore.checkpoint.store.steps import Series
 from distcore.errors import CheckpointError, CommunicationTimeoutError
 
 _PAUSE_SECONDS = 0.2
+_REMOTE_PAUSE_SECONDS = 2.0
+"""An object store charges for each request."""
 
 
 def warn_damaged(problem: str, step: int) -> None:
@@ -31,7 +33,8 @@ def follow(
 
     def look() -> list[Any]:
         finished = series.is_finished()  # First, so that no checkpoint can come in between.
-        saves = [(step, series.save_id(step)) for step in series.started() if step > last]
+        later = [step for step in series.started() if step > last]
+        saves = zip(later, series.directory.map(series.save_id, later), strict=True)
         waiting = [(step, save) for step, save in saves if save not in (None, refused.get(step))]
         return [waiting[-1:] if latest_only else waiting[:1], finished, time.monotonic() > deadline]
 
@@ -60,4 +63,4 @@ def follow(
                 "finished. Check that the trainer runs and calls finish, or give follow a longer timeout."
             )
         else:
-            time.sleep(min(_PAUSE_SECONDS, patience))
+            time.sleep(min(_REMOTE_PAUSE_SECONDS if series.directory.remote else _PAUSE_SECONDS, patience))

@@ -1,25 +1,29 @@
 """The checkpoints of a training run: when to save, how many to keep, and where to resume."""
 
 import contextlib
-import math
 import numbers
 import operator
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
 from distcore.checkpoint import api
 from distcore.checkpoint.following import follow, warn_damaged
+from distcore.checkpoint.ownership import Ownership
 from distcore.checkpoint.pending import PendingSave
-from distcore.checkpoint.store import Team
+from distcore.checkpoint.store import Team, names
+from distcore.checkpoint.store.files import Folder
 from distcore.checkpoint.store.opening import open_committed
-from distcore.checkpoint.store.problems import DamagedError
+from distcore.checkpoint.store.problems import DamagedError, brief
+from distcore.checkpoint.store.receipts import check_visible
 from distcore.checkpoint.store.steps import MAX_STEP, Series
 from distcore.checkpoint.termination import Poll, Termination
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime import Runtime
+from distcore.runtime.parts import parts_of
 
 
 class Manager:
@@ -37,7 +41,7 @@ class Manager:
 
     Args:
         every: `maybe_save` saves at the first step that reaches or passes each multiple of this.
-        keep: How many of the latest checkpoints stay. None keeps all.
+        keep: How many of the latest checkpoints stay, besides the last with finite weights. None keeps all.
         asynchronous: A save returns once the state is copied. Its error is raised by a later call.
         save_on_sigterm: After SIGTERM, `maybe_save` saves and exits with code 143. The manager holds the
             signal from the first `maybe_save` until `close`.
@@ -59,7 +63,11 @@ class Manager:
         self._rt = rt
         self._team = Team.of(rt.backend.job)
         self._series = Series(directory)
-        self.directory = Path(self._series.path)
+        self.directory = _path_of(self._series.directory)
+        self._ownership = Ownership(self._series, self._team.timeout)
+        # Through a weak reference, so that a manager that is dropped lets go of the directory too.
+        release = weakref.WeakMethod(self._ownership.release)
+        parts_of(rt, "Manager").resources.callback(lambda: (method := release()) and method())
         self._termination = Termination()
         self._poll: Poll | None = None
         self._claimed = False
@@ -67,7 +75,7 @@ class Manager:
         """The step that was last saved or restored."""
         self._seen: int | None = None
         """The step that was last saved, restored or given to `maybe_save`."""
-        self._damaged: set[int] = set()
+        self._spared: set[int] = set()
         self._pending: PendingSave | None = None
         self._pruning: threading.Thread | None = None
 
@@ -79,13 +87,16 @@ class Manager:
             return self.close()
         # Waiting here could take a timeout, if the error is that a rank has gone.
         self._termination.release()
+        if self._pruning is not None:
+            self._pruning.join()
+        self._let_go()
 
     def __repr__(self) -> str:
         return f"<Manager of {self.directory}, every={self._every}, keep={self._keep}>"
 
-    def path(self, step: int) -> Path:
-        """Return the directory of a step's checkpoint, whether or not it exists."""
-        return Path(self._series.folder(_whole("step", step, 0)).locate())
+    def path(self, step: int) -> Path | str:
+        """Return the directory of a step's checkpoint, whether or not it exists. A URL is a string."""
+        return _path_of(self._series.folder(_whole("step", step, 0)))
 
     def steps(self) -> list[int]:
         """Return the steps that have a complete checkpoint, oldest first."""
@@ -125,8 +136,14 @@ class Manager:
 
     def finish(self, step: int, state: Any) -> None:
         """Save the last step unless that is done, wait for it, and tell `follow` that the run is over."""
-        self._save_now(_whole("step", step, 0), state)
-        self._team.ask_first(lambda: self._series.mark_finished(int(step)))
+        step = _whole("step", step, 0)
+        self._save_now(step, state)
+
+        def mark() -> None:
+            self._ownership.held(step).mark_finished(step)
+            self._ownership.release()
+
+        self._team.ask_first(mark)
         self._claimed = False
 
     def wait(self) -> None:
@@ -146,8 +163,13 @@ class Manager:
         finally:
             self._termination.release()
             self._poll = None
+            self._let_go()
         if self._termination.requested:
             self._termination.exit()
+
+    def _let_go(self) -> None:
+        self._ownership.release()
+        self._claimed = False
 
     def _is_due(self, step: int) -> bool:
         """Steps may be left out: an asynchronous worker gets only some, and a loop may take several."""
@@ -167,6 +189,7 @@ class Manager:
         if len(set(steps)) > 1:
             raise ArgumentError(f"The ranks save different steps: {steps[:16]}. Count steps alike on all.")
         self._claim(step)
+        self._team.ask_first(lambda: self._ownership.reserve(step))
         self._seen = step
         if asynchronous:
             self._pending = api.save_async(self._rt, self.path(step), state)
@@ -182,38 +205,41 @@ class Manager:
             self._commit(step, pending.wait)
 
     def _commit(self, step: int, finish: Callable[[], None]) -> None:
-        def prune() -> None:
-            try:
-                if self._team.rank == 0 and self._keep is not None:
-                    self._series.prune(step, self._keep, self._damaged)
-            except CheckpointError as error:  # The save itself is safe, and the next one tries again.
-                warnings.warn(f"An old checkpoint stays. {error}", RuntimeWarning, stacklevel=1)
-
         self._claimed = False  # So that, if the save fails, the next one clears away what it left.
         finish()
         self._current, self._claimed = step, True
-        self._damaged.discard(step)
+        self._ownership.damaged.discard(step)
         # Removing large files takes long enough to hold up training.
-        self._pruning = threading.Thread(target=prune, name="distcore-prune")
+        self._pruning = threading.Thread(target=self._prune, args=(step,), name="distcore-prune")
         self._pruning.start()
+
+    def _prune(self, saved: int) -> None:
+        writer = self._ownership.writer  # Only rank 0 has one.
+        if writer is None or self._keep is None:
+            return
+        try:
+            spared = writer.prune(saved, self._keep, self._ownership.damaged)
+        except CheckpointError as error:  # The save itself is safe, and the next one tries again.
+            return warnings.warn(f"An old checkpoint stays. {error}", RuntimeWarning, stacklevel=1)
+        new, self._spared = spared.keys() - self._spared, set(spared)
+        for step in sorted(new):
+            warnings.warn(
+                f"The checkpoint of step {saved} holds NaN or infinity in {brief(sorted(spared[step]))}, so "
+                f"that of step {step} stays. restore(state, step={step}) loads it.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def _claim(self, step: int) -> None:
         """Become the directory's only writer. A manager that only reads changes nothing there."""
 
-        def tidy() -> None:
-            later = [s for s in self._series.complete() if s > step and s not in self._damaged]
-            if later:
-                raise CheckpointError(
-                    f"This run is at step {step}, but {self.path(later[-1])} exists and would be resumed in "
-                    "its place. Call restore first, remove the later checkpoints, or use another directory."
-                )
-            self._series.clear_partial()
-            self._series.mark_running()
+        def claim() -> None:
+            self._ownership.claim(step)
 
         if not self._claimed or (self._current is not None and step < self._current):
             self.wait()
             self._team.exchange(None)  # Every rank has now learnt how the last save ended.
-            self._team.ask_first(tidy)
+            self._team.ask_first(claim)
             self._claimed = True
 
     # Loading
@@ -222,34 +248,43 @@ class Manager:
         """Load the latest intact checkpoint, and return its step and the state; or else 0 and `like`.
 
         A checkpoint is verified before `like` is touched. A damaged one is passed over with a warning, unless
-        `step` names it or all are damaged, which raises. `options` go to `load`.
+        `step` names it or all are damaged, which raises. So does a directory that has no checkpoint, but
+        something else that looks like saved work. `options` go to `load`.
         """
         self.wait()
-        if step is None:
-            candidates, lost = self._team.ask_first(self._survey)
-            for number in lost:
-                warn_damaged(f"{self.path(number) / 'manifest.json'} is missing.", number)
-        else:
-            candidates = [_whole("step", step, 0)]
-        problems: list[str] = []
+        wanted = None if step is None else _whole("step", step, 0)
+        complete, lost, own_step = self._team.ask_first(self._survey)
+        if own_step is not None and wanted in (None, own_step):
+            return own_step, self._load(self._series.directory, like, options)
+        self._ownership.found, self._claimed = complete, False
+        candidates, problems = complete if wanted is None else [wanted], []
+        for number in reversed(lost) if wanted is None else ():
+            problems.append(f"{self._series.folder(number).locate(names.MANIFEST)} is missing.")
+            if candidates:
+                self._ownership.damaged.add(number)
+                warn_damaged(problems[-1], number)
+        damaged = []
         for candidate in reversed(candidates):
             try:
-                state = self._load(candidate, like, options)
+                state = self._load(self._series.folder(candidate), like, options)
             except DamagedError as error:
-                if step is not None:
+                if wanted is not None:
                     raise
-                self._damaged.add(candidate)
+                damaged.append(candidate)
                 problems.append(str(error))
                 if candidate != candidates[0]:
                     warn_damaged(str(error), candidate)
             else:
-                self._current, self._seen, self._claimed = candidate, candidate, False
+                self._current, self._seen = candidate, candidate
+                self._ownership.own.add(candidate)
+                self._ownership.damaged.update(damaged)
                 return candidate, state
         if problems:
             raise CheckpointError(
-                f"No checkpoint in {self.directory} is intact. {' '.join(problems[:5])} "
-                "Repair one, or remove them to start again."
+                f"No checkpoint in {self.directory} is intact. {' '.join(problems[:5])} If they are being "
+                "copied, wait for that. Otherwise put these files back, or start again in another directory."
             )
+        self._team.together(self._check_nothing_is_saved)
         self._seen = 0
         return 0, like
 
@@ -281,23 +316,50 @@ class Manager:
 
         def load(step: int) -> Any:
             nonlocal like
-            like = self._load(step, like, options)
+            like = self._load(self._series.folder(step), like, options)
             return like
 
         return follow(self._team, self._series, load, last, latest_only, float(patience))
 
-    def _survey(self) -> list[list[int]]:
-        complete = self._series.complete()
-        newer = [step for step in self._series.started() if step > max(complete, default=-math.inf)]
-        return [complete, [step for step in newer if self._series.has_lost_manifest(step)]]
+    def _survey(self) -> list[Any]:
+        """Return the complete steps, the later ones that have lost their manifest, and `own_step`."""
+        series = self._series
+        complete = series.complete()
+        newer = [step for step in series.started() if step > max(complete, default=-1)]
+        has_work = series.directory.map(series.holds_work, newer)
+        lost = [step for step, found in zip(newer, has_work, strict=True) if found]
+        if any(map(series.is_complete, lost)):  # Another job has just committed it.
+            return self._survey()
+        return [complete, lost, series.own_step()]
 
-    def _load(self, step: int, like: Any, options: dict[str, Any]) -> Any:
+    def _check_nothing_is_saved(self) -> None:
+        if self._team.rank != 0:
+            if steps := self._series.complete():
+                raise CheckpointError(
+                    f"Rank {self._team.rank} sees {self.path(steps[-1])}, and rank 0 does not. Give every "
+                    "rank the same path, on a file system that all of them share."
+                )
+        elif found := self._series.other_work():
+            raise CheckpointError(
+                f"{self.directory} has no step to resume from, but {brief(found)} looks like saved work. To "
+                "start from that, load it with dc.checkpoint.load. Give the manager a directory of its own."
+            )
+
+    def _load(self, folder: Folder, like: Any, options: dict[str, Any]) -> Any:
         def check() -> None:
-            with open_committed(self._series.folder(step)) as reader:
+            with open_committed(folder) as reader:
                 reader.check_share(self._team.rank, self._team.world_size)
 
+        if self._team.world_size > 1 and self._team.ask_first(
+            lambda: folder.size(names.MANIFEST) is not None
+        ):
+            self._team.together(lambda: check_visible(folder, names.MANIFEST, self._team, "finds"))
         self._team.together(check)
-        return api.load(self._rt, self.path(step), like=like, **options)
+        return api.load(self._rt, folder.locate(), like=like, **options)
+
+
+def _path_of(folder: Folder) -> Path | str:
+    return folder.locate() if folder.remote else Path(folder.locate())
 
 
 def _whole(name: str, value: Any, least: int) -> int:

@@ -20,7 +20,7 @@ PART_BYTES = 8 << 20
 """Of an upload's parts and of a ranged read. S3's guidelines suggest 8 to 16 MB."""
 TRANSFERS = 8
 """How many of those are under way at a time."""
-RETRIES: Any = {"max_retries": 15, "retry_timeout": datetime.timedelta(minutes=2)}
+RETRIES: Any = {"backoff": {"base": 3}, "max_retries": 15, "retry_timeout": datetime.timedelta(minutes=2)}
 """obstore retries 408, 429, 5xx and broken connections, with exponential backoff and jitter."""
 
 _MAX_PARTS = 10_000

@@ -65,6 +65,9 @@ class Manifest:
     values: Mapping[str, Any]
     per_rank: Sequence[str]
     meaning: Any
+    nonfinite: frozenset[str] | None
+    """The keys of the arrays that hold a NaN or an infinity. Manifests may lack this and the next."""
+    saved_at: float | None
 
 
 def encode(save_id: str, body: Mapping[str, Any]) -> bytes:
@@ -148,7 +151,14 @@ def _decode(document: dict[str, Any]) -> Manifest:
     check_distinct([*(tensor.key for tensor in tensors), *aliases, *values, *per_rank])
     values = {key: decode_value(value) for key, value in values.items()}
     meaning = decode_value(document.get("meaning"))
-    return Manifest(save_id, world_size, tensors, files, aliases, values, per_rank, meaning)
+    nonfinite = saved_at = None
+    if "nonfinite" in document:
+        nonfinite = frozenset(expect(key, str, "a non-finite key") for key in member("nonfinite", list))
+    if "saved_at" in document:
+        saved_at = count(document["saved_at"], "'saved_at'") / 1e6
+    return Manifest(
+        save_id, world_size, tensors, files, aliases, values, per_rank, meaning, nonfinite, saved_at
+    )
 
 
 def check_distinct(keys: Sequence[str]) -> None:

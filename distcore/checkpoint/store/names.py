@@ -40,6 +40,11 @@ def save_id_of(name: str) -> str | None:
     return match[1] if match else None
 
 
+def is_data(name: str) -> bool:
+    """Whether one of a save's files is a finished data file."""
+    return name.endswith(".safetensors")
+
+
 def slice_name(key: str, box: tuple[slice, ...]) -> str:
     """Return the name of a slice inside a safetensors file."""
     return f"{key}[{','.join([f'{extent.start}:{extent.stop}' for extent in box])}]"

@@ -26,9 +26,7 @@ def open_checkpoint(path: Path) -> Reader:
 
 def checkpoints_at(path: Path) -> list[Folder]:
     """Return the complete checkpoints in a run's directory, oldest first, or else just the path."""
-    folder, series = files.open_folder(path), Series(path)
-    steps = [] if manifest.committed_id(folder) else series.complete()
-    return [series.folder(step) for step in steps] or [folder]
+    return Series(path).checkpoints()
 
 
 def open_committed(folder: Folder) -> CheckpointReader:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class Part(NamedTuple):
 
     tensor: int
     """The position of its tensor in the manifest, or -1 for per-rank state."""
+    key: str
     fetch: Callable[[], Sequence[np.ndarray]]
     """Returns the pieces."""
     entries: Sequence[Entry]
@@ -88,11 +90,16 @@ class Outline:
                 pieces = [(cell, box_at(grid, cell)) for cell in mine[writers]]
                 self.parts.extend(_parts(index, keys[index], tensors[index], pieces))
 
-    def manifest(self, save_id: str, files: list[dict[str, Any]], checksums: Sequence[int]) -> bytes:
+    def manifest(
+        self, save_id: str, files: list[dict[str, Any]], checksums: Sequence[int], nonfinite: list[str]
+    ) -> bytes:
         """Return the manifest's text, now that the data is written."""
         for tensor, checksum in zip(self.tensors, checksums, strict=True):
             tensor["checksum"] = f"{checksum:016x}"
-        return encode(save_id, self.body | {"files": files})
+        written = {"files": files, "nonfinite": nonfinite, "saved_at": time.time_ns() // 1000}
+        text = encode(save_id, self.body | written)
+        _check_size(len(text))
+        return text
 
     def summary(self) -> dict[str, str]:
         """Say what each key is, to show how ranks disagree."""
@@ -122,7 +129,7 @@ class Outline:
             return
         array = np.asarray(value)
         item_size(key, array.dtype.name)
-        self.parts.append(Part(-1, [array].copy, [Entry(name, array.dtype.name, array.shape)], [0]))
+        self.parts.append(Part(-1, key, [array].copy, [Entry(name, array.dtype.name, array.shape)], [0]))
 
 
 class _Meanings:
@@ -189,9 +196,8 @@ def _parts(index: int, key: str, tensor: TensorToSave, pieces: list[tuple[int, B
     for held, inside in slices.values():
         boxes = [box for _, box in inside]
         entries = [Entry(names.slice_name(key, box), tensor.dtype, shape_of(box)) for box in boxes]
-        yield Part(
-            index, functools.partial(_fetch, key, tensor, held, boxes), entries, [c for c, _ in inside]
-        )
+        fetch = functools.partial(_fetch, key, tensor, held, boxes)
+        yield Part(index, key, fetch, entries, [cell for cell, _ in inside])
 
 
 def _fetch(key: str, tensor: TensorToSave, held: Box, boxes: list[Box]) -> list[np.ndarray]:

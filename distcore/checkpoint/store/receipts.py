@@ -21,6 +21,7 @@ _VISIBLE_SECONDS = 5.0
 """How long a shared file system may take to show one rank's new file to another."""
 _VERDICT_SECONDS = 2.0
 _LONGEST_PAUSE = 0.5
+_RECEIPTS_AT_ONCE = 256
 
 
 def polling(seconds: float) -> Iterator[None]:
@@ -30,6 +31,17 @@ def polling(seconds: float) -> Iterator[None]:
     while (waited := time.monotonic() - start) < seconds:
         time.sleep(min(0.001 + waited / 20, _LONGEST_PAUSE, seconds - waited))
         yield
+
+
+def check_visible(folder: Folder, name: str, team: Team, verb: str) -> None:
+    """Raise unless this rank comes to see a file that rank 0 sees."""
+    for _ in polling(min(_VISIBLE_SECONDS, team.timeout / 2)):
+        if folder.size(name) is not None or name in folder.names():
+            return
+    raise CheckpointError(
+        f"Rank {team.rank} does not see what rank 0 {verb} in {folder.locate()}. "
+        "Give every rank the same path, on a file system that all of them share."
+    )
 
 
 def encode_receipt(receipt: dict[str, Any]) -> bytes:
@@ -64,28 +76,33 @@ class Mailbox:
 
     def check_shared(self) -> None:
         """Make sure that this rank sees the folder that rank 0 has entered."""
-        for _ in polling(min(_VISIBLE_SECONDS, self._team.timeout / 2)):
-            if self._is_writing(0) or self.name(0, "writing") in self._folder.names():
-                return
-        raise CheckpointError(
-            f"Rank {self._team.rank} does not see what rank 0 writes in {self._folder.locate()}. "
-            "Give every rank the same path, on a file system that all of them share."
-        )
+        check_visible(self._folder, self.name(0, "writing"), self._team, "writes")
 
     def leave(self, receipt: dict[str, Any]) -> None:
         """Hand in this rank's receipt."""
-        if self._team.world_size > 1:
-            self._folder.put(self.name(self._team.rank, "receipt"), [encode_receipt(receipt)], durable=False)
-        if self._team.rank != 0 and not self._is_writing(0):
-            self.withdraw()  # Rank 0 gave up before this rank was done.
-        self._folder.delete(self.name(self._team.rank, "writing"))
+        self._hand_in(receipt)
+        self.stop()
 
     def leave_error(self, error: Exception) -> None:
         """Tell the others why this rank stops, as far as the storage allows."""
-        with contextlib.suppress(CheckpointError):
-            self.leave({"error": describe(error)})
-        with contextlib.suppress(CheckpointError):
-            self._folder.delete(self.name(self._team.rank, "writing"))
+        # In a job of one, too, the receipt marks any data that stays as that of an unfinished save.
+        if self._team.world_size > 1 or self._has_data():
+            try:
+                self._hand_in({"error": describe(error)})
+            except CheckpointError:
+                if self._team.world_size == 1:
+                    return
+        self.stop()
+
+    def stop(self) -> None:
+        """Show that this rank has stopped.
+
+        This never raises. A request that seems to fail may have succeeded, and then rank 0 commits this
+        rank's data, so it is too late to withdraw that.
+        """
+        for _ in range(2):
+            with contextlib.suppress(CheckpointError):
+                return self._folder.delete(self.name(self._team.rank, "writing"))
 
     def withdraw(self) -> None:
         """Remove this rank's data and receipt. Rank 0 reads neither while the rank is still writing."""
@@ -93,12 +110,15 @@ class Mailbox:
 
     def collect(self) -> Iterator[dict[str, Any]]:
         """Yield, on rank 0, the receipt of each other rank when it has stopped."""
-        rank = 1
+        rank, world_size = 1, self._team.world_size
         for _ in polling(self._team.timeout):
-            while rank < self._team.world_size and not self._is_writing(rank):
-                yield self._receipt(rank)
-                rank += 1
-            if rank == self._team.world_size:
+            while rank < world_size and not self._is_writing(rank):
+                later = range(rank + 1, min(rank + _RECEIPTS_AT_ONCE, world_size))
+                markers = self._folder.stats([self.name(each, "writing") for each in later])
+                stopped = 1 + next((n for n, marker in enumerate(markers) if marker), len(later))
+                yield from self._folder.map(self._receipt, range(rank, rank + stopped))
+                rank += stopped
+            if rank == world_size:
                 return
         raise self._late(rank, self._team.timeout)
 
@@ -116,6 +136,16 @@ class Mailbox:
         if not stopped:
             raise self._late(0, patience)
         self._receipt(0)
+
+    def _hand_in(self, receipt: dict[str, Any]) -> None:
+        self._folder.put(self.name(self._team.rank, "receipt"), [encode_receipt(receipt)], durable=False)
+        if self._team.rank != 0 and not self._is_writing(0):
+            self.withdraw()  # Rank 0 gave up before this rank was done.
+
+    def _has_data(self) -> bool:
+        with contextlib.suppress(CheckpointError):
+            return any(self.is_mine(name) and names.is_data(name) for name in self._folder.names())
+        return True
 
     def _is_writing(self, rank: int) -> bool:
         return self._folder.size(self.name(rank, "writing")) is not None

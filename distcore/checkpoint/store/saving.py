@@ -3,12 +3,15 @@
 import contextlib
 import itertools
 import threading
+from collections.abc import Iterator
 from concurrent import futures
 from typing import Any
 
 from distcore.checkpoint.store import cleanup, manifest, names
 from distcore.checkpoint.store.contents import Contents
 from distcore.checkpoint.store.files import Folder, Path, open_folder
+from distcore.checkpoint.store.folder import ConflictError
+from distcore.checkpoint.store.lease import Lease
 from distcore.checkpoint.store.outline import Outline
 from distcore.checkpoint.store.receipts import Mailbox
 from distcore.checkpoint.store.team import Team
@@ -34,6 +37,8 @@ def write(team: Team, path: Path, contents: Contents) -> None:
     except BaseException:
         save.discard()
         raise
+    finally:
+        save.release()
 
 
 def write_async(team: Team, path: Path, contents: Contents) -> "futures.Future[None]":
@@ -50,7 +55,10 @@ def write_async(team: Team, path: Path, contents: Contents) -> "futures.Future[N
 
     def finish() -> None:
         try:
-            save.finish_through_files()
+            try:
+                save.finish_through_files()
+            finally:
+                save.release()
         except BaseException as error:
             del _running[slot]
             future.set_exception(error)
@@ -68,6 +76,10 @@ class _Save:
     folder: Folder
     _outline: Outline
     _receipt: dict[str, Any]
+    _lease: Lease | None = None
+    """Rank 0 holds it for all."""
+    _may_commit = False
+    """Whether a request to commit has gone to an object store, and may still take effect."""
 
     def __init__(self, team: Team, path: Path, contents: Contents, *, background: bool) -> None:
         self._team = team
@@ -81,6 +93,7 @@ class _Save:
                 team.together(lambda: self._get_ready(background))
         except BaseException:
             cleanup.sweep(self.folder, self._mailbox.is_mine)
+            self.release()
             raise
 
     def write_files(self) -> None:
@@ -94,16 +107,38 @@ class _Save:
 
     def commit(self) -> None:
         """On rank 0, publish the manifest once all receipts are in. Then remove what it replaces."""
-        files, checksums = merge_receipts(itertools.chain([self._receipt], self._mailbox.collect()))
-        for file in files:
-            if self.folder.size(file["name"]) != file["size"]:
+        assert self._lease is not None
+        lease, folder = self._lease, self.folder
+        receipts = itertools.chain([self._receipt], self._mailbox.collect())
+        files, checksums, nonfinite = merge_receipts(receipts)
+        for file, found in zip(files, folder.stats([file["name"] for file in files]), strict=True):
+            if found is None or found.size != file["size"]:
+                lease.confirm()
                 raise CheckpointError(
-                    f"{self.folder.locate(file['name'])} was removed or changed during the save. "
-                    "Let only one job at a time save to a directory."
+                    f"{folder.locate(file['name'])} was removed or changed during the save."
                 )
-        text = self._outline.manifest(self._id, files, checksums)
-        self.folder.put_if(names.MANIFEST, [text], self._previous, staging=self._mailbox.name(0, "manifest"))
-        cleanup.clear_partial(self.folder)
+
+        def confirmed(text: bytes) -> Iterator[bytes]:
+            yield text
+            lease.confirm()
+            self._may_commit = folder.remote
+
+        text = self._outline.manifest(self._id, files, checksums, nonfinite)
+        staging = self._mailbox.name(0, "manifest")
+        try:
+            folder.put_if(names.MANIFEST, confirmed(text), self._previous, staging=staging)
+        except ConflictError:
+            self._may_commit = False
+            raise
+        try:
+            cleanup.clear_replaced(lease, self._id)
+        except CheckpointError:  # The checkpoint is safe, and the next save tries again.
+            self._mailbox.stop()
+
+    def release(self) -> None:
+        """Let the next save to the folder begin."""
+        if self._lease is not None:
+            self._lease.release()
 
     def finish_through_files(self) -> None:
         """Write and commit without a collective."""
@@ -126,7 +161,11 @@ class _Save:
         """Remove the files of a failed save. Only rank 0 does, as no other knows that it will not commit."""
         with contextlib.suppress(CheckpointError):
             # The manifest may be in place, and only a later step have failed.
-            if self._team.rank == 0 and manifest.committed_id(self.folder) != self._id:
+            if (
+                self._team.rank == 0
+                and not self._may_commit
+                and manifest.committed_id(self.folder) != self._id
+            ):
                 cleanup.sweep(self.folder, lambda n: names.save_id_of(n) == self._id and n.endswith(ending))
 
     def _propose(self, path: Path, contents: Contents) -> list[str]:
@@ -157,8 +196,9 @@ class _Save:
                 f"{self.folder.locate(names.MANIFEST)} exists and is not a checkpoint's manifest. "
                 "Save to another directory."
             )
+        self._lease = Lease(self.folder, self._team.timeout)
+        cleanup.clear_partial(self._lease)
         self._previous = self.folder.stat(names.MANIFEST)
-        cleanup.clear_partial(self.folder)
         self._mailbox.enter()
 
     def _get_ready(self, background: bool) -> None:

@@ -1,36 +1,49 @@
 """A series of checkpoints: one folder per step, inside one directory."""
 
+import contextlib
 import re
-from collections.abc import Collection
 
-from distcore.checkpoint.store import cleanup, documents, manifest, names
+from distcore.checkpoint.store import cleanup, manifest, names
 from distcore.checkpoint.store.files import Folder, Path, open_folder
+from distcore.checkpoint.store.problems import DamagedError
+from distcore.errors import CheckpointError
 
 MAX_STEP = 10**18
 FINISHED = "distcore-finished.json"
 
 _STEP = re.compile(r"step-([0-9]{8,19})")
+_CHECKPOINT = re.compile(
+    r".+\.(safetensors|distcp|ckpt|keras|weights\.h5|data-[0-9]+-of-[0-9]+)|pytorch_model.*\.bin"
+    r"|_CHECKPOINT_METADATA|(step|checkpoint|ckpt|global_step)[-_=]?[0-9]+.*"
+)
+"""What distcore, PyTorch, Lightning, Hugging Face, DeepSpeed, Orbax, Keras and TensorFlow name their work."""
+_TENSORS = re.compile(r".+\.(pt|pth|pth\.tar|h5|hdf5|msgpack)")
+"""These may as well be a data set, so they count only in the run's own directory and in a step's."""
+_REPORT = re.compile(r".+\.(png|jpe?g|gif|svg|pdf|mp4|wav|txt|log|csv|jsonl?|html|py|sh)")
+"""Samples and logs are often named after a step too."""
+_MAX_SEARCHED_FOLDERS = 256
 
 
 class Series:
-    """The checkpoints of one run. Nothing here communicates."""
+    """The checkpoints of one run. Nothing here communicates, or changes a file."""
 
     def __init__(self, directory: Path) -> None:
-        self._directory = open_folder(directory)
-        self.path = self._directory.locate()
+        self.directory = open_folder(directory)
+        self.path = self.directory.locate()
 
     def folder(self, step: int) -> Folder:
         """Return the place of a step's checkpoint."""
-        return self._directory.child(_name(step))
+        return self.directory.child(_name(step))
 
     def started(self) -> list[int]:
         """Return the steps that have a folder, oldest first."""
-        matches = filter(None, map(_STEP.fullmatch, self._directory.names()))
-        return sorted(int(match[1]) for match in matches if _name(int(match[1])) == match[0])
+        return sorted(step for step in map(_step_of, self.directory.names()) if step is not None)
 
     def complete(self) -> list[int]:
         """Return the steps whose save was committed, oldest first."""
-        return [step for step in self.started() if self.is_complete(step)]
+        started = self.started()
+        found = self.directory.map(self.is_complete, started)
+        return [step for step, is_complete in zip(started, found, strict=True) if is_complete]
 
     def is_complete(self, step: int) -> bool:
         """Whether a step has a manifest."""
@@ -40,37 +53,76 @@ class Series:
         """Return what changes when a step is saved again, or None if it is not complete."""
         return manifest.committed_id(self.folder(step))
 
-    def has_lost_manifest(self, step: int) -> bool:
-        """Whether a step has data but no manifest, and no sign of a save that is running or was cut short."""
-        endings = {name.rpartition(".")[2] for name in self.folder(step).names() if names.save_id_of(name)}
-        return endings == {"safetensors"} and not self.is_complete(step)
+    def holds_work(self, step: int) -> bool:
+        """Whether a step is complete, or has data with no sign of a save that is running or was cut short."""
+        return cleanup.has_data_of_a_finished_save(self.folder(step).names()) or self.is_complete(step)
 
-    def clear_partial(self) -> None:
-        """Remove what unfinished saves left behind. No save may be running."""
-        for step in self.started():
-            (cleanup.clear_partial if self.is_complete(step) else cleanup.remove)(self.folder(step))
+    def own_step(self) -> int | None:
+        """Return its step, if the directory is not a run but one checkpoint of a run."""
+        step = _step_of(self.directory.split()[1])
+        return step if step is not None and self.directory.size(names.MANIFEST) is not None else None
 
-    def prune(self, saved: int, keep: int, damaged: Collection[int]) -> None:
-        """Remove all but the last `keep` checkpoints up to the one just saved. Damaged ones do not count."""
-        steps = [step for step in self.complete() if step <= saved]
-        oldest_kept = [step for step in steps if step not in damaged][-keep:][:1]
-        for step in steps:
-            if [step] < oldest_kept:
-                cleanup.remove(self.folder(step))
+    def checkpoints(self) -> list[Folder]:
+        """Return the complete checkpoints, oldest first, or else just the directory.
+
+        The directory may hold steps and a checkpoint of its own. Then whichever was saved last counts.
+        """
+        steps = [] if self.own_step() is not None else list(map(self.folder, self.complete()))
+        if (
+            steps
+            and manifest.committed_id(self.directory)
+            and _saved_at(self.directory) > _saved_at(steps[-1])
+        ):
+            return [*steps, self.directory]
+        return steps or [self.directory]
+
+    def other_work(self) -> str | None:
+        """Return the path of something that looks like saved work, in a directory without a complete step."""
+        listed = sorted(self.directory.names())
+        if found := _work_among([name for name in listed if _step_of(name) is None], _TENSORS):
+            return self.directory.locate(found)
+        # A name with an extension is a file's, and listing it would only cost a request.
+        inner = [name for name in listed if not re.search(r"\.[A-Za-z]\w*$", name)]
+        inner.sort(key=lambda name: _step_of(name) is None)
+        return next(filter(None, self.directory.map(self._work_in, inner[:_MAX_SEARCHED_FOLDERS])), None)
 
     def is_finished(self) -> bool:
         """Whether the run is marked as having saved its last checkpoint."""
-        return self._directory.size(FINISHED) is not None
+        return self.directory.size(FINISHED) is not None
 
-    def mark_finished(self, step: int) -> None:
-        """Say that no checkpoint follows this step."""
-        self._directory.put(FINISHED, [documents.dumps({"step": step}) + b"\n"])
+    def _work_in(self, name: str) -> str | None:
+        folder, is_step = self.directory.child(name), _step_of(name) is not None
+        if is_step and folder.is_link():  # What it points to may be on a disk that is not mounted.
+            return folder.locate()
+        try:
+            found = _work_among(sorted(folder.names()), _TENSORS if is_step else _CHECKPOINT)
+        except CheckpointError:  # Such as lost+found, which only root may list.
+            if is_step or folder.remote:
+                raise
+            return None
+        return found and folder.locate(found)
 
-    def mark_running(self) -> None:
-        """Undo `mark_finished`."""
-        if self.is_finished():
-            self._directory.delete(FINISHED)
+
+def _work_among(listed: list[str], also: re.Pattern[str]) -> str | None:
+    unfinished = cleanup.unfinished(listed) if names.MANIFEST not in listed else set()
+    candidates = [name for name in listed if names.save_id_of(name) not in unfinished]
+    looks_saved = (name for name in candidates if _CHECKPOINT.fullmatch(name) or also.fullmatch(name))
+    return next((name for name in looks_saved if not _REPORT.fullmatch(name)), None)
+
+
+def _saved_at(folder: Folder) -> float:
+    """A copy changes the times of files, so the manifest's own word goes first."""
+    with contextlib.suppress(DamagedError):
+        if (found := manifest.read(folder)) and found.saved_at is not None:
+            return found.saved_at
+    file = folder.stat(names.MANIFEST)
+    return file.modified if file else 0.0
 
 
 def _name(step: int) -> str:
     return f"step-{step:08d}"
+
+
+def _step_of(name: str) -> int | None:
+    match = _STEP.fullmatch(name)
+    return int(match[1]) if match and _name(int(match[1])) == name else None

@@ -10,6 +10,7 @@ import xxhash
 from distcore.checkpoint.store import header, names
 from distcore.checkpoint.store.datafile import BLOCK_BYTES, DIGEST_BYTES, TABLE, block_digests
 from distcore.checkpoint.store.files import Bytes, Folder
+from distcore.checkpoint.store.finite import is_finite
 from distcore.checkpoint.store.header import DTYPES, Entry
 from distcore.checkpoint.store.outline import Outline, Part
 from distcore.checkpoint.store.problems import Invalid
@@ -31,6 +32,7 @@ def write_files(folder: Folder, team: Team, save_id: str, outline: Outline) -> d
     """Write this rank's share durably, and return its receipt: what the manifest needs to know of it."""
     files: list[dict[str, Any]] = []
     sums = [0] * (len(outline.tensors) + 1)  # The last is that of the per-rank state, which is not kept.
+    nonfinite: set[str] = set()
     for parts in _share_out(outline.parts) or ([[]] if outline.metadata else []):
         name = names.data_name(save_id, team.rank, team.world_size, len(files))
         try:
@@ -38,6 +40,7 @@ def write_files(folder: Folder, team: Team, save_id: str, outline: Outline) -> d
         except Invalid as problem:
             raise CheckpointError(f"Could not write {folder.locate(name)}: {problem}.") from None
         folder.put(name, stream, size=stream.size)
+        nonfinite |= stream.nonfinite
         first = parts[0].tensor if files else 0
         checksum = xxhash.xxh3_64_hexdigest(stream.table)
         files.append(
@@ -49,17 +52,18 @@ def write_files(folder: Folder, team: Team, save_id: str, outline: Outline) -> d
                 "checksum": checksum,
             }
         )
-    return {"files": files, "checksums": np.array(sums[:-1], "<u8").tobytes()}
+    return {"files": files, "nonfinite": list(nonfinite), "checksums": np.array(sums[:-1], "<u8").tobytes()}
 
 
-def merge_receipts(receipts: Iterable[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[int]]:
-    """Return the files of all ranks, and the checksum of each tensor."""
-    files = []
+def merge_receipts(receipts: Iterable[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[int], list[str]]:
+    """Return the files of all ranks, the checksum of each tensor, and the keys that are not finite."""
+    files, nonfinite = [], set()
     checksums = np.zeros(1, np.uint64)
     for receipt in receipts:
         files.extend(receipt["files"])
+        nonfinite.update(receipt["nonfinite"])
         checksums = checksums ^ np.frombuffer(receipt["checksums"], "<u8")
-    return files, checksums.tolist()
+    return files, checksums.tolist(), sorted(nonfinite)
 
 
 def _share_out(parts: Sequence[Part]) -> list[list[Part]]:
@@ -91,6 +95,7 @@ class _Stream:
         self._buffer = aligned_empty([2 * _CHUNK_BYTES], DTYPES["uint8"]).data
         self._filled = 0
         self.table = bytearray()
+        self.nonfinite: set[str] = set()
         entries = [entry for part in self._parts for entry in part.entries]
         data = sum(entry.nbytes for entry in entries)
         boundary = BLOCK_BYTES if data >= _PADDED_FROM_BYTES else ALIGNMENT
@@ -104,7 +109,7 @@ class _Stream:
         self.size = len(self._header) + data + blocks * DIGEST_BYTES
 
     def __iter__(self) -> Iterator[Bytes]:
-        yield from self._add(np.frombuffer(self._header, np.uint8), DTYPES["uint8"], xxhash.xxh3_64())
+        yield from self._add(np.frombuffer(self._header, np.uint8), DTYPES["uint8"], xxhash.xxh3_64(), "")
         for part in self._parts:
             yield from self._add_part(part)
         yield self._checksummed(self._filled)
@@ -113,13 +118,18 @@ class _Stream:
     def _add_part(self, part: Part) -> Iterable[Bytes]:
         for array, entry, cell in zip(part.fetch(), part.entries, part.cells, strict=True):
             digest = xxhash.xxh3_64(seed=cell)
-            yield from self._add(array, DTYPES[entry.dtype], digest)
+            yield from self._add(array, DTYPES[entry.dtype], digest, part.key)
             self._sums[part.tensor] ^= digest.intdigest()
 
-    def _add(self, array: np.ndarray, dtype: np.dtype[Any], digest: xxhash.xxh3_64) -> Iterable[Bytes]:
+    def _add(
+        self, array: np.ndarray, dtype: np.dtype[Any], digest: xxhash.xxh3_64, key: str
+    ) -> Iterable[Bytes]:
         for index in chunk_indices(array.shape, _CHUNK_BYTES // dtype.itemsize):
             chunk = view(array, index)
-            np.ndarray(chunk.shape, dtype, self._buffer, self._filled)[...] = chunk
+            copy: np.ndarray = np.ndarray(chunk.shape, dtype, self._buffer, self._filled)
+            copy[...] = chunk
+            if key not in self.nonfinite and not is_finite(copy):
+                self.nonfinite.add(key)
             digest.update(self._buffer[self._filled : self._filled + chunk.nbytes])
             self._filled += chunk.nbytes
             if self._filled >= _CHUNK_BYTES:

@@ -18,6 +18,7 @@ import numpy as np
 import distcore as dc
 from distcore.checkpoint import store
 from distcore.checkpoint.store import files, names
+from distcore.checkpoint.store.retention import SeriesWriter
 from distcore.checkpoint.store.steps import Series
 from distcore.cluster import Address, Cluster
 from distcore.cluster.rendezvous import Rendezvous
@@ -74,9 +75,11 @@ def run_rank(cluster, trial, directory, report):
     if team.rank == trial["victim"] and trial["timed"]:
         threading.Timer(trial["point"] * 0.1, kill).start()
     elif team.rank == trial["victim"]:
-        die_at(1 + int(trial["point"] * (90 if team.rank == 0 else 40)), kill)
+        die_at(1 + int(trial["point"] * (140 if team.rank == 0 else 40)), kill)
     series = Series(directory)
     with contextlib.suppress(dc.DistcoreError), open(report, "wb", buffering=0) as committed:
+        writer = SeriesWriter(series, TIMEOUT) if trial["series"] and team.rank == 0 else None
+        team.exchange(None)
         for version in range(trial["first"], sys.maxsize):
             path = series.folder(version).locate() if trial["series"] else directory
             if trial["background"]:
@@ -85,8 +88,8 @@ def run_rank(cluster, trial, directory, report):
                 store.write(team, path, contents_of(team, version))
             committed.write(b"%d\n" % version)
             team.exchange(None)
-            if trial["series"] and team.rank == 0:
-                series.prune(version, 1, ())
+            if writer:
+                writer.prune(version, 1, ())
 
 
 def run_job(trial, directory):
@@ -147,8 +150,9 @@ def main(root, seed, count):
         tally.update(saves=found - trial["first"] + 1)
 
     store.write(store.Team(), single, contents_of(store.Team(), 0))
-    series.clear_partial()
-    series.prune(latest[True], 1, ())
+    writer = SeriesWriter(series, TIMEOUT)
+    writer.clear_partial()
+    writer.prune(latest[True], 1, ())
     assert series.started() == [latest[True]]
     for folder in (files.open_folder(single), series.folder(latest[True])):
         assert len({names.save_id_of(name) for name in folder.names()}) == 2, folder.names()
