@@ -167,6 +167,10 @@ class Checkpoints(ABC):
         Return None for anything else. This must not communicate, nor change the object.
         """
 
+    def translators(self, node: Any) -> Mapping[str, Any]:
+        """Return a `Translator` for each model in a node whose library's files need one, by its path."""
+        return {}
+
     @classmethod
     def generators(cls) -> Mapping[str, Opaque]:
         """Return the framework's global random generators, whose states are plain values."""

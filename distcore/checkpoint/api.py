@@ -16,8 +16,10 @@ from distcore.checkpoint.state.report import Report
 from distcore.checkpoint.state.saved import Saved
 from distcore.checkpoint.state.saving import contents_of
 from distcore.checkpoint.state.targets import Options, Transform
+from distcore.checkpoint.state.walk import Walk
 from distcore.checkpoint.store import Team, cleanup
 from distcore.checkpoint.store.files import Path, open_folder
+from distcore.checkpoint.translation.loading import Translated, translators_in
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime import Runtime, span
 from distcore.runtime.parts import parts_of
@@ -60,7 +62,7 @@ def load(
 ) -> Any:
     """Return the saved state, laid out as `like`, whose mutable objects are updated in place.
 
-    Every rank calls this. The path is a checkpoint, or a Hugging Face safetensors file, index or folder.
+    Every rank calls this. The path is a checkpoint, or weights of safetensors, PyTorch, Orbax or Keras.
 
     Args:
         rename: From saved names, or their prefixes, to the target's; None leaves them out. Or a function.
@@ -75,12 +77,14 @@ def load(
     with contextlib.ExitStack() as resources:
 
         def prepare() -> tuple[Saved, Report, Options]:
-            report = Report(
-                names.matcher(allow_missing, "allow_missing"), names.matcher(allow_extra, "allow_extra")
-            )
+            may_lack = names.matcher(allow_missing, "allow_missing")
             options, renamer = _options(transform, cast, from_rank), names.renamer(rename)
             reader = resources.enter_context(store.open_checkpoint(path))
             reader.check_files(team.rank, team.world_size)
+            if reader.format != "distcore":
+                reader = Translated(reader, renamer, Walk(framework, like))
+                renamer, may_lack = names.renamer(None), reader.or_optional(may_lack)
+            report = Report(may_lack, names.matcher(allow_extra, "allow_extra"))
             return Saved(reader, renamer, rt.backend.name), report, options
 
         saved, report, options = team.together(prepare)
@@ -112,14 +116,16 @@ def export_model(rt: Runtime, destination: Path, model: Any, **options: Any) -> 
     """Write a live model as a Hugging Face file or folder, and return the files. Every rank calls this.
 
     It goes through a temporary checkpoint beside the destination, so that no rank holds a whole tensor.
-    The options are those of `export`.
+    The options are those of `export`. A folder gets a model of transformers as `save_pretrained` writes it.
     """
-    team, _ = enter(rt)
+    team, framework = enter(rt)
+    chosen = team.together(lambda: exporting.Options(**options))
+    translator = team.together(lambda: translators_in(Walk(framework, model)).get(chosen.select.rstrip(".")))
     scratch = team.gather(lambda: f"{open_folder(destination).locate()}.{uuid.uuid4().hex}.partial")[0]
     try:
         save(rt, scratch, model)
         return team.gather(
-            lambda: exporting.export(scratch, destination, **options) if team.rank == 0 else []
+            lambda: exporting.write(scratch, destination, chosen, translator) if team.rank == 0 else []
         )[0]
     finally:
         if team.rank == 0:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Literal
 
+import attrs
 import numpy as np
 
 from distcore.checkpoint import store
@@ -13,16 +14,18 @@ from distcore.checkpoint.state.names import Rename
 from distcore.checkpoint.store import exporting, files
 from distcore.checkpoint.store.exporting import DEFAULT_SHARD_BYTES
 from distcore.checkpoint.store.files import Path
+from distcore.checkpoint.store.huggingface import FRAMEWORKS, SUFFIX
 from distcore.checkpoint.store.problems import brief
 from distcore.checkpoint.store.progress import Progress, silent
+from distcore.checkpoint.translation.loading import BOXED
+from distcore.checkpoint.translation.translator import Translator
 from distcore.errors import ArgumentError, CheckpointError, offer
 from distcore.plans.naming import neutral_name
 from distcore.tensors.dtypes import FLOATS
 
 LAYOUTS = ("saved", "torch")
 
-_FORMATS = {"jax": "flax", "tensorflow": "tf", "torch": "pt"}
-"""What the ``format`` in a file's metadata calls each framework."""
+_FORMATS = {framework: name for name, framework in FRAMEWORKS.items()}
 _ATTENTION = ("query", "key", "value", "out")
 _STATISTICS = {"mean": "running_mean", "var": "running_var"}
 
@@ -50,45 +53,97 @@ def export(
         dtype: Convert floating-point tensors to this.
         progress: Is called with the bytes written so far and in all.
     """
-    if layout not in LAYOUTS:
-        raise ArgumentError(f"layout is {layout!r:.40}. {offer(layout, LAYOUTS)}")
-    if dtype is not None and dtype not in FLOATS:
-        raise ArgumentError(f"dtype is {dtype!r:.40}. {offer(dtype, FLOATS)}")
-    renamer = names.renamer(rename)
+    options = Options(select, rename, layout, dtype, max_shard_bytes, overwrite, progress)
+    return write(path, destination, options)
+
+
+@attrs.frozen
+class Options:
+    """The arguments of `export`."""
+
+    select: str = ""
+    rename: Rename = None
+    layout: str = "saved"
+    dtype: str | None = None
+    max_shard_bytes: int = DEFAULT_SHARD_BYTES
+    overwrite: bool = False
+    progress: Progress = silent
+
+    def __attrs_post_init__(self) -> None:
+        if self.layout not in LAYOUTS:
+            raise ArgumentError(f"layout is {self.layout!r:.40}. {offer(self.layout, LAYOUTS)}")
+        if self.dtype is not None and self.dtype not in FLOATS:
+            raise ArgumentError(f"dtype is {self.dtype!r:.40}. {offer(self.dtype, FLOATS)}")
+
+
+def write(path: Path, destination: Path, options: Options, translator: Translator | None = None) -> list[str]:
+    """Export a checkpoint. With its model's translator, a folder becomes what that library saves."""
+    if options.rename is not None or files.split(destination)[1].endswith(SUFFIX):
+        translator = None
     with store.open_checkpoint(path) as reader:
         reader.check_files()
         _check_apart(reader, destination)
         summary = Summary.of(reader)
         noted = reader.meaning.get("format") if reader.format == "safetensors" else None
-        kind = noted or _FORMATS.get(summary.framework or "")
-        prefix = select.removesuffix(".") + "." if select else ""
-        chosen: dict[str, exporting.Source] = {}
-        for key, source, meaning in _tensors(reader, summary, prefix):
-            if layout == "torch" and kind != "pt":
-                key, source = _as_in_torch(key, prefix, source, meaning)
-            if (name := renamer(key)) in chosen:
-                raise ArgumentError(f"Two tensors would both be exported as {brief(name)}. Rename one.")
-            if name is not None:
-                wanted = dtype if dtype and source.dtype in FLOATS else source.dtype
-                chosen[name] = exporting.Source(source.shape, wanted, source.read)
-        if not chosen:
-            parts = sorted({key.partition(".")[0] for key in reader.tensors})
-            raise CheckpointError(
-                f"{reader.path} has no tensors under {select!r}. Its parts are {brief(parts)}."
-            )
-        return exporting.export(
-            chosen,
+        kind = noted or _FORMATS.get(summary.framework or reader.framework or "")
+        chosen = _chosen(reader, summary, options, converts=options.layout == "torch" and kind != "pt")
+        documents = translator.documents(options.dtype) if translator else {}
+        written = exporting.export(
+            {
+                name: exporting.Source(source.shape, _dtype(source, options.dtype), source.read)
+                for name, source in (translator.to_files(chosen) if translator else chosen).items()
+            },
             destination,
-            max_shard_bytes=max_shard_bytes,
-            overwrite=overwrite,
-            metadata={"format": kind if kind and layout == "saved" else "pt"},
-            progress=progress,
+            max_shard_bytes=options.max_shard_bytes,
+            overwrite=options.overwrite,
+            metadata={"format": kind if kind and options.layout == "saved" else "pt"},
+            progress=options.progress,
         )
+    with files.open_folder(destination) as folder:
+        for name, text in documents.items():
+            if folder.size(name) is None:
+                folder.put(name, [text])
+    return written
+
+
+def _chosen(
+    reader: store.Reader, summary: Summary, options: Options, converts: bool
+) -> dict[str, sources.Source]:
+    if converts and reader.format == "Keras":
+        raise CheckpointError(
+            f"{reader.path} numbers each layer's weights and does not say what they are, so they cannot be "
+            "given PyTorch's layouts. Load it into its model, and export that with export_model."
+        )
+    renamer = names.renamer(options.rename)
+    prefix = options.select.removesuffix(".") + "." if options.select else ""
+    chosen: dict[str, sources.Source] = {}
+    for key, source, meaning in _tensors(reader, summary, prefix):
+        if converts:
+            key = key.removesuffix(BOXED) if reader.format == "Orbax" else key
+            key, source = _as_in_torch(key, prefix, source, meaning)
+        if (name := renamer(key)) in chosen:
+            raise ArgumentError(f"Two tensors would both be exported as {brief(name)}. Rename one.")
+        if name is not None:
+            chosen[name] = source
+    if not chosen:
+        parts = sorted({key.partition(".")[0] for key in reader.tensors})
+        raise CheckpointError(
+            f"{reader.path} has no tensors under {options.select!r}. Its parts are {brief(parts)}."
+        )
+    return chosen
+
+
+def _dtype(source: sources.Source, wanted: str | None) -> str:
+    return wanted if wanted and source.dtype in FLOATS else source.dtype
 
 
 def _check_apart(reader: store.Reader, destination: Path) -> None:
     place = files.open_folder(destination).locate()
-    if reader.format == "safetensors" and place in (reader.path, files.split(reader.path)[0].locate()):
+    is_beside = reader.format == "safetensors" and place in (
+        reader.path,
+        files.split(reader.path)[0].locate(),
+    )
+    if is_beside or (place == reader.path and place.endswith(SUFFIX)):
         raise ArgumentError(f"{place} is what is being read. Export elsewhere.")
 
 

@@ -62,7 +62,8 @@ def members(cls):
 
 def lineage(cls):
     """Return a class and its ancestors within this project, nearest first."""
-    bases = filter(None, (find(cls.module, ast.unparse(base)) for base in cls.node.bases))
+    found = (find(cls.module, ast.unparse(base)) for base in cls.node.bases)
+    bases = [base for base in found if base and isinstance(base.node, ast.ClassDef)]
     return [cls, *(ancestor for base in bases for ancestor in lineage(base))]
 
 

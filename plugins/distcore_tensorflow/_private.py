@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
+from keras.src.saving import keras_saveable, saving_lib
 from keras.src.trainers.data_adapters import data_adapter
+from keras.src.utils import naming
 from tensorflow.core.function import trace_type
 from tensorflow.core.function.polymorphism import function_type
 from tensorflow.core.protobuf import error_codes_pb2
@@ -367,3 +369,17 @@ def rate_of(optimizer: Any) -> Any:
 def counter_of(optimizer: Any) -> Any:
     """Return the variable that counts an optimizer's calls."""
     return optimizer._iterations
+
+
+Saveable: Any = keras_saveable.KerasSaveable
+"""What has a group of its own in a Keras weight file."""
+
+
+def saved_attributes(saveable: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the attributes in which Keras looks for more to save, in its order."""
+    return saving_lib._walk_saveable(saveable)
+
+
+def snake_case(name: str) -> str:
+    """Return the name of a class as a Keras weight file spells it."""
+    return naming.to_snake_case(name)

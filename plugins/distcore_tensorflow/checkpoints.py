@@ -21,6 +21,7 @@ from distcore_tensorflow.models.optimizer_state import Identity, KerasOptimizer
 from distcore_tensorflow.models.parameters import MODELS, appearances
 from distcore_tensorflow.models.stored import is_sharded
 from distcore_tensorflow.models.structure import is_plain_module, parts_of
+from distcore_tensorflow.models.weight_files import KerasWeights
 from distcore_tensorflow.tensors import VARIABLES, dense, storage
 
 layers = keras.layers
@@ -47,6 +48,9 @@ class TensorFlowCheckpoints(Checkpoints):
         if isinstance(node, keras.Metric):
             return Parts({str(i): _variable(each) for i, each in enumerate(node.variables)}, lambda _: node)
         return Parts(_contents(node), lambda _: node) if isinstance(node, MODELS) else None
+
+    def translators(self, node: Any) -> Mapping[str, KerasWeights]:
+        return {"": KerasWeights(node)} if isinstance(node, keras.Layer) else {}
 
     @classmethod
     def generators(cls) -> Mapping[str, Opaque]:

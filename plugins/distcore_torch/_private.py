@@ -303,6 +303,16 @@ def set_parameter_table(module: torch.nn.Module, table: dict[str, Any]) -> None:
     module._parameters = table
 
 
+def argument_names(operator: Any) -> list[str]:
+    """Return the names of the arguments of an operator that a `DispatchMode` is given."""
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def writes_operand(operator: Any) -> bool:
+    """Whether such an operator changes one of its arguments."""
+    return bool(operator._schema.is_mutable)
+
+
 def plain_path(path: str) -> str:
     """Return a dotted path without the wrappers that torch.compile puts around modules."""
     return ".".join(part for part in path.split(".") if part != "_orig_mod")

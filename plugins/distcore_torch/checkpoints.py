@@ -15,6 +15,7 @@ from distcore.sharding.tiled import Tiling
 from distcore.tensors import Tensor
 from distcore_torch._private import arrived, plain_path, shard_of
 from distcore_torch.models.optimizer_state import TorchOptimizer
+from distcore_torch.pretrained.translator import translators
 from distcore_torch.sharding import TorchSharding
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -34,6 +35,9 @@ class TorchCheckpoints(Checkpoints):
         if isinstance(node, torch.optim.Optimizer):
             return TorchOptimizer(node, self._cell)
         return _generator(node) if isinstance(node, torch.Generator) else None
+
+    def translators(self, node: Any) -> Mapping[str, Any]:
+        return translators(node)
 
     @classmethod
     def generators(cls) -> Mapping[str, Opaque]:

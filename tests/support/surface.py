@@ -80,6 +80,7 @@ MADE_BY_DISTCORE = (
 INTERNAL = {
     "Backend": ("part",),
     "Case": ("failures",),
+    "Checkpoints": ("translators",),
     "Collective": ("as_rounds",),
     "ManualTensor": ("stacked",),
     "Picture": ("rows", "title"),

@@ -53,6 +53,8 @@ class Walk:
         self.optimizers: dict[str, OptimizerState] = {}
         self.tied: dict[Hashable, list[Item]] = defaultdict(list)
         """The cells by their identities."""
+        self.containers: dict[str, Any] = {}
+        """The outermost object that has parts under each name."""
         self._state = state
         self._build = self._visit("", state, 0)
         self._ends: dict[str, list[str]] | None = None
@@ -128,6 +130,7 @@ class Walk:
             self.optimizers[name] = node
             return node.finish
         if isinstance(node, Parts):
+            self.containers.setdefault(name, value)
             builders = {
                 key: self._visit(join(name, key), x, depth + 1, name) for key, x in node.children.items()
             }

@@ -1,0 +1,1 @@
+"""From the names and layouts of other libraries' files to those of a model, and back."""
