@@ -14,6 +14,7 @@ from distcore_jax.backend import JaxBackend
 from . import small_models as small
 
 FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("plan", "checkpoint")), *CHECKPOINT_SUITE]
+FILES.append(Path(__file__).parents[1] / "support" / "released" / "released_checks.py")
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ from distcore.testing import CHECKPOINT_SUITE, check_names, run_checks
 
 TOPICS = ("models", "state", "loops", "passes", "parameters", "gradients", "checkpoints")
 FILES = [*(Path(__file__).with_name("checks") / f"plan_{name}.py" for name in TOPICS), *CHECKPOINT_SUITE]
+FILES.append(Path(__file__).parents[1] / "support" / "released" / "released_checks.py")
 
 
 @functools.cache
