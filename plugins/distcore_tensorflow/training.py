@@ -35,6 +35,7 @@ from distcore_tensorflow.models.structure import forget_traces, parts_of, traina
 from distcore_tensorflow.models.tapes import differentiate, local_gradients, tapes
 from distcore_tensorflow.rows import tags
 from distcore_tensorflow.rows.batches import as_rows, heeding_tags, note_dtensors, terms_of_mean, with_padding
+from distcore_tensorflow.rows.draws import as_seeded
 from distcore_tensorflow.rows.moves import Moves
 from distcore_tensorflow.sharded.placing import Placer
 from distcore_tensorflow.tensors import VARIABLES, dense, storage
@@ -188,6 +189,9 @@ class TensorFlowTraining(Training):
         reductions = [r if r and r.defer else None for r in self._replicas.reductions(sources)]
         return rebuild(tf.nest.pack_sequence_as(wanted, flush(self._peers, sources, reductions)))
 
+    def fingerprint(self, tensor: Tensor) -> Any:
+        return super().fingerprint(as_seeded(tensor))
+
     def checks_traced_batches(self) -> bool:
         # A function of tf.data runs on its threads, at another point of the program on each rank.
         in_pipeline = getattr(tf.compat.v1.get_default_graph(), "name", "").startswith("Dataset_")
@@ -225,7 +229,7 @@ class TensorFlowTraining(Training):
     def _as_data(self, rows: Any) -> Any:
         if isinstance(tags.seen_tag(rows), tags.Rows):
             raise ArgumentError("shard_batch: this batch is sharded already. Pass it to the step as it is.")
-        return rows
+        return as_seeded(rows)
 
     def _looking_whole(self, own: Tensor) -> Tensor:
         if self.rows is not None or self._peers.size == 1 or not own.shape.rank:

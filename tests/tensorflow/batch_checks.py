@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
+import distcore as dc
 from distcore.errors import ShardingError, UnsupportedError
 
 ROWS, WIDTH = 6, 4
@@ -234,6 +235,18 @@ def check_draws_differ_by_row_and_agree_for_the_step(case):
     keras.utils.set_random_seed(0)
     noisy = tf.data.Dataset.range(ROWS).shard(rt.world_size, rt.rank).map(lambda _: tf.random.normal(()))
     case.expect(len(np.unique(rt.all_gather(next(iter(noisy))))) == rt.world_size)
+
+
+def check_draws_before_the_first_batch_serve_as_own_noise_and_as_common_data(case):
+    with dc.init("tensorflow") as rt:
+        keras.utils.set_random_seed(0)
+        model = rt.distribute(keras.Sequential([keras.Input((2,)), layers.Dense(3)]))
+        draws = [draw((1, 2)) for draw in (keras.random.normal, tf.random.normal, tf.random.uniform)]
+        for noise in (*draws, model(draws[1])):
+            case.expect(len(np.unique(rt.all_gather(noise), axis=0)) == rt.world_size)
+        data = tf.random.normal((ROWS, 2), stddev=3) + 1
+        wanted = data.numpy()
+        case.equal(rt.gather(rt.shard_batch(data)), wanted)
 
 
 ALONG = [

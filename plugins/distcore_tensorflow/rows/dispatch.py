@@ -111,7 +111,8 @@ def _apply_to_whole(call: Call, tensors: list[tf.Tensor], tags: list[Any]) -> Re
             return _keeping_padding(call.run(agreed, None), tags)
         if changes_a_replica or (Mark.TOTAL in tags and Mark.OWN not in tags):
             return call.run_whole_but({}, Mark.TOTAL)
-        call.inputs = tf.nest.map_structure(draws.as_seeded, call.inputs)
+        if (results := draws.run_on_both_draws(call, joined(tags))) is not None:
+            return results
     return _keeping_padding(call.run(call.inputs, joined(tags)), tags)
 
 

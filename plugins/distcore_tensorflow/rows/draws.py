@@ -5,6 +5,7 @@ function, and is left alone.
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ from distcore_tensorflow.rows.tags import (
     Mark,
     Mode,
     Rows,
+    Tag,
     in_mode,
     is_collective,
     plain,
@@ -111,6 +113,20 @@ def as_seeded(tensor: Any) -> Any:
     if tag_of(tensor) not in RANDOM or _private.may_record():
         return tensor
     return vars(tensor).get("distcore_as_seeded", tensor)
+
+
+def run_on_both_draws(call: Call, tag: Tag | None) -> Results | None:
+    """Apply an op to this rank's own draws and to the seeded ones, if its inputs have both."""
+    seeded = tf.nest.map_structure(as_seeded, call.inputs)
+    if all(map(operator.is_, tf.nest.flatten(seeded), tf.nest.flatten(call.inputs))):
+        return None
+    results = call.run(seeded, tag)
+    if call.moves.has_batches or _private.is_stateful(call.op):
+        return results
+    owns = call.run(call.inputs, tag)
+    for own, result in zip(owns, results, strict=True):
+        own.distcore_as_seeded = result
+    return owns
 
 
 def _marked(result: tf.Tensor) -> tf.Tensor:

@@ -23,11 +23,13 @@ def mapping_by_row(moves: Callable[[], Moves]) -> Iterator[None]:
         if rows.dim == 0 and all(isinstance(leaf, tf.Tensor) and leaf.shape[0] != 1 for leaf in leaves):
             with plain():
                 own = tf.nest.map_structure(lambda leaf: retagged(moves().cut(leaf, rows), Mark.OWN), elems)
-            state.within_a_row = True
+            scope = tf.compat.v1.get_variable_scope()
+            caching, state.within_a_row = scope.caching_device, True
             try:
                 results = original(fn, own, *args, **kwargs)
             except NotByRow:
-                pass
+                if scope.caching_device is not caching:  # map_fn restores it only if it returns.
+                    scope.set_caching_device(caching)
             else:
                 if all(isinstance(result, tf.Tensor) for result in tf.nest.flatten(results)):
                     return tf.nest.map_structure(lambda result: retagged(result, rows), results)
