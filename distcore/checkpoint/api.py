@@ -104,6 +104,7 @@ def read(path: Path) -> dict[str, np.ndarray]:
     pending.settle()
     with store.open_checkpoint(path) as reader:
         reader.check_files()
+        reader.prefetch()
         found: dict[str, Any] = {key: reader.read(key) for key in reader.tensors if key not in reader.aliases}
         found |= {alias: found[key] for alias, key in reader.aliases.items()} | dict(reader.values)
         for key in reader.per_rank:

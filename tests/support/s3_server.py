@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import threading
+import time
 import urllib.request
 from typing import NamedTuple
 from unittest import mock
@@ -51,6 +52,7 @@ class Server:
     def __init__(self):
         self.requests = []
         self.intercept = None
+        self._busy = []
         self._app = create_backend_app("s3")
         self._atomic = threading.Lock()  # S3 checks a condition and writes in one step, and moto in two.
 
@@ -66,7 +68,16 @@ class Server:
                 return Response.from_app(self._app, environ, buffered=True)
 
         intercept = self.intercept
-        return (intercept(request, carry_out) if intercept else carry_out())(environ, start_response)
+        self._busy.append(request)
+        try:
+            return (intercept(request, carry_out) if intercept else carry_out())(environ, start_response)
+        finally:
+            self._busy.pop()
+
+    def settle(self):
+        """Wait for the requests of a client that was killed."""
+        while self._busy:
+            time.sleep(0.001)
 
 
 _FIELDS = ("REQUEST_METHOD", "PATH_INFO", "QUERY_STRING", "HTTP_RANGE")

@@ -12,14 +12,19 @@ from typing import Any
 import obstore
 from obstore import exceptions
 
-from distcore.checkpoint.store.folder import Bytes, ConflictError, Folder, Stat, in_parallel
+from distcore.checkpoint.store.cache import Cache
+from distcore.checkpoint.store.folder import (
+    PART_BYTES,
+    TRANSFERS,
+    Bytes,
+    ConflictError,
+    Folder,
+    Stat,
+    in_parallel,
+)
 from distcore.checkpoint.store.problems import DamagedError
 from distcore.errors import CheckpointError
 
-PART_BYTES = 8 << 20
-"""Of an upload's parts and of a ranged read. S3's guidelines suggest 8 to 16 MB."""
-TRANSFERS = 8
-"""How many of those are under way at a time."""
 RETRIES: Any = {"backoff": {"base": 3}, "max_retries": 15, "retry_timeout": datetime.timedelta(minutes=2)}
 """obstore retries 408, 429, 5xx and broken connections, with exponential backoff and jitter."""
 
@@ -35,6 +40,7 @@ class CloudFolder(Folder):
 
     def __init__(self, bucket: str, parts: tuple[str, ...]) -> None:
         self._bucket, self._parts = bucket, parts
+        self.cache = Cache()
         self._settings = _SETTINGS[bucket.partition(":")[0]]
 
     def locate(self, name: str = "") -> str:
@@ -63,15 +69,18 @@ class CloudFolder(Folder):
     def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
         def fill(start: int) -> None:
             part = buffer[start : start + PART_BYTES]
-            data = self._get(name, offset + start, len(part))
-            if data is None:
-                raise DamagedError(f"{self.locate(name)} is missing.")
-            if len(data) < len(part):
-                end = offset + start + len(data) + 1
-                raise DamagedError(f"{self.locate(name)} is truncated: it ends before byte {end}.")
-            part[:] = data
+            part[:] = self.read_range(name, offset + start, len(part))
 
         in_parallel(fill, range(0, len(buffer), PART_BYTES), TRANSFERS)
+
+    def read_range(self, name: str, offset: int, length: int) -> memoryview:
+        data = self._get(name, offset, length) if length else memoryview(b"")
+        if data is None:
+            raise DamagedError(f"{self.locate(name)} is missing.")
+        if len(data) < length:
+            end = offset + len(data) + 1
+            raise DamagedError(f"{self.locate(name)} is truncated: it ends before byte {end}.")
+        return data
 
     def read(self, name: str, limit: int) -> bytes | None:
         data = self._get(name, 0, limit)
@@ -119,6 +128,9 @@ class CloudFolder(Folder):
     def delete(self, name: str, *, durable: bool = False) -> None:
         with self._explaining("remove", name), contextlib.suppress(FileNotFoundError):
             obstore.delete(self._store, self._key(name))
+
+    def close(self) -> None:
+        self.cache.close()
 
     @property
     def _store(self) -> Any:

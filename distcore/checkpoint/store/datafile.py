@@ -4,19 +4,21 @@ A checkpoint's file ends with a table that holds a checksum for each block of th
 is verified by reading little more than itself.
 """
 
+import bisect
 import collections
 import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from distcore.checkpoint.store import header
-from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.downloads import Download, Range, merged
+from distcore.checkpoint.store.folder import PART_BYTES, TRANSFERS, Folder, in_parallel
 from distcore.checkpoint.store.header import DTYPES, Entry
 from distcore.checkpoint.store.manifest import StoredFile
 from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
@@ -53,17 +55,12 @@ class DataFile:
         self._last_block = (-1, b"")
         """Neighbouring ranges and small arrays share blocks, which are read only once."""
         self.entries: dict[str, Entry] = {}
+        self._download: Download | None = None
         self.size = self._end = checked_size(folder, name, record)
-        if not has_header:
-            return
-        with self.blaming():
-            if record is not None:
-                self._read_table(record)
-            self.entries, self.metadata = header.decode(self._bytes, self.size)
-            if record is not None:
-                table = self.entries.pop(TABLE, None)
-                if table is None or (table.offset, table.nbytes) != (self._end, self.size - self._end):
-                    raise Invalid("it does not end with its checksums")
+        if has_header:
+            self._read_header(record)
+        if folder.remote:
+            self._download = Download(folder, name, self._end, BLOCK_BYTES, self._verify)
 
     @contextlib.contextmanager
     def blaming(self) -> Iterator[None]:
@@ -79,8 +76,7 @@ class DataFile:
 
     def read(self, moves: Iterable[Move]) -> None:
         """Carry out what `plan` gave."""
-        for start, stop, dtype, strides, target in moves:
-            target[...] = np.ndarray(target.shape, dtype, self._range(start, stop), 0, strides)
+        read_all([(self, list(moves))])
 
     def plan(self, entry: Entry, box: Box, out: np.ndarray) -> Iterator[Move]:
         """Yield the moves that copy a box of an array, which is not empty, to `out`."""
@@ -108,8 +104,15 @@ class DataFile:
 
     def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
         """Yield a range of the file in pieces, each valid until the next read on this thread."""
+        if self._download and stop - start > CHUNK_BYTES:
+            yield from self._download.stream(start, stop)
+            return
         for position in range(start, stop, CHUNK_BYTES):
             yield self._range(position, min(position + CHUNK_BYTES, stop))
+
+    def ranges(self) -> list[Range]:
+        """Cut all of the file that `check` verifies into chunks."""
+        return [(start, min(start + CHUNK_BYTES, self._end)) for start in range(0, self._end, CHUNK_BYTES)]
 
     def check(self, start: int, stop: int) -> None:
         """Verify a range of the file, which may run past its end."""
@@ -119,6 +122,16 @@ class DataFile:
         if stop > self._end:
             raise Invalid("its header runs into its checksums")
         return b"".join(map(bytes, self.chunks(start, stop)))
+
+    def _read_header(self, record: StoredFile | None) -> None:
+        with self.blaming():
+            if record is not None:
+                self._read_table(record)
+            self.entries, self.metadata = header.decode(self._bytes, self.size)
+            if record is not None:
+                table = self.entries.pop(TABLE, None)
+                if table is None or (table.offset, table.nbytes) != (self._end, self.size - self._end):
+                    raise Invalid("it does not end with its checksums")
 
     def _read_table(self, record: StoredFile) -> None:
         length = -(-self.size // (BLOCK_BYTES + DIGEST_BYTES)) * DIGEST_BYTES
@@ -134,6 +147,8 @@ class DataFile:
         if not hasattr(_scratch, "buffer"):
             _scratch.buffer = aligned_empty([CHUNK_BYTES + 2 * BLOCK_BYTES], DTYPES["uint8"]).data
         buffer: memoryview = _scratch.buffer
+        if self._download:
+            return self._download.read(start, stop, buffer)
         if self._table is None:
             self._folder.read_into(self._name, start, buffer[: stop - start])
             return buffer[: stop - start]
@@ -145,13 +160,15 @@ class DataFile:
         buffer[:known] = block[:known]
         fresh = buffer[known : high - low]
         self._folder.read_into(self._name, low + known, fresh)
-        self._verify(self._table, low + known, fresh)
+        self._verify(low + known, fresh)
         if stop < high:
             last = stop - stop % BLOCK_BYTES
             self._last_block = (last, bytes(buffer[last - low : high - low]))
         return buffer[start - low : stop - low]
 
-    def _verify(self, table: bytes, start: int, data: memoryview) -> None:
+    def _verify(self, start: int, data: memoryview) -> None:
+        if (table := self._table) is None:
+            return
         found, first = block_digests(data), start // BLOCK_BYTES * DIGEST_BYTES
         if table.startswith(found, first):
             return
@@ -163,6 +180,55 @@ class DataFile:
             f"bytes {low} to {high} do not match their checksum"
             + (f" (in {brief(inside)})" if inside else "")
         )
+
+
+def read_all(plans: Sequence[tuple[DataFile, Sequence[Move]]]) -> None:
+    """Carry out the moves that `plan` gave for some files. Those of remote files share requests."""
+    remote = []
+    for file, moves in plans:
+        if file._download and not all(file._download.is_cached(*move[:2]) for move in moves):
+            remote.append((file, file._download, moves))
+        else:
+            _move_in_turn(file, moves)
+    total = sum(stop - start for _, _, moves in remote for start, stop, *_ in moves)
+    limit = min(max(total // TRANSFERS, CHUNK_BYTES), PART_BYTES)
+    requests: list[tuple[DataFile, Download, Range, list[Move]]] = []
+    for file, download, moves in remote:
+        ranges, first = merged([move[:2] for move in moves], limit), len(requests)
+        requests.extend((file, download, each, []) for each in ranges)
+        for move in moves:
+            position = bisect.bisect_right(ranges, move[0], key=lambda each: each[0]) - 1
+            requests[first + position][-1].append(move)
+    in_parallel(lambda request: _move_together(*request), requests, TRANSFERS)
+
+
+def check_all(ranges: Mapping[DataFile, Iterable[Range]]) -> None:
+    """Verify ranges of some files. Those of remote files are cached, so reading them makes no request."""
+    requests = []
+    for file, wanted in ranges.items():
+        if download := file._download:
+            requests += [(download, *each) for each in merged(wanted) if not download.is_cached(*each)]
+        else:
+            for start, stop in merged(wanted, CHUNK_BYTES, gap=0):
+                file.check(start, stop)
+
+    def fetch(request: tuple[Download, int, int]) -> None:
+        request[0].get(*request[1:], keep=True)
+
+    in_parallel(fetch, requests, TRANSFERS)
+
+
+def _move_in_turn(file: DataFile, moves: Iterable[Move]) -> None:
+    for start, stop, dtype, strides, target in moves:
+        target[...] = np.ndarray(target.shape, dtype, file._range(start, stop), 0, strides)
+
+
+def _move_together(file: DataFile, download: Download, whole: Range, moves: Sequence[Move]) -> None:
+    if len(moves) == 1:
+        return _move_in_turn(file, moves)
+    data = download.get(*whole)
+    for start, _, dtype, strides, target in moves:
+        target[...] = np.ndarray(target.shape, dtype, data, start - whole[0], strides)
 
 
 def checked_size(folder: Folder, name: str, record: StoredFile | None) -> int:

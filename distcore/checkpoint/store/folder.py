@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
+from distcore.checkpoint.store.cache import Cache
 from distcore.errors import CheckpointError
 
 T = TypeVar("T")
@@ -14,6 +15,11 @@ Bytes = bytes | memoryview
 
 STAGED = ".tmp"
 """Added to a file's name until it is complete, where the storage cannot hide an unfinished file."""
+
+PART_BYTES = 8 << 20
+"""Of an upload's parts and of a ranged read, in an object store. S3's guidelines suggest 8 to 16 MB."""
+TRANSFERS = 8
+"""How many of those are under way at a time."""
 
 _MAX_REQUESTS = 32
 _FEW_LOCAL_REQUESTS = 8
@@ -41,6 +47,8 @@ class Folder(ABC):
 
     remote = False
     """Whether it is in an object store, where each request takes long and may take effect late."""
+    cache: Cache
+    """Of a remote folder: where its readers keep what they will read again, until it is closed."""
 
     @abstractmethod
     def locate(self, name: str = "") -> str:
@@ -79,6 +87,12 @@ class Folder(ABC):
     def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
         """Fill a buffer from a file. A missing or short file is a `DamagedError`."""
 
+    def read_range(self, name: str, offset: int, length: int) -> memoryview:
+        """Like `read_into`, but return the bytes, which saves a copy where they come from the network."""
+        buffer = memoryview(bytearray(length))
+        self.read_into(name, offset, buffer)
+        return buffer
+
     @abstractmethod
     def read(self, name: str, limit: int) -> bytes | None:
         """Return up to `limit` bytes from the start of a file as it is now, or None if there is none."""
@@ -112,7 +126,7 @@ class Folder(ABC):
         """Remove the folder itself, unless something is in it."""
 
     def close(self) -> None:  # noqa: B027
-        """Release what `read_into` keeps open."""
+        """Release what reading keeps open."""
 
     def map(self, request: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Make a request to this storage for each item, many at a time."""

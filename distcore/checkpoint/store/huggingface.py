@@ -35,7 +35,7 @@ class SafetensorsReader(Reader):
         super().__init__(folder, folder.locate(name))
         index = read_index(folder, name) if name.endswith(".json") else None
         shards = [name] if index is None else sorted(set(index.values()))
-        self._files = {shard: DataFile(folder, shard) for shard in shards}
+        self._files = dict(zip(shards, folder.map(functools.partial(DataFile, folder), shards), strict=True))
         self._homes = dict.fromkeys(self._files[name].entries, name) if index is None else index
         tensors = {}
         for key, shard in self._homes.items():

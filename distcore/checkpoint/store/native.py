@@ -1,6 +1,8 @@
 """Reading a distcore checkpoint."""
 
 import bisect
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +11,8 @@ import xxhash
 
 from distcore.checkpoint.store import documents, names
 from distcore.checkpoint.store.contents import TensorInfo
-from distcore.checkpoint.store.datafile import DataFile, checked_size
-from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.datafile import DataFile, check_all, checked_size
+from distcore.checkpoint.store.folder import TRANSFERS, Folder, in_parallel
 from distcore.checkpoint.store.header import DTYPES
 from distcore.checkpoint.store.manifest import Manifest, StoredFile, StoredTensor
 from distcore.checkpoint.store.problems import DamagedError, brief
@@ -30,6 +32,7 @@ class CheckpointReader(Reader):
         self._manifest = manifest
         self._positions = {tensor.key: index for index, tensor in enumerate(manifest.tensors)}
         self._files: dict[str, DataFile] = {}
+        self._threads = TRANSFERS if folder.remote else 1
         stored = {t.key: TensorInfo(t.shape, t.dtype, t.meaning, len(t.writers)) for t in manifest.tensors}
         self.tensors = stored | {alias: stored[key] for alias, key in manifest.aliases.items()}
         self.id, self.world_size, self.meaning = manifest.id, manifest.world_size, manifest.meaning
@@ -55,24 +58,32 @@ class CheckpointReader(Reader):
             file.read(file.plan(entry, checked_box((), entry.shape), out))
         return out
 
+    def prefetch(self) -> None:
+        if self._folder.remote:
+            self._open_all(self._records())
+            check_all({file: file.ranges() for file in self._files.values()})
+
     def check_files(self, rank: int = 0, world_size: int = 1) -> None:
-        for record in self._records()[rank::world_size]:
-            checked_size(self._folder, record.name, record)
+        share = self._records()[rank::world_size]
+        self._folder.map(lambda record: checked_size(self._folder, record.name, record), share)
 
     def check_share(self, rank: int, world_size: int) -> None:
         """Verify one of `world_size` equal shares of the stored bytes, so that a job reads each once."""
         total, position = sum(record.size for record in self._records()), 0
+        shares = []
         for record in self._records():
             start, stop = (total * n // world_size - position for n in (rank, rank + 1))
             position += record.size
             if start < record.size and stop > 0:
-                self._open(record).check(max(start, 0), stop)
+                shares.append((record, max(start, 0), stop))
+        self._open_all([record for record, _, _ in shares])
+        for record, start, stop in shares:
+            self._open(record).check(start, stop)
 
     def verify(self, progress: Progress = silent) -> list[str]:
         advance = counter(progress, sum(self.tensors[key].nbytes for key in self._positions))
         try:
-            for record in self._records():
-                self._check_apart_from_slices(record)
+            self._folder.map(self._check_apart_from_slices, self._records())
             for index, tensor in enumerate(self._manifest.tensors):
                 self._check_tensor(index, tensor, advance)
         except CheckpointError as first:
@@ -85,35 +96,41 @@ class CheckpointReader(Reader):
             self.read_rank(key, record.writer)
 
     def _check_tensor(self, index: int, tensor: StoredTensor, advance: Callable[[int], None]) -> None:
-        checksum = 0
-        for cell, box in cells_within(tensor.grid, checked_box((), tensor.shape)) if tensor.writers else ():
-            file, entry, _ = self._piece(self._record(index, tensor.writers[cell]), tensor, box)
-            digest = xxhash.xxh3_64(seed=cell)
+        def checksum_of(cell: tuple[int, Box]) -> int:
+            file, entry, _ = self._piece(self._record(index, tensor.writers[cell[0]]), tensor, cell[1])
+            digest = xxhash.xxh3_64(seed=cell[0])
             for chunk in file.chunks(entry.offset, entry.offset + entry.nbytes):
                 digest.update(chunk)
                 advance(len(chunk))
-            checksum ^= digest.intdigest()
+            return digest.intdigest()
+
+        cells = list(cells_within(tensor.grid, checked_box((), tensor.shape))) if tensor.writers else []
+        checksum = functools.reduce(operator.xor, in_parallel(checksum_of, cells, self._threads), 0)
         if checksum != tensor.checksum:
             where = self._folder.locate(names.MANIFEST)
             raise DamagedError(f"{brief(tensor.key)} does not match its checksum in {where}.")
 
     def _damaged_files(self, progress: Progress) -> list[str]:
-        problems, advance = [], counter(progress, sum(record.size for record in self._records()))
-        for record in self._records():
+        advance = counter(progress, sum(record.size for record in self._records()))
+
+        def problem_of(record: StoredFile) -> str | None:
             try:
                 self._open(record).check(0, record.size)
             except CheckpointError as error:
-                problems.append(str(error))
-            advance(record.size)
-        return problems
+                return str(error)
+            finally:
+                advance(record.size)
+            return None
+
+        return list(filter(None, in_parallel(problem_of, self._records(), self._threads)))
 
     def _pieces(self, key: str, box: Box) -> list[Piece]:
         index = self._positions[key]
         tensor = self._manifest.tensors[index]
-        return [
-            self._piece(self._record(index, tensor.writers[cell]), tensor, stored)
-            for cell, stored in cells_within(tensor.grid, box)
-        ]
+        cells = cells_within(tensor.grid, box)
+        found = [(self._record(index, tensor.writers[cell]), stored) for cell, stored in cells]
+        self._open_all([record for record, _ in found])
+        return [self._piece(record, tensor, stored) for record, stored in found]
 
     def _records(self) -> list[StoredFile]:
         return [record for own in self._manifest.files.values() for record in own]
@@ -130,6 +147,10 @@ class CheckpointReader(Reader):
                 f"it lacks the {tensor.dtype} slice {brief(name)}, which {names.MANIFEST} lists"
             )
         return file, entry, box
+
+    def _open_all(self, records: list[StoredFile]) -> None:
+        if closed := {record.name: record for record in records if record.name not in self._files}:
+            self._folder.map(self._open, list(closed.values()))
 
     def _open(self, record: StoredFile) -> DataFile:
         if record.name not in self._files:

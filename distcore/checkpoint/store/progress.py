@@ -1,5 +1,6 @@
 """Reporting how far a long operation has got."""
 
+import threading
 from collections.abc import Callable
 
 Progress = Callable[[int, int], None]
@@ -12,11 +13,12 @@ def silent(done: int, total: int) -> None:
 
 def counter(progress: Progress, total: int) -> Callable[[int], None]:
     """Return a function that takes each further number of bytes, and reports the sum."""
-    done = 0
+    done, lock = 0, threading.Lock()
 
     def advance(count: int) -> None:
         nonlocal done
-        done += count
-        progress(done, total)
+        with lock:
+            done += count
+            progress(done, total)
 
     return advance

@@ -4,13 +4,13 @@ import difflib
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from distcore.checkpoint.store.contents import TensorInfo
-from distcore.checkpoint.store.datafile import DataFile
+from distcore.checkpoint.store.datafile import DataFile, Move, check_all, read_all
 from distcore.checkpoint.store.files import Folder
 from distcore.checkpoint.store.header import DTYPES, Entry
 from distcore.checkpoint.store.problems import brief
@@ -85,6 +85,27 @@ class Reader(ABC):
             fill(out)
         return out
 
+    def check(self, parts: Iterable[tuple[str, Sequence[slice]]]) -> None:
+        """Raise what `read` would for any of these boxes of tensors.
+
+        From an object store they are downloaded together, and kept in a temporary file for `read`.
+        """
+        ranges: dict[DataFile, list[tuple[int, int]]] = {}
+        for key, given in parts:
+            box = checked_box(given, self.tensors[key].shape)
+            if not math.prod(shape := shape_of(box)):
+                continue
+            fill = self._locate(self.aliases.get(key, key), box)
+            if isinstance(fill, functools.partial) and fill.func is read_pieces:
+                for file, moves in _plans(fill.args[0], fill.args[1], np.broadcast_to(False, shape)):
+                    ranges.setdefault(file, []).extend(move[:2] for move in moves)
+            else:  # Only decoding it shows whether it can be decoded.
+                self.read(key, box)
+        check_all(ranges)
+
+    def prefetch(self) -> None:  # noqa: B027
+        """Say that everything is about to be read, so that an object store can send it all at once."""
+
     def read_rank(self, key: str, rank: int) -> Any:
         """Return the array or plain value that one of the saving ranks stored under a per-rank key."""
         raise self._unknown("per-rank state", key, self.per_rank)
@@ -126,13 +147,16 @@ class Reader(ABC):
 def read_pieces(pieces: Sequence[Piece], box: Box, out: np.ndarray) -> None:
     """Copy a box of a tensor from the stored arrays that hold it."""
     # Moving data pushes the interpreter out of the processor's cache, so the planning is done in one go.
-    plans = []
+    read_all(_plans(pieces, box, out))
+
+
+def _plans(pieces: Sequence[Piece], box: Box, out: np.ndarray) -> list[tuple[DataFile, list[Move]]]:
+    plans: dict[DataFile, list[Move]] = {}
     for file, entry, stored in pieces:
         common = overlap(box, stored)
         target = view(out, relative(common, box))
-        plans.append((file, list(file.plan(entry, relative(common, stored), target))))
-    for file, moves in plans:
-        file.read(moves)
+        plans.setdefault(file, []).extend(file.plan(entry, relative(common, stored), target))
+    return list(plans.items())
 
 
 def overlap(first: Box, second: Box) -> Box:
