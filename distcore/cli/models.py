@@ -13,19 +13,21 @@ from types import ModuleType
 from typing import Any
 
 from distcore.backend import BackendInfo, discovery
+from distcore.cli.saved_models import saved_parameters
 from distcore.cluster.environment import BACKEND
 from distcore.errors import ArgumentError, BackendError, DistcoreError, offer
 from distcore.plans import Parameter
-from distcore.plans.weights import read_parameters
 
 
-def parameters_of(model: str, backend: str | None) -> list[Parameter]:
-    """Describe the model in safetensors files, or the one that ``module:function`` returns."""
-    if os.path.exists(model) and not model.endswith(".py"):
-        return read_parameters(Path(model))
+def parameters_of(model: str, backend: str | None, select: str = "") -> list[Parameter]:
+    """Describe the model in a checkpoint or a part of one, or the one that ``module:function`` returns."""
+    if "://" in model or (os.path.exists(model) and not model.endswith(".py")):
+        return saved_parameters(model, select)
+    if select:
+        raise ArgumentError(f"--select names a part of a checkpoint, and {model!r} is none. Leave it out.")
     if not (factory := re.fullmatch(r"(.+):([\w.]+)", model)):
         raise ArgumentError(
-            f"{model!r} is no model. Give a safetensors file, a folder or an index of them on this machine, "
+            f"{model!r} is no model. Give a checkpoint, a file, folder or index of weights, "
             "or a function that builds the model, as package.module:function or file.py:function."
         )
     source, name = factory.groups()

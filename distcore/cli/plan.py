@@ -26,8 +26,9 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     )
     add = parser.add_argument
     add("plan", metavar="PLAN", help="the plan file; with --suggest, the file to write, or - to print it")
-    kinds = "a safetensors file, folder or index; or a factory, package.module:function or file.py:function"
+    kinds = "a checkpoint or other saved weights; or a factory, package.module:function or file.py:function"
     add("--model", help=kinds)
+    add("--select", default="", metavar="PART", help="the part of a checkpoint that is the model")
     add("-n", "--devices", type=int, metavar="N", help="how many devices the job has")
     add("--backend", metavar="B", help="the framework of a factory (default: the one that it imports)")
     add("--optimizer", choices=OPTIMIZER_SLOTS, default="adam", help="whose state to count (default: adam)")
@@ -62,14 +63,15 @@ def _run(arguments: argparse.Namespace) -> int:
         return 0
     if devices is None:
         raise ArgumentError(f"{arguments.plan} has an axis of size -1. Give --devices N to size it.")
-    return _report(plan, parameters_of(model, arguments.backend), devices, arguments.optimizer, budget)
+    parameters = parameters_of(model, arguments.backend, arguments.select)
+    return _report(plan, parameters, devices, arguments.optimizer, budget)
 
 
 def _suggest(arguments: argparse.Namespace, model: str, budget: int) -> int:
     path, devices, optimizer = arguments.plan, arguments.devices, arguments.optimizer
     if path != "-" and os.path.lexists(path):
         raise ArgumentError(f"{path} exists, and --suggest never overwrites. Name a new file, or - to print.")
-    parameters = parameters_of(model, arguments.backend)
+    parameters = parameters_of(model, arguments.backend, arguments.select)
     plan = suggest(parameters, devices, budget, optimizer)
     if plan is None:
         enough = enough_devices(parameters, devices, budget, optimizer)

@@ -1,4 +1,4 @@
-"""A model's parameters, read from the headers of its safetensors files."""
+"""A model's parameters, from the names and shapes in its files. Only safetensors are read here."""
 
 import json
 import re
@@ -25,8 +25,10 @@ _TOKEN_TABLE = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|shared)\.we
 
 
 @attrs.frozen
-class _Entry:
-    file: Path
+class Weight:
+    """A tensor as a file lists it."""
+
+    file: str
     shape: tuple[int, ...]
     dtype: str
     out_first: bool
@@ -41,6 +43,11 @@ def read_parameters(path: Path) -> list[Parameter]:
         config = _json_object(config_file) if config_file.is_file() else {}
     except OSError as error:
         raise ArgumentError(f"{error.filename or path} cannot be read: {error.strerror or error}.") from None
+    return described(str(path), entries, config)
+
+
+def described(path: str, entries: dict[str, Weight], config: Mapping[str, Any]) -> list[Parameter]:
+    """Describe a model by the names and shapes of its weights, and its Hugging Face configuration if any."""
     if not entries:
         raise ArgumentError(f"{path} holds no tensors. Give the file or folder of a model's weights.")
     names = sorted(entries, key=_in_counting_order)
@@ -51,7 +58,7 @@ def read_parameters(path: Path) -> list[Parameter]:
     return [_parameter(name, entries[name], head_size) for name in names]
 
 
-def _entries(path: Path) -> dict[str, _Entry]:
+def _entries(path: Path) -> dict[str, Weight]:
     if not path.is_dir():
         return _indexed(path) if path.suffix == ".json" else _header(path)
     indexes = sorted(path.glob("*.safetensors.index.json"))
@@ -62,7 +69,7 @@ def _entries(path: Path) -> dict[str, _Entry]:
     files = sorted(file for file in path.glob("*.safetensors") if not file.name.startswith("."))
     if not files:
         raise ArgumentError(f"{path} has no .safetensors file. For other formats, give a factory.")
-    entries: dict[str, _Entry] = {}
+    entries: dict[str, Weight] = {}
     for file in files:
         for name, entry in _header(file).items():
             if (first := entries.setdefault(name, entry)) is not entry:
@@ -70,7 +77,7 @@ def _entries(path: Path) -> dict[str, _Entry]:
     return entries
 
 
-def _indexed(index: Path) -> dict[str, _Entry]:
+def _indexed(index: Path) -> dict[str, Weight]:
     files = _json_object(index).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise ArgumentError(f"{index} has no weight_map from tensors to files. Give the model's folder.")
@@ -85,7 +92,7 @@ def _indexed(index: Path) -> dict[str, _Entry]:
     return {name: headers[file][name] for name, file in files.items()}
 
 
-def _header(file: Path) -> dict[str, _Entry]:
+def _header(file: Path) -> dict[str, Weight]:
     import safetensors
 
     if not file.is_file():
@@ -114,7 +121,7 @@ def _header(file: Path) -> dict[str, _Entry]:
         if len(shape) > MAX_DIMS:
             raise ArgumentError(f"{file}: {brief(name)} has {len(shape)} dimensions; the most is {MAX_DIMS}.")
         dtype = re.sub("^[A-Z]+", lambda kind: _KINDS.get(kind[0], kind[0]), code).lower()
-        entries[name] = _Entry(file, shape, dtype, out_first, tuple(aliases[name]))
+        entries[name] = Weight(str(file), shape, dtype, out_first, tuple(aliases[name]))
     return entries
 
 
@@ -142,7 +149,7 @@ def _in_counting_order(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
 
-def _parameter(path: str, entry: _Entry, head_size: int | None) -> Parameter:
+def _parameter(path: str, entry: Weight, head_size: int | None) -> Parameter:
     shape, head = entry.shape, None
     use, *tied = (
         use_by_name(*name.rpartition(".")[::2], shape, weight_is_out_first=entry.out_first)

@@ -1,4 +1,4 @@
-"""Every use of JAX's and Flax's private API."""
+"""Every use of the private API of JAX, Flax and the libraries that save their arrays."""
 
 import contextlib
 import ctypes
@@ -14,6 +14,11 @@ from jax._src import config, core, distributed, pjit, sharding_impls, source_inf
 from jax._src.interpreters import mlir, partial_eval
 from jax._src.lax import parallel
 from jax._src.lib import _jax, utils
+
+ORBAX_PYTREES = "orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler"
+"""The module of `BasePyTreeCheckpointHandler`, through which Orbax saves and restores every pytree."""
+SAFETENSORS_INPUTS = {"safetensors.numpy": "_flatten", "safetensors.flax": "_jnp2np"}
+"""The function of each module that first gets the dict of tensors to save."""
 
 
 def backends_started() -> bool:

@@ -16,7 +16,7 @@ from distcore.sharding import Mesh, OpSharding, ShardingSpec, Tiled
 from distcore.tensors import Tensor
 from distcore.variables import Storage
 from distcore_jax import _private, variables
-from distcore_jax.guards import padded_storage
+from distcore_jax.guards import padded_files, padded_storage
 from distcore_jax.mesh import DeviceProgram
 from distcore_jax.models import trees
 from distcore_jax.sharded import arrays
@@ -53,6 +53,7 @@ class JaxSharding(Sharding):
     def __init__(self, network: Network, devices: Sequence[Sequence[jax.Device]]) -> None:
         """`devices` has a list for each rank."""
         super().__init__(network)
+        padded_files.watch()
         self._by_rank = devices
         self._platform = devices[0][0].platform
         self._meshes: dict[jax.sharding.Mesh, Mesh] = {}

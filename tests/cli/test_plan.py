@@ -56,7 +56,7 @@ def test_the_report(run, model):
 def test_names_cannot_control_the_terminal(run):
     assert "\n\\x1b[2J\\n.bias float32" in run("plan.toml --model m.st -n 4")[1]
     Path("i.json").write_text('{"weight_map": {"a": "\\u001b[2J"}}')
-    assert "\\x1b[2J is missing" in run("plan.toml --model i.json -n 4")[2]
+    assert "\\x1b[2J', which is not" in run("plan.toml --model i.json -n 4")[2]
 
 
 def test_a_budget_sets_the_exit_code(run):
@@ -100,7 +100,7 @@ def test_if_nothing_fits_it_says_how_many_devices_would(run):
         ("new.toml --model m.st -n 2 --suggest", "needs a model, --devices and --memory"),
         ("no/new.toml --model m.st -n 2 --suggest --memory 1GB", "cannot be written"),
         ("new.toml --model m.st -n 16384 --suggest --memory 1", "More devices do not help"),
-        ("plan.toml --model plan.toml -n 2", "not a safetensors file"),
+        ("plan.toml --model plan.toml -n 2", "not a file of safetensors"),
         ("plan.toml --model owner/name -n 2", "is no model"),
         ("plan.toml --model tiny_net.py -n 2", "file.py:function"),
         ("plan.toml --model none.py:build -n 2", "no file none.py"),

@@ -57,6 +57,11 @@ def add(tiling: Any) -> None:
         stored[tiling] = _shapes[tiling.shape, tiling.storage_shape] = Padded(tiling.shape, dims)
 
 
+def of_storage_shape(shape: Any) -> Padded | None:
+    """Return what an array of this shape is, if it is the storage of a parameter."""
+    return next((mark for (_, storage_shape), mark in _shapes.items() if storage_shape == shape), None)
+
+
 def follow(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
     """Return what is known of a program's results, given that of its inputs: a mark, a number or None."""
     known = {variable: each for variable, each in zip(jaxpr.invars, inputs, strict=False) if each is not None}

@@ -5,6 +5,7 @@ h5py only lists the arrays and says where they lie. A key is a path in the file,
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -81,8 +82,9 @@ class KerasReader(ForeignReader):
         info = TensorInfo(checked_shape(list(dataset.shape), key), dtype)
         self.tensors[self._claim(key)] = info
         offset, size = dataset.id.get_offset(), dataset.id.get_storage_size()
-        if info.nbytes and not size:
-            raise Invalid(f"{brief(key)} was never written")
+        chunks = math.prod(-(-n // each) for n, each in zip(info.shape, dataset.chunks or (), strict=False))
+        if info.nbytes and (not size or (dataset.chunks and dataset.id.get_num_chunks() < chunks)):
+            raise Invalid(f"{brief(key)} was not written whole")
         is_standard = is_bfloat16 or dataset.id.get_type() == library("h5py").h5t.py_create(DTYPES[dtype])
         if offset is not None and is_standard and size == info.nbytes:
             self._plain[key] = data, Entry(key, dtype, info.shape, window.part(offset, size).start)

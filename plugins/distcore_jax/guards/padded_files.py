@@ -1,0 +1,152 @@
+"""Keeping padding out of the files of Orbax, Flax and safetensors.
+
+They write a pytree's leaves, and the leaf of a `Tiled` is its padded storage. They have no hook for that, so
+the functions through which they save and restore are wrapped.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from distcore.errors import ShardingError
+from distcore.sharding import Tiled
+from distcore.sharding.tiled import Tiling
+from distcore_jax import _private
+from distcore_jax.guards import padded_storage
+from distcore_jax.guards.imports import after_import
+
+
+@functools.cache
+def watch() -> None:
+    """Start guarding, for the rest of the process."""
+    after_import(_private.ORBAX_PYTREES, _extend_orbax)
+    after_import("flax.serialization", _extend_flax)
+    for name in _private.SAFETENSORS_INPUTS:
+        after_import(name, _guard_safetensors)
+
+
+def _is_tiled(node: Any) -> bool:
+    return isinstance(node, Tiled)
+
+
+def _map_tiled(function: Any, tree: Any) -> Any:
+    return jax.tree.map(lambda node: function(node) if _is_tiled(node) else node, tree, is_leaf=_is_tiled)
+
+
+def _unpadded_sharding(sharding: Any, tiling: Tiling) -> Any:
+    """JAX cannot split the dimensions that need padding."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    pairs = zip(sharding.spec, tiling.spec.padding(tiling.shape), strict=False)
+    return sharding.update(spec=PartitionSpec(*(None if gap else axes for axes, gap in pairs)))
+
+
+def _unpadded(tiled: Tiled) -> Any:
+    """Return the true tensor, or what stands for it in a tree of the same structure. It may communicate."""
+    held: Any = tiled.storage
+    if held is None:
+        raise ShardingError(f"This process has no device in the mesh of {tiled!r}. Save rt.gather's result.")
+    if isinstance(held, np.ndarray):
+        return held[tuple(map(slice, tiled.shape))]
+    if isinstance(held, jax.Array):
+        return _resize(tiled.shape, _unpadded_sharding(held.sharding, tiled.tiling))(held)
+    changes = dict.fromkeys(("shape", "global_shape"), tiled.shape)
+    changes["sharding"] = _unpadded_sharding(getattr(held, "sharding", None), tiled.tiling)
+    changes = {name: value for name, value in changes.items() if getattr(held, name, None) is not None}
+    if isinstance(held, jax.ShapeDtypeStruct):
+        return held.update(**changes)
+    return dataclasses.replace(held, **changes) if changes else held
+
+
+def _padded(value: Any, like: Tiled) -> Any:
+    sharding = getattr(like.storage, "sharding", None)
+    if not isinstance(value, jax.Array) or sharding is None:
+        return value
+    return like.around(_resize(like.tiling.storage_shape, sharding)(value))
+
+
+@functools.lru_cache(maxsize=256)
+def _resize(shape: tuple[int, ...], sharding: Any) -> Any:
+    def resize(array: jax.Array) -> jax.Array:
+        kept = lax.slice(array, (0,) * len(shape), tuple(map(min, shape, array.shape)))
+        return jnp.pad(kept, [(0, new - old) for new, old in zip(shape, kept.shape, strict=True)])
+
+    return jax.jit(resize, out_shardings=sharding)
+
+
+def _refuse_storage(name: str, value: Any) -> None:
+    """A copy of the storage is known by its shape, under the name that its key path gave it."""
+    mark = padded_storage.marks.get(value)
+    if name.rstrip("']").endswith("storage"):
+        mark = mark or padded_storage.of_storage_shape(getattr(value, "shape", None))
+    if isinstance(mark, padded_storage.Padded):
+        raise ShardingError(
+            f"{name!r} is the storage of a tensor of shape {mark.of}, whose padding would end up in the file. "
+            "Call rt.untile on the tree before you take it apart, or save with dc.checkpoint."
+        )
+
+
+def _extend_orbax(module: Any) -> None:
+    handler = module.BasePyTreeCheckpointHandler
+    save, restore = handler.async_save, handler.restore
+
+    def without_padding(args: Any, *names: str) -> Any:
+        return dataclasses.replace(
+            args, **{name: _map_tiled(_unpadded, getattr(args, name)) for name in names}
+        )
+
+    @functools.wraps(save)
+    async def async_save(self: Any, directory: Any, args: Any) -> Any:
+        if any(map(_is_tiled, jax.tree.leaves(args.item, is_leaf=_is_tiled))):
+            args = without_padding(args, "item", "save_args")
+        for path, leaf in jax.tree.leaves_with_path(args.item):
+            _refuse_storage(jax.tree_util.keystr(path), leaf)
+        return await save(self, directory, args)
+
+    @functools.wraps(restore)
+    def restore_padded(self: Any, directory: Any, args: Any = None) -> Any:
+        leaves = jax.tree.leaves_with_path(getattr(args, "item", None), is_leaf=_is_tiled)
+        targets = {path: leaf for path, leaf in leaves if _is_tiled(leaf)}
+        if not targets:
+            return restore(self, directory, args)
+        outlines = dataclasses.replace(args, item=_map_tiled(_outline, args.item))
+        restored = restore(self, directory, without_padding(outlines, "item", "restore_args"))
+        return jax.tree.map_with_path(lambda at, x: _padded(x, targets[at]) if at in targets else x, restored)
+
+    handler.async_save, handler.restore = async_save, restore_padded
+
+
+def _outline(tiled: Tiled) -> Tiled:
+    held = tiled.storage
+    if isinstance(held, jax.Array):
+        return tiled.around(jax.ShapeDtypeStruct(held.shape, held.dtype, sharding=held.sharding))
+    return tiled
+
+
+def _extend_flax(serialization: Any) -> None:
+    def state_of(tiled: Tiled) -> Any:
+        # Often one process serializes alone, so this must not communicate. Flax cannot write a `Tiled`.
+        held = tiled.storage
+        is_here = isinstance(held, np.ndarray) or getattr(held, "is_fully_addressable", False)
+        return _unpadded(tiled) if is_here else tiled
+
+    serialization.register_serialization_state(Tiled, state_of, lambda _, state: state)
+
+
+def _guard_safetensors(module: Any) -> None:
+    function = _private.SAFETENSORS_INPUTS[module.__name__]
+    original: Any = getattr(module, function, None)
+
+    def checked(tensors: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        for name, value in tensors.items():
+            _refuse_storage(str(name), value)
+        return original(tensors, *args, **kwargs)
+
+    setattr(module, function, checked)

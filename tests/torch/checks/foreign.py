@@ -1,0 +1,80 @@
+"""PyTorch's own files into models under plans, and sharded parameters into those files."""
+
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from planned import FSDP, every_plan, seeded, wide
+from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from distcore.checkpoint import load, read
+from distcore.checkpoint.store.files import LocalFolder
+from distcore.testing.checks.checkpoints import shared_folder
+
+
+def state_of(model):
+    return dict(model.state_dict())
+
+
+def files_of(case, path, state):
+    """Write a state in each way, the distributed one cut by rows and by columns."""
+    mesh = case.rt.to_native(case.rt.mesh(all=-1))
+    cut = {
+        key: distribute_tensor(x, mesh, [Shard(n % x.ndim)]) for n, (key, x) in enumerate(state.items(), 1)
+    }
+    dcp.save({"app": cut, "epoch": 3}, checkpoint_id=path / "distributed")
+    if case.rt.rank == 0:
+        torch.save({"app": state, "epoch": 3}, path / "new.pt")
+        torch.save({"app": state, "epoch": 3}, path / "old.pth", _use_new_zipfile_serialization=False)
+    case.rt.barrier()
+    return [path / name for name in ("distributed", "new.pt", "old.pth")]
+
+
+def check_pytorchs_files_load_under_every_plan(case):
+    expected = state_of(seeded(wide)())
+    with shared_folder(case) as path:
+        for file in files_of(case, path, expected):
+            for plan in every_plan(case):
+                state = {"app": case.rt.distribute(seeded(wide, 1)(), plan), "epoch": 0}
+                load(case.rt, file, state)
+                case.equal(state_of(state["app"]), expected, f"{file.name} under {plan}")
+                case.expect(state["epoch"] == 3)
+
+
+def check_a_rank_reads_about_its_share(case):
+    state, counted, original = {"weight": torch.ones(2048, 1024)}, [], LocalFolder.read_into
+    model = case.rt.distribute(nn.Linear(1024, 2048, bias=False), FSDP)
+
+    def counting(self, name, offset, buffer):
+        counted.append(len(buffer))
+        original(self, name, offset, buffer)
+
+    with shared_folder(case) as path:
+        torch.save(state, path / f"{case.rt.rank}.pt")
+        dcp.save(state, checkpoint_id=path / "distributed")
+        LocalFolder.read_into = counting
+        try:
+            for name in "0.pt", "distributed":
+                counted.clear()
+                load(case.rt, path / name, model)
+                share = state["weight"].nbytes / case.rt.world_size
+                case.expect(share <= sum(counted) <= 1.05 * share, f"{name}: {sum(counted)} of {share}")
+        finally:
+            LocalFolder.read_into = original
+
+
+def check_sharded_parameters_reach_pytorchs_files_whole(case):
+    expected = state_of(seeded(wide)())
+    for plan in every_plan(case)[1:]:
+        model = case.rt.distribute(seeded(wide)(), plan)
+        with shared_folder(case) as path:
+            torch.save(model.state_dict(), own := path / f"{case.rt.rank}.pt")
+            case.equal(dict(torch.load(own)), expected, f"torch.save under {plan}")
+            case.equal(read(own), expected)
+            dcp.save(model.state_dict(), checkpoint_id=path / "distributed")
+            plain = state_of(seeded(wide, 1)())
+            dcp.load(plain, checkpoint_id=path / "distributed")
+            case.equal(plain, expected, f"torch.distributed.checkpoint under {plan}")
+            case.equal({key: read(path / "distributed")[key] for key in expected}, expected)
+            with case.raises(Exception, "full_tensor|memory|storage"):
+                safetensors.torch.save_file(model.state_dict(), path / f"{case.rt.rank}.safetensors")
