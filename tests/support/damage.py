@@ -25,7 +25,7 @@ def assert_holds(path, expected):
 
 
 def assert_survives(path, file, rounds):
-    """Changing or cutting a file of a checkpoint must give values or a `CheckpointError`, and nothing else."""
+    """Changing or cutting a file of a checkpoint gives values or a `CheckpointError`, and nothing else."""
     random, original = np.random.default_rng(0), file.read_bytes()
     for turn in range(rounds):
         data = bytearray(original)

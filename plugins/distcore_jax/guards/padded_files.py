@@ -88,8 +88,8 @@ def _refuse_storage(name: str, value: Any) -> None:
         mark = mark or padded_storage.of_storage_shape(getattr(value, "shape", None))
     if isinstance(mark, padded_storage.Padded):
         raise ShardingError(
-            f"{name!r} is the storage of a tensor of shape {mark.of}, whose padding would end up in the file. "
-            "Call rt.untile on the tree before you take it apart, or save with dc.checkpoint."
+            f"{name!r} is the storage of a tensor of shape {mark.of}, whose padding would end up in the "
+            "file. Call rt.untile on the tree before you take it apart, or save with dc.checkpoint."
         )
 
 
