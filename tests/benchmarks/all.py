@@ -12,6 +12,7 @@ COMMANDS = [
     ["checks.py", *BACKENDS, "--steps", "400"],
     ["memory.py", *BACKENDS],
     ["checkpoint.py", "torch", "jax"],
+    ["checkpoint_s3.py"],
 ]
 
 if __name__ == "__main__":

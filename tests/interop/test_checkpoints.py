@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import s3_server
 from conformance_jobs import QUICK_CODE
 from example_runs import losses, run_example
 
@@ -51,14 +52,23 @@ def test_flax_and_keras_models_export_in_pytorchs_layout(job):
     loading(job, "torch").require("loading_what_the_others_export")
 
 
-def test_three_frameworks_in_turn_reach_the_loss_of_one_run(tmp_path):
+@pytest.fixture(params=["s3", pytest.param("directory", marks=pytest.mark.full)])
+def run(request, tmp_path):
+    if request.param == "directory":
+        yield tmp_path
+    else:
+        with s3_server.serving():
+            yield f"s3://{s3_server.BUCKET}/run"
+
+
+def test_three_frameworks_in_turn_reach_the_loss_of_one_run(run):
     done = 0
     for backend, processes, plan, steps in [
         ("torch", 4, "hybrid", 10),
         ("jax", 2, "fsdp", 20),
         ("tensorflow", 1, "data", 30),
     ]:
-        options = ["--plan", f"plans/{plan}.toml", "--steps", str(steps), "--checkpoint", tmp_path]
+        options = ["--plan", f"plans/{plan}.toml", "--steps", str(steps), "--checkpoint", run]
         output = run_example(f"train_{backend}.py", processes, *options)
         assert (f"resumed after step {done}" if done else "step 1/") in output
         done = steps

@@ -111,6 +111,14 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_job_starts(jobs, ca
     assert (captured.out, "trace" in captured.err) == ("", True)
 
 
+def test_only_an_earlier_trace_is_overwritten(jobs, capfd):
+    script = Path(jobs.script("pass"))
+    before = script.read_bytes()
+    assert main(["run", "-n", "1", "--trace", str(script), str(script)]) != 0
+    assert ("exists and is not a trace" in capfd.readouterr().err, script.read_bytes()) == (True, before)
+    assert [jobs.run("-n", "1", "--trace", "out.json", str(script)).returncode for _ in "12"] == [0, 0]
+
+
 def test_a_disk_that_fills_up_is_reported(jobs):
     script = jobs.script(
         "from distcore.runtime import timeline\nfor _ in range(6):\n with timeline.span('x'): 0"

@@ -76,3 +76,14 @@ def check_mistakes_on_one_rank_raise_on_all(case):
         manager.save(5, {})
         with case.raises(CheckpointError, "would be resumed in its place"):
             manager.save(4, {})
+
+
+def check_a_directory_that_only_one_rank_sees_is_named_and_not_called_damaged(case):
+    rt = case.rt
+    with shared_directory(rt) as path:
+        with dc.checkpoint.Manager(rt, f"{path}/0") as manager:
+            manager.save(1, {"step": 1})
+        with case.raises(CheckpointError, "Rank 1 does not see what rank 0 finds"):
+            dc.checkpoint.Manager(rt, f"{path}/{rt.rank}").restore({"step": 0})
+        with case.raises(CheckpointError, "Rank 1 sees .* and rank 0 does not"):
+            dc.checkpoint.Manager(rt, f"{path}/{1 - rt.rank}").restore({"step": 0})

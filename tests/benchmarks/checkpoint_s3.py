@@ -1,0 +1,142 @@
+"""Saving to and loading from an S3 server on loopback, against a plain parallel upload and download.
+
+    python tests/benchmarks/checkpoint_s3.py [--weed PATH]
+
+The server is SeaweedFS if its program `weed` is found, and otherwise moto. The state and the method are those
+of checkpoint.py. In a plain transfer each of the two ranks moves 256 MiB of contiguous memory with obstore,
+without checksums, and the best of several settings counts.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent import futures
+from pathlib import Path
+
+import numpy as np
+import obstore
+from checkpoint import COUNT, PROCESSES, SIDE, Bench
+
+import distcore as dc
+from distcore.cluster import Address
+from distcore.launch import LocalJob, launch
+
+sys.path.append(str(Path(__file__).parents[1] / "support"))
+import s3_server
+
+SETTINGS = [(8 << 20, 8), (16 << 20, 4)]
+"""The size of a part, and how many are under way."""
+
+
+def upload(client, key, data, part, threads):
+    chunks = (data[start : start + part].data for start in range(0, len(data), part))
+    obstore.put(client, key, chunks, chunk_size=part, max_concurrency=threads)
+
+
+def download(client, key, size, write, part, threads):
+    def fetch(start):
+        write(start, obstore.get_range(client, key, start=start, length=min(part, size - start)))
+
+    with futures.ThreadPoolExecutor(threads) as pool:
+        list(pool.map(fetch, range(0, size, part)))
+
+
+def compare(bench, rounds, seconds):
+    rt, url = bench.rt, f"s3://{s3_server.BUCKET}/checkpoint"
+    client, key = obstore.store.from_url(f"s3://{s3_server.BUCKET}"), f"plain-{rt.rank}"
+    state = bench.prepare(SIDE, COUNT)
+    data = np.concatenate([rt.local_shards(tensor)[0] for tensor in state.values()]).reshape(-1).view("u1")
+    back = np.ones_like(data)
+
+    def to_memory(start, piece):
+        back[start : start + len(piece)] = np.frombuffer(piece, "u1")
+
+    def to_file(*setting):
+        with tempfile.TemporaryFile() as file:
+            download(client, key, len(data), lambda at, piece: os.pwrite(file.fileno(), piece, at), *setting)
+
+    def plain():
+        for setting in SETTINGS:
+            bench.measure(("upload", setting), upload, client, key, data, *setting)
+            back[:] = 0
+            bench.measure(("download", setting), download, client, key, len(data), to_memory, *setting)
+            if not np.array_equal(back, data):
+                sys.exit("The plain download is wrong.")
+            bench.measure(("download to a file", setting), to_file, *setting)
+
+    def ours():
+        bench.measure(("save",), dc.checkpoint.save, rt, url, state)
+        bench.check(bench.measure(("load",), dc.checkpoint.load, rt, url, bench.blank()))
+
+    for number in bench.rounds(rounds + 1, seconds, least=2):
+        if number == 1:  # The first round warms everyone up. Its memory counts.
+            bench.times.clear()
+        for contestant in (plain, ours)[:: -1 if number % 2 else 1]:
+            contestant()
+
+    bench.say(f"medians of {number} rounds")
+    for own, peer in [("save", "upload"), ("load", "download"), ("load", "download to a file")]:
+        best = min(bench.median(peer, setting) for setting in SETTINGS)
+        bench.say(
+            f"{own} {bench.median(own):.2f} s, {peer} {best:.2f} s: {bench.median(own) / best:.2f} times "
+            f"(target 1.2 at most), with {bench.memory[own,]:.0f} MiB more on a rank (target under 128)"
+        )
+
+
+@contextlib.contextmanager
+def seaweedfs(program):
+    ports = ["master.port", "volume.port", "filer.port", "s3.port"]
+    ports = {name: Address.free().port for port in ports for name in (port, f"{port}.grpc")}
+    credentials = [{"accessKey": "dummy", "secretKey": "dummy"}]
+    identity = {"name": "dummy", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "s3.json").write_text(json.dumps({"identities": [identity]}))
+        command = [program, "server", "-s3", "-s3.config=s3.json", "-dir=.", "-volume.max=100"]
+        command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"]
+        command += [f"-{name}={port}" for name, port in ports.items()]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(command, cwd=directory, **quiet) as server:
+            try:
+                endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+                os.environ.update(s3_server.settings(endpoint))
+                create_bucket(endpoint)
+                yield
+            finally:
+                server.kill()
+
+
+def create_bucket(endpoint):
+    import boto3
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BotoCoreError, ClientError):
+            return boto3.client("s3", endpoint_url=endpoint).create_bucket(Bucket=s3_server.BUCKET)
+        time.sleep(0.2)
+    sys.exit("SeaweedFS did not start.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--weed", default=shutil.which("weed"), help="the program of SeaweedFS")
+    parser.add_argument("--rounds", type=int, default=7, help="at most")
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.rank:
+        with dc.init("torch") as rt:
+            return compare(Bench(rt, None, time.perf_counter), options.rounds, options.seconds)
+    with seaweedfs(options.weed) if options.weed else s3_server.serving():
+        command = [sys.executable, __file__, "--rank", *sys.argv[1:]]
+        sys.exit(launch(LocalJob(command, PROCESSES, pin=False), timeout=3600))
+
+
+if __name__ == "__main__":
+    main()
