@@ -8,11 +8,8 @@ without checksums, and the best of several settings counts.
 """
 
 import argparse
-import contextlib
-import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -24,11 +21,11 @@ import obstore
 from checkpoint import COUNT, PROCESSES, SIDE, Bench
 
 import distcore as dc
-from distcore.cluster import Address
 from distcore.launch import LocalJob, launch
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 import s3_server
+import store_servers
 
 SETTINGS = [(8 << 20, 8), (16 << 20, 4)]
 """The size of a part, and how many are under way."""
@@ -89,40 +86,6 @@ def compare(bench, rounds, seconds):
         )
 
 
-@contextlib.contextmanager
-def seaweedfs(program):
-    ports = ["master.port", "volume.port", "filer.port", "s3.port"]
-    ports = {name: Address.free().port for port in ports for name in (port, f"{port}.grpc")}
-    credentials = [{"accessKey": "dummy", "secretKey": "dummy"}]
-    identity = {"name": "dummy", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
-    with tempfile.TemporaryDirectory() as directory:
-        Path(directory, "s3.json").write_text(json.dumps({"identities": [identity]}))
-        command = [program, "server", "-s3", "-s3.config=s3.json", "-dir=.", "-volume.max=100"]
-        command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"]
-        command += [f"-{name}={port}" for name, port in ports.items()]
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen(command, cwd=directory, **quiet) as server:
-            try:
-                endpoint = f"http://127.0.0.1:{ports['s3.port']}"
-                os.environ.update(s3_server.settings(endpoint))
-                create_bucket(endpoint)
-                yield
-            finally:
-                server.kill()
-
-
-def create_bucket(endpoint):
-    import boto3
-    from botocore.exceptions import BotoCoreError, ClientError
-
-    deadline = time.monotonic() + 60
-    while time.monotonic() < deadline:
-        with contextlib.suppress(BotoCoreError, ClientError):
-            return boto3.client("s3", endpoint_url=endpoint).create_bucket(Bucket=s3_server.BUCKET)
-        time.sleep(0.2)
-    sys.exit("SeaweedFS did not start.")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--weed", default=shutil.which("weed"), help="the program of SeaweedFS")
@@ -133,7 +96,7 @@ def main():
     if options.rank:
         with dc.init("torch") as rt:
             return compare(Bench(rt, None, time.perf_counter), options.rounds, options.seconds)
-    with seaweedfs(options.weed) if options.weed else s3_server.serving():
+    with store_servers.seaweedfs(options.weed) if options.weed else s3_server.serving():
         command = [sys.executable, __file__, "--rank", *sys.argv[1:]]
         sys.exit(launch(LocalJob(command, PROCESSES, pin=False), timeout=3600))
 
