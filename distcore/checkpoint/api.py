@@ -122,7 +122,7 @@ def export_model(rt: Runtime, destination: Path, model: Any, **options: Any) -> 
     team, framework = enter(rt)
     chosen = team.together(lambda: exporting.Options(**options))
     translator = team.together(lambda: translators_in(Walk(framework, model)).get(chosen.select.rstrip(".")))
-    scratch = team.gather(lambda: f"{open_folder(destination).locate()}.{uuid.uuid4().hex}.partial")[0]
+    scratch = team.gather(lambda: _beside(destination))[0]
     try:
         save(rt, scratch, model)
         return team.gather(
@@ -142,6 +142,11 @@ def enter(rt: Runtime, action: str = "A checkpoint") -> tuple[Team, Checkpoints]
     team = Team.of(rt.backend.job)
     team.together(lambda: pending.settle(rt))
     return team, rt.backend.part("checkpoints")(parts.sharder.backend, parts.sharder)
+
+
+def _beside(destination: Path) -> str:
+    parent, name = open_folder(destination).split()
+    return parent.locate(f"{name}.{uuid.uuid4().hex}.partial")
 
 
 def _options(transform: Mapping[str, Transform] | None, cast: bool, from_rank: int | None) -> Options:

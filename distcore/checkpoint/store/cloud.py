@@ -5,8 +5,10 @@ import datetime
 import functools
 import itertools
 import os
+import queue
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import obstore
@@ -29,6 +31,7 @@ RETRIES: Any = {"backoff": {"base": 3}, "max_retries": 15, "retry_timeout": date
 """obstore retries 408, 429, 5xx and broken connections, with exponential backoff and jitter."""
 
 _MAX_PARTS = 10_000
+_WAITING_CHUNKS = 2
 _SETTINGS = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 """How the environment variables that configure each kind of store begin."""
 
@@ -87,32 +90,26 @@ class CloudFolder(Folder):
         return None if data is None else bytes(data)
 
     def put(self, name: str, chunks: Iterable[Bytes], *, durable: bool = True, size: int = 0) -> None:
-        failures: list[BaseException] = []
-
-        def copies() -> Iterator[bytes]:
-            try:
-                yield from map(bytes, chunks)  # A chunk's memory is used again while its part is being sent.
-            except (Exception, KeyboardInterrupt, SystemExit) as error:
-                failures.append(error)
-                raise
-
-        rest, start, length = copies(), [], 0
-        while length <= PART_BYTES and (chunk := next(rest, None)) is not None:
-            start.append(chunk)
-            length += len(chunk)
-        try:
+        def send(data: bytes | Iterator[bytes]) -> None:
             with self._explaining("write", name):
                 obstore.put(
                     self._store,
                     self._key(name),
-                    itertools.chain(_drained(start), rest) if length > PART_BYTES else b"".join(start),
-                    use_multipart=length > PART_BYTES,
+                    data,
+                    use_multipart=not isinstance(data, bytes),
                     chunk_size=max(PART_BYTES, -(-size // _MAX_PARTS)),
                     max_concurrency=TRANSFERS,
                 )
-        finally:
-            if failures:  # Otherwise the source's error would be reported as the store's.
-                raise failures[0]
+
+        # A chunk's memory is used again while its part is being sent, so each is copied.
+        rest, start, length = map(bytes, chunks), [], 0
+        while length <= PART_BYTES and (chunk := next(rest, None)) is not None:
+            start.append(chunk)
+            length += len(chunk)
+        if length > PART_BYTES:
+            _feed(send, itertools.chain(_drained(start), rest))
+        else:
+            send(b"".join(start))
 
     def put_if(self, name: str, chunks: Iterable[Bytes], previous: Stat | None, *, staging: str) -> None:
         data = b"".join(map(bytes, chunks))
@@ -196,6 +193,43 @@ def _connect(bucket: str, settings: object) -> Any:
 def _stat(meta: Any) -> Stat:
     version = {field: meta[field] for field in ("e_tag", "version") if meta[field] is not None}
     return Stat(meta["size"], meta["last_modified"].timestamp(), version)
+
+
+def _feed(send: Callable[[Iterator[bytes]], None], chunks: Iterator[bytes]) -> None:
+    """Run `send` on another thread, and make its chunks on this one.
+
+    Making a chunk may read from a store, which obstore does not allow on a thread that is inside its `put`.
+    """
+    waiting: queue.Queue[bytes | Exception | None] = queue.Queue(_WAITING_CHUNKS)
+    ended, failures = threading.Event(), []
+
+    def received() -> Iterator[bytes]:
+        while isinstance(item := waiting.get(), bytes):
+            yield item
+        ended.set()
+        if item is not None:
+            raise item  # So that obstore aborts the upload.
+
+    def run() -> None:
+        try:
+            send(received())
+        except BaseException as error:
+            failures.append(error)
+            while not ended.is_set() and isinstance(waiting.get(), bytes):
+                pass
+
+    sender = threading.Thread(target=run, name="distcore-upload")
+    sender.start()
+    ending: Exception | None = CheckpointError("The file's content could not be made.")
+    try:
+        for chunk in itertools.takewhile(lambda _: not failures, chunks):
+            waiting.put(chunk)
+        ending = None
+    finally:
+        waiting.put(ending)
+        sender.join()
+    if failures:
+        raise failures[0]
 
 
 def _drained(chunks: list[bytes]) -> Iterator[bytes]:

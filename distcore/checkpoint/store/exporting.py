@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distcore.checkpoint.store import files, header, packing
+from distcore.checkpoint.store import documents, files, header, packing
 from distcore.checkpoint.store.files import Bytes, Folder, Path
 from distcore.checkpoint.store.header import DTYPES, METADATA, PACKED_BITS, Entry
 from distcore.checkpoint.store.huggingface import INDEX, SINGLE_FILE, SUFFIX
@@ -69,7 +69,8 @@ def export(
     advance = counter(progress, total)
     with _undone_on_failure(folder, [shard for shard in shards if shard not in existing]):
         for shard, held in shards.items():
-            folder.put(shard, _stream(held, sources, metadata, advance))
+            size = sum(entry.nbytes for entry in held) + documents.MAX_DOCUMENT_BYTES
+            folder.put(shard, _stream(held, sources, metadata, advance), size=size)
         if len(shards) > 1:
             homes = {entry.name: shard for shard, held in shards.items() for entry in held}
             index = {"metadata": {"total_size": total}, "weight_map": homes}

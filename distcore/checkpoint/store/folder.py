@@ -103,7 +103,7 @@ class Folder(ABC):
 
         Each chunk is consumed, on the calling thread, before the next is asked for. A durable file survives
         a power cut once this returns. After a crash, an unfinished file may remain as `name` plus `STAGED`.
-        A file of more than 78 GiB needs its `size`, from which an object store chooses the size of its parts.
+        A file of more than 78 GiB needs a bound on its `size`, by which an object store sizes its parts.
         """
 
     @abstractmethod

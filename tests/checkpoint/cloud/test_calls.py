@@ -108,6 +108,31 @@ def test_a_large_file_goes_in_parts_and_any_box_comes_back(server, url, monkeypa
     assert_holds(url, arrays)
 
 
+def test_a_large_export_reads_from_the_store_while_it_writes_to_it(url):
+    arrays = {key: random_array(np.random.default_rng(0), (1100, 1000)) for key in "abc"}
+    save(url, arrays)
+    dc.checkpoint.export(url, f"{url}/model")
+    assert_holds(f"{url}/model", arrays)
+
+
+@pytest.mark.parametrize("failing", ["source", "uploads", "partNumber=1"])
+def test_an_upload_that_fails_leaves_the_old_file(server, url, failing):
+    def chunks():
+        yield from [bytes(1 << 20)] * 20
+        assert failing != "source"
+
+    folder = open_folder(url)
+    folder.put("file", [b"old"])
+    server.intercept = lambda request, go: s3_server.error(403) if failing in request.query else go()
+    with pytest.raises(AssertionError if failing == "source" else CheckpointError):
+        folder.put("file", chunks())
+    assert folder.read("file", 9) == b"old"
+    if failing == "source":
+        assert [request.query[:8] for request in server.requests if request.method == "DELETE"] == [
+            "uploadId"
+        ]
+
+
 def test_reads_are_ranged_joined_and_made_once(server, url):
     arrays = {f"small{n:03}": np.full(1000, n, "f4") for n in range(300)} | {"w": np.ones((2048, 1024), "f4")}
     save(url, arrays)
