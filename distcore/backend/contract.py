@@ -35,6 +35,8 @@ class Job:
     """Gives every rank each rank's JSON value, such as a port. All ranks call it in the same order."""
     linger: Callable[[float], None] = lambda seconds: None
     """In `Backend.close`, waits up to that long for the other ranks to be closing too."""
+    check: Callable[[], None] = lambda: None
+    """Raises `CommunicationError` if a rank has died or is out of reach. Any thread may call it."""
 
 
 class Backend(ABC):

@@ -5,8 +5,10 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 
+from distcore.agreement.description import describe
 from distcore.backend.checkpoints import Checkpoints
 from distcore.checkpoint import exporting, pending, store
 from distcore.checkpoint.pending import PendingSave
@@ -31,7 +33,7 @@ def save(rt: Runtime, path: Path, state: Any) -> None:
 
     When it returns, the checkpoint is durable and has replaced any earlier one in the directory.
     """
-    team, framework = enter(rt)
+    team, framework = enter(rt, "checkpoint.save")
     store.write(team, path, contents_of(team, framework, rt.backend.name, state))
 
 
@@ -41,7 +43,7 @@ def save_async(rt: Runtime, path: Path, state: Any) -> PendingSave:
 
     A failure is raised by the result's `wait` or else by the next save or load, or when the runtime closes.
     """
-    team, framework = enter(rt)
+    team, framework = enter(rt, "checkpoint.save_async")
     return PendingSave(
         rt, store.write_async(team, path, contents_of(team, framework, rt.backend.name, state))
     )
@@ -73,7 +75,7 @@ def load(
         cast: Convert dtypes also where that may change values.
         from_rank: Where the saving ranks had different values, give all this one's.
     """
-    team, framework = enter(rt)
+    team, framework = enter(rt, "checkpoint.load")
     with contextlib.ExitStack() as resources:
 
         def prepare() -> tuple[Saved, Report, Options]:
@@ -119,7 +121,7 @@ def export_model(rt: Runtime, destination: Path, model: Any, **options: Any) -> 
     It goes through a temporary checkpoint beside the destination, so that no rank holds a whole tensor.
     The options are those of `export`. A folder gets a model of transformers as `save_pretrained` writes it.
     """
-    team, framework = enter(rt)
+    team, framework = enter(rt, "checkpoint.export_model")
     chosen = team.together(lambda: exporting.Options(**options))
     translator = team.together(lambda: translators_in(Walk(framework, model)).get(chosen.select.rstrip(".")))
     scratch = team.gather(lambda: _beside(destination))[0]
@@ -134,19 +136,31 @@ def export_model(rt: Runtime, destination: Path, model: Any, **options: Any) -> 
                 cleanup.remove(open_folder(scratch))
 
 
-def enter(rt: Runtime, action: str = "A checkpoint") -> tuple[Team, Checkpoints]:
+def enter(rt: Runtime, action: str = "checkpoint") -> tuple[Team, Checkpoints]:
     """Return the ranks, and the framework's side of reading a state, once earlier saves have ended."""
     parts = parts_of(rt, action)
     parts.check_open()
     parts.sharder.check_automatic(action)
     team = Team.of(rt.backend.job)
-    team.together(lambda: pending.settle(rt))
+    team_of(rt, action).together(lambda: pending.settle(rt))
     return team, rt.backend.part("checkpoints")(parts.sharder.backend, parts.sharder)
 
 
 def _beside(destination: Path) -> str:
     parent, name = open_folder(destination).split()
     return parent.locate(f"{name}.{uuid.uuid4().hex}.partial")
+
+
+def team_of(rt: Runtime, action: str) -> Team:
+    """Return the ranks. Each exchange is compared like a collective, so it finds a rank that is elsewhere."""
+    party, job = parts_of(rt, action).network.party(), rt.backend.job
+
+    def exchange(value: Any) -> list[Any]:
+        if party is not None:
+            party.check(describe(action), traced=False)
+        return job.exchange(value)
+
+    return attrs.evolve(Team.of(job), exchange=exchange)
 
 
 def _options(transform: Mapping[str, Transform] | None, cast: bool, from_rank: int | None) -> Options:

@@ -3,10 +3,11 @@
 import contextlib
 import numbers
 import operator
+import signal
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from distcore.checkpoint import api
 from distcore.checkpoint.following import follow, warn_damaged
 from distcore.checkpoint.ownership import Ownership
 from distcore.checkpoint.pending import PendingSave
-from distcore.checkpoint.store import Team, names
+from distcore.checkpoint.store import names
 from distcore.checkpoint.store.files import Folder
 from distcore.checkpoint.store.opening import open_committed
 from distcore.checkpoint.store.problems import DamagedError, brief
@@ -22,7 +23,7 @@ from distcore.checkpoint.store.receipts import check_visible
 from distcore.checkpoint.store.steps import MAX_STEP, Series
 from distcore.checkpoint.termination import Poll, Termination
 from distcore.errors import ArgumentError, CheckpointError
-from distcore.runtime import Runtime
+from distcore.runtime import Runtime, data_workers
 from distcore.runtime.parts import parts_of
 
 
@@ -45,6 +46,7 @@ class Manager:
         asynchronous: A save returns once the state is copied. Its error is raised by a later call.
         save_on_sigterm: After SIGTERM, `maybe_save` saves and exits with code 143. The manager holds the
             signal from the first `maybe_save` until `close`.
+        signals: The signals that count as SIGTERM does there: any of it, SIGUSR1 and SIGUSR2.
     """
 
     def __init__(
@@ -56,19 +58,22 @@ class Manager:
         keep: int | None = None,
         asynchronous: bool = False,
         save_on_sigterm: bool = True,
+        signals: int | Iterable[int] = signal.SIGTERM,
     ) -> None:
         self._every = None if every is None else _whole("every", every, 1)
         self._keep = None if keep is None else _whole("keep", keep, 1)
         self._asynchronous, self._save_on_sigterm = asynchronous, save_on_sigterm
         self._rt = rt
-        self._team = Team.of(rt.backend.job)
+        self._team = api.team_of(rt, "checkpoint.Manager")
         self._series = Series(directory)
         self.directory = _path_of(self._series.directory)
         self._ownership = Ownership(self._series, self._team.timeout)
         # Through a weak reference, so that a manager that is dropped lets go of the directory too.
         release = weakref.WeakMethod(self._ownership.release)
         parts_of(rt, "Manager").resources.callback(lambda: (method := release()) and method())
-        self._termination = Termination()
+        self._termination = Termination(signals)
+        if save_on_sigterm:
+            data_workers.protect_pools(parts_of(rt, "Manager").resources)
         self._poll: Poll | None = None
         self._claimed = False
         self._current: int | None = None
@@ -113,7 +118,7 @@ class Manager:
         self._team.check_thread()
         step = _whole("step", step, 0)
         if self._poll is None:
-            self._poll = Poll(self._team)
+            self._poll = Poll(api.team_of(self._rt, "checkpoint.Manager.maybe_save"))
             if self._save_on_sigterm:
                 self._termination.listen()
         self._claim(step)
@@ -122,11 +127,11 @@ class Manager:
             self.save(step, state)
         if self._save_on_sigterm or self._asynchronous:
             running = self._pending is not None and not self._pending.done()
-            terminate, running = self._poll.step(self._termination.requested, running) or (False, True)
-            if terminate:
+            received, is_busy = self._poll.step(self._termination.received, running) or (0, True)
+            if received:
                 self._save_now(step, state)
-                self._termination.exit()
-            if not running:
+                self._termination.exit(received)
+            if not is_busy:
                 self._collect()
         return due
 
@@ -156,7 +161,7 @@ class Manager:
             self._team.exchange(None)
 
     def close(self) -> None:
-        """Wait for the running save and give SIGTERM back. If one came after the last step, exit now."""
+        """Wait for the running save and give the signals back. If one came after the last step, exit now."""
         self._team.check_thread()
         try:
             self.wait()
@@ -164,8 +169,8 @@ class Manager:
             self._termination.release()
             self._poll = None
             self._let_go()
-        if self._termination.requested:
-            self._termination.exit()
+        if self._termination.received:
+            self._termination.exit(self._termination.received)
 
     def _let_go(self) -> None:
         self._ownership.release()

@@ -1,51 +1,58 @@
-"""Noticing SIGTERM, and choosing the step at which all ranks act on it."""
+"""Noticing a signal that announces the end of the job, and choosing the step at which all ranks act on it."""
 
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from distcore.checkpoint.store import Team
+from distcore.errors import ArgumentError
+from distcore.runtime.data_workers import PREEMPTION_SIGNALS
 
 _CHECK_SECONDS = 0.1
 _MAX_STEPS_BETWEEN_CHECKS = 64
 
 
 class Termination:
-    """Holds SIGTERM back until the program has saved."""
+    """Holds some signals back until the program has saved."""
 
-    def __init__(self) -> None:
-        self.requested = False
-        self._previous: Callable[..., Any] | int | None = None
+    def __init__(self, signals: int | Iterable[int]) -> None:
+        self.signals = list(signals) if isinstance(signals, Iterable) else [signals]
+        if not all(isinstance(each, int) and each in PREEMPTION_SIGNALS for each in self.signals):
+            allowed = ", ".join(f"signal.{each.name}" for each in PREEMPTION_SIGNALS)
+            raise ArgumentError(f"signals is {signals!r:.100}. Choose among {allowed}.")
+        self.received = 0
+        """The number of the first signal that came, or 0."""
+        self._previous: dict[int, Any] = {}
         self._process = os.getpid()
 
     def listen(self) -> None:
-        """Take the signal over. Python allows that only on the main thread; an ignored signal stays so."""
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        if on_main_thread and signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
-            self._previous = signal.signal(signal.SIGTERM, self._note) or signal.SIG_DFL
+        """Take the signals over. Python allows that only on the main thread; an ignored signal stays so."""
+        for number in self.signals if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) not in (signal.SIG_IGN, self._note):
+                self._previous[number] = signal.signal(number, self._note) or signal.SIG_DFL
 
     def release(self) -> None:
-        """Give the signal back, unless the program has since installed another handler."""
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        if on_main_thread and signal.getsignal(signal.SIGTERM) == self._note:
-            signal.signal(signal.SIGTERM, self._previous)
+        """Give the signals back, unless the program has since installed another handler."""
+        for number in self.signals if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) == self._note:
+                signal.signal(number, self._previous[number])
 
-    def exit(self) -> NoReturn:
-        """Act on the signal: run the handler that the program had, and leave with the signal's code."""
+    def exit(self, number: int) -> NoReturn:
+        """Act on a signal that some rank got: run the program's own handler, and leave with its code."""
         self.release()
-        received, self.requested = self.requested, False
-        if received and callable(self._previous):
-            self._previous(signal.SIGTERM, None)
-        raise SystemExit(128 + signal.SIGTERM)
+        received, self.received = self.received, 0
+        if callable(handler := self._previous.get(received)):
+            handler(received, None)
+        raise SystemExit(128 + number)
 
     def _note(self, number: int, frame: object) -> None:
         if os.getpid() == self._process:
-            self.requested = True
-        else:  # A forked child, such as a data worker, has nothing to save.
-            signal.signal(number, self._previous)
+            self.received = self.received or number
+        else:  # A forked child has nothing to save.
+            signal.signal(number, self._previous[number])
             signal.raise_signal(number)
 
 
@@ -60,8 +67,8 @@ class Poll:
         self._interval = self._left = 1
         self._last = time.monotonic()
 
-    def step(self, *flags: bool) -> list[bool] | None:
-        """Count a step. If it is one for asking, return which flags some rank has raised."""
+    def step(self, *flags: int) -> list[int] | None:
+        """Count a step. If it is one for asking, return the largest value of each flag on any rank."""
         self._left -= 1
         if self._left:
             return None
@@ -73,4 +80,4 @@ class Poll:
         replies = self._team.exchange([proposal, *flags])
         self._interval = self._left = max(replies[0][0], 1)
         self._last = time.monotonic()
-        return [any(raised) for raised in zip(*replies, strict=True)][1:]
+        return [max(raised) for raised in zip(*replies, strict=True)][1:]

@@ -87,9 +87,9 @@ class WorkerGroup:
         """Pause the job (SIGSTOP), resume it (SIGCONT) or, with any other signal, end it."""
         self._send(bytes([number]))
 
-    def preempt(self) -> None:
-        """End the job as SIGTERM does, but give the workers their grace first."""
-        self._send(bytes([supervisor.PREEMPT]))
+    def preempt(self, number: int) -> None:
+        """End the job as SIGTERM does, but first give the workers a signal and their grace."""
+        self._send(bytes([supervisor.PREEMPT + number]))
 
     def wait(self, seconds: float) -> Outcome | None:
         """Return the supervisor's outcome once every process has gone, or None if there is none yet."""

@@ -25,11 +25,13 @@ from typing import Any
 
 GRACE_SECONDS = 3.0
 """How long processes have between being asked to end and being killed."""
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-DISMISS = signal.SIGUSR1
+PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+"""After one of these, the workers have time to save their work."""
+STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, *PREEMPTION_SIGNALS)
+DISMISS = 0
 """Not a signal to pass on: it says that the servers are no longer needed."""
-PREEMPT = signal.SIGUSR2
-"""Stands for a SIGTERM to the launcher, after which the workers have time to save their work."""
+PREEMPT = 128
+"""Added to one of `PREEMPTION_SIGNALS` that the launcher got."""
 
 _SERVER_SECONDS = 5.0
 """How long dismissed servers have to end by themselves."""
@@ -72,7 +74,7 @@ def _descendants() -> list[int]:
 class _Supervisor:
     def __init__(self, control: socket.socket, launcher: int, grace: float) -> None:
         self._grace = grace
-        self._preempted = False
+        self._preempted = 0
         self._control = control
         self._launcher = launcher
         self._running: dict[int, tuple[dict[str, Any], subprocess.Popen[bytes]]] = {}
@@ -87,7 +89,7 @@ class _Supervisor:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda received, _: self._requests.append(received))
+                signal.signal(number, lambda received, _: self._request(received))
         # Orphans, daemons included, become children of this process instead of escaping to init.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
@@ -152,11 +154,16 @@ class _Supervisor:
                 self._signal_all(number)
             elif number == DISMISS:
                 self._servers_end_at = time.monotonic() + _SERVER_SECONDS
-            elif number == PREEMPT:
-                self._preempted = self._preempted or not self._requests
-                self._requests.append(signal.SIGTERM)
+            elif number > PREEMPT:
+                self._request(number - PREEMPT)
             else:
                 self._requests.append(number)
+
+    def _request(self, number: int) -> None:
+        """Note a signal from outside. A scheduler may send it to this process as well as to the launcher."""
+        if number in PREEMPTION_SIGNALS and not self._requests:
+            self._preempted = number
+        self._requests.append(number)
 
     def _reap(self) -> bool:
         """Collect the children that have ended, and return whether any is left."""
@@ -192,7 +199,7 @@ class _Supervisor:
         """Ask the workers alone to end. Their data loaders and their servers must outlast them."""
         asked = {pid for pid, (worker, _) in self._running.items() if not worker["serves"]}
         for pid in asked:
-            os.kill(pid, signal.SIGTERM)
+            os.kill(pid, self._preempted)
         self._signal_all(signal.SIGCONT)
         deadline = time.monotonic() + self._grace
         while (

@@ -14,6 +14,7 @@ from distcore.launch.lines import harmless
 from distcore.launch.nodes import NodeLink
 from distcore.launch.outcome import Outcome
 from distcore.launch.output import Relay
+from distcore.launch.supervisor import PREEMPTION_SIGNALS
 
 TIMED_OUT = Outcome(1, "the job ran out of time", final=True)
 OUTPUT_CLOSED = Outcome(128 + signal.SIGPIPE, "the job's output was closed", final=True)
@@ -53,8 +54,8 @@ class Watch:
         """Handle a signal that ends the job."""
         if self._group:
             self._ending = True
-            if number == signal.SIGTERM:
-                self._group.preempt()
+            if number in PREEMPTION_SIGNALS:
+                self._group.preempt(number)
             else:
                 self._group.signal(number)
         elif self._stop and number == signal.SIGINT and self._nodes.size > 1:
@@ -82,8 +83,8 @@ class Watch:
                     end_at = min(end_at, time.monotonic() + _NOTICE_SECONDS)
                 if failure and not self._ending:
                     self._ending = failure.final or not group.has_listeners or time.monotonic() > end_at
-                    if failure.final and failure.code == 128 + signal.SIGTERM:  # On another node.
-                        group.preempt()
+                    if failure.final and failure.code - 128 in PREEMPTION_SIGNALS:  # On another node.
+                        group.preempt(failure.code - 128)
                     elif self._ending:
                         group.signal(signal.SIGTERM)
         finally:

@@ -15,7 +15,7 @@ from distcore.cluster import environment as env
 from distcore.cluster.devices import MAX_DEVICES_PER_PROCESS
 from distcore.cluster.rendezvous import Rendezvous
 from distcore.errors import ArgumentError
-from distcore.runtime import timeline
+from distcore.runtime import data_workers, timeline
 from distcore.runtime.forks import Resources
 from distcore.runtime.leaving import Leaving
 from distcore.runtime.roles import alone
@@ -59,6 +59,7 @@ def init(
     with Resources() as resources:
         if cluster.world_size > 1:
             resources.enter_context(callers.at_home())
+        resources.enter_context(data_workers.protecting(data_workers.LOADERS))
         rendezvous = Rendezvous(cluster, timeout, os.environ.get(env.TOKEN, ""))
         resources.callback(rendezvous.close)
         rendezvous.agree("backend", info.name)
@@ -74,7 +75,7 @@ def init(
         if watchdog:
             resources.callback(watchdog.close)
             resources.enter_context(Leaving(watchdog))
-            job = attrs.evolve(job, exchange=watchdog.exchange, linger=watchdog.linger)
+            job = attrs.evolve(job, exchange=watchdog.exchange, linger=watchdog.linger, check=watchdog.check)
         memory = SharedMemory.connect(cluster.rank, cluster.world_size, job.exchange, timeout)
         resources.callback(memory.close)
         started = factory(job)

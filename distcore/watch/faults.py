@@ -33,6 +33,8 @@ class Fault:
     text: str
     culprits: Sequence[int] = ()
     late: bool = False
+    lost: bool = False
+    """Whether the culprits are dead or out of reach, so that not even their other threads go on."""
 
     def error(self, more: str = "") -> CommunicationError:
         """Return a new error that says so."""
@@ -41,7 +43,8 @@ class Fault:
 
 def died(rank: int) -> Fault:
     """Return the fault of a rank whose links closed before it had said that it was leaving."""
-    return Fault(f"Rank {rank} has died: it was killed or it crashed. See its output for the cause.", [rank])
+    text = f"Rank {rank} has died: it was killed or it crashed. See its output for the cause."
+    return Fault(text, [rank], lost=True)
 
 
 def unreachable(ranks: Sequence[int], host: str, observer: int) -> Fault:
@@ -50,6 +53,7 @@ def unreachable(ranks: Sequence[int], host: str, observer: int) -> Fault:
         f"{_name(ranks)} cannot be reached from rank {observer}: the host {host} is down, or the network "
         "to it is cut.",
         ranks,
+        lost=True,
     )
 
 

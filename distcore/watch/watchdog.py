@@ -106,6 +106,12 @@ class Watchdog:
         self._told |= threading.current_thread() is threading.main_thread()
         return self._diagnosis(fault, wait)
 
+    def check(self) -> None:
+        """See `Job.check`."""
+        if (fault := self._board.fault) and fault.lost:
+            self._explained = True
+            raise fault.error()
+
     def leave(self, error: BaseException | None) -> None:
         """Tell the launcher and the other ranks that this one makes no more calls, and any error why."""
         if self not in _open or self._leaving:

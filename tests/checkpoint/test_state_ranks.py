@@ -20,7 +20,7 @@ def run(monkeypatch):
             def __init__(self, team):
                 self.team = team
 
-        monkeypatch.setattr(api, "enter", lambda rank: (rank.team, framework))
+        monkeypatch.setattr(api, "enter", lambda rank, _: (rank.team, framework))
         yield lambda count, work: on_ranks(count, lambda team: work(Rank(team), team.rank))
 
 

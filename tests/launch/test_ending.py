@@ -43,7 +43,7 @@ def test_processes_that_ignore_sigterm_are_killed(jobs):
     assert (jobs.run("-n", "2", script).returncode, jobs.states()) == (3, {})
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
 def test_a_signal_ends_the_job(jobs, number):
     launcher = jobs.start("-n", "2", jobs.script(FOR_EVER), process_group=0)
     jobs.await_marks("rank0", "rank1")

@@ -8,7 +8,7 @@ goes last, and the manifest tells whether it committed.
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from distcore.checkpoint.store import cleanup, documents, manifest, names
@@ -24,11 +24,12 @@ _LONGEST_PAUSE = 0.5
 _RECEIPTS_AT_ONCE = 256
 
 
-def polling(seconds: float) -> Iterator[None]:
-    """Yield at once, and then at growing intervals until the time is up."""
+def polling(seconds: float, check: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Yield at once, and then at growing intervals until the time is up or `check` raises."""
     start = time.monotonic()
     yield
     while (waited := time.monotonic() - start) < seconds:
+        check()
         time.sleep(min(0.001 + waited / 20, _LONGEST_PAUSE, seconds - waited))
         yield
 
@@ -111,7 +112,7 @@ class Mailbox:
     def collect(self) -> Iterator[dict[str, Any]]:
         """Yield, on rank 0, the receipt of each other rank when it has stopped."""
         rank, world_size = 1, self._team.world_size
-        for _ in polling(self._team.timeout):
+        for _ in polling(self._team.timeout, self._team.patient_check()):
             while rank < world_size and not self._is_writing(rank):
                 later = range(rank + 1, min(rank + _RECEIPTS_AT_ONCE, world_size))
                 markers = self._folder.stats([self.name(each, "writing") for each in later])
@@ -126,7 +127,7 @@ class Mailbox:
         """Wait, on any other rank, until rank 0 has committed, or raise its error."""
         # Rank 0 may finish a timeout after this rank, and then wait as long for another.
         patience = 2 * self._team.timeout + _VERDICT_SECONDS
-        stopped = any(not self._is_writing(0) for _ in polling(patience))
+        stopped = any(not self._is_writing(0) for _ in polling(patience, self._team.patient_check()))
         for _ in polling(min(_VISIBLE_SECONDS, self._team.timeout) if stopped else 0):
             if manifest.committed_id(self._folder) == self._id:
                 return

@@ -1,5 +1,7 @@
 """The ranks that save or load together."""
 
+import math
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,13 +10,20 @@ import attrs
 from distcore import callers
 from distcore.backend import Job
 from distcore.checkpoint.store.problems import DamagedError
-from distcore.errors import ArgumentError, CheckpointError, DistcoreError, UnsupportedError
+from distcore.errors import (
+    ArgumentError,
+    CheckpointError,
+    CommunicationError,
+    DistcoreError,
+    UnsupportedError,
+)
 
 T = TypeVar("T")
 
 _KINDS = (DamagedError, ArgumentError, UnsupportedError, CheckpointError)
 """The classes that an error keeps on its way to other ranks, most specific first."""
 _MAX_MESSAGE = 8000
+_AFTER_DEATH_SECONDS = 1.5
 
 
 def _alone(value: Any) -> list[Any]:
@@ -36,16 +45,33 @@ class Team:
     exchange: Callable[[Any], list[Any]] = _alone
     """Gives every rank each rank's JSON value. Only the thread that joined the job may call it."""
     timeout: float = 600.0
+    check: Callable[[], None] = lambda: None
+    """Raises if a rank has died. Any thread may call it."""
 
     @classmethod
     def of(cls, job: Job) -> "Team":
         """Return the ranks of a job, which is ``rt.backend.job``."""
-        return cls(job.cluster.rank, job.cluster.world_size, job.exchange, job.timeout)
+        return cls(job.cluster.rank, job.cluster.world_size, job.exchange, job.timeout, job.check)
 
     def check_thread(self) -> None:
         """Refuse any other thread, before it has changed anything."""
         if self.world_size > 1:
             callers.require_home("Saving, loading or checking replicas")
+
+    def patient_check(self) -> Callable[[], None]:
+        """Return a `check` for one wait. It first allows a moment, since the rank may have done its part."""
+        deadline = math.inf
+
+        def check() -> None:
+            nonlocal deadline
+            try:
+                self.check()
+            except CommunicationError:
+                if time.monotonic() > deadline:
+                    raise
+                deadline = min(deadline, time.monotonic() + _AFTER_DEATH_SECONDS)
+
+        return check
 
     def together(self, work: Callable[[], T]) -> T:
         """Run local work on every rank and return its result. If it raises on one rank, it raises on all."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from distcore import checkpoint
-from distcore.errors import ArgumentError, CheckpointError
+from distcore.errors import ArgumentError, CheckpointError, MismatchError
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.testing import Case
 from distcore.testing.layouts import draws, random_array, random_mesh, random_spec
@@ -171,3 +171,17 @@ def check_input_resumes_at_the_next_batch(case: Case) -> None:
             resumed = checkpoint.load(rt, path, {"input": rt.shard_batches(source)})["input"]
         case.equal(list(resumed), rest)
         case.expect(len(rest) == 3 and len(list(resumed)) == 5)
+
+
+def check_a_save_that_only_some_ranks_start_is_a_mismatch(case: Case) -> None:
+    rt = case.rt
+    with shared_folder(case) as path, checkpoint.Manager(rt, path) as manager:
+        for first, others in [
+            (lambda: checkpoint.save(rt, path, {}), lambda: rt.all_reduce(rt.tensor(case.random((2,))))),
+            (lambda: checkpoint.save_async(rt, path, {}), lambda: checkpoint.load(rt, path, {})),
+            (lambda: manager.finish(1, {}), rt.barrier),
+        ][: 3 * (rt.world_size > 1)]:
+            with case.raises(MismatchError, "checkpoint"):
+                (others if rt.rank else first)()
+            rt.barrier()
+        case.expect(not any(path.iterdir()))
