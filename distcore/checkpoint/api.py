@@ -84,7 +84,7 @@ def load(
             reader = resources.enter_context(store.open_checkpoint(path))
             reader.check_files(team.rank, team.world_size)
             if reader.format != "distcore":
-                reader = Translated(reader, renamer, Walk(framework, like))
+                reader = Translated(reader, renamer, Walk(framework, like), rt.backend.name)
                 renamer, may_lack = names.renamer(None), reader.or_optional(may_lack)
             report = Report(may_lack, names.matcher(allow_extra, "allow_extra"))
             return Saved(reader, renamer, rt.backend.name), report, options

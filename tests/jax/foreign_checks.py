@@ -16,7 +16,7 @@ from distcore.testing.checks.checkpoints import shared_folder
 
 RULES = {"embed": {"in": "model"}, "up": {"out": "model"}}
 PLANS = [None, dc.Plan(fsdp="data"), dc.Plan({"data": -1, "model": 2}, RULES, fsdp="data")]
-ADAM = optax.adam(0.1)
+ADAM = optax.inject_hyperparams(optax.adam)(0.1)
 
 
 def orbax():
@@ -97,11 +97,12 @@ def check_a_train_state_goes_through_an_orbax_manager(case):
 
     state = start(0, PLANS[2])
     state = jax.jit(lambda state: state.apply_gradients(grads=state.params))(state)
+    state.opt_state.hyperparams["learning_rate"] /= 2
     with shared_folder(case) as path, ocp.CheckpointManager(path) as manager:
         manager.save(7, args=ocp.args.StandardSave(state))
         manager.wait_until_finished()
         rt.barrier()
-        case.expect(read(path)["opt_state.0.mu.embed.embedding"].shape == (67, 32))
+        case.expect(read(path)["opt_state.inner_state.0.mu.embed.embedding"].shape == (67, 32))
         outline = jax.tree.map(ocp.utils.to_shape_dtype_struct, start(1, PLANS[1]))
         case.equal(whole(manager.restore(7, args=ocp.args.StandardRestore(outline))), whole(state))
         case.equal(whole(load(rt, path, start(1, PLANS[1]))), whole(state))

@@ -61,7 +61,7 @@ class OptimizerMatch:
             with targets.reporting(item):
                 if (source := find(slot, item)) is not None:
                     targets.reads.append((item, source))
-        for key, node in optimizer.others().items() if self._same_kind else ():
+        for key, node in optimizer.others().items() if self._same_kind or not self._record.kind else ():
             item = Item(join(self._name, key), node)
             if isinstance(node, Cell):
                 entry = self._saved.by_name.get(item.name)

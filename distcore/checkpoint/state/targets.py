@@ -130,7 +130,8 @@ class Targets:
         if entry is None:
             return self._add_unmatched(item)
         self.saved.used.add(entry)
-        if not self.saved.is_native and (entry.meaning.local or item.node.local):
+        is_foreign = not self.saved.is_native and self.saved.summary.framework is not None
+        if is_foreign and (entry.meaning.local or item.node.local):
             return None
         with self.reporting(item):
             if entry.meaning.kind != item.node.kind:

@@ -106,6 +106,10 @@ class Reader(ABC):
     def prefetch(self) -> None:  # noqa: B027
         """Say that everything is about to be read, so that an object store can send it all at once."""
 
+    def nests(self) -> Mapping[str, Callable[[], Any]]:
+        """Return a way to get each part of another library's file as one value, if it keeps containers."""
+        return {}
+
     def read_rank(self, key: str, rank: int) -> Any:
         """Return the array or plain value that one of the saving ranks stored under a per-rank key."""
         raise self._unknown("per-rank state", key, self.per_rank)

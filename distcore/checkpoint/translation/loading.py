@@ -2,17 +2,23 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
+from distcore.backend.checkpoints import Cell
 from distcore.checkpoint.state import sources
+from distcore.checkpoint.state.meaning import Meaning
+from distcore.checkpoint.state.names import neutral, stacked_in
 from distcore.checkpoint.state.values import join
 from distcore.checkpoint.state.walk import Walk
 from distcore.checkpoint.store import Box, Reader, TensorInfo, files
 from distcore.checkpoint.store.huggingface import read_config
 from distcore.checkpoint.store.progress import Progress, silent
 from distcore.checkpoint.store.reader import Fill
+from distcore.checkpoint.translation.keras_names import usual_names
+from distcore.checkpoint.translation.layouts import layout_of
 from distcore.checkpoint.translation.translator import Origin, Translator
-from distcore.errors import ArgumentError
+from distcore.errors import ArgumentError, CheckpointError
 
 BOXED = ".value"
 """Orbax ends the name of a Flax variable with this."""
@@ -23,30 +29,32 @@ _PRETRAINED = re.compile(r"(model|pytorch_model)(\.\w+)?\.(safetensors|bin)(\.in
 class Translated(Reader):
     """A reader with the user's renaming applied, and then that of each model's library."""
 
-    def __init__(self, reader: Reader, rename: Callable[[str], str | None], walk: Walk) -> None:
+    def __init__(self, reader: Reader, rename: Callable[[str], str | None], walk: Walk, backend: str) -> None:
         super().__init__(reader._folder, reader.path)
         self.format, self.framework, self.id = reader.format, reader.framework, reader.id
-        self._reader = reader
-        names = _new_names(
-            [*reader.tensors, *reader.values], rename, walk if reader.format == "Orbax" else None
-        )
-        self.values = {name: reader.values[key] for name, key in names.items() if key in reader.values}
+        self._reader, self._walk = reader, walk
+        keys = _new_names([*reader.tensors, *reader.values], rename, walk if self.format == "Orbax" else None)
+        self._refuse_optimizers(keys)
+        if self.format == "Keras" and backend != reader.framework:
+            keys = self._with_usual_names(keys)
+        self.values: dict[str, Any] = {n: reader.values[k] for n, k in keys.items() if k in reader.values}
         stored = {key: sources.Stored(reader, key) for key in reader.tensors if key not in reader.aliases}
         self._sources: dict[str, sources.Source] = {
-            name: stored[reader.aliases.get(key, key)] for name, key in names.items() if key in reader.tensors
+            name: stored[reader.aliases.get(key, key)] for name, key in keys.items() if key in reader.tensors
         }
         self._translators = translators_in(walk)
         for prefix, translator in self._translators.items():
-            origin = _origin(reader)
             inside = {n: self._sources.pop(join(prefix, n)) for n in _within(prefix, self._sources)}
-            self._sources |= {join(prefix, n): x for n, x in translator.from_files(inside, origin).items()}
-        first = {id(source): name for name, source in reversed(self._sources.items())}
-        self.aliases = {name: first[id(x)] for name, x in self._sources.items() if first[id(x)] != name}
-        infos = {id(source): reader.tensors[key] for key, source in stored.items()}
+            found = translator.from_files(inside, self._origin)
+            self._sources |= {join(prefix, name): source for name, source in found.items()}
+        meanings = self._layouts(keys, backend) | self._take_objects(rename)
         self.tensors = {
-            name: infos.get(id(source)) or TensorInfo(source.shape, source.dtype)
+            name: TensorInfo(source.shape, source.dtype, meanings.get(name, Meaning()).document())
             for name, source in self._sources.items()
         }
+        plain = {name: id(source) for name, source in self._sources.items() if name not in meanings}
+        first = {source: name for name, source in reversed(plain.items())}
+        self.aliases = {name: first[source] for name, source in plain.items() if first[source] != name}
 
     def or_optional(self, may_lack: Callable[[str], bool]) -> Callable[[str], bool]:
         """Extend a test for what files may lack to the tensors that a model's library lets them lack."""
@@ -64,6 +72,74 @@ class Translated(Reader):
 
     def _locate(self, key: str, box: Box) -> Fill:
         return functools.partial(self._sources[key].read, box)
+
+    @functools.cached_property
+    def _origin(self) -> Origin:
+        folder, name = files.split(self.path)
+        with folder:
+            config = read_config(folder) if self.format in ("safetensors", "torch.save") else {}
+        is_pretrained = _PRETRAINED.fullmatch(name) or name == config.get("transformers_weights")
+        return Origin(self.path, self.format, config if config and is_pretrained else None)
+
+    def _refuse_optimizers(self, keys: Mapping[str, str]) -> None:
+        """Only Optax names its state after the parameters. Any other would start afresh, unnoticed."""
+        for name, optimizer in self._walk.optimizers.items() if self.format != "safetensors" else ():
+            if _within(name, keys) and not (self.format == "Orbax" and optimizer.kind == "optax"):
+                remedy = (
+                    "Put {} in its place, and give what that becomes to its load_state_dict"
+                    if self.format == "torch.save"
+                    else f"Leave it out of the state, with allow_extra={name!r}"
+                )
+                raise CheckpointError(
+                    f"The optimizer {name!r} cannot be loaded from {self.path}, which does not say which "
+                    f"parameter each of its tensors belongs to. {remedy}."
+                )
+
+    @functools.cached_property
+    def _cells(self) -> dict[str, Cell]:
+        """The target's tensors, by their names as all frameworks would spell them."""
+        return {
+            neutral(spelling): item.node
+            for item in self._walk.items.values()
+            for name in filter(None, (item.position, item.name))
+            for spelling in (name, *stacked_in(name))
+            if isinstance(item.node, Cell)
+        }
+
+    def _with_usual_names(self, keys: Mapping[str, str]) -> dict[str, str]:
+        usual = usual_names(self._reader)
+        found: dict[str, str] = {}
+        for name, key in keys.items():
+            new = name.removesuffix(key) + usual[key] if key in usual and name.endswith(key) else name
+            found[new if neutral(new) in self._cells and new not in keys and new not in found else name] = key
+        return found
+
+    def _layouts(self, keys: Mapping[str, str], backend: str) -> dict[str, Meaning]:
+        cells = self._cells
+        found = {
+            name: layout_of(self, keys[name].removesuffix(BOXED), cells[neutral(name)], backend)
+            for name in self._sources
+            if name in keys and neutral(name) in cells
+        }
+        return {name: meaning for name, meaning in found.items() if meaning}
+
+    def _take_objects(self, rename: Callable[[str], str | None]) -> dict[str, Meaning]:
+        """Give a scheduler, a module's extra state or a ``{}`` its part whole. Mark the tensors in those."""
+        meanings = {}
+        for key, nest in self._reader.nests().items():
+            item = self._walk.items.get(rename(key))  # type: ignore[arg-type]
+            if item is None or isinstance(item.node, Cell) or item.name in self.values:
+                continue
+            if item.name in self._sources:
+                if item.is_bare:
+                    continue
+                self._sources[join(item.name, "tensor")] = self._sources.pop(item.name)
+            for name in _within(item.name, self.values):
+                del self.values[join(item.name, name)]
+            self.values[item.name] = nest()
+            for name in _within(item.name, self._sources):
+                meanings[join(item.name, name)] = Meaning(within=item.name)
+        return meanings
 
 
 def translators_in(walk: Walk) -> dict[str, Translator]:
@@ -95,11 +171,3 @@ def _new_names(
         if found.setdefault(name, key) != key:
             raise ArgumentError(f"rename gives {name!r} for both {found[name]!r} and {key!r}.")
     return found
-
-
-def _origin(reader: Reader) -> Origin:
-    folder, name = files.split(reader.path)
-    with folder:
-        config = read_config(folder) if reader.format in ("safetensors", "torch.save") else {}
-    is_pretrained = _PRETRAINED.fullmatch(name) or name == config.get("transformers_weights")
-    return Origin(reader.path, reader.format, config if config and is_pretrained else None)

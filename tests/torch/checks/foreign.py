@@ -3,10 +3,11 @@
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-from planned import FSDP, every_plan, seeded, wide
+from planned import FSDP, Alone, Under, every_plan, seeded, train, wide
 from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
 
+import distcore as dc
 from distcore.checkpoint import load, read
 from distcore.checkpoint.store.files import LocalFolder
 from distcore.testing.checks.checkpoints import shared_folder
@@ -78,3 +79,43 @@ def check_sharded_parameters_reach_pytorchs_files_whole(case):
             case.equal({key: read(path / "distributed")[key] for key in expected}, expected)
             with case.raises(Exception, "full_tensor|memory|storage"):
                 safetensors.torch.save_file(model.state_dict(), path / f"{case.rt.rank}.safetensors")
+
+
+class Noting(nn.Identity):
+    note = None
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+
+def check_a_run_that_torch_save_wrote_goes_on(case):
+    def start(rt, seed):
+        model = rt.distribute(seeded(lambda: nn.Sequential(*wide(), Noting(), Noting()), seed)())
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        return model, optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2])
+
+    def go_on(rt, model, optimizer, schedule):
+        train(rt, model, optimizer, 1)
+        schedule.step()
+        return train(rt, model, optimizer, 1)
+
+    model, optimizer, schedule = first = start(Alone(), 0)
+    go_on(Alone(), *first)
+    model[-1].note, model[-2].note = notes = {"seen": torch.arange(3), 4: "four"}, torch.ones(2)
+    with shared_folder(case) as path:
+        state = {"model": model, "optimizer": optimizer, "schedule": schedule}
+        torch.save({key: each.state_dict() for key, each in state.items()}, own := path / f"{case.rt.rank}")
+        expected = go_on(Alone(), *first)
+        case.rt.barrier()
+        for plan in every_plan(case):
+            model, optimizer, schedule = second = start(rt := Under(case.rt, plan), 1)
+            state = {"model": model, "optimizer": optimizer, "schedule": schedule}
+            with case.raises(dc.CheckpointError, r"The optimizer 'optimizer' cannot.*Put \{\} in its place"):
+                load(case.rt, own, state, allow_extra=True)
+            optimizer.load_state_dict(load(case.rt, own, state | {"optimizer": {}})["optimizer"])
+            case.close(go_on(rt, *second), expected, str(plan), rtol=1e-4, atol=1e-5)
+            case.equal([model[-1].note["seen"], model[-2].note], [notes[0]["seen"], notes[1]])
+            case.expect(model[-1].note[4] == "four")

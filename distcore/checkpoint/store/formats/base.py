@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from distcore.checkpoint.store.contents import TensorInfo
-from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.header import DTYPES
 from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
 from distcore.checkpoint.store.progress import Progress, counter, silent
@@ -35,8 +35,6 @@ class ForeignReader(Reader):
     def __init__(self, folder: Folder, path: str) -> None:
         super().__init__(folder, path)
         self.tensors, self.aliases, self.values, self.skipped = {}, {}, {}, {}
-        self.paths: dict[str, tuple[Any, ...]] = {}
-        """The dict keys and positions that lead to each key, if the format has them."""
 
     def verify(self, progress: Progress = silent) -> list[str]:
         own = {key: info for key, info in self.tensors.items() if key not in self.aliases}

@@ -3,7 +3,7 @@
 import re
 
 from distcore.checkpoint.store import documents
-from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats import keras, orbax, torch_distributed, torch_file
 from distcore.checkpoint.store.formats.base import Unsupported, blaming
 from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window

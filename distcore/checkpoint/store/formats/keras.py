@@ -13,7 +13,7 @@ import numpy as np
 
 from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile
-from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats.base import ForeignReader, Unsupported, blaming, checked_dtype, library
 from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window
 from distcore.checkpoint.store.header import DTYPES, Entry, checked_shape
@@ -39,6 +39,8 @@ class KerasReader(ForeignReader):
 
     def __init__(self, folder: Folder, name: str) -> None:
         super().__init__(folder, folder.locate(name))
+        self.meaning: dict[str, str] = {}
+        """The name of each layer, by its key."""
         self._plain: dict[str, tuple[DataFile, Entry]] = {}
         self._encoded: dict[str, tuple[str, Any]] = {}
         self._opened = contextlib.ExitStack()
@@ -65,8 +67,10 @@ class KerasReader(ForeignReader):
             key = path.decode().replace("/", ".")
             if kind != h5py.h5l.TYPE_HARD:
                 raise _elsewhere(key)
-            if isinstance(dataset := file[path], h5py.Dataset):
-                self._add_array(key, dataset, window, data)
+            if isinstance(node := file[path], h5py.Dataset):
+                self._add_array(key, node, window, data)
+            elif key.endswith(".vars") and isinstance(layer := node.attrs.get("name"), str):
+                self.meaning[key.removesuffix(".vars")] = layer
 
     def _add_array(self, key: str, dataset: Any, window: Window, data: DataFile) -> None:
         layout = dataset.id.get_create_plist()

@@ -8,7 +8,7 @@ import numpy as np
 from distcore.checkpoint.store import documents
 from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
-from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats import zarr
 from distcore.checkpoint.store.formats.base import ForeignReader, Unsupported, blaming, library
 from distcore.checkpoint.store.header import DTYPES
@@ -24,8 +24,6 @@ _COMMITTED = "commit_success.txt"
 _STEP_NAME = re.compile(r"(?:.+_)?([0-9]{1,18})")
 _EMPTY: dict[str, Any] = {"None": None, "NamedTuple": None, "Dict": {}, "List": [], "Tuple": ()}
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
-_POSITION = 1
-"""The type of a key that is an index in a sequence."""
 
 
 def is_checkpoint(folder: Folder) -> bool:
@@ -107,12 +105,9 @@ class OrbaxReader(ForeignReader):
             version = 3 if document.get("use_zarr3") else 2
             is_dense = bool(document.get("store_array_data_equal_to_fill_value"))
             for leaf in document["tree_metadata"].values():
-                path = [
-                    int(k["key"]) if k["key_type"] == _POSITION else k["key"] for k in leaf["key_metadata"]
-                ]
-                name, kind = ".".join(map(str, path)), leaf["value_metadata"]["value_type"]
+                name = ".".join(str(each["key"]) for each in leaf["key_metadata"])
+                kind = leaf["value_metadata"]["value_type"]
                 key = self._claim(".".join([*prefix, name]))
-                self.paths[key] = (*prefix, *path)
                 if kind in _EMPTY:
                     self.values[key] = _EMPTY[kind]
                 elif kind == "string":

@@ -8,7 +8,7 @@ from typing import Any
 
 from distcore.checkpoint.store.datafile import checked_size
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
-from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.folder import PART_BYTES, TRANSFERS, Folder, in_parallel
 from distcore.checkpoint.store.formats.base import Unsupported
 from distcore.checkpoint.store.problems import Invalid, brief
 
@@ -76,9 +76,13 @@ class Window(io.RawIOBase):
         return page
 
     def _fetch(self, start: int, size: int) -> bytes:
-        data = bytearray(size)
-        self.folder.read_into(self.file, self.start + start, memoryview(data))
-        return bytes(data)
+        starts = range(self.start + start, self.start + start + size, PART_BYTES)
+        stop = self.start + start + size
+
+        def part(first: int) -> memoryview:
+            return self.folder.read_range(self.file, first, min(PART_BYTES, stop - first))
+
+        return b"".join(in_parallel(part, starts, TRANSFERS if self.folder.remote else 1))
 
 
 class Archive:
@@ -98,7 +102,8 @@ class Archive:
         info = self._info(name)
         if info.file_size > MAX_DOCUMENT_BYTES:
             raise Invalid(f"{brief(name)} is larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
-        data = (member := self.open(name)).take(0, member.size)
+        member = self.open(name)
+        data = self._window.take(member.start - self._window.start, member.size)
         self._compare(info, zlib.crc32(data))
         return data
 
@@ -111,7 +116,7 @@ class Archive:
                 "saved. Unzip it, or give the original"
             )
         header = self._window.part(info.header_offset, _LOCAL_HEADER.size)
-        magic, *lengths = _LOCAL_HEADER.unpack(header.read())
+        magic, *lengths = _LOCAL_HEADER.unpack(self._window.take(info.header_offset, header.size))
         if magic != ZIP_MAGIC:
             raise Invalid(f"{brief(name)} is not where the archive's directory says")
         return self._window.part(info.header_offset + header.size + sum(lengths), info.file_size)

@@ -4,6 +4,7 @@ A pickle, ``.metadata``, lists the chunks of each tensor and the range of a file
 what `torch.save` writes.
 """
 
+import contextlib
 import functools
 import io
 import math
@@ -14,7 +15,7 @@ import numpy as np
 from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.documents import count
-from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats import pickles
 from distcore.checkpoint.store.formats.base import Unsupported, blaming, checked_dtype
 from distcore.checkpoint.store.formats.pickles import Call
@@ -25,7 +26,7 @@ from distcore.checkpoint.store.formats.torch_save import PickledReader
 from distcore.checkpoint.store.header import checked_shape
 from distcore.checkpoint.store.huggingface import check_shard
 from distcore.checkpoint.store.problems import Invalid, brief
-from distcore.checkpoint.store.reader import Fill, overlap
+from distcore.checkpoint.store.reader import Fill, overlap, read_pieces
 from distcore.checkpoint.store.slices import Box, relative, shape_of, view
 
 METADATA = ".metadata"
@@ -66,21 +67,21 @@ class TorchDistributedReader(PickledReader):
                 values = self._index(_fields(root, "Metadata"), len(data))
             except (TypeError, LookupError, AttributeError, ValueError) as error:
                 raise Invalid(f"it is not the metadata of a checkpoint ({str(error)[:100]!r})") from None
-        for path, place in values:
+        for name in {place.file for _, place in values}:
+            self._file(name)
+        for (key, place), file in zip(values, folder.map(self._value, [x for _, x in values]), strict=True):
             with blaming(where := folder.locate(place.file)):
-                try:
-                    file = self._parse(place)
-                except Unsupported:  # Its tensors, which are listed apart, can be read all the same.
-                    self.skipped[".".join(map(str, path))] = "an object"
+                if file is None:
+                    self.skipped[key] = "an object"
                 else:
-                    self._add(path, file.root, where, file)
+                    self._add(key, file.root, where, file)
 
     def check_files(self, rank: int = 0, world_size: int = 1) -> None:
         for name in sorted(self._ends)[rank::world_size]:
             self._file(name)
 
-    def _index(self, metadata: dict[str, Any], budget: int) -> list[tuple[tuple[Any, ...], _Range]]:
-        """Note the tensors, and return the paths and places of the other values."""
+    def _index(self, metadata: dict[str, Any], budget: int) -> list[tuple[str, _Range]]:
+        """Note the tensors, and return the keys and places of the other values."""
         ranges = {}
         for index, info in metadata["storage_data"].items():
             fields = _fields(index, "MetadataIndex")
@@ -88,9 +89,9 @@ class TorchDistributedReader(PickledReader):
             ranges[key, None if offset is None else _sizes(offset, key)] = self._range(key, info)
         values = []
         for key, item in metadata["state_dict_metadata"].items():
-            path = _path(_text(key), (metadata.get("planner_data") or {}).get(key))
+            key = _text(key)
             if item.name.endswith(".BytesStorageMetadata"):
-                values.append((path, ranges[key, None]))
+                values.append((key, ranges[key, None]))
                 continue
             fields = _fields(item, "TensorStorageMetadata")
             if (budget := budget - len(fields["chunks"])) < 0:
@@ -107,7 +108,6 @@ class TorchDistributedReader(PickledReader):
                 raise Invalid(f"the chunks of {brief(key)} do not make up its shape {shape}")
             self.tensors[self._claim(key)] = TensorInfo(shape, checked_dtype(dtype, key), None, len(boxes))
             self._chunks[key] = _Chunks(starts, starts + sizes, [ranges[key, start] for start in boxes])
-            self.paths[key] = path
         return values
 
     def _range(self, key: str, info: Any) -> _Range:
@@ -130,12 +130,18 @@ class TorchDistributedReader(PickledReader):
     def _parse(self, place: _Range) -> TorchFile:
         return TorchFile(Window(self._folder, *place), self._file(place.file))
 
+    def _value(self, place: _Range) -> TorchFile | None:
+        """The tensors, which are listed apart, can be read even if another value cannot."""
+        with blaming(self._folder.locate(place.file)), contextlib.suppress(Unsupported):
+            return self._parse(place)
+        return None
+
     def _locate(self, key: str, box: Box) -> Fill:
         if key not in self._chunks:
             return super()._locate(key, box)
         starts, stops, ranges = self._chunks[key]
         (hits,) = np.nonzero(((starts < [c.stop for c in box]) & (stops > [c.start for c in box])).all(1))
-        parts, covered = [], 0
+        parts, pieces, covered = [], [], 0
         for hit in hits:
             stored = tuple(map(slice, starts[hit].tolist(), stops[hit].tolist()))
             with blaming(self._folder.locate(ranges[hit].file)):
@@ -143,7 +149,7 @@ class TorchDistributedReader(PickledReader):
                 tensor, wanted = file.root, (self.tensors[key].dtype, shape_of(stored))
                 if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape) != wanted:
                     raise Invalid(f"it lacks a chunk of {brief(key)}, which {METADATA} lists")
-                file.locate(tensor)
+                pieces.append(file.piece(tensor, stored))
             common = overlap(box, stored)
             parts.append((file, tensor, relative(common, stored), relative(common, box)))
             alone = ((starts[hits] < stops[hit]) & (stops[hits] > starts[hit])).all(1).sum() == 1
@@ -151,6 +157,8 @@ class TorchDistributedReader(PickledReader):
         if covered != math.prod(shape_of(box)):
             with blaming(self._folder.locate(METADATA)):
                 raise Invalid(f"the chunks of {brief(key)} overlap or leave gaps")
+        if all(pieces):
+            return functools.partial(read_pieces, list(filter(None, pieces)), box)
 
         def fill(out: np.ndarray) -> None:
             for file, tensor, theirs, ours in parts:
@@ -174,9 +182,3 @@ def _text(key: Any) -> str:
     if type(key) is not str:
         raise TypeError(f"{brief(key)} is no name")
     return key
-
-
-def _path(key: str, noted: Any) -> tuple[Any, ...]:
-    """Return the keys and positions that were joined into a name."""
-    is_valid = type(noted) is tuple and len(noted) <= len(key) and all(type(x) in (str, int) for x in noted)
-    return noted if is_valid and ".".join(map(str, noted)) == key else (key,)

@@ -1,6 +1,7 @@
 """What one call of `torch.save` wrote, as a zip archive or as the stream of pickles that PyTorch 1.5 had."""
 
 import io
+import math
 import struct
 from typing import Any
 
@@ -15,6 +16,7 @@ from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window
 from distcore.checkpoint.store.formats.torch_objects import Builder, Storage, Tensor, storage_of
 from distcore.checkpoint.store.header import DTYPES, Entry
 from distcore.checkpoint.store.problems import Invalid, brief
+from distcore.checkpoint.store.reader import Piece
 from distcore.checkpoint.store.slices import Box, shape_of
 
 _MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
@@ -50,6 +52,14 @@ class TorchFile:
         if storage.key not in self._data or self._data[storage.key].size < storage.nbytes:
             raise Invalid(f"the data of the storage {brief(storage.key)} is missing or too short")
         return self._data[storage.key].start + tensor.offset * DTYPES[tensor.dtype].itemsize
+
+    def piece(self, tensor: Tensor, stored: Box) -> Piece | None:
+        """Return a tensor as a plain array that holds a box of another, unless it is a view of some kind."""
+        start, shape = self.locate(tensor), tensor.shape
+        in_order = (n == 1 or tensor.strides[d] == math.prod(shape[d + 1 :]) for d, n in enumerate(shape))
+        if not all(in_order) or tensor.is_conjugated or tensor.is_negated:
+            return None
+        return self._file, Entry("", tensor.dtype, shape, start), stored
 
     def read(self, tensor: Tensor, box: Box, out: np.ndarray) -> None:
         """Copy a box of a tensor, which is not empty."""

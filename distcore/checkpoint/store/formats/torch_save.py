@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,16 @@ import numpy as np
 from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.documents import is_plain
-from distcore.checkpoint.store.files import Folder
-from distcore.checkpoint.store.formats.base import ForeignReader, blaming
+from distcore.checkpoint.store.folder import Folder
+from distcore.checkpoint.store.formats.base import ForeignReader, Unsupported, blaming
 from distcore.checkpoint.store.formats.streams import Window
 from distcore.checkpoint.store.formats.torch_file import TorchFile
 from distcore.checkpoint.store.formats.torch_objects import Skipped, Tensor
 from distcore.checkpoint.store.huggingface import read_index
 from distcore.checkpoint.store.problems import Invalid, brief
 from distcore.checkpoint.store.progress import Progress, silent
-from distcore.checkpoint.store.reader import Fill
-from distcore.checkpoint.store.slices import Box, view
+from distcore.checkpoint.store.reader import Fill, read_pieces
+from distcore.checkpoint.store.slices import Box, checked_box, view
 from distcore.errors import CheckpointError
 
 
@@ -30,11 +31,11 @@ class PickledReader(ForeignReader):
     def __init__(self, folder: Folder, path: str) -> None:
         super().__init__(folder, path)
         self._homes: dict[str, tuple[str, TorchFile, Tensor | np.ndarray]] = {}
+        self._nodes: dict[str, Any] = {}
         self._keys: dict[tuple[TorchFile, Tensor], str] = {}
 
-    def _add(self, path: tuple[Any, ...], node: Any, where: str, file: TorchFile) -> None:
-        """Add what a file has at a path of keys and positions."""
-        key = ".".join(map(str, path))
+    def _add(self, key: str, node: Any, where: str, file: TorchFile) -> None:
+        self._nodes[key] = node
         if isinstance(node, Tensor | np.ndarray):
             dtype = node.dtype if isinstance(node, Tensor) else node.dtype.name
             self.tensors[self._claim(key)] = TensorInfo(node.shape, dtype)
@@ -43,22 +44,23 @@ class PickledReader(ForeignReader):
                 self.aliases[key] = first
         elif isinstance(node, Skipped):
             self.skipped[key] = node.kind
-            return
         elif _is_value(node):
             self.values[self._claim(key)] = _encoded(node)
         else:
             for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-                self._add((*path, name), child, where, file)
-            return
-        self.paths[key] = path
+                self._add(_joined(key, name), child, where, file)
 
     def _locate(self, key: str, box: Box) -> Fill:
         where, file, tensor = self._homes[key]
         if isinstance(tensor, np.ndarray):
             return lambda out: np.copyto(out, view(tensor, box), casting="unsafe")
         with blaming(where):
-            file.locate(tensor)
-        return functools.partial(file.read, tensor, box)
+            piece = file.piece(tensor, checked_box((), tensor.shape))
+        return (
+            functools.partial(read_pieces, [piece], box)
+            if piece
+            else functools.partial(file.read, tensor, box)
+        )
 
 
 class TorchReader(PickledReader):
@@ -78,11 +80,18 @@ class TorchReader(PickledReader):
                 data = DataFile(folder, shard, has_header=False)
                 file = self._files[where] = TorchFile(Window(folder, shard, 0, data.size), data)
                 if index is None:
-                    self._add((), file.root, where, file)
+                    self._add("", file.root, where, file)
                 for key in shards[shard]:
                     if type(file.root) is not dict or key not in file.root:
                         raise Invalid(f"it lacks {brief(key)}, which {name} lists")
-                    self._add((key,), file.root[key], where, file)
+                    self._add(key, file.root[key], where, file)
+
+    def nests(self) -> Mapping[str, Callable[[], Any]]:
+        return {key: functools.partial(self._nest, key) for key in self._nodes}
+
+    def _nest(self, key: str) -> Any:
+        with blaming(self.path):
+            return _encoded(self._nodes[key])
 
     @property
     def has_checksums(self) -> bool:
@@ -115,15 +124,26 @@ def _is_plain(node: Any) -> bool:
     return not isinstance(node, Skipped) and is_plain(node)
 
 
-def _encoded(node: Any) -> Any:
-    """Spell a plain value as docs/checkpoint-format.md does."""
+def _joined(key: str, name: object) -> str:
+    return f"{key}.{name}" if key and name != "" else key or str(name)
+
+
+def _encoded(node: Any, path: str = "") -> Any:
+    """Spell a value as docs/checkpoint-format.md does. A tensor in it is given by its path."""
+    if isinstance(node, Tensor | np.ndarray):
+        return {"@tensor" if isinstance(node, Tensor) else "@array": path}
+    if isinstance(node, Skipped):
+        raise Unsupported(
+            f"the target asks for an object with {brief(node.kind)} in it, which only its own code could "
+            "build. Leave that object out"
+        )
     if type(node) in (list, tuple):
-        return type(node)(map(_encoded, node))
+        return type(node)(_encoded(each, _joined(path, index)) for index, each in enumerate(node))
     if isinstance(node, set | frozenset):
         return {f"@{type(node).__name__}": sorted(node, key=repr)}
     if not isinstance(node, dict):
         return node
+    members = {key: _encoded(value, _joined(path, key)) for key, value in node.items()}
     if type(node) is dict and not any(str(key).startswith("@") for key in node):
-        return {key: _encoded(value) for key, value in node.items()}
-    flat = [part for key, value in node.items() for part in (key, _encoded(value))]
-    return {"@dict" if type(node) is dict else "@counter": flat}
+        return members
+    return {"@dict" if type(node) is dict else "@counter": [x for pair in members.items() for x in pair]}

@@ -16,7 +16,7 @@ import numpy as np
 
 from distcore.checkpoint.store import documents
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
-from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats.base import checked_dtype, library
 from distcore.checkpoint.store.formats.streams import Window
 from distcore.checkpoint.store.header import DTYPES, checked_shape
