@@ -24,9 +24,7 @@ def usual_names(reader: Reader) -> dict[str, str]:
         if set(keys) == set(own):
             kinds = _KERNELS if len(reader.tensors[keys[0]].shape) > 1 else _VECTORS
             path, names = _path(layer, reader.meaning), kinds.get(len(keys), ())
-            found |= {
-                key: join(path, name) for key, name in zip(keys, names, strict=False)
-            }
+            found |= {key: join(path, name) for key, name in zip(keys, names, strict=False)}
     return found
 
 
