@@ -12,6 +12,7 @@ COMMANDS = [
     ["checks.py", *BACKENDS, "--steps", "400"],
     ["memory.py", *BACKENDS],
     ["checkpoint.py", "torch", "jax"],
+    ["foreign.py", *BACKENDS],
     ["checkpoint_s3.py"],
 ]
 

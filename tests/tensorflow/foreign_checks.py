@@ -10,7 +10,7 @@ from distcore.checkpoint import load
 from distcore.testing.checks.checkpoints import shared_folder
 
 RULES = {"embed": {"in": "model"}, "up": {"out": "model"}}
-PLANS = [None, dc.Plan(fsdp="data"), dc.Plan({"data": -1, "model": 2}, RULES)]
+PLANS = [None, dc.Plan(fsdp="data"), dc.Plan({"model": -1}, RULES)]
 
 
 def functional():

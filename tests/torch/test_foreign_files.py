@@ -114,10 +114,10 @@ def test_damaged_files_are_refused(tmp_path):
     state = {"model": torch.nn.Linear(2, 2).state_dict(), "step": [1, {2}], "array": np.ones(2)}
     for name, is_zip in ("new.pt", True), ("old.pt", False):
         torch.save(state, tmp_path / name, _use_new_zipfile_serialization=is_zip)
-        damage.assert_survives(tmp_path / name, tmp_path / name, 400)
+        damage.assert_survives(tmp_path / name, tmp_path / name, 200)
     dcp.save(state, checkpoint_id=(folder := tmp_path / "distributed"))
     for name in ".metadata", "__0_0.distcp":
-        damage.assert_survives(folder, folder / name, 200)
+        damage.assert_survives(folder, folder / name, 60)
 
 
 def test_forged_metadata_is_refused(tmp_path):

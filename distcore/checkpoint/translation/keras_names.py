@@ -18,7 +18,7 @@ def usual_names(reader: Reader) -> dict[str, str]:
     layers = collections.defaultdict(list)
     for key in reader.tensors:
         layers[key.rpartition(".vars.")[0]].append(key)
-    found = {}
+    found: dict[str, str] = {}
     for layer, own in layers.items():
         keys = [f"{layer}.vars.{number}" for number in range(len(own))]
         if set(keys) == set(own):

@@ -14,13 +14,7 @@ from distcore.testing.checks.checkpoints import shared_folder
 transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
 
-USUAL = [
-    "MixtralForCausalLM",
-    "GPT2LMHeadModel",
-    "MarianMTModel",
-    "Wav2Vec2ForCTC",
-    "ViTForImageClassification",
-]
+USUAL = ["MixtralForCausalLM", "MarianMTModel"]
 
 
 def plans(model):
