@@ -289,7 +289,12 @@ class Manager:
                 f"No checkpoint in {self.directory} is intact. {' '.join(problems[:5])} If they are being "
                 "copied, wait for that. Otherwise put these files back, or start again in another directory."
             )
-        self._team.together(self._check_nothing_is_saved)
+        try:
+            self._team.together(self._check_nothing_is_saved)
+        except CheckpointError:
+            if not self._team.ask_first(self._series.complete):
+                raise
+            return self.restore(like, **options)  # Another job has just saved its first.
         self._seen = 0
         return 0, like
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from distcore.checkpoint.store import DTYPES
 from distcore.errors import ArgumentError
+from distcore.tensors.totals import TotalNumber, unmarked
 
 MAX_DEPTH = 16
 TAG = "@"
@@ -26,7 +27,7 @@ def join(*parts: object) -> str:
 
 def is_plain(value: Any, depth: int = 0) -> bool:
     """Whether this holds nothing but numbers, text and the like, in Python's own containers."""
-    if type(value) in _STORED or isinstance(value, pathlib.PurePath):
+    if type(value) in _STORED or isinstance(value, pathlib.PurePath | TotalNumber):
         return True
     if isinstance(value, np.generic):
         return depth > 0
@@ -41,7 +42,7 @@ def is_plain(value: Any, depth: int = 0) -> bool:
 
 def encode(value: Any, other: Callable[[str, Any], Any], path: str = "", depth: int = 0) -> Any:
     """Return what the store keeps of a value. `other` encodes what is not plain, given its dotted path."""
-    if type(value) in _STORED:
+    if type(value := unmarked(value)) in _STORED:
         return value
     if depth > MAX_DEPTH:
         raise ArgumentError(f"it is more than {MAX_DEPTH} levels deep, or contains itself. Flatten it")
