@@ -111,5 +111,5 @@ if __name__ == "__main__":
         for backend in sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:
                 command = [sys.executable, os.path.abspath(__file__), "--rank", backend, folder]
-                if code := launch(LocalJob(command, 2)):
+                if code := launch(LocalJob(command, 2, pin=False), timeout=1800):
                     sys.exit(code)

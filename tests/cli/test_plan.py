@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import distcore as dc
 from distcore.cli import main
 from distcore.plans import Plan
 
@@ -124,3 +125,14 @@ def test_a_reader_may_stop_early(run):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         child.stdout.close()
         assert child.communicate(timeout=60)[1] == b""
+
+
+def test_a_checkpoint_is_read_as_a_checkpoint(run, tmp_path):
+    with dc.init("numpy") as rt:
+        dc.checkpoint.save(rt, tmp_path / "saved", {"net": {"w": np.ones((6, 4), "float32")}, "step": 3})
+    (tmp_path / "rows.toml").write_text('[mesh]\nmodel = 2\n[rules]\nw = ["model", "-"]\n')
+    code, out, _ = run("rows.toml --model saved --select net")
+    assert (code, "24 elements in 1 tensors" in out) == (0, True)
+    assert "Its parts are ['net']" in run("rows.toml --model saved --select model")[2]
+    (part,) = (tmp_path / "saved").glob("*.safetensors")
+    assert "one rank's part" in run(f"rows.toml --model {part}")[2]

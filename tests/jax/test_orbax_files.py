@@ -104,6 +104,11 @@ def test_missing_and_damaged_files_are_refused(tmp_path):
     (plain / "a.b.0" / "0.0").unlink()
     with pytest.raises(dc.CheckpointError, match=r"lacks the chunk 'a\.b\.0/0\.0'"):
         dc.checkpoint.read(plain)
+    document = json.loads((plain / "half" / ".zarray").read_text())
+    for change in {"shape": [1 << 50]}, {"shape": [1 << 40], "chunks": [1 << 40]}:
+        (plain / "half" / ".zarray").write_text(json.dumps(document | change))
+        with open_checkpoint(plain) as reader, pytest.raises(dc.CheckpointError, match="lacks the chunk"):
+            reader.read("half")
     shutil.rmtree(packed / "ocdbt.process_0")
     with pytest.raises(dc.CheckpointError, match="is missing"):
         dc.checkpoint.read(packed)

@@ -36,7 +36,7 @@ def leave_a_finished_run(rt):
 
 
 def given(rt, code):
-    if "step-00000100" in code or ".follow(" in code:
+    if any(text in code for text in ("step-00000100", ".follow(", "SmolLM2")):
         leave_a_finished_run(rt)
     model = Model()
     optimizer = make_optimizer(model)

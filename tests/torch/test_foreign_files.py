@@ -103,6 +103,11 @@ def test_what_is_not_weights_is_refused(tmp_path, make, message):
         dc.checkpoint.read(tmp_path / "a.pt")
 
 
+def test_pairs_of_four_bit_floats_are_read_as_bytes(tmp_path):
+    torch.save({"w": torch.arange(6, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)}, tmp_path / "a.pt")
+    damage.assert_holds(tmp_path / "a.pt", {"w": np.arange(6, dtype="uint8")})
+
+
 def test_verify_notices_a_changed_value(tmp_path):
     torch.save({"w": torch.full((8,), 7, dtype=torch.uint8)}, path := tmp_path / "a.pt")
     path.write_bytes(path.read_bytes().replace(b"\7" * 8, b"\6" * 8))

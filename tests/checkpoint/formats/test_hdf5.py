@@ -68,6 +68,16 @@ def test_a_huge_array_without_data_is_refused(tmp_path):
         dc.checkpoint.read(tmp_path / "a.weights.h5")
 
 
+def test_a_damaged_name_is_an_error_and_not_a_hang(tmp_path):
+    with h5py.File(path := tmp_path / "a.weights.h5", "w") as file:
+        file.create_group("up/vars").attrs["name"] = "up"
+    data = bytearray(path.read_bytes())
+    data[data.index(b"GCOL") + 48] ^= 0x80  # The size of the heap's free space
+    path.write_bytes(data)
+    with pytest.raises(dc.CheckpointError, match="names in it are broken"):
+        dc.checkpoint.read(path)
+
+
 def test_without_h5py_the_error_says_what_to_install(tmp_path, monkeypatch):
     write(tmp_path / "a.weights.h5")
     monkeypatch.setitem(sys.modules, "h5py", None)

@@ -78,6 +78,8 @@ def library(name: str) -> ModuleType:
 
 def checked_dtype(name: str, key: str) -> str:
     """Return a tensor's dtype, if a checkpoint can hold it."""
+    if name == "float4_e2m1fn_x2":  # PyTorch's pairs of 4-bit floats
+        return "uint8"
     if name not in DTYPES:
         raise Unsupported(f"{brief(key)} has the dtype {brief(name)}. Save it as one of: {', '.join(DTYPES)}")
     return name

@@ -6,6 +6,7 @@ h5py only lists the arrays and says where they lie. A key is a path in the file,
 import contextlib
 import functools
 import math
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile
+from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
 from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats.base import ForeignReader, Unsupported, blaming, checked_dtype, library
 from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window
@@ -27,6 +29,7 @@ WEIGHTS = "model.weights.h5"
 """Within an archive, or the folder that Keras writes in its place."""
 INDEX_SUFFIX = ".weights.json"
 
+_HEAP_OBJECT = struct.Struct("<H6xQ")
 _BUILT_IN_FILTERS = (1, 2, 3)
 """Gzip, shuffling and a checksum. For any other, HDF5 would look for a plugin."""
 
@@ -60,7 +63,9 @@ class KerasReader(ForeignReader):
         window = Window(self._folder, name, 0, data.size)
         if window.take(0, 4) == ZIP_MAGIC:
             window = Archive(window).open(WEIGHTS)
-        file = self._opened.enter_context(h5py.File(window, "r"))
+        file = self._opened.enter_context(
+            h5py.File(_Checked(self._folder, name, window.start, window.size), "r")
+        )
         links: list[tuple[bytes, int]] = []
         file.id.links.visit(lambda path, info: links.append((path, info.type)), info=True)
         for path, kind in links:
@@ -69,7 +74,7 @@ class KerasReader(ForeignReader):
                 raise _elsewhere(key)
             if isinstance(node := file[path], h5py.Dataset):
                 self._add_array(key, node, window, data)
-            elif key.endswith(".vars") and isinstance(layer := node.attrs.get("name"), str):
+            elif key.endswith(".vars") and (layer := _text(node, "name")):
                 self.meaning[key.removesuffix(".vars")] = layer
 
     def _add_array(self, key: str, dataset: Any, window: Window, data: DataFile) -> None:
@@ -81,7 +86,7 @@ class KerasReader(ForeignReader):
         if dataset.dtype.kind in "OSU" or dataset.shape is None:
             self.skipped[key] = "text"
             return
-        is_bfloat16 = dataset.dtype.str == "|V2" and dataset.attrs.get("dtype") == "bfloat16"
+        is_bfloat16 = dataset.dtype.str == "|V2" and _text(dataset, "dtype") == "bfloat16"
         dtype = "bfloat16" if is_bfloat16 else checked_dtype(dataset.dtype.name, key)
         info = TensorInfo(checked_shape(list(dataset.shape), key), dtype)
         self.tensors[self._claim(key)] = info
@@ -107,6 +112,32 @@ class KerasReader(ForeignReader):
             out[...] = found.view(DTYPES["bfloat16"]) if found.dtype.kind == "V" else found
 
         return fill
+
+
+class _Checked(Window):
+    """HDF5 never returns from a damaged heap of strings, so each is looked at before HDF5 gets it."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        start, data = self.tell(), super().read(size)
+        if data.startswith(b"GCOL"):
+            length = int.from_bytes(self.take(start + 8, 8), "little")
+            heap, position = self.take(start, min(length, MAX_DOCUMENT_BYTES)), _HEAP_OBJECT.size
+            while position + _HEAP_OBJECT.size <= len(heap):
+                index, room = _HEAP_OBJECT.unpack_from(heap, position)
+                # The size of the free space, which has index 0, includes its header.
+                position += _HEAP_OBJECT.size + room + -room % 8 if index else room or length
+            if not position <= length == len(heap):
+                raise Invalid("the names in it are broken")
+        return data
+
+
+def _text(node: Any, name: str) -> str | None:
+    """Return an attribute if it is one string. Reading one of a damaged type would crash HDF5."""
+    if name not in node.attrs:
+        return None
+    attribute = node.attrs.get_id(name)
+    is_text = isinstance(attribute.get_type(), library("h5py").h5t.TypeStringID) and attribute.shape == ()
+    return text if is_text and isinstance(text := node.attrs[name], str) else None
 
 
 def _shards(folder: Folder, name: str) -> list[str]:

@@ -132,6 +132,8 @@ class OrbaxReader(ForeignReader):
 
     def _locate(self, key: str, box: Box) -> Fill:
         where, array = self._arrays[key]
+        with blaming(where):
+            array.check(box)
 
         def fill(out: np.ndarray) -> None:
             kept = {name: chunk for name, chunk in self._kept.items() if name[0] is array}

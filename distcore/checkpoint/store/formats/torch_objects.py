@@ -238,6 +238,9 @@ def _tensor(call: Call, key: str) -> Tensor:
         bool(flags.get("conj")),
         bool(flags.get("neg")),
     )
-    if math.prod(tensor.shape) and (tensor.offset + tensor.span) * DTYPES[dtype].itemsize > storage.nbytes:
+    if (
+        math.prod(tensor.shape)
+        and (tensor.offset + tensor.span) * DTYPES[tensor.dtype].itemsize > storage.nbytes
+    ):
         raise Invalid(f"{brief(key)} is larger than its storage")
     return tensor

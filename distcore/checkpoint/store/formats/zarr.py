@@ -5,7 +5,6 @@ with credentials of its own.
 """
 
 import contextlib
-import itertools
 import json
 import math
 import urllib.parse
@@ -30,6 +29,10 @@ DOCUMENTS = {2: ".zarray", 3: "zarr.json"}
 """The file that describes an array, by the version of Zarr."""
 
 _MAX_HEIGHT = 32
+_MAX_COMPRESSION = 1 << 16
+"""Zstandard reaches half of this on zeros."""
+_MAX_UNWRITTEN_BYTES = 1 << 32
+"""Of a chunk of zeros, which early versions of Orbax left out."""
 _MAX_NODE_BYTES = 1 << 28
 
 
@@ -43,6 +46,11 @@ class Files:
         """Return a value, which must not be larger than the limit, or None if there is none."""
         folder, name = self._place(key)
         return _limited(folder.read(name, limit + 1), limit, key)
+
+    def size(self, key: str) -> int | None:
+        """Return the length of a value, or None if there is none."""
+        folder, name = self._place(key)
+        return folder.size(name)
 
     def close(self) -> None:
         """Close the files."""
@@ -78,6 +86,10 @@ class Database(Files):
     def get(self, key: str, limit: int) -> bytes | None:
         value = self._values.get(key)
         return self._range(*value, limit) if isinstance(value, tuple) else value
+
+    def size(self, key: str) -> int | None:
+        value = self._values.get(key)
+        return value[2] if isinstance(value, tuple) else None if value is None else len(value)
 
     def check_files(self, rank: int, world_size: int) -> None:
         """Raise unless one rank's share of the files is there, and long enough."""
@@ -144,30 +156,52 @@ class Array:
                 -(-size // each) for size, each in zip(self.shape, self.chunk, strict=True)
             )
 
+    def check(self, box: Box) -> None:
+        """Refuse a box whose chunks are missing or far too small, before memory is taken for it."""
+        for position in self._positions(box) if self._is_dense else ():
+            size = self._store.size(key := f"{self._name}/{self._key(position)}")
+            if size is None or size * _MAX_COMPRESSION < self._chunk_bytes:
+                raise Invalid(f"it lacks the chunk {brief(key)}")
+
     def read(self, box: Box, out: np.ndarray, kept: dict[Any, np.ndarray]) -> dict[Any, np.ndarray]:
         """Copy a box, with the chunks that the last read kept. Return those that the next may want."""
         unfinished = {}
-        spans = [
-            range(cut.start // size, -(-cut.stop // size)) for cut, size in zip(box, self.chunk, strict=True)
-        ]
-        for position in itertools.product(*spans):
+        for position in self._positions(box):
             extents = zip(position, self.chunk, self.shape, strict=True)
             stored = tuple(slice(n * size, min((n + 1) * size, whole)) for n, size, whole in extents)
-            chunk = kept.get((self, position))
+            common, chunk = overlap(box, stored), kept.get((self, position))
+            target = view(out, relative(common, box))
+            if chunk is None and (target.shape, target.dtype) == (self.chunk, DTYPES[self.dtype]):
+                self._decode(position, target)
+                continue
             chunk = self._decode(position) if chunk is None else chunk
-            common = overlap(box, stored)
-            view(out, relative(common, box))[...] = view(chunk, relative(common, stored))
+            target[...] = view(chunk, relative(common, stored))
             if any(ours.stop < theirs.stop for ours, theirs in zip(common, stored, strict=True)):
                 unfinished[self, position] = chunk
         return unfinished
 
-    def _decode(self, position: tuple[int, ...]) -> np.ndarray:
+    @property
+    def _chunk_bytes(self) -> int:
+        return math.prod(self.chunk) * DTYPES[self.dtype].itemsize
+
+    def _positions(self, box: Box) -> Iterator[tuple[int, ...]]:
+        firsts = [cut.start // size for cut, size in zip(box, self.chunk, strict=True)]
+        counts = [-(-cut.stop // size) - n for cut, size, n in zip(box, self.chunk, firsts, strict=True)]
+        for number in range(math.prod(counts)):  # `itertools.product` would list a forged size.
+            yield tuple(map(int, np.add(firsts, np.unravel_index(number, counts)))) if counts else ()
+
+    def _decode(self, position: tuple[int, ...], out: np.ndarray | None = None) -> np.ndarray:
         key = f"{self._name}/{self._key(position)}"
-        data = self._store.get(key, 2 * math.prod(self.chunk) * DTYPES[self.dtype].itemsize + (1 << 20))
+        data = self._store.get(key, 2 * self._chunk_bytes + (1 << 20))
         if data is None and self._is_dense:
             raise Invalid(f"it lacks the chunk {brief(key)}")
+        if self._chunk_bytes > max(len(data or b"") * _MAX_COMPRESSION, _MAX_UNWRITTEN_BYTES):
+            raise Invalid(f"the chunk {brief(key)} is too small for its shape")
+        out = np.empty(self.chunk, DTYPES[self.dtype]) if out is None else out
         with decoding(key):
-            return self._open({} if data is None else {self._key([0] * len(position)): data}).read().result()
+            stored = self._open({} if data is None else {self._key([0] * len(position)): data})
+            library("tensorstore").array(out, copy=False, write=True).write(stored).result()
+        return out
 
     def _key(self, position: Any) -> str:
         start = ["c"] if self._version == 3 and self._is_prefixed else []
