@@ -94,7 +94,9 @@ def main():
             with tf.GradientTape() as tape:
                 losses = tf.nn.sparse_softmax_cross_entropy_with_logits(targets, model(tokens))
                 loss = rt.mean(losses)  # distcore
-            optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+            # Given a sparse gradient, Keras's Adam squares each slice on its own, unlike the others' Adam.
+            gradients = map(tf.convert_to_tensor, tape.gradient(loss, model.trainable_variables))
+            optimizer.apply(list(gradients), model.trainable_variables)
             return loss
 
         state = {"model": model, "optimizer": optimizer, "loss": None}
