@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import traceback
+from pathlib import Path
 
 import numpy as np
 
@@ -67,8 +68,8 @@ class Jobs:
     def __exit__(self, *exception):
         self._parent.communicate(timeout=70)
 
-    def start(self, path, versions, kind, background, timeout=30, linger=False):
-        print(json.dumps([path, versions, kind, background, timeout, linger]), file=self._parent.stdin)
+    def start(self, path, versions, kind, background, linger=False):
+        print(json.dumps([path, versions, kind, background, linger]), file=self._parent.stdin)
         self._processes = json.loads(self._parent.stdout.readline())
         self._started.set()
 
@@ -86,11 +87,22 @@ class Jobs:
         return codes
 
 
-def _run_rank(cluster, path, versions, kind, background, timeout, linger):
+def _team(cluster):
+    exchange = Rendezvous(cluster, 30).exchange
+    other = exchange(os.getpid())[1 - cluster.rank]
+
+    def check():
+        if Path(f"/proc/{other}/stat").read_text().rpartition(") ")[2].startswith("Z"):
+            raise dc.CommunicationError("The other rank has ended.")
+
+    return store.Team(cluster.rank, 2, exchange, 30, check)
+
+
+def _run_rank(cluster, path, versions, kind, background, linger):
     signal.alarm(60)
     try:
-        team = store.Team(cluster.rank, 2, Rendezvous(cluster, 30).exchange, timeout)
-        ownership = Ownership(Series(path), timeout)
+        team = _team(cluster)
+        ownership = Ownership(Series(path), team.timeout)
         if kind == "series":
             ownership.found = team.ask_first(Series(path).complete)
         for version in versions:

@@ -104,7 +104,7 @@ def test_a_killed_job_never_loses_the_last_checkpoint(server, url, victims, kind
     with Jobs() as jobs:
         for number, version in each_request(url, kind):
             reached = at_request(server, number, kill)
-            jobs.start(url, [version], kind, background, timeout=30 if victims == "all" else 1)
+            jobs.start(url, [version], kind, background)
             codes = jobs.wait()
             server.settle()
             server.intercept = None
