@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Collection, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -58,7 +59,7 @@ def _start_worker(process: Any) -> None:
         return _start(process)
     process._target = functools.partial(_work, os.getpid(), target)
     _start(process)
-    process.terminate = functools.partial(_terminate, process._popen)
+    process._popen.terminate = functools.partial(_terminate, weakref.proxy(process._popen))
     if process._popen.method == "forkserver":
         process.is_alive = functools.partial(_is_alive, process._popen)
 
@@ -73,7 +74,7 @@ def _is_alive(child: Any) -> bool:
 
 
 def _terminate(child: Any) -> None:
-    """End a worker for `Process.terminate`, whose SIGTERM it would disregard."""
+    """End a worker for `Process.terminate` or at exit, whose SIGTERM it would disregard."""
     if multiprocessing.util.is_exiting() and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PyTorch's handler would report a crash.
     child.kill()
@@ -83,11 +84,15 @@ def _work(rank_process: int, target: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run in the worker, in place of its main function."""
     is_child = os.getppid() == rank_process  # With a fork server, it is not.
 
-    def end_with_rank(number: int) -> None:
+    def rank_lives() -> bool:
         with contextlib.suppress(OSError):
-            while os.getppid() == rank_process or not is_child:
-                os.kill(rank_process, 0)
-                time.sleep(_CHECK_SECONDS)
+            os.kill(rank_process, 0)
+            return os.getppid() == rank_process or not is_child
+        return False
+
+    def end_with_rank(number: int) -> None:
+        while rank_lives():
+            time.sleep(_CHECK_SECONDS)
         os._exit(128 + number)
 
     def handle(number: int, frame: object) -> None:
@@ -106,4 +111,6 @@ def _work(rank_process: int, target: Any, /, *args: Any, **kwargs: Any) -> Any:
             install()
 
         vars(torch_signals)["_set_worker_signal_handlers"] = install_both
+    if not is_child and target.__module__ in LOADERS:  # It would end with the fork server.
+        sys.modules[target.__module__].ManagerWatchdog.is_alive = lambda watchdog: rank_lives()
     return target(*args, **kwargs)

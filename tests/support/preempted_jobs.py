@@ -53,7 +53,19 @@ def family(process):
 def preempt(folder, backend, source, number, ranks=2):
     """`source` defines `batches(rt)`, or `early(rt)` for input that starts before there is a manager."""
     (script := folder / "train.py").write_text(source + TRAINER)
-    command = [sys.executable, "-m", "distcore", "run", "-n", str(ranks), script, backend, folder / "run"]
+    command = [
+        sys.executable,
+        "-m",
+        "distcore",
+        "run",
+        "-n",
+        str(ranks),
+        "--grace",
+        "600",
+        script,
+        backend,
+        folder / "run",
+    ]
     with subprocess.Popen([*command, str(int(number))], stdout=-1, stderr=-1, text=True) as launcher:
         try:
             assert all("running" in launcher.stdout.readline() for _ in range(ranks)), launcher.stderr.read()
