@@ -16,7 +16,7 @@ from distcore.allreduce.transports import find_transport
 from distcore.backend import Backend, Lane, Network
 from distcore.cluster import Cluster, Device
 from distcore.errors import ArgumentError, DistcoreError
-from distcore.runtime import collectives
+from distcore.runtime import collectives, recounts
 from distcore.runtime.handles import Background, Handle
 from distcore.runtime.means import Mean
 from distcore.runtime.operands import Operands, host_array
@@ -29,7 +29,7 @@ from distcore.runtime.sharded.sharder import Sharder
 from distcore.runtime.sharded_api import ShardedApi
 from distcore.runtime.shortcut import Shortcut
 from distcore.sharding import Mesh
-from distcore.tensors import Tensor
+from distcore.tensors import Tensor, totals
 from distcore.tensors.results import free_idle
 from distcore.variables import VarWrapper
 
@@ -80,6 +80,7 @@ class Runtime(ShardedApi, RolesApi):
     def __exit__(self, *exception: Any) -> None:
         self._closed = True
         atexit.unregister(self.close)
+        totals.forget()
         if self._network.agreement:
             self._network.agreement.leave()
         self._resources.__exit__(*exception)
@@ -143,6 +144,22 @@ class Runtime(ShardedApi, RolesApi):
             weight: This process's weight in a mean, such as its number of tokens.
             inplace: Store the results in the inputs, where tensors are mutable: not inside `manual`.
         """
+        arguments = tree, op, algorithm, compression, weight, inplace, axis
+        if totals.any_marked() and op in (None, "sum") and weight is axis is None:
+            add_up = functools.partial(self._all_reduce, *arguments)
+            return recounts.checked_sum(self._ops, tree, self.world_size, add_up)
+        return self._all_reduce(*arguments)
+
+    def _all_reduce(
+        self,
+        tree: Any,
+        op: str | None,
+        algorithm: str | AllReduceAlgorithm,
+        compression: str | None,
+        weight: Any,
+        inplace: bool,
+        axis: Axes,
+    ) -> Any:
         if algorithm == "auto" and compression is weight is axis is None and not self._closed:
             result = self._shortcut.all_reduce(tree, "sum" if op is None else op, inplace)
             if result is not None:

@@ -4,9 +4,12 @@ A program written for DistributedDataParallel adds its ranks' counts and losses 
 whole batch's already, so the collectives refuse to sum these numbers. In all else they are plain numbers.
 """
 
+import collections
 import sys
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 
@@ -34,17 +37,74 @@ class TotalFloat(TotalNumber, float):
 _KINDS: dict[type, type] = {int: TotalInt, float: TotalFloat}
 
 
-def marked(value: Any) -> Any:
+_MOST_METRICS = 64
+"""A larger tensor is not taken for a few numbers that the program has packed."""
+
+
+class _History:
+    def __init__(self) -> None:
+        self.latest: collections.deque[float] = collections.deque(maxlen=256)
+        self.has_per_rank_code = False
+
+
+_history = _History()
+
+
+def marked(value: Any, noted: bool = True) -> Any:
     """Return a number, or lists of them, as the whole batch's. Anything else is returned as it is."""
     if type(value) is list:
-        return list(map(marked, value))
+        return [marked(each, noted=False) for each in value]
     kind = _KINDS.get(type(value))
-    return value if kind is None else kind(value)
+    if kind is None:
+        return value
+    if noted:
+        _history.latest.append(value)
+    return kind(value)
 
 
 def unmarked(value: Any) -> Any:
     """Return a marked number as a plain one, and anything else as it is."""
     return value.plain(value) if isinstance(value, TotalNumber) else value
+
+
+def note_per_rank_code() -> None:
+    """Remember that the program works on a rank's own rows on purpose."""
+    _history.has_per_rank_code = True
+
+
+def has_per_rank_code() -> bool:
+    """See `note_per_rank_code`."""
+    return _history.has_per_rank_code
+
+
+def forget() -> None:
+    """Start again, as for a new job."""
+    _history.latest.clear()
+    _history.has_per_rank_code = False
+
+
+def any_marked() -> bool:
+    """Whether the program has read a number from a whole batch."""
+    return bool(_history.latest)
+
+
+def may_be_copied(size: int) -> bool:
+    """Whether an array of this size is worth showing to `was_counted_again`."""
+    return any_marked() and 0 < size <= _MOST_METRICS
+
+
+def was_counted_again(given: Any, summed: Any, ranks: int) -> bool:
+    """Whether a sum over ranks was of marked numbers, which lose their mark in ``torch.tensor([...])``.
+
+    It takes both signs: all ranks gave the same array, and a third or more of it are among the latest marked
+    numbers. A whole number may be a coincidence, so 0 and 1 never count, and with per-rank code none does.
+    """
+    given, summed = np.ravel(given), np.ravel(summed)
+    if ranks < 2 or given.dtype.kind not in "iuf" or not np.allclose(given * ranks, summed, 1e-6, 0):
+        return False
+    is_telling = (given != np.floor(given)) | ((abs(given) > 1) & (not _history.has_per_rank_code))
+    latest = np.array([number for number in list(_history.latest) if abs(number) < 1e38], np.float32)
+    return 3 * len(np.intersect1d(given[is_telling].astype(np.float32), latest)) >= given.size
 
 
 def teach_yaml() -> None:

@@ -18,6 +18,7 @@ from distcore.errors import ArgumentError
 from distcore.plans import Plan
 from distcore.runtime import collectives
 from distcore.runtime.operands import Operands
+from distcore.runtime.training.sameness import digest
 from distcore.tensors import Tensor, nest
 from distcore.variables.wrapper import Placement
 from distcore_torch._private import shard_of, untraced
@@ -53,7 +54,7 @@ class TorchTraining(Training):
         self._device = device
         self._reducers = reducers
         self._sharding = sharding
-        self.batches = Batches(network, reducers.join, self.align_generators)
+        self.batches = Batches(network, reducers.join, self.align_generators, lambda tree: digest(self, tree))
         self._distributor = Distributor(sharding, reducers, self.batches, device)
         self._reduction = _MEAN
         self._number = next(_numbers)

@@ -13,12 +13,11 @@ OPERATIONS, MODELS, DRAWS, HABITS, TRANSFORMERS, MORE_TRANSFORMERS = (
 )
 # By the number of processes, and whether the job needs --full. A hybrid plan needs four.
 JOBS = {
-    (2, False): [HABITS, TRANSFORMERS],
+    (2, False): [HABITS, MODELS, DRAWS, TRANSFORMERS],
     (3, False): [OPERATIONS],
-    (4, False): [MODELS, DRAWS],
-    (2, True): [OPERATIONS, MODELS, DRAWS, MORE_TRANSFORMERS],
+    (2, True): [OPERATIONS, MORE_TRANSFORMERS],
     (3, True): [MODELS, DRAWS, HABITS, TRANSFORMERS, MORE_TRANSFORMERS],
-    (4, True): [OPERATIONS, HABITS],
+    (4, True): [OPERATIONS, MODELS, DRAWS, HABITS],
 }
 
 

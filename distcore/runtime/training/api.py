@@ -18,7 +18,7 @@ from distcore.runtime.parts import RuntimeBase
 from distcore.runtime.training import batches, comparison, feeds, gradients
 from distcore.runtime.training.metrics import Metrics
 from distcore.sharding import ShardingSpec
-from distcore.tensors import Tensor, examples
+from distcore.tensors import Tensor, examples, totals
 
 PlanLike = Plan | str | os.PathLike[str] | None
 
@@ -130,12 +130,14 @@ class TrainingApi(RuntimeBase):
         What the program then computes on them is per rank. Lists with an entry for each example are cut too.
         """
         self._check_open()
+        totals.note_per_rank_code()
         return batches.local(self._sharder, tree)
 
     @contextlib.contextmanager
     def per_rank(self) -> Iterator[None]:
         """Return a scope in which a batch is only this rank's rows, and nothing computed on it is global."""
         self._check_open()
+        totals.note_per_rank_code()
         with self._training.per_rank(), examples.per_rank():
             yield
 

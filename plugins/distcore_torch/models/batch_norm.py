@@ -37,7 +37,7 @@ def over_global_batch(total: Total, module: Any, forward: Any, /, *args: Any, **
 def _run(total: Total, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
     if type(module) is nn.SyncBatchNorm:  # Its own forward refuses the CPU, and counts copies of rows.
         forward = functools.partial(_private.BatchNorm.forward, module)
-    if streams.mark() == streams.WHOLE_BATCH and not now.local:
+    if streams.mark() in (streams.WHOLE_BATCH, streams.COMMON) and not now.local:
         if not rows_in((args, kwargs)):  # Every rank has all rows, as after a gather.
             mixes_rows()
         return forward(*args, **kwargs)

@@ -49,7 +49,6 @@ class Round:
         self._slots = slots
         parameters: list[Any] = [slot.parameter() for slot in slots]
         self._originals = parameters
-        self._makes_graph = torch.is_grad_enabled()
         self._hooked = {i: slot.gate for i, slot in enumerate(slots) if slot.gate and slot.gate.has_hooks}
         self._earlier = {
             i: gradient.detach().clone()
@@ -86,6 +85,7 @@ class Round:
             self._worker.submit(functools.partial(self._averaging.offer, bucket))
 
     def finish(self) -> None:
+        makes_graph = torch.is_grad_enabled()
         rest, late = {}, {}
         for i, parameter in enumerate(self._parameters):
             if parameter is not None and (gradient := parameter.grad) is not None:
@@ -94,7 +94,7 @@ class Round:
                 elif gradient is not self._lent[i]:
                     late[i] = gradient
         graphs: list[Any] = (
-            [getattr(parameter, "grad", None) for parameter in self._originals] if self._makes_graph else []
+            [getattr(parameter, "grad", None) for parameter in self._originals] if makes_graph else []
         )
         again = self._drift.is_due(
             self._originals, [i for i, slot in enumerate(self._slots) if slot.changed]
@@ -121,7 +121,7 @@ class Round:
         if more and (trained := sorted(results)):
             self._drift.check(self._peers, [(self._slots[i].name, self._shards[i]) for i in trained])
         if self._hooked:
-            self._run_hooks([i for i in reversed(self._hooked) if i in results])
+            self._run_hooks([i for i in reversed(self._hooked) if i in results], makes_graph)
 
     def _keep_graph(self, position: int, own: torch.Tensor) -> None:
         """After ``create_graph=True``, make the mean a function of this rank's gradient."""
@@ -130,8 +130,8 @@ class Round:
         with torch.enable_grad():
             parameter.grad = self._peers.ops.linear(lambda _: mean, average, own)
 
-    def _run_hooks(self, positions: list[int]) -> None:
-        with torch.set_grad_enabled(self._makes_graph):
+    def _run_hooks(self, positions: list[int], makes_graph: bool) -> None:
+        with torch.set_grad_enabled(makes_graph):
             for i in positions:
                 parameter, gate, earlier = self._originals[i], self._hooked[i], self._earlier.get(i)
                 if gate.edits:

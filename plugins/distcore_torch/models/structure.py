@@ -32,7 +32,8 @@ def callable_in(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
     """Return the modules, with each that only holds others replaced by those."""
     found: list[torch.nn.Module] = []
     for module in modules:
-        has_forward = type(module).forward is not torch.nn.Module.forward
+        is_script = isinstance(module, torch.jit.ScriptModule)
+        has_forward = is_script or type(module).forward is not torch.nn.Module.forward
         found += [module] if has_forward else callable_in(module.children())
     return list(dict.fromkeys(found))
 

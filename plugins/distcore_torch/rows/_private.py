@@ -15,6 +15,8 @@ _frames = torch._C._dynamo.eval_frame
 set_compiler = _frames.set_eval_frame
 """Install the hook through which torch.compile sees Python's calls, or None, and return the one before."""
 legacy_reduction = torch.nn._reduction.legacy_get_string
+no_torch_function = torch._C._disabled_torch_function_impl
+outside_transforms = torch._C._DisableFuncTorch
 is_in_transform = torch._C._are_functorch_transforms_active
 
 
@@ -132,6 +134,16 @@ def intercept_saving(convert: Callable[[Any], Any]) -> None:
         return native(convert(value), *args, **kwargs)
 
     torch.serialization._save = save
+
+
+def intercept_scripts(intercept: Callable[..., Any]) -> None:
+    """Send each call of TorchScript, which ignores ``__torch_function__``, through a function."""
+    for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+
+        def call(self: Any, /, *args: Any, _native: Any = kind.__call__, **kwargs: Any) -> Any:
+            return intercept(functools.partial(_native, self), *args, **kwargs)
+
+        kind.__call__ = uncompiled(call)
 
 
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -5,17 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from distcore.allreduce import Peers
 from distcore.backend import Network
 from distcore.sharding import Mesh
 from distcore.tensors import totals
-from distcore_torch.rows import _private, compiling, functions, leaves, objects, rules  # noqa: F401  (It fills in the rules.)
+from distcore_torch.rows import _private, compiling, functions, leaves, objects, rules
 from distcore_torch.rows.group import RowGroup
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import now
-from distcore_torch.rows.tensor import Rows
+from distcore_torch.rows.tensor import Rows, Total, dispatch, on_numbers, rows_in
 
 BatchAxes = tuple[Mesh, tuple[str, ...]] | None
 """The axes that split a batch. None is plain data parallelism."""
@@ -27,12 +28,18 @@ class Batches:
     Args:
         on_backward: Is called whenever a backward pass goes through an exchange.
         align_generators: Gives all ranks the random state of rank 0.
+        digest: Returns 64 bits that depend on all values in a nest.
     """
 
     def __init__(
-        self, network: Network, on_backward: Callable[[], None], align_generators: Callable[[], None]
+        self,
+        network: Network,
+        on_backward: Callable[[], None],
+        align_generators: Callable[[], None],
+        digest: Callable[[Any], int],
     ) -> None:
         self.align_generators = align_generators
+        self._digest = digest
         self._network = network
         self._on_backward = on_backward
         self._groups: dict[Peers, RowGroup] = {}
@@ -57,8 +64,20 @@ class Batches:
         if self._network.world_size == 1 or now.local or not own.ndim:
             return own
         group = RowGroup.latest = self.group(axes)
+        group.batches_split += 1
         (leaves.adopt if is_slice else leaves.scale_gradient)(own, group)
         return Rows.of(own, 0, Ownership.even(group, len(own) * group.size))
+
+    def are_common(self, group: RowGroup, tensors: list[Tensor]) -> bool:
+        """Whether all ranks have the same tensors. If so, they get the same generators too."""
+        values = [each.detach() for each in tensors if type(each) in (Tensor, Total) and _is_dense(each)]
+        with _private.unseen():
+            mine = self._digest(values) >> 1
+            extremes = group.reduce(torch.tensor([mine, -mine], device="cpu"), "max")
+            largest, negated_smallest = extremes.tolist()
+        if largest == -negated_smallest:
+            self.align_generators()
+        return largest == -negated_smallest
 
     def close(self) -> None:
         for group in self._groups.values():
@@ -76,8 +95,19 @@ def _patch() -> None:
     _private.intercept_backward_hooks(functions.note_hooked_values)
     _private.intercept_checkpoints(functions.prepare_recomputation)
     _private.intercept_compiler(compiling.has_whole_batches)
+    _private.intercept_scripts(_call_script)
+    totals.TotalNumber.__torch_function__ = classmethod(on_numbers)  # type: ignore[attr-defined]
+    rules.collectives.watch_sums()
     totals.teach_yaml()
     _private.intercept_saving(_loadable)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _call_script(script: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return dispatch(script, args, kwargs) if rows_in((args, kwargs)) else script(*args, **kwargs)
 
 
 def _loadable(value: Any) -> Any:

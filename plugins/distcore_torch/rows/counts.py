@@ -21,6 +21,7 @@ class Count(TotalNumber):
     """The size of a dimension whose positions have these owners."""
 
     plain = int
+    __torch_function__ = _private.no_torch_function
     owners: Ownership
 
     def __hash__(self) -> int:

@@ -45,6 +45,7 @@ class RowGroup:
         self.size: int = peers.size
         self.index: int = peers.index
         self.has_rivals = False
+        self.batches_split = 0
         self.is_closed = False
         self._on_backward = on_backward
 
@@ -98,7 +99,7 @@ class RowGroup:
         sent, longest = _ordinary(part).movedim(dim, 0), max(owners.counts)
         if owners.count < longest:
             sent = self.peers.ops.pad(sent, 0, longest - owners.count)
-        sent = sent.contiguous().flatten().view(torch.uint8)
+        sent = sent.contiguous().as_strided([sent.numel()], [1]).view(torch.uint8)
         with _calling(self.peers, "gather", sent):
             stacked = self.peers.fastest([sent]).all_gather(sent)
         stacked = stacked.view(part.dtype).view(self.size, longest, *shape[:dim], *shape[dim + 1 :])

@@ -1,14 +1,16 @@
 """What a module's code could branch on, so that a change of it has the module watched again."""
 
+import collections
 import dis
 import functools
 import inspect
 import itertools
 import operator
 import random
+import sys
 import types
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +24,12 @@ from distcore_torch.rows.tensor import Rows
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _LONGEST = 256
 """The values in a longer list or dict are data, and not settings."""
+_DEEPEST, _MOST_VALUES = 12, 20_000
+"""Of a search. A module that leads to more keeps whole batches."""
+_CONSTRUCTORS = {f"{name}Tensor" for name in ("Float", "Double", "Half", "Long", "Int", "Byte", "Bool")}
+"""These refuse the kind of number that counts rows during a watched call."""
+_NEAR = 2
+_ADDING = ("append", "extend", "add")
 
 
 def describe(value: Any, sizes: list[int], depth: int = 0) -> Any:
@@ -44,16 +52,17 @@ def describe(value: Any, sizes: list[int], depth: int = 0) -> Any:
         return value.ndim, value.dtype
     if kind in KINDS:
         return kind, value.owners
-    if depth > 3 or isinstance(value, OPAQUE):
+    if isinstance(value, OPAQUE):
         return kind
+    if depth > _DEEPEST or len(sizes) > _MOST_VALUES:
+        return object()  # It equals nothing, so each call is watched.
     if isinstance(value, tuple | list):
         return kind, *(describe(each, sizes, depth + 1) for each in value[:_LONGEST])
     if isinstance(value, Mapping):
         return kind, *((key, describe(each, sizes, depth + 1)) for key, each in value.items())
-    fields = getattr(value, "__dict__", {}).values()
-    return kind, *(
-        describe(each, sizes) for each in fields if type(each) in PRIMITIVE or isinstance(each, Tensor)
-    )
+    fields = {} if _is_library(kind) else getattr(value, "__dict__", {})
+    sizes += [0] * len(fields)  # Counted, which bounds the work on a web of objects.
+    return kind, *(describe(each, sizes, depth + 1) for each in fields.values())
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -74,17 +83,24 @@ def is_bookkeeping(code: Any) -> bool:
 class Settings:
     """The attributes and hooks of a module and of those within it, and the variables that their code names.
 
+    Near the module every field of an object counts. Further away, only those whose names the code has.
+
     Attributes:
-        may_draw: Whether a random generator is among them, whose draws nothing would show.
+        is_opaque: Whether a watched call could miss something: the draws of a random generator among them, or
+            what lies beyond the limits of the search.
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self.may_draw = False
+        self.is_opaque = False
         self._views: list[Any] = [table.values() for table in _private.hook_tables(None)]
         self._named: dict[tuple[int, str], Any] = {}
         self._cells: list[types.CellType] = []
-        self._seen: set[int] = set()
+        self._seen: set[int] = set(map(id, module.modules()))
         self._read_names: set[str] = set()
+        self._added_to: set[str] = set()
+        self._names_of: dict[int, set[str]] = collections.defaultdict(set)
+        """Under which each list or set was found."""
+        self._far: list[tuple[Mapping[Any, Any], int]] = []
         self._attributes = [(vars(each), dict(vars(each))) for each in module.modules()]
         for each in module.modules():
             tables: list[Any] = [_private.children_table(each), *_private.hook_tables(each)]
@@ -92,16 +108,18 @@ class Settings:
             self._add_class(type(each))
             for name, value in vars(each).items():
                 if not _private.is_bookkeeping(name) and not name.startswith("__"):
-                    self._add(value, 2)
+                    self._add(value, 0, name)
+        self._add_far_fields()
+        self.is_opaque |= not _CONSTRUCTORS.isdisjoint(self._read_names)
         self._contents = [list(view) for view in self._views]
         self._values = self._variables()
 
     def settle(self) -> None:
-        """After the watched call, leave out its notes: lists that it added to, and attributes only set."""
+        """After the watched call, leave out its notes: lists only added to, and attributes only set."""
         views = [
             (view, before)
             for view, before in zip(self._views, self._contents, strict=True)
-            if not (isinstance(view, list | set) and len(view) > len(before))
+            if not (isinstance(view, list | set) and self._is_only_added_to(view))
         ]
         for current, before in self._attributes:
             changed = {name for name, value in current.items() if before.get(name, self) is not value}
@@ -110,7 +128,7 @@ class Settings:
             views.append((view, list(_Without(before, notes))))
         self._views = [view for view, _ in views]
         self._values += [value for _, before in views for value in before]
-        self._attributes, self._contents = [], []
+        self._attributes, self._contents, self._far = [], [], []
 
     def hold(self) -> bool:
         """Whether all are the objects that they were."""
@@ -118,50 +136,89 @@ class Settings:
         values += itertools.chain.from_iterable(self._views)
         return len(values) == len(self._values) and all(map(operator.is_, values, self._values))
 
+    def _is_only_added_to(self, collection: Any) -> bool:
+        names = self._names_of[id(collection)]
+        return all(names) and self._read_names.isdisjoint(names) and names <= self._added_to
+
     def _variables(self) -> list[Any]:
         values = [table.get(name) for (_, name), table in self._named.items()]
         return values + [cell.cell_contents for cell in self._cells]
 
-    def _add(self, value: Any, depth: int) -> None:
-        if type(value) in PRIMITIVE or id(value) in self._seen:
+    def _add(self, value: Any, depth: int, name: Any = "") -> None:
+        if isinstance(value, list | set):
+            self._names_of[id(value)].add(name if isinstance(name, str) else "")
+        if type(value) in PRIMITIVE or isinstance(value, Tensor) or id(value) in self._seen:
             return
         self._seen.add(id(value))
-        self.may_draw |= isinstance(value, _GENERATORS)
-        if isinstance(value, types.FunctionType):
+        if isinstance(value, _GENERATORS) or depth > _DEEPEST or len(self._seen) > _MOST_VALUES:
+            self.is_opaque = True
+        elif isinstance(value, type):
+            self._seen.remove(id(value))
+            self._add_class(value)
+        elif isinstance(value, types.FunctionType):
             self._add_function(value)
-        elif depth and not isinstance(value, OPAQUE) and not _is_library(type(value)):
-            view = value if isinstance(value, list | tuple | set) else _fields(value).values()
-            if len(view) <= _LONGEST:
-                self._views.append(view)
-                for each in view:
-                    self._add(each, depth - 1)
+        elif (parts := _parts_of_callable(value)) is not None:
+            for part in parts:
+                self._add(part, max(depth, _NEAR))
+        elif isinstance(value, list | tuple | set):
+            self._add_all(value, zip(itertools.repeat(""), value), depth)
+        elif isinstance(value, types.ModuleType):
+            if not _is_installed(value):
+                self._far.append((vars(value), depth))
+        elif isinstance(value, nn.Module) or not _is_library(type(value)):
+            self._add_class(type(value))
+            fields = _fields(value)
+            is_near = depth < _NEAR and hasattr(value, "__dict__") and not isinstance(value, nn.Module)
+            if len(fields) <= _LONGEST and (isinstance(value, dict) or is_near):
+                self._add_all(fields.values(), fields.items(), depth)
+            else:
+                self._far.append((fields, depth))
+
+    def _add_all(self, view: Any, items: Iterable[tuple[Any, Any]], depth: int) -> None:
+        if len(view) <= _LONGEST:
+            self._views.append(view)
+            for name, each in list(items):
+                self._add(each, depth + 1, name)
+
+    def _add_far_fields(self) -> None:
+        """What is found may have code with further names, so this goes on until nothing is new."""
+        count = -1
+        while count != (count := len(self._named)):
+            for fields, depth in self._far:
+                for name in self._read_names.intersection(list(fields)):
+                    if (id(fields), name) not in self._named:
+                        self._named[id(fields), name] = fields
+                        self._add(fields[name], max(depth + 1, _NEAR), name)
 
     def _add_class(self, kind: type) -> None:
         for each in kind.__mro__:
-            if id(each) not in self._seen and not _is_library(each) and each is not object:
+            if id(each) not in self._seen and not _is_library(each) and each.__module__ != "builtins":
                 self._seen.add(id(each))
-                for name, value in vars(each).items():
+                self._far.append((vars(each), _NEAR))
+                for name, value in vars(each).items() if issubclass(kind, nn.Module) else ():
                     if isinstance(value, types.FunctionType) and name != "__init__":
                         self._add(value, 0)
-                    elif type(value) in PRIMITIVE and not name.startswith("__"):
-                        self._named[id(each), name] = vars(each)
+                for name in ("__call__", "__getattr__", "__getitem__", "__bool__", "__len__"):
+                    self._add(vars(each).get(name), _NEAR)
 
     def _add_function(self, function: Any) -> None:
         function = inspect.unwrap(function)
         if not isinstance(function, types.FunctionType) or _is_library(function):
             return
-        for cell in function.__closure__ or ():
+        code, variables = function.__code__, function.__globals__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if cell != types.CellType():  # It is not empty.
                 self._cells.append(cell)
-                self._add(cell.cell_contents, 2)
-        names, variables = _names(function.__code__), function.__globals__
-        self._read_names |= names
-        for name in names & variables.keys():
+                self._add(cell.cell_contents, 0, name)
+        for default in function.__defaults__ or ():
+            self._add(default, 0)
+        names = _names(code)
+        self._read_names |= names.read
+        self._added_to |= names.added_to
+        for name in names.of_globals & variables.keys():
             self._named[id(variables), name] = variables
-            if not isinstance(value := variables[name], types.ModuleType):
-                self._add(value, 2)
-                continue
-            for inner in names & vars(value).keys():
+            self._add(value := variables[name], 0, name)
+            for inner in names.read & vars(value).keys() if isinstance(value, types.ModuleType) else ():
                 if type(vars(value)[inner]) in PRIMITIVE:
                     self._named[id(value), inner] = vars(value)
 
@@ -180,17 +237,51 @@ def _fields(value: Any) -> Mapping[Any, Any]:
     return value if isinstance(value, dict) else getattr(value, "__dict__", {})
 
 
+def _parts_of_callable(value: Any) -> list[Any] | None:
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    return [value.fget] if isinstance(value, property) else None
+
+
+def _is_installed(module: types.ModuleType) -> bool:
+    """Whether a Python module comes with Python or from a package, and so is no part of the program."""
+    path = vars(module).get("__file__") or sys.base_prefix
+    return module.__name__ != "__main__" and ("-packages" in path or path.startswith(sys.base_prefix))
+
+
 def _is_library(code: Any) -> bool:
     """These keep a model's settings in its modules, and much that changes elsewhere."""
     package = (code.__module__ or "").partition(".")[0]
-    return package in ("torch", "distcore", "distcore_torch", "logging", "functools", "threading") or (
+    if package in sys.stdlib_module_names:
+        return package not in ("argparse", "types", "collections", "builtins") or not isinstance(code, type)
+    return package in ("torch", "numpy", "distcore", "distcore_torch") or (
         package == "transformers" and not isinstance(code, type)
     )
 
 
+class _Names(NamedTuple):
+    """What code loads, other than its local variables. Its strings count, since ``getattr`` takes those."""
+
+    read: set[str]
+    added_to: set[str]
+    of_globals: set[str]
+
+
 @functools.lru_cache(4096)
-def _names(code: types.CodeType) -> frozenset[str]:
-    """Return the names that code reads, and its strings, which it may give to ``getattr``."""
-    loads = (step.argval for step in dis.get_instructions(code) if step.opname.startswith("LOAD_"))
-    inner = (_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return frozenset(name for name in loads if isinstance(name, str)).union(*inner)
+def _names(code: types.CodeType) -> _Names:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    found = _Names(set(), set(), set())
+    for step, following in itertools.pairwise(steps):
+        if step.opname.startswith("LOAD_") and "FAST" not in step.opname and isinstance(step.argval, str):
+            is_addition = following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval in _ADDING
+            (found.added_to if is_addition else found.read).add(step.argval)
+            if step.opname == "LOAD_GLOBAL":
+                found.of_globals.add(step.argval)
+    for inner in (_names(each) for each in code.co_consts if isinstance(each, types.CodeType)):
+        for ours, theirs in zip(found, inner, strict=True):
+            ours |= theirs
+    return found

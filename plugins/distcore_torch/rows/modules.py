@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from distcore.errors import ArgumentError
-from distcore_torch._private import untraced
-from distcore_torch.rows import DECLARED, _private, compiling, leaves, objects, streams
+from distcore.tensors import totals
+from distcore_torch._private import BatchNorm, untraced
+from distcore_torch.rows import DECLARED, _private, compiling, leaves, mirrors, objects, streams
 from distcore_torch.rows.aligning import own
 from distcore_torch.rows.batches import Batches
 from distcore_torch.rows.group import RowGroup
@@ -32,7 +33,9 @@ class ModelCalls:
     def __init__(self, group: RowGroup, batches: Batches, drops_out: bool, is_split: bool) -> None:
         """`is_split` says that the copies compute together, and so meet in every call anyway."""
         self._group = group
-        self._align_generators = batches.align_generators
+        self._batches = batches
+        self._batches_before = group.batches_split
+        self._was_common: bool | None = None
         self._drops_out = drops_out
         self._is_split = is_split
         self._verdicts: weakref.WeakKeyDictionary[nn.Module, Verdicts] = weakref.WeakKeyDictionary()
@@ -58,22 +61,25 @@ class ModelCalls:
 
     def _call(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any) -> Any:
         # A recomputation in the backward pass has the stream of the call that it was part of.
-        is_outermost = not now.in_model and not streams.is_for_rows()
+        is_outermost = not now.in_model and not streams.is_in_model()
         found = list(objects.search((args, kwargs)).values()) if is_outermost else rows_in((args, kwargs))
         now.in_model = True
         if not is_outermost:
             if not found:
                 return run.as_given(args, kwargs)
-            return self._on_batches(run, module, *self._laid_out(args, kwargs, found, balance=False))
+            is_common = streams.mark() == streams.COMMON
+            with streams.for_rows(self._group.index) if is_common else contextlib.nullcontext():
+                return self._on_batches(run, module, *self._laid_out(args, kwargs, found, balance=False))
+        mirrors.take_back()
         copies = self._group.copies if module.training or self._is_split else None
         if found and not now.local:
             if copies is not None:
-                self._align_generators()
+                self._batches.align_generators()
             stream = streams.RowStream(streams.WHOLE_BATCH, self._group.index)
         else:
-            stream = streams.RowStream(
-                streams.OWN_ROWS, self._group.index, copies if copies and copies.size > 1 else None
-            )
+            is_common = not now.local and self._has_common_input(module, args, kwargs)
+            kind, shard = (streams.COMMON, 0) if is_common else (streams.OWN_ROWS, self._group.index)
+            stream = streams.RowStream(kind, shard, copies if copies and copies.size > 1 else None)
         try:
             if found and not now.local:
                 return self._on_batches(run, module, *self._laid_out(args, kwargs, found, balance=True))
@@ -82,6 +88,20 @@ class ModelCalls:
         finally:
             # A rank that skips its dropout layers must move on with the others.
             stream.close(module.training and self._drops_out)
+
+    def _has_common_input(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
+        """Whether all ranks give the model the same ordinary tensors, such as a generator's noise.
+
+        That is possible only in a program that shards batches. Ranks compare while they train. One rank may
+        evaluate alone, so such a call is taken to be like the last that was compared.
+        """
+        if self._group.size == 1 or self._group.batches_split == self._batches_before:
+            return False
+        meets = module.training and (torch.is_grad_enabled() or _has_batch_norm(module))
+        if meets and not _private.is_in_transform():
+            tensors = objects.search((args, kwargs), Tensor).values()
+            self._was_common = self._batches.are_common(self._group, list(tensors))
+        return not totals.has_per_rank_code() if self._was_common is None else self._was_common
 
     def _on_batches(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any) -> Any:
         if self._group.size == 1:
@@ -125,7 +145,8 @@ class ModelCalls:
 
     def _agreeing_on_draws(self, module: nn.Module) -> contextlib.AbstractContextManager[Any]:
         """Look for draws for the step in a first call with ordinary tensors, and go on if it has any."""
-        if not module.training or now.compiler is not None or not self._draws_for_step.get(module, True):
+        is_settled = now.compiler is not None or streams.mark() == streams.COMMON
+        if not module.training or is_settled or not self._draws_for_step.get(module, True):
             return contextlib.nullcontext()
         self._draws_for_step.setdefault(module, False)
         return _DrawsForStep(self._group, lambda: self._draws_for_step.update({module: True}))
@@ -205,6 +226,10 @@ def _apply_once(function: Callable[[Rows], Any], done: dict[int, Any], value: An
     if type(value) is Rows:
         return done[id(value)] if id(value) in done else done.setdefault(id(value), function(value))
     return tuple(_apply_once(function, done, each) for each in value) if type(value) is tuple else value
+
+
+def _has_batch_norm(module: nn.Module) -> bool:
+    return any(isinstance(each, BatchNorm) and each.training for each in module.modules())
 
 
 def _is_batch(value: Any) -> bool:

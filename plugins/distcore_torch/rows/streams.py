@@ -17,8 +17,8 @@ from distcore_torch._private import untraced
 from distcore_torch.rows import _private
 from distcore_torch.rows.scope import mixes_rows
 
-WHOLE_BATCH, OWN_ROWS = 0x5D15, 0x5D16
-"""The top 16 bits of a seed inside a model that was given `Rows`, and one that was given ordinary tensors."""
+WHOLE_BATCH, OWN_ROWS, COMMON = 0x5D15, 0x5D16, 0x5D17
+"""The top 16 bits of a seed inside a model that was given `Rows`, this rank's own tensors, or all ranks'."""
 _LOW = 2**32
 """The CPU's generator uses only the bits below this. The next 16 hold the shard."""
 _STEP = 0x9E3779B9
@@ -56,23 +56,29 @@ def is_for_rows() -> bool:
     return mark() in (WHOLE_BATCH, OWN_ROWS)
 
 
+def is_in_model() -> bool:
+    """Whether the generators hold a stream that a model's call has opened."""
+    return mark() in (WHOLE_BATCH, OWN_ROWS, COMMON)
+
+
 class RowStream:
     """From its making until `close`, the generators hold a stream of one shard of the batch."""
 
     def __init__(self, kind: int, shard: int, copies: Any = None) -> None:
         """With `copies`, the ranks that have the same rows, take the first one's seed."""
-        self._before = _states()
-        with _private.unseen():
-            shared = torch.randint(_LOW, (), device="cpu")
-        self._moved_on = torch.default_generator.get_state()
-        if copies is not None:
-            (shared,) = copies.fastest([shared]).broadcast([shared], 0)
-        _seed(_encode(kind, shard, int(shared)))
-        self._fresh = _states()
+        with _private.outside_transforms():
+            self._before = _states()
+            with _private.unseen():
+                shared = torch.randint(_LOW, (), device="cpu")
+            self._moved_on = torch.default_generator.get_state()
+            if copies is not None:
+                (shared,) = copies.fastest([shared]).broadcast([shared], 0)
+            _seed(_encode(kind, shard, int(shared)))
+            self._fresh = _states()
 
     def close(self, drew: bool = False) -> None:
         """Give the program its stream back, moved on by one draw if anything was drawn, however much."""
-        with _private.unseen():
+        with _private.unseen(), _private.outside_transforms():
             drew = drew or not all(map(torch.equal, self._fresh, _states()))
         for generator, state in zip(_generators(), self._before, strict=False):
             generator.set_state(state)

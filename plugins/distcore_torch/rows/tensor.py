@@ -15,8 +15,8 @@ from torch import Tensor
 
 from distcore.errors import UnsupportedError
 from distcore.tensors import totals
-from distcore_torch._private import untraced, version, without_torch_function
-from distcore_torch.rows import _private, counts, streams
+from distcore_torch._private import untraced, without_torch_function
+from distcore_torch.rows import _private, counts, mirrors, streams
 from distcore_torch.rows.ownership import Ownership, merged
 from distcore_torch.rows.scope import mixes_rows, now
 
@@ -181,6 +181,8 @@ class Total(Tensor):
         if any(kind not in (Total, Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented
         kwargs = kwargs or {}
+        if mirrors.sources and func.__name__ != "__get__":
+            mirrors.refresh(found_in((args, kwargs), (Total,), []))
         if func in TOTAL_RULES:
             return TOTAL_RULES[func](func, *args, **kwargs)
         with without_torch_function():
@@ -191,10 +193,20 @@ class Total(Tensor):
             if target is None:
                 return as_total(result, args)
             if type(target) is Total:
-                _write_through(target)
+                mirrors.write_through(target)
             elif not now.in_model and func.__name__ in _ACCUMULATING and type(target) is Tensor:
                 target.__class__ = Total
             return result
+
+
+def on_numbers(kind: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Run a call on a number of the whole batch, and mark a tensor that it is added to."""
+    args, kwargs = map_nested(totals.unmarked, (args, kwargs or {}))
+    result = func(*args, **kwargs)
+    is_kept = not (now.local or now.in_model) and func.__name__ in _ACCUMULATING
+    if is_kept and type(args[0]) is Tensor:
+        args[0].__class__ = Total
+    return result
 
 
 _ACCUMULATING = ("add_", "__iadd__", "__setitem__", "index_add_", "scatter_add_")
@@ -292,8 +304,12 @@ KEEPS_NUMBERS: set[Rule] = set()
 
 def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a call that has a batch among its arguments."""
+    if mirrors.exports:
+        mirrors.take_back()
     if now.local:
         return func(*parts(args), **parts(kwargs))
+    if mirrors.sources:
+        mirrors.refresh(found_in((args, kwargs), (Total,), []))
     if not args and "input" in kwargs:
         args = (kwargs.pop("input"),)
     chosen = RULES.get(func)
@@ -335,7 +351,7 @@ def on_whole(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         for rows in rows_in([target]):
             rows.part.copy_(rows.owners.take(wholes[id(rows)], rows.row_dim))
         for whole in found_in([target], (Total,), []):
-            _write_through(whole)
+            mirrors.write_through(whole)
         return result if result is None else target
 
     def restore(value: Any) -> Any:
@@ -345,7 +361,7 @@ def on_whole(func: Any, /, *args: Any, **kwargs: Any) -> Any:
             if value is wholes[key]:
                 return rows
             if _private.share_memory(value, wholes[key]):
-                return as_total(view_of(rows, wholes[key], value))
+                return as_total(mirrors.view_of(rows, wholes[key], value))
         for rows in batches.values():
             if value.ndim > rows.row_dim and value.shape[rows.row_dim] == rows.owners.size > 1:
                 return rows.like(rows.owners.take(value, rows.row_dim).clone())
@@ -354,36 +370,16 @@ def on_whole(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return map_nested(restore, result)
 
 
-def view_of(rows: Rows, whole: Tensor, view: Any) -> Any:
-    """Have changes to any view of gathered rows reach the ranks that hold them."""
-    whole.untyped_storage().gathered_from = [rows, _version(rows.part)]
-    return view
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else version(tensor)
-
-
-def _write_through(view: Tensor) -> None:
-    if view.layout is not torch.strided or _private.is_in_transform():
-        return
-    if (source := getattr(view.untyped_storage(), "gathered_from", None)) is None:
-        return
-    rows, seen = source
-    if _version(rows.part) != seen:
-        raise UnsupportedError(
-            "This changes a view of some rows of a batch, such as batch[0], and the batch has changed since "
-            "the view was taken. Take the view again, or assign through the batch itself."
-        )
-    whole = view.as_strided(rows.sizes(), torch.empty(rows.sizes(), device="meta").stride(), 0)
-    rows.part.copy_(rows.owners.take(whole, rows.row_dim))
-    source[1] = _version(rows.part)
-
-
 @rule("item tolist", Tensor, table=TOTAL_RULES)
 def _marked_numbers(func: Any, tensor: Tensor) -> Any:
     with without_torch_function():
         return func(tensor) if now.local else totals.marked(func(tensor))
+
+
+@rule("__float__ __int__", Tensor, table=TOTAL_RULES)
+def _plain_number(func: Any, tensor: Tensor) -> Any:
+    """Python takes nothing but a plain number here, so it is only remembered."""
+    return totals.unmarked(_marked_numbers(func, tensor))
 
 
 @rule("__repr__ __format__ __reduce_ex__", Tensor, table=TOTAL_RULES)

@@ -90,11 +90,12 @@ def _watch(
     if is_hopeless or found_in((args, kwargs), counts.KINDS, []) or guards.is_hooked(module):
         return run.on_whole_batches(args, kwargs, None), None
     settings, streams, watch = guards.Settings(module), _python_streams(), Watch(module)
+    watch.row_wise = not settings.is_opaque
     output = run.on_whole_batches(args, kwargs, watch)
     kept = [each for reference in watch.made if (each := reference()) is not None]
     if now.watch is not None:
         now.watch.made += watch.made
-    if not watch.row_wise or settings.may_draw or streams != _python_streams():
+    if not watch.row_wise or streams != _python_streams():
         return output, None
     settings.settle()
     ours = set(map(id, kept))

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import distcore as dc
+from distcore.tensors import totals
 
 X, LABELS = BATCHES[0]
 
@@ -70,6 +71,46 @@ def check_a_sum_over_ranks_of_a_whole_batchs_value_is_refused(case):
     metrics = rt.metrics()
     metrics.update({"whole": loss, "rows": x})
     case.equal(metrics.counts(), {"whole": 1.0, "rows": float(X.numel())})
+
+
+def check_numbers_of_the_whole_batch_are_recognized_in_an_ordinary_tensor(case):
+    rt = case.rt
+    totals.forget()  # Earlier checks had per-rank code.
+    x = rt.shard_batch(X)
+    running = torch.zeros(2)
+    for _ in range(2):
+        running[0] += x.sum().item()
+    packed = [(x > 0).sum().item(), x.size(0)]
+    for tensor in (running, torch.tensor(packed), torch.tensor([float(x.std())])):
+        for add_up in (rt.all_reduce, dist.all_reduce):
+            with case.raises(dc.ArgumentError, "whole batch already"):
+                add_up(tensor.clone())
+    size = rt.world_size
+    case.equal(rt.all_reduce(torch.tensor([1, 12])), torch.tensor([size, 12 * size]))
+    case.equal(rt.all_reduce(torch.tensor(packed[0] * (rt.rank == 0))), torch.tensor(packed[0]))
+
+
+def check_gathering_into_tensors_made_like_the_batch(case):
+    x = case.rt.shard_batch(X)
+    pieces = [torch.zeros_like(x) for _ in range(case.rt.world_size)]
+    dist.all_gather(pieces, x)
+    case.equal(torch.cat(pieces), X)
+    pieces[case.rt.rank] = x
+    case.equal(torch.cat(pieces), X)
+    with case.raises(dc.ArgumentError, "sized from a sharded batch"):
+        dist.all_gather_into_tensor(torch.empty(x.size(0) * case.rt.world_size, 32), x)
+
+
+def check_views_and_arrays_share_a_batchs_values(case):
+    def program(x):
+        first, column = x[0], x[:, 0]
+        x += 1
+        seen = [first.clone(), column[3].item(), x - first]
+        x.detach().numpy()[2:9] = 0
+        first *= 2
+        return [*seen, x.sum(), x.clone()]
+
+    case.close(program(case.rt.shard_batch(X.clone())), program(X.clone()), atol=1e-4)
 
 
 def check_per_rank_code_on_purpose(case):

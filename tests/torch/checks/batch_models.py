@@ -1,7 +1,9 @@
 """Models that mix rows, keep them or differentiate twice, against one device under every kind of plan."""
 
 import argparse
+import copy
 import dataclasses
+import types
 
 import torch
 from one_device import gathers, randint, randn, same_training
@@ -140,6 +142,77 @@ def check_a_block_that_starts_to_mix_rows_later(case):
 
     batches = [(*BATCHES[0], torch.tensor(length)) for length in (2, 4, 3, 5)]
     same_training(case, network(lambda b, h: h - h.mean(0) if h.shape[1] > 4 else h), when_long, batches)
+
+
+def check_a_switch_is_noticed_wherever_it_lies(case):
+    class Flags:
+        on = False
+
+        def get(self):
+            return deep.a.b.c["d"][0].on
+
+    def nest():
+        inner = types.SimpleNamespace(on=False)
+        return types.SimpleNamespace(a=argparse.Namespace(b=types.SimpleNamespace(c={"d": [inner]})))
+
+    deep, getter = nest(), Flags().get
+    conditions = {
+        "attribute": lambda block: block.config.a.b.c["d"][0].on,
+        "class": lambda block: Flags.on,
+        "method": lambda block: getter(),
+        "history": lambda block: block.seen.append(1) or len(block.seen) > 2,
+    }
+    for name, condition in conditions.items():
+
+        def loss_of(model, batch):
+            for each in (deep, model[0].config, model[1].config):
+                each.a.b.c["d"][0].on = Flags.on = batch[2].item() == 2
+            return entropy(model, batch)
+
+        model = network(lambda block, h, condition=condition: h - h.mean(0) if condition(block) else h)
+        for block in model[:2]:
+            block.config, block.seen = nest(), []
+        batches = [(*batch, torch.tensor(step)) for step, batch in enumerate(BATCHES)]
+        same_training(case, model, loss_of, batches, note=name)
+
+    class Configured(nn.Linear):
+        def forward(self, x, config):
+            return super().forward(x - x.mean(0) if config.a.b.c["d"][0].on else x)
+
+    def with_argument(model, batch):
+        deep.a.b.c["d"][0].on = batch[2].item() == 2
+        return model(batch[0], deep).square().mean()
+
+    same_training(case, Configured(32, 4), with_argument, batches, note="argument")
+
+
+def check_a_model_may_get_a_tensor_that_all_ranks_have(case):
+    rt = case.rt
+    for plan in plans(rt)[:2]:
+        tower = nn.Sequential(nn.Linear(32, 48), nn.BatchNorm1d(48), nn.Linear(48, 32))
+        same_training(case, tower, lambda m, b: (m(randn(5, 32)) @ b[0].T).tanh().mean(), BATCHES, plan)
+    tower = rt.distribute(nn.Sequential(nn.Linear(32, 48), nn.Dropout(), nn.Linear(48, 32)))
+    x = rt.shard_batch(torch.ones(12, 32))
+    for grad in (True, False):
+        with torch.set_grad_enabled(grad):
+            results = rt.all_gather(tower(torch.ones(1, 32)).detach())
+        case.expect(len(results.unique(dim=0)) == 1, "the ranks drop the same units")
+    masks = rt.all_gather(tower[1](rt.local(x) + rt.rank) == 0)
+    case.expect(len(masks.unique(dim=0)) == 12, "each rank's own rows still get draws of their own")
+
+
+def check_scripts_transforms_and_old_constructors(case):
+    gate = torch.jit.CompilationUnit("def gate(h):\n    return h * torch.sigmoid(h - h.mean(0))\n").gate
+    same_training(case, network(lambda block, h: gate(h)), entropy, BATCHES, note="script")
+    same_training(case, network(lambda block, h: h + torch.FloatTensor(h.size()).fill_(1)), entropy, BATCHES)
+    alone = nn.Sequential(nn.Linear(32, 4))
+    traced = case.rt.distribute(torch.jit.trace(copy.deepcopy(alone), BATCHES[0][0]))
+    entropy(alone, BATCHES[0]).backward()
+    entropy(traced, case.rt.shard_batch(BATCHES[0])).backward()
+    case.close(*([p.grad for p in model.parameters()] for model in (traced, alone)), atol=1e-6)
+    layer = case.rt.distribute(nn.Linear(32, 4))
+    with torch.no_grad():
+        case.close(torch.vmap(layer)(BATCHES[0][0]), layer(BATCHES[0][0]), atol=1e-6)
 
 
 def check_losses_and_activations_kept_on_a_block(case):

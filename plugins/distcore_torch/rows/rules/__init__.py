@@ -2,6 +2,7 @@
 
 from distcore_torch.rows.rules import (  # noqa: F401
     attributes,
+    collectives,
     dimensions,
     elementwise,
     factories,

@@ -3,17 +3,16 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from distcore.errors import ArgumentError, UnsupportedError
-from distcore.runtime.operands import SUM_OF_TOTAL
+from distcore.errors import UnsupportedError
 from distcore.tensors import totals
-from distcore_torch._private import without_torch_function
+from distcore_torch.rows import mirrors
 from distcore_torch.rows.aligning import own
-from distcore_torch.rows.scope import mixes_rows, now
-from distcore_torch.rows.tensor import KEEPS_NUMBERS, RULES, TOTAL_RULES, Rows, Total, found_in, parts, rule
+from distcore_torch.rows.scope import mixes_rows
+from distcore_torch.rows.tensor import KEEPS_NUMBERS, RULES, Rows, parts, rule
 
 _ALIKE_IN_PARTS = """
     is_floating_point is_complex is_signed is_inference is_conj is_neg is_pinned is_shared element_size
@@ -69,9 +68,11 @@ RULES[Tensor.data.__set__] = _set_data
 
 @rule("numpy __array__ __dlpack__ __reduce_ex__", Tensor)
 def _exported(func: Any, x: Rows, /, *args: Any, **kwargs: Any) -> Any:
-    return func(
-        x.like(x.part.detach()).whole(asked=True).requires_grad_(x.part.requires_grad), *args, **kwargs
-    )
+    whole = x.like(x.part.detach()).whole(asked=True)
+    result = func(whole.detach().requires_grad_(x.part.requires_grad), *args, **kwargs)
+    if isinstance(result, np.ndarray) and whole.is_cpu and result.ctypes.data == whole.data_ptr():
+        mirrors.export(x, whole, result)
+    return result
 
 
 @rule("item tolist", Tensor)
@@ -93,21 +94,3 @@ def _memory(func: Any, x: Rows) -> Any:
         "kernel that treats each row alone, mark its module with distcore_torch.rows.row_wise. Otherwise use "
         "rt.local(batch)."
     )
-
-
-_COLLECTIVES = """
-    all_gather all_gather_into_tensor all_gather_single all_reduce all_to_all all_to_all_single broadcast
-    gather reduce reduce_scatter reduce_scatter_tensor scatter send recv isend irecv
-"""
-
-
-@rule(_COLLECTIVES, dist)
-@rule(_COLLECTIVES, dist, table=TOTAL_RULES)
-def _collective(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch's own collectives take this rank's rows, as distcore's do."""
-    mixes_rows()
-    is_sum = "reduce" in func.__name__ and kwargs.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM
-    if is_sum and not now.local and found_in((args, kwargs), (Total,), []):
-        raise ArgumentError(f"torch.distributed.{func.__name__}: the value {SUM_OF_TOTAL}")
-    with without_torch_function():
-        return func(*parts(args), **parts(kwargs))

@@ -9,9 +9,10 @@ from torch.nn import functional
 
 from distcore_torch.rows.aligning import argument, leader, on_parts, own, results, sizes_of, whole_of
 from distcore_torch.rows.ownership import Ownership, merged
+from distcore_torch.rows.rules.collectives import among_pieces
 from distcore_torch.rows.rules.indexing import pick
 from distcore_torch.rows.scope import mixes_rows
-from distcore_torch.rows.tensor import Rows, Rule, changed_by, map_nested, rule
+from distcore_torch.rows.tensor import Rows, Rule, changed_by, map_nested, rows_in, rule
 
 ALL: Any = None
 """As a default dimension."""
@@ -130,6 +131,8 @@ def _flip(func: Any, x: Any, /, *dims: Any, **kwargs: Any) -> Any:
 @rule("cat concat concatenate", torch)
 def _cat(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     tensors = [t for t in argument(args, kwargs, 0, "tensors") if type(t) is Rows or t.shape != (0,)]
+    if not rows_in(pieces := among_pieces(tensors)):
+        return func(pieces, argument(args, kwargs, 1, "dim axis", 0))
     if (lead := leader(tensors)) is None:
         return NotImplemented
     (dim,) = dims_of(lead, argument(args, kwargs, 1, "dim axis", 0))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distcore_torch.rows import counts
 from distcore_torch.rows.aligning import leader, own, sizes_of, whole_of
+from distcore_torch.rows.mirrors import view_of
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import mixes_rows
 from distcore_torch.rows.tensor import (
@@ -19,7 +20,6 @@ from distcore_torch.rows.tensor import (
     found_in,
     rows_in,
     rule,
-    view_of,
     without_counts,
 )
 

@@ -1,0 +1,81 @@
+"""The collectives of ``torch.distributed``, which take this rank's rows of a batch, as distcore's do."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from distcore.errors import ArgumentError
+from distcore.runtime.operands import SUM_OF_TOTAL
+from distcore.tensors import totals
+from distcore_torch._private import without_torch_function
+from distcore_torch.rows.aligning import argument
+from distcore_torch.rows.scope import mixes_rows, now
+from distcore_torch.rows.tensor import TOTAL_RULES, Rows, Total, found_in, part_of, parts, rule
+
+GATHERED_FROM = "_distcore_gathered_from"
+"""The attribute of one rank's gathered rows that has the id of the batch."""
+
+_COLLECTIVES = """
+    all_gather all_gather_into_tensor all_gather_single all_reduce all_to_all all_to_all_single broadcast
+    gather reduce reduce_scatter reduce_scatter_tensor scatter send recv isend irecv
+"""
+
+
+@rule(_COLLECTIVES, dist)
+@rule(_COLLECTIVES, dist, table=TOTAL_RULES)
+def _collective(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    mixes_rows()
+    name = func.__name__
+    is_sum = "reduce" in name and kwargs.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM
+    if is_sum and not now.local and found_in((args, kwargs), (Total,), []):
+        raise ArgumentError(f"torch.distributed.{name}: the value {SUM_OF_TOTAL}")
+    if name in ("all_gather", "gather"):
+        at = int(name == "gather")
+        _as_pieces(argument(args, kwargs, at, "tensor_list gather_list") or [], args[1 - at])
+    elif "all_gather" in name and (type(args[0]) is Rows or _is_too_large(*args[:2])):
+        raise ArgumentError(
+            f"torch.distributed.{name}: the output was sized from a sharded batch, which has all rows "
+            "already. Use the batch as it is, or size the output from rt.local(batch)."
+        )
+    with without_torch_function():
+        return func(*parts(args), **parts(kwargs))
+
+
+def _is_too_large(output: Tensor, source: Any) -> bool:
+    return type(source) is Rows and output.numel() == source.owners.group.size * source.numel() > 0
+
+
+def _as_pieces(outputs: list[Any], source: Any) -> None:
+    """Make each entry hold just one rank's rows, also if it came from ``zeros_like(batch)``."""
+    outputs[:] = map(part_of, outputs)
+    for piece in outputs if type(source) is Rows else ():
+        vars(piece)[GATHERED_FROM] = id(source)
+
+
+def among_pieces(tensors: list[Any]) -> list[Any]:
+    """A batch that was put back among its own gathered pieces stands for this rank's piece."""
+    sources = {vars(tensor).get(GATHERED_FROM) for tensor in tensors}
+    return [part_of(tensor) if id(tensor) in sources else tensor for tensor in tensors]
+
+
+def watch_sums() -> None:
+    """Have ``torch.distributed.all_reduce`` notice numbers of the whole batch in an ordinary tensor."""
+    native = dist.all_reduce
+
+    @functools.wraps(native)
+    def all_reduce(
+        tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+    ) -> Any:
+        is_plain_sum = type(tensor) is Tensor and op == dist.ReduceOp.SUM and not (async_op or now.local)
+        if torch.compiler.is_compiling() or not is_plain_sum or not totals.may_be_copied(tensor.numel()):
+            return native(tensor, op, group, async_op)
+        before = tensor.tolist()
+        native(tensor, op, group)
+        if totals.was_counted_again(before, tensor.tolist(), dist.get_world_size(group)):
+            raise ArgumentError(f"torch.distributed.all_reduce: the value {SUM_OF_TOTAL}")
+        return None
+
+    dist.all_reduce = all_reduce
