@@ -18,9 +18,9 @@ from distcore.sharding.tiled import Tiling
 from distcore.tensors import Tensor
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.optimizer_state import Identity, KerasOptimizer
-from distcore_tensorflow.models.parameters import MODELS, appearances
+from distcore_tensorflow.models.parameters import MODELS, appearances, modules_in
 from distcore_tensorflow.models.stored import is_sharded
-from distcore_tensorflow.models.structure import is_plain_module, parts_of
+from distcore_tensorflow.models.structure import forget_traces, is_plain_module, parts_of
 from distcore_tensorflow.models.weight_files import KerasWeights
 from distcore_tensorflow.tensors import VARIABLES, dense, storage
 
@@ -47,7 +47,7 @@ class TensorFlowCheckpoints(Checkpoints):
             return Parts({"": _seed(node.state)}, lambda _: node)
         if isinstance(node, keras.Metric):
             return Parts({str(i): _variable(each) for i, each in enumerate(node.variables)}, lambda _: node)
-        return Parts(_contents(node), lambda _: node) if isinstance(node, MODELS) else None
+        return Parts(_contents(node), lambda _: _refreshed(node)) if isinstance(node, MODELS) else None
 
     def translators(self, node: Any) -> Mapping[str, KerasWeights]:
         return {"": KerasWeights(node)} if isinstance(node, keras.Layer) else {}
@@ -90,6 +90,16 @@ def _variable(variable: Any) -> Cell:
         return variable
 
     return Cell(get, put, Identity(id(held), variable))
+
+
+def _refreshed(model: Any) -> Any:
+    """`Normalization` computes with constants that it makes from its variables, as do traces of it."""
+    stale = [layer for layer in modules_in(model) if isinstance(layer, layers.Normalization)]
+    for layer in stale:
+        layer.finalize_state()
+    if stale:
+        forget_traces(model)
+    return model
 
 
 def _seed(variable: Any) -> Cell:

@@ -84,6 +84,9 @@ class TorchCheckpoints(Checkpoints):
         if tensor.layout is not torch.strided:
             return Cell(tensor.to_dense, lambda dense: dense.to_sparse(layout=tensor.layout), id(tensor))
 
+        if tensor.dtype is torch.float4_e2m1fn_x2:  # NumPy has no such pairs, so they count as bytes.
+            return attrs.evolve(self._cell(tensor.detach().view(torch.uint8)), put=lambda _: tensor)
+
         if tensor.is_conj() or tensor.is_neg():
             resolved = tensor.detach().clone()
             return Cell(lambda: resolved, lambda _: (tensor.detach().copy_(resolved), tensor)[1], None, True)

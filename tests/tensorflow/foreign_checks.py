@@ -66,6 +66,21 @@ def check_keras_files_load_under_every_plan(case):
                 load(rt, path / "c.keras", Subclassed() if build is functional else functional())
 
 
+def check_a_normalization_layer_uses_the_statistics_that_were_loaded(case):
+    def build():
+        return keras.Sequential([keras.Input((32,)), layers.Normalization(), layers.Dense(33, name="up")])
+
+    rt, rows, original = case.rt, case.random((12, 32)), build()
+    original.layers[0].adapt(3 * rows + 1)
+    original.layers[1].set_weights([case.random((32, 33)), case.random((33,))])
+    with shared_folder(case) as path:
+        original.save_weights(own := path / f"{rt.rank}.weights.h5")
+        dc.checkpoint.save(rt, path / "ours", original)
+        for plan, file in (None, path / "ours"), (PLANS[1], own):
+            (model := rt.distribute(build(), plan)).predict(rows, verbose=0)
+            case.close(load(rt, file, model).predict(rows, verbose=0), original(rows), rtol=1e-4, atol=1e-4)
+
+
 def check_padding_stays_out_of_keras_and_tensorflow_files(case):
     rt = case.rt
     expected = scrambled(functional, 0).get_weights()

@@ -208,7 +208,7 @@ def check_all(ranges: Mapping[DataFile, Iterable[Range]]) -> None:
     for file, wanted in ranges.items():
         if download := file._download:
             requests += [(download, *each) for each in merged(wanted) if not download.is_cached(*each)]
-        else:
+        elif file._table is not None:  # Without checksums, reading would show no more than the size did.
             for start, stop in merged(wanted, CHUNK_BYTES, gap=0):
                 file.check(start, stop)
 

@@ -18,6 +18,7 @@ from distcore.checkpoint.store.reader import Fill
 from distcore.checkpoint.translation.keras_names import usual_names
 from distcore.checkpoint.translation.layouts import layout_of
 from distcore.checkpoint.translation.translator import Origin, Translator
+from distcore.checkpoint.translation.views import Paired
 from distcore.errors import ArgumentError, CheckpointError
 
 BOXED = ".value"
@@ -33,7 +34,7 @@ class Translated(Reader):
         super().__init__(reader._folder, reader.path)
         self.format, self.framework, self.id = reader.format, reader.framework, reader.id
         self._reader, self._walk = reader, walk
-        keys = _new_names([*reader.tensors, *reader.values], rename, walk if self.format == "Orbax" else None)
+        keys = _new_names([*reader.tensors, *reader.values], rename, self._as_in_target)
         self._refuse_optimizers(keys)
         if self.format == "Keras" and backend != reader.framework:
             keys = self._with_usual_names(keys)
@@ -47,6 +48,7 @@ class Translated(Reader):
             inside = {n: self._sources.pop(join(prefix, n)) for n in _within(prefix, self._sources)}
             found = translator.from_files(inside, self._origin)
             self._sources |= {join(prefix, name): source for name, source in found.items()}
+        self._sources |= {name: Paired(x) for name, x in self._sources.items() if self._takes_pairs(name, x)}
         meanings = self._layouts(keys, backend) | self._take_objects(rename)
         self.tensors = {
             name: TensorInfo(source.shape, source.dtype, meanings.get(name, Meaning()).document())
@@ -80,6 +82,21 @@ class Translated(Reader):
             config = read_config(folder) if self.format in ("safetensors", "torch.save") else {}
         is_pretrained = _PRETRAINED.fullmatch(name) or name == config.get("transformers_weights")
         return Origin(self.path, self.format, config if config and is_pretrained else None)
+
+    def _as_in_target(self, name: str) -> str:
+        """Drop what Flax's variables and `torch.compile` add to a name, unless the target has it too."""
+        if name in self._walk.items:
+            return name
+        if self.format == "Orbax":
+            return name.removesuffix(BOXED)
+        plain = name.replace("_orig_mod.", "")
+        return plain if plain in self._walk.items else name
+
+    def _takes_pairs(self, name: str, source: sources.Source) -> bool:
+        if source.dtype != "float4_e2m1fn" or source.shape[-1] % 2:
+            return False
+        cell = self._cells.get(neutral(name))
+        return cell is not None and str(cell.get().dtype).endswith("uint8")
 
     def _refuse_optimizers(self, keys: Mapping[str, str]) -> None:
         """Only Optax names its state after the parameters. Any other would start afresh, unnoticed."""
@@ -157,7 +174,7 @@ def _within(prefix: str, names: Iterable[str]) -> list[str]:
 
 
 def _new_names(
-    keys: list[str], rename: Callable[[str], str | None], unbox_for: Walk | None
+    keys: list[str], rename: Callable[[str], str | None], adapt: Callable[[str], str]
 ) -> dict[str, str]:
     """Return the key for each name."""
     found: dict[str, str] = {}
@@ -166,8 +183,6 @@ def _new_names(
             continue
         if not isinstance(name, str):
             raise ArgumentError(f"rename gives {name!r:.100} for {key!r}. Return a string or None.")
-        if unbox_for is not None and name not in unbox_for.items:
-            name = name.removesuffix(BOXED)
-        if found.setdefault(name, key) != key:
+        if found.setdefault(name := adapt(name), key) != key:
             raise ArgumentError(f"rename gives {name!r} for both {found[name]!r} and {key!r}.")
     return found

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from distcore.checkpoint.state.sources import Rearranged, Source
-from distcore.checkpoint.store import Box
+from distcore.checkpoint.store import DTYPES, Box
 from distcore.checkpoint.store.slices import shape_of
 
 
@@ -56,6 +56,19 @@ class _Squeezed:
         cuts = (cut for cut, size in zip(box, self.shape, strict=True) if size != 1)
         theirs = tuple(slice(0, 1) if size == 1 else next(cuts) for size in self._source.shape)
         self._source.read(theirs, out.reshape(shape_of(theirs)))  # Such a reshape never copies.
+
+
+class Paired:
+    """Floats of 4 bits as bytes, in pairs along the last dimension, the first in the low half."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.shape, self.dtype = (*source.shape[:-1], source.shape[-1] // 2), "uint8"
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        wider = (*box[:-1], slice(2 * box[-1].start, 2 * box[-1].stop))
+        self._source.read(wider, block := np.empty(shape_of(wider), DTYPES[self._source.dtype]))
+        out[...] = block.view(np.uint8)[..., ::2] | block.view(np.uint8)[..., 1::2] << 4
 
 
 def permuted(source: Source, order: Sequence[int]) -> Source:

@@ -81,6 +81,17 @@ def check_sharded_parameters_reach_pytorchs_files_whole(case):
                 safetensors.torch.save_file(model.state_dict(), path / f"{case.rt.rank}.safetensors")
 
 
+def check_a_compiled_models_file_and_four_bit_floats_load(case):
+    expected = state_of(seeded(wide)())
+    pairs = torch.arange(100, 112, dtype=torch.uint8).reshape(3, 4)
+    with shared_folder(case) as path:
+        torch.save({f"_orig_mod.{key}": x for key, x in expected.items()}, own := path / f"{case.rt.rank}")
+        case.equal(state_of(load(case.rt, own, case.rt.distribute(seeded(wide, 1)(), FSDP))), expected)
+        safetensors.torch.save_file({"w": pairs.view(torch.float4_e2m1fn_x2)}, own)
+        loaded = load(case.rt, own, {"w": torch.zeros_like(pairs).view(torch.float4_e2m1fn_x2)})["w"]
+    case.expect(loaded.dtype is torch.float4_e2m1fn_x2 and loaded.view(torch.uint8).equal(pairs))
+
+
 class Noting(nn.Identity):
     note = None
 
