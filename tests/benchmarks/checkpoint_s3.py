@@ -4,7 +4,7 @@
 
 The server is SeaweedFS if its program `weed` is found, and otherwise moto. The state and the method are those
 of checkpoint.py. In a plain transfer each of the two ranks moves 256 MiB of contiguous memory with obstore,
-without checksums, and the best of several settings counts.
+without checksums, in parts as large and as many at a time as distcore's.
 """
 
 import argparse
@@ -21,27 +21,25 @@ import obstore
 from checkpoint import COUNT, PROCESSES, SIDE, Bench
 
 import distcore as dc
+from distcore.checkpoint.store.folder import PART_BYTES, TRANSFERS
 from distcore.launch import LocalJob, launch
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 import s3_server
 import store_servers
 
-SETTINGS = [(8 << 20, 8), (16 << 20, 4)]
-"""The size of a part, and how many are under way."""
+
+def upload(client, key, data):
+    chunks = (data[start : start + PART_BYTES].data for start in range(0, len(data), PART_BYTES))
+    obstore.put(client, key, chunks, chunk_size=PART_BYTES, max_concurrency=TRANSFERS)
 
 
-def upload(client, key, data, part, threads):
-    chunks = (data[start : start + part].data for start in range(0, len(data), part))
-    obstore.put(client, key, chunks, chunk_size=part, max_concurrency=threads)
-
-
-def download(client, key, size, write, part, threads):
+def download(client, key, size, write):
     def fetch(start):
-        write(start, obstore.get_range(client, key, start=start, length=min(part, size - start)))
+        write(start, obstore.get_range(client, key, start=start, length=min(PART_BYTES, size - start)))
 
-    with futures.ThreadPoolExecutor(threads) as pool:
-        list(pool.map(fetch, range(0, size, part)))
+    with futures.ThreadPoolExecutor(TRANSFERS) as pool:
+        list(pool.map(fetch, range(0, size, PART_BYTES)))
 
 
 def compare(bench, rounds, seconds):
@@ -54,35 +52,37 @@ def compare(bench, rounds, seconds):
     def to_memory(start, piece):
         back[start : start + len(piece)] = np.frombuffer(piece, "u1")
 
-    def to_file(*setting):
+    def to_file():
         with tempfile.TemporaryFile() as file:
-            download(client, key, len(data), lambda at, piece: os.pwrite(file.fileno(), piece, at), *setting)
+            download(client, key, len(data), lambda start, piece: os.pwrite(file.fileno(), piece, start))
 
-    def plain():
-        for setting in SETTINGS:
-            bench.measure(("upload", setting), upload, client, key, data, *setting)
-            back[:] = 0
-            bench.measure(("download", setting), download, client, key, len(data), to_memory, *setting)
-            if not np.array_equal(back, data):
-                sys.exit("The plain download is wrong.")
-            bench.measure(("download to a file", setting), to_file, *setting)
+    def plain_download():
+        back[:] = 0
+        bench.measure(("download",), download, client, key, len(data), to_memory)
+        if not np.array_equal(back, data):
+            sys.exit("The plain download is wrong.")
 
-    def ours():
-        bench.measure(("save",), dc.checkpoint.save, rt, url, state)
-        bench.check(bench.measure(("load",), dc.checkpoint.load, rt, url, bench.blank()))
+    saves = [
+        lambda: bench.measure(("upload",), upload, client, key, data),
+        lambda: bench.measure(("save",), dc.checkpoint.save, rt, url, state),
+    ]
+    loads = [
+        plain_download,
+        lambda: bench.measure(("download to a file",), to_file),
+        lambda: bench.check(bench.measure(("load",), dc.checkpoint.load, rt, url, bench.blank())),
+    ]
+    for contestants in (saves, loads):
+        for number in bench.rounds(rounds + 1, seconds / 2, least=2):
+            for contestant in contestants[:: -1 if number % 2 else 1]:
+                contestant()
 
-    for number in bench.rounds(rounds + 1, seconds, least=2):
-        if number == 1:  # The first round warms everyone up. Its memory counts.
-            bench.times.clear()
-        for contestant in (plain, ours)[:: -1 if number % 2 else 1]:
-            contestant()
-
-    bench.say(f"medians of {number} rounds")
+    for times in bench.times.values():
+        del times[0]  # The first round warms everyone up. Its memory counts.
     for own, peer in [("save", "upload"), ("load", "download"), ("load", "download to a file")]:
-        best = min(bench.median(peer, setting) for setting in SETTINGS)
+        ours, theirs = bench.median(own), bench.median(peer)
         bench.say(
-            f"{own} {bench.median(own):.2f} s, {peer} {best:.2f} s: {bench.median(own) / best:.2f} times "
-            f"(target 1.2 at most), with {bench.memory[own,]:.0f} MiB more on a rank (target under 128)"
+            f"{own} {ours:.2f} s, {peer} {theirs:.2f} s: {ours / theirs:.2f} times (target 1.2 at most) over "
+            f"{len(bench.times[own,])} rounds, with {bench.memory[own,]:.0f} MiB more on a rank (under 128)"
         )
 
 
