@@ -14,6 +14,7 @@ from distcore_torch.models.buckets import Averaging
 from distcore_torch.models.deferral import Deferral
 from distcore_torch.models.drift import DriftWatch
 from distcore_torch.models.slots import Slot
+from distcore_torch.rows.tensor import as_total
 
 BUCKET_BYTES = 8 << 20
 """Gradients go to the worker once this many bytes of them are ready."""
@@ -124,11 +125,14 @@ class Round:
             self._run_hooks([i for i in reversed(self._hooked) if i in results], makes_graph)
 
     def _keep_graph(self, position: int, own: torch.Tensor) -> None:
-        """After ``create_graph=True``, make the mean a function of this rank's gradient."""
+        """After ``create_graph=True``, make the mean a function of this rank's gradient.
+
+        Its mark has ``torch.autograd.grad`` average the second derivatives too.
+        """
         parameter = self._originals[position]
         mean, average = parameter.grad.detach(), getattr(parameter, "average", self._slots[position].average)
         with torch.enable_grad():
-            parameter.grad = self._peers.ops.linear(lambda _: mean, average, own)
+            parameter.grad = as_total(self._peers.ops.linear(lambda _: mean, average, own))
 
     def _run_hooks(self, positions: list[int], makes_graph: bool) -> None:
         with torch.set_grad_enabled(makes_graph):
