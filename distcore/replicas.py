@@ -88,7 +88,7 @@ class _Reader:
         self._walk = walk = Walk(self._framework, state)
         items = list(walk.items.values())
         for prefix, optimizer in walk.optimizers.items():
-            slots = optimizer.slots()
+            slots = () if optimizer.partitioned else optimizer.slots()
             parameters = walk.parameters(optimizer, slots)
             items += [walk.slot_item(prefix, slot, parameters) for slot in slots]
             items += [Item(values.join(prefix, key), node) for key, node in optimizer.others().items()]

@@ -16,6 +16,7 @@ from distcore.tensors import Tensor
 from distcore.variables.wrapper import Placement
 
 __all__ = [
+    "Backup",
     "Cell",
     "Checkpoints",
     "Dims",
@@ -37,6 +38,10 @@ Neighbours with one label are a single dimension, in row-major order. A label th
 
 Moment: TypeAlias = Literal["first", "second", "max_second", "momentum", "steps"]
 """The optimizer state that means the same in every framework."""
+
+
+Backup: TypeAlias = Callable[[], Callable[[], Any]]
+"""Called before a load changes anything. It returns a function that puts things back as they are then."""
 
 
 def window(count: int) -> Dims:
@@ -67,6 +72,15 @@ class Cell:
     """Whether it is the state of a random generator."""
     local: bool = False
     """Whether it means nothing to other frameworks."""
+    any_shape: "Opaque | None" = None
+    """If it can take its size from a checkpoint: what is given a saved tensor of another shape."""
+    backup: Backup | None = None
+    """For a cell that has no values yet. The core keeps those of any other."""
+
+    @property
+    def is_mutable(self) -> bool:
+        """Whether loading it changes an object of the target, and does not only make a new one."""
+        return self.in_place or self.identity is not None
 
 
 @attrs.frozen(eq=False)
@@ -80,6 +94,10 @@ class Opaque:
     """If set, only state of the same kind is loaded into it."""
     random: bool = False
     local: bool = False
+    may_fail: bool = False
+    """Whether the program's own code takes the state, and may refuse it."""
+    backup: Backup | None = None
+    """Needed if giving `put` what `get` gave before would not undo a load."""
 
 
 @attrs.frozen(eq=False)
@@ -89,7 +107,9 @@ class Parts:
     children: Mapping[str, Any]
     """By their dotted paths within it. An empty path adds nothing to the name."""
     rebuild: Callable[[dict[str, Any]], Any]
-    """From the loaded children to what stands in the nest from then on."""
+    """From the loaded children to what stands in the nest from then on. It must not fail."""
+    settle: Callable[[], Any] | None = None
+    """Called after all `put`s, while the load can still be undone, for what needs several children."""
 
 
 @attrs.frozen(eq=False)
@@ -104,6 +124,8 @@ class Slot:
     moment: Moment | None = None
     scale: Callable[[int | None], float] | None = None
     """What the moment has been multiplied by, given the number of steps if that is known."""
+    schedules: bool = False
+    """Whether it is a count of steps that a schedule goes by, and so must not start again."""
 
 
 @attrs.frozen
@@ -119,6 +141,8 @@ class Past:
     """
     slots: Callable[[int], Mapping[str, tuple[tuple[int, ...] | None, str]]]
     """From a parameter's position to the shape and dtype of each slot. None is the parameter's own shape."""
+    position: Callable[[int], int | None]
+    """From a parameter's position to the one that it had in the saved optimizer."""
 
 
 class OptimizerState(ABC):
@@ -128,10 +152,30 @@ class OptimizerState(ABC):
     """The name of its class."""
     lazy: bool = False
     """Whether a parameter has no slots until it is first updated."""
+    rule: str = ""
+    """The update rule, where it is known and several share one `kind` and the same slots."""
+    partitioned: bool = False
+    """Whether each parameter's slots are on only some ranks, whole. `slots` then has this rank's."""
 
     def parameters(self) -> Sequence[Hashable]:
         """Return the identities of the parameters, if the optimizer knows them."""
         return ()
+
+    def holds(self, parameter: int) -> bool:
+        """Whether this rank keeps the slots of a parameter."""
+        return True
+
+    def groups(self) -> Mapping[str, range]:
+        """Return the positions of the parameters that each of some `others` has the settings for."""
+        return {}
+
+    def is_scheduled_by(self, other: Any) -> bool:
+        """Whether an object keeps settings for the groups, by their order."""
+        return False
+
+    def backup(self) -> Callable[[], Any]:
+        """Return a function that undoes what `prepare` is about to do to the optimizer itself."""
+        return lambda: None
 
     def prepare(self, past: Past) -> None:  # noqa: B027
         """Get ready to load. From now on `slots` has those that the optimizer will need."""
@@ -185,6 +229,10 @@ class Checkpoints(ABC):
     def generators_of(cls, source: Any) -> Mapping[str, Opaque]:
         """Return the generators that one of the framework's input pipelines has to itself."""
         return {}
+
+    @classmethod  # noqa: B027
+    def prepare_pass(cls, source: Any, number: int) -> None:
+        """Make one of the framework's input pipelines begin its next pass as it would that of some number."""
 
     def unpack(self, value: Any) -> tuple[Tensor, Tiling | None]:
         """Return the native tensor behind what `Cell.get` gave, and its layout unless it is ordinary."""

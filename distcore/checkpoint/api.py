@@ -12,7 +12,7 @@ from distcore.agreement.description import describe
 from distcore.backend.checkpoints import Checkpoints
 from distcore.checkpoint import exporting, pending, store
 from distcore.checkpoint.pending import PendingSave
-from distcore.checkpoint.state import loading, names
+from distcore.checkpoint.state import flattening, loading, names
 from distcore.checkpoint.state.names import Patterns, Rename
 from distcore.checkpoint.state.report import Report
 from distcore.checkpoint.state.saved import Saved
@@ -61,10 +61,13 @@ def load(
     allow_extra: Patterns = False,
     cast: bool = False,
     from_rank: int | None = None,
+    flattened: Mapping[str, Mapping[str, int]] | None = None,
 ) -> Any:
     """Return the saved state, laid out as `like`, whose mutable objects are updated in place.
 
-    Every rank calls this. The path is a checkpoint, or weights of safetensors, PyTorch, Orbax or Keras.
+    Every rank calls this. If it fails, `like` is as it was.
+
+    The path is a checkpoint, or weights of safetensors, PyTorch, Orbax or Keras.
 
     Args:
         rename: From saved names, or their prefixes, to the target's; None leaves them out. Or a function.
@@ -74,19 +77,22 @@ def load(
         allow_extra: True, or globs, for the parts of the checkpoint that may be left out.
         cast: Convert dtypes also where that may change values.
         from_rank: Where the saving ranks had different values, give all this one's.
+        flattened: Between PyTorch and another framework, the layers that take in or give out a flattened
+            image, with its channels: ``{"model.fc": {"in": 32}}``. An empty dict says that there are none.
     """
     team, framework = enter(rt, "checkpoint.load")
     with contextlib.ExitStack() as resources:
 
         def prepare() -> tuple[Saved, Report, Options]:
             may_lack = names.matcher(allow_missing, "allow_missing")
-            options, renamer = _options(transform, cast, from_rank), names.renamer(rename)
+            may_leave = names.matcher(allow_extra, "allow_extra")
+            options, renamer = _options(transform, cast, from_rank, flattened), names.renamer(rename)
             reader = resources.enter_context(store.open_checkpoint(path))
             reader.check_files(team.rank, team.world_size)
             if reader.format != "distcore":
                 reader = Translated(reader, renamer, Walk(framework, like), rt.backend.name)
                 renamer, may_lack = names.renamer(None), reader.or_optional(may_lack)
-            report = Report(may_lack, names.matcher(allow_extra, "allow_extra"))
+            report = Report(may_lack, may_leave)
             return Saved(reader, renamer, rt.backend.name), report, options
 
         saved, report, options = team.together(prepare)
@@ -163,11 +169,13 @@ def team_of(rt: Runtime, action: str) -> Team:
     return attrs.evolve(Team.of(job), exchange=exchange)
 
 
-def _options(transform: Mapping[str, Transform] | None, cast: bool, from_rank: int | None) -> Options:
+def _options(
+    transform: Mapping[str, Transform] | None, cast: bool, from_rank: int | None, flattened: Any
+) -> Options:
     functions = {} if transform is None else transform
     if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
         raise ArgumentError(f"transform is {transform!r:.100}. Give a dict from globs to functions.")
     if from_rank is not None and (type(from_rank) is not int or from_rank < 0):
         raise ArgumentError(f"from_rank is {from_rank!r:.40}. Give a rank of the job that saved.")
     transforms = [(names.matcher(glob, "A key of transform"), each) for glob, each in functions.items()]
-    return Options(transforms, bool(cast), from_rank)
+    return Options(transforms, bool(cast), from_rank, flattening.check_option(flattened))

@@ -357,8 +357,7 @@ class Manager:
 
     def _load(self, folder: Folder, like: Any, options: dict[str, Any]) -> Any:
         def check() -> None:
-            with open_committed(folder) as reader:
-                reader.check_share(self._team.rank, self._team.world_size)
+            open_committed(folder).close()  # Whatever else the folder holds is not the step's checkpoint.
 
         if self._team.world_size > 1 and self._team.ask_first(
             lambda: folder.size(names.MANIFEST) is not None

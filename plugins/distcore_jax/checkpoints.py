@@ -1,5 +1,6 @@
 """Arrays, pytrees and Flax NNX objects in checkpoints. Variables are updated one at a time."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -129,6 +130,8 @@ def _variable(variable: Any) -> Cell | Parts:
         return Parts({"": held}, lambda loaded: put(loaded[""]))
     is_random = is_nnx(variable, "RngState")
     cell = _holding(variable.get_raw_value, put)
+    if isinstance(held, jax.ShapeDtypeStruct):
+        cell = attrs.evolve(cell, backup=lambda: functools.partial(put, held))
     return attrs.evolve(cell, identity=id(variable), random=cell.random or is_random, local=is_random)
 
 

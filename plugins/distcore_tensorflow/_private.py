@@ -383,3 +383,26 @@ def saved_attributes(saveable: Any) -> Iterator[tuple[str, Any]]:
 def snake_case(name: str) -> str:
     """Return the name of a class as a Keras weight file spells it."""
     return naming.to_snake_case(name)
+
+
+def unbuilt_state(optimizer: Any) -> Any:
+    """Return a function that takes an optimizer back to before it was built."""
+    tracker, names = optimizer._tracker, dict(vars(optimizer))
+    stores = {name: list(store) for name, (_, store) in tracker.config.items()}
+    held = [(x, list(x.items())) for x in names.values() if isinstance(x, dict)]
+
+    def restore() -> None:
+        if not optimizer.built:
+            return
+        tracker.unlock()
+        for name, (_, store) in tracker.config.items():
+            for variable in list(store)[len(stores[name]) :]:
+                tracker.untrack(variable)
+        for name in vars(optimizer).keys() - names.keys():
+            delattr(optimizer, name)
+        vars(optimizer).update(names)
+        for mapping, items in held:
+            for key in mapping.keys() - dict(items).keys():
+                del mapping[key]
+
+    return restore

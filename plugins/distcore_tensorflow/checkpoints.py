@@ -89,7 +89,10 @@ def _variable(variable: Any) -> Cell:
             held.assign(value, read_value=False)
         return variable
 
-    return Cell(get, put, Identity(id(held), variable))
+    # A variable whose shape was left open takes a tensor of any size.
+    is_open = not is_sharded(held) and not held.shape.is_fully_defined()
+    any_shape = Opaque(get, put, may_fail=True) if is_open else None
+    return Cell(get, put, Identity(id(held), variable), any_shape=any_shape)
 
 
 def _refreshed(model: Any) -> Any:
@@ -116,7 +119,7 @@ def _contents(model: Any) -> dict[str, Cell]:
         variable, layer, name = owners[-1][1], owners[-2][1], path.rpartition(".")[2]
         cells[path] = attrs.evolve(
             _variable(variable),
-            dims=_dims(layer, name, len(variable.shape)),
+            dims=_dims(layer, name, tf.TensorShape(variable.shape).rank or 0),
             flipped=name == "kernel" and isinstance(layer, _TRANSPOSED),
             position=_position(owners),
         )

@@ -336,3 +336,35 @@ def version(tensor: torch.Tensor) -> int:
 def nccl_all_reduce(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], op: str) -> None:
     """Reduce among one process's GPUs. The operations are numbered as NCCL numbers them."""
     torch.cuda.nccl.all_reduce(inputs, outputs, {"sum": 0, "max": 2, "min": 3}[op])
+
+
+def has_own_loading(layer: torch.nn.Module) -> bool:
+    """Whether a layer has code of its own that sees a state dict before PyTorch copies from it."""
+    if isinstance(layer, torch.nn.modules.batchnorm._NormBase):  # Its code only upgrades old state dicts.
+        return False
+    is_overridden = type(layer)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
+    return is_overridden or bool(layer._load_state_dict_pre_hooks)
+
+
+def versions_of(state: Any) -> Any:
+    """Return the versions of the layers that a state dict has beside its entries."""
+    return getattr(state, "_metadata", None)
+
+
+def with_versions(state: Any, versions: Any) -> Any:
+    """Give a state dict what `versions_of` returned for another."""
+    state._metadata = versions
+    return state
+
+
+def map_leaves(function: Any, tree: Any) -> Any:
+    """Apply a function to the leaves of Python's containers."""
+    return torch.utils._pytree.tree_map(function, tree)
+
+
+def set_workers_running(loader: Any, running: bool) -> None:
+    """Start or stop the persistent workers of a loader."""
+    if not running:
+        loader._iterator = None
+    elif loader._iterator is None:
+        iter(loader)

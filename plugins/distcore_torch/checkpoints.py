@@ -13,8 +13,9 @@ from distcore.backend.checkpoints import Cell, Checkpoints, Dims, Node, Opaque, 
 from distcore.errors import ArgumentError
 from distcore.sharding.tiled import Tiling
 from distcore.tensors import Tensor
-from distcore_torch._private import arrived, plain_path, shard_of
-from distcore_torch.models.optimizer_state import TorchOptimizer
+from distcore_torch._private import arrived, plain_path, set_workers_running, shard_of
+from distcore_torch.models.extra_state import Extras, may_resize
+from distcore_torch.models.optimizer_state import open_optimizer
 from distcore_torch.pretrained.translator import translators
 from distcore_torch.sharding import TorchSharding
 
@@ -33,7 +34,7 @@ class TorchCheckpoints(Checkpoints):
         if isinstance(node, nn.Module):
             return self._module(node)
         if isinstance(node, torch.optim.Optimizer):
-            return TorchOptimizer(node, self._cell)
+            return open_optimizer(node, self._cell)
         return _generator(node) if isinstance(node, torch.Generator) else None
 
     def translators(self, node: Any) -> Mapping[str, Any]:
@@ -60,6 +61,12 @@ class TorchCheckpoints(Checkpoints):
             for name, each in found.items()
             if isinstance(each, torch.Generator) and each is not torch.default_generator
         }
+
+    @classmethod
+    def prepare_pass(cls, source: Any, number: int) -> None:
+        # A loader draws its workers' seed when it starts them: with persistent ones, only in its first pass.
+        if isinstance(source, torch.utils.data.DataLoader) and source.persistent_workers:
+            set_workers_running(source, number > 0)
 
     def unpack(self, value: Any) -> tuple[Tensor, Tiling | None]:
         with torch.no_grad():
@@ -117,7 +124,7 @@ class TorchCheckpoints(Checkpoints):
         own = set(map(id, (*model.parameters(), *model.buffers())))
         layers = dict(model.named_modules(remove_duplicate=False))
         children: dict[str, Any] = {}
-        extras: dict[str, Any] = {}
+        extras = Extras(model, state)
         for key, value in state.items():
             path = plain_path(key)
             if id(value) in own:
@@ -128,24 +135,15 @@ class TorchCheckpoints(Checkpoints):
                     dims=_dims(layer, name, value.ndim),
                     flipped=name == "weight" and isinstance(layer, _TRANSPOSED),
                     local=name == "num_batches_tracked",
+                    any_shape=extras.buffer(key, value) if may_resize(layer, value) else None,
                 )
             else:  # Extra state, or what a hook has computed, which only the module can take back.
-                children[path] = _extra(extras, key, value)
-
-        def rebuild(_: dict[str, Any]) -> nn.Module:
-            if extras:
-                model.load_state_dict(extras, strict=False)
-            return model
-
-        return Parts(children, rebuild)
+                children[path] = extras.value(key, value)
+        return Parts(children, lambda _: model, extras.settle)
 
 
 def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
-
-
-def _extra(loaded: dict[str, Any], key: str, value: Any) -> Opaque:
-    return Opaque(lambda: value, lambda new: loaded.setdefault(key, new), local=True)
 
 
 def _dims(layer: nn.Module | None, name: str, ndim: int) -> Dims | None:

@@ -217,7 +217,14 @@ def test_a_state_that_contains_itself_is_refused(rt, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"rename": 3}, {"rename": {"a": 1}}, {"transform": np.sin}, {"allow_extra": 1}, {"from_rank": -1}],
+    [
+        {"rename": 3},
+        {"rename": {"a": 1}},
+        {"transform": np.sin},
+        {"allow_extra": 1},
+        {"from_rank": -1},
+        {"flattened": {"fc": 3}},
+    ],
 )
 def test_a_bad_option_is_named(rt, tmp_path, options):
     with pytest.raises(dc.ArgumentError, match=next(iter(options))):
@@ -250,7 +257,7 @@ def test_a_hostile_meaning_is_refused_or_harmless(rt, tmp_path):
             (3, 4), "float32", store.Slices.replicated((3, 4), 1), GRID.__getitem__, meaning
         )
         summary = {"state": 1, "framework": "x", "optimizers": {}, "keys": {"v": meaning}}
-        summary[rng.choice(["framework", "optimizers", "keys", *"abcdefg"])] = rng.choice(junk)
+        summary[rng.choice(["framework", "optimizers", "keys", "containers", *"abcdefg"])] = rng.choice(junk)
         value = {rng.choice(["@number", "@deque", "@tensor", "@dict", "@os", *"abcdefg"]): rng.choice(junk)}
         store.write(store.Team(), tmp_path, store.Contents({"w": tensor}, {}, {"v": value}, {}, summary))
         try:
@@ -299,11 +306,31 @@ def test_a_source_that_reshuffles_resumes_in_any_pass(rt, tmp_path, taken):
     assert run(state["input"], state["epoch"], None) == run(rt.shard_batches(Reshuffled(0)), 0, None)[taken:]
 
 
-def test_a_source_that_does_not_repeat_itself_warns(rt, tmp_path):
-    next(iter(feed := rt.shard_batches(Reshuffled(0))))
+@pytest.mark.parametrize("form", [lambda x: x, iter, lambda x: lambda context: x], ids=["all", "once", "own"])
+def test_a_source_that_does_not_repeat_itself_is_refused(rt, tmp_path, form):
+    next(iter(feed := rt.shard_batches(form(Reshuffled(0)))))
+    save(rt, tmp_path, {"input": feed})
+    with pytest.raises(dc.CheckpointError, match="Seed it alike"):
+        list(load(rt, tmp_path, {"input": rt.shard_batches(form(Reshuffled(1)))})["input"])
+    state = {"input": rt.shard_batches(form(Reshuffled(1)))}
+    assert len(list(load(rt, tmp_path, state, rename={"input": None}, allow_missing="input")["input"])) == 4
+
+
+def test_labels_show_the_order_of_examples_that_are_changed_at_random(rt, tmp_path):
+    def source():
+        return [(np.random.default_rng().random(16), np.arange(16) + start) for start in (0, 16)]
+
+    next(iter(feed := rt.shard_batches(source())))
     save(rt, tmp_path, feed)
-    with pytest.warns(UserWarning, match="Seed it alike"):
-        assert len(list(load(rt, tmp_path, rt.shard_batches(Reshuffled(1))))) == 3
+    assert [np.asarray(y)[0] for _, y in load(rt, tmp_path, rt.shard_batches(source()))] == [16]
+
+
+def test_a_source_that_has_become_too_short_is_refused(rt, tmp_path):
+    batches = list(np.arange(12).reshape(3, 4))
+    for _ in zip(range(3), feed := rt.shard_batches(batches), strict=False):
+        save(rt, tmp_path, feed)
+    with pytest.raises(dc.CheckpointError, match="after 12 examples, but its source ends after 8"):
+        list(load(rt, tmp_path, rt.shard_batches(batches[:2])))
 
 
 def test_an_iterator_resumes_but_cannot_go_back(rt, tmp_path):

@@ -48,6 +48,12 @@ def test_what_one_framework_saves_another_loads(job, saver, loader):
     loading(job, loader).require(f"loading_from_{saver}")
 
 
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("check", ["a_model_that_flattens", "a_schedule_needs_a_count_of_steps"])
+def test_what_could_go_wrong_between_frameworks_is_right_or_refused(job, loader, check):
+    loading(job, loader).require(f"loading_{check}")
+
+
 def test_flax_and_keras_models_export_in_pytorchs_layout(job):
     loading(job, "torch").require("loading_what_the_others_export")
 

@@ -8,7 +8,7 @@ from flax import linen, nnx
 from flax.training.train_state import TrainState
 
 import distcore as dc
-from distcore.checkpoint import load, read, save
+from distcore.checkpoint import load, read, save, store
 from distcore.testing.checks.checkpoints import shared_folder
 
 HYBRID = dc.Plan({"data": 2, "model": 2}, {"up": {"out": "model"}}, fsdp="data")
@@ -128,3 +128,44 @@ def check_keys_and_outlines(case):
     case.expect(loaded["key"] == jax.random.key(rt.rank))
     case.placed(loaded["split"], array, spec)
     case.equal(loaded["whole"], array + 1)
+
+
+def check_adamax_is_not_taken_for_adam(case):
+    rt = case.rt
+
+    def start(tx):
+        model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+        return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=nnx.Param)}
+
+    def second_moments(path):
+        with store.open_checkpoint(path) as reader:
+            return [x for x in reader.tensors.values() if (x.meaning or {}).get("moment") == "second"]
+
+    with shared_folder(case) as path:
+        for make in optax.adamax, optax.yogi, optax.inject_hyperparams(optax.adamax):
+            tx, params = make(learning_rate=0.1), {"w": jnp.ones(2)}
+            save(rt, path / "bare", {"model": params, "optimizer": tx.init(params)})
+            save(rt, path / "other", start(tx))
+            load(rt, path / "other", start(tx))
+            save(rt, path / "adam", start(optax.adam(0.1)))
+            case.expect([len(second_moments(path / name)) for name in ("bare", "other", "adam")] == [0, 0, 2])
+        with case.raises(dc.CheckpointError, "state of Adamax, and was saved by Adam"):
+            load(rt, path / "adam", start(optax.adamax(0.1)))
+
+
+def check_a_failed_load_leaves_an_outline_abstract(case):
+    class Refusing:
+        state_dict = dict
+
+        def load_state_dict(self, state):
+            raise dc.CheckpointError("It refuses.")
+
+    def layers():
+        return nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+
+    model = nnx.eval_shape(layers)
+    with shared_folder(case) as path:
+        save(case.rt, path, [layers(), Refusing()])
+        with case.raises(dc.CheckpointError, "It refuses"):
+            load(case.rt, path, [model, Refusing()])
+    case.expect(all(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(nnx.state(model))))

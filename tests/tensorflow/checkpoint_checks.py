@@ -118,3 +118,29 @@ def check_modules_generators_and_datasets(case):
         expected = observe(first, batches)
         second = load(rt, path, start(2))
     case.equal(observe(second, second["input"]), expected)
+
+
+def check_a_failed_load_leaves_an_optimizer_unbuilt(case):
+    def start(n):
+        weights = [keras.Variable(np.full((3, 2), n, "f")) for _ in range(2)]
+        return {"weights": weights, "optimizer": optimizers.LossScaleOptimizer(optimizers.Adam())}
+
+    first, second, untouched = start(1), start(2), start(2)
+    nudge(first["weights"][:1], first["optimizer"])
+    with shared_folder(case) as path:
+        save(case.rt, path, first | {"step": 1})
+        with case.raises(dc.CheckpointError, "extra"):
+            load(case.rt, path, second)
+    case.expect(not second["optimizer"].built)
+    for state in second, untouched:
+        nudge(*state.values())
+    case.equal(*([*state["weights"], *state["optimizer"].variables] for state in (second, untouched)))
+
+
+def check_a_variable_of_open_shape_takes_its_size(case):
+    module, other = tf.Module(), tf.Module()
+    module.seen, other.seen = (tf.Variable(x, shape=tf.TensorShape(None)) for x in ([1.0, 2.0], 0.0))
+    with shared_folder(case) as path:
+        save(case.rt, path, module)
+        load(case.rt, path, other)
+    case.equal(other.seen.numpy(), np.array([1, 2], "f"))

@@ -4,7 +4,8 @@ import pytest
 
 from distcore.testing import check_names, run_checks
 
-CHECKS = Path(__file__).with_name("checks") / "checkpoint_manager.py"
+LOADERS = Path(__file__).with_name("checks") / "loader_positions.py"
+CHECKS = [Path(__file__).with_name("checks") / "checkpoint_manager.py", LOADERS]
 
 
 @pytest.fixture(scope="module")
@@ -15,3 +16,8 @@ def report():
 @pytest.mark.parametrize("name", check_names(CHECKS))
 def test_manager(report, name):
     report.require(name)
+
+
+@pytest.mark.parametrize("name", check_names(LOADERS))
+def test_in_one_process(name):
+    run_checks("torch", LOADERS, select=name, timeout=300).require(name)

@@ -17,7 +17,9 @@ class Misfit(Exception):
     """A saved tensor or value does not fit its target. The message follows the target's name."""
 
 
-class _Side(NamedTuple):
+class Side(NamedTuple):
+    """A tensor as it was saved, or as the target keeps it."""
+
     name: str
     shape: tuple[int, ...]
     dims: Dims | None
@@ -26,6 +28,10 @@ class _Side(NamedTuple):
     @property
     def last(self) -> str:
         return self.name.rpartition(".")[2]
+
+    @property
+    def is_convolution(self) -> bool:
+        return "window0" in (self.dims or ())
 
 
 def arranged(
@@ -46,8 +52,8 @@ def arranged(
             if not source.shape or source.shape[0] % 3:
                 raise problem
             source = sources.Rows(source, part.third, 3)
-        have = _Side(part.name, source.shape, meaning.dims, meaning.flipped)
-        converted = _converted(source, have, _Side(name, each, like.node.dims, like.node.flipped), foreign)
+        have = Side(part.name, source.shape, meaning.dims, meaning.flipped)
+        converted = _converted(source, have, Side(name, each, like.node.dims, like.node.flipped), foreign)
         if converted is None:
             raise problem
         found.append(converted)
@@ -73,12 +79,16 @@ def _family(dtype: str) -> str:
     return next(family for family in ("float", "int", "bool", "complex") if family in dtype)
 
 
-def _converted(source: Source, have: _Side, want: _Side, foreign: bool) -> Source | None:
+def labelled(have: Side, want: Side, foreign: bool) -> tuple[Side, Side]:
+    """Return both sides with what is known, or follows from their names, of their dimensions."""
     have, want = (
         side._replace(dims=None) if len(side.dims or ()) != len(side.shape) else side for side in (have, want)
     )
-    if _may_guess(have, want, foreign):
-        have, want = _guessed(have, want), _guessed(want, have)
+    return (_guessed(have, want), _guessed(want, have)) if _may_guess(have, want, foreign) else (have, want)
+
+
+def _converted(source: Source, have: Side, want: Side, foreign: bool) -> Source | None:
+    have, want = labelled(have, want, foreign)
     if have.dims is None or want.dims is None or (have.dims, have.flipped) == (want.dims, want.flipped):
         return source if have.shape == want.shape else None
     result = sources.Rearranged(source, have.dims, want.shape, want.dims)
@@ -88,14 +98,14 @@ def _converted(source: Source, have: _Side, want: _Side, foreign: bool) -> Sourc
     return result if have.flipped == want.flipped else sources.Flipped(result, spatial)
 
 
-def _may_guess(have: _Side, want: _Side, foreign: bool) -> bool:
+def _may_guess(have: Side, want: Side, foreign: bool) -> bool:
     """A tensor that keeps its name keeps its layout, except for a transposed convolution's kernel."""
     if have.last != want.last or len(have.shape) != len(want.shape):
         return names.neutral(have.last) == names.neutral(want.last) or "proj" in have.last + want.last
     return foreign and have.last == "kernel" and (have.flipped or want.flipped)
 
 
-def _guessed(side: _Side, other: _Side) -> _Side:
+def _guessed(side: Side, other: Side) -> Side:
     ndim = len(side.shape)
     if side.dims is not None:
         return side

@@ -1,20 +1,25 @@
-"""A load from start to end: matching, agreeing that it fits, reading, and handing the values over."""
+"""A load from start to end: matching, agreeing that it fits, verifying, reading, and handing values over.
+
+Nothing changes until every rank has verified all that it will read. What fails after that is undone.
+"""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from distcore.backend.checkpoints import Cell, Checkpoints
-from distcore.checkpoint.state import values
+from distcore.checkpoint.state import sources, values
 from distcore.checkpoint.state.optimizers import OptimizerMatch
 from distcore.checkpoint.state.report import Report
 from distcore.checkpoint.state.saved import Part, Saved
 from distcore.checkpoint.state.saving import digest
 from distcore.checkpoint.state.targets import Options, Targets
+from distcore.checkpoint.state.undo import Undo, backup
 from distcore.checkpoint.state.walk import Item, Walk
 from distcore.checkpoint.store import Team
-from distcore.checkpoint.store.problems import DamagedError
 from distcore.errors import ArgumentError
+
+_Backups = dict[Item, Callable[[], Any]]
 
 
 def load(
@@ -27,9 +32,20 @@ def load(
         mine = team.together(lambda: _generators(walk))
         first = team.exchange(mine if team.rank == 0 else None)[0]
         targets.drawn_apart = {name for name in mine if mine[name] != first.get(name)}
-    team.together(lambda: _plan(targets))
-    written = team.together(lambda: _read(targets))
-    return team.together(lambda: _hand_over(targets, written))
+    undo = Undo()
+    try:
+        team.together(lambda: _plan(targets, undo))
+        team.together(lambda: _verify(targets))
+        written, backups = team.together(lambda: _read(targets, undo))
+        team.together(lambda: _hand_over(targets, undo, written, backups))
+        return walk.result()
+    except BaseException as error:
+        undo.run()
+        if not undo.is_complete:
+            error.add_note("The state may be partly loaded. Load a checkpoint into it before you use it.")
+        raise
+    finally:
+        undo.close()
 
 
 def _generators(walk: Walk) -> dict[str, str]:
@@ -43,17 +59,17 @@ def _generators(walk: Walk) -> dict[str, str]:
     return found
 
 
-def _plan(targets: Targets) -> None:
+def _plan(targets: Targets, undo: Undo) -> None:
     walk, saved = targets.walk, targets.saved
-    matches: dict[Item, Sequence[Part]] = {}
+    matches = {item: _find(targets, item) for item in walk.items.values() if isinstance(item.node, Cell)}
+    targets.compare_layouts(matches)
     for item in walk.items.values():
-        if not isinstance(item.node, Cell):
+        if item not in matches:
             targets.add_value(item)
-        elif item not in matches:
-            tied = {each: _find(targets, each) for each in walk.tied.get(item.node.identity, [item])}
-            targets.add_tensor(tied)
-            matches |= tied
+        elif (tied := walk.tied.get(item.node.identity, [item]))[0] is item:
+            targets.add_tensor({each: matches[each] for each in tied})
     for name, optimizer in walk.optimizers.items():
+        undo.add(optimizer.backup())
         OptimizerMatch(targets, name, optimizer, matches).plan()
     for entry in saved.unused():
         if saved.reader.values.get(entry.key, ...) not in (None, {}):
@@ -70,24 +86,35 @@ def _find(targets: Targets, item: Item) -> list[Part]:
     return parts
 
 
-def _read(targets: Targets) -> list[tuple[Item, Any]]:
+def _verify(targets: Targets) -> None:
+    """Check all the data that this rank needs. From an object store, that also downloads it."""
+    sources.check((source, box) for item, source in targets.reads for box in targets.walk.place(item).boxes)
+
+
+def _read(targets: Targets, undo: Undo) -> tuple[list[tuple[Item, Any]], _Backups]:
     """New tensors take their places at once, so that the old ones can go. Return those written in place."""
+    # Generators come first, since asking a loader for its state may draw from them.
+    objects = [item for item, _ in targets.assignments if not item.is_bare]
+    backups = {item: backup(item.node) for item in sorted(objects, key=lambda item: not item.node.random)}
+    places = [targets.walk.place(item) for item, _ in targets.reads if item.node.is_mutable]
+    undo.reserve(sum(place.nbytes for place in places), any(item.node.may_fail for item in objects))
     written = []
     for item, source in targets.reads:
-        try:
-            value = targets.walk.place(item).fill(source)
-        except DamagedError as error:
-            raise DamagedError(f"{error} The state may be partly loaded: load another into it.") from None
+        undo.keep_tensor(item, place := targets.walk.place(item))
         if item.node.in_place:
-            written.append((item, value))
+            written.append((item, place.fill(source)))
         else:
-            item.result = item.node.put(value)
-    return written
+            item.result = item.node.put(place.fill(source))
+    return written, backups
 
 
-def _hand_over(targets: Targets, written: list[tuple[Item, Any]]) -> Any:
+def _hand_over(targets: Targets, undo: Undo, written: list[tuple[Item, Any]], backups: _Backups) -> None:
     for item, value in written:
         item.result = item.node.put(value)
     for item, make in targets.assignments:
-        item.result = item.node.put(make())
-    return targets.walk.result()
+        value = make()
+        if item in backups:
+            undo.add(backups[item])
+        item.result = item.node.put(value)
+    for settle in targets.walk.settlers:
+        settle()

@@ -1,13 +1,14 @@
 """What the manifest records about each key and the state as a whole. docs/checkpoints.md specifies it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import attrs
 from attrs.validators import deep_iterable, instance_of, optional
 
 from distcore.backend.checkpoints import Dims
+from distcore.checkpoint.state import structure
 from distcore.checkpoint.store import Reader
 from distcore.checkpoint.store.problems import DamagedError, brief
 from distcore.errors import CheckpointError
@@ -32,6 +33,11 @@ def _tupled(value: Any) -> Any:
 def _finite(instance: Any, field: Any, value: Any) -> None:
     if type(value) not in (int, float) or abs(value) > 1e308 or math.isnan(value):
         raise ValueError(f"{field.name} is not a finite number")
+
+
+def _spans(instance: Any, field: Any, value: Any) -> None:
+    if not all(type(key) is str and list(map(type, ends)) == [int, int] for key, ends in value.items()):
+        raise ValueError(f"{field.name} does not give two positions for each key")
 
 
 @attrs.frozen(kw_only=True)
@@ -75,6 +81,9 @@ class OptimizerRecord:
     )
     """The keys of each parameter: several if it is tied, and none if it is not in the state."""
     lazy: bool = _flag()
+    rule: str = attrs.field(default="", validator=instance_of(str))
+    groups: Mapping[str, Sequence[int]] = attrs.field(factory=dict, validator=_spans)
+    """For the settings of each parameter group, by their key: its start and stop in `parameters`."""
 
 
 @attrs.frozen
@@ -85,15 +94,19 @@ class Summary:
     optimizers: Mapping[str, OptimizerRecord] = attrs.field(factory=dict)
     keys: Mapping[str, Meaning] = attrs.field(factory=dict)
     """Of the keys that are not stored as tensors of their own: aliases, values and per-rank state."""
+    containers: Sequence[structure.Container] = ()
+    """The last is the state itself. The first release recorded none."""
 
     def document(self) -> dict[str, Any]:
         """Return it as a plain value."""
         optimizers = {
             name: {"kind": each.kind, "parameters": list(map(list, each.parameters)), "lazy": each.lazy}
+            | {field: value for field in ("rule", "groups") if (value := getattr(each, field))}
             for name, each in self.optimizers.items()
         }
         keys = {key: found for key, meaning in self.keys.items() if (found := meaning.document())}
-        return {"state": VERSION, "framework": self.framework, "optimizers": optimizers, "keys": keys}
+        found = {"state": VERSION, "framework": self.framework, "optimizers": optimizers, "keys": keys}
+        return found | {"containers": list(map(list, self.containers))}
 
     @classmethod
     def of(cls, reader: Reader) -> Self:
@@ -111,7 +124,7 @@ class Summary:
                 _key(name): _built(OptimizerRecord, each) for name, each in found["optimizers"].items()
             }
             keys = {key: _built(Meaning, each) for key, each in found["keys"].items()}
-            return cls(found["framework"], optimizers, keys)
+            return cls(found["framework"], optimizers, keys, structure.parse(found.get("containers", [])))
         except (TypeError, ValueError, KeyError, AttributeError) as error:
             raise _damaged(reader, "the state", error) from None
 

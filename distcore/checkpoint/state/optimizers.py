@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 
 from distcore.backend.checkpoints import Cell, OptimizerState, Past, Slot
-from distcore.checkpoint.state import sources
+from distcore.checkpoint.state import groups, sources
 from distcore.checkpoint.state.conversion import Misfit
 from distcore.checkpoint.state.meaning import OptimizerRecord
 from distcore.checkpoint.state.saved import Entry, Part
@@ -31,6 +31,7 @@ class OptimizerMatch:
         self._targets, self._name, self._optimizer, self._matches = targets, name, optimizer, matches
         self._saved = saved = targets.saved
         key = next((key for key in saved.summary.optimizers if saved.rename(key) == name), None)
+        self._key = key or ""
         self._record = OptimizerRecord("", ()) if key is None else saved.summary.optimizers[key]
         self._same_kind = saved.is_native and self._record.kind == optimizer.kind
         self._entries = [e for e in saved.by_name.values() if key is not None and e.meaning.optimizer == key]
@@ -51,8 +52,13 @@ class OptimizerMatch:
         targets, walk, optimizer = self._targets, self._targets.walk, self._optimizer
         if not self._record.kind and not any(n.startswith(f"{self._name}.") for n in self._saved.by_name):
             return targets.report.missing(self._name)
+        if self._same_kind and "" != optimizer.rule != self._record.rule != "":
+            self._saved.used.update(self._entries)
+            return targets.report.misfit(
+                self._name, f"is the state of {optimizer.rule}, and was saved by {self._record.rule:.100}"
+            )
         self._parameters = walk.parameters(optimizer, ())
-        optimizer.prepare(Past(self._same_kind, self._trained(), self._past_slots))
+        optimizer.prepare(Past(self._same_kind, self._trained(), self._past_slots, self._number))
         slots = optimizer.slots()
         self._parameters = walk.parameters(optimizer, slots)
         for slot in filter(self._has_parameter, slots):
@@ -61,14 +67,51 @@ class OptimizerMatch:
             with targets.reporting(item):
                 if (source := find(slot, item)) is not None:
                     targets.reads.append((item, source))
+        settings = self._match_groups() if self._same_kind else {}
         for key, node in optimizer.others().items() if self._same_kind or not self._record.kind else ():
             item = Item(join(self._name, key), node)
-            if isinstance(node, Cell):
+            if key in settings:
+                if settings[key] is not None:
+                    targets.add_value(item, settings[key])
+            elif isinstance(node, Cell):
                 entry = self._saved.by_name.get(item.name)
                 targets.add_tensor({item: [Part(entry, item.name)] if entry else []})
             else:
                 targets.add_value(item)
         self._excuse()
+
+    def _match_groups(self) -> dict[str, Entry | None]:
+        """Return the saved settings for each group. One whose parameters are all new keeps its own."""
+        report, spans = self._targets.report, self._optimizer.groups()
+        mine = {key: {n for n in map(self._number, span) if n is not None} for key, span in spans.items()}
+        theirs = groups.saved_groups(self._record.groups, mine)
+        entries = {key: self._saved.by_key.get(join(self._key, key)) for key in theirs}
+        self._saved.used.update(filter(None, entries.values()))
+        found: dict[str, Entry | None] = dict.fromkeys(mine)
+        has_moved = bool(self._record.groups) and len(theirs) != len(mine)
+        for key, numbers in mine.items():
+            if not (origins := groups.origins(key, numbers, not spans[key], theirs)):
+                continue
+            has_moved |= origins != [key]
+            if not all(entries[each] for each in origins):
+                report.missing(join(self._name, key))
+            elif origins[1:] and not self._are_equal([join(self._key, each) for each in origins]):
+                problem = "has parameters that were saved in groups with different settings"
+                report.misfit(join(self._name, key), f"{problem}; group them as they were")
+            else:
+                found[key] = entries[origins[0]]
+        for item, _ in self._targets.assignments if has_moved else ():
+            if self._optimizer.is_scheduled_by(item.owner):
+                problem = f"goes by the order of the groups of {self._name!r}, which has changed"
+                report.misfit(item.name, f"{problem}; list them as they were")
+        return found
+
+    def _are_equal(self, keys: Sequence[str]) -> bool:
+        """Whether some saved values are the same on all ranks, hold no tensors, and are equal."""
+        saved = self._saved
+        if any(entry.meaning.within in keys for entry in saved.by_key.values()):
+            return False
+        return len({repr(saved.reader.values.get(key, key)) for key in keys}) == 1
 
     def _has_parameter(self, slot: Slot) -> bool:
         """A parameter that the checkpoint lacks is reported by itself, and its slots stay as they are."""
@@ -77,13 +120,20 @@ class OptimizerMatch:
         return not is_lacking or self._number(slot.parameter) is not None
 
     def _excuse(self) -> None:
-        """Counters, settings and the slots of a parameter that is left out are no extra keys."""
+        """Counters, settings and the slots of a parameter that is left out, or elsewhere, are not extra."""
         used = {entry.key for entry in self._saved.used}
         left_out = {n for n, keys in enumerate(self._record.parameters) if keys and used.isdisjoint(keys)}
+        positions = range(len(self._optimizer.parameters()) if self._optimizer.partitioned else 0)
+        elsewhere = {self._number(each) for each in positions if not self._optimizer.holds(each)} - {None}
         for entry in self._entries:
             is_setting = entry.meaning.local and not self._same_kind
             is_orphan = bool(self._matches) and entry.meaning.parameter in left_out
-            if is_setting or is_orphan or entry.meaning.moment == "steps":
+            if (
+                is_setting
+                or is_orphan
+                or entry.meaning.parameter in elsewhere
+                or entry.meaning.moment == "steps"
+            ):
                 self._saved.used.add(entry)
 
     def _trained(self) -> list[Hashable]:
@@ -168,7 +218,11 @@ class OptimizerMatch:
             return self._targets.source(entry, item)
         if self._steps is not None:
             return sources.InMemory(np.full(self._targets.walk.place(item).shape, self._steps))
-        return self._zeros(item) if self._is_idle(None, "first") else None
+        if self._is_idle(None, "first"):
+            return self._zeros(item)
+        if slot.schedules:  # The saved optimizer counted no steps.
+            self._targets.report.missing(item.name)
+        return None
 
     def _is_idle(self, number: int | None, moment: str | None) -> bool:
         """Whether the saved optimizer would have made this moment at the parameter's first update."""

@@ -48,6 +48,11 @@ class Place:
         spec = self.tiling.spec
         return [spec.slices(self.shape, device) for device in self._framework.sharding.local_ids(spec.mesh)]
 
+    @property
+    def nbytes(self) -> int:
+        """The size of this rank's part."""
+        return sum(math.prod(shape_of(box)) for box in self.boxes) * DTYPES[self.dtype].itemsize
+
     def fetch(self, box: Box | None = None) -> np.ndarray:
         """Return one of `boxes`, by default the first, if possible without copying it."""
         index = 0 if box is None else self.boxes.index(box)

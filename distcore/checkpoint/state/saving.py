@@ -12,7 +12,7 @@ from distcore.checkpoint.state import values
 from distcore.checkpoint.state.meaning import Meaning, OptimizerRecord, Summary
 from distcore.checkpoint.state.walk import Item, Walk, describe
 from distcore.checkpoint.store import Contents, Slices, Team, TensorToSave
-from distcore.errors import ArgumentError, CheckpointError
+from distcore.errors import ArgumentError, CheckpointError, UnsupportedError
 
 _MAX_SHOWN = 10
 
@@ -62,6 +62,8 @@ class _Collector:
         self._values: dict[str, Any] = {}
         self._meanings: dict[str, Meaning] = {}
         self._optimizers: dict[str, OptimizerRecord] = {}
+        self._held: dict[str, tuple[Item, Meaning]] = {}
+        """The slots of partitioned optimizers that this rank has."""
 
     def collect(self, state: Any) -> dict[str, str]:
         """Take the state apart without communicating, and return what all ranks must have alike."""
@@ -99,14 +101,43 @@ class _Collector:
                 tensors[name] = TensorToSave(
                     place.shape, place.dtype, slices, place.fetch, meaning.document()
                 )
+        if any(optimizer.partitioned for optimizer in self._walk.optimizers.values()):
+            tensors |= self._partitioned()
         others = {name: meaning for name, meaning in self._meanings.items() if name not in tensors}
         return Contents(
             tensors,
             {alias: name for alias, name in self._aliases.items() if alias not in per_rank},
             {name: value for name, value in self._values.items() if name not in per_rank},
             per_rank,
-            Summary(backend, self._optimizers, others).document(),
+            Summary(backend, self._optimizers, others, self._walk.structure).document(),
         )
+
+    def _partitioned(self) -> dict[str, TensorToSave]:
+        """Each of these slots is written by the first rank that has it."""
+
+        def describe_own() -> dict[str, Any]:
+            found = {}
+            for name, (item, meaning) in self._held.items():
+                if (place := self._walk.place(item)).tiling is not None:
+                    raise UnsupportedError(
+                        f"{name!r} is sharded, and its optimizer also deals the parameters out to the ranks. "
+                        "Use an ordinary optimizer, whose state is sharded like the parameters."
+                    )
+                found[name] = [place.shape, place.dtype, meaning.document()]
+            return found
+
+        def fetch(name: str, box: Any) -> np.ndarray:
+            return self._walk.place(self._held[name][0]).fetch()
+
+        tensors: dict[str, TensorToSave] = {}
+        for rank, theirs in enumerate(self._team.gather(describe_own)):
+            for name, (shape, dtype, meaning) in theirs.items():
+                alone = Slices.replicated(shape, 1)
+                slices = Slices(alone.grid, alone.holders + rank)
+                tensors.setdefault(
+                    name, TensorToSave(shape, dtype, slices, functools.partial(fetch, name), meaning)
+                )
+        return tensors
 
     def _learn_meanings(self, differing: list[str]) -> None:
         """An object's state may hold tensors on some ranks only, and rank 0 writes the manifest."""
@@ -178,7 +209,8 @@ class _Collector:
         parameters = self._walk.parameters(optimizer, slots)
         numbers = {parameter: number for number, parameter in enumerate(parameters)}
         keys = tuple(tuple(item.name for item in items) for items in parameters.values())
-        self._optimizers[name] = OptimizerRecord(optimizer.kind, keys, optimizer.lazy)
+        groups = {key: [span.start, span.stop] for key, span in optimizer.groups().items()}
+        self._optimizers[name] = OptimizerRecord(optimizer.kind, keys, optimizer.lazy, optimizer.rule, groups)
         scale = functools.cache(lambda function: 1.0 if function is None else function(None))
         for slot in slots:
             item = self._walk.slot_item(name, slot, parameters)
@@ -193,6 +225,9 @@ class _Collector:
                 moment=slot.moment,
                 scale=scale(slot.scale),
             )
-            self._add(item, meaning)
+            if optimizer.partitioned:
+                self._held[item.name] = item, meaning
+            else:
+                self._add(item, meaning)
         for key, node in optimizer.others().items():
             self._add(Item(values.join(name, key), node), Meaning(optimizer=name))

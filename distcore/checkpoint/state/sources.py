@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -33,6 +33,34 @@ def whole(source: Source) -> np.ndarray:
     return out
 
 
+class Probe(np.ndarray):
+    """An array without memory. Reading into it, or a view of it, only notes what would be read."""
+
+    wanted: dict[Reader, list[tuple[str, Box]]]
+
+    def __array_finalize__(self, parent: Any) -> None:
+        self.wanted = getattr(parent, "wanted", {})
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        pass
+
+    def resized(self, shape: tuple[int, ...]) -> "Probe":
+        """Return one of another shape, which notes in the same place."""
+        probe = Probe(shape, np.uint8, bytearray(1), strides=(0,) * len(shape))
+        probe.wanted = self.wanted
+        return probe
+
+
+def check(parts: Iterable[tuple[Source, Box]]) -> None:
+    """Raise what reading these boxes would, without keeping any of them in memory."""
+    probe = Probe((), np.uint8)
+    for source, box in parts:
+        if math.prod(shape_of(box)):
+            source.read(box, probe.resized(shape_of(box)))
+    for reader, wanted in probe.wanted.items():
+        reader.check(wanted)
+
+
 def are_equal(first: Source, second: Source, box: Box) -> bool:
     """Whether two sources of one shape agree within a box."""
     for index in chunk_indices(shape_of(box), _BUFFER_ELEMENTS) if math.prod(shape_of(box)) else ():
@@ -54,7 +82,10 @@ class Stored:
         self.shape, self.dtype = reader.tensors[key].shape, reader.tensors[key].dtype
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        self._reader.read(self._key, box, out=out)
+        if isinstance(out, Probe):
+            out.wanted.setdefault(self._reader, []).append((self._key, box))
+        else:
+            self._reader.read(self._key, box, out=out)
 
 
 class InMemory:
@@ -106,7 +137,8 @@ class Scaled:
 
     def read(self, box: Box, out: np.ndarray) -> None:
         self._source.read(box, out)
-        np.multiply(out, self._factor, out=out, dtype=np.float64, casting="unsafe")
+        if not isinstance(out, Probe):
+            np.multiply(out, self._factor, out=out, dtype=np.float64, casting="unsafe")
 
 
 class Flipped:
@@ -122,6 +154,36 @@ class Flipped:
             for dim, (cut, size) in enumerate(zip(box, self.shape, strict=True))
         ]
         self._source.read(tuple(mirrored), np.flip(out, self._dims))
+
+
+class Interleaved:
+    """A source with one dimension read as a matrix of so many rows, and then taken column by column."""
+
+    def __init__(self, source: Source, dim: int, rows: int) -> None:
+        self._source, self._dim = source, dim
+        self.shape, self.dtype = source.shape, source.dtype
+        self._order = np.arange(self.shape[dim]).reshape(rows, -1).T.ravel()
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        dim, size = self._dim, self.shape[self._dim]
+        other = next((d for d in range(len(box)) if d != dim), dim)
+        step = len(self._order) if other == dim else max(_BUFFER_ELEMENTS // size, 1)
+        for start in range(0, out.shape[other], step):
+            part = view(out, (*[slice(None)] * other, slice(start, start + step)))
+            covering = list(box)
+            covering[other] = slice(box[other].start + start, box[other].start + start + part.shape[other])
+            covering[dim] = slice(0, size)
+            if (block := _block(self._source, tuple(covering), out)) is not None:
+                part[...] = block.take(self._order[box[dim]], dim)
+
+
+def _block(source: Source, box: Box, out: np.ndarray) -> np.ndarray | None:
+    """Return a box that is needed to fill an array, unless that is a probe."""
+    if isinstance(out, Probe):
+        source.read(box, out.resized(shape_of(box)))
+        return None
+    source.read(box, block := np.empty(shape_of(box), DTYPES[source.dtype]))
+    return block
 
 
 class Rearranged:
@@ -154,9 +216,9 @@ class Rearranged:
         for start in range(0, len(out), rows):
             part = out[start : start + rows]
             first = box[0].start + start
-            part[...] = self._regrouped((slice(first, first + len(part)), *box[1:]))
+            self._regroup((slice(first, first + len(part)), *box[1:]), part)
 
-    def _regrouped(self, box: Box) -> np.ndarray:
+    def _regroup(self, box: Box, out: np.ndarray) -> None:
         """Of each group of dimensions, read a range of the first and all of the others."""
         have = self._source.shape
         covering = [slice(0, size) for size in have]
@@ -174,7 +236,6 @@ class Rearranged:
                 sizes[ours[0]], wanted[ours[0]] = (stop - start) // step, slice(None)
             merged.append((high - low) * their_step)
             inside.append(slice(start - low * their_step, stop - low * their_step))
-        block = np.empty(shape_of(tuple(covering)), DTYPES[self.dtype])
-        self._source.read(tuple(covering), block)
-        block = block.transpose([dim for theirs, _ in self._groups for dim in theirs]).reshape(merged)
-        return block[tuple(inside)].reshape(sizes)[tuple(wanted)]
+        if (block := _block(self._source, tuple(covering), out)) is not None:
+            block = block.transpose([dim for theirs, _ in self._groups for dim in theirs]).reshape(merged)
+            out[...] = block[tuple(inside)].reshape(sizes)[tuple(wanted)]

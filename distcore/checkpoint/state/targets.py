@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import weakref
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,8 +11,10 @@ import attrs
 import numpy as np
 
 from distcore.backend.checkpoints import Cell
-from distcore.checkpoint.state import conversion, sources, values
-from distcore.checkpoint.state.conversion import Misfit
+from distcore.checkpoint.state import conversion, sources, structure, values
+from distcore.checkpoint.state.conversion import Misfit, Side
+from distcore.checkpoint.state.flattening import Flattened, Flattening
+from distcore.checkpoint.state.placeholders import Maker, Placeholders
 from distcore.checkpoint.state.report import Report
 from distcore.checkpoint.state.saved import Entry, Part, Saved
 from distcore.checkpoint.state.sources import Source
@@ -29,6 +33,7 @@ class Options:
     transforms: Sequence[tuple[Callable[[str], bool], Transform]]
     cast: bool
     from_rank: int | None
+    flattened: Flattened | None = None
 
 
 class Kept(Exception):
@@ -48,6 +53,12 @@ class Targets:
         self._options = options
         self._per_rank = set(saved.reader.per_rank)
         self._written: set[Any] = set()
+        self._made: dict[tuple[str, str], Item] = {}
+        """The new tensors for placeholders, by what they are tied to and their kind."""
+        # A cycle would keep the target's old tensors alive until the next garbage collection.
+        self._placeholders = Placeholders(saved, functools.partial(Targets._leaf, weakref.proxy(self)))
+        self._flattening = Flattening((), None)
+        self._is_foreign = not saved.is_native and saved.summary.framework is not None
 
     @contextlib.contextmanager
     def reporting(self, item: Item) -> Iterator[None]:
@@ -89,10 +100,11 @@ class Targets:
     ) -> Source:
         """Return what a cell is filled from. It is laid out as `like`, which is itself or its parameter."""
         place = self.walk.place(item)
-        transform = next((function for fits, function in self._options.transforms if fits(item.name)), None)
-        if transform is None:
-            foreign = not self.saved.is_native and self.saved.summary.framework is not None
-            source = conversion.arranged(parts, read, like, place.shape, foreign)
+        if (transform := self._transform(item)) is None:
+            source = conversion.arranged(parts, read, like, place.shape, self._is_foreign)
+            if doubt := self._flattening.doubts.get(item.name):
+                raise Misfit(doubt)
+            source = self._flattening.applied(source, like.name)
         else:
             arrays = [sources.whole(read(part.entry)) for part in parts]
             array = np.asarray(transform(np.concatenate(arrays) if arrays[1:] else arrays[0]))
@@ -104,6 +116,17 @@ class Targets:
         conversion.check_dtype(source, place.dtype, cast or self._options.cast)
         return source
 
+    def compare_layouts(self, matches: Mapping[Item, Sequence[Part]]) -> None:
+        """Look at all tensors together, before any is added, for what no single one shows."""
+        pairs = []
+        for item, parts in matches.items():
+            if len(parts) == 1 and (info := self.saved.reader.tensors.get(parts[0].entry.key)):
+                meaning, cell = parts[0].entry.meaning, item.node
+                have = Side(parts[0].name, info.shape, meaning.dims, meaning.flipped)
+                want = Side(item.name, self.walk.place(item).shape, cell.dims, cell.flipped)
+                pairs.append(conversion.labelled(have, want, self._is_foreign))
+        self._flattening = Flattening(pairs, self._options.flattened)
+
     def add_tensor(self, matches: Mapping[Item, Sequence[Part]]) -> None:
         """Plan to fill a tensor, given what each of its names has matched."""
         found = {}
@@ -112,6 +135,8 @@ class Targets:
             roots = tuple((part.entry.root, part.third) for part in parts)
             if parts and roots not in found:
                 with self.reporting(item):
+                    if self._resize(item, parts):
+                        continue
                     read = functools.partial(self.source, item=item)
                     found[roots] = item, self.fitted(item, parts, read, item)
             elif not parts and not (item.in_model and any(matches.values())):
@@ -124,42 +149,64 @@ class Targets:
             if not all(sources.are_equal(source, second, box) for box in self.walk.place(item).boxes):
                 self.report.misfit(other.name, f"is tied to {item.name!r}, but was saved with other values")
 
-    def add_value(self, item: Item) -> None:
-        """Plan to replace a plain value or the state of an object."""
-        entry = self.saved.by_name.get(item.name)
-        if entry is None:
-            return self._add_unmatched(item)
-        self.saved.used.add(entry)
-        is_foreign = not self.saved.is_native and self.saved.summary.framework is not None
-        if is_foreign and (entry.meaning.local or item.node.local):
-            return None
+    def add_value(self, item: Item, entry: Entry | None = None) -> None:
+        """Plan to replace a plain value or the state of an object, by default with its namesake."""
         with self.reporting(item):
+            if item.is_bare and (make := self._for_placeholder(item)):
+                return self.assignments.append((item, make))
+            if (entry := entry or self.saved.by_name.get(item.name)) is None:
+                return None if item.is_bare and item.owner in (None, {}) else self.absent(item)
+            self.saved.used.add(entry)
+            if self._is_foreign and (entry.meaning.local or item.node.local):
+                return None
             if entry.meaning.kind != item.node.kind:
                 kinds = [kind or "no generator" for kind in (item.node.kind, entry.meaning.kind)]
                 raise Misfit(f"is {kinds[0]}, and was saved as {kinds[1]:.100}")
             self.assignments.append((item, self._maker(entry, item)))
 
-    def _add_unmatched(self, item: Item) -> None:
-        present = item.node.get() if item.is_bare else ...
-        if not (present is None or (type(present) is dict and not present)):
-            return self.absent(item)
-        # An empty dict, or None, may have been filled by the time of the save.
-        start = f"{item.name}." if item.name else ""
-        makers = {}
-        for name, entry in self.saved.by_name.items():
-            if name.startswith(start) and entry.meaning.optimizer is None and not entry.meaning.model:
-                self.saved.used.add(entry)
-                with self.reporting(item):
-                    makers[name.removeprefix(start)] = self._maker(entry, item)
-        if makers:
-            self.assignments.append((item, lambda: _nested({name: make() for name, make in makers.items()})))
+    def _transform(self, item: Item) -> Transform | None:
+        return next((function for fits, function in self._options.transforms if fits(item.name)), None)
 
-    def _maker(self, entry: Entry, item: Item) -> Callable[[], Any]:
-        """Return a function that gives a saved value, once the tensors in it have been read."""
+    def _resize(self, item: Item, parts: Sequence[Part]) -> bool:
+        """Plan to hand over a tensor of another shape, if there is one and the cell takes it."""
+        if item.node.any_shape is None or self._is_foreign or parts[1:] or self._transform(item):
+            return False
+        place, source = self.walk.place(item), self.source(parts[0].entry, item)
+        if source.shape == place.shape or place.tiling is not None:
+            return False
+        conversion.check_dtype(source, place.dtype, self._options.cast)
+        new = self._fresh(item.name, source, structure.TENSOR, place.dtype)
+        self.assignments.append((Item(item.name, item.node.any_shape), functools.partial(_result, new)))
+        return True
+
+    def _for_placeholder(self, item: Item) -> Maker | None:
+        """None, or a container of plain values, may have come to hold tensors by the time of the save."""
+        if not _is_placeholder(item):
+            return None
+        path, node = self._placeholders.recorded(item) or ((), None)
+        if isinstance(node, int) and (make := self._placeholders.rebuilt(item, path, node)):
+            return make
+        entry = self.saved.by_name.get(item.name)
+        if entry is None and item.owner in (None, {}):
+            return self._placeholders.guessed(item, ChainMap(self.walk.items, self.walk.containers))
+        if entry is None or entry.meaning.kind or item.owner:
+            return None
+        if entry.meaning.local and self._is_foreign:
+            return None
+        return self._leaf(entry, item, node if node in structure.LEAVES else structure.TENSOR)
+
+    def _leaf(self, entry: Entry, item: Item, kind: str) -> Maker:
+        self.saved.used.add(entry)
+        found = self._content(entry, item)
+        if not isinstance(found, sources.Stored | sources.InMemory):
+            return self._maker(entry, item)
+        if (entry.root, kind) not in self._made:
+            self._made[entry.root, kind] = self._fresh(entry.name, found, kind)
+        return functools.partial(_result, self._made[entry.root, kind])
+
+    def _maker(self, entry: Entry, item: Item) -> Maker:
         found = self._content(entry, item)
         if isinstance(found, sources.Stored | sources.InMemory):
-            if item.is_bare and item.node.get() in (None, {}):
-                return functools.partial(_result, self._fresh(item.name, found, True))
             if not item.is_bare or found.shape:
                 raise Misfit(f"is no tensor, and was saved as one of shape {found.shape}")
             return sources.whole(found).item
@@ -190,12 +237,12 @@ class Targets:
                 self._written.add(cell.identity)
                 self.reads.append((item, self.fitted(item, [Part(entry, name)], lambda _: source, item)))
                 return item
-        return self._fresh(name, source, is_tensor)
+        return self._fresh(name, source, structure.TENSOR if is_tensor else structure.ARRAY)
 
-    def _fresh(self, name: str, source: Source, is_tensor: bool) -> Item:
-        ops = self.walk.framework.ops
-        outline = np.broadcast_to(np.zeros((), DTYPES[source.dtype]), source.shape)
-        item = Item(name, Cell(lambda: outline, ops.from_numpy if is_tensor else lambda array: array))
+    def _fresh(self, name: str, source: Source, kind: str, dtype: str | None = None) -> Item:
+        outline = np.broadcast_to(np.zeros((), DTYPES[dtype or source.dtype]), source.shape)
+        makers: dict[str, Any] = {structure.ARRAY: np.asarray, structure.SCALAR: lambda array: array[()]}
+        item = Item(name, Cell(lambda: outline, makers.get(kind, self.walk.framework.ops.from_numpy)))
         self.reads.append((item, source))
         return item
 
@@ -243,11 +290,5 @@ def _result(item: Item) -> Any:
     return item.result
 
 
-def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
-    root: dict[str, Any] = {}
-    for name, value in flat.items():
-        node, (*above, last) = root, name.split(".")
-        while above and isinstance(node.setdefault(above[0], {}), dict):
-            node = node[above.pop(0)]
-        node[values.join(*above, last)] = value
-    return root
+def _is_placeholder(item: Item) -> bool:
+    return item.is_bare and (item.owner is None or isinstance(item.owner, dict | list | tuple))

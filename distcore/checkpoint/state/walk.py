@@ -11,6 +11,7 @@ import numpy as np
 
 from distcore.backend.checkpoints import Cell, Checkpoints, Node, Opaque, OptimizerState, Parts, Slot
 from distcore.backend.generators import global_generators, open_generator
+from distcore.checkpoint.state import structure
 from distcore.checkpoint.state.places import Place
 from distcore.checkpoint.state.values import is_plain, join
 from distcore.errors import ArgumentError
@@ -40,6 +41,10 @@ class Item:
     position: str | None = None
     is_bare: bool = False
     """Whether it is a plain value, and not the state of an object."""
+    path: structure.Path = ()
+    """The keys that lead to it, as text."""
+    owner: Any = None
+    """What stands there in the state."""
     result: Any = UNCHANGED
     place: Place | None = None
 
@@ -55,8 +60,11 @@ class Walk:
         """The cells by their identities."""
         self.containers: dict[str, Any] = {}
         """The outermost object that has parts under each name."""
+        self.structure: list[structure.Container] = []
+        self.settlers: list[Callable[[], Any]] = []
+        """See `Parts.settle`."""
         self._state = state
-        self._build = self._visit("", state, 0)
+        self._build = self._visit((), state)[0]
         self._ends: dict[str, list[str]] | None = None
 
     def result(self) -> Any:
@@ -116,10 +124,11 @@ class Walk:
                     self._ends[".".join(parts[cut:])].append(".".join(parts[:cut]))
         return self._ends.get(end, [])
 
-    def _visit(self, name: str, value: Any, depth: int, parent: str = "") -> Callable[[], Any]:
-        if depth > nest.MAX_DEPTH:
+    def _visit(self, path: structure.Path, value: Any) -> tuple[Callable[[], Any], str | int]:
+        """Return what builds the loaded value, and the value's place in `Container.children`."""
+        if len(path) > nest.MAX_DEPTH:
             raise ArgumentError(f"The state is more than {nest.MAX_DEPTH} levels deep, or contains itself.")
-        is_described = isinstance(value, Node)
+        name, is_described = join(*path), isinstance(value, Node)
         try:
             node = value if is_described else self._open(value)
         except ArgumentError as error:
@@ -128,26 +137,42 @@ class Walk:
             raise ArgumentError(f"Two parts of the state are both named {name!r}. Rename one.")
         if isinstance(node, OptimizerState):
             self.optimizers[name] = node
-            return node.finish
+            return node.finish, structure.object_kind(value)
         if isinstance(node, Parts):
-            self.containers.setdefault(name, value)
-            builders = {
-                key: self._visit(join(name, key), x, depth + 1, name) for key, x in node.children.items()
-            }
-            return lambda: node.rebuild(
-                {key: built for key, build in builders.items() if (built := build()) is not UNCHANGED}
-            )
-        item = self.items[name] = Item(name, node, is_bare=not is_described and is_plain(value))
+            return self._visit_parts(path, value, node)
+        item = self.items[name] = Item(name, node, path=path)
+        item.is_bare = not is_described and (is_plain(value) or _is_empty_defaultdict(value))
         if isinstance(node, Cell):
-            item.in_model, item.position = is_described, node.position and join(parent, node.position)
+            item.in_model = is_described
+            item.position = node.position and join(*path[:-1], node.position)
             if node.identity is not None:
                 self.tied[node.identity].append(item)
-        return lambda: value if item.result is UNCHANGED and not is_described else item.result
+        else:
+            item.owner = value
+        kind = structure.object_kind(value) if node.random else _leaf_kind(value, node)
+        return (lambda: value if item.result is UNCHANGED and not is_described else item.result), kind
+
+    def _visit_parts(self, path: structure.Path, value: Any, node: Parts) -> tuple[Callable[[], Any], Any]:
+        self.containers.setdefault(join(*path), value)
+        visited = {key: self._visit((*path, key), child) for key, child in node.children.items()}
+        builders = {key: build for key, (build, _) in visited.items()}
+        self.settlers += [node.settle] if node.settle else []
+
+        def build() -> Any:
+            return node.rebuild({key: x for key, each in builders.items() if (x := each()) is not UNCHANGED})
+
+        # The inside of a model is always described by the model itself.
+        if visited and all(isinstance(child, Node) for child in node.children.values()):
+            return build, structure.object_kind(value)
+        self.structure.append(structure.describe(value, list(visited), [x for _, x in visited.values()]))
+        return build, len(self.structure) - 1
 
     def _open(self, value: Any) -> Node:
         is_record = type(value) is dict and bool(value) and all(type(key) is str for key in value)
         if not is_record and is_plain(value):
             return Opaque(lambda: value, lambda new: new)
+        if _is_empty_defaultdict(value):
+            return Opaque(lambda: value, lambda new: _refilled(value, new))
         if isinstance(value, np.ndarray | np.generic | Tiled | VarWrapper) and (cell := self.cell(value)):
             return cell
         if isinstance(value, GlobalGenerators):
@@ -170,6 +195,20 @@ def describe(name: str) -> str:
     return repr(name) if name else "the state"
 
 
+def _leaf_kind(value: Any, node: Cell | Opaque) -> str:
+    if isinstance(value, np.ndarray | np.generic):
+        return structure.ARRAY if isinstance(value, np.ndarray) else structure.SCALAR
+    return structure.TENSOR if isinstance(node, Cell) else structure.VALUE
+
+
+def _is_empty_defaultdict(value: Any) -> bool:
+    return type(value) is defaultdict and not value
+
+
+def _refilled(empty: defaultdict[Any, Any], new: Any) -> Any:
+    return defaultdict(empty.default_factory, new) if isinstance(new, dict) else new
+
+
 def _array(array: np.ndarray | np.generic) -> Cell:
     if isinstance(array, np.generic):
         return Cell(lambda: np.asarray(array), lambda new: new[()])
@@ -187,7 +226,7 @@ def _tiled(storage: Any, tiling: Tiling, framework: Checkpoints, owner: Any) -> 
 def _stateful(value: Any) -> Opaque | None:
     if isinstance(value, type) or not all(hasattr(value, n) for n in ("state_dict", "load_state_dict")):
         return None
-    return Opaque(value.state_dict, lambda state: (value.load_state_dict(state), value)[1])
+    return Opaque(value.state_dict, lambda state: (value.load_state_dict(state), value)[1], may_fail=True)
 
 
 def _container(value: Any) -> Parts:
@@ -225,11 +264,17 @@ def _record(record: Any, fields: list[str]) -> Parts:
     def rebuild(loaded: dict[str, Any]) -> Any:
         result = record
         for name, value in loaded.items():
-            try:
-                setattr(result, name, value)
-            except AttributeError:  # It is frozen.
-                result = copy.copy(record) if result is record else result
-                object.__setattr__(result, name, value)
+            if result is record and _is_frozen(record, name):
+                result = copy.copy(record)
+            object.__setattr__(result, name, value)  # A validator could fail when the rest has been loaded.
         return result
 
     return Parts({name: getattr(record, name) for name in fields}, rebuild)
+
+
+def _is_frozen(record: Any, field: str) -> bool:
+    try:
+        setattr(record, field, getattr(record, field))
+    except Exception as error:
+        return isinstance(error, AttributeError)
+    return False

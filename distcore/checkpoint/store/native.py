@@ -67,19 +67,6 @@ class CheckpointReader(Reader):
         share = self._records()[rank::world_size]
         self._folder.map(lambda record: checked_size(self._folder, record.name, record), share)
 
-    def check_share(self, rank: int, world_size: int) -> None:
-        """Verify one of `world_size` equal shares of the stored bytes, so that a job reads each once."""
-        total, position = sum(record.size for record in self._records()), 0
-        shares = []
-        for record in self._records():
-            start, stop = (total * n // world_size - position for n in (rank, rank + 1))
-            position += record.size
-            if start < record.size and stop > 0:
-                shares.append((record, max(start, 0), stop))
-        self._open_all([record for record, _, _ in shares])
-        for record, start, stop in shares:
-            self._open(record).check(start, stop)
-
     def verify(self, progress: Progress = silent) -> list[str]:
         advance = counter(progress, sum(self.tensors[key].nbytes for key in self._positions))
         try:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from distcore.backend.checkpoints import Cell
@@ -15,6 +15,7 @@ from distcore.checkpoint.store import Box, Reader, TensorInfo, files
 from distcore.checkpoint.store.huggingface import read_config
 from distcore.checkpoint.store.progress import Progress, silent
 from distcore.checkpoint.store.reader import Fill
+from distcore.checkpoint.store.slices import checked_box
 from distcore.checkpoint.translation.keras_names import usual_names
 from distcore.checkpoint.translation.layouts import layout_of
 from distcore.checkpoint.translation.translator import Origin, Translator
@@ -71,6 +72,9 @@ class Translated(Reader):
 
     def verify(self, progress: Progress = silent) -> list[str]:
         return self._reader.verify(progress)
+
+    def check(self, parts: Iterable[tuple[str, Sequence[slice]]]) -> None:
+        sources.check((self._sources[key], checked_box(box, self.tensors[key].shape)) for key, box in parts)
 
     def _locate(self, key: str, box: Box) -> Fill:
         return functools.partial(self._sources[key].read, box)

@@ -1,5 +1,6 @@
 """Splitting a global batch between the replicas."""
 
+import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -54,6 +55,19 @@ class Batch:
             if field.shape is not None or field.kind == "number"
         )
         return [each for each in found if isinstance(each, np.ndarray) or self._training.ops.is_tensor(each)]
+
+    def without_first(self, rows: int) -> "Batch":
+        """Return the batch from some row on."""
+        if self._flat and rows:
+            raise ArgumentError(
+                f"shard_batches: the input is to resume within a batch, but {self._flat[0]} does not have "
+                "its rows. Use the batch size from before the checkpoint until the pass ends."
+            )
+        rest = copy.copy(self)
+        rest.rows = self.rows - rows
+        rest.arrays = {path: tensor[rows:] for path, tensor in self.arrays.items()}
+        rest.lists = {path: entries[rows:] for path, entries in self.lists.items()}
+        return rest
 
     def resized(self, wanted: int) -> dict[str, Any]:
         """Drop rows of the arrays, or pad with copies of the first, which unlike zeros is valid input."""

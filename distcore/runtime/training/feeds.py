@@ -2,8 +2,6 @@
 
 import contextlib
 import itertools
-import warnings
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,7 +12,7 @@ from distcore.backend import Backend, Training
 from distcore.backend.checkpoints import Checkpoints
 from distcore.backend.draws import ShareStream
 from distcore.cluster.infeed import InfeedContext, infeed_scope
-from distcore.errors import ArgumentError
+from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime.training import sameness
 from distcore.runtime.training.batches import (
     Batch,
@@ -25,10 +23,9 @@ from distcore.runtime.training.batches import (
     split_batch,
 )
 from distcore.runtime.training.positions import Position, Resumable
+from distcore.runtime.training.resuming import Mark, Start, resumed_indices, start_pass
 from distcore.runtime.training.shares import Share
 from distcore.tensors.examples import is_per_rank
-
-_END = object()
 
 
 def shard_batches(backend: Backend, training: Training, source: Any, remainder: str) -> Any:
@@ -59,6 +56,10 @@ def _from_all(training: Training, value: Any) -> list[Any]:
     return said or [value] * training.network.world_size
 
 
+def _batches(training: Training, source: Iterable[Any]) -> Iterator[Batch]:
+    return (Batch(training, tree) for tree in source)
+
+
 class GlobalFeed(Resumable):
     """Every process reads every batch, and keeps its own rows."""
 
@@ -70,22 +71,38 @@ class GlobalFeed(Resumable):
         self.remainder = remainder
         self.position = Position(framework, source)
         self._to_pass_over = 0
+        self.taken: int | None = None
+        """The examples up to the end of the batch that a pipeline is about to give, if it counts them."""
 
     def __iter__(self) -> Iterator[Any]:
         position = self.position
         if not is_per_rank():
             self._training.align_generators()  # So that ranks shuffle alike, however they were seeded.
-        for number, tree in enumerate(self._start()):
-            batch = Batch(self._training, tree)
-            if number == 0 and not position.batches:
-                position.checksum = self._checksum(batch)
-            position.advance()
+        training = self._training
+        batches, taken, _ = start_pass(position, training.ops, lambda: _batches(training, self._source))
+        for batch in batches:
+            if not position.batches:
+                position.checksum, position.indices = None, None
+                position.marks = [list(Mark.of(training.ops, batch))]
+            position.advance([taken := taken + batch.rows])
             yield from self._split(batch)
         position.end()
 
+    def indices(
+        self, read: Callable[[], Iterator[list[Any]]], size: int | None, load: Callable[[list[Any]], Any]
+    ) -> Iterator[tuple[list[Any], int]]:
+        """Do what `resumed_indices` does. `positions` then passes over no batches."""
+        training, self._to_pass_over = self._training, 0
+
+        def mark_of(indices: list[Any]) -> Mark:
+            return Mark.of(training.ops, Batch(training, load(indices), len(indices)))
+
+        return resumed_indices(self.position, read, size, mark_of)
+
     def split(self, tree: Any, examples: int) -> Iterator[Any]:
         """Yield the feed's item, if it has one, for a whole batch that was collated from so many examples."""
-        return self._split(Batch(self._training, tree, examples))
+        self._note_first(batch := Batch(self._training, tree, examples))
+        return self._split(batch)
 
     def _split(self, batch: Batch) -> Iterator[Any]:
         if not is_per_rank():
@@ -110,44 +127,18 @@ class GlobalFeed(Resumable):
         training = self._training
         kept = kept_rows(rows, training.batch_shards, self.remainder)
         batch = Batch(training, own, len(own_rows(training, kept)), collated=True)
+        self._note_first(batch)
         share = Share(training, batch)
         share.check(notes := _from_all(training, share.note))
         return join_batch(
             training, batch, share.whole_lists(notes, kept), np.arange(kept) < rows, self.remainder
         )
 
-    def _start(self) -> Iterator[Any]:
-        """Return an iterator over the source that stands where a checkpoint left off, if one was loaded."""
-        position, skipped = self.position, self.position.begin()
-        is_repeatable = position.checksum is not None and not isinstance(self._source, Iterator)
-        found = self._find_pass() if position.is_resuming and is_repeatable else None
-        iterator = found if found is not None and skipped else iter(self._source)
-        for _ in itertools.islice(iterator, skipped):
-            pass
-        position.caught_up()
-        return iterator
-
-    def _find_pass(self) -> Iterator[Any]:
-        """A seeded source such as a ``tf.data.Dataset`` reshuffles for each pass, so begin earlier ones."""
-        for _ in range(max(self.position.passes, 1)):
-            iterator = iter(self._source)
-            first = list(itertools.islice(iterator, 1))
-            if first and self._checksum(Batch(self._training, first[0])) == self.position.checksum:
-                break
-        else:
-            warnings.warn(
-                "shard_batches: the source does not give the batches that it gave before the checkpoint, so "
-                "some examples may come twice and others not at all. Seed it alike in every run.",
-                stacklevel=4,
-            )
-        return itertools.chain(first, iterator)
-
-    def _checksum(self, batch: Batch) -> int:
-        ops, checksum = self._training.ops, 0
-        for tensor in batch.dense():
-            array = ops.to_numpy(tensor) if ops.is_tensor(tensor) else tensor
-            checksum = checksum if array.dtype.hasobject else zlib.crc32(array.tobytes(), checksum)
-        return checksum
+    def _note_first(self, batch: Batch) -> None:
+        """Keep the checksum of a pipeline's first example, by which another kind of source can resume."""
+        if not self.position.batches:
+            first = _from_all(self._training, Mark.of(self._training.ops, batch).first_example)[0]
+            self.position.checksum, self.position.marks = None, [list(Mark(0, 0, first, []))]
 
 
 class NativeFeed(Resumable):
@@ -169,7 +160,7 @@ class NativeFeed(Resumable):
         self._training.align_generators()
         self._feed.pass_over(self.position.begin())
         for item in self._pipeline:
-            self.position.advance()
+            self.position.advance(None if self._feed.taken is None else [self._feed.taken])
             yield item
         self._feed.pass_over(0)
         self.position.end()
@@ -206,30 +197,28 @@ class OwnFeed(Resumable):
         self.remainder = remainder
         with infeed_scope(*training.infeed()) as self._context:
             self._source = make(self._context)
-        self.position = Position(framework, self._source, self._context[1])
+        self.position = Position(framework, self._source, *self._context)
+        shards = [tuple(training.shards_of(rank)) for rank in range(training.network.world_size)]
+        self._readers = [shards.index(each) for each in sorted(set(shards))]
+        """The first rank of each share."""
 
     def __iter__(self) -> Iterator[Any]:
-        training, latest = self._training, None
+        training, position = self._training, self.position
         parts = len(training.shards_of(training.network.rank))
-        skipped = self.position.begin()
-        reading = self._reading()
-        with reading():
-            iterator = iter(self._source)
-            for tree in itertools.islice(iterator, skipped):
-                latest = passed if (passed := Batch(training, tree)).rows else latest
-        self.position.caught_up()
+        batches, taken, latest = self._start()
         while True:
-            with reading():
-                tree = next(iterator, _END)
-            batch = None if tree is _END else Batch(training, tree)
+            batch = next(batches, None)
             rows = batch.rows if batch else 0
-            latest = batch if rows else latest
+            latest, taken = batch if rows else latest, taken + rows
             share = Share(training, latest)
-            said = _from_all(training, [rows, batch is not None, latest is not None, share.note])
+            mark = list(Mark.of(training.ops, batch)) if batch and not position.batches else None
+            said = _from_all(training, [rows, batch is not None, latest is not None, share.note, taken, mark])
             (counts, going, seen), notes = np.array([each[:3] for each in said]).T, [each[3] for each in said]
             if not (going.all() if self.remainder == "drop" else going.any()):
-                return self.position.end()
-            self.position.advance()
+                return position.end()
+            if not position.batches:
+                position.marks = [said[rank][5] for rank in self._readers]
+            position.advance([said[rank][4] for rank in self._readers])
             if self.remainder == "error" and counts.min() != counts.max():
                 raise ArgumentError(
                     f"shard_batches: rank {counts.argmin()} has {counts.min()} rows for this step and rank "
@@ -250,6 +239,34 @@ class OwnFeed(Resumable):
             for rank, count in enumerate(counts):
                 real[own_rows(training, len(real), rank)[:count]] = True
             yield join_batch(training, latest, share.whole_lists(notes, len(real)), real, self.remainder)
+
+    def _start(self) -> Start:
+        """Begin a pass. If one share cannot resume, all ranks raise."""
+
+        def read() -> Iterator[Batch]:
+            reading = self._reading()
+            with reading():
+                iterator = iter(self._source)
+
+            def batches() -> Iterator[Batch]:
+                while True:
+                    with reading():
+                        trees = list(itertools.islice(iterator, 1))
+                    if not trees:
+                        return
+                    yield Batch(self._training, trees[0])
+
+            return batches()
+
+        is_resuming, problem = self.position.is_resuming, None
+        try:
+            start = start_pass(self.position, self._training.ops, read)
+        except CheckpointError as error:
+            problem = str(error)
+        for each in _from_all(self._training, problem) if is_resuming else [problem]:
+            if each is not None:
+                raise CheckpointError(each)
+        return start
 
     def _reading(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
         """Return what makes the scopes in which this pass runs the source."""

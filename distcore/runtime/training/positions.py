@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from distcore.backend import Training
@@ -13,25 +13,39 @@ from distcore.errors import CheckpointError
 
 
 class Position:
-    """The number of batches taken in this pass over a source, and the random state that ordered the pass.
+    """The number of examples taken in this pass over a source, and the random state that ordered the pass.
 
-    To resume, a feed starts the pass again with that random state and skips as many batches.
+    To resume, a feed starts the pass again with that random state and skips as many examples.
     """
 
-    def __init__(self, framework: type[Checkpoints], source: Any, shares: int | None = None) -> None:
+    def __init__(
+        self, framework: type[Checkpoints], source: Any, share: int = 0, shares: int | None = None
+    ) -> None:
         """`shares` is the number of sources in the job, unless all processes read the same."""
         self._framework = framework
         self._source = source
+        self._share = share
         self._kind = "a position in global batches" if shares is None else f"a position in {shares} shares"
-        self._is_stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        self.is_shared = shares is not None
+        self.is_stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        self.is_repeatable = not isinstance(source, Iterator)
         self.passes = 0
         """How many have been started."""
         self.batches = 0
+        self.examples: list[int] | None = None
+        """For each share. The first release counted only batches."""
+        self.marks: list[Any] | None = None
+        """For each share, the `Mark` of the latest pass."""
         self.checksum: int | None = None
-        """Of the first batch of the latest pass, where the feed knows it."""
+        """What the first release kept instead: `Mark.whole`."""
+        self.indices: list[int] | None = None
+        """If a sampler orders the latest pass, the length of its first batch and a checksum of that."""
         self.is_resuming = False
-        self._taken = 0
-        """From a source that can be read only once."""
+        """From a load until the feed has caught up."""
+        self.was_loaded = False
+        """Whether the pass that has begun is the first since a load."""
+        self.examples_read = self._taken = 0
+        """The examples and the batches that have come from a source that can be read only once."""
         self._order: dict[str, Any] = {}
         """The states, at the start of the pass, of the generators that starting it drew from."""
         self._before: dict[str, Any] = {}
@@ -51,33 +65,59 @@ class Position:
             self._seeds = (training.alignment.poll("shard_batches", mine) or [mine])[0]
         return self._seeds
 
+    @property
+    def own_examples(self) -> int | None:
+        """Those of this process's share."""
+        return None if self.examples is None else self.examples[self._share]
+
+    @property
+    def own_mark(self) -> Any:
+        """That of this process's share."""
+        return self.marks and self.marks[self._share]
+
+    @property
+    def has_been_read(self) -> bool:
+        """Whether the source's first batch is gone for good."""
+        return not self.is_repeatable and bool(self._taken)
+
+    def prepare_source(self) -> None:
+        """After a load, make a source start as it would after the passes before. Call this before `begin`."""
+        if self.is_resuming and not self.is_stateful:
+            states = {name: generator.get() for name, generator in self._generators.items()}
+            self._framework.prepare_pass(self._source, self.number)
+            for name, state in states.items():
+                self._generators[name].put(state)
+
     def begin(self) -> int:
         """Note that a pass starts, and return how many batches to skip before `caught_up`."""
-        is_once = isinstance(self._source, Iterator)
-        if self.is_resuming and not self._is_stateful:
+        self.was_loaded = self.is_resuming and not self.is_stateful
+        if self.was_loaded:
             for name, generator in self._generators.items():
-                if self._order.get(name) is not None:
-                    if name not in self._own:
-                        self._interrupted[name] = generator.get()
-                    generator.put(self._order[name])
-            if is_once:
-                return self.batches - self._taken
-            if self.batches:
-                return self.batches
-        if not (is_once and self.batches) and not (self.is_resuming and self.batches):
-            self.batches, self._seeds = 0, None
-            self._before = {name: generator.get() for name, generator in self._generators.items()}
+                if self._order.get(name) is not None and name not in self._own:
+                    self._interrupted[name] = generator.get()
+            self.rewind()
+        if self.batches and (self.is_resuming or not self.is_repeatable):
+            return self.batches - self._taken if self.was_loaded else 0
+        self.batches, self.examples, self._seeds = 0, None, None
+        self._before = {name: generator.get() for name, generator in self._generators.items()}
         return 0
+
+    def rewind(self) -> None:
+        """Give the generators the states with which the saved pass began."""
+        for name, generator in self._generators.items():
+            if self._order.get(name) is not None:
+                generator.put(self._order[name])
 
     def caught_up(self) -> None:
         """Give the program its own random state back."""
         while self._interrupted:
             name, state = self._interrupted.popitem()
             self._generators[name].put(state)
-        self.is_resuming, self._taken = False, self.batches
+        self.is_resuming = False
+        self._note_reading()
 
-    def advance(self) -> None:
-        """Count a batch that has been taken from the source."""
+    def advance(self, examples: list[int] | None) -> None:
+        """Count a batch that has been taken, given the examples of each share up to its end."""
         if not self.batches:
             self.passes += 1
             self._order = {
@@ -85,20 +125,24 @@ class Position:
                 for name, state in self._before.items()
                 if name in self._own or state != self._generators[name].get()
             }
-        self._taken = self.batches = self.batches + 1
+        self.batches, self.examples = self.batches + 1, examples
+        self._note_reading()
 
     def end(self) -> None:
         """Note that the source is exhausted."""
-        if not isinstance(self._source, Iterator):
-            self.checksum = None if self._order else self.checksum
+        if self.is_repeatable:
+            if self._order:  # The generators order the next pass, so there is no need to find this one.
+                self.checksum = self.marks = self.indices = None
+            self.examples = None
             self.batches, self._order = 0, {name: generator.get() for name, generator in self._own.items()}
 
     def parts(self, feed: Any) -> Parts:
         """Describe it for a checkpoint."""
-        children: dict[str, Any] = {"position": Opaque(self._state, self._restore, self._kind)}
-        if self._is_stateful:
-            children["source"] = Opaque(self._source.state_dict, self._source.load_state_dict)
-        for name, generator in {} if self._is_stateful else self._generators.items():
+        own = Opaque(self._state, self._restore, self._kind, may_fail=self.has_been_read, backup=self._backup)
+        children: dict[str, Any] = {"position": own}
+        if self.is_stateful:
+            children["source"] = Opaque(self._source.state_dict, self._source.load_state_dict, may_fail=True)
+        for name, generator in {} if self.is_stateful else self._generators.items():
             children[f"order.{name}"] = Opaque(
                 functools.partial(self._order.get, name),
                 functools.partial(self._order.__setitem__, name),
@@ -107,22 +151,34 @@ class Position:
             )
         return Parts(children, lambda _: feed)
 
+    def _note_reading(self) -> None:
+        if not self.is_repeatable:
+            self._taken, self.examples_read = self.batches, self.own_examples or 0
+
+    def _backup(self) -> Callable[[], None]:
+        old = vars(self) | {"_order": dict(self._order)}
+        return lambda: vars(self).update(old)
+
     def _state(self) -> dict[str, Any]:
         return {
             "passes": self.passes,
             "batches": self.batches,
             "checksum": self.checksum,
+            "examples": self.examples,
+            "marks": self.marks,
+            "indices": self.indices,
             "seeds": json.dumps(self._seeds),
         }
 
     def _restore(self, state: Mapping[str, Any]) -> None:
-        if isinstance(self._source, Iterator) and state["batches"] < self._taken and not self._is_stateful:
+        if self.has_been_read and state["batches"] < self._taken and not self.is_stateful:
             raise CheckpointError(
                 f"The input is to resume after {state['batches']} batches, but its iterator has given "
                 f"{self._taken} and cannot go back. Load into a new feed."
             )
         self.passes, self.batches, self.is_resuming = state["passes"], state["batches"], True
-        self.checksum = None if self._is_stateful else state["checksum"]
+        self.checksum = None if self.is_stateful else state["checksum"]
+        self.examples, self.marks, self.indices = map(state.get, ("examples", "marks", "indices"))
         self._seeds = json.loads(state.get("seeds", "null"))
 
     @functools.cached_property

@@ -185,3 +185,88 @@ def check_a_save_that_only_some_ranks_start_is_a_mismatch(case: Case) -> None:
                 (others if rt.rank else first)()
             rt.barrier()
         case.expect(not any(path.iterdir()))
+
+
+def check_input_resumes_in_a_later_pass_with_another_batch_size(case: Case) -> None:
+    rt = case.rt
+    unit = len(rt.devices)
+
+    class Reshuffled:
+        """Like a seeded ``tf.data.Dataset``, it has another order in each pass."""
+
+        def __init__(self, size: int, share: int = 0, shares: int = 1) -> None:
+            self.rng, self.size, self.own = (
+                np.random.default_rng(0),
+                size // shares,
+                slice(share, None, shares),
+            )
+
+        def __iter__(self) -> Iterator[np.ndarray]:
+            order = self.rng.permutation(12 * unit).astype(np.float32)[self.own]
+            return iter(order.reshape(-1, self.size))
+
+    def examples(batches: Any) -> np.ndarray:
+        return np.sort(np.concatenate([rt.gather(batch) for batch in batches]))
+
+    for source in Reshuffled, lambda size: lambda context: Reshuffled(size, *context):
+        list(feed := rt.shard_batches(source(2 * unit)))
+        batches = iter(feed)
+        next(batches), next(batches)
+        with shared_folder(case) as path:
+            checkpoint.save(rt, path, feed)
+            rest = examples(batches)
+            for size in unit, 3 * unit:
+                case.equal(examples(checkpoint.load(rt, path, rt.shard_batches(source(size)))), rest)
+
+
+def check_a_placeholder_gets_containers_and_keys_as_they_were(case: Case) -> None:
+    rt = case.rt
+    array = case.random((5, 2))
+    saved = {0: [rt.shard(array, _split(case, "all"))], "a.b": (array, {"": rt.tensor(array), "1": 0.5})}
+    with shared_folder(case) as path:
+        checkpoint.save(rt, path, {"grown": saved})
+        loaded = checkpoint.load(rt, path, {"grown": None})["grown"]
+    (sharded,), (host, inner) = loaded[0], loaded["a.b"]
+    case.expect(list(map(type, [*loaded.values(), host])) == [list, tuple, np.ndarray])
+    case.expect(list(inner) == ["", "1"] and rt.backend.ops.is_tensor(inner[""]))
+    case.equal([sharded, host, inner[""]], [array] * 3)
+
+
+def check_a_load_that_fails_on_one_rank_changes_nothing_on_any(case: Case) -> None:
+    rt = case.rt
+    array = case.random((5, 3))
+
+    class Picky:
+        def __init__(self, count: int, refuses: bool = False) -> None:
+            self.count, self.refuses = count, refuses
+
+        def state_dict(self) -> dict[str, int]:
+            return {"count": self.count}
+
+        def load_state_dict(self, state: dict[str, int]) -> None:
+            self.count = state["count"]
+            if self.refuses and self.count:
+                raise CheckpointError("It refuses.")
+
+    def state(n: int, refuses: bool = False) -> dict[str, Any]:
+        tensors = [rt.variable(array + n, _split(case, "all")), rt.variable(array + n), array + n]
+        others = {"rng": np.random.default_rng(n), "step": n, "picky": Picky(n, refuses)}
+        return {"tensors": [*tensors, rt.tensor(array + n)], **others}
+
+    def expect_unchanged(like: dict[str, Any]) -> None:
+        case.equal(like["tensors"], [array] * 4)
+        case.expect(like["rng"].random() == np.random.default_rng(0).random())
+        case.expect(like["step"] == like["picky"].count == 0)
+
+    with shared_folder(case) as path:
+        checkpoint.save(rt, path, state(1))
+        with case.raises(CheckpointError, "It refuses"):
+            checkpoint.load(rt, path, like := state(0, rt.rank == rt.world_size - 1))
+        expect_unchanged(like)
+        if rt.rank == 0:
+            file = max(path.glob("*.safetensors"))
+            data = file.read_bytes()
+            file.write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
+        with case.raises(CheckpointError, "checksum"):
+            checkpoint.load(rt, path, like := state(0))
+        expect_unchanged(like)

@@ -9,6 +9,7 @@ from distcore.backend.checkpoints import Cell, Moment, Opaque, OptimizerState, S
 from distcore_jax.models import trees
 from distcore_jax.models.structure import is_nnx
 from distcore_jax.models.trees import Entry, Path
+from distcore_jax.models.update_rules import rules_of
 
 _MOMENTS: dict[tuple[str, str], Moment] = {
     ("ScaleByAdamState", "mu"): "first",
@@ -18,6 +19,9 @@ _MOMENTS: dict[tuple[str, str], Moment] = {
     ("ScaleByAmsgradState", "nu"): "second",
     ("TraceState", "trace"): "momentum",
 }
+_UNLIKE = {("ScaleByAdamState", "nu"): ("Adamax", "Yogi"), ("TraceState", "trace"): ("LARS",)}
+"""The update rules under which a field holds something else."""
+_SHARED = [state for state, _ in _UNLIKE]
 _COUNTERS = ("ScaleByAdamState", "ScaleByAmsgradState", "ScaleByScheduleState", "WrappedScheduleState")
 _INJECTED = ("InjectHyperparamsState", "InjectStatefulHyperparamsState")
 
@@ -44,7 +48,15 @@ class OptaxState(OptimizerState):
         self._loaded: dict[Path, Any] = {}
         self._slots: list[Slot] = []
         self._others: dict[str, Cell | Opaque] = {}
-        for entry in trees.entries(node):
+        entries = trees.entries(node)
+        states = {type(owner).__name__ for entry in entries for owner in entry.owners if _is_state(owner)}
+        rules = rules_of(node, not states.isdisjoint(_INJECTED)) if not states.isdisjoint(_SHARED) else set()
+        self._moments = {
+            key: moment for key, moment in _MOMENTS.items() if rules.isdisjoint(_UNLIKE.get(key, ()))
+        }
+        if "ScaleByAdamState" in states and len(rules := rules - {"LARS"}) == 1:
+            self.rule = min(rules)
+        for entry in entries:
             if not trees.is_transformation(entry.leaf):
                 self._add(entry, self._noting(entry, open_leaf(entry.leaf)))
 
@@ -74,9 +86,9 @@ class OptaxState(OptimizerState):
                 self._others[name] = attrs.evolve(cell, local=True)
             return
         state, field, rest = type(entry.owners[depth]).__name__, entry.path[depth], entry.path[depth + 1 :]
-        moment = _MOMENTS.get((state, field))
+        moment = self._moments.get((state, field))
         if field == "count" and state in (*_COUNTERS, *_INJECTED):
-            self._slots.append(Slot(name, cell, moment="steps"))
+            self._slots.append(Slot(name, cell, moment="steps", schedules="Schedule" in state))
         elif state in _INJECTED or not (moment or rest or entry.value.ndim):
             self._others[name] = attrs.evolve(cell, local=True)
         else:

@@ -12,6 +12,7 @@ from distcore.backend.checkpoints import Cell, Moment, Opaque, OptimizerState, P
 from distcore_tensorflow import _private
 
 _ADAM: dict[str, Moment] = {"momentums": "first", "velocities": "second", "velocity_hats": "max_second"}
+_SCHEDULE = keras.optimizers.schedules.LearningRateSchedule
 
 
 def state_of(optimizer: Any) -> list[Any]:
@@ -65,6 +66,10 @@ class KerasOptimizer(OptimizerState):
     def parameters(self) -> Sequence[Hashable]:
         return [self._cell(variable).identity for variable in _private.variables_of(self._optimizer)]
 
+    def backup(self) -> Callable[[], Any]:
+        unbuilt = [] if self._outer.built else list(map(_private.unbuilt_state, with_inner(self._outer)))
+        return lambda: [restore() for restore in unbuilt]
+
     def prepare(self, past: Past) -> None:
         variables = [each.variable for each in past.trained if isinstance(each, Identity)]
         trainable = [variable for variable in variables if variable.trainable]
@@ -72,7 +77,8 @@ class KerasOptimizer(OptimizerState):
             self._outer.build(trainable)
 
     def slots(self) -> Sequence[Slot]:
-        counter = Slot("iterations", self._cell(self._counter), moment="steps")
+        has_schedule = isinstance(_private.rate_of(self._optimizer), _SCHEDULE)
+        counter = Slot("iterations", self._cell(self._counter), moment="steps", schedules=has_schedule)
         is_adam = isinstance(self._optimizer, keras.optimizers.Adam)
         is_sgd = isinstance(self._optimizer, keras.optimizers.SGD)
         return [counter] + [
@@ -104,7 +110,7 @@ class KerasOptimizer(OptimizerState):
     def _scale(self, steps: int | None) -> float:
         """Keras's SGD keeps the momentum times minus the learning rate of the latest step."""
         rate = _private.rate_of(self._optimizer)
-        if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+        if isinstance(rate, _SCHEDULE):
             calls = int(self._counter.numpy()) if steps is None else steps
             rate = rate(tf.constant(max(calls - 1, 0), tf.int64))
         elif not isinstance(rate, keras.Variable):

@@ -6,13 +6,12 @@ collate the whole batch.
 """
 
 import collections
-import itertools
 import numbers
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from distcore.backend import Training
 from distcore.backend.draws import derive
@@ -55,8 +54,8 @@ class _Orders:
         self.is_stacked = source.collate_fn is default_collate
         self.loads_all = False
         """Whether the examples have turned out to be of a kind that cannot be handed over."""
-        self.pending: collections.deque[tuple[Order, list[Any]]] = collections.deque()
-        """The orders that are being loaded, each with the indices of its global batch."""
+        self.pending: collections.deque[tuple[Order, list[Any], int]] = collections.deque()
+        """The orders being loaded, each with its global batch's indices and the examples up to its end."""
 
     def __iter__(self) -> Iterator[Order]:
         self.pending.clear()
@@ -64,10 +63,10 @@ class _Orders:
         world, leaders = training.network.world(), firsts(training)
         shares = sorted(set(leaders))
         share = shares.index(leaders[world.index])
-        # Every rank runs its sampler, so that their random streams stay alike.
-        batches = iter(self._source.batch_sampler or ())
-        for number in itertools.count():
-            if (indices := from_rank(world, 0, _as_json(next(batches, None)))) is None:
+        source = self._source
+        batches = self._feed.indices(self._picked, source.batch_size, self._load)
+        for number, (indices, taken) in enumerate(batches, self._feed.position.batches):
+            if source.drop_last and len(indices) < (source.batch_size or 0):
                 return
             try:
                 positions = self._feed.positions(len(indices))
@@ -83,8 +82,22 @@ class _Orders:
             else:
                 start, stop = (len(indices) * each // len(shares) for each in (share, share + 1))
                 order = Order(indices[start:stop], self.seeds, number, share, False)
-            self.pending.append((order, indices))
+            self.pending.append((order, indices, taken))
             yield order
+
+    def _picked(self) -> Iterator[list[Any]]:
+        """Yield the batches of rank 0's sampler. All ranks run theirs, so that generators stay alike."""
+        source, world = self._source, self._training.network.world()
+        picker: Any = source.batch_sampler
+        if source.drop_last and type(picker) is BatchSampler:  # After a load, batches may be cut elsewhere.
+            picker = BatchSampler(picker.sampler, picker.batch_size, drop_last=False)
+        batches = iter(picker)
+        while (indices := from_rank(world, 0, _as_json(next(batches, None)))) is not None:
+            yield indices
+
+    def _load(self, indices: list[Any]) -> Any:
+        loading = Loading(self._source.dataset, self._source.collate_fn, None, CPU)
+        return loading[Order(indices, self.seeds, 0, None, True)]
 
 
 class OwnRows:
@@ -113,7 +126,7 @@ class OwnRows:
         self._begin_pass()
         orders: _Orders = self._loader.sampler
         for loaded in self._loader:
-            order, indices = orders.pending.popleft()
+            order, indices, feed.taken = orders.pending.popleft()
             if orders.is_stacked:
                 yield feed.finish(loaded, len(indices))
             else:
@@ -132,7 +145,11 @@ class OwnRows:
             if source.num_workers:  # There one seed decides the draws of all generators.
                 seeds = dict.fromkeys(seeds, seeds.get("loader", seeds["torch"]))
             generator.manual_seed(derive(seeds["torch"], firsts(training)[training.network.rank]))
-        if self._loader is None or not source.persistent_workers:
+        # Persistent workers that start in a later pass, as after a load, had their seed drawn in the first.
+        is_late = source.persistent_workers and position.number > 0
+        if is_alone and is_late:
+            generator.manual_seed(derive(torch.initial_seed(), position.number))
+        if self._loader is None or not source.persistent_workers or (position.was_loaded and not is_late):
             loading = Loading(source.dataset, source.collate_fn, source.worker_init_fn, self._device)
             orders = _Orders(source, self._feed, training)
             orders.loads_all = self._loader is not None and self._loader.sampler.loads_all
@@ -143,7 +160,7 @@ class OwnRows:
                 collate_fn=as_it_is,
                 worker_init_fn=loading.start_worker,
                 pin_memory=source.pin_memory and (orders.is_stacked or is_alone),
-                generator=source.generator if is_alone else generator,
+                generator=source.generator if is_alone and not is_late else generator,
                 **{name: getattr(source, name) for name in _SETTINGS},
             )
         self._loader.sampler.seeds = seeds

@@ -1,17 +1,38 @@
 """`torch.optim` in checkpoints. Its state appears at the first step, so a load has to make it."""
 
 import functools
+import itertools
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 
-from distcore.backend.checkpoints import Cell, Moment, Opaque, OptimizerState, Past, Slot
+from distcore.backend.checkpoints import Cell, Moment, Opaque, OptimizerState, Parts, Past, Slot
+from distcore.errors import ArgumentError, CheckpointError
 from distcore_torch.models.optimizers import repoint
 
 _ADAM: dict[str, Moment] = {"exp_avg": "first", "exp_avg_sq": "second", "max_exp_avg_sq": "max_second"}
 _NOT_SETTINGS = ("params", "param_names")
+
+
+def open_optimizer(optimizer: torch.optim.Optimizer, cell: Callable[[torch.Tensor], Cell]) -> Any:
+    """Describe an optimizer, and those that it wraps if they keep state of their own, as SAM's does."""
+    own = TorchOptimizer(optimizer, cell)
+    inner = {
+        name: open_optimizer(each, cell)
+        for name, each in vars(optimizer).items()
+        if isinstance(each, torch.optim.Optimizer) and each.state is not optimizer.state
+        if not own.partitioned
+    }
+    return Parts({**inner, "": own}, lambda _: optimizer) if inner else own
+
+
+def _is_zero(optimizer: torch.optim.Optimizer) -> bool:
+    """Importing its module is slow, and a program that has none has not."""
+    module = sys.modules.get("torch.distributed.optim")
+    return isinstance(optimizer, getattr(module, "ZeroRedundancyOptimizer", ()))
 
 
 class TorchOptimizer(OptimizerState):
@@ -19,13 +40,23 @@ class TorchOptimizer(OptimizerState):
 
     def __init__(self, optimizer: torch.optim.Optimizer, cell: Callable[[torch.Tensor], Cell]) -> None:
         repoint(optimizer)
+        self._outer = optimizer
+        self.partitioned = _is_zero(optimizer)
+        if self.partitioned:
+            # It has all groups and their settings, and an ordinary optimizer for this rank's parameters.
+            optimizer = getattr(optimizer, "optim", None)
+            if not isinstance(optimizer, torch.optim.Optimizer):
+                raise ArgumentError("with overlap_with_ddp it has no state to read. Leave that option out")
         self.kind = type(optimizer).__name__
         self._optimizer = optimizer
+        self._held = {id(p) for group in optimizer.param_groups for p in group["params"]}
         self._cell = cell
-        self._members = [(p, group) for group in optimizer.param_groups for p in group["params"]]
+        self._members = [(p, group) for group in self._outer.param_groups for p in group["params"]]
         self._states = [optimizer.state.get(parameter, {}) for parameter, _ in self._members]
         self._loaded: set[int] = set()
         """The positions of the parameters whose state is replaced."""
+        self._positions: dict[int | None, int] = {}
+        """Those of the parameters, by the ones that they had in the saved optimizer."""
         self._moments: dict[str, Moment] = {"step": "steps"}
         if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
             self._moments |= _ADAM
@@ -35,9 +66,28 @@ class TorchOptimizer(OptimizerState):
     def parameters(self) -> Sequence[Hashable]:
         return [self._cell(parameter).identity for parameter, _ in self._members]
 
+    def holds(self, parameter: int) -> bool:
+        return id(self._members[parameter][0]) in self._held
+
+    def groups(self) -> Mapping[str, range]:
+        ends = itertools.accumulate((len(group["params"]) for group in self._outer.param_groups), initial=0)
+        return {f"param_groups.{n}": range(*pair) for n, pair in enumerate(itertools.pairwise(ends))}
+
+    def is_scheduled_by(self, other: Any) -> bool:
+        return getattr(other, "optimizer", None) is self._outer
+
     def prepare(self, past: Past) -> None:
         trained = set(past.trained)
+        self._positions = {past.position(index): index for index in range(len(self._members))}
+        has_moved = any(before != now for before, now in self._positions.items())
+        if has_moved and past.same_kind and isinstance(self._optimizer, torch.optim.LBFGS):
+            raise CheckpointError(
+                "L-BFGS keeps its history for all parameters in their order, and they are not those that "
+                "were saved. Give it the same parameters in the same order, or leave it out of the state."
+            )
         for index, identity in enumerate(self.parameters()):
+            if not self.holds(index):
+                continue
             saved = past.slots(index)
             if saved and past.same_kind:
                 wanted = saved
@@ -58,12 +108,19 @@ class TorchOptimizer(OptimizerState):
 
     def others(self) -> Mapping[str, Cell | Opaque]:
         found: dict[str, Cell | Opaque] = {
-            f"param_groups.{number}": Opaque(
-                functools.partial(_settings, group), functools.partial(_configure, group), local=True
+            key: Opaque(
+                functools.partial(self._settings, number),
+                functools.partial(self._configure, number),
+                local=True,
+                backup=functools.partial(self._backup_settings, number),
             )
-            for number, group in enumerate(self._optimizer.param_groups)
+            for number, key in enumerate(self.groups())
         }
-        return found | {"state": Opaque(self._plain_state, self._take_plain_state, local=True)}
+        # This changes nothing before `finish`.
+        found["state"] = Opaque(self._plain_state, self._take_plain_state, local=True, backup=lambda: dict)
+        if self._extra():
+            found["extra"] = Opaque(self._extra, self._take_extra, local=True, may_fail=True)
+        return found
 
     def finish(self) -> Any:
         for index in self._loaded:
@@ -71,7 +128,35 @@ class TorchOptimizer(OptimizerState):
             self._optimizer.state.pop(parameter, None)
             if state:
                 self._optimizer.state[parameter] = state
-        return self._optimizer
+        return self._outer
+
+    def _settings(self, number: int) -> dict[str, Any]:
+        group = self._outer.param_groups[number]
+        return {
+            name: value for name, value in group.items() if not (name in _NOT_SETTINGS or callable(value))
+        }
+
+    def _configure(self, number: int, settings: dict[str, Any]) -> None:
+        group = self._outer.param_groups[number]
+        group.update({name: value for name, value in settings.items() if name not in _NOT_SETTINGS})
+
+    def _backup_settings(self, number: int) -> Callable[[], None]:
+        old = dict(self._outer.param_groups[number])
+
+        def restore() -> None:
+            self._outer.param_groups[number].clear()
+            self._outer.param_groups[number].update(old)
+
+        return restore
+
+    def _extra(self) -> dict[str, Any]:
+        """Return what a subclass adds to its state dict."""
+        if self.partitioned or type(self._outer).state_dict is torch.optim.Optimizer.state_dict:
+            return {}
+        return {key: x for key, x in self._outer.state_dict().items() if key not in ("state", "param_groups")}
+
+    def _take_extra(self, extra: dict[str, Any]) -> None:
+        self._outer.load_state_dict(self._outer.state_dict() | extra)
 
     def _needed(self, index: int, saved: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return the slots that a step would make. A parameter that is not being trained needs none."""
@@ -118,14 +203,7 @@ class TorchOptimizer(OptimizerState):
         return {index: values for index, values in enumerate(plain) if values}
 
     def _take_plain_state(self, saved: dict[int, dict[str, Any]]) -> None:
-        for index in saved.keys() & range(len(self._states)):
-            self._states[index].update(saved[index])
-            self._loaded.add(index)
-
-
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in group.items() if name not in _NOT_SETTINGS and not callable(value)}
-
-
-def _configure(group: dict[str, Any], settings: dict[str, Any]) -> None:
-    group.update({name: value for name, value in settings.items() if name not in _NOT_SETTINGS})
+        for before, index in self._positions.items():
+            if before in saved and before is not None and self.holds(index):
+                self._states[index].update(saved[before])
+                self._loaded.add(index)

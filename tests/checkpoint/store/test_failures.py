@@ -265,16 +265,13 @@ def test_a_missing_manifest_is_named(tmp_path):
         store.open_checkpoint(tmp_path)
 
 
-@pytest.mark.parametrize("world_size", [1, 2, 7])
-def test_any_flipped_bit_is_found_by_some_rank(tmp_path, world_size):
+def test_any_flipped_bit_is_found(tmp_path):
     save(tmp_path, OLD, 3, SPECS, per_rank={"seed": np.arange(9)})
-    rng = np.random.default_rng(world_size)
+    rng = np.random.default_rng(0)
 
     def complaints():
         with open_committed(files.open_folder(tmp_path)) as reader:
-            return [
-                e for e in on_ranks(world_size, lambda team: reader.check_share(team.rank, world_size)) if e
-            ]
+            return reader.verify()
 
     assert not complaints()
     for file in data_files(tmp_path):

@@ -128,3 +128,34 @@ def check_loading_from_jax(case):
 
 def check_loading_from_tensorflow(case):
     load_from(case, "tensorflow")
+
+
+def check_saving_a_model_that_flattens(case):
+    zoo = zoo_of(case)
+    state = zoo.flattening(0)
+    zoo.step(state["model"], state["adam"])
+    dc.checkpoint.save(case.rt, folder(case.rt.backend.name, "flattening"), state)
+    zoo.step(state["model"], state["adam"])
+    if case.rt.rank == 0:
+        np.save(folder(case.rt.backend.name, "flattening.npy"), zoo.flattened_output(state["model"]))
+
+
+def check_loading_a_model_that_flattens(case):
+    rt, zoo = case.rt, zoo_of(case)
+    layers = {"model.down": {"in": 3}, "model.up": {"out": 2}}
+    for saver in "torch", "jax", "tensorflow":
+        path, state = folder(saver, "flattening"), zoo.flattening(1)
+        if (saver == "torch") != (rt.backend.name == "torch"):
+            with case.raises(dc.CheckpointError, r"flattened={'model.down': {'in': 3}}"):
+                dc.checkpoint.load(rt, path, state)
+        dc.checkpoint.load(rt, path, state, flattened=layers)
+        zoo.step(state["model"], state["adam"])
+        case.close(zoo.flattened_output(state["model"]), np.load(f"{path}.npy"), saver, rtol=1e-4, atol=1e-4)
+
+
+def check_loading_a_schedule_needs_a_count_of_steps(case):
+    if case.rt.backend.name != "torch":
+        state = fresh(case, 5)
+        state["sgd"] = zoo_of(case).scheduled_sgd(state["model"])
+        with case.raises(dc.CheckpointError, r"1 missing.*'sgd\.(iterations|.*count)'"):
+            dc.checkpoint.load(case.rt, folder("torch", "whole"), state)

@@ -28,8 +28,8 @@ class Zoo(nnx.Module):
         self.stack = nnx.Sequential(nnx.Linear(8, 8, rngs=rngs), nnx.relu, nnx.Linear(8, 8, rngs=rngs))
 
 
-def build(seed):
-    graph, state = nnx.split(nnx.eval_shape(Zoo))
+def build(seed, kind=Zoo):
+    graph, state = nnx.split(nnx.eval_shape(kind))
     leaves, structure = jax.tree.flatten(state)
     values = [jax.device_put(common.starting_values(x.shape, i, seed)) for i, x in enumerate(leaves)]
     return nnx.merge(graph, structure.unflatten(values))
@@ -58,3 +58,25 @@ def outputs(model):
     found = {name: getattr(model, name)(jnp.asarray(common.IMAGE)) for name in common.IMAGE_LAYERS}
     found |= {name: getattr(model, name)(jnp.asarray(common.TEXT)) for name in common.TEXT_LAYERS}
     return found | {"embed": model.embed(common.TOKENS)}
+
+
+class Flattening(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.first = nnx.Conv(4, 3, (2, 2), padding="VALID", rngs=rngs)
+        self.down, self.up = nnx.Linear(60, 7, rngs=rngs), nnx.Linear(7, 12, rngs=rngs)
+        self.last = nnx.Conv(2, 1, (2, 2), padding="VALID", rngs=rngs)
+
+
+def flattening(seed):
+    return {"model": (model := build(seed, Flattening)), "adam": nnx.Optimizer(model, ADAM, wrt=nnx.Param)}
+
+
+@nnx.jit
+def flattened_output(model):
+    flat = model.first(jnp.asarray(common.IMAGE)).reshape(-1, 60)
+    return model.last(model.up(model.down(flat)).reshape(-1, 2, 3, 2))
+
+
+def scheduled_sgd(model):
+    return nnx.Optimizer(model, optax.sgd(optax.linear_schedule(1, 0, 9), common.MOMENTUM), wrt=nnx.Param)

@@ -57,3 +57,20 @@ def moments(model, adam):
 
 def outputs(model):
     return model(tf.constant(common.TEXT))
+
+
+def flattening(seed):
+    parts = [layers.Conv2D(3, 2, name="first"), layers.Flatten(), layers.Dense(7, name="down")]
+    parts += [layers.Dense(12, name="up"), layers.Reshape((2, 3, 2)), layers.Conv2D(1, 2, name="last")]
+    flattened_output(model := keras.Sequential(parts))
+    for number, variable in enumerate(model.weights):
+        variable.assign(common.starting_values(variable.shape, number, seed))
+    return {"model": model, "adam": optimizers(model)["adam"]}
+
+
+def flattened_output(model):
+    return model(tf.constant(common.IMAGE)).numpy()
+
+
+def scheduled_sgd(model):
+    return keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 9), common.MOMENTUM)

@@ -60,3 +60,18 @@ def outputs(model):
         "line": model.line(text.mT).mT,
         "attn": model.attn(text, text, text)[0],
     }
+
+
+@torch.no_grad()
+def flattening(seed):
+    layers = {"first": nn.Conv2d(4, 3, 2), "down": nn.Linear(60, 7), "up": nn.Linear(7, 12)}
+    model = nn.ModuleDict(layers | {"last": nn.Conv2d(2, 1, 2)})
+    for number, tensor in enumerate(model.parameters()):
+        tensor.copy_(torch.from_numpy(common.starting_values(tensor.shape, number, seed)))
+    return {"model": model, "adam": optimizers(model)["adam"]}
+
+
+@torch.no_grad()
+def flattened_output(model):
+    flat = model.first(torch.from_numpy(common.IMAGE).permute(0, 3, 1, 2)).flatten(1)
+    return model.last(model.up(model.down(flat)).view(-1, 2, 2, 3)).permute(0, 2, 3, 1).numpy()

@@ -1,11 +1,16 @@
 """PyTorch's models, optimizers and loaders in checkpoints, on four processes."""
 
+import copy
+import functools
+import random
 from collections import OrderedDict
 
 import safetensors.torch
 import torch
 from planned import FSDP, WIDE_RULES, hybrid, normal, seeded, tensor, wide
 from torch import nn, optim
+from torch.ao import quantization
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.utils.data import DataLoader
 
@@ -218,3 +223,170 @@ def check_unusual_tensors(case):
     for name, wanted in state(1).items():
         pair = [x.full_tensor() if isinstance(x, DTensor) else x.to_dense() for x in (loaded[name], wanted)]
         case.expect(pair[0].tolist() == pair[1].tolist() and loaded[name].layout == wanted.layout, name)
+
+
+def check_state_dicts_resume_as_pytorchs_own_do(case):
+    rt = case.rt
+    batches = [rt.shard_batch(batch) for batch in normal(8, 32)]
+
+    def start(seed, plan):
+        model = rt.distribute(seeded(wide, seed)(), plan)
+        return {"model": model, "optimizer": optim.Adam(model.parameters(), 0.01)}
+
+    for plan in None, FSDP:
+        first, second = start(0, plan), start(1, plan)
+        train(rt, first, batches[:2])
+        with shared_folder(case) as path:
+            save(rt, path, {name: part.state_dict() for name, part in first.items()})
+            loaded = load(rt, path, {name: part.state_dict() for name, part in second.items()})
+        for name, part in second.items():
+            part.load_state_dict(loaded[name])
+        case.equal(train(rt, second, batches[2:]), train(rt, first, batches[2:]))
+
+
+def check_parameter_groups_match_by_their_parameters(case):
+    rt = case.rt
+
+    def start(*groups, schedule=False):
+        model = nn.ParameterDict({name: torch.ones(2) for name in "abc"})
+        listed = [{"params": [model[name] for name in names], "lr": rate} for names, rate in groups]
+        optimizer = optim.SparseAdam(listed)
+        extra = {"schedule": optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)} if schedule else {}
+        return {"model": model, "optimizer": optimizer, **extra}
+
+    def rates(state):
+        return [group["lr"] for group in state["optimizer"].param_groups]
+
+    first = start(("ab", 0.1), ("c", 0.2), schedule=True)
+    for names in "abc", "bc", "c":
+        first["optimizer"].zero_grad()
+        for name in names:
+            first["model"][name].grad = torch.ones(2).to_sparse()
+        first["optimizer"].step()
+    with shared_folder(case) as path:
+        save(rt, path, first)
+        swapped = load(rt, path, start(("c", 1), ("ba", 1)), allow_extra="schedule")
+        divided = load(rt, path, start(("a", 1), ("c", 1), ("b", 1)), allow_extra="schedule")
+        with case.raises(dc.CheckpointError, "param_groups.1.*saved in groups with different settings"):
+            load(rt, path, start(("a", 1), ("bc", 1)), allow_extra="schedule")
+        with case.raises(dc.CheckpointError, "'schedule' goes by the order of the groups"):
+            load(rt, path, start(("c", 1), ("ab", 1), schedule=True))
+    case.expect(rates(swapped) == [0.2, 0.1] and rates(divided) == [0.1, 0.2, 0.1])
+    case.expect([swapped["optimizer"].state[swapped["model"][name]]["step"] for name in "abc"] == [1, 2, 3])
+
+
+class Wrapping(optim.Optimizer):
+    """Like SAM and Lookahead, it keeps its moments in another optimizer, and a count in its state dict."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        self.base, self.count = optim.Adam(self.param_groups), 0
+
+    def step(self):
+        self.count += 1
+        for _ in range(self.count):
+            self.base.step()
+
+    def state_dict(self):
+        return super().state_dict() | {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state.pop("count")
+        super().load_state_dict(state)
+
+
+def check_optimizers_that_wrap_another_keep_its_state(case):
+    rt = case.rt
+    batches = [rt.shard_batch(batch) for batch in normal(8, 32)]
+    zero = functools.partial(ZeroRedundancyOptimizer, optimizer_class=optim.Adam)
+
+    def start(seed, kind, plan=None):
+        model = rt.distribute(seeded(wide, seed)(), plan)
+        return {"model": model, "optimizer": kind(model.parameters(), lr=0.01 + seed)}
+
+    for saver, *loaders in [
+        (zero, (zero,), (optim.Adam, FSDP)),
+        (optim.Adam, (zero,)),
+        (Wrapping, (Wrapping,)),
+    ]:
+        train(rt, first := start(0, saver), batches[:2])
+        dc.check_replicas(rt, first)
+        with shared_folder(case) as path:
+            save(rt, path, first)
+            expected = train(rt, first, batches[2:])
+            for loader in loaders:
+                second = load(rt, path, start(1, *loader))
+                case.close(train(rt, second, batches[2:]), expected, rtol=1e-4, atol=1e-5)
+
+
+def check_buffers_take_their_size_from_the_checkpoint(case):
+    rt = case.rt
+
+    def start():
+        observers = [
+            quantization.PerChannelMinMaxObserver(),
+            quantization.default_per_channel_weight_fake_quant(),
+        ]
+        return {"model": nn.Sequential(nn.Linear(3, 3), *observers), "last": Tied()}
+
+    first, second, refusing = start(), start(), start()
+    first["model"](torch.arange(6.0).reshape(2, 3))
+    first["last"].note, refusing["last"].set_extra_state = 1, lambda note: note and {}[note]
+    before = copy.deepcopy(refusing["model"].state_dict())
+    with shared_folder(case) as path:
+        save(rt, path, first)
+        load(rt, path, second)
+        with case.raises(KeyError):
+            load(rt, path, refusing)
+    case.equal(second["model"].state_dict(), first["model"].state_dict())
+    case.equal(refusing["model"].state_dict(), before)
+
+
+class OwnOrder:
+    """A sampler with a generator of which distcore knows nothing."""
+
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+
+    def __iter__(self):
+        return iter(self.rng.sample(range(52), 52))
+
+
+def check_a_loader_resumes_with_another_batch_size(case):
+    rt = case.rt
+
+    def feed(size, seed=0, **options):
+        options = options or {"sampler": OwnOrder(seed)}
+        return rt.shard_batches(DataLoader(range(52), size, **options))
+
+    def examples(batches):
+        return [each for batch in batches for each in rt.gather(batch).tolist()]
+
+    for options in {}, {"shuffle": True}, {"shuffle": True, "drop_last": True}:
+        list(first := feed(8, **options))
+        next(batches := iter(first))
+        with shared_folder(case) as path:
+            save(rt, path, first)
+            rest = examples(batches)
+            for size in 4, 20:
+                found = examples(load(rt, path, feed(size, **options)))
+                case.expect(
+                    found[: len(rest)] == rest and len(found) == 44 - 44 % size * ("drop_last" in options)
+                )
+            with case.raises(dc.CheckpointError, "does not begin as it did"):
+                list(load(rt, path, feed(8, seed=1)))
+
+
+def check_a_loader_and_another_source_resume_from_each_other(case):
+    rt = case.rt
+    rows = torch.arange(16.0)
+    sources = [DataLoader(rows, 4), list(rows.view(4, 4))]
+    others = [list(rows.flip(0).view(4, 4)), DataLoader(rows.flip(0), 4)]
+    for source, same, other in zip(sources, sources[::-1], others, strict=True):
+        next(iter(first := rt.shard_batches(source)))
+        with shared_folder(case) as path:
+            save(rt, path, first)
+            resumed = load(rt, path, rt.shard_batches(same))
+            case.equal(list(resumed), list(rows.view(4, 4))[1:])
+            with case.raises(dc.CheckpointError, "does not begin as it did"):
+                list(load(rt, path, rt.shard_batches(other)))

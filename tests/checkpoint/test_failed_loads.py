@@ -1,0 +1,122 @@
+"""A load that fails leaves its target as it was."""
+
+import gc
+import itertools
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+from store_ranks import data_files, flip
+
+import distcore as dc
+from distcore.checkpoint import load, save
+from distcore.checkpoint.state import places, undo
+
+
+@pytest.fixture(scope="module")
+def rt():
+    with dc.init("numpy", devices_per_process=2) as rt:
+        yield rt
+
+
+class Refusing:
+    state_dict = dict
+
+    def load_state_dict(self, state):
+        raise KeyError("It refuses.")
+
+
+def state_of(rt, n, size=40_000):
+    values = np.arange(size, dtype=np.float32) + n
+    spec = dc.ShardingSpec(rt.mesh(data=-1), ("data",))
+    return {
+        "sharded": rt.shard(values, spec),
+        "zeros": values * n,
+        "whole": values,
+        "overlap": values[5:-5:2],
+    }
+
+
+def assert_is(rt, state, n, size=40_000):
+    np.testing.assert_equal(
+        *({k: np.asarray(x) for k, x in s.items()} for s in (state, state_of(rt, n, size)))
+    )
+
+
+@pytest.mark.parametrize("error", [dc.CheckpointError, KeyboardInterrupt, MemoryError])
+def test_a_failure_at_any_read_is_undone(rt, tmp_path, monkeypatch, error):
+    save(rt, tmp_path, state_of(rt, 1))
+    read = dc.checkpoint.store.Reader.read
+    for failing in itertools.count():
+        calls, like = itertools.count(), state_of(rt, 0)
+
+        def failing_read(*args, calls=calls, failing=failing, **options):
+            result = read(*args, **options)
+            if next(calls) == failing:
+                raise error
+            return result
+
+        monkeypatch.setattr(dc.checkpoint.store.Reader, "read", failing_read)
+        try:
+            load(rt, tmp_path, like)
+        except error:
+            assert_is(rt, like, 0)
+        else:
+            break
+    assert failing == 5
+    assert_is(rt, like, 1)
+
+
+def test_damage_is_found_before_a_large_state_changes(rt, tmp_path, monkeypatch):
+    monkeypatch.setattr(undo, "IN_MEMORY_BYTES", 1000)
+    save(rt, tmp_path, state_of(rt, 1))
+    (file,) = data_files(tmp_path)
+    for offset in range(70_000, file.stat().st_size, 70_000):
+        flip(file, offset)
+        with pytest.raises(dc.CheckpointError, match="checksum") as caught:
+            load(rt, tmp_path, like := state_of(rt, 0))
+        assert_is(rt, like, 0)
+        assert not hasattr(caught.value, "__notes__")
+        flip(file, offset)
+
+
+def test_a_large_state_is_kept_on_disk_while_an_object_may_refuse(rt, tmp_path, monkeypatch):
+    monkeypatch.setattr(undo, "IN_MEMORY_BYTES", 1000)
+    size = 1 << 21
+    save(rt, tmp_path, [state_of(rt, 1, size), Refusing()])
+    like = state_of(rt, 0, size)
+    tracemalloc.start()
+    with pytest.raises(KeyError):
+        load(rt, tmp_path, [like, Refusing()])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_is(rt, like, 0, size)
+    assert peak < 6 << 20
+
+
+def test_what_cannot_be_undone_is_said(rt, tmp_path, monkeypatch):
+    monkeypatch.setattr(undo, "IN_MEMORY_BYTES", 1000)
+    save(rt, tmp_path, state_of(rt, 1))
+    monkeypatch.setattr(places.Place, "fill", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError, match="partly loaded"):
+        load(rt, tmp_path, state_of(rt, 0))
+
+
+def test_an_input_position_is_put_back(rt, tmp_path):
+    batches = list(np.arange(8).reshape(4, 2))
+    next(iter(feed := rt.shard_batches(batches)))
+    save(rt, tmp_path, [feed, Refusing()])
+    with pytest.raises(KeyError):
+        load(rt, tmp_path, [feed := rt.shard_batches(batches), Refusing()])
+    assert len(list(feed)) == 4
+
+
+def test_a_load_keeps_nothing_of_its_target_alive(rt, tmp_path):
+    save(rt, tmp_path, {"w": np.ones(2), "grown": [np.ones(2)]})
+    gc.disable()
+    try:
+        old = weakref.ref(load(rt, tmp_path, {"w": np.zeros(2), "grown": None})["w"])
+        assert old() is None
+    finally:
+        gc.enable()
