@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import obstore
 from obstore import exceptions
 
@@ -31,7 +32,6 @@ RETRIES: Any = {"backoff": {"base": 3}, "max_retries": 15, "retry_timeout": date
 """obstore retries 408, 429, 5xx and broken connections, with exponential backoff and jitter."""
 
 _MAX_PARTS = 10_000
-_WAITING_CHUNKS = 2
 _SETTINGS = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 """How the environment variables that configure each kind of store begin."""
 
@@ -90,26 +90,23 @@ class CloudFolder(Folder):
         return None if data is None else bytes(data)
 
     def put(self, name: str, chunks: Iterable[Bytes], *, durable: bool = True, size: int = 0) -> None:
-        def send(data: bytes | Iterator[bytes]) -> None:
+        def send(data: memoryview | Iterator[memoryview]) -> None:
             with self._explaining("write", name):
                 obstore.put(
                     self._store,
                     self._key(name),
-                    data,
-                    use_multipart=not isinstance(data, bytes),
+                    bytes(data) if isinstance(data, memoryview) else data,
+                    use_multipart=not isinstance(data, memoryview),
                     chunk_size=max(PART_BYTES, -(-size // _MAX_PARTS)),
                     max_concurrency=TRANSFERS,
                 )
 
-        # A chunk's memory is used again while its part is being sent, so each is copied.
-        rest, start, length = map(bytes, chunks), [], 0
-        while length <= PART_BYTES and (chunk := next(rest, None)) is not None:
-            start.append(chunk)
-            length += len(chunk)
-        if length > PART_BYTES:
-            _feed(send, itertools.chain(_drained(start), rest))
+        parts = _parts(chunks)
+        start = [next(parts, memoryview(b""))]
+        if len(start[0]) < PART_BYTES:
+            send(start[0])
         else:
-            send(b"".join(start))
+            _feed(send, itertools.chain(_drained(start), parts))
 
     def put_if(self, name: str, chunks: Iterable[Bytes], previous: Stat | None, *, staging: str) -> None:
         data = b"".join(map(bytes, chunks))
@@ -195,16 +192,32 @@ def _stat(meta: Any) -> Stat:
     return Stat(meta["size"], meta["last_modified"].timestamp(), version)
 
 
-def _feed(send: Callable[[Iterator[bytes]], None], chunks: Iterator[bytes]) -> None:
+def _parts(chunks: Iterable[Bytes]) -> Iterator[memoryview]:
+    """Copy chunks into whole parts, and a shorter last one. A chunk's memory may be used again at once."""
+    part, filled = np.empty(PART_BYTES, np.uint8).data, 0
+    for chunk in chunks:
+        rest = memoryview(chunk)
+        while len(rest):
+            count = min(len(rest), PART_BYTES - filled)
+            part[filled : filled + count] = rest[:count]
+            rest, filled = rest[count:], filled + count
+            if filled == PART_BYTES:
+                yield part
+                part, filled = np.empty(PART_BYTES, np.uint8).data, 0
+    if filled:
+        yield part[:filled]
+
+
+def _feed(send: Callable[[Iterator[memoryview]], None], chunks: Iterator[memoryview]) -> None:
     """Run `send` on another thread, and make its chunks on this one.
 
     Making a chunk may read from a store, which obstore does not allow on a thread that is inside its `put`.
     """
-    waiting: queue.Queue[bytes | Exception | None] = queue.Queue(_WAITING_CHUNKS)
+    waiting: queue.Queue[memoryview | Exception | None] = queue.Queue(1)
     ended, failures = threading.Event(), []
 
-    def received() -> Iterator[bytes]:
-        while isinstance(item := waiting.get(), bytes):
+    def received() -> Iterator[memoryview]:
+        while isinstance(item := waiting.get(), memoryview):
             yield item
         ended.set()
         if item is not None:
@@ -215,7 +228,7 @@ def _feed(send: Callable[[Iterator[bytes]], None], chunks: Iterator[bytes]) -> N
             send(received())
         except BaseException as error:
             failures.append(error)
-            while not ended.is_set() and isinstance(waiting.get(), bytes):
+            while not ended.is_set() and isinstance(waiting.get(), memoryview):
                 pass
 
     sender = threading.Thread(target=run, name="distcore-upload")
@@ -232,6 +245,6 @@ def _feed(send: Callable[[Iterator[bytes]], None], chunks: Iterator[bytes]) -> N
         raise failures[0]
 
 
-def _drained(chunks: list[bytes]) -> Iterator[bytes]:
+def _drained(chunks: list[memoryview]) -> Iterator[memoryview]:
     while chunks:
         yield chunks.pop(0)
