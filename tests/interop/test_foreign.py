@@ -91,6 +91,20 @@ def test_a_functional_keras_model_loads_into_pytorch_by_its_layers_names(tmp_pat
     np.testing.assert_allclose(model.head(model.mix(x, x, x)[0]).detach(), original(batch.numpy()), rtol=1e-4)
 
 
+def test_a_dense_layer_after_a_flattened_image_is_right_or_refused(tmp_path):
+    layers, nn = keras.layers, torch.nn
+    conv, head = layers.Conv2D(2, 3, name="conv"), layers.Dense(3, name="head")
+    original = keras.Sequential([keras.Input(IMAGES.shape[1:]), conv, layers.Flatten(), head])
+    original.save_weights(path := tmp_path / "a.weights.h5")
+    model = nn.ModuleDict({"conv": nn.Conv2d(4, 2, 3), "head": nn.Linear(18, 3)})
+    with dc.init("torch") as rt:
+        with pytest.raises(dc.CheckpointError, match="flattened"):
+            dc.checkpoint.load(rt, path, model)
+        dc.checkpoint.load(rt, path, model, flattened={"head": {"in": 2}})
+    found = model.head(model.conv(torch.from_numpy(IMAGES).movedim(-1, 1)).flatten(1))
+    np.testing.assert_allclose(found.detach(), original(IMAGES), atol=1e-5)
+
+
 def test_each_format_is_read_from_an_object_store(saved, capsys):
     folder, outputs = saved
     with s3_server.serving():
