@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, core, distributed, pjit, sharding_impls, source_info_util, xla_bridge
+from jax._src import array, config, core, distributed, pjit, sharding_impls, source_info_util, xla_bridge
 from jax._src.interpreters import mlir, partial_eval
 from jax._src.lax import parallel
 from jax._src.lib import _jax, utils
@@ -19,6 +19,7 @@ ORBAX_PYTREES = "orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler"
 """The module of `BasePyTreeCheckpointHandler`, through which Orbax saves and restores every pytree."""
 SAFETENSORS_INPUTS = {"safetensors.numpy": "_flatten", "safetensors.flax": "_jnp2np"}
 """The function of each module that first gets the dict of tensors to save."""
+ConcreteArray: Any = array.ArrayImpl
 
 
 def backends_started() -> bool:

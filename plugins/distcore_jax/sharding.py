@@ -36,8 +36,7 @@ def _rebuild_tiled(static: tuple[Any, Any], leaves: Any) -> Tiled:
 
 
 def _open_tiled(tiled: Tiled) -> Any:
-    if mark := padded_storage.stored.get(tiled.tiling):
-        padded_storage.marks.put(tiled.storage, mark)
+    padded_storage.note_storage(tiled)
     fixed = tiled.tiling, tiled.dtype if tiled.storage is None else None
     return [(jax.tree_util.GetAttrKey("storage"), tiled.storage)], fixed
 

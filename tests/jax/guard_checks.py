@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen, nnx
+from jax.flatten_util import ravel_pytree
 
 import distcore as dc
 
@@ -102,13 +103,23 @@ def check_the_padding_of_a_parameter_is_never_counted(case):
     def update(tx):
         return lambda tree: tx.update(tree, tx.init(tree), tree)[0]
 
+    def unravelled(tree):
+        flat, unravel = ravel_pytree(tree)
+        return unravel(2 * flat)
+
     wrong = [lambda p: jnp.mean(p**2), jnp.var, jnp.min, lambda p: jnp.sum((p - 1) ** 2)]
-    wrong += [lambda p: jnp.abs(p).sum() / p.size]
+    wrong += [lambda p: jnp.abs(p).sum() / np.prod(p.shape)]
     for function in map(over_leaves, wrong):
         for run in (function, jax.jit(function), jax.jit(jax.grad(function))):
             with case.raises(dc.ShardingError, r"shape \(1031, 5\) does not divide.*rt.untile"):
                 run(params)
         case.close(jax.jit(lambda tree, f=function: f(rt.untile(tree)))(params), function(plain), rtol=1e-4)
+    wrong = [lambda p: jnp.sum((p @ p.T - jnp.eye(len(p))) ** 2), lambda p: jnp.sum(p == 0), lambda p: p[-1]]
+    wrong += [lambda p: jnp.abs(ravel_pytree([p, p])[0]).mean(), lambda p: jnp.sort(p, 0), jnp.cumsum]
+    for function in map(over_leaves, wrong):
+        for run in (function, jax.jit(function)):
+            with case.raises(dc.ShardingError, "does not divide"):
+                run(params)
     with case.raises(dc.ShardingError, "optimizer="):
         jax.jit(update(optax.clip_by_block_rms(0.1)))(params)
     right = [over_leaves(lambda p: jnp.sum(p**2)), over_leaves(lambda p: jnp.abs(p).max())]
@@ -116,6 +127,23 @@ def check_the_padding_of_a_parameter_is_never_counted(case):
     for function in right:
         for run in (function, jax.jit(function)):
             case.close(run(params), function(plain), rtol=1e-4)
+    right = [
+        over_leaves(lambda p: jnp.vdot(p, p) + jnp.linalg.norm(p.T @ p) + p[:, 0].sum() + (p != 0).sum())
+    ]
+    right += [lambda tree: jnp.linalg.norm(ravel_pytree(tree)[0]), unravelled]
+    right += [update(optax.apply_if_finite(optax.chain(optax.clip(9.0), optax.rmsprop(0.1)), 1))]
+    right += [update(optax.MultiSteps(optax.chain(optax.zero_nans(), optax.lars(0.1)), 1))]
+    together = jax.jit(lambda tree: [function(tree) for function in right])
+    case.close(together(params), together(plain), rtol=1e-4)
+    case.expect(sum(leaf.size for leaf in jax.tree.leaves(params)) == plain["w"].size)
+    by_size = over_leaves(lambda p: jnp.abs(p).sum() / p.size)
+    case.close(by_size(params), by_size(plain), rtol=1e-4)
+    with case.raises(dc.ShardingError, "a mean"):
+        jax.jit(by_size)(params)
+    norm, shift = jax.jit(optax.tree.norm), jax.jit(lambda tree: jax.tree.map(lambda p: p + 1, tree))
+    case.close(norm(params), norm(plain), rtol=1e-4)
+    with case.raises(dc.ShardingError, "a sum"):
+        norm(shift(params))
 
 
 def check_two_models_under_different_plans_get_the_right_rows(case):

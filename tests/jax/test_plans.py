@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from flax import linen
+from flax.training.train_state import TrainState
 
 import distcore as dc
 from distcore.testing import CHECKPOINT_SUITE, check_names, run_checks
@@ -53,6 +54,13 @@ def test_paths_keep_a_field_named_value_and_skip_boxes():
 
     model = Attention(linen.Partitioned(np.ones(2), (None,)), {"kernel": np.ones((2, 2))})
     assert [each.path for each in JaxBackend.parameters_of(lambda: model)] == ["key", "value.kernel"]
+
+
+def test_paths_omit_params_also_in_a_train_state_that_holds_all_variables():
+    def state():
+        return TrainState(0, None, {"params": {"a": {"kernel": np.ones((2, 2))}}}, None, ())
+
+    assert split_dims(state, {"a": {"out": "model"}}) == {"a.kernel": 1}
 
 
 def test_batch_statistics_are_not_trainable():

@@ -44,17 +44,12 @@ def _trace(trace: Callable[[], Any], arguments: Any) -> Any:
 
 def _run(run: Callable[[], tuple[list[Any], Any]], program: Any, arguments: Any) -> tuple[Any, bool]:
     """Return what `run` gives, and whether later calls must come here too."""
-    runtimes, storage = list(_runtimes), []
+    runtimes = list(_runtimes)
     stays = sum(each.check_call(program, arguments) for each in runtimes) > 0
-    if padded_storage.marks and any(marks := list(map(padded_storage.marks.get, arguments))):
-        known = [mark or padded_storage.number(each) for mark, each in zip(marks, arguments, strict=True)]
-        storage = padded_storage.follow(program.jaxpr, known)
+    known = padded_storage.check(program, arguments)
     answer = run()
-    if storage and _private.is_library_function(program):  # One operation of eager code.
-        stays = True
-        for result, mark in zip(answer[0], storage, strict=True):
-            if isinstance(mark, padded_storage.Padded | padded_storage.Total):
-                padded_storage.marks.put(result, mark)
+    if padded_storage.stored:
+        stays |= padded_storage.hand_on(program, known, arguments, answer[0])
     if padded_rows.marks and not any(each.is_step(program) for each in runtimes):
         padded_rows.hand_on(arguments, answer[0], parameter_shapes())
     return answer, stays or padded_rows.are_in_use()

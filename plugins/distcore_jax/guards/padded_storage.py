@@ -1,179 +1,162 @@
 """Refusing arithmetic that would count the padding of a parameter whose size does not divide.
 
 The pytree leaves of such a parameter are its storage, padded with zeros. Elementwise updates and norms are
-right on that. A mean, a minimum or a sum of something that is not zero there is not, so each program that is
-given such storage is searched for them.
+right on that, and most else is not. So the padding is followed through each program that is given such
+storage, by the rules in `padding_rules`.
 """
 
+import functools
 import math
+import sys
+import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from distcore.errors import ShardingError
+from distcore import activity
+from distcore_jax import _private
+from distcore_jax.guards import padding_rules
 from distcore_jax.guards.marks import Marks
+from distcore_jax.guards.padding_rules import Padded, Total, shape_of, storages
 
-
-class Padded(NamedTuple):
-    """An array with padding."""
-
-    of: tuple[int, ...]
-    """The shape of its parameter."""
-    dims: frozenset[int]
-    is_zero: bool = True
-    """In the padding."""
-    is_positive: bool = False
-    """Whether no element is below zero."""
-
-
-class Total(NamedTuple):
-    """A sum over so many `elements`, of which some were padding."""
-
-    of: tuple[int, ...]
-    elements: int
-
-
-marks: Marks[Padded | Total] = Marks()
+marks: Marks[Padded | Total | float] = Marks()
+"""A number is the value of every element."""
 stored: dict[Any, Padded] = {}
 """By the tiling of each padded parameter."""
-_shapes: dict[tuple[tuple[int, ...], tuple[int, ...]], Padded] = {}
-
-_CARRYING = frozenset({"convert_element_type", "copy", "sharding_constraint", "stop_gradient"})
-_RESHAPING = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
-_KEEPING_ZERO = _CARRYING | {
-    *("abs", "neg", "sign", "square", "sqrt", "integer_pow", "pow", "tanh", "sin", "log1p", "expm1", "round"),
-    *("real", "conj", "select_n", "clamp", "div", "mul"),
-}
-_ADDING = frozenset({"add", "add_any", "sub"})
-_LOSING_ZERO = frozenset({"exp", "log", "cos", "logistic", "rsqrt"})
+_followed: weakref.WeakKeyDictionary[Any, tuple[list[Any], list[Any]]] = weakref.WeakKeyDictionary()
+_has_changed_padding = False
 
 
 def add(tiling: Any) -> None:
     """Watch the storage of parameters with this tiling from now on."""
     if tiling.is_padded:
-        dims = frozenset(dim for dim, size in enumerate(tiling.shape) if size != tiling.storage_shape[dim])
-        stored[tiling] = _shapes[tiling.shape, tiling.storage_shape] = Padded(tiling.shape, dims)
+        sizes = tuple((dim, n) for dim, n in enumerate(tiling.shape) if n != tiling.storage_shape[dim])
+        stored[tiling] = storages[tiling.shape, tiling.storage_shape] = Padded(tiling.shape, sizes)
+        _count_without_padding()
+
+
+@functools.cache
+def _count_without_padding() -> None:
+    """Have ``leaf.size`` tell the user's own code a parameter's true size. JAX needs the stored one."""
+
+    def size(array: jax.Array) -> int:
+        mark = marks.get(array)
+        if isinstance(mark, Padded) and activity.is_programs(sys._getframe(1).f_code.co_filename):
+            sizes = dict(mark.sizes)
+            return math.prod(sizes.get(dim) or length for dim, length in enumerate(array.shape))
+        return math.prod(array.shape)
+
+    _private.ConcreteArray.size = property(size)
+
+
+def note_storage(tiled: Any) -> None:
+    """Mark the leaf of a `Tiled`, unless more is known of it."""
+    if (mark := stored.get(tiled.tiling)) and not isinstance(marks.get(tiled.storage), Padded):
+        marks.put(tiled.storage, mark)
 
 
 def of_storage_shape(shape: Any) -> Padded | None:
     """Return what an array of this shape is, if it is the storage of a parameter."""
-    return next((mark for (_, storage_shape), mark in _shapes.items() if storage_shape == shape), None)
+    return next((mark for (_, storage_shape), mark in storages.items() if storage_shape == shape), None)
 
 
-def follow(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
-    """Return what is known of a program's results, given that of its inputs: a mark, a number or None."""
-    known = {variable: each for variable, each in zip(jaxpr.invars, inputs, strict=False) if each is not None}
+def check(program: Any, arguments: Sequence[Any]) -> list[Any]:
+    """Raise an error if a program would count padding. Return what is known of its results."""
+    found = list(map(marks.get, arguments)) if marks else []
+    if all(mark is None for mark in found):
+        return []
+    inputs = [_number(each) if mark is None else mark for mark, each in zip(found, arguments, strict=True)]
+    if _followed.get(program.jaxpr, (None,))[0] != inputs:
+        _followed[program.jaxpr] = inputs, _follow(program.jaxpr, inputs)
+    return _followed[program.jaxpr][1]
+
+
+def hand_on(program: Any, known: list[Any], arguments: Sequence[Any], results: Sequence[Any]) -> bool:
+    """Mark a program's results, given what `check` found. Return whether its later calls need that too."""
+    global _has_changed_padding
+    is_eager = _private.is_library_function(program)
+    if not known:  # The same operation may be given storage next time.
+        return is_eager and any(of_storage_shape(getattr(each, "shape", None)) for each in arguments)
+    for result, mark in zip(results, known, strict=True):
+        if (isinstance(mark, Padded | Total) and mark.of) or (is_eager and isinstance(mark, float)):
+            marks.put(result, mark)
+        if not (is_eager or _has_changed_padding) and isinstance(mark, Padded) and mark.fill != 0:
+            _has_changed_padding = True  # As by noise. What was right on zeros has to be checked again.
+            _private.forget_dispatches()
+    return is_eager or _has_changed_padding
+
+
+def _follow(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+    known = dict(zip(jaxpr.invars, inputs, strict=False))
 
     def read(variable: Any) -> Any:
-        return number(variable.val) if isinstance(variable, Literal) else known.get(variable)
+        return _number(variable.val) if isinstance(variable, Literal) else known.get(variable)
 
     for equation in jaxpr.eqns:
         operands = list(map(read, equation.invars))
         if inner := _inner(equation.params):
-            for program in inner:
-                results = _call(program, equation, operands)
+            branches = [_call(program, equation, operands) for program in inner]
+            results = list(map(_either, zip(*branches, strict=True)))
         else:
-            results = [_apply(equation, operands)] if equation.outvars else []
-        known.update((variable, each) for variable, each in zip(equation.outvars, results, strict=False))
+            results = padding_rules.apply(equation, operands)
+        known.update(zip(equation.outvars, results, strict=False))
     return list(map(read, jaxpr.outvars))
 
 
-def number(value: Any) -> float | None:
+def _number(value: Any) -> float | None:
     """Return a scalar that is on the host as a float."""
     is_real = isinstance(value, int | float) or (
-        isinstance(value, np.ndarray | np.generic) and value.shape == () and value.dtype.kind in "iuf"
+        isinstance(value, np.ndarray | np.generic) and value.shape == () and value.dtype.kind in "biuf"
     )
     return float(value) if is_real else None
 
 
 def _inner(params: Mapping[str, Any]) -> list[Any]:
+    if "dimensions" in params:  # The function of a general reduction.
+        return []
     names = ("jaxpr", "call_jaxpr", "body_jaxpr")
     found = [*(params[name] for name in names if name in params), *params.get("branches", ())]
     return [getattr(each, "jaxpr", each) for each in found]
 
 
-def _call(program: Any, equation: Any, operands: list[Any]) -> list[Any]:
-    def fitting(values: Sequence[Any], ours: Sequence[Any], theirs: Sequence[Any]) -> list[Any]:
-        triples = zip(values, ours, theirs, strict=False)
-        return [each if _shape(left) == _shape(right) else None for each, left, right in triples]
-
-    start = len(operands) - len(program.invars)
-    if start < 0 or equation.primitive.name == "shard_map":
-        return []
-    if equation.primitive.name in ("scan", "while"):  # A number there may change from turn to turn.
-        operands = [None if isinstance(each, float) else each for each in operands]
-    results = follow(program, fitting(operands[start:], equation.invars[start:], program.invars))
-    return fitting(results, equation.outvars, program.outvars)
-
-
-def _shape(variable: Any) -> Any:
-    return getattr(variable.aval, "shape", None)
-
-
-def _apply(equation: Any, operands: list[Any]) -> Any:
-    name, first = equation.primitive.name, operands[0] if operands else None
-    if name == "pad":  # As in the gradient of reading a parameter.
-        return _shapes.get((_shape(equation.invars[0]), _shape(equation.outvars[0])))
-    padded = next((each for each in operands if isinstance(each, Padded)), None)
+def _either(choices: Sequence[Any]) -> Any:
+    """Return what is known of a result that comes from one of several branches."""
+    padded = next((each for each in choices if isinstance(each, Padded)), None)
+    if all(each == choices[0] for each in choices):
+        return choices[0]
     if padded is None:
-        return _without_padding(name, operands)
-    if name in ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod"):
-        return _reduce(name, padded, _shape(equation.invars[0]), equation.params["axes"])
-    if name in _RESHAPING:
-        return padded._replace(dims=frozenset(range(len(_shape(equation.outvars[0])))))
-    pairs = list(zip(operands, equation.invars, strict=True))
-    zeros = [each.is_zero for each in operands if isinstance(each, Padded)]
-    if name in _KEEPING_ZERO:
-        is_zero = any(zeros) if name == "mul" else all(zeros)
-        if name in ("div", "pow"):
-            is_zero = (not isinstance(first, Padded) and _shape(equation.invars[0]) != ()) or getattr(
-                first, "is_zero", False
-            )
-        is_square = name in ("abs", "square") or equation.params.get("y") == 2
-        return padded._replace(
-            is_zero=is_zero, is_positive=is_square or (name in _CARRYING and padded.is_positive)
-        )
-    if name in _ADDING:
-        shifts = any(_shape(variable) == () and each != 0 for each, variable in pairs)
-        return Padded(padded.of, padded.dims, all(zeros) and not shifts)
-    if name in ("max", "min"):
-        sign = 1 if name == "max" else -1
-        moves = any(isinstance(each, float) and sign * each > 0 for each in operands)
-        return Padded(padded.of, padded.dims, all(zeros) and not moves)
-    return Padded(padded.of, padded.dims, False) if name in _LOSING_ZERO else None
-
-
-def _without_padding(name: str, operands: list[Any]) -> Any:
-    if name in _CARRYING or name in _RESHAPING:
-        return operands[0]
-    totals = [each for each in operands if isinstance(each, Total)]
-    numbers = [each for each in operands if isinstance(each, float)]
-    if name == "sub" and len(numbers) == 2:
-        return numbers[0] - numbers[1]
-    if totals and numbers and numbers[0] and name in ("div", "mul"):
-        divisor = numbers[0] if name == "div" else 1 / numbers[0]
-        if math.isclose(divisor, totals[0].elements, rel_tol=1e-7):
-            raise _counted("a mean", totals[0].of)
-    return None
-
-
-def _reduce(name: str, padded: Padded, shape: tuple[int, ...], axes: Sequence[int]) -> Any:
-    if padded.dims.isdisjoint(axes):
-        return padded._replace(dims=frozenset(dim - sum(axis < dim for axis in axes) for dim in padded.dims))
-    if padded.is_zero and name == "reduce_sum":
-        return Total(padded.of, math.prod(shape[axis] for axis in axes))
-    if padded.is_zero and padded.is_positive and name == "reduce_max":
         return None
-    raise _counted(
-        {"sum": "a sum", "max": "a maximum", "min": "a minimum"}.get(name[7:], "a product"), padded.of
-    )
+    fills = {each.fill if isinstance(each, Padded) else each for each in choices}
+    return Padded(padded.of, padded.sizes, padded.fill if len(fills) == 1 else None)
 
 
-def _counted(what: str, shape: tuple[int, ...]) -> ShardingError:
-    return ShardingError(
-        f"A parameter of shape {shape} does not divide, so it is stored with padding, which {what} here "
-        "would count. For a penalty or a statistic, start with rt.untile(...). For an optimizer, pass the "
-        "Optax transformation to rt.distribute as optimizer=, and use the one that it returns."
-    )
+def _call(program: Any, equation: Any, operands: list[Any]) -> list[Any]:
+    name, start = equation.primitive.name, len(operands) - len(program.invars)
+    if start < 0 or name == "shard_map":  # Code for each device is written for shards, with their padding.
+        like = {
+            shape_of(v): e for v, e in zip(equation.invars, operands, strict=True) if isinstance(e, Padded)
+        }
+        return [like.get(shape_of(variable)) for variable in equation.outvars]
+    if name in ("scan", "while"):  # A scalar there may change from turn to turn.
+        pairs = zip(operands, equation.invars, strict=True)
+        operands = [None if shape_of(variable) == () else each for each, variable in pairs]
+    inputs = map(_fitted, operands[start:], equation.invars[start:], program.invars)
+    results = _follow(program, list(inputs))
+    if name in ("scan", "while"):
+        results = [each if isinstance(each, Padded) else None for each in results]
+    return list(map(_fitted, results, program.outvars, equation.outvars))
+
+
+def _fitted(known: Any, old: Any, new: Any) -> Any:
+    """Carry knowledge into or out of a program. A scan takes away the first dimension, and adds one."""
+    if shape_of(old) == shape_of(new):
+        return known
+    if not isinstance(known, Padded):
+        return None
+    change = len(shape_of(new)) - len(shape_of(old))
+    if change < 0 and 0 in known.dims:
+        raise padding_rules.counted("a scan", known.of)
+    return known.moved(lambda dim: dim + change)

@@ -40,7 +40,9 @@ def describe(model: Any) -> list[tuple[Parameter, list[Entry]]]:
 
 def dotted(path: Path) -> str:
     """Return a path as plans spell it, which is without Linen's ``params`` collection."""
-    return ".".join(path[1:] if len(path) > 1 and path[0] == "params" else path)
+    while len(path) > 1 and path[0] == "params":  # A `TrainState` may hold all variables in its own `params`.
+        path = path[1:]
+    return ".".join(path)
 
 
 def _is_described(entry: Entry) -> bool:
