@@ -1,6 +1,7 @@
 """Every use of TensorFlow's and Keras's private APIs, but for those in `rows/_private.py`."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -23,7 +24,7 @@ from tensorflow.python.eager.polymorphic_function.atomic_function import (
     AtomicFunction,
     InterpolateRuntimeError,
 )
-from tensorflow.python.framework import op_def_registry, ops
+from tensorflow.python.framework import auto_control_deps_utils, op_def_registry, ops
 from tensorflow.python.ops import (
     control_flow_util,
     gen_array_ops,
@@ -57,6 +58,8 @@ RUNNING_A_FUNCTION = AtomicFunction, "call_flat"
 """Takes a traced function, then the tensors among its arguments and those that it has captured."""
 FEEDING_A_LOOPS_GRADIENT = while_v2, "_resolve_grad_captures"
 """Returns the tensors that the gradient of a loop takes from outside."""
+STARTING_DTENSOR = dtensor_api, "reset_dtensor_device"
+"""Takes `is_async`, and makes the device that runs all ops on DTensors."""
 FUNCTION_SCOPE = InterpolateRuntimeError
 """The context manager inside which every `tf.function` runs."""
 
@@ -195,6 +198,11 @@ def ops_in_functions(graph: tf.Graph) -> set[str]:
     return {node.op for function in graph._functions.values() for node in function.cached_definition.node_def}
 
 
+def definitions_in(function: Any) -> list[Any]:
+    """Return the `FunctionDef` of what `RUNNING_A_FUNCTION` takes, and of each function that it may call."""
+    return [each.cached_definition for each in (function, *function.graph._functions.values())]
+
+
 def module_of_op(name: str) -> ModuleType:
     """Return the module through which TensorFlow's own code calls an op, by its Python name."""
     return next(each for each in (gen_array_ops, gen_math_ops, gen_nn_ops) if hasattr(each, name))
@@ -237,6 +245,29 @@ def stateless_ops() -> list[str]:
     """Return the names of the ops whose results depend on their inputs alone."""
     definitions = map(op_def_registry.get, dir(tf.raw_ops))
     return [definition.name for definition in definitions if definition and not definition.is_stateful]
+
+
+def is_stateless_op(name: str) -> bool:
+    """Whether this names an op, and not a function, whose results depend on its inputs alone."""
+    definition = op_def_registry.get(name)
+    return definition is not None and not definition.is_stateful
+
+
+_written: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+
+
+def written_inputs(function: Any) -> list[int]:
+    """Return the positions of the resources that what `RUNNING_A_FUNCTION` takes may change."""
+    if (graph := function.graph) not in _written:
+        read = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+        _written[graph] = [i for i, t in enumerate(graph.inputs) if t.dtype == tf.resource and i not in read]
+    return _written[graph]
+
+
+def dtype_behind(handle: tf.Tensor) -> tf.DType | None:
+    """Return the dtype of the variable that has this eager handle, or None for another kind of resource."""
+    known = getattr(handle._handle_data, "shape_and_type", None)
+    return tf.as_dtype(known[0].dtype) if known else None
 
 
 def symbolic_build(model: Any, batch: Any) -> None:

@@ -22,6 +22,7 @@ from distcore_tensorflow.models.splitting import check_built
 from distcore_tensorflow.sharded.launching import Launcher
 from distcore_tensorflow.sharded.layouts import noting_arguments
 from distcore_tensorflow.sharded.placing import Placer
+from distcore_tensorflow.sharded.workarounds import running_in_step
 from distcore_tensorflow.sharding import TensorFlowSharding
 from distcore_tensorflow.tensors import TensorFlowOps
 from distcore_tensorflow.training import TensorFlowTraining
@@ -64,6 +65,7 @@ class TensorFlowBackend(Backend):
         launcher = Launcher(self.job.devices_per_process, self._sequencer)
         self._resources.callback(launcher.close)
         self._resources.enter_context(noting_arguments())
+        self._resources.enter_context(running_in_step())
         if self._sequencer:
             self._resources.enter_context(visitors.keep_out(self._sequencer))
             self._resources.enter_context(self._sequencer.ordering_loops())

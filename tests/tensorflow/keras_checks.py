@@ -137,6 +137,39 @@ def check_class_weights_a_custom_step_and_a_dataset_that_all_ranks_have(case):
     agrees(case, make, (data,), class_weight={0: 1.0, 1: 5.0})
 
 
+class Augmenting(keras.utils.PyDataset):
+    def __init__(self, x, y):
+        super().__init__()
+        self.x, self.y, self.order = x, y, np.arange(len(x))
+
+    def __len__(self):
+        return len(self.x) // 12
+
+    def __getitem__(self, index):
+        rows = self.order[12 * index :][:12]
+        return self.x[rows] + np.random.default_rng().normal(size=(12, 3)).astype("f"), self.y[rows]
+
+
+def check_examples_that_each_rank_augments_are_not_taken_for_shares(case):
+    def generated(source):
+        return lambda: (source()[index] for index in range(4))
+
+    rt, x = case.rt, case.rng.normal(size=(48, 3)).astype("f")
+    labels, targets = case.rng.integers(4, size=(48, 1)).astype("f"), x[:, :1] * 2
+    model = rt.distribute(keras.Sequential([keras.Input((3,)), layers.Dense(1)]))
+    model.compile("sgd", "mse")
+    shuffled = Augmenting(x, np.sort(labels, 0))
+    np.random.default_rng(rt.rank).shuffle(shuffled.order)
+    for data in (Augmenting(x, labels), generated(lambda: Augmenting(x, targets))(), shuffled):
+        keras.utils.set_random_seed(rt.rank)  # Keras shuffles the batches.
+        with case.raises(ArgumentError, "same labels with other inputs"):
+            model.fit(data, verbose=0, shuffle=isinstance(data, Augmenting))
+    keras.utils.set_random_seed(0)
+    model.fit(Augmenting(x + rt.rank, labels), verbose=0)
+    for pattern in (labels * 0, np.sort(labels, 0), np.arange(48, dtype="f")[:, None] % 5):
+        model.fit(generated(lambda y=pattern: Augmenting(x + rt.rank, y))(), verbose=0, shuffle=False)
+
+
 def check_weights_that_come_late(case):
     def changed(model):
         keras.utils.set_random_seed(case.rt.rank if model in distributed else 0)

@@ -7,7 +7,7 @@ from distcore.testing import check_names, run_checks
 
 FILES = [
     Path(__file__).with_name(f"{topic}_checks.py")
-    for topic in ("tracing", "training", "input", "batch", "keras", "sharding", "foreign")
+    for topic in ("tracing", "training", "input", "batch", "dtensor", "keras", "sharding", "foreign")
 ]
 FILES += [
     Path(__file__).parents[1] / "support" / f"{name}_checks.py"

@@ -52,15 +52,17 @@ class Feeding:
     def __init__(self, training: Training, moves: Moves, replicas: Replicas) -> None:
         self._training = training
         self._peers = moves.peers
+        self.moves = moves
         self.replicas = replicas
         self.sharing = Sharing(moves, training.placement)
         self._patches = Patches()
 
     def add(self, model: keras.Model) -> None:
-        """Take over a model's `fit` and `evaluate`."""
+        """Take over a model's `fit`, `evaluate` and `predict`."""
         if model not in self._patches:
             for name in ("fit", "evaluate"):
                 self._patches.wrap(model, name, self._run)
+            self._patches.wrap(model, "predict", self._predict)
 
     def close(self) -> None:
         """Give the models their own methods back."""
@@ -95,16 +97,28 @@ class Feeding:
             if isinstance(given.get(name), _FEEDS):
                 given[name] = self._as_input(functools.partial(self._batches, given[name]))
         for name in ("x", "y", "sample_weight", "validation_data"):
-            if any(map(rows_of, keras.tree.flatten(given.get(name)))):
-                given[name] = map_tensors(np.asarray, given[name])  # Keras cuts batches of its own.
+            if name in given:
+                given[name] = self._gathered(given[name])
         if self._peers.size > 1 and not isinstance(given.get("callbacks"), keras.callbacks.CallbackList):
             given["callbacks"] = with_one_writer(self._peers, given.get("callbacks"))
         arrays = keras.tree.flatten([given.get(name) for name in ("x", "y", "sample_weight")])
         arrays = [array for array in arrays if array is not None]
-        if any(tf.is_tensor(array) and self._training.ops.is_global(array) for array in arrays):
-            raise ArgumentError("Keras cannot cut sharded tensors into batches. Pass NumPy arrays instead.")
         with self.sharing.reading(self._are_global(arrays, given.get("batch_size")), given.get("x")):
             return method(*call.args, **call.kwargs)
+
+    def _predict(self, method: Callable[..., Any], /, x: Any, *args: Any, **kwargs: Any) -> Any:
+        is_sharded = any(map(self._is_global, keras.tree.flatten(x)))
+        return method(self._gathered(x) if is_sharded else x, *args, **kwargs)
+
+    def _is_global(self, leaf: Any) -> bool:
+        return isinstance(leaf, tf.Tensor) and self._training.ops.is_global(leaf)
+
+    def _gathered(self, data: Any) -> Any:
+        """Return a sharded batch as arrays, since Keras cuts batches of its own."""
+        if not any(rows_of(leaf) or self._is_global(leaf) for leaf in keras.tree.flatten(data)):
+            return data
+        gather = self._training.placement.gather
+        return map_tensors(lambda leaf: gather(leaf) if self._is_global(leaf) else np.asarray(leaf), data)
 
     def _as_input(self, batches: Callable[[], Iterator[Any]]) -> Any:
         if self._peers.size > 1 or self._training.rows is not None:

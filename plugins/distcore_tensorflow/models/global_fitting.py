@@ -17,6 +17,7 @@ from distcore_tensorflow.models.files import export
 from distcore_tensorflow.models.fitting import Takeover
 from distcore_tensorflow.models.optimizers import Adopt
 from distcore_tensorflow.models.stored import Holding, is_sharded, pin
+from distcore_tensorflow.sharded.layouts import is_dtensor
 
 _KINDS = ("train", "test", "predict")
 
@@ -71,11 +72,16 @@ def _giving_ordinary_tensors(
 ) -> Callable[[Any], Any]:
     def replicate(result: Any) -> tf.Tensor:
         tensor = tf.convert_to_tensor(result)
+        if tf.executing_eagerly() and not is_dtensor(tensor):
+            return tensor
         return pin(tensor, dtensor.Layout.replicated(scalar.stored.mesh, tensor.shape.rank))
+
+    def ordinary(result: tf.Tensor) -> tf.Tensor:
+        return dtensor.unpack(result)[0] if is_dtensor(result) else result
 
     def whole(batch: Any) -> Any:
         return keras.tree.map_structure(replicate, step(batch))
 
     # Unlike Keras's own, this function is traced for each size of batch, since DTensor needs to know it.
     run = whole if eager else tf.function(whole, autograph=False)
-    return lambda batch: keras.tree.map_structure(lambda result: dtensor.unpack(result)[0], run(batch))
+    return lambda batch: keras.tree.map_structure(ordinary, run(batch))

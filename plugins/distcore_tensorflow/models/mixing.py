@@ -17,9 +17,13 @@ from distcore.errors import ShardingError
 from distcore.runtime.sharded.scope import current_scope
 from distcore.sharding import ShardingSpec
 from distcore_tensorflow import _private
+from distcore_tensorflow.models.fallbacks import Fallbacks
+from distcore_tensorflow.models.op_layouts import guiding_ops
+from distcore_tensorflow.models.ordinary_variables import updating_once
 from distcore_tensorflow.models.replicas import is_same_everywhere
 from distcore_tensorflow.models.stored import pin
 from distcore_tensorflow.models.wrapping import routing, wrapping
+from distcore_tensorflow.rows.moves import Moves
 from distcore_tensorflow.sharded import workarounds
 from distcore_tensorflow.sharded.layouts import mesh_of
 from distcore_tensorflow.sharded.placing import Placer
@@ -38,14 +42,21 @@ _WINDOW_OPS = (
 
 
 @contextlib.contextmanager
-def ordinary_code(training: Training, placer: Placer) -> Iterator[None]:
-    """Replicate the ordinary tensors that meet DTensors, and give ops layouts that DTensor has rules for."""
+def right_results(training: Training, placer: Placer, moves: Moves) -> Iterator[None]:
+    """Keep DTensor from what it gets wrong, and run in another way what it cannot compile."""
     for op in _private.stateless_ops():
         workarounds.allow_op(op)
+    fallbacks = Fallbacks(moves, training.placement, placer)
+    with workarounds.avoiding_crashes(), fallbacks.in_force(), guiding_ops(fallbacks), updating_once(placer):
+        yield
+
+
+@contextlib.contextmanager
+def ordinary_code(training: Training, placer: Placer) -> Iterator[None]:
+    """Replicate the ordinary tensors that meet DTensors, and give ops layouts that DTensor has rules for."""
     cure = functools.partial(_replicate_input, training.network.world(), placer)
     by_rows = functools.partial(_by_rows, training, placer)
     with (
-        workarounds.avoiding_crashes(),
         wrapping(_private.EagerTensor, "__format__", _format),
         routing(*_private.REFUSING_AN_OP, _refuse_unless_curable),
         routing(*_private.RUNNING_AN_OP, functools.partial(_run_until_cured, cure)),

@@ -13,6 +13,7 @@ from distcore.backend.copies import checksum, from_first
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.variables.wrapper import Placement
 from distcore_tensorflow import _private
+from distcore_tensorflow.models.repeats import Repeats, held_by
 from distcore_tensorflow.models.replicas import gather
 from distcore_tensorflow.rows.batches import as_rows, as_whole
 from distcore_tensorflow.rows.moves import Moves
@@ -23,6 +24,10 @@ _FINISHED = -1
 _SEVERAL_TIMES = (
     "so each would count several times. Seed the dataset alike on all ranks, or give each a share with "
     "dataset.shard or rt.shard_batches."
+)
+_AUGMENTED = (
+    "All ranks have read the same labels with other inputs. They seem to have the same examples and to "
+    f"change them at random, {_SEVERAL_TIMES}"
 )
 _SELECTING = ("Shard", "Filter", "Skip", "FlatMap", "Interleave")
 """In the names of the datasets that can give each rank other examples."""
@@ -38,6 +43,9 @@ class _Pass:
     """Whether it is arrays that all ranks have."""
     has_one_source: bool = False
     """Whether it is a dataset that all ranks make from the same examples."""
+    lengths: list[int] | None = None
+    """Those of what it holds, or None if that differs between ranks."""
+    repeats: Repeats | None = None
     has_differed: bool = False
     contents: int = 0
     """The sum of a checksum of each row so far, which their order does not change."""
@@ -61,12 +69,14 @@ class Sharing:
     def reading(self, from_arrays: bool, data: Any) -> Iterator[None]:
         """Return the scope of a call of `fit` or `evaluate`."""
         digest, is_rearranged = _source_of(data)
-        has_one_source = (
-            self._peers.size > 1 and gather(self._peers, [digest]) == [[digest or -1]] * self._peers.size
-        )
+        has_one_source, lengths = False, None
+        if self._peers.size > 1:
+            holdings, lengths = (None if from_arrays else held_by(data)) or (-1, None)
+            digests, all_holdings = map(set, zip(*gather(self._peers, [digest, holdings]), strict=True))
+            has_one_source, lengths = digests == {digest or -1}, lengths if len(all_holdings) == 1 else None
         before, self._pass = (
             self._pass,
-            _Pass(from_arrays or (has_one_source and is_rearranged), has_one_source),
+            _Pass(from_arrays or (has_one_source and is_rearranged), has_one_source, lengths),
         )
         try:
             yield
@@ -94,7 +104,8 @@ class Sharing:
                 return self._cut(map_tensors(self._placement.gather, batch))
             if self.from_arrays:
                 return self._cut(self.agreed(batch))
-            digests = _digests(leaves)
+            dense = [leaf for leaf in leaves if isinstance(leaf, tf.Tensor) and leaf.shape.rank]
+            digests, by_field = _digests(dense, _count_rows(leaves))
             uneven = tf.nest.flatten([t for t in leaves if isinstance(t, _UNEVEN)], expand_composites=True)
             prints = [digests, *(tf.fingerprint(part[None]).numpy() for part in uneven)]
             counts, checksums = self._from_all(len(digests), checksum(prints))
@@ -104,6 +115,11 @@ class Sharing:
                 raise ArgumentError(
                     f"Every rank's dataset has the same examples, and their batches differ, {_SEVERAL_TIMES}"
                 )
+            if self._pass.lengths is not None:
+                self._pass.repeats = repeats = self._pass.repeats or Repeats(self._peers, self._pass.lengths)
+                repeats.add(dense, by_field)
+                if self._pass.has_differed and repeats.are_evident():
+                    raise ArgumentError(_AUGMENTED)
             return self._joined(batch, counts) if self._pass.has_differed else self._cut(batch)
 
     def without_padding(self, batch: Any, real: np.ndarray) -> Any:
@@ -117,10 +133,15 @@ class Sharing:
 
     def end_pass(self) -> None:
         """Check that all ranks have come to the end, and have not all read the same rows."""
-        ended, self._pass = self._pass, _Pass(self._pass.from_arrays, self._pass.has_one_source)
+        ended, self._pass = (
+            self._pass,
+            _Pass(self._pass.from_arrays, self._pass.has_one_source, self._pass.lengths),
+        )
         _, contents = self._from_all(_FINISHED, ended.contents)
         if ended.has_differed and len(set(contents)) == 1:
             raise ArgumentError(f"Every rank has read the same rows in another order, {_SEVERAL_TIMES}")
+        if ended.has_differed and ended.repeats and ended.repeats.were_evident():
+            raise ArgumentError(_AUGMENTED)
 
     def _from_all(self, rows: int, digest: int) -> tuple[list[int], list[int]]:
         counts, checksums = map(list, zip(*gather(self._peers, [rows, digest]), strict=True))
@@ -211,11 +232,13 @@ def _count_rows(leaves: list[Any]) -> int:
     return counts.pop()
 
 
-def _digests(leaves: list[Any]) -> np.ndarray:
-    """Return a 32-bit checksum of each row."""
-    rows = _count_rows(leaves)
-    dense = [leaf for leaf in leaves if isinstance(leaf, tf.Tensor) and leaf.shape.rank]
+def _digests(dense: list[tf.Tensor], rows: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Return a 32-bit checksum of each row, of all tensors together and of each."""
     if not rows or not dense:
-        return np.zeros(rows, np.int64)
-    prints = tf.fingerprint(tf.concat([tf.fingerprint(leaf) for leaf in dense], 1))
-    return np.ascontiguousarray(prints.numpy()[:, :4]).view(np.uint32)[:, 0].astype(np.int64)
+        return np.zeros(rows, np.int64), [np.zeros(rows, np.int64)] * len(dense)
+    prints = list(map(tf.fingerprint, dense))
+    together, *apart = (
+        np.ascontiguousarray(each.numpy()[:, :4]).view(np.uint32)[:, 0].astype(np.int64)
+        for each in (tf.fingerprint(tf.concat(prints, 1)), *prints)
+    )
+    return together, apart

@@ -15,7 +15,7 @@ from distcore.sharding import ShardingSpec
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.feeding import Feeding
 from distcore_tensorflow.models.global_fitting import GlobalFitting
-from distcore_tensorflow.models.mixing import ordinary_code
+from distcore_tensorflow.models.mixing import ordinary_code, right_results
 from distcore_tensorflow.models.optimizer_state import state_of
 from distcore_tensorflow.models.optimizers import following_parameters, holdings_of
 from distcore_tensorflow.models.parameters import Described
@@ -65,11 +65,15 @@ class ShardedModels:
             ordinary_code(training, placer),
             following_parameters(self._adopt_all),
         ]
+        self._right_results = functools.partial(right_results, training, placer, feeding.moves)
+        self._guards = contextlib.ExitStack()
+        placer.on_first_mesh = self._guard_ops
 
     def close(self) -> None:
         """Leave TensorFlow and Keras as they were."""
         self._fitting.close()
         self._unbuilt.close()
+        self._guards.close()
         self._wrappers.close()
 
     def add(
@@ -78,8 +82,10 @@ class ShardedModels:
         """Shard layers, variables and their optimizers in place."""
         if not all(isinstance(optimizer, keras.Optimizer) for optimizer in optimizers):
             raise UnsupportedError("distribute: this plan can split only the state of a Keras 3 optimizer.")
-        while self._pending:
-            self._wrappers.enter_context(self._pending.pop())
+        if self._pending:
+            while self._pending:
+                self._wrappers.enter_context(self._pending.pop())
+            self._guard_ops()
         scalar, holdings = self._holding((), ShardingSpec.replicated(layout.mesh)), {}
         for variable in variables_in(parts):
             holdings[id(storage(variable))] = variable, scalar.whole(tuple(variable.shape))
@@ -111,6 +117,11 @@ class ShardedModels:
                 self._fitting.remove(part)
         for variable in variables:
             make_ordinary(storage(variable))
+
+    def _guard_ops(self) -> None:
+        """Wrap DTensor's ops, with a plan or without, around whatever else wraps them by now."""
+        self._guards.close()
+        self._guards.enter_context(self._right_results())
 
     def _adopt_all(self, holdings: Sequence[tuple[Any, Holding]]) -> None:
         ordinary = [variable for variable, _ in holdings if not isinstance(storage(variable), Redirected)]

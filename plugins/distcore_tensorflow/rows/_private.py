@@ -118,18 +118,23 @@ def convert_inputs(op: str, inputs: list[Any]) -> list[Any]:
 
 def apply_op(op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> list[tf.Tensor]:
     """Run or trace an op, and return its results as one list."""
-    results: Any = None
-    is_done = False
     if (state := context.context()).executing_eagerly():
         try:
-            results = _run_fast(state, op, name, *inputs, *(each for pair in attrs.items() for each in pair))
-            is_done = True
+            pairs = (each for pair in attrs.items() for each in pair)
+            return _listed(op, _run_fast(state, op, name, *inputs, *pairs))
         except (core._FallbackException, core._NotOkStatusException):
             pass  # The op's own function converts more, and words the errors.
-    if not is_done:
-        function, names = _function_of(op)
-        keywords = {names.get(key, key): value for key, value in attrs.items()}
-        results = function(**dict(zip(names.values(), inputs, strict=False)), **keywords, name=name)
+    return call_op(op, inputs, attrs, name)
+
+
+def call_op(op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> list[tf.Tensor]:
+    """Like `apply_op`, but always through the op's Python function, and so through what intercepts it."""
+    function, names = _function_of(op)
+    keywords = {names.get(key, key): value for key, value in attrs.items()}
+    return _listed(op, function(**dict(zip(names.values(), inputs, strict=False)), **keywords, name=name))
+
+
+def _listed(op: str, results: Any) -> list[tf.Tensor]:
     if isinstance(results, tf.Tensor):
         return [results]
     flat = [each for each in tf.nest.flatten(results) if isinstance(each, tf.Tensor)]

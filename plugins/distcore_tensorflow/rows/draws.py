@@ -77,7 +77,7 @@ def _agree_on_a_mesh(moves: Moves, handle: tf.Tensor, dtype: Any) -> None:
 def is_draw(call: Call) -> bool:
     """Whether an op's result is not decided by the program."""
     if call.op in STATELESS:
-        return tag_of(call.inputs[_seed_place(call)]) in RANDOM
+        return tag_of(call.inputs[seed_place(call.op)]) in RANDOM
     return call.op in STATEFUL
 
 
@@ -135,7 +135,7 @@ def _marked(result: tf.Tensor) -> tf.Tensor:
 
 def _draw_rows(call: Call) -> Results | None:
     """Draw only this rank's part of what has an entry for each row. Return None for anything else."""
-    first, seed = call.inputs[0], _seed_place(call)
+    first, seed = call.inputs[0], seed_place(call.op)
     if call.op.endswith("Multinomial"):
         rows = rows_of(first)
         return _draw_own(call, call.inputs, rows) if rows and rows.dim == 0 else None
@@ -177,14 +177,15 @@ def _draw_own(call: Call, inputs: list[Any], tag: Rows | None) -> Results:
     if call.op in STATEFUL:
         seeds = call.attrs.get("seed") or 0, call.attrs.get("seed2") or 0
         return call.run(inputs, tag, **({"seed2": seeds[1] + offset} if any(seeds) else {}))
-    inputs, place = list(inputs), _seed_place(call)
+    inputs, place = list(inputs), seed_place(call.op)
     if offset:
         inputs[place] = tf.bitwise.bitwise_xor(inputs[place], tf.constant(offset, inputs[place].dtype))
     return call.run(inputs, tag)
 
 
-def _seed_place(call: Call) -> int:
-    return 0 if call.op in STATEFUL else 2 if call.op == "StatelessMultinomial" else 1
+def seed_place(op: str) -> int:
+    """Return which input of a stateless random op is its seed."""
+    return 0 if op in STATEFUL else 2 if op == "StatelessMultinomial" else 1
 
 
 @contextlib.contextmanager

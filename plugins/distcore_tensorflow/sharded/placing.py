@@ -1,7 +1,7 @@
 """Meshes in DTensor's terms, and giving any tensor a layout on one."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 from tensorflow.experimental import dtensor
@@ -31,6 +31,7 @@ class Placer:
     def __init__(self, network: Network, launcher: Launcher) -> None:
         self.ops = network.ops
         self.launcher = launcher
+        self.on_first_mesh: Callable[[], None] = lambda: None
         self._network = network
         self._by_mesh: dict[Mesh, Grid] = {}
         self._by_native: dict[str, Grid] = {}
@@ -60,7 +61,7 @@ class Placer:
         return ShardingSpec(self.grid_of(layout.mesh).mesh, dims)
 
     def drain(self) -> None:
-        """Wait for the work that is queued on each mesh, as DTensor runs behind the program."""
+        """Wait for the work that is queued on each mesh, in case DTensor was started before distcore."""
         for grid in self._by_native.values():
             if grid.spans_job:
                 zero = grid.pack(dict.fromkeys(grid.local_ids, tf.zeros(())), ShardingSpec(grid.mesh, ()))
@@ -177,6 +178,8 @@ class Placer:
         return self.program(body, self.grid(mesh), mesh.axis_names, [spec], [ShardingSpec(mesh, ())])
 
     def _add(self, mesh: Mesh, native: dtensor.Mesh) -> None:
+        if not self._by_native:
+            self.on_first_mesh()
         ranks = {self._network.devices[device].rank for device in mesh.device_ids}
         grid = Grid(mesh, native, len(ranks) == self._network.world_size)
         self._by_mesh.setdefault(mesh, self._by_native.setdefault(native.to_string(), grid))

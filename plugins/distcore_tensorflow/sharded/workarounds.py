@@ -6,10 +6,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.wrapping import routing
+from distcore_tensorflow.sharded.layouts import is_dtensor
 
 _ops_seen: weakref.WeakKeyDictionary[tf.Graph, int] = weakref.WeakKeyDictionary()
 
@@ -40,9 +42,18 @@ def wrapping_ops(**wrappers: Callable[..., Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def avoiding_crashes() -> Iterator[None]:
-    """Trace two everyday expressions in other words, because DTensor's compiler segfaults on them."""
+    """Trace two everyday expressions in other words, because DTensor crashes on them or gets them wrong."""
     with wrapping_ops(select_v2=_select, strided_slice=_strided_slice):
         yield
+
+
+def running_in_step() -> contextlib.AbstractContextManager[None]:
+    """Return a scope in which DTensor starts so that a call returns when it is done.
+
+    Left to run behind the program, it races with Python for ordinary variables, and an error surfaces in
+    some later op and cancels all that follow.
+    """
+    return routing(*_private.STARTING_DTENSOR, lambda original, is_async: original(is_async=False))
 
 
 def _select(original: Callable[..., Any], condition: Any, t: Any, e: Any, name: str | None = None) -> Any:
@@ -59,7 +70,7 @@ def _select(original: Callable[..., Any], condition: Any, t: Any, e: Any, name: 
 
 
 def _strided_slice(original: Callable[..., Any], input: Any, begin: Any, **options: Any) -> Any:
-    """Add the new dimensions of an index such as ``x[None]`` first, and slice afterwards."""
+    """Add the dimensions of an index such as ``x[None]`` and reverse those of ``x[::-1]``, then slice."""
     tensor, begin = tf.convert_to_tensor(input), tf.convert_to_tensor(begin)
     new, entries = options["new_axis_mask"], begin.shape.num_elements()
     if new and entries is not None and tensor.shape.rank is not None:
@@ -70,4 +81,19 @@ def _strided_slice(original: Callable[..., Any], input: Any, begin: Any, **optio
         options.update(
             new_axis_mask=0, begin_mask=options["begin_mask"] | new, end_mask=options["end_mask"] | new
         )
+    strides = tf.get_static_value(tf.convert_to_tensor(options["strides"]))
+    if strides is not None and (strides < 0).any() and (tf.is_symbolic_tensor(tensor) or is_dtensor(tensor)):
+        # DTensor would reverse each shard where it is. Index i of a dimension is -1 - i of its reverse.
+        ellipsis, backwards = options["ellipsis_mask"], np.flatnonzero(strides < 0).tolist()
+        tensor = tf.reverse(tensor, [i - len(strides) if ellipsis % (1 << i) else i for i in backwards])
+        begin, options["end"] = (_mirrored(each, strides < 0) for each in (begin, options["end"]))
+        options["strides"] = tf.constant(abs(strides))
     return original(tensor, begin, **options)
+
+
+def _mirrored(indices: Any, where: np.ndarray) -> tf.Tensor:
+    indices = tf.convert_to_tensor(indices)
+    known = tf.get_static_value(indices)
+    if known is None:
+        return tf.stack([-1 - indices[i] if is_back else indices[i] for i, is_back in enumerate(where)])
+    return tf.constant(np.where(where, -1 - known, known), indices.dtype)
