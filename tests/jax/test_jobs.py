@@ -16,8 +16,8 @@ SHARED = [
 ]
 
 
-JOBS = {(3, 1): FILES + SHARED + KERNEL, (2, 2): FILES + SHARDING + GUARDS}
-"""By processes and devices per process."""
+JOBS = {(3, 1): FILES + SHARED + KERNEL, (2, 2): FILES + SHARDING, (2, 2, "own code"): GUARDS}
+"""By processes and devices per process. Gloo prints a line when a program's own code uses a new group."""
 
 
 @functools.cache
@@ -32,6 +32,6 @@ def test_check(job, name):
     report(job).require(name)
 
 
-@pytest.mark.parametrize("job", JOBS, ids=str)
+@pytest.mark.parametrize("job", [(3, 1), (2, 2)], ids=str)
 def test_the_job_prints_nothing(job):
     assert report(job).output == ""
