@@ -101,7 +101,7 @@ def write(path: Path, destination: Path, options: Options, translator: Translato
         )
     with files.open_folder(destination) as folder:
         for name, text in documents.items():
-            if folder.size(name) is None:
+            if options.overwrite or folder.size(name) is None:
                 folder.put(name, [text])
     return written
 

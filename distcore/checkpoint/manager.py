@@ -223,14 +223,16 @@ class Manager:
         if writer is None or self._keep is None:
             return
         try:
-            spared = writer.prune(saved, self._keep, self._ownership.damaged)
+            others = self._ownership.of_other_runs(saved)
+            spared = writer.prune(saved, self._keep, self._ownership.damaged, others)
         except CheckpointError as error:  # The save itself is safe, and the next one tries again.
             return warnings.warn(f"An old checkpoint stays. {error}", RuntimeWarning, stacklevel=1)
         new, self._spared = spared.keys() - self._spared, set(spared)
         for step in sorted(new):
             warnings.warn(
                 f"The checkpoint of step {saved} holds NaN or infinity in {brief(sorted(spared[step]))}, so "
-                f"that of step {step} stays. restore(state, step={step}) loads it.",
+                f"that of step {step} stays. To go on from it, call restore(state, step={step}), and save to "
+                "another directory or move the later steps elsewhere.",
                 RuntimeWarning,
                 stacklevel=1,
             )
@@ -262,6 +264,7 @@ class Manager:
         if own_step is not None and wanted in (None, own_step):
             return own_step, self._load(self._series.directory, like, options)
         self._ownership.found, self._claimed = complete, False
+        self._ownership.unrestored = set(complete) - self._ownership.own
         candidates, problems = complete if wanted is None else [wanted], []
         for number in reversed(lost) if wanted is None else ():
             problems.append(f"{self._series.folder(number).locate(names.MANIFEST)} is missing.")
@@ -282,6 +285,7 @@ class Manager:
             else:
                 self._current, self._seen = candidate, candidate
                 self._ownership.own.add(candidate)
+                self._ownership.unrestored.clear()
                 self._ownership.damaged.update(damaged)
                 return candidate, state
         if problems:
@@ -335,9 +339,7 @@ class Manager:
         """Return the complete steps, the later ones that have lost their manifest, and `own_step`."""
         series = self._series
         complete = series.complete()
-        newer = [step for step in series.started() if step > max(complete, default=-1)]
-        has_work = series.directory.map(series.holds_work, newer)
-        lost = [step for step, found in zip(newer, has_work, strict=True) if found]
+        lost = series.lost(complete)
         if any(map(series.is_complete, lost)):  # Another job has just committed it.
             return self._survey()
         return [complete, lost, series.own_step()]

@@ -19,6 +19,9 @@ class Ownership:
         self.damaged: set[int] = set()
         self.found: Collection[int] | None = None
         """The steps that `restore` found, if it was called."""
+        self.unrestored: set[int] = set()
+        """The steps that were there before, if this manager has restored none. They may be another run's."""
+        self._was_finished = False
 
     def claim(self, step: int) -> SeriesWriter:
         """Become the directory's only writer, for a run that is at a step, and clear what crashes left."""
@@ -34,6 +37,7 @@ class Ownership:
             self._finalizer = weakref.finalize(self, self.writer.lease.release)
         try:
             self._check_steps(step)
+            self._was_finished |= not self.own and self._series.is_finished()
             self.writer.clear_partial()
             self.writer.mark_running()
         except BaseException:
@@ -61,6 +65,13 @@ class Ownership:
             )
         self.own.add(step)
 
+    def of_other_runs(self, saved: int) -> set[int]:
+        """Return the unrestored steps of a finished run, or with other tensors than the saved step."""
+        if self._was_finished or not self.unrestored:
+            return self.unrestored
+        shapes = self._series.shapes(saved)
+        return {step for step in self.unrestored if self._series.shapes(step) not in (shapes, None)}
+
     def release(self) -> None:
         """Let another writer in."""
         if self.writer is not None:
@@ -82,4 +93,6 @@ class Ownership:
                 "in its place. Call restore first, or use another directory. To go back in a run, move its "
                 "later checkpoints elsewhere."
             )
+        if self.found is None:
+            self.unrestored = set(complete)
         self.found = complete

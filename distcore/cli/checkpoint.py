@@ -12,6 +12,7 @@ from distcore.checkpoint.state.meaning import Summary, meaning_of
 from distcore.checkpoint.store.documents import encode_value
 from distcore.checkpoint.store.opening import checkpoints_at
 from distcore.checkpoint.store.problems import brief
+from distcore.checkpoint.store.steps import Series
 from distcore.cli.sizes import format_size, parse_size
 from distcore.cli.terminal import ProgressLine, guarded, print_lines, table
 from distcore.errors import CheckpointError
@@ -121,6 +122,8 @@ def _document(reader: store.Reader) -> dict[str, object]:
 
 def _verify(arguments: argparse.Namespace) -> int:
     paths = [folder.locate() for folder in checkpoints_at(arguments.path)][0 if arguments.all else -1 :]
+    if arguments.all and (series := Series(arguments.path)).complete():
+        paths += [series.folder(step).locate() for step in series.lost(series.complete())]
     problems = [problem for path in paths for problem in _problems(path, arguments.quiet)]
     if problems:
         more = f" There are {len(problems) - 1} more problems." if problems[1:] else ""

@@ -99,8 +99,11 @@ class TorchOps(TensorOps):
 
     @untraced
     def from_numpy(self, array: np.ndarray, like: Tensor | None = None) -> Tensor:
-        tensor = torch.empty(array.shape, dtype=DTYPES[array.dtype.name], device="cpu")
-        self.view(tensor)[...] = array
+        tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
+        if array.dtype.name in DTYPES:
+            self.view(tensor)[...] = array
+        else:  # Only checkpoints hold these.
+            tensor.view(-1).view(torch.uint8).numpy().view(array.dtype)[...] = array.reshape(-1)
         return tensor.to(self.device if like is None else like.device, non_blocking=True)
 
     @untraced

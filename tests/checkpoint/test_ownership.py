@@ -12,6 +12,7 @@ from store_ranks import data_files, save, seal
 import distcore as dc
 from distcore.checkpoint import Manager
 from distcore.checkpoint.store import DTYPES, finite
+from distcore.cli import main
 from distcore.errors import CheckpointError
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.filterwarnings("error")]
@@ -82,6 +83,8 @@ def test_a_save_that_fails_leaves_data_without_a_manifest_alone(rt, tmp_path, mo
         "300/_CHECKPOINT_METADATA",
         "dcp/__0_0.distcp",
         "inner/step-00000100/manifest.json",
+        "step-00000005/.ckpt_dev-0-of-1.0123456789abcdef.0.safetensors.Xy12ab",
+        "step-00000005/ckpt_dev-0-of-1.0123456789abcdef.0.safetensors_.gstmp",
     ],
 )
 def test_a_run_does_not_start_from_nothing_beside_saved_work(rt, tmp_path, name):
@@ -138,6 +141,32 @@ def test_a_linked_step_is_restored_but_never_changed(rt, tmp_path):
         for step in (101, 102):
             manager.save(step, state_at(step))
     assert (contents(original), manager.steps()) == (before, [100, 102])
+
+
+def test_keep_leaves_a_step_that_a_link_points_to(rt, tmp_path):
+    with Manager(rt, tmp_path, keep=1) as manager:
+        manager.save(1, state_at(1))
+        (tmp_path / "best").symlink_to("step-00000001")
+        for step in (2, 3):
+            manager.save(step, state_at(step))
+    assert manager.steps() == [1, 3]
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_keep_leaves_the_steps_of_another_run(rt, tmp_path, finished):
+    with Manager(rt, tmp_path) as manager:
+        (manager.finish if finished else manager.save)(2, state_at(2) if finished else state_at(2, other=1))
+    assert save_steps(rt, tmp_path, [500, 1000], keep=1).steps() == [2, 1000]
+    with Manager(rt, tmp_path, keep=1) as manager:
+        manager.restore(state_at(0))
+        manager.save(1001, state_at(1001))
+    assert manager.steps() == [1001]
+
+
+def test_verifying_a_run_reports_a_last_step_without_its_manifest(rt, tmp_path, capsys):
+    (save_steps(rt, tmp_path, [1, 2]).path(2) / "manifest.json").unlink()
+    assert main(["checkpoint", "verify", "--all", "-q", str(tmp_path)]) == 1
+    assert "step-00000002: FAILED" in capsys.readouterr().out
 
 
 def test_a_link_to_nowhere_is_saved_work(rt, tmp_path):

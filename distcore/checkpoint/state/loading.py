@@ -72,7 +72,7 @@ def _plan(targets: Targets, undo: Undo) -> None:
         undo.add(optimizer.backup())
         OptimizerMatch(targets, name, optimizer, matches).plan()
     for entry in saved.unused():
-        if saved.reader.values.get(entry.key, ...) not in (None, {}):
+        if saved.reader.values.get(entry.key, ...) not in (None, {}, (), []):
             targets.report.extra(entry.name)
     targets.report.check(saved.reader.path)
 

@@ -33,19 +33,22 @@ class SeriesWriter:
 
         self._series.directory.map(clear, self._series.started())
 
-    def prune(self, saved: int, keep: int, damaged: Collection[int]) -> dict[int, frozenset[str]]:
+    def prune(
+        self, saved: int, keep: int, damaged: Collection[int], others: Collection[int]
+    ) -> dict[int, frozenset[str]]:
         """Remove all but the last `keep` checkpoints up to the one just saved. Damaged ones do not count.
 
-        An older one stays too if it is the last in which some tensors are finite. Return those tensors'
-        keys, by step.
+        The steps of other runs stay, and so do those that a link points to. An older one stays too if it is
+        the last in which some tensors are finite. Return those tensors' keys, by step.
         """
-        steps = [step for step in self._series.complete() if step <= saved]
+        steps = [step for step in self._series.complete() if step <= saved and step not in others]
         intact = [step for step in steps if step not in damaged]
         kept, older = intact[-keep:], intact[:-keep]
         spared = self._last_finite(kept, older) if older else {}
+        linked = self._series.linked() if len(steps) > keep else set()
         for step in steps:
             folder = self._series.folder(step)
-            if [step] < kept[:1] and step not in spared and not folder.is_link():
+            if [step] < kept[:1] and step not in {*spared, *linked} and not folder.is_link():
                 with Lease(folder, self._timeout):
                     cleanup.remove(folder, self.lease.confirm)
                 folder.delete_if_empty()

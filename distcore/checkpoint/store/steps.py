@@ -1,6 +1,7 @@
 """A series of checkpoints: one folder per step, inside one directory."""
 
 import contextlib
+import os
 import re
 
 from distcore.checkpoint.store import cleanup, manifest, names
@@ -15,6 +16,7 @@ _STEP = re.compile(r"step-([0-9]{8,19})")
 _CHECKPOINT = re.compile(
     r".+\.(safetensors|distcp|ckpt|keras|weights\.h5|data-[0-9]+-of-[0-9]+)|pytorch_model.*\.bin"
     r"|_CHECKPOINT_METADATA|(step|checkpoint|ckpt|global_step)[-_=]?[0-9]+.*"
+    r"|.*ckpt_dev-[0-9]+-of-[0-9]+\..*\.safetensors.+"  # While rsync or the like is copying it.
 )
 """What distcore, PyTorch, Lightning, Hugging Face, DeepSpeed, Orbax, Keras and TensorFlow name their work."""
 _TENSORS = re.compile(r".+\.(pt|pth|pth\.tar|h5|hdf5|msgpack)")
@@ -56,6 +58,29 @@ class Series:
     def holds_work(self, step: int) -> bool:
         """Whether a step is complete, or has data with no sign of a save that is running or was cut short."""
         return cleanup.has_data_of_a_finished_save(self.folder(step).names()) or self.is_complete(step)
+
+    def shapes(self, step: int) -> dict[str, tuple[int, ...]] | None:
+        """Return the shape of each tensor of a step, unless it is gone or damaged."""
+        with contextlib.suppress(DamagedError):
+            if found := manifest.read(self.folder(step)):
+                return {tensor.key: tuple(tensor.shape) for tensor in found.tensors}
+        return None
+
+    def lost(self, complete: list[int]) -> list[int]:
+        """Return the steps after the last complete one that hold data without a manifest."""
+        last = max(complete, default=-1)
+        newer = [step for step in self.started() if step > last]
+        has_work = self.directory.map(self.holds_work, newer)
+        return [step for step, found in zip(newer, has_work, strict=True) if found]
+
+    def linked(self) -> set[int]:
+        """Return the steps that a symbolic link in the directory, such as ``best``, leads to or into."""
+        children = [] if self.directory.remote else map(self.directory.child, self.directory.names())
+        root = os.path.realpath(self.path)
+        targets = [
+            os.path.relpath(os.path.realpath(each.locate()), root) for each in children if each.is_link()
+        ]
+        return {step for path in targets if (step := _step_of(path.partition(os.sep)[0])) is not None}
 
     def own_step(self) -> int | None:
         """Return its step, if the directory is not a run but one checkpoint of a run."""

@@ -220,6 +220,8 @@ def check_unusual_tensors(case):
     with shared_folder(case) as path:
         save(rt, path, state(1))
         loaded = load(rt, path, state(0))
+        placeheld = load(rt, path, {"complex": None, "tiny": None}, allow_extra=True)
+    case.expect(all(tensor.tolist() == state(1)[name].tolist() for name, tensor in placeheld.items()))
     for name, wanted in state(1).items():
         pair = [x.full_tensor() if isinstance(x, DTensor) else x.to_dense() for x in (loaded[name], wanted)]
         case.expect(pair[0].tolist() == pair[1].tolist() and loaded[name].layout == wanted.layout, name)
