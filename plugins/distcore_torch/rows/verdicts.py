@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distcore_torch.rows import counts, guards, objects
+from distcore_torch.rows import _private, counts, guards, objects
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import Watch, mixes_rows, now
 from distcore_torch.rows.tensor import Rows, found_in, rows_in
@@ -54,7 +54,8 @@ class Verdicts:
     def call(self, module: nn.Module, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make a call, in the quickest of the ways that `run` offers that is known to be right."""
         sizes: list[int] = []
-        key = module.training, torch.is_grad_enabled(), guards.describe((args, kwargs), sizes)
+        with _private.unseen():
+            key = module.training, torch.is_grad_enabled(), guards.describe((args, kwargs), sizes)
         known, changes = self._known.get(key), 0
         if known is not None:
             self._known.move_to_end(key)
