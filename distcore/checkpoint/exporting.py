@@ -1,14 +1,17 @@
 """From a checkpoint to a Hugging Face model, without a framework or a job."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import attrs
 import numpy as np
 
+from distcore.backend.checkpoints import Dims
 from distcore.checkpoint import store
 from distcore.checkpoint.state import names, sources
+from distcore.checkpoint.state.conversion import Misfit, Side
+from distcore.checkpoint.state.flattening import Flattened, Flattening, check_option
 from distcore.checkpoint.state.meaning import Meaning, Summary, meaning_of
 from distcore.checkpoint.state.names import Rename
 from distcore.checkpoint.store import exporting, files
@@ -41,6 +44,7 @@ def export(
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
     overwrite: bool = False,
     progress: Progress = silent,
+    flattened: Flattened | None = None,
 ) -> list[str]:
     """Write a checkpoint's tensors, whole, as safetensors, and return the files. Call it in one process.
 
@@ -52,8 +56,9 @@ def export(
         layout: ``"torch"`` gives the standard layers of Flax and Keras PyTorch's names and layouts.
         dtype: Convert floating-point tensors to this.
         progress: Is called with the bytes written so far and in all.
+        flattened: As for `load`, with `layout`. Its globs match the exported names, before `rename`.
     """
-    options = Options(select, rename, layout, dtype, max_shard_bytes, overwrite, progress)
+    options = Options(select, rename, layout, dtype, max_shard_bytes, overwrite, progress, flattened)
     return write(path, destination, options)
 
 
@@ -68,8 +73,10 @@ class Options:
     max_shard_bytes: int = DEFAULT_SHARD_BYTES
     overwrite: bool = False
     progress: Progress = silent
+    flattened: Flattened | None = None
 
     def __attrs_post_init__(self) -> None:
+        check_option(self.flattened)
         if self.layout not in LAYOUTS:
             raise ArgumentError(f"layout is {self.layout!r:.40}. {offer(self.layout, LAYOUTS)}")
         if self.dtype is not None and self.dtype not in FLOATS:
@@ -117,10 +124,9 @@ def _chosen(
     renamer = names.renamer(options.rename)
     prefix = options.select.removesuffix(".") + "." if options.select else ""
     chosen: dict[str, sources.Source] = {}
-    for key, source, meaning in _tensors(reader, summary, prefix):
-        if converts:
-            key = key.removesuffix(BOXED) if reader.format == "Orbax" else key
-            key, source = _as_in_torch(key, prefix, source, meaning)
+    found = _tensors(reader, summary, prefix)
+    tensors = _converted(reader, found, prefix, options) if converts else (each[:2] for each in found)
+    for key, source in tensors:
         if (name := renamer(key)) in chosen:
             raise ArgumentError(f"Two tensors would both be exported as {brief(name)}. Rename one.")
         if name is not None:
@@ -131,6 +137,27 @@ def _chosen(
             f"{reader.path} has no tensors under {options.select!r}. Its parts are {brief(parts)}."
         )
     return chosen
+
+
+def _converted(
+    reader: store.Reader, found: Iterable[tuple[str, sources.Source, Meaning]], prefix: str, options: Options
+) -> Iterator[tuple[str, sources.Source]]:
+    """Yield tensors under PyTorch's names, in its layouts, and with flattened images in its order."""
+    tensors, pairs = [], []
+    for key, saved, meaning in found:
+        key = key.removesuffix(BOXED) if reader.format == "Orbax" else key
+        name, source, have, want = _as_in_torch(key, prefix, saved, meaning)
+        tensors.append((name, source))
+        if meaning.optimizer is None:
+            pairs.append((Side(key, saved.shape, have, False), Side(name, source.shape, want, False)))
+    flattening = Flattening(pairs, options.flattened)
+    for name, source in tensors:
+        try:
+            if name in flattening.doubts:
+                raise Misfit(flattening.doubts[name])
+            yield name, flattening.applied(source, name)
+        except Misfit as problem:
+            raise CheckpointError(f"Cannot export {reader.path}: {brief(name)} {problem}.") from None
 
 
 def _dtype(source: sources.Source, wanted: str | None) -> str:
@@ -165,9 +192,10 @@ def _tensors(
 
 def _as_in_torch(
     key: str, prefix: str, source: sources.Source, meaning: Meaning
-) -> tuple[str, sources.Source]:
+) -> tuple[str, sources.Source, Dims | None, Dims | None]:
+    """Return the name and the tensor, and what its dimensions mean before and after if that is known."""
     if meaning.optimizer is not None or meaning.within is not None:
-        return key, source
+        return key, source, None, None
     if meaning.position and meaning.position.startswith(prefix):
         key = meaning.position.removeprefix(prefix)
     *layers, last = key.split(".")
@@ -175,11 +203,11 @@ def _as_in_torch(
     name = ".".join([*layers, _STATISTICS.get(names.neutral(last)) or neutral_name(last)])
     ndim, has_heads = len(source.shape), bool(layers) and layers[-1] in _ATTENTION
     if last not in ("kernel", "w") and not (last == "bias" and (meaning.dims or has_heads)):
-        return name, source
+        return name, source, meaning.dims, meaning.dims
     # Without its layer, as in a Linen dict, only the name tells heads from a convolution's window.
     have = meaning.dims or names.guess_dims(key, ndim, None, 2 if has_heads and ndim == 3 else ndim)
     if have is None or len(have) != ndim:
-        return name, source
+        return name, source, None, None
     # In PyTorch a transposed convolution has its inputs first, and is flipped.
     features = ("in", "out") if meaning.flipped or meaning.transposed else ("out", "in")
     # A depthwise kernel lacks the inputs' dimension, which then has size 1.
@@ -190,4 +218,4 @@ def _as_in_torch(
     source = sources.Rearranged(source, have, shape, want)
     if meaning.transposed and not meaning.flipped:
         source = sources.Flipped(source, range(2, len(shape)))
-    return name, source
+    return name, source, have, want

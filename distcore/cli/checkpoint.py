@@ -48,6 +48,12 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         help="only this part, such as model, with names relative to it",
     )
     add("--layout", choices=LAYOUTS, default="saved", help="whose names and layouts (default: saved)")
+    add(
+        "--flattened",
+        type=json.loads,
+        metavar="JSON",
+        help="""with --layout, the layers beside a flattened image, as in '{"fc": {"in": 32}}', or '{}'""",
+    )
     add("--dtype", choices=FLOATS, help="convert floating-point tensors")
     add("--max-shard-size", default="5GB", metavar="SIZE", help="of each file in a folder (default: 5GB)")
     add("--overwrite", action="store_true", help="replace a model that is already there")
@@ -152,6 +158,7 @@ def _export(arguments: argparse.Namespace) -> int:
             arguments.destination,
             select=arguments.select,
             layout=arguments.layout,
+            flattened=arguments.flattened,
             dtype=arguments.dtype,
             max_shard_bytes=parse_size(arguments.max_shard_size),
             overwrite=arguments.overwrite,

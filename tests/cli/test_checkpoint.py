@@ -174,7 +174,7 @@ def test_export_can_give_pytorchs_names_and_layouts(run):
         for key, (a, meaning) in saved.items()
     }
     store.write(store.Team(), "flax", store.Contents(tensors))
-    assert run("export flax out --layout torch")[0] == 0
+    assert run("export flax out --layout torch --flattened {}")[0] == 0
     expected = {
         "dense.weight": dense.T,
         "conv.weight": conv.transpose(3, 2, 0, 1),
@@ -226,3 +226,18 @@ codes = [main(["checkpoint", *line.split()]) for line in ("show c", "verify c", 
 assert codes == [0, 0, 0] and not {"torch", "jax", "tensorflow", "keras"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, timeout=60)
+
+
+def test_an_export_reorders_a_dense_layer_after_a_flattened_image_or_refuses(tmp_path):
+    rng = np.random.default_rng(0)
+    state = {"conv": {"kernel": rng.normal(size=(3, 3, 1, 2))}, "fc": {"kernel": rng.normal(size=(32, 5))}}
+    with dc.init("numpy") as rt:
+        dc.checkpoint.save(rt, tmp_path / "saved", state)
+    command = ["checkpoint", "export", "-q", str(tmp_path / "saved"), str(tmp_path / "out"), "--layout=torch"]
+    assert main(command) == 1
+    assert main([*command, "--flattened", '{"fc": {"in": 2}}']) == 0
+    image = rng.normal(size=(4, 4, 2))
+    weight = dc.checkpoint.read(tmp_path / "out")["fc.weight"]
+    np.testing.assert_allclose(
+        weight @ image.transpose(2, 0, 1).ravel(), image.ravel() @ state["fc"]["kernel"]
+    )
