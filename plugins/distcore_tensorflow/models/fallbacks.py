@@ -79,6 +79,9 @@ class Fallbacks:
             return [grid.pack(dict.fromkeys(grid.local_ids, result), whole) for result in results]
 
     def _values(self, original: Callable[[tf.Tensor], np.ndarray], tensor: tf.Tensor) -> np.ndarray:
+        """A trace tries to read each tensor that it captures, and one rank may trace alone."""
+        if not tf.executing_eagerly():
+            return original(tensor)
         is_split = is_dtensor(tensor) and not layout_of(tensor).is_fully_replicated()  # type: ignore[union-attr]
         return original(self.ordinary(tensor) if is_split else tensor)
 
