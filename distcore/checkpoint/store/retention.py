@@ -34,7 +34,7 @@ class SeriesWriter:
         self._series.directory.map(clear, self._series.started())
 
     def prune(
-        self, saved: int, keep: int, damaged: Collection[int], others: Collection[int]
+        self, saved: int, keep: int, damaged: Collection[int], others: Collection[int] = ()
     ) -> dict[int, frozenset[str]]:
         """Remove all but the last `keep` checkpoints up to the one just saved. Damaged ones do not count.
 
