@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+from stateful import Stateful
 
 import distcore as dc
 from distcore.checkpoint import load, read, save, save_async, store
@@ -41,17 +42,6 @@ def test_conformance(report, name):
 
 def split(rt, array, *dims):
     return rt.shard(array, dc.ShardingSpec(rt.mesh(data=-1), dims))
-
-
-class Stateful:
-    def __init__(self, state=None):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from stateful import Stateful
 
 import distcore as dc
 from distcore.checkpoint import load, save, store
@@ -18,17 +19,6 @@ KEYS = [0, 1, -3, 2**70, True, "0", "1", "", "a", "a.b", "b", ".", "0.1", "@dict
 class Pair(NamedTuple):
     left: object
     right: object
-
-
-class Stateful:
-    def __init__(self, state=None):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
 
 
 @pytest.fixture(scope="module")
