@@ -65,7 +65,7 @@ def load(
 ) -> Any:
     """Return the saved state, laid out as `like`, whose mutable objects are updated in place.
 
-    Every rank calls this. If it fails, `like` is as it was.
+    Every rank calls this. If it fails, `like` is as it was, unless the error says that it is partly loaded.
 
     The path is a checkpoint, or weights of safetensors, PyTorch, Orbax or Keras.
 
