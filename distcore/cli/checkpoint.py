@@ -128,8 +128,8 @@ def _document(reader: store.Reader) -> dict[str, object]:
 
 def _verify(arguments: argparse.Namespace) -> int:
     paths = [folder.locate() for folder in checkpoints_at(arguments.path)][0 if arguments.all else -1 :]
-    if arguments.all and (series := Series(arguments.path)).complete():
-        paths += [series.folder(step).locate() for step in series.lost(series.complete())]
+    if arguments.all and (complete := (series := Series(arguments.path)).complete()):
+        paths += [series.folder(step).locate() for step in series.lost(complete)]
     problems = [problem for path in paths for problem in _problems(path, arguments.quiet)]
     if problems:
         more = f" There are {len(problems) - 1} more problems." if problems[1:] else ""
