@@ -59,11 +59,6 @@ _NO_OP = types.SimpleNamespace(
 """What an op's Python function is shown in place of the op, so that it records nothing a second time."""
 
 
-def is_stateful(op: str) -> bool:
-    """Whether running an op twice differs from running it once."""
-    return bool(_definition(op).is_stateful)
-
-
 def eager_arguments(op: str, arguments: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     """Return the inputs and the attributes that `RUNNING_AN_OP_FAST` was given."""
     count = len(_definition(op).input_arg)

@@ -13,6 +13,7 @@ import keras
 import tensorflow as tf
 
 from distcore.cluster.infeed import current_infeed
+from distcore_tensorflow._private import is_stateless_op
 from distcore_tensorflow.models.wrapping import wrapping
 from distcore_tensorflow.rows import _private
 from distcore_tensorflow.rows.calls import Call, NeedsWhole, Results, known_sizes, own_sizes
@@ -121,7 +122,7 @@ def run_on_both_draws(call: Call, tag: Tag | None) -> Results | None:
     if all(map(operator.is_, tf.nest.flatten(seeded), tf.nest.flatten(call.inputs))):
         return None
     results = call.run(seeded, tag)
-    if call.moves.has_batches or _private.is_stateful(call.op):
+    if call.moves.has_batches or not is_stateless_op(call.op):
         return results
     owns = call.run(call.inputs, tag)
     for own, result in zip(owns, results, strict=True):
