@@ -1,6 +1,7 @@
 """The collectives of ``torch.distributed``, which take this rank's rows of a batch, as distcore's do."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from distcore_torch.rows.aligning import argument
 from distcore_torch.rows.scope import mixes_rows, now
 from distcore_torch.rows.tensor import TOTAL_RULES, Rows, Total, found_in, part_of, parts, rule
 
-GATHERED_FROM = "_distcore_gathered_from"
-"""The attribute of one rank's gathered rows that has the id of the batch."""
+_GATHERED_FROM = "_distcore_gathered_from"
+"""The attribute in which a batch and its gathered pieces have the same number. An id could be used again."""
+_numbers = itertools.count()
 
 _COLLECTIVES = """
     all_gather all_gather_into_tensor all_gather_single all_reduce all_to_all all_to_all_single broadcast
@@ -52,13 +54,13 @@ def _as_pieces(outputs: list[Any], source: Any) -> None:
     """Make each entry hold just one rank's rows, also if it came from ``zeros_like(batch)``."""
     outputs[:] = map(part_of, outputs)
     for piece in outputs if type(source) is Rows else ():
-        vars(piece)[GATHERED_FROM] = id(source)
+        vars(piece)[_GATHERED_FROM] = vars(source).setdefault(_GATHERED_FROM, next(_numbers))
 
 
 def among_pieces(tensors: list[Any]) -> list[Any]:
     """A batch that was put back among its own gathered pieces stands for this rank's piece."""
-    sources = {vars(tensor).get(GATHERED_FROM) for tensor in tensors}
-    return [part_of(tensor) if id(tensor) in sources else tensor for tensor in tensors]
+    sources = {vars(tensor).get(_GATHERED_FROM) for tensor in tensors if type(tensor) is not Rows} - {None}
+    return [part_of(tensor) if vars(tensor).get(_GATHERED_FROM) in sources else tensor for tensor in tensors]
 
 
 def watch_sums() -> None:
