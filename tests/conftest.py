@@ -1,6 +1,9 @@
 import os
 from pathlib import Path
 
+import pytest
+from check_jobs import SECONDS
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -17,3 +20,11 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if call.when == "call":
+        report.duration = item.stash.get(SECONDS, report.duration)
+    return report

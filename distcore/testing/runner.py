@@ -5,7 +5,7 @@ import io
 import json
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import attrs
@@ -85,7 +85,7 @@ def run_checks(
     devices_per_process: int = 1,
     shared_memory: bool = True,
     tracer: str | None = None,
-    select: str = "",
+    select: str | Collection[str] = "",
     timeout: float = 600.0,
 ) -> Report:
     """Run the checks of some files, by default the conformance suite, in one job of real processes.
@@ -93,10 +93,10 @@ def run_checks(
     Args:
         shared_memory: False switches the kernel off, leaving the framework's engine.
         tracer: ``module:name`` of a function such as ``jax:jit``, under which checks then run as well.
-        select: Keep only the checks whose names contain this.
+        select: Keep only the checks whose names contain this text, or are in this collection.
         timeout: Seconds for the whole job.
     """
-    names = [name for name in check_names(files) if select in name]
+    names = [name for name in check_names(files) if _is_selected(name, select)]
     output = io.BytesIO()
     with tempfile.TemporaryDirectory(prefix="distcore-checks-") as folder:
         order = {
@@ -129,6 +129,10 @@ def run_checks(
     seconds = {name: result[1] for name, result in results[0].items()}
     absent = {name: part for result in results for name, (_, _, part) in result.items() if part}
     return Report(failures, seconds, exit_code, output.getvalue().decode(errors="replace"), absent)
+
+
+def _is_selected(name: str, select: str | Collection[str]) -> bool:
+    return select in name if isinstance(select, str) else name in select
 
 
 def _read(path: Path) -> dict[str, tuple[list[str], float, str | None]]:

@@ -6,18 +6,17 @@ import pkgutil
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from distcore.backend.defaults import AbsentPartError
 from distcore.runtime import init
 from distcore.testing.case import Case
-from distcore.testing.runner import SUITE
+from distcore.testing.runner import SUITE, check_names
 
 
 def _load(path: Path) -> dict[str, Any]:
-    if path not in SUITE:  # A user's checks may import the files beside them.
-        sys.path.append(str(path.parent))
     spec = importlib.util.spec_from_file_location(f"checks_{path.stem}", path)
     if spec is None or spec.loader is None:
         raise ImportError(f"{path} is not a Python file")
@@ -26,16 +25,28 @@ def _load(path: Path) -> dict[str, Any]:
     return vars(module)
 
 
+def _load_checks(files: list[Path], names: set[str]) -> dict[str, Callable[[Case], object]]:
+    """Import only the files that define these checks, as an import may take longer than a check."""
+    # A user's checks may import the files beside them.
+    sys.path += dict.fromkeys(str(file.parent) for file in files if file not in SUITE)
+    checks: dict[str, Callable[[Case], object]] = {}
+    for file in files:
+        if wanted := names.intersection(check_names(file)):
+            module = _load(file)
+            checks |= {name: module[f"check_{name}"] for name in wanted}
+    return checks
+
+
 def main(folder: str, order: dict[str, Any]) -> None:
     """Run the checks, writing one line for each. An exception ends the job, as ranks may be out of step."""
     with init(timeout=order["timeout"]) as rt, Path(folder, str(rt.rank)).open("w") as results:
-        checks = {name: value for file in order["files"] for name, value in _load(Path(file)).items()}
+        checks = _load_checks([Path(file) for file in order["files"]], set(order["names"]))
         tracer = order["tracer"] and pkgutil.resolve_name(order["tracer"])
         for name in order["names"]:
             case = Case(rt, name, tracer)
             start, absent = time.perf_counter(), None
             try:
-                checks[f"check_{name}"](case)
+                checks[name](case)
             except AbsentPartError as error:
                 absent = error.part
             except BaseException:

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from check_jobs import Job, checks_test
 from flax import linen
 from flax.training.train_state import TrainState
 
 import distcore as dc
-from distcore.testing import CHECKPOINT_SUITE, check_names, run_checks
+from distcore.testing import CHECKPOINT_SUITE
 from distcore_jax.backend import JaxBackend
 
 from . import small_models as small
@@ -18,14 +19,7 @@ FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("plan", "checkpo
 FILES.append(Path(__file__).parents[1] / "support" / "released" / "released_checks.py")
 
 
-@pytest.fixture(scope="module")
-def report():
-    return run_checks("jax", FILES, processes=4)
-
-
-@pytest.mark.parametrize("name", check_names(FILES))
-def test_check(report, name):
-    report.require(name)
+test_check = checks_test(Job("jax", FILES, 4))
 
 
 def split_dims(factory, rules):

@@ -1,17 +1,14 @@
 """Turns the conformance suite into pytest tests for one backend."""
 
-import functools
 from importlib import metadata
 
-import pytest
+from check_jobs import Job, checks_test
 
 from distcore.testing import (
     ALGORITHM_SUITE,
     LOOP_SUITE,
     PROCESS_SUITE,
     SHARDING_SUITE,
-    check_names,
-    run_checks,
 )
 
 # Later builds of XLA no longer know this flag, and abort on it.
@@ -46,28 +43,11 @@ def conformance_test(backend, jobs, sharding_jobs, tracer=None, dear=(), algorit
         sharding = (SHARDING_SUITE + LOOP_SUITE) * (job in sharding_jobs)
         return PROCESS_SUITE * (job in jobs) + sharding + ALGORITHM_SUITE * (job in algorithm_jobs)
 
-    @functools.cache
-    def report(job):
-        processes, devices, kernel = job
-        options = {"processes": processes, "devices_per_process": devices, "shared_memory": kernel}
-        return run_checks(backend, files(job), tracer=tracer, timeout=880, **options)
+    def describe(job):
+        always, full = ((), files(job)) if job in dear else (files(job), ())
+        return Job(backend, always, *job, tracer, full)
 
-    cases = [
-        pytest.param(
-            job,
-            name,
-            id=f"{job[0]}x{job[1]}-{'kernel' if job[2] else 'engine'}-{name}",
-            marks=[pytest.mark.full] * (job in dear),
-        )
-        for job in dict.fromkeys([*jobs, *sharding_jobs, *algorithm_jobs])
-        for name in check_names(files(job))
-    ]
-
-    @pytest.mark.parametrize(("job", "name"), cases)
-    def test(job, name):
-        report(job).require(name)
-
-    return test
+    return checks_test(*map(describe, dict.fromkeys([*jobs, *sharding_jobs, *algorithm_jobs])))
 
 
 def remaining_algorithms_test(backend, done, tracer=None):

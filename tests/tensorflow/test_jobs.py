@@ -1,9 +1,6 @@
-import functools
 from pathlib import Path
 
-import pytest
-
-from distcore.testing import check_names, run_checks
+from check_jobs import Job, checks_test
 
 FILES = [
     Path(__file__).with_name(f"{topic}_checks.py")
@@ -15,20 +12,10 @@ FILES += [
 ]
 
 
-@functools.cache
-def report(processes, kernel):
-    return run_checks(
-        "tensorflow", FILES, processes=processes, shared_memory=kernel, tracer="tensorflow:function"
-    )
+JOB = Job("tensorflow", FILES, 2, tracer="tensorflow:function")
+
+test_check = checks_test(JOB, Job("tensorflow", [], 3, kernel=False, tracer=JOB.tracer, full=FILES))
 
 
-@pytest.mark.parametrize("name", check_names(FILES))
-@pytest.mark.parametrize(
-    "job", [(2, True), pytest.param((3, False), marks=pytest.mark.full)], ids=["2-kernel", "3-engine"]
-)
-def test_in_a_job(job, name):
-    report(*job).require(name)
-
-
-def test_autograph_has_nothing_to_warn_of():
-    assert "AutoGraph could not" not in report(2, True).output
+def test_autograph_has_nothing_to_warn_of(request):
+    assert "AutoGraph could not" not in JOB.report(request.session).output
