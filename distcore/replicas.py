@@ -13,7 +13,7 @@ from distcore.checkpoint.api import enter
 from distcore.checkpoint.state import names, values
 from distcore.checkpoint.state.saving import digest
 from distcore.checkpoint.state.walk import Item, Walk, describe
-from distcore.checkpoint.store import Team
+from distcore.checkpoint.store import CheckpointGroup
 from distcore.errors import ArgumentError, DistcoreError
 from distcore.runtime import Runtime
 from distcore.sharding import ShardingSpec
@@ -59,18 +59,18 @@ def check_replicas(rt: Runtime, state: Any, *, ignore: names.Patterns = False) -
             are left out.
         ignore: Globs for the names of what may differ.
     """
-    team, framework = enter(rt, "check_replicas")
+    group, framework = enter(rt, "check_replicas")
     reader = _Reader(framework)
-    listed = team.together(lambda: reader.open(state, names.matcher(ignore, "ignore")))
-    if len(set(team.exchange(digest(listed)))) > 1:
+    listed = group.together(lambda: reader.open(state, names.matcher(ignore, "ignore")))
+    if len(set(group.exchange(digest(listed)))) > 1:
         # Reading a sharded tensor may take all ranks, so nothing is read while some of them lack one.
-        held = [set(each) for each in team.exchange(listed)]
+        held = [set(each) for each in group.exchange(listed)]
         presence = {name: [[_Copy("", None, str(name in own))] for own in held] for name in set.union(*held)}
         drifts = {name: _compare(copies) for name, copies in sorted(presence.items())}
         _raise("Only some ranks have", drifts)
-    copies = team.together(lambda: {name: reader.copies(name) for name in listed})
-    if _compare(team.exchange(_combined(copies))):
-        _raise("The copies differ for", dict(_each_compared(team, len(rt.devices), copies)))
+    copies = group.together(lambda: {name: reader.copies(name) for name in listed})
+    if _compare(group.exchange(_combined(copies))):
+        _raise("The copies differ for", dict(_each_compared(group, len(rt.devices), copies)))
 
 
 class _Reader:
@@ -155,12 +155,12 @@ def _combined(copies: Mapping[str, Sequence[_Copy]]) -> list[_Copy]:
 
 
 def _each_compared(
-    team: Team, devices: int, copies: Mapping[str, Sequence[_Copy]]
+    group: CheckpointGroup, devices: int, copies: Mapping[str, Sequence[_Copy]]
 ) -> Iterator[tuple[str, _Drift | None]]:
     listed, step = list(copies), max(_COPIES_AT_ONCE // devices, 1)
     for first in range(0, len(listed), step):
         some = listed[first : first + step]
-        by_rank = team.exchange([_merged(copies[name]) for name in some])
+        by_rank = group.exchange([_merged(copies[name]) for name in some])
         yield from zip(some, map(_compare, zip(*by_rank, strict=True)), strict=True)
 
 

@@ -19,7 +19,7 @@ from distcore.checkpoint.state.saved import Saved
 from distcore.checkpoint.state.saving import contents_of
 from distcore.checkpoint.state.targets import Options, Transform
 from distcore.checkpoint.state.walk import Walk
-from distcore.checkpoint.store import Team, cleanup
+from distcore.checkpoint.store import CheckpointGroup, cleanup
 from distcore.checkpoint.store.files import Path, open_folder
 from distcore.checkpoint.translation.loading import Translated, translators_in
 from distcore.errors import ArgumentError, CheckpointError
@@ -27,26 +27,35 @@ from distcore.runtime import Runtime, span
 from distcore.runtime.parts import parts_of
 
 
-@span("checkpoint save")
 def save(rt: Runtime, path: Path, state: Any) -> None:
     """Save a nest of tensors, models, optimizers, generators and plain values. Every rank calls this.
 
     When it returns, the checkpoint is durable and has replaced any earlier one in the directory.
     """
-    team, framework = enter(rt, "checkpoint.save")
-    store.write(team, path, contents_of(team, framework, rt.backend.name, state))
+    write(rt, path, state)
 
 
-@span("checkpoint save")
 def save_async(rt: Runtime, path: Path, state: Any) -> PendingSave:
     """Like `save`, but return as soon as this rank's share has been copied.
 
     A failure is raised by the result's `wait` or else by the next save or load, or when the runtime closes.
     """
-    team, framework = enter(rt, "checkpoint.save_async")
-    return PendingSave(
-        rt, store.write_async(team, path, contents_of(team, framework, rt.backend.name, state))
-    )
+    return write_async(rt, path, state)
+
+
+@span("checkpoint save")
+def write(rt: Runtime, path: Path, state: Any, force: bool = False) -> None:
+    """Do what `save` does. With `force`, it also replaces data that has no manifest."""
+    group, framework = enter(rt, "checkpoint.save")
+    store.write(group, path, contents_of(group, framework, rt.backend.name, state), force=force)
+
+
+@span("checkpoint save")
+def write_async(rt: Runtime, path: Path, state: Any, force: bool = False) -> PendingSave:
+    """Do what `save_async` does, with `force` as for `write`."""
+    group, framework = enter(rt, "checkpoint.save_async")
+    contents = contents_of(group, framework, rt.backend.name, state)
+    return PendingSave(rt, store.write_async(group, path, contents, force=force))
 
 
 @span("checkpoint load")
@@ -80,28 +89,29 @@ def load(
         flattened: Between PyTorch and another framework, the layers that take in or give out a flattened
             image, with its channels: ``{"model.fc": {"in": 32}}``. An empty dict says that there are none.
     """
-    team, framework = enter(rt, "checkpoint.load")
+    group, framework = enter(rt, "checkpoint.load")
     with contextlib.ExitStack() as resources:
 
-        def prepare() -> tuple[Saved, Report, Options]:
+        def prepare() -> tuple[Saved, Walk, Report, Options]:
             may_lack = names.matcher(allow_missing, "allow_missing")
             may_leave = names.matcher(allow_extra, "allow_extra")
             options, renamer = _options(transform, cast, from_rank, flattened), names.renamer(rename)
             reader = resources.enter_context(store.open_checkpoint(path))
-            reader.check_files(team.rank, team.world_size)
+            reader.check_files(group.rank, group.world_size)
+            walk = Walk(framework, like)
             if reader.format != "distcore":
-                reader = Translated(reader, renamer, Walk(framework, like), rt.backend.name)
+                reader = Translated(reader, renamer, walk, rt.backend.name)
                 renamer, may_lack = names.renamer(None), reader.or_optional(may_lack)
             report = Report(may_lack, may_leave)
-            return Saved(reader, renamer, rt.backend.name), report, options
+            return Saved(reader, renamer, rt.backend.name), walk, report, options
 
-        saved, report, options = team.together(prepare)
-        if len(set(team.exchange(saved.reader.id))) > 1:
+        saved, walk, report, options = group.together(prepare)
+        if len(set(group.exchange(saved.reader.id))) > 1:
             raise CheckpointError(
                 f"The ranks opened different checkpoints at {saved.reader.path}. Give all the same "
                 "directory, and let nothing save to it during the load."
             )
-        return loading.load(team, framework, saved, like, report, options)
+        return loading.load(group, saved, walk, report, options)
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
@@ -127,29 +137,29 @@ def export_model(rt: Runtime, destination: Path, model: Any, **options: Any) -> 
     It goes through a temporary checkpoint beside the destination, so that no rank holds a whole tensor.
     The options are those of `export`. A folder gets a model of transformers as `save_pretrained` writes it.
     """
-    team, framework = enter(rt, "checkpoint.export_model")
-    chosen = team.together(lambda: exporting.Options(**options))
-    translator = team.together(lambda: translators_in(Walk(framework, model)).get(chosen.select.rstrip(".")))
-    scratch = team.gather(lambda: _beside(destination))[0]
+    group, framework = enter(rt, "checkpoint.export_model")
+    chosen = group.together(lambda: exporting.Options(**options))
+    translator = group.together(lambda: translators_in(Walk(framework, model)).get(chosen.select.rstrip(".")))
+    scratch = group.gather(lambda: _beside(destination))[0]
     try:
         save(rt, scratch, model)
-        return team.gather(
-            lambda: exporting.write(scratch, destination, chosen, translator) if team.rank == 0 else []
+        return group.gather(
+            lambda: exporting.write(scratch, destination, chosen, translator) if group.rank == 0 else []
         )[0]
     finally:
-        if team.rank == 0:
+        if group.rank == 0:
             with contextlib.suppress(CheckpointError):
                 cleanup.remove(open_folder(scratch))
 
 
-def enter(rt: Runtime, action: str = "checkpoint") -> tuple[Team, Checkpoints]:
-    """Return the ranks, and the framework's side of reading a state, once earlier saves have ended."""
+def enter(rt: Runtime, action: str = "checkpoint") -> tuple[CheckpointGroup, Checkpoints]:
+    """Wait for earlier saves, and return the ranks and the backend's checkpoint support."""
     parts = parts_of(rt, action)
     parts.check_open()
     parts.sharder.check_automatic(action)
-    team = Team.of(rt.backend.job)
-    team_of(rt, action).together(lambda: pending.settle(rt))
-    return team, rt.backend.part("checkpoints")(parts.sharder.backend, parts.sharder)
+    group = CheckpointGroup.of(rt.backend.job)
+    group_of(rt, action).together(lambda: pending.settle(rt))
+    return group, rt.backend.part("checkpoints")(parts.sharder.backend, parts.sharder)
 
 
 def _beside(destination: Path) -> str:
@@ -157,8 +167,8 @@ def _beside(destination: Path) -> str:
     return parent.locate(f"{name}.{uuid.uuid4().hex}.partial")
 
 
-def team_of(rt: Runtime, action: str) -> Team:
-    """Return the ranks. Each exchange is compared like a collective, so it finds a rank that is elsewhere."""
+def group_of(rt: Runtime, action: str) -> CheckpointGroup:
+    """Return the ranks. If one of them is in another call, an exchange raises a mismatch at once."""
     party, job = parts_of(rt, action).network.party(), rt.backend.job
 
     def exchange(value: Any) -> list[Any]:
@@ -166,7 +176,7 @@ def team_of(rt: Runtime, action: str) -> Team:
             party.check(describe(action), traced=False)
         return job.exchange(value)
 
-    return attrs.evolve(Team.of(job), exchange=exchange)
+    return attrs.evolve(CheckpointGroup.of(job), exchange=exchange)
 
 
 def _options(

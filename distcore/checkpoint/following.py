@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from distcore.checkpoint.store import Team
+from distcore.checkpoint.store import CheckpointGroup
 from distcore.checkpoint.store.problems import DamagedError
 from distcore.checkpoint.store.steps import Series
 from distcore.errors import CheckpointError, CommunicationTimeoutError
@@ -24,7 +24,12 @@ def warn_damaged(problem: str, step: int) -> None:
 
 
 def follow(
-    team: Team, series: Series, load: Callable[[int], Any], last: int, latest_only: bool, patience: float
+    group: CheckpointGroup,
+    series: Series,
+    load: Callable[[int], Any],
+    last: int,
+    latest_only: bool,
+    patience: float,
 ) -> Iterator[tuple[int, Any]]:
     """Yield each step after `last` with what `load` makes of it. Rank 0 chooses for all."""
     refused: dict[int, str] = {}
@@ -39,13 +44,13 @@ def follow(
         return [waiting[-1:] if latest_only else waiting[:1], finished, time.monotonic() > deadline]
 
     while True:
-        waiting, finished, late = team.ask_first(look)
+        waiting, finished, late = group.ask_first(look)
         if waiting:
             ((step, save),) = waiting
             try:
                 state = load(step)
             except CheckpointError as error:
-                if team.ask_first(functools.partial(series.save_id, step)) != save:
+                if group.ask_first(functools.partial(series.save_id, step)) != save:
                     continue  # It was pruned or replaced meanwhile.
                 if not isinstance(error, DamagedError):
                     raise

@@ -15,11 +15,11 @@ from distcore.checkpoint import api
 from distcore.checkpoint.following import follow, warn_damaged
 from distcore.checkpoint.ownership import Ownership
 from distcore.checkpoint.pending import PendingSave
-from distcore.checkpoint.store import names
+from distcore.checkpoint.store import manifest, names
 from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.markers import check_visible
 from distcore.checkpoint.store.opening import open_committed
 from distcore.checkpoint.store.problems import DamagedError, brief
-from distcore.checkpoint.store.receipts import check_visible
 from distcore.checkpoint.store.steps import MAX_STEP, Series
 from distcore.checkpoint.termination import Poll, Termination
 from distcore.errors import ArgumentError, CheckpointError
@@ -64,10 +64,10 @@ class Manager:
         self._keep = None if keep is None else _whole("keep", keep, 1)
         self._asynchronous, self._save_on_sigterm = asynchronous, save_on_sigterm
         self._rt = rt
-        self._team = api.team_of(rt, "checkpoint.Manager")
+        self._group = api.group_of(rt, "checkpoint.Manager")
         self._series = Series(directory)
         self.directory = _path_of(self._series.directory)
-        self._ownership = Ownership(self._series, self._team.timeout)
+        self._ownership = Ownership(self._series, self._group.timeout)
         # Through a weak reference, so that a manager that is dropped lets go of the directory too.
         release = weakref.WeakMethod(self._ownership.release)
         parts_of(rt, "Manager").resources.callback(lambda: (method := release()) and method())
@@ -115,10 +115,10 @@ class Manager:
 
     def maybe_save(self, step: int, state: Any) -> bool:
         """Call this after every step. It saves if the step is due, and returns whether it did."""
-        self._team.check_thread()
+        self._group.check_thread()
         step = _whole("step", step, 0)
         if self._poll is None:
-            self._poll = Poll(api.team_of(self._rt, "checkpoint.Manager.maybe_save"))
+            self._poll = Poll(api.group_of(self._rt, "checkpoint.Manager.maybe_save"))
             if self._save_on_sigterm:
                 self._termination.listen()
         self._claim(step)
@@ -148,21 +148,21 @@ class Manager:
             self._ownership.held(step).mark_finished(step)
             self._ownership.release()
 
-        self._team.ask_first(mark)
+        self._group.ask_first(mark)
         self._claimed = False
 
     def wait(self) -> None:
         """Return when the running save is committed and old checkpoints are gone, or raise its error."""
-        self._team.check_thread()
+        self._group.check_thread()
         self._collect()
         if (pruning := self._pruning) is not None:
             self._pruning = None
             pruning.join()
-            self._team.exchange(None)
+            self._group.exchange(None)
 
     def close(self) -> None:
         """Wait for the running save and give the signals back. If one came after the last step, exit now."""
-        self._team.check_thread()
+        self._group.check_thread()
         try:
             self.wait()
         finally:
@@ -190,17 +190,17 @@ class Manager:
 
     def _save(self, step: int, state: Any, asynchronous: bool) -> None:
         self.wait()
-        steps = self._team.exchange(step)
+        steps = self._group.exchange(step)
         if len(set(steps)) > 1:
             raise ArgumentError(f"The ranks save different steps: {steps[:16]}. Count steps alike on all.")
         self._claim(step)
-        self._team.ask_first(lambda: self._ownership.reserve(step))
+        self._group.ask_first(lambda: self._ownership.reserve(step))
         self._seen = step
         if asynchronous:
-            self._pending = api.save_async(self._rt, self.path(step), state)
+            self._pending = api.write_async(self._rt, self.path(step), state, force=True)
             self._current = step
         else:
-            self._commit(step, lambda: api.save(self._rt, self.path(step), state))
+            self._commit(step, lambda: api.write(self._rt, self.path(step), state, force=True))
             self.wait()
 
     def _collect(self) -> None:
@@ -245,8 +245,8 @@ class Manager:
 
         if not self._claimed or (self._current is not None and step < self._current):
             self.wait()
-            self._team.exchange(None)  # Every rank has now learnt how the last save ended.
-            self._team.ask_first(claim)
+            self._group.exchange(None)  # Every rank has now learnt how the last save ended.
+            self._group.ask_first(claim)
             self._claimed = True
 
     # Loading
@@ -260,7 +260,7 @@ class Manager:
         """
         self.wait()
         wanted = None if step is None else _whole("step", step, 0)
-        complete, lost, own_step = self._team.ask_first(self._survey)
+        complete, lost, own_step = self._group.ask_first(self._survey)
         if own_step is not None and wanted in (None, own_step):
             return own_step, self._load(self._series.directory, like, options)
         self._ownership.found, self._claimed = complete, False
@@ -294,9 +294,9 @@ class Manager:
                 "copied, wait for that. Otherwise put these files back, or start again in another directory."
             )
         try:
-            self._team.together(self._check_nothing_is_saved)
+            self._group.together(self._check_nothing_is_saved)
         except CheckpointError:
-            if not self._team.ask_first(self._series.complete):
+            if not self._group.ask_first(self._series.complete):
                 raise
             return self.restore(like, **options)  # Another job has just saved its first.
         self._seen = 0
@@ -322,7 +322,7 @@ class Manager:
             options: Go to `load`.
         """
         last = -1 if after is None else _whole("after", after, 0)
-        patience = self._team.timeout if timeout is None else timeout
+        patience = self._group.timeout if timeout is None else timeout
         if not (isinstance(patience, numbers.Real) and patience > 0):
             raise ArgumentError(
                 f"timeout is {timeout!r:.40}. Give a positive number of seconds, or math.inf."
@@ -333,7 +333,7 @@ class Manager:
             like = self._load(self._series.folder(step), like, options)
             return like
 
-        return follow(self._team, self._series, load, last, latest_only, float(patience))
+        return follow(self._group, self._series, load, last, latest_only, float(patience))
 
     def _survey(self) -> list[Any]:
         """Return the complete steps, the later ones that have lost their manifest, and `own_step`."""
@@ -345,10 +345,10 @@ class Manager:
         return [complete, lost, series.own_step()]
 
     def _check_nothing_is_saved(self) -> None:
-        if self._team.rank != 0:
+        if self._group.rank != 0:
             if steps := self._series.complete():
                 raise CheckpointError(
-                    f"Rank {self._team.rank} sees {self.path(steps[-1])}, and rank 0 does not. Give every "
+                    f"Rank {self._group.rank} sees {self.path(steps[-1])}, and rank 0 does not. Give every "
                     "rank the same path, on a file system that all of them share."
                 )
         elif found := self._series.other_work():
@@ -359,13 +359,14 @@ class Manager:
 
     def _load(self, folder: Folder, like: Any, options: dict[str, Any]) -> Any:
         def check() -> None:
-            open_committed(folder).close()  # Whatever else the folder holds is not the step's checkpoint.
+            if not manifest.committed_id(folder):  # Raise, or `load` might take another library's file there.
+                open_committed(folder).close()
 
-        if self._team.world_size > 1 and self._team.ask_first(
+        if self._group.world_size > 1 and self._group.ask_first(
             lambda: folder.size(names.MANIFEST) is not None
         ):
-            self._team.together(lambda: check_visible(folder, names.MANIFEST, self._team, "finds"))
-        self._team.together(check)
+            self._group.together(lambda: check_visible(folder, names.MANIFEST, self._group, "finds"))
+        self._group.together(check)
         return api.load(self._rt, folder.locate(), like=like, **options)
 
 

@@ -9,7 +9,7 @@ from distcore.errors import CheckpointError
 
 
 class Ownership:
-    """A manager's hold on its directory. Only rank 0 calls the methods that touch files."""
+    """A manager's right to write in its directory. Only rank 0 calls the methods that touch files."""
 
     def __init__(self, series: Series, timeout: float) -> None:
         self._series, self._timeout = series, timeout
@@ -22,6 +22,7 @@ class Ownership:
         self.unrestored: set[int] = set()
         """The steps that were there before, if this manager has restored none. They may be another run's."""
         self._was_finished = False
+        self._others: set[int] | None = None
 
     def claim(self, step: int) -> SeriesWriter:
         """Become the directory's only writer, for a run that is at a step, and clear what crashes left."""
@@ -35,6 +36,7 @@ class Ownership:
             self.release()
             self.writer = SeriesWriter(self._series, self._timeout)
             self._finalizer = weakref.finalize(self, self.writer.lease.release)
+        self._others = None
         try:
             self._check_steps(step)
             self._was_finished |= not self.own and self._series.is_finished()
@@ -69,8 +71,10 @@ class Ownership:
         """Return the unrestored steps of a finished run, or with other tensors than the saved step."""
         if self._was_finished or not self.unrestored:
             return self.unrestored
-        shapes = self._series.shapes(saved)
-        return {step for step in self.unrestored if self._series.shapes(step) not in (shapes, None)}
+        if self._others is None:
+            shapes = self._series.shapes(saved)
+            self._others = {n for n in self.unrestored if self._series.shapes(n) not in (shapes, None)}
+        return self._others
 
     def release(self) -> None:
         """Let another writer in."""

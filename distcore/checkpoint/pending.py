@@ -9,7 +9,7 @@ import time
 import weakref
 from concurrent import futures
 
-from distcore.checkpoint.store import Team
+from distcore.checkpoint.store import CheckpointGroup
 from distcore.errors import CheckpointError
 from distcore.runtime import Runtime
 from distcore.runtime.parts import parts_of
@@ -29,7 +29,7 @@ class PendingSave:
 
     def __init__(self, rt: Runtime, future: "futures.Future[None]") -> None:
         self._future = future
-        self._team = Team.of(rt.backend.job)
+        self._group = CheckpointGroup.of(rt.backend.job)
         _unreported[self] = rt
         if rt not in _watched:
             _watched.add(rt)
@@ -45,7 +45,7 @@ class PendingSave:
     def wait(self, timeout: float | None = None) -> None:
         """Return once the checkpoint is committed, or raise what stopped it."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        check = self._team.patient_check()  # This rank may have much left to write when another dies.
+        check = self._group.patient_check()  # This rank may have much left to write when another dies.
         while not futures.wait([self._future], min(deadline - time.monotonic(), _CHECK_SECONDS)).done:
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"The save has not ended within {timeout:g} s. It goes on.")

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from distcore.checkpoint.store import Team
+from distcore.checkpoint.store import CheckpointGroup
 from distcore.errors import ArgumentError
 from distcore.runtime.data_workers import PREEMPTION_SIGNALS
 
@@ -62,8 +62,8 @@ class Poll:
     At each exchange, rank 0 says how many steps pass before the next: as many as take a tenth of a second.
     """
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, group: CheckpointGroup) -> None:
+        self._group = group
         self._interval = self._left = 1
         self._last = time.monotonic()
 
@@ -72,12 +72,12 @@ class Poll:
         self._left -= 1
         if self._left:
             return None
-        if self._team.world_size == 1:
+        if self._group.world_size == 1:
             self._left = 1
             return list(flags)
         seconds_per_step = max(time.monotonic() - self._last, 1e-9) / self._interval
         proposal = min(int(_CHECK_SECONDS / seconds_per_step), 2 * self._interval, _MAX_STEPS_BETWEEN_CHECKS)
-        replies = self._team.exchange([proposal, *flags])
+        replies = self._group.exchange([proposal, *flags])
         self._interval = self._left = max(replies[0][0], 1)
         self._last = time.monotonic()
         return [max(raised) for raised in zip(*replies, strict=True)][1:]

@@ -12,27 +12,33 @@ from distcore.checkpoint.store.problems import brief
 from distcore.checkpoint.translation.loading import BOXED
 from distcore.errors import ArgumentError
 from distcore.plans import Parameter
-from distcore.plans.weights import Weight, described, read_parameters
+from distcore.plans.weights import Weight, described
 
 
 def saved_parameters(path: str, select: str) -> list[Parameter]:
     """Describe the model in a checkpoint of any format, or in the part of it that `select` names."""
     if names.save_id_of(os.path.basename(path)):
         raise ArgumentError(f"{path} is one rank's part of a checkpoint. Give the checkpoint's directory.")
-    if not select and _is_safetensors(Path(path)):
-        return read_parameters(Path(path))
-    with store.open_checkpoint(path) as reader:
-        if reader.format == "Keras":
-            raise ArgumentError(f"{path} has other names than the model's layers have. Give a factory.")
-        folder = files.split(reader.path)[0] if reader.format in ("safetensors", "torch.save") else None
-        return described(path, _weights(reader, select), read_config(folder) if folder else {})
+    weights: dict[str, Weight] = {}
+    for each in _shards_without_index(Path(path)) or [path]:
+        with store.open_checkpoint(each) as reader:
+            if reader.format == "Keras":
+                raise ArgumentError(f"{path} has other names than the model's layers have. Give a factory.")
+            found = _weights(reader, select)
+        if twice := sorted(weights.keys() & found.keys()):
+            raise ArgumentError(f"Several files in {path} hold {brief(twice[0])}. Name one file.")
+        weights |= found
+    has_config = reader.format in ("safetensors", "torch.save")
+    return described(
+        path, weights, read_config(files.split(reader.path)[0], strict=True) if has_config else {}
+    )
 
 
-def _is_safetensors(path: Path) -> bool:
-    if not path.is_dir():
-        return ".safetensors" in path.name and path.exists()
-    found = [file.name for file in path.glob("*.safetensors*")]
-    return bool(found) and not any(map(names.save_id_of, found))
+def _shards_without_index(folder: Path) -> list[str]:
+    found = sorted(file.name for file in folder.glob("[!.]*.safetensors*"))
+    if any(name.endswith(".json") or names.save_id_of(name) for name in found):
+        return []
+    return [str(folder / name) for name in found if name.endswith(".safetensors")]
 
 
 def _weights(reader: store.Reader, select: str) -> dict[str, Weight]:
@@ -52,8 +58,6 @@ def _weights(reader: store.Reader, select: str) -> dict[str, Weight]:
         raise ArgumentError(f"{reader.path} has no weights under {select!r}. Its parts are {brief(parts)}.")
     out_first = (summary.framework or reader.framework) not in ("jax", "tensorflow")
     return {
-        name: Weight(
-            reader.path, reader.tensors[key].shape, reader.tensors[key].dtype, out_first, tuple(tied)
-        )
+        name: Weight(reader.tensors[key].shape, reader.tensors[key].dtype, out_first, tuple(tied))
         for key, (name, *tied) in spellings.items()
     }

@@ -4,7 +4,7 @@
 
 The plan is read from its file and applied, as `rt.distribute` does. The manifest is rank 0's work for a save
 of those parameters, without file access: taking the state apart, sharing out the slices, decoding and merging
-every rank's receipt, and encoding the result. It is read back and checked. Each round has a fresh process.
+every rank's result, and encoding the result. It is read back and checked. Each round has a fresh process.
 """
 
 import argparse
@@ -22,11 +22,11 @@ import distcore as dc
 from distcore.backend import Parameter, Tiling
 from distcore.checkpoint.api import enter
 from distcore.checkpoint.state.saving import contents_of
-from distcore.checkpoint.store import Team, manifest, names
+from distcore.checkpoint.store import CheckpointGroup, manifest, names
 from distcore.checkpoint.store.files import open_folder
+from distcore.checkpoint.store.markers import decode_result, encode_result
 from distcore.checkpoint.store.outline import Outline
-from distcore.checkpoint.store.receipts import decode_receipt, encode_receipt
-from distcore.checkpoint.store.writing import merge_receipts
+from distcore.checkpoint.store.writing import merge_results
 from distcore.plans import use_by_name
 
 DEVICES, LAYERS, WIDTH = 4096, 1000, 8192
@@ -59,12 +59,12 @@ def parameters():
             yield Parameter(shape, "float32", (use_by_name(owner, name, shape),))
 
 
-def receipts(save_id, tensors):
+def results(save_id, tensors):
     """Return what each rank would hand in."""
     sums = np.random.default_rng(0).bytes(8 * tensors)
     file = {"first_tensor": 0, "size": 1 << 30, "checksum": "0" * 16}
     return [
-        encode_receipt(
+        encode_result(
             {
                 "files": [{"name": names.data_name(save_id, r, DEVICES, 0), "writer": r, **file}],
                 "checksums": sums,
@@ -92,14 +92,14 @@ def one_round():
 
         # Tensors without memory, in a job whose other ranks all say what this one does.
         state = {p.path: dc.Tiled(None, Tiling(p.shape, specs[p.path]), p.dtype) for p in described}
-        team, framework = Team(0, DEVICES, lambda value: [value] * DEVICES), enter(rt)[1]
-        handed_in = receipts(save_id := names.new_save_id(), len(state))
+        group, framework = CheckpointGroup(0, DEVICES, lambda value: [value] * DEVICES), enter(rt)[1]
+        handed_in = results(save_id := names.new_save_id(), len(state))
         with timed("manifest: the state"):
-            contents = contents_of(team, framework, "numpy", state)
+            contents = contents_of(group, framework, "numpy", state)
         with timed("manifest: the writers"):
             outline = Outline(contents, 0, DEVICES)
-        with timed("manifest: the receipts"):
-            files, checksums = merge_receipts(map(decode_receipt, handed_in))
+        with timed("manifest: the results"):
+            files, checksums = merge_results(map(decode_result, handed_in))
         with timed("manifest: the text"):
             text = outline.manifest(save_id, files, checksums)
         seconds["manifest"] = sum(seconds.values()) - seconds["plan"]

@@ -58,17 +58,16 @@ def test_checkpoints_without_manifests_stop_the_run_and_stay(rt, tmp_path):
     assert before.items() <= contents(tmp_path).items()
 
 
-def test_a_save_that_fails_leaves_data_without_a_manifest_alone(rt, tmp_path, monkeypatch):
-    def fail(*_):
-        raise OSError(errno.EIO, "broken")
-
-    dc.checkpoint.save(rt, tmp_path, state_at(1))
-    (tmp_path / "manifest.json").unlink()
-    before = contents(tmp_path)
-    monkeypatch.setattr(os, "write", fail)
-    with pytest.raises(CheckpointError, match="broken"):
-        dc.checkpoint.save(rt, tmp_path, state_at(2))
-    assert contents(tmp_path) == before
+@pytest.mark.parametrize("save", [dc.checkpoint.save, dc.checkpoint.save_async])
+def test_a_save_refuses_a_checkpoint_that_is_still_being_copied(rt, tmp_path, save):
+    dc.checkpoint.save(rt, copy := tmp_path / "copy", state_at(1))
+    (copy / "manifest.json").rename(tmp_path / "late")
+    before = contents(copy)
+    with pytest.raises(CheckpointError, match="as during a copy"):
+        save(rt, copy, state_at(2))
+    assert contents(copy) == before
+    (tmp_path / "late").rename(copy / "manifest.json")
+    np.testing.assert_equal(dc.checkpoint.read(copy), state_at(1))
 
 
 @pytest.mark.parametrize(

@@ -249,7 +249,9 @@ def test_a_hostile_meaning_is_refused_or_harmless(rt, tmp_path):
         summary = {"state": 1, "framework": "x", "optimizers": {}, "keys": {"v": meaning}}
         summary[rng.choice(["framework", "optimizers", "keys", "containers", *"abcdefg"])] = rng.choice(junk)
         value = {rng.choice(["@number", "@deque", "@tensor", "@dict", "@os", *"abcdefg"]): rng.choice(junk)}
-        store.write(store.Team(), tmp_path, store.Contents({"w": tensor}, {}, {"v": value}, {}, summary))
+        store.write(
+            store.CheckpointGroup(), tmp_path, store.Contents({"w": tensor}, {}, {"v": value}, {}, summary)
+        )
         try:
             loaded = load(rt, tmp_path, {"w": 0 * GRID, "v": 0})
         except dc.CheckpointError:

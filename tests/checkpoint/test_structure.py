@@ -91,7 +91,9 @@ def test_a_placeholder_is_refused_for_what_only_the_program_can_make(rt, tmp_pat
 
 def test_a_placeholder_is_not_guessed_where_the_first_release_left_a_number(rt, tmp_path):
     summary = {"state": 1, "framework": "numpy", "optimizers": {}, "keys": {}}
-    store.write(store.Team(), tmp_path, store.Contents({}, {}, {"v.0": 1, "w.a.b": 2}, {}, summary))
+    store.write(
+        store.CheckpointGroup(), tmp_path, store.Contents({}, {}, {"v.0": 1, "w.a.b": 2}, {}, summary)
+    )
     with pytest.raises(dc.CheckpointError, match="'v' is a placeholder"):
         load(rt, tmp_path, {"v": None, "w": None})
     assert load(rt, tmp_path, {"v": {"0": 0}, "w": None}) == {"v": {"0": 1}, "w": {"a": {"b": 2}}}

@@ -173,7 +173,7 @@ def test_export_can_give_pytorchs_names_and_layouts(run):
         )
         for key, (a, meaning) in saved.items()
     }
-    store.write(store.Team(), "flax", store.Contents(tensors))
+    store.write(store.CheckpointGroup(), "flax", store.Contents(tensors))
     assert run("export flax out --layout torch --flattened {}")[0] == 0
     expected = {
         "dense.weight": dense.T,
@@ -196,7 +196,7 @@ def test_export_can_give_pytorchs_names_and_layouts(run):
     assert_holds("out", expected)
 
     by_torch = {"state": 1, "framework": "torch", "optimizers": {}, "keys": {}}
-    store.write(store.Team(), "torch", store.Contents(tensors, meaning=by_torch))
+    store.write(store.CheckpointGroup(), "torch", store.Contents(tensors, meaning=by_torch))
     assert run("export torch same --layout torch")[0] == 0
     assert_holds("same", {key: array for key, (array, _) in saved.items() if key != "dropout.seed"})
 

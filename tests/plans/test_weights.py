@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from distcore.errors import ArgumentError
+from distcore.cli.saved_models import saved_parameters
+from distcore.errors import DistcoreError
 from distcore.plans import Use
-from distcore.plans.weights import read_parameters
 
 INDEX = "model.safetensors.index.json"
 FIRST = {"h.10.attn.o_proj.weight": np.zeros((6, 8), "f4"), "h.2.attn.q_proj.weight": np.zeros((8, 6), "f2")}
@@ -16,6 +16,10 @@ SECOND = {
     "bn.running_mean": np.zeros(6, "f4"),
     "step": np.zeros((), "i8"),
 }
+
+
+def read_parameters(path):
+    return saved_parameters(str(path), "")
 
 
 @pytest.fixture
@@ -63,25 +67,25 @@ def test_ties_and_kernels_by_head(tmp_path):
         ("a.safetensors", lambda data: b"\xff" * 8 + data[8:], "a.safetensors is damaged"),
         ("a.safetensors", lambda data: b"version https://git-lfs", "Git LFS pointer"),
         (INDEX, lambda data: data.replace(b"b.safe", b"c.safe"), "c.safetensors is missing"),
-        (INDEX, lambda data: data.replace(b"b.safe", b"a.safe"), "which lacks it"),
-        (INDEX, lambda data: data.replace(b"b.safe", b"../b.safe"), "outside its folder"),
-        (INDEX, lambda data: b"{}", "no weight_map"),
+        (INDEX, lambda data: data.replace(b"b.safe", b"a.safe"), "it lacks"),
+        (INDEX, lambda data: data.replace(b"b.safe", b"../b.safe"), "outside the index"),
+        (INDEX, lambda data: b"{}", "weight_map"),
         (INDEX, lambda data: b'{"weight_map": {}}', "holds no tensors"),
-        ("config.json", lambda data: data[:-1], "config.json is not valid JSON"),
-        ("config.json", lambda data: b"[" * 100_000, "config.json is not valid JSON"),
-        ("config.json", lambda data: b"[]", "must hold a JSON object"),
+        ("config.json", lambda data: data[:-1], "config.json is not a JSON object"),
+        ("config.json", lambda data: b"[" * 100_000, "config.json is not a JSON object"),
+        ("config.json", lambda data: b"[]", "is not a JSON object"),
     ],
 )
 def test_damage_is_named(folder, name, damage, message):
     (folder / name).write_bytes(damage((folder / name).read_bytes()))
-    with pytest.raises(ArgumentError, match=message):
+    with pytest.raises(DistcoreError, match=message):
         read_parameters(folder)
 
 
 def test_a_folder_must_hold_one_model(tmp_path):
-    with pytest.raises(ArgumentError, match=r"has no \.safetensors file"):
+    with pytest.raises(DistcoreError, match="no files of safetensors"):
         read_parameters(tmp_path)
     for name in ("a", "b"):
         save_file(FIRST, tmp_path / f"{name}.safetensors")
-    with pytest.raises(ArgumentError, match="Name one file"):
+    with pytest.raises(DistcoreError, match="Name one file"):
         read_parameters(tmp_path)

@@ -95,7 +95,7 @@ def _team(cluster):
         if Path(f"/proc/{other}/stat").read_text().rpartition(") ")[2].startswith("Z"):
             raise dc.CommunicationError("The other rank has ended.")
 
-    return store.Team(cluster.rank, 2, exchange, 30, check)
+    return store.CheckpointGroup(cluster.rank, 2, exchange, 30, check)
 
 
 def _run_rank(cluster, path, versions, kind, background, linger):

@@ -25,7 +25,7 @@ def on_ranks(world_size, work, timeout=30.0):
 
         own_thread = threading.get_ident()
         try:
-            return work(store.Team(rank, world_size, exchange, timeout))
+            return work(store.CheckpointGroup(rank, world_size, exchange, timeout))
         except Exception as error:
             return error
 

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from distcore.backend.checkpoints import Cell, Checkpoints
+from distcore.backend.checkpoints import Cell
 from distcore.checkpoint.state import sources, values
 from distcore.checkpoint.state.optimizers import OptimizerMatch
 from distcore.checkpoint.state.report import Report
@@ -16,28 +16,25 @@ from distcore.checkpoint.state.saving import digest
 from distcore.checkpoint.state.targets import Options, Targets
 from distcore.checkpoint.state.undo import Undo, backup
 from distcore.checkpoint.state.walk import Item, Walk
-from distcore.checkpoint.store import Team
+from distcore.checkpoint.store import CheckpointGroup
 from distcore.errors import ArgumentError
 
 _Backups = dict[Item, Callable[[], Any]]
 
 
-def load(
-    team: Team, framework: Checkpoints, saved: Saved, like: Any, report: Report, options: Options
-) -> Any:
+def load(group: CheckpointGroup, saved: Saved, walk: Walk, report: Report, options: Options) -> Any:
     """Load a state. Every rank calls this, and an error on one is raised on all."""
-    walk = team.together(lambda: Walk(framework, like))
-    targets = Targets(team, walk, saved, report, options)
-    if team.world_size > 1:
-        mine = team.together(lambda: _generators(walk))
-        first = team.exchange(mine if team.rank == 0 else None)[0]
+    targets = Targets(group, walk, saved, report, options)
+    if group.world_size > 1:
+        mine = group.together(lambda: _generators(walk))
+        first = group.exchange(mine if group.rank == 0 else None)[0]
         targets.drawn_apart = {name for name in mine if mine[name] != first.get(name)}
     undo = Undo()
     try:
-        team.together(lambda: _plan(targets, undo))
-        team.together(lambda: _verify(targets))
-        written, backups = team.together(lambda: _read(targets, undo))
-        team.together(lambda: _hand_over(targets, undo, written, backups))
+        group.together(lambda: _plan(targets, undo))
+        group.together(lambda: _verify(targets))
+        written, backups = group.together(lambda: _read(targets, undo))
+        group.together(lambda: _hand_over(targets, undo, written, backups))
         return walk.result()
     except BaseException as error:
         undo.run()

@@ -11,23 +11,23 @@ from distcore.backend.checkpoints import Cell, Checkpoints, OptimizerState
 from distcore.checkpoint.state import values
 from distcore.checkpoint.state.meaning import Meaning, OptimizerRecord, Summary
 from distcore.checkpoint.state.walk import Item, Walk, describe
-from distcore.checkpoint.store import Contents, Slices, Team, TensorToSave
+from distcore.checkpoint.store import CheckpointGroup, Contents, Slices, TensorToSave
 from distcore.errors import ArgumentError, CheckpointError, UnsupportedError
 
 _MAX_SHOWN = 10
 
 
-def contents_of(team: Team, framework: Checkpoints, backend: str, state: Any) -> Contents:
+def contents_of(group: CheckpointGroup, framework: Checkpoints, backend: str, state: Any) -> Contents:
     """Describe a state for the store. Every rank calls this, and an error on one is raised on all."""
-    collector = _Collector(team, framework)
-    check_same_names(team, team.together(lambda: collector.collect(state)))
-    prints = team.together(collector.fingerprints)
-    return collector.contents(backend, _differing(team, prints))
+    collector = _Collector(group, framework)
+    check_same_names(group, group.together(lambda: collector.collect(state)))
+    prints = group.together(collector.fingerprints)
+    return collector.contents(backend, _differing(group, prints))
 
 
-def check_same_names(team: Team, names: dict[str, str]) -> None:
+def check_same_names(group: CheckpointGroup, names: dict[str, str]) -> None:
     """Raise on every rank unless all have the same parts of the state, each of the same kind."""
-    if differing := _differing(team, names):
+    if differing := _differing(group, names):
         shown = ", ".join(map(repr, differing[:_MAX_SHOWN])) + ", ..." * (len(differing) > _MAX_SHOWN)
         raise CheckpointError(
             f"The ranks do not pass the same state: {shown} is absent or is something else on some of them. "
@@ -35,13 +35,13 @@ def check_same_names(team: Team, names: dict[str, str]) -> None:
         )
 
 
-def _differing(team: Team, table: dict[str, str]) -> list[str]:
+def _differing(group: CheckpointGroup, table: dict[str, str]) -> list[str]:
     """Return the names for which some rank has another entry than rank 0, or none."""
-    if team.world_size == 1 or len(set(team.exchange(digest(sorted(table.items()))))) == 1:
+    if group.world_size == 1 or len(set(group.exchange(digest(sorted(table.items()))))) == 1:
         return []
-    first = team.exchange(table if team.rank == 0 else None)[0]
+    first = group.exchange(table if group.rank == 0 else None)[0]
     mine = [name for name in first | table if first.get(name) != table.get(name)]
-    return sorted({name for names in team.exchange(mine) for name in names})
+    return sorted({name for names in group.exchange(mine) for name in names})
 
 
 def digest(value: Any) -> str:
@@ -54,8 +54,8 @@ class _Collector:
 
     _walk: Walk
 
-    def __init__(self, team: Team, framework: Checkpoints) -> None:
-        self._team = team
+    def __init__(self, group: CheckpointGroup, framework: Checkpoints) -> None:
+        self._group = group
         self._framework = framework
         self._tensors: dict[str, Item] = {}
         self._aliases: dict[str, str] = {}
@@ -81,14 +81,14 @@ class _Collector:
     def fingerprints(self) -> dict[str, str]:
         """Return a hash of each value and ordinary tensor, which nothing keeps equal between ranks."""
         places = {name: self._walk.place(item) for name, item in sorted(self._tensors.items())}
-        if self._team.world_size == 1:
+        if self._group.world_size == 1:
             return {}
         found = {name: place.fingerprint() for name, place in places.items() if place.tiling is None}
         return found | {name: digest(value) for name, value in self._values.items()}
 
     def contents(self, backend: str, differing: list[str]) -> Contents:
         """Return everything, with a copy from each rank of what differs between them."""
-        per_rank = self._team.together(lambda: self._own(differing)) if differing else {}
+        per_rank = self._group.together(lambda: self._own(differing)) if differing else {}
         if differing:
             self._learn_meanings(differing)
         tensors = {}
@@ -130,7 +130,7 @@ class _Collector:
             return self._walk.place(self._held[name][0]).fetch()
 
         tensors: dict[str, TensorToSave] = {}
-        for rank, theirs in enumerate(self._team.gather(describe_own)):
+        for rank, theirs in enumerate(self._group.gather(describe_own)):
             for name, (shape, dtype, meaning) in theirs.items():
                 alone = Slices.replicated(shape, 1)
                 slices = Slices(alone.grid, alone.holders + rank)
@@ -142,7 +142,7 @@ class _Collector:
     def _learn_meanings(self, differing: list[str]) -> None:
         """An object's state may hold tensors on some ranks only, and rank 0 writes the manifest."""
         inner = {name: self._meanings[name] for name in differing if name in self._meanings}
-        for theirs in self._team.exchange(
+        for theirs in self._group.exchange(
             {n: each.document() for n, each in inner.items() if each.within is not None}
         ):
             self._meanings |= {name: Meaning(**document) for name, document in theirs.items()}
@@ -165,7 +165,7 @@ class _Collector:
 
         @functools.cache
         def slices(shape: tuple[int, ...], spec: Any) -> Slices:
-            return Slices.of(spec, shape, each) if spec else Slices.replicated(shape, self._team.world_size)
+            return Slices.of(spec, shape, each) if spec else Slices.replicated(shape, self._group.world_size)
 
         return slices
 
@@ -174,7 +174,7 @@ class _Collector:
         if name in self._meanings:
             raise ArgumentError(f"Two parts of the state are both named {name!r}. Rename one.")
         if node.random or node.local:
-            single = node.random and self._team.world_size == 1
+            single = node.random and self._group.world_size == 1
             meaning = attrs.evolve(meaning, random=node.random, local=node.local, single=single)
         if not isinstance(node, Cell):
             self._meanings[name] = meaning = attrs.evolve(meaning, kind=node.kind)

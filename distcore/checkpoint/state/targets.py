@@ -19,7 +19,7 @@ from distcore.checkpoint.state.report import Report
 from distcore.checkpoint.state.saved import Entry, Part, Saved
 from distcore.checkpoint.state.sources import Source
 from distcore.checkpoint.state.walk import Item, Walk
-from distcore.checkpoint.store import DTYPES, Team
+from distcore.checkpoint.store import DTYPES, CheckpointGroup
 from distcore.checkpoint.store.problems import DamagedError, brief
 from distcore.errors import ArgumentError
 
@@ -43,13 +43,15 @@ class Kept(Exception):
 class Targets:
     """The reads and the assignments that make up a load."""
 
-    def __init__(self, team: Team, walk: Walk, saved: Saved, report: Report, options: Options) -> None:
+    def __init__(
+        self, group: CheckpointGroup, walk: Walk, saved: Saved, report: Report, options: Options
+    ) -> None:
         self.walk, self.saved, self.report = walk, saved, report
         self.reads: list[tuple[Item, Source]] = []
         self.assignments: list[tuple[Item, Callable[[], Any]]] = []
         self.drawn_apart: set[str] = set()
         """The generators whose state on this rank is not that on rank 0."""
-        self._team = team
+        self._group = group
         self._options = options
         self._per_rank = set(saved.reader.per_rank)
         self._written: set[Any] = set()
@@ -256,15 +258,15 @@ class Targets:
             return (
                 sources.Stored(reader, entry.key) if entry.key in reader.tensors else reader.values[entry.key]
             )
-        rank = self._team.rank
+        rank = self._group.rank
         if entry.meaning.random:
             rank = 0 if is_global else rank
             if rank >= reader.world_size:
                 raise Kept
         elif self._options.from_rank is not None:
             rank = self._options.from_rank
-        elif is_global or reader.world_size != self._team.world_size:
-            now = "it is now one global tensor" if is_global else f"there are now {self._team.world_size}"
+        elif is_global or reader.world_size != self._group.world_size:
+            now = "it is now one global tensor" if is_global else f"there are now {self._group.world_size}"
             raise Misfit(
                 f"differed between the {reader.world_size} ranks that saved it, and {now}; "
                 "from_rank=0 gives every rank the first one's"

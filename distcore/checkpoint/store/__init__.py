@@ -4,33 +4,33 @@ To save, every rank describes the same `Contents` and calls `write` or `write_as
 
     slices = Slices.of(spec, shape, job.devices_per_process)
     tensor = TensorToSave(shape, "float32", slices, fetch=lambda box: local_shard_at(box))
-    write(Team.of(job), path, Contents({"w": tensor}, values={"step": 7}))
+    write(CheckpointGroup.of(job), path, Contents({"w": tensor}, values={"step": 7}))
 
 To load, each rank reads the boxes that it needs, without communication::
 
     with open_checkpoint(path) as reader:
         rows = reader.read("w", (slice(0, 4), slice(None)))
 
-Wrap local work that may fail in `Team.together`, so that it fails on every rank.
+Wrap local work that may fail in `CheckpointGroup.together`, so that it fails on every rank.
 """
 
 from distcore.checkpoint.store.contents import Contents, TensorInfo, TensorToSave
 from distcore.checkpoint.store.documents import is_plain
+from distcore.checkpoint.store.group import CheckpointGroup
 from distcore.checkpoint.store.header import DTYPES
 from distcore.checkpoint.store.opening import open_checkpoint
 from distcore.checkpoint.store.planning import sharded_prefixes
 from distcore.checkpoint.store.reader import Reader
 from distcore.checkpoint.store.saving import write, write_async
 from distcore.checkpoint.store.slices import Box, Slices
-from distcore.checkpoint.store.team import Team
 
 __all__ = [
     "DTYPES",
     "Box",
+    "CheckpointGroup",
     "Contents",
     "Reader",
     "Slices",
-    "Team",
     "TensorInfo",
     "TensorToSave",
     "is_plain",

@@ -6,7 +6,6 @@ is verified by reading little more than itself.
 
 import bisect
 import collections
-import contextlib
 import itertools
 import math
 import threading
@@ -21,7 +20,7 @@ from distcore.checkpoint.store.downloads import Download, Range, merged
 from distcore.checkpoint.store.folder import PART_BYTES, TRANSFERS, Folder, in_parallel
 from distcore.checkpoint.store.header import DTYPES, Entry
 from distcore.checkpoint.store.manifest import StoredFile
-from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
+from distcore.checkpoint.store.problems import DamagedError, Invalid, brief, error_context
 from distcore.checkpoint.store.slices import Box, view
 from distcore.tensors.buffers import aligned_empty
 
@@ -51,6 +50,7 @@ class DataFile:
     ) -> None:
         """Without a header it is a file of another format, whose reader says where the arrays are."""
         self._folder, self._name = folder, name
+        self.path = folder.locate(name)
         self._table: bytes | None = None
         self._last_block = (-1, b"")
         """Neighbouring ranges and small arrays share blocks, which are read only once."""
@@ -62,17 +62,9 @@ class DataFile:
         if folder.remote:
             self._download = Download(folder, name, self._end, BLOCK_BYTES, self._verify)
 
-    @contextlib.contextmanager
-    def blaming(self) -> Iterator[None]:
-        """Name this file in any complaint about its content."""
-        try:
-            yield
-        except Invalid as problem:
-            raise self.damaged(str(problem)) from None
-
     def damaged(self, problem: str) -> DamagedError:
         """Return an error that names this file."""
-        return DamagedError(f"{self._folder.locate(self._name)} is damaged: {problem}.")
+        return DamagedError(f"{self.path} is damaged: {problem}.")
 
     def read(self, moves: Iterable[Move]) -> None:
         """Carry out what `plan` gave."""
@@ -124,7 +116,7 @@ class DataFile:
         return b"".join(map(bytes, self.chunks(start, stop)))
 
     def _read_header(self, record: StoredFile | None) -> None:
-        with self.blaming():
+        with error_context(self.path):
             if record is not None:
                 self._read_table(record)
             self.entries, self.metadata = header.decode(self._bytes, self.size)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from distcore.checkpoint.store import documents, packing
@@ -11,7 +11,7 @@ from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.files import Folder
 from distcore.checkpoint.store.header import PACKED_BITS
-from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
+from distcore.checkpoint.store.problems import Invalid, brief, error_context
 from distcore.checkpoint.store.progress import Progress, counter, silent
 from distcore.checkpoint.store.reader import Fill, Piece, Reader
 from distcore.checkpoint.store.slices import Box, checked_box
@@ -73,18 +73,19 @@ class SafetensorsReader(Reader):
         return [(file, file.entries[key], checked_box((), file.entries[key].shape))]
 
 
-def read_config(folder: Folder) -> dict[str, Any]:
-    """Return the configuration beside a model. The weights can be read without one, or with a broken one."""
-    try:
-        config = json.loads(folder.read(CONFIG, documents.MAX_DOCUMENT_BYTES) or b"{}")
-    except (ValueError, RecursionError):
-        return {}
-    return config if type(config) is dict else {}
+def read_config(folder: Folder, *, strict: bool = False) -> dict[str, Any]:
+    """Return the configuration beside a model. A broken one counts as empty, unless `strict`."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if type(config := json.loads(folder.read(CONFIG, documents.MAX_DOCUMENT_BYTES) or b"{}")) is dict:
+            return config
+    if strict:
+        raise CheckpointError(f"{folder.locate(CONFIG)} is not a JSON object. Repair it or copy it again.")
+    return {}
 
 
 def read_index(folder: Folder, name: str, suffix: str = SUFFIX) -> Mapping[str, str]:
     """Return the file that holds each tensor."""
-    with blaming_index(folder, name):
+    with error_context(folder.locate(name), "is not a valid index"):
         homes = weight_map(folder, name)
         for key, shard in homes.items():
             check_shard(key, shard, suffix)
@@ -103,12 +104,3 @@ def check_shard(key: str, shard: Any, suffix: str) -> None:
         raise Invalid(f"{brief(key)} is in {brief(shard)}, which is not a {suffix[1:] or 'valid'} file")
     if "/" in shard or "\\" in shard or shard in ("", ".", ".."):
         raise Invalid(f"the path {brief(shard)} is outside the index's directory")
-
-
-@contextlib.contextmanager
-def blaming_index(folder: Folder, name: str) -> Iterator[None]:
-    """Name an index in any complaint about its content."""
-    try:
-        yield
-    except Invalid as problem:
-        raise DamagedError(f"{folder.locate(name)} is not a valid index: {problem}.") from None

@@ -12,7 +12,7 @@ from distcore.checkpoint.store import documents, names
 from distcore.checkpoint.store.documents import count, decode_value, expect
 from distcore.checkpoint.store.files import Folder
 from distcore.checkpoint.store.header import DTYPES, checked_shape
-from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
+from distcore.checkpoint.store.problems import Invalid, brief, error_context
 from distcore.checkpoint.store.slices import Grid
 from distcore.errors import CheckpointError
 
@@ -100,7 +100,7 @@ def read(folder: Folder) -> Manifest | None:
     if text is None:
         return None
     where = folder.locate(names.MANIFEST)
-    try:
+    with error_context(where, "is not a valid manifest"):
         document = documents.parse(text)
         if document.get("format") != FORMAT:
             raise Invalid(f"its format is {brief(document.get('format'))}, not {FORMAT!r}")
@@ -111,8 +111,6 @@ def read(folder: Folder) -> Manifest | None:
             )
         manifest = _decode(document)
         _check_unaltered(document)
-    except Invalid as problem:
-        raise DamagedError(f"{where} is not a valid manifest: {problem}.") from None
     return manifest
 
 

@@ -15,7 +15,7 @@ from distcore.checkpoint.store.datafile import DataFile, check_all, checked_size
 from distcore.checkpoint.store.folder import TRANSFERS, Folder, in_parallel
 from distcore.checkpoint.store.header import DTYPES
 from distcore.checkpoint.store.manifest import Manifest, StoredFile, StoredTensor
-from distcore.checkpoint.store.problems import DamagedError, brief
+from distcore.checkpoint.store.problems import DamagedError, brief, error_context
 from distcore.checkpoint.store.progress import Progress, counter, silent
 from distcore.checkpoint.store.reader import Piece, Reader
 from distcore.checkpoint.store.slices import Box, cells_within, checked_box, shape_of
@@ -47,7 +47,7 @@ class CheckpointReader(Reader):
             )
         file, name = self._open(self._manifest.files[rank][0]), names.per_rank_name(key)
         if name in file.metadata:
-            with file.blaming():
+            with error_context(file.path):
                 text = b'{"value":%s}' % file.metadata[name].encode(errors="replace")
                 return documents.decode_value(documents.parse(text)["value"])
         if name not in file.entries:

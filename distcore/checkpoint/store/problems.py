@@ -1,6 +1,8 @@
-"""Wording errors about files that cannot be trusted."""
+"""Errors about damaged or unreadable files."""
 
+import contextlib
 import reprlib
+from collections.abc import Iterator
 
 from distcore.errors import CheckpointError
 
@@ -11,6 +13,21 @@ class DamagedError(CheckpointError):
 
 class Invalid(Exception):
     """A document breaks the format. Whoever knows the file's name turns this into a `DamagedError`."""
+
+
+class Unsupported(Exception):
+    """A file is sound, but holds something that is not read. The message ends with the remedy."""
+
+
+@contextlib.contextmanager
+def error_context(where: str, verdict: str = "is damaged") -> Iterator[None]:
+    """Turn `Invalid` and `Unsupported` into errors that name the file."""
+    try:
+        yield
+    except Invalid as problem:
+        raise DamagedError(f"{where} {verdict}: {problem}.") from None
+    except Unsupported as problem:
+        raise CheckpointError(f"{where} cannot be read: {problem}.") from None
 
 
 _BRIEF = reprlib.Repr()

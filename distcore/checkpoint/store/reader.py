@@ -1,12 +1,12 @@
 """The interface through which any stored tensors are read."""
 
 import difflib
-import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import attrs
 import numpy as np
 
 from distcore.checkpoint.store.contents import TensorInfo
@@ -77,7 +77,7 @@ class Reader(ABC):
             raise ArgumentError(
                 f"To read this part of {key!r}, `out` must be a writable array of shape {shape}."
             )
-        # Finding the data checks it against the files, before any memory is taken on the manifest's word.
+        # Finding the data checks it against the files, so a false manifest cannot cause a huge allocation.
         fill = self._locate(self.aliases.get(key, key), box) if math.prod(shape) else None
         if out is None:
             out = aligned_empty(shape, DTYPES[info.dtype])
@@ -96,8 +96,8 @@ class Reader(ABC):
             if not math.prod(shape := shape_of(box)):
                 continue
             fill = self._locate(self.aliases.get(key, key), box)
-            if isinstance(fill, functools.partial) and fill.func is read_pieces:
-                for file, moves in _plans(fill.args[0], fill.args[1], np.broadcast_to(False, shape)):
+            if isinstance(fill, Pieces):
+                for file, moves in fill.plan(np.broadcast_to(False, shape)):
                     ranges.setdefault(file, []).extend(move[:2] for move in moves)
             else:  # Only decoding it shows whether it can be decoded.
                 self.read(key, box)
@@ -136,7 +136,7 @@ class Reader(ABC):
 
     def _locate(self, key: str, box: Box) -> Fill:
         """Find a box of a tensor, which is not empty. Formats that hold plain arrays give `_pieces`."""
-        return functools.partial(read_pieces, self._pieces(key, box), box)
+        return Pieces(self._pieces(key, box), box)
 
     def _pieces(self, key: str, box: Box) -> list[Piece]:
         """Return the stored arrays that share elements with a box of a tensor."""
@@ -148,19 +148,25 @@ class Reader(ABC):
         return CheckpointError(f"{self.path} has no {kind} {brief(key)}.{hint}")
 
 
-def read_pieces(pieces: Sequence[Piece], box: Box, out: np.ndarray) -> None:
-    """Copy a box of a tensor from the stored arrays that hold it."""
-    # Moving data pushes the interpreter out of the processor's cache, so the planning is done in one go.
-    read_all(_plans(pieces, box, out))
+@attrs.frozen
+class Pieces:
+    """A `Fill` for a box of a tensor that is stored as plain arrays."""
 
+    pieces: Sequence[Piece]
+    box: Box
 
-def _plans(pieces: Sequence[Piece], box: Box, out: np.ndarray) -> list[tuple[DataFile, list[Move]]]:
-    plans: dict[DataFile, list[Move]] = {}
-    for file, entry, stored in pieces:
-        common = overlap(box, stored)
-        target = view(out, relative(common, box))
-        plans.setdefault(file, []).extend(file.plan(entry, relative(common, stored), target))
-    return list(plans.items())
+    def __call__(self, out: np.ndarray) -> None:
+        # Moving data pushes the interpreter out of the processor's cache, so all is planned first.
+        read_all(self.plan(out))
+
+    def plan(self, out: np.ndarray) -> list[tuple[DataFile, list[Move]]]:
+        """Return the reads from each file that fill an array."""
+        plans: dict[DataFile, list[Move]] = {}
+        for file, entry, stored in self.pieces:
+            common = overlap(self.box, stored)
+            target = view(out, relative(common, self.box))
+            plans.setdefault(file, []).extend(file.plan(entry, relative(common, stored), target))
+        return list(plans.items())
 
 
 def overlap(first: Box, second: Box) -> Box:

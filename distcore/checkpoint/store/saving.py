@@ -11,11 +11,11 @@ from distcore.checkpoint.store import cleanup, manifest, names
 from distcore.checkpoint.store.contents import Contents
 from distcore.checkpoint.store.files import Folder, Path, open_folder
 from distcore.checkpoint.store.folder import ConflictError
+from distcore.checkpoint.store.group import CheckpointGroup
 from distcore.checkpoint.store.lease import Lease
+from distcore.checkpoint.store.markers import CommitMarkers
 from distcore.checkpoint.store.outline import Outline
-from distcore.checkpoint.store.receipts import Mailbox
-from distcore.checkpoint.store.team import Team
-from distcore.checkpoint.store.writing import merge_receipts, write_files
+from distcore.checkpoint.store.writing import merge_results, write_files
 from distcore.errors import CheckpointError
 
 _MAX_DIFFERENCES = 10
@@ -24,16 +24,17 @@ _running: dict[tuple[int, str], "futures.Future[None]"] = {}
 """The background saves of this process, by rank and folder."""
 
 
-def write(team: Team, path: Path, contents: Contents) -> None:
+def write(group: CheckpointGroup, path: Path, contents: Contents, *, force: bool = False) -> None:
     """Save a checkpoint in a directory that all ranks share. Every rank calls this.
 
     When it returns, the checkpoint is durable and has replaced any earlier one at `path`. If it fails on one
-    rank it raises on all, and the earlier checkpoint is intact.
+    rank it raises on all, and the earlier checkpoint is intact. Only `force` replaces data
+    without a manifest.
     """
-    save = _Save(team, path, contents, background=False)
+    save = _Save(group, path, contents, force, background=False)
     try:
-        team.together(save.write_files)
-        team.ask_first(save.commit)
+        group.together(save.write_files)
+        group.ask_first(save.commit)
     except BaseException:
         save.discard()
         raise
@@ -41,16 +42,18 @@ def write(team: Team, path: Path, contents: Contents) -> None:
         save.release()
 
 
-def write_async(team: Team, path: Path, contents: Contents) -> "futures.Future[None]":
+def write_async(
+    group: CheckpointGroup, path: Path, contents: Contents, *, force: bool = False
+) -> "futures.Future[None]":
     """Like `write`, but return once this rank's share is copied, and finish in a thread.
 
     The thread uses no collective, so training may go on. The future gives the outcome on every rank, within
     a bounded time, and the process waits for it before exiting. A later save to the same path waits too.
     """
-    save = _Save(team, path, contents, background=True)
+    save = _Save(group, path, contents, force, background=True)
     future: futures.Future[None] = futures.Future()
     future.set_running_or_notify_cancel()
-    slot = (team.rank, save.folder.locate())
+    slot = (group.rank, save.folder.locate())
     _running[slot] = future
 
     def finish() -> None:
@@ -75,42 +78,44 @@ class _Save:
 
     folder: Folder
     _outline: Outline
-    _receipt: dict[str, Any]
+    _result: dict[str, Any]
     _lease: Lease | None = None
     """Rank 0 holds it for all."""
     _may_commit = False
     """Whether a request to commit has gone to an object store, and may still take effect."""
 
-    def __init__(self, team: Team, path: Path, contents: Contents, *, background: bool) -> None:
-        self._team = team
-        proposals = team.gather(lambda: self._propose(path, contents))
+    def __init__(
+        self, group: CheckpointGroup, path: Path, contents: Contents, force: bool, *, background: bool
+    ) -> None:
+        self._group = group
+        proposals = group.gather(lambda: self._propose(path, contents))
         self._check_agreement([digest for digest, _ in proposals])
         self._id = proposals[0][1]
-        self._mailbox = Mailbox(self.folder, team, self._id)
+        self._markers = CommitMarkers(self.folder, group, self._id)
         try:
-            team.ask_first(self._open_folder)
-            if background or team.world_size > 1:
-                team.together(lambda: self._get_ready(background))
+            group.ask_first(lambda: self._open_folder(force))
+            if background or group.world_size > 1:
+                group.together(lambda: self._get_ready(background))
         except BaseException:
-            cleanup.sweep(self.folder, self._mailbox.is_mine)
+            cleanup.sweep(self.folder, self._markers.is_mine)
             self.release()
             raise
 
     def write_files(self) -> None:
-        """Write this rank's data, and then its receipt."""
+        """Write this rank's data, and then its result."""
         try:
-            self._receipt = write_files(self.folder, self._team, self._id, self._outline)
+            self._result = write_files(self.folder, self._group, self._id, self._outline)
         finally:
             self._outline.parts.clear()
-        if self._team.rank != 0:
-            self._mailbox.leave(self._receipt)
+        if self._group.rank != 0:
+            self._markers.report(self._result)
 
     def commit(self) -> None:
-        """On rank 0, publish the manifest once all receipts are in. Then remove what it replaces."""
+        """On rank 0, publish the manifest once all results are in. Then remove what it replaces."""
         assert self._lease is not None
         lease, folder = self._lease, self.folder
-        receipts = itertools.chain([self._receipt], self._mailbox.collect())
-        files, checksums, nonfinite = merge_receipts(receipts)
+        results = itertools.chain([self._result], self._markers.collect())
+        files, checksums, nonfinite = merge_results(results)
         for file, found in zip(files, folder.stats([file["name"] for file in files]), strict=True):
             if found is None or found.size != file["size"]:
                 lease.confirm()
@@ -124,7 +129,7 @@ class _Save:
             self._may_commit = folder.remote
 
         text = self._outline.manifest(self._id, files, checksums, nonfinite)
-        staging = self._mailbox.name(0, "manifest")
+        staging = self._markers.name(0, "manifest")
         try:
             folder.put_if(names.MANIFEST, confirmed(text), self._previous, staging=staging)
         except ConflictError:
@@ -133,7 +138,7 @@ class _Save:
         try:
             cleanup.clear_replaced(lease, self._id)
         except CheckpointError:  # The checkpoint is safe, and the next save tries again.
-            self._mailbox.stop()
+            self._markers.stop()
 
     def release(self) -> None:
         """Let the next save to the folder begin."""
@@ -144,25 +149,25 @@ class _Save:
         """Write and commit without a collective."""
         try:
             self.write_files()
-            if self._team.rank == 0:
+            if self._group.rank == 0:
                 return self.commit()
         except Exception as error:
             # The data goes first, since the report needs room.
-            if self._team.rank == 0:
+            if self._group.rank == 0:
                 self.discard(".safetensors")
             else:
-                self._mailbox.withdraw()
-            self._mailbox.leave_error(error)
+                self._markers.withdraw()
+            self._markers.report_error(error)
             self.discard(".safetensors")  # Of ranks that have finished meanwhile.
             raise
-        self._mailbox.await_commit()
+        self._markers.await_commit()
 
     def discard(self, ending: str = "") -> None:
         """Remove the files of a failed save. Only rank 0 does, as no other knows that it will not commit."""
         with contextlib.suppress(CheckpointError):
             # The manifest may be in place, and only a later step have failed.
             if (
-                self._team.rank == 0
+                self._group.rank == 0
                 and not self._may_commit
                 and manifest.committed_id(self.folder) != self._id
             ):
@@ -170,16 +175,16 @@ class _Save:
 
     def _propose(self, path: Path, contents: Contents) -> list[str]:
         self.folder = open_folder(path)
-        if earlier := _running.get((self._team.rank, self.folder.locate())):
+        if earlier := _running.get((self._group.rank, self.folder.locate())):
             futures.wait([earlier])
-        self._outline = Outline(contents, self._team.rank, self._team.world_size)
+        self._outline = Outline(contents, self._group.rank, self._group.world_size)
         return [self._outline.digest, names.new_save_id()]
 
     def _check_agreement(self, digests: list[str]) -> None:
         other = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
         if other is None:
             return
-        summaries = self._team.exchange(self._outline.summary() if self._team.rank in (0, other) else None)
+        summaries = self._group.exchange(self._outline.summary() if self._group.rank in (0, other) else None)
         ours, theirs = summaries[0], summaries[other]
         differences = [
             f"{key!r} is {ours.get(key, 'absent')} on rank 0 and {theirs.get(key, 'absent')} on rank {other}"
@@ -190,21 +195,26 @@ class _Save:
         more = f"; and {len(differences) - _MAX_DIFFERENCES} more" if differences[_MAX_DIFFERENCES:] else ""
         raise CheckpointError(f"The ranks do not save the same state: {shown}{more}. Pass the same on all.")
 
-    def _open_folder(self) -> None:
+    def _open_folder(self, force: bool) -> None:
         if manifest.is_foreign(self.folder):
             raise CheckpointError(
                 f"{self.folder.locate(names.MANIFEST)} exists and is not a checkpoint's manifest. "
                 "Save to another directory."
             )
-        self._lease = Lease(self.folder, self._team.timeout)
+        self._lease = Lease(self.folder, self._group.timeout)
         cleanup.clear_partial(self._lease)
         self._previous = self.folder.stat(names.MANIFEST)
-        self._mailbox.enter()
+        if not (force or self._previous) and cleanup.has_data_of_a_finished_save(self.folder.names()):
+            raise CheckpointError(
+                f"{self.folder.locate()} holds a checkpoint's data without its {names.MANIFEST}, as during a "
+                "copy. Wait for the copy, move those files elsewhere, or save to another directory."
+            )
+        self._markers.start()
 
     def _get_ready(self, background: bool) -> None:
-        if self._team.rank != 0:
-            self._mailbox.check_shared()
+        if self._group.rank != 0:
+            self._markers.check_shared()
             if background:
-                self._mailbox.enter()
+                self._markers.start()
         if background:
             self._outline.snapshot()

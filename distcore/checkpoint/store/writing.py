@@ -11,11 +11,11 @@ from distcore.checkpoint.store import header, names
 from distcore.checkpoint.store.datafile import BLOCK_BYTES, DIGEST_BYTES, TABLE, block_digests
 from distcore.checkpoint.store.files import Bytes, Folder
 from distcore.checkpoint.store.finite import is_finite
+from distcore.checkpoint.store.group import CheckpointGroup
 from distcore.checkpoint.store.header import DTYPES, Entry
 from distcore.checkpoint.store.outline import Outline, Part
 from distcore.checkpoint.store.problems import Invalid
 from distcore.checkpoint.store.slices import chunk_indices, view
-from distcore.checkpoint.store.team import Team
 from distcore.errors import CheckpointError
 from distcore.tensors.buffers import ALIGNMENT, aligned_empty
 
@@ -28,13 +28,13 @@ _PADDED_FROM_BYTES = 128 * BLOCK_BYTES
 """From this size, a file's arrays start on a block, so that reading one involves none of its neighbours."""
 
 
-def write_files(folder: Folder, team: Team, save_id: str, outline: Outline) -> dict[str, Any]:
-    """Write this rank's share durably, and return its receipt: what the manifest needs to know of it."""
+def write_files(folder: Folder, group: CheckpointGroup, save_id: str, outline: Outline) -> dict[str, Any]:
+    """Write this rank's share durably, and return its result: what the manifest needs to know of it."""
     files: list[dict[str, Any]] = []
     sums = [0] * (len(outline.tensors) + 1)  # The last is that of the per-rank state, which is not kept.
     nonfinite: set[str] = set()
     for parts in _share_out(outline.parts) or ([[]] if outline.metadata else []):
-        name = names.data_name(save_id, team.rank, team.world_size, len(files))
+        name = names.data_name(save_id, group.rank, group.world_size, len(files))
         try:
             stream = _Stream(parts, {} if files else outline.metadata, sums)
         except Invalid as problem:
@@ -46,7 +46,7 @@ def write_files(folder: Folder, team: Team, save_id: str, outline: Outline) -> d
         files.append(
             {
                 "name": name,
-                "writer": team.rank,
+                "writer": group.rank,
                 "first_tensor": first,
                 "size": stream.size,
                 "checksum": checksum,
@@ -55,14 +55,14 @@ def write_files(folder: Folder, team: Team, save_id: str, outline: Outline) -> d
     return {"files": files, "nonfinite": list(nonfinite), "checksums": np.array(sums[:-1], "<u8").tobytes()}
 
 
-def merge_receipts(receipts: Iterable[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[int], list[str]]:
+def merge_results(results: Iterable[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[int], list[str]]:
     """Return the files of all ranks, the checksum of each tensor, and the keys that are not finite."""
     files, nonfinite = [], set()
     checksums = np.zeros(1, np.uint64)
-    for receipt in receipts:
-        files.extend(receipt["files"])
-        nonfinite.update(receipt["nonfinite"])
-        checksums = checksums ^ np.frombuffer(receipt["checksums"], "<u8")
+    for result in results:
+        files.extend(result["files"])
+        nonfinite.update(result["nonfinite"])
+        checksums = checksums ^ np.frombuffer(result["checksums"], "<u8")
     return files, checksums.tolist(), sorted(nonfinite)
 
 

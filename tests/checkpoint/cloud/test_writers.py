@@ -75,11 +75,11 @@ def test_a_writer_is_named_while_it_lives_and_blocks_nobody_once_killed(place):
         with pytest.raises(
             CheckpointError, match=f"Another job is writing .* process {jobs.processes()[0]} on"
         ):
-            save_version(store.Team(), place, 2, "series", False)
+            save_version(store.CheckpointGroup(), place, 2, "series", False)
         for process in jobs.processes():
             os.kill(process, signal.SIGKILL)
         jobs.wait()
-    save_version(store.Team(), place, 2, "series", False)
+    save_version(store.CheckpointGroup(), place, 2, "series", False)
     assert open_folder(place).names() == ["step-00000002"]
 
 
@@ -94,15 +94,15 @@ def test_a_silent_writer_on_another_host_is_replaced_and_cannot_commit(place, on
     def pause(*arguments):
         receipt = write_files(*arguments)
         monkeypatch.setattr(saving, "write_files", write_files)
-        save_version(store.Team(timeout=SHORTEST), place, 3, "replace", False)
+        save_version(store.CheckpointGroup(timeout=SHORTEST), place, 3, "replace", False)
         return receipt
 
-    save_version(store.Team(), place, 1, "replace", False)
+    save_version(store.CheckpointGroup(), place, 1, "replace", False)
     write_files = saving.write_files
     monkeypatch.setattr(saving, "write_files", pause)
     monkeypatch.setattr(Lease, "_beat", lambda lease: None)
     with pytest.raises(CheckpointError, match="no longer the writer"):
-        save_version(store.Team(timeout=SHORTEST), place, 2, "replace", False)
+        save_version(store.CheckpointGroup(timeout=SHORTEST), place, 2, "replace", False)
     assert (version_in(place), len(open_folder(place).names())) == (3, 2)
 
 

@@ -65,7 +65,7 @@ def die_at(call, kill):
 def run_rank(cluster, trial, directory, report):
     rendezvous = Rendezvous(cluster, TIMEOUT)
     timeout = SURVIVORS_TIMEOUT if trial["background"] and not trial["all"] else TIMEOUT
-    team = store.Team(cluster.rank, cluster.world_size, rendezvous.exchange, timeout)
+    team = store.CheckpointGroup(cluster.rank, cluster.world_size, rendezvous.exchange, timeout)
     everyone = team.exchange(os.getpid())
 
     def kill():
@@ -130,7 +130,7 @@ def main(root, seed, count):
     rng, tally = np.random.default_rng(seed), collections.Counter()
     single, series = root / "single", Series(root / "series")
     for path in (single, series.folder(0).locate()):
-        store.write(store.Team(), path, contents_of(store.Team(), 0))
+        store.write(store.CheckpointGroup(), path, contents_of(store.CheckpointGroup(), 0))
     latest = {False: 0, True: 0}
     while tally["killed"] < count:
         trial = {name: bool(rng.integers(2)) for name in ("all", "background", "series", "timed")}
@@ -149,7 +149,7 @@ def main(root, seed, count):
         tally.update(killed=killed, all=killed and trial["all"], committed_unannounced=found > known)
         tally.update(saves=found - trial["first"] + 1)
 
-    store.write(store.Team(), single, contents_of(store.Team(), 0))
+    store.write(store.CheckpointGroup(), single, contents_of(store.CheckpointGroup(), 0))
     writer = SeriesWriter(series, TIMEOUT)
     writer.clear_partial()
     writer.prune(latest[True], 1, ())

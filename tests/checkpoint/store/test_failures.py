@@ -135,7 +135,7 @@ def test_an_error_in_fetching_a_slice_reaches_every_rank(tmp_path, write):
 def test_a_slice_of_the_wrong_shape_is_refused(tmp_path):
     tensor = store.TensorToSave((3,), "float64", store.Slices.replicated((3,), 1), lambda _: np.ones(1))
     with pytest.raises(CheckpointError, match=r"'w\[0:3\]' should be float64 of shape \(3,\)"):
-        store.write(store.Team(), tmp_path, store.Contents({"w": tensor}))
+        store.write(store.CheckpointGroup(), tmp_path, store.Contents({"w": tensor}))
 
 
 def test_a_bad_value_on_one_rank_fails_all(tmp_path):
@@ -173,8 +173,10 @@ def test_a_path_that_is_a_file_is_explained(tmp_path):
 def test_a_background_save_keeps_the_old_values(tmp_path, monkeypatch):
     go = hold_back(monkeypatch, 0)
     weight, seed, position = np.zeros((4, 3)), np.zeros(2), [0]
-    contents = describe({"w": weight}, store.Team(), values={"p": position}, per_rank={"seed": seed})
-    future = store.write_async(store.Team(), tmp_path, contents)
+    contents = describe(
+        {"w": weight}, store.CheckpointGroup(), values={"p": position}, per_rank={"seed": seed}
+    )
+    future = store.write_async(store.CheckpointGroup(), tmp_path, contents)
     weight[:], seed[:], position[0] = 1, 1, 1
     assert not future.done()
     go.set()

@@ -24,7 +24,7 @@ from distcore.checkpoint.store import writing
 from distcore.checkpoint.store.local import LocalFolder
 from distcore.errors import ArgumentError, CheckpointError
 
-ALONE = store.Team()
+ALONE = store.CheckpointGroup()
 
 
 def random_spec(rng, mesh, ndim):

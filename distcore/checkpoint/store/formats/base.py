@@ -1,15 +1,13 @@
 """What the readers of other libraries' formats share."""
 
-import contextlib
 import importlib
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.header import DTYPES
-from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
+from distcore.checkpoint.store.problems import Invalid, Unsupported, brief
 from distcore.checkpoint.store.progress import Progress, counter, silent
 from distcore.checkpoint.store.reader import Reader
 from distcore.checkpoint.store.slices import chunk_indices
@@ -18,10 +16,6 @@ from distcore.errors import CheckpointError
 MAX_NAME_LENGTH = 4096
 
 _VERIFIED_BYTES = 16 << 20
-
-
-class Unsupported(Exception):
-    """A file is sound, but holds something that is not read. The message ends with the remedy."""
 
 
 class ForeignReader(Reader):
@@ -55,17 +49,6 @@ class ForeignReader(Reader):
         if len(key) > MAX_NAME_LENGTH or key.encode(errors="replace").decode() != key:
             raise Invalid(f"the name {brief(key)} is not text of up to {MAX_NAME_LENGTH} characters")
         return key
-
-
-@contextlib.contextmanager
-def blaming(where: str) -> Iterator[None]:
-    """Name a file in any complaint about its content."""
-    try:
-        yield
-    except Invalid as problem:
-        raise DamagedError(f"{where} is damaged: {problem}.") from None
-    except Unsupported as problem:
-        raise CheckpointError(f"{where} cannot be read: {problem}.") from None
 
 
 def library(name: str) -> ModuleType:

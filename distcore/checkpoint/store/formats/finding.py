@@ -5,7 +5,6 @@ import re
 from distcore.checkpoint.store import documents
 from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats import keras, orbax, torch_distributed, torch_file
-from distcore.checkpoint.store.formats.base import Unsupported, blaming
 from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window
 from distcore.checkpoint.store.formats.torch_save import TorchReader
 from distcore.checkpoint.store.huggingface import (
@@ -16,7 +15,7 @@ from distcore.checkpoint.store.huggingface import (
     SafetensorsReader,
     read_config,
 )
-from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
+from distcore.checkpoint.store.problems import DamagedError, Invalid, Unsupported, brief, error_context
 from distcore.checkpoint.store.reader import Reader
 from distcore.errors import CheckpointError
 
@@ -50,7 +49,7 @@ def open_file(folder: Folder, name: str) -> Reader:
         return (TorchReader if re.search(r"\.(bin|pt|pth)\.index\.", name) else SafetensorsReader)(
             folder, name
         )
-    with blaming(folder.locate(name)):
+    with error_context(folder.locate(name)):
         window = Window(folder, name)
         start = window.take(0, 32)
         if start[8:9] == b"{" and not start.startswith(ZIP_MAGIC):

@@ -4,7 +4,6 @@ h5py only lists the arrays and says where they lie. A key is a path in the file,
 """
 
 import contextlib
-import functools
 import math
 import struct
 from collections.abc import Iterator
@@ -16,12 +15,12 @@ from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
 from distcore.checkpoint.store.folder import Folder
-from distcore.checkpoint.store.formats.base import ForeignReader, Unsupported, blaming, checked_dtype, library
+from distcore.checkpoint.store.formats.base import ForeignReader, checked_dtype, library
 from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window
 from distcore.checkpoint.store.header import DTYPES, Entry, checked_shape
-from distcore.checkpoint.store.huggingface import blaming_index, check_shard, weight_map
-from distcore.checkpoint.store.problems import Invalid, brief
-from distcore.checkpoint.store.reader import Fill, read_pieces
+from distcore.checkpoint.store.huggingface import check_shard, weight_map
+from distcore.checkpoint.store.problems import Invalid, Unsupported, brief, error_context
+from distcore.checkpoint.store.reader import Fill, Pieces
 from distcore.checkpoint.store.slices import Box, checked_box
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -50,7 +49,7 @@ class KerasReader(ForeignReader):
         with contextlib.ExitStack() as undo:
             undo.push(self._opened)
             for shard in _shards(folder, name) if name.endswith(".json") else [name]:
-                with blaming(folder.locate(shard)), _hdf5_errors():
+                with error_context(folder.locate(shard)), _hdf5_errors():
                     self._add_file(shard)
             undo.pop_all()
 
@@ -103,11 +102,11 @@ class KerasReader(ForeignReader):
     def _locate(self, key: str, box: Box) -> Fill:
         if key in self._plain:
             file, entry = self._plain[key]
-            return functools.partial(read_pieces, [(file, entry, checked_box((), entry.shape))], box)
+            return Pieces([(file, entry, checked_box((), entry.shape))], box)
 
         def fill(out: np.ndarray) -> None:
             where, dataset = self._encoded[key]
-            with blaming(where), _hdf5_errors():
+            with error_context(where), _hdf5_errors():
                 found = np.asarray(dataset[box])
             out[...] = found.view(DTYPES["bfloat16"]) if found.dtype.kind == "V" else found
 
@@ -143,7 +142,7 @@ def _text(node: Any, name: str) -> str | None:
 def _shards(folder: Folder, name: str) -> list[str]:
     """Keras's index gives the file of each layer, or several."""
     shards: dict[str, None] = {}
-    with blaming_index(folder, name):
+    with error_context(folder.locate(name), "is not a valid index"):
         for layer, homes in weight_map(folder, name).items():
             for shard in homes if type(homes) is list else [homes]:
                 check_shard(layer, shard, ".h5")

@@ -10,9 +10,9 @@ from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
 from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats import zarr
-from distcore.checkpoint.store.formats.base import ForeignReader, Unsupported, blaming, library
+from distcore.checkpoint.store.formats.base import ForeignReader, library
 from distcore.checkpoint.store.header import DTYPES
-from distcore.checkpoint.store.problems import Invalid, brief
+from distcore.checkpoint.store.problems import Invalid, Unsupported, brief, error_context
 from distcore.checkpoint.store.reader import Fill
 from distcore.checkpoint.store.slices import Box
 
@@ -44,7 +44,7 @@ def _is_finished(folder: Folder) -> bool:
         return False
     if folder.size(_COMMITTED) is not None:
         return True
-    with blaming(folder.locate(STEP)):
+    with error_context(folder.locate(STEP)):
         step = folder.read(STEP, MAX_DOCUMENT_BYTES + 1)
         return step is None or documents.parse(step).get("commit_timestamp_nsecs", 0) is not None
 
@@ -62,7 +62,7 @@ class OrbaxReader(ForeignReader):
         self._arrays: dict[str, tuple[str, zarr.Array]] = {}
         self._kept: dict[Any, np.ndarray] = {}
         try:
-            with blaming(self.path):
+            with error_context(self.path):
                 if not _is_finished(folder):
                     raise Invalid("its save did not finish")
                 library("tensorstore")
@@ -74,7 +74,7 @@ class OrbaxReader(ForeignReader):
     def check_files(self, rank: int = 0, world_size: int = 1) -> None:
         for where, store in self._stores.items():
             if isinstance(store, zarr.Database):
-                with blaming(where):
+                with error_context(where):
                     store.check_files(rank, world_size)
 
     def close(self) -> None:
@@ -97,7 +97,7 @@ class OrbaxReader(ForeignReader):
                 self.skipped[name] = "an item that is no pytree"
 
     def _add_tree(self, folder: Folder, prefix: tuple[str, ...]) -> None:
-        with blaming(where := folder.locate()), zarr.decoding(TREE):
+        with error_context(where := folder.locate()), zarr.decoding(TREE):
             document = documents.parse(folder.read(TREE, MAX_DOCUMENT_BYTES + 1) or b"")
             texts = documents.parse(folder.read("_strings.json", MAX_DOCUMENT_BYTES + 1) or b"{}")
             has_database = document.get("use_ocdbt", folder.size(zarr.MANIFEST) is not None)
@@ -132,13 +132,13 @@ class OrbaxReader(ForeignReader):
 
     def _locate(self, key: str, box: Box) -> Fill:
         where, array = self._arrays[key]
-        with blaming(where):
+        with error_context(where):
             array.check(box)
 
         def fill(out: np.ndarray) -> None:
             kept = {name: chunk for name, chunk in self._kept.items() if name[0] is array}
             self._kept = {}
-            with blaming(where):
+            with error_context(where):
                 self._kept = array.read(box, out, kept)
 
         return fill

@@ -9,8 +9,7 @@ from typing import Any
 from distcore.checkpoint.store.datafile import checked_size
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
 from distcore.checkpoint.store.folder import PART_BYTES, TRANSFERS, Folder, in_parallel
-from distcore.checkpoint.store.formats.base import Unsupported
-from distcore.checkpoint.store.problems import Invalid, brief
+from distcore.checkpoint.store.problems import Invalid, Unsupported, brief
 
 ZIP_MAGIC = b"PK\x03\x04"
 

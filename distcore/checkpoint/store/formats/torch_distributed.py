@@ -17,7 +17,7 @@ from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.documents import count
 from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats import pickles
-from distcore.checkpoint.store.formats.base import Unsupported, blaming, checked_dtype
+from distcore.checkpoint.store.formats.base import checked_dtype
 from distcore.checkpoint.store.formats.pickles import Call
 from distcore.checkpoint.store.formats.streams import Window
 from distcore.checkpoint.store.formats.torch_file import TorchFile
@@ -25,8 +25,8 @@ from distcore.checkpoint.store.formats.torch_objects import Tensor
 from distcore.checkpoint.store.formats.torch_save import PickledReader
 from distcore.checkpoint.store.header import checked_shape
 from distcore.checkpoint.store.huggingface import check_shard
-from distcore.checkpoint.store.problems import Invalid, brief
-from distcore.checkpoint.store.reader import Fill, overlap, read_pieces
+from distcore.checkpoint.store.problems import Invalid, Unsupported, brief, error_context
+from distcore.checkpoint.store.reader import Fill, Pieces, overlap
 from distcore.checkpoint.store.slices import Box, relative, shape_of, view
 
 METADATA = ".metadata"
@@ -58,7 +58,7 @@ class TorchDistributedReader(PickledReader):
         self._files: dict[str, DataFile] = {}
         self._ends: dict[str, int] = {}
         self._open = functools.lru_cache(maxsize=256)(self._parse)
-        with blaming(folder.locate(METADATA)):
+        with error_context(folder.locate(METADATA)):
             data = folder.read(METADATA, MAX_METADATA_BYTES + 1) or b""
             if len(data) > MAX_METADATA_BYTES:
                 raise Invalid(f"it is larger than the limit of {MAX_METADATA_BYTES >> 20} MiB")
@@ -70,7 +70,7 @@ class TorchDistributedReader(PickledReader):
         for name in {place.file for _, place in values}:
             self._file(name)
         for (key, place), file in zip(values, folder.map(self._value, [x for _, x in values]), strict=True):
-            with blaming(where := folder.locate(place.file)):
+            with error_context(where := folder.locate(place.file)):
                 if file is None:
                     self.skipped[key] = "an object"
                 else:
@@ -132,7 +132,7 @@ class TorchDistributedReader(PickledReader):
 
     def _value(self, place: _Range) -> TorchFile | None:
         """The tensors, which are listed apart, can be read even if another value cannot."""
-        with blaming(self._folder.locate(place.file)), contextlib.suppress(Unsupported):
+        with error_context(self._folder.locate(place.file)), contextlib.suppress(Unsupported):
             return self._parse(place)
         return None
 
@@ -144,7 +144,7 @@ class TorchDistributedReader(PickledReader):
         parts, pieces, covered = [], [], 0
         for hit in hits:
             stored = tuple(map(slice, starts[hit].tolist(), stops[hit].tolist()))
-            with blaming(self._folder.locate(ranges[hit].file)):
+            with error_context(self._folder.locate(ranges[hit].file)):
                 file = self._open(ranges[hit])
                 tensor, wanted = file.root, (self.tensors[key].dtype, shape_of(stored))
                 if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape) != wanted:
@@ -155,10 +155,10 @@ class TorchDistributedReader(PickledReader):
             alone = ((starts[hits] < stops[hit]) & (stops[hits] > starts[hit])).all(1).sum() == 1
             covered += math.prod(shape_of(common)) if alone else 0
         if covered != math.prod(shape_of(box)):
-            with blaming(self._folder.locate(METADATA)):
+            with error_context(self._folder.locate(METADATA)):
                 raise Invalid(f"the chunks of {brief(key)} overlap or leave gaps")
         if all(pieces):
-            return functools.partial(read_pieces, list(filter(None, pieces)), box)
+            return Pieces(list(filter(None, pieces)), box)
 
         def fill(out: np.ndarray) -> None:
             for file, tensor, theirs, ours in parts:

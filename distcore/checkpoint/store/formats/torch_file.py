@@ -11,11 +11,10 @@ import numpy as np
 from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
 from distcore.checkpoint.store.formats import pickles
-from distcore.checkpoint.store.formats.base import Unsupported
 from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window
 from distcore.checkpoint.store.formats.torch_objects import Builder, Storage, Tensor, storage_of
 from distcore.checkpoint.store.header import DTYPES, Entry
-from distcore.checkpoint.store.problems import Invalid, brief
+from distcore.checkpoint.store.problems import Invalid, Unsupported, brief
 from distcore.checkpoint.store.reader import Piece
 from distcore.checkpoint.store.slices import Box, shape_of
 

@@ -11,14 +11,14 @@ from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.documents import is_plain
 from distcore.checkpoint.store.folder import Folder
-from distcore.checkpoint.store.formats.base import ForeignReader, Unsupported, blaming
+from distcore.checkpoint.store.formats.base import ForeignReader
 from distcore.checkpoint.store.formats.streams import Window
 from distcore.checkpoint.store.formats.torch_file import TorchFile
 from distcore.checkpoint.store.formats.torch_objects import Skipped, Tensor
 from distcore.checkpoint.store.huggingface import read_index
-from distcore.checkpoint.store.problems import Invalid, brief
+from distcore.checkpoint.store.problems import Invalid, Unsupported, brief, error_context
 from distcore.checkpoint.store.progress import Progress, silent
-from distcore.checkpoint.store.reader import Fill, read_pieces
+from distcore.checkpoint.store.reader import Fill, Pieces
 from distcore.checkpoint.store.slices import Box, checked_box, view
 from distcore.errors import CheckpointError
 
@@ -54,13 +54,9 @@ class PickledReader(ForeignReader):
         where, file, tensor = self._homes[key]
         if isinstance(tensor, np.ndarray):
             return lambda out: np.copyto(out, view(tensor, box), casting="unsafe")
-        with blaming(where):
+        with error_context(where):
             piece = file.piece(tensor, checked_box((), tensor.shape))
-        return (
-            functools.partial(read_pieces, [piece], box)
-            if piece
-            else functools.partial(file.read, tensor, box)
-        )
+        return Pieces([piece], box) if piece else functools.partial(file.read, tensor, box)
 
 
 class TorchReader(PickledReader):
@@ -76,7 +72,7 @@ class TorchReader(PickledReader):
         for key, shard in (index or {}).items():
             shards[shard].append(key)
         for shard in [name] if index is None else shards:
-            with blaming(where := folder.locate(shard)):
+            with error_context(where := folder.locate(shard)):
                 data = DataFile(folder, shard, has_header=False)
                 file = self._files[where] = TorchFile(Window(folder, shard, 0, data.size), data)
                 if index is None:
@@ -90,7 +86,7 @@ class TorchReader(PickledReader):
         return {key: functools.partial(self._nest, key) for key in self._nodes}
 
     def _nest(self, key: str) -> Any:
-        with blaming(self.path):
+        with error_context(self.path):
             return _encoded(self._nodes[key])
 
     @property
@@ -101,7 +97,7 @@ class TorchReader(PickledReader):
         problems = super().verify(progress)
         for where, file in () if problems else self._files.items():
             try:
-                with blaming(where):
+                with error_context(where):
                     file.verify()
             except CheckpointError as error:
                 problems.append(str(error))

@@ -37,8 +37,8 @@ def describe(error: BaseException) -> str:
 
 
 @attrs.frozen
-class Team:
-    """A job, as far as checkpoints need it. The default is a single process."""
+class CheckpointGroup:
+    """The ranks of a job, and how they exchange results and errors. The default is a single process."""
 
     rank: int = 0
     world_size: int = 1
@@ -49,7 +49,7 @@ class Team:
     """Raises if a rank has died. Any thread may call it."""
 
     @classmethod
-    def of(cls, job: Job) -> "Team":
+    def of(cls, job: Job) -> "CheckpointGroup":
         """Return the ranks of a job, which is ``rt.backend.job``."""
         return cls(job.cluster.rank, job.cluster.world_size, job.exchange, job.timeout, job.check)
 
@@ -59,7 +59,7 @@ class Team:
             callers.require_home("Saving, loading or checking replicas")
 
     def patient_check(self) -> Callable[[], None]:
-        """Return a `check` for one wait. It first allows a moment, since the rank may have done its part."""
+        """Return a `check` for one wait. It raises after a delay, as the dead rank may have finished."""
         deadline = math.inf
 
         def check() -> None:

@@ -1,9 +1,9 @@
-"""How ranks report on a save through its folder.
+"""The commit markers of a save: small files in its folder through which ranks report to each other.
 
-Each rank leaves rank 0 a ``receipt``, with its files or its error; in a large job, they would be too much to
-exchange. In the background, where collectives cannot be used, the folder also tells who has stopped: each
-rank has a ``writing`` file until then. A removal needs no space, so that works even on a full disk. Rank 0
-goes last, and the manifest tells whether it committed.
+Each rank gives rank 0 its write result, a ``receipt`` file that lists its data files or holds its error. In a
+large job these are too big for a collective. A background save cannot use collectives at all, so each rank
+also keeps a ``writing`` file until it has stopped. Removing that works even on a full disk. Rank 0 stops
+last, and the manifest shows whether it committed.
 """
 
 import contextlib
@@ -13,15 +13,15 @@ from typing import Any
 
 from distcore.checkpoint.store import cleanup, documents, manifest, names
 from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.group import CheckpointGroup, describe
 from distcore.checkpoint.store.problems import Invalid
-from distcore.checkpoint.store.team import Team, describe
 from distcore.errors import CheckpointError, CommunicationTimeoutError
 
 _VISIBLE_SECONDS = 5.0
 """How long a shared file system may take to show one rank's new file to another."""
 _VERDICT_SECONDS = 2.0
 _LONGEST_PAUSE = 0.5
-_RECEIPTS_AT_ONCE = 256
+_RESULTS_AT_ONCE = 256
 
 
 def polling(seconds: float, check: Callable[[], None] = lambda: None) -> Iterator[None]:
@@ -34,64 +34,64 @@ def polling(seconds: float, check: Callable[[], None] = lambda: None) -> Iterato
         yield
 
 
-def check_visible(folder: Folder, name: str, team: Team, verb: str) -> None:
+def check_visible(folder: Folder, name: str, group: CheckpointGroup, verb: str) -> None:
     """Raise unless this rank comes to see a file that rank 0 sees."""
-    for _ in polling(min(_VISIBLE_SECONDS, team.timeout / 2)):
+    for _ in polling(min(_VISIBLE_SECONDS, group.timeout / 2)):
         if folder.size(name) is not None or name in folder.names():
             return
     raise CheckpointError(
-        f"Rank {team.rank} does not see what rank 0 {verb} in {folder.locate()}. "
+        f"Rank {group.rank} does not see what rank 0 {verb} in {folder.locate()}. "
         "Give every rank the same path, on a file system that all of them share."
     )
 
 
-def encode_receipt(receipt: dict[str, Any]) -> bytes:
+def encode_result(result: dict[str, Any]) -> bytes:
     """Return a line of JSON, and then the checksums as they are: rank 0 may have millions to read."""
-    document = {name: value for name, value in receipt.items() if name != "checksums"}
-    return b"%s\n%s" % (documents.dumps(document), receipt.get("checksums", b""))
+    document = {name: value for name, value in result.items() if name != "checksums"}
+    return b"%s\n%s" % (documents.dumps(document), result.get("checksums", b""))
 
 
-def decode_receipt(data: bytes) -> dict[str, Any]:
-    """Undo `encode_receipt`."""
+def decode_result(data: bytes) -> dict[str, Any]:
+    """Undo `encode_result`."""
     line, _, checksums = data.partition(b"\n")
     return documents.parse(line) | {"checksums": checksums}
 
 
-class Mailbox:
-    """One rank's view of the small files of a save."""
+class CommitMarkers:
+    """One rank's view of the commit markers of a save."""
 
-    def __init__(self, folder: Folder, team: Team, save_id: str) -> None:
-        self._folder, self._team, self._id = folder, team, save_id
+    def __init__(self, folder: Folder, group: CheckpointGroup, save_id: str) -> None:
+        self._folder, self._group, self._id = folder, group, save_id
 
     def name(self, rank: int, ending: str) -> str:
         """Return the name of a rank's file in this save."""
-        return names.file_name(self._id, rank, self._team.world_size, ending)
+        return names.file_name(self._id, rank, self._group.world_size, ending)
 
     def is_mine(self, name: str) -> bool:
         """Whether this rank wrote a file, in this save."""
-        return name.startswith(self.name(self._team.rank, ""))
+        return name.startswith(self.name(self._group.rank, ""))
 
-    def enter(self) -> None:
+    def start(self) -> None:
         """Show that this rank takes part."""
-        self._folder.put(self.name(self._team.rank, "writing"), [], durable=False)
+        self._folder.put(self.name(self._group.rank, "writing"), [], durable=False)
 
     def check_shared(self) -> None:
-        """Make sure that this rank sees the folder that rank 0 has entered."""
-        check_visible(self._folder, self.name(0, "writing"), self._team, "writes")
+        """Make sure that this rank sees the folder that rank 0 writes to."""
+        check_visible(self._folder, self.name(0, "writing"), self._group, "writes")
 
-    def leave(self, receipt: dict[str, Any]) -> None:
-        """Hand in this rank's receipt."""
-        self._hand_in(receipt)
+    def report(self, result: dict[str, Any]) -> None:
+        """Give rank 0 this rank's write result, and stop."""
+        self._put_result(result)
         self.stop()
 
-    def leave_error(self, error: Exception) -> None:
+    def report_error(self, error: Exception) -> None:
         """Tell the others why this rank stops, as far as the storage allows."""
-        # In a job of one, too, the receipt marks any data that stays as that of an unfinished save.
-        if self._team.world_size > 1 or self._has_data():
+        # In a job of one, too, the result marks any data that stays as that of an unfinished save.
+        if self._group.world_size > 1 or self._has_data():
             try:
-                self._hand_in({"error": describe(error)})
+                self._put_result({"error": describe(error)})
             except CheckpointError:
-                if self._team.world_size == 1:
+                if self._group.world_size == 1:
                     return
         self.stop()
 
@@ -103,32 +103,32 @@ class Mailbox:
         """
         for _ in range(2):
             with contextlib.suppress(CheckpointError):
-                return self._folder.delete(self.name(self._team.rank, "writing"))
+                return self._folder.delete(self.name(self._group.rank, "writing"))
 
     def withdraw(self) -> None:
-        """Remove this rank's data and receipt. Rank 0 reads neither while the rank is still writing."""
+        """Remove this rank's data and result. Rank 0 reads neither while the rank is still writing."""
         cleanup.sweep(self._folder, lambda name: self.is_mine(name) and not name.endswith(".writing"))
 
     def collect(self) -> Iterator[dict[str, Any]]:
-        """Yield, on rank 0, the receipt of each other rank when it has stopped."""
-        rank, world_size = 1, self._team.world_size
-        for _ in polling(self._team.timeout, self._team.patient_check()):
+        """Yield, on rank 0, the result of each other rank when it has stopped."""
+        rank, world_size = 1, self._group.world_size
+        for _ in polling(self._group.timeout, self._group.patient_check()):
             while rank < world_size and not self._is_writing(rank):
-                later = range(rank + 1, min(rank + _RECEIPTS_AT_ONCE, world_size))
+                later = range(rank + 1, min(rank + _RESULTS_AT_ONCE, world_size))
                 markers = self._folder.stats([self.name(each, "writing") for each in later])
                 stopped = 1 + next((n for n, marker in enumerate(markers) if marker), len(later))
-                yield from self._folder.map(self._receipt, range(rank, rank + stopped))
+                yield from self._folder.map(self._result, range(rank, rank + stopped))
                 rank += stopped
             if rank == world_size:
                 return
-        raise self._late(rank, self._team.timeout)
+        raise self._late(rank, self._group.timeout)
 
     def await_commit(self) -> None:
         """Wait, on any other rank, until rank 0 has committed, or raise its error."""
         # Rank 0 may finish a timeout after this rank, and then wait as long for another.
-        patience = 2 * self._team.timeout + _VERDICT_SECONDS
-        stopped = any(not self._is_writing(0) for _ in polling(patience, self._team.patient_check()))
-        for _ in polling(min(_VISIBLE_SECONDS, self._team.timeout) if stopped else 0):
+        patience = 2 * self._group.timeout + _VERDICT_SECONDS
+        stopped = any(not self._is_writing(0) for _ in polling(patience, self._group.patient_check()))
+        for _ in polling(min(_VISIBLE_SECONDS, self._group.timeout) if stopped else 0):
             if manifest.committed_id(self._folder) == self._id:
                 return
             # Listing the folder also makes NFS forget the manifest that it has cached.
@@ -136,11 +136,11 @@ class Mailbox:
                 break
         if not stopped:
             raise self._late(0, patience)
-        self._receipt(0)
+        self._result(0)
 
-    def _hand_in(self, receipt: dict[str, Any]) -> None:
-        self._folder.put(self.name(self._team.rank, "receipt"), [encode_receipt(receipt)], durable=False)
-        if self._team.rank != 0 and not self._is_writing(0):
+    def _put_result(self, result: dict[str, Any]) -> None:
+        self._folder.put(self.name(self._group.rank, "receipt"), [encode_result(result)], durable=False)
+        if self._group.rank != 0 and not self._is_writing(0):
             self.withdraw()  # Rank 0 gave up before this rank was done.
 
     def _has_data(self) -> bool:
@@ -151,17 +151,17 @@ class Mailbox:
     def _is_writing(self, rank: int) -> bool:
         return self._folder.size(self.name(rank, "writing")) is not None
 
-    def _receipt(self, rank: int) -> dict[str, Any]:
-        """Return the receipt of a rank that has stopped writing, or raise its error."""
-        receipt = {"error": "it could not leave the cause, so the disk may be full. See its output."}
+    def _result(self, rank: int) -> dict[str, Any]:
+        """Return the result of a rank that has stopped writing, or raise its error."""
+        result = {"error": "it could not leave the cause, so the disk may be full. See its output."}
         text = self._folder.read(self.name(rank, "receipt"), documents.MAX_DOCUMENT_BYTES)
         with contextlib.suppress(Invalid):
-            receipt = decode_receipt(text or b"")
-        if "error" in receipt:
+            result = decode_result(text or b"")
+        if "error" in result:
             raise CheckpointError(
-                f"The save to {self._folder.locate()} failed on rank {rank}: {receipt['error']}"
+                f"The save to {self._folder.locate()} failed on rank {rank}: {result['error']}"
             )
-        return receipt
+        return result
 
     def _late(self, rank: int, seconds: float) -> CommunicationTimeoutError:
         return CommunicationTimeoutError(
