@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
-from check_jobs import SECONDS
+from check_jobs import SECONDS, SUPPORT
 
 
 def pytest_addoption(parser):
@@ -14,6 +14,14 @@ def pytest_addoption(parser):
         help="more worked cases for tests/test_vectors.py (default: $DISTCORE_VECTORS)",
     )
     parser.addoption("--full", action="store_true", help="also run the jobs that CI has no time for")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_start(pytestconfig):
+    with pytest.MonkeyPatch.context() as patch:
+        if not pytestconfig.getoption("--full"):
+            patch.setenv("PYTHONPATH", str(SUPPORT / "quick_start"), prepend=os.pathsep)
+        yield
 
 
 def pytest_collection_modifyitems(config, items):

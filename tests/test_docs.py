@@ -2,17 +2,19 @@
 
 import functools
 import re
-import subprocess
 import sys
 
 import pytest
 from doc_samples import PAGES, ROOT, samples_test
+from example_runs import pipeline_test
+from launching import output_of
 
 import distcore as dc
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 test_a_sample_runs = samples_test("numpy", [(1, 1), (1, 4)], dear=[(1, 2)])
+test_the_pipeline_equals_its_stages_in_sequence = pipeline_test("numpy", 1, 5)
 
 
 def prose(page):
@@ -31,9 +33,7 @@ def links(page):
 
 
 def test_the_generated_parts_are_up_to_date():
-    command = [sys.executable, "-B", ROOT / "docs" / "generate", "--check"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stdout + done.stderr
+    output_of(sys.executable, "-B", ROOT / "docs" / "generate", "--check")
 
 
 @each_page

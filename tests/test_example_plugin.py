@@ -27,7 +27,7 @@ def site(installed, tmp_path):
 
 def run_suite(site, options):
     done = run_beside(site, "-m", "distcore.testing", *options.split(), TMPDIR=str(site))
-    return done.returncode, done.stdout + done.stderr
+    return done.code, done.output
 
 
 @pytest.mark.parametrize("job", ["-n 2 --no-shared-memory", pytest.param("-n 3", marks=pytest.mark.full)])
@@ -57,7 +57,7 @@ def test_its_engine_raises_when_a_rank_is_gone(site):
     )
     command = "-m", "distcore", "run", "--no-pin", "-n", "2", site / "job.py"
     done = run_beside(site, *command, DISTCORE_CHECKS="0", TMPDIR=str(site))
-    assert done.returncode == 3
+    assert done.code == 3
     assert re.search(r"\[0\] \S*CommunicationError: .*Rank 1 has died", done.stderr), done.stderr
 
 

@@ -52,5 +52,5 @@ def test_a_broken_plugin_is_reported_and_the_built_in_names_work(tmp_path, answe
     done = run_with_plugin(
         tmp_path, offering(answer), "-c", FIND + "print(find('xring').shards); find('mine')"
     )
-    assert (done.stdout, done.returncode) == ("1\n", 1)
+    assert (done.stdout, done.code) == ("1\n", 1)
     assert cause in done.stderr

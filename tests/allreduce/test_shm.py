@@ -1,13 +1,13 @@
 """The shared-memory kernel between real processes."""
 
+import contextlib
 import json
-import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from launching import Process
 
 from distcore.allreduce.shm import probe
 
@@ -22,28 +22,19 @@ def switched_on(monkeypatch):
 @pytest.fixture
 def launch(tmp_path):
     """Run a script on several ranks and return what each printed; None for a rank that was killed."""
-    processes = []
 
     def run(script, ranks, *arguments):
-        for rank in range(ranks):
-            command = [
-                sys.executable,
-                Path(__file__).with_name(script),
-                tmp_path,
-                str(rank),
-                str(ranks),
-                *arguments,
+        command = sys.executable, Path(__file__).with_name(script), tmp_path
+        with contextlib.ExitStack() as stack:
+            processes = [
+                stack.enter_context(Process(*command, rank, ranks, *arguments, start_new_session=True))
+                for rank in range(ranks)
             ]
-            processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True))
-        outputs = [process.communicate(timeout=120)[0] for process in processes]
-        assert {process.returncode for process in processes} <= {0, -signal.SIGKILL}
-        return [json.loads(output or "null") for output in outputs]
+            endings = [process.wait(120) for process in processes]
+        assert {ending.code for ending in endings} <= {0, -signal.SIGKILL}, endings
+        return [json.loads(ending.stdout or "null") for ending in endings]
 
-    yield run
-    for process in processes:
-        if process.returncode is None:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.communicate()
+    return run
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])

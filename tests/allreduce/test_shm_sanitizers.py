@@ -1,13 +1,12 @@
 """The kernel's own tests, against a build with AddressSanitizer and UndefinedBehaviorSanitizer."""
 
-import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
+from launching import output_of, run
 
 import distcore
 
@@ -25,7 +24,7 @@ QUICK = "(random_collectives and 3) or digests or misuse or timeout or kill-in-c
 
 
 def gcc(*arguments):
-    return subprocess.run(["gcc", *arguments], check=True, capture_output=True, text=True).stdout.strip()
+    return output_of("gcc", *arguments).strip()
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +41,7 @@ def sanitized(tmp_path_factory):
     gcc(*FLAGS, "-I", sysconfig.get_path("include"), *sources, "-lm", "-o", kernel)
     pool = HERE.parents[1] / "distcore/tensors/pool.c", "-o", folder / "distcore/tensors/_pool.abi3.so"
     gcc(*FLAGS, "-I", sysconfig.get_path("include"), *pool)
-    environ = os.environ | {
+    environ = {
         "PYTHONPATH": str(folder),
         "PYTHONMALLOC": "malloc",  # So that the kernel's own blocks, which Python allocates, have guards.
         "LD_PRELOAD": gcc("-print-file-name=libasan.so"),
@@ -51,10 +50,7 @@ def sanitized(tmp_path_factory):
         "UBSAN_OPTIONS": f"print_stacktrace=1:log_path={folder}/report",
     }
     where = "from distcore.allreduce.shm import _kernel; print(_kernel.__file__)"
-    assert (
-        subprocess.check_output([sys.executable, "-c", where], env=environ, cwd=folder, text=True)
-        == f"{kernel}\n"
-    )
+    assert output_of(sys.executable, "-c", where, environ=environ, cwd=folder) == f"{kernel}\n"
     return folder, environ
 
 
@@ -65,6 +61,6 @@ def test_the_kernel_is_clean(sanitized, chosen):
     folder, environ = sanitized
     files = [HERE / "test_shm.py", HERE / "test_shm_arithmetic.py", HERE.parent / "tensors/test_results.py"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files]
-    run = subprocess.run(command, env=environ, cwd=folder, capture_output=True, text=True, timeout=800)
+    ending = run(*command, environ=environ, cwd=folder, timeout=800)
     assert [report.read_text() for report in folder.glob("report*")] == []
-    assert run.returncode == 0, run.stdout + run.stderr
+    assert ending.code == 0, str(ending)

@@ -1,11 +1,11 @@
-import subprocess
 import sys
 
+import launching
 import pytest
 
 
 def run(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
+    return launching.run(sys.executable, "-c", code)
 
 
 @pytest.mark.parametrize(
@@ -34,5 +34,5 @@ def test_finding_the_backends_imports_no_framework():
 
 def test_doctor_starts_every_backend():
     done = run("import sys, distcore.cli; sys.exit(distcore.cli.main(['doctor']))")
-    assert done.returncode == 0, done.stdout
+    assert done.code == 0, done.stdout
     assert done.stdout.count("devices: ") == 4

@@ -1,14 +1,13 @@
 """distcore's formats against those that TensorFlow and JAX write and read themselves."""
 
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from jaxlib import xla_client
+from launching import output_of
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.experimental import dtensor
 from tensorflow.python.compiler.xla.experimental import xla_sharding
@@ -51,7 +50,7 @@ def test_maximal_op_sharding_matches_xla():
     assert OpSharding.from_proto(theirs) == OpSharding.maximal(300)
 
 
-def test_op_sharding_and_slices_match_jax():
+def test_op_sharding_and_slices_match_jax(tmp_path):
     specs = [random_spec(seed) for seed in SEEDS]
     shapes = [spec.padded_shape((7,) * len(spec.dims)) for spec in specs]
     ours = [OpSharding.from_spec(spec, logical_ids=True) for spec in specs]
@@ -66,15 +65,11 @@ def test_op_sharding_and_slices_match_jax():
         for spec, shape, op in zip(specs, shapes, ours, strict=True)
     ]
     # JAX fixes its device count when it starts, which another test may already have made it do.
-    output = subprocess.run(
-        [sys.executable, Path(__file__).with_name("jax_lowering.py")],
-        input=json.dumps(questions),
-        env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"},
-        stdout=subprocess.PIPE,
-        text=True,
-        timeout=120,
-        check=True,
-    ).stdout
+    (file := tmp_path / "questions.json").write_text(json.dumps(questions))
+    environ = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+    with file.open() as stdin:
+        script = Path(__file__).with_name("jax_lowering.py")
+        output = output_of(sys.executable, script, stdin=stdin, environ=environ)
     for spec, shape, answer in zip(specs, shapes, json.loads(output), strict=True):
         assert answer["equal"] == [True, True], spec
         expected = {device: tuple(slice(*ends) for ends in held) for device, held in answer["slices"]}

@@ -1,12 +1,11 @@
 """Starting and ending JAX jobs."""
 
-import io
 import signal
-import sys
+import tempfile
+from pathlib import Path
 
+import launching
 import pytest
-
-from distcore.launch import LocalJob, launch
 
 PRELUDE = """
 import os, signal, sys, time
@@ -16,11 +15,12 @@ import jax, jax.numpy as jnp, numpy as np, distcore as dc
 
 
 def run(program, processes=2):
-    output = io.BytesIO()
-    job = LocalJob(
-        command=[sys.executable, "-c", PRELUDE + program], processes=processes, backend="jax", pin=False
-    )
-    return launch(job, timeout=120, stdout=output, stderr=output), output.getvalue().decode()
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "job.py")).write_text(PRELUDE + program)
+        ending = launching.run(
+            *launching.distcore_run(f"-n{processes}", "--backend=jax", script), timeout=120
+        )
+    return ending.code, ending.output
 
 
 def test_rank_0_may_finish_first():

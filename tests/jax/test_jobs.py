@@ -1,25 +1,27 @@
-"""Runs the checks beside this file in real jobs."""
+"""The checks beside this file, other than those of plans."""
 
 from pathlib import Path
 
 import pytest
 from check_jobs import Job, checks_test
+from shared_jobs import DEADLOCKS, REPLICAS, SOAK, THREADS, soak_test
 
-FILES = [Path(__file__).with_name(name) for name in ("collective_checks.py", "training_checks.py")]
-SHARDING = [Path(__file__).with_name("sharding_checks.py")]
-KERNEL = [Path(__file__).with_name("kernel_checks.py")]
-GUARDS = [Path(__file__).with_name(name) for name in ("guard_checks.py", "property_checks.py")]
-SHARED = [
-    Path(__file__).parents[1] / "support" / f"{name}_checks.py" for name in ("deadlock", "thread", "soak")
+
+def own(*names):
+    return [Path(__file__).with_name(f"{name}_checks.py") for name in names]
+
+
+SILENT = [
+    Job("jax", [*own("collective", "training"), DEADLOCKS, THREADS, SOAK, *own("kernel")], processes=3),
+    Job("jax", own("collective", "training", "sharding"), processes=2, devices=2),
 ]
-
-
-SILENT = [Job("jax", FILES + SHARED + KERNEL, 3), Job("jax", FILES + SHARDING, 2, 2)]
-
 # Gloo prints a line when a program's own code uses a new group.
-test_check = checks_test(*SILENT, Job("jax", GUARDS, 2, 2))
+OTHERS = Job("jax", own("guard", "property", "foreign"), 2, devices=2, full=[REPLICAS, *own("drift")])
+
+test_check = checks_test(*SILENT, OTHERS)
+test_many_mixed_collectives_leave_nothing_behind = soak_test("jax")
 
 
 @pytest.mark.parametrize("job", SILENT, ids=str)
 def test_the_job_prints_nothing(request, job):
-    assert job.report(request.session).output == ""
+    assert job.output(request.session) == ""

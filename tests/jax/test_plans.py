@@ -8,6 +8,7 @@ import pytest
 from check_jobs import Job, checks_test
 from flax import linen
 from flax.training.train_state import TrainState
+from shared_jobs import RELEASED
 
 import distcore as dc
 from distcore.testing import CHECKPOINT_SUITE
@@ -16,7 +17,7 @@ from distcore_jax.backend import JaxBackend
 from . import small_models as small
 
 FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("plan", "checkpoint")), *CHECKPOINT_SUITE]
-FILES.append(Path(__file__).parents[1] / "support" / "released" / "released_checks.py")
+FILES.append(RELEASED)
 
 
 test_check = checks_test(Job("jax", FILES, 4))

@@ -1,15 +1,16 @@
 """Checks what `distcore bench` prints. How fast it is belongs to the benchmark, not to a test."""
 
-import subprocess
-import sys
+from launching import DISTCORE, output_of
+
+
+def bench(backend, *options):
+    output = output_of(*DISTCORE, "bench", "--backend", backend, *options)
+    return [line.removeprefix("[0] ") for line in output.splitlines()]
 
 
 def bench_test(backend):
     def test():
-        command = [sys.executable, "-m", "distcore", "bench", "--backend", backend, "--sizes", "4KiB,1.5MiB"]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=250)
-        assert done.returncode == 0, done.stderr
-        title, heading, *rows = (line.removeprefix("[0] ") for line in done.stdout.splitlines())
+        title, heading, *rows = bench(backend, "--sizes", "4KiB,1.5MiB")
         assert title.startswith(backend)
         assert heading.split() == ["size", "auto", "ms", "GB/s", "native", "ms", "GB/s", "speed-up"]
         assert [row.split()[:2] for row in rows] == [["4", "KiB"], ["1.5", "MiB"]]
@@ -20,10 +21,7 @@ def bench_test(backend):
 
 def tune_test(backend):
     def test():
-        command = [sys.executable, "-m", "distcore", "bench", "--backend", backend, "--tune", "-n", "3"]
-        done = subprocess.run([*command, "--sizes", "1MiB,40"], capture_output=True, text=True, timeout=600)
-        assert done.returncode == 0, done.stderr
-        _, heading, *rows, last = (line.removeprefix("[0] ") for line in done.stdout.splitlines())
+        _, heading, *rows, last = bench(backend, "--tune", "-n", "3", "--sizes", "1MiB,40")
         times = {spec: [float(ms) for ms in columns] for spec, *columns in map(str.split, rows)}
         assert heading.split() == ["ms", "40", "B", "1", "MiB"]
         # On one host, the others take the same steps as one of these.

@@ -11,11 +11,12 @@ import importlib
 import logging
 import os
 import re
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+
+import launching
 
 import distcore as dc
 
@@ -60,11 +61,9 @@ def samples_test(backend, jobs, dear=()):
 
     @functools.cache
     def output(processes, devices):
-        launcher = ["-m", "distcore", "run", "--no-pin", "-n", str(processes), "--backend", backend]
+        options = f"-n{processes}", f"--backend={backend}", f"--devices-per-process={devices}"
         with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, *launcher, "--devices-per-process", str(devices), __file__, backend]
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
-        return done.stdout + done.stderr
+            return launching.run(*launching.distcore_run(*options, __file__, backend), cwd=folder).output
 
     cases = [
         pytest.param(job, sample, id=f"{job[0]}x{job[1]}-{sample}", marks=[pytest.mark.full] * (job in dear))

@@ -2,11 +2,11 @@
 
 import functools
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from launching import distcore_run, output_of
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "docs" / "examples"
@@ -15,15 +15,8 @@ PLANS = ["data", "tensor", "fsdp", "hybrid"]
 
 def run_example(script, processes, *arguments, python=sys.executable, options=()):
     """Return the output. One process runs without the launcher."""
-    launcher = (
-        ["-m", "distcore", "run", "--no-pin", "-n", str(processes), *options]
-        if processes > 1 or options
-        else []
-    )
-    command = [python, *launcher, EXAMPLES / script, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=EXAMPLES)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    launcher = distcore_run(f"-n{processes}", *options)[1:] if processes > 1 or options else []
+    return output_of(python, *launcher, EXAMPLES / script, *arguments, cwd=EXAMPLES)
 
 
 @functools.cache

@@ -6,20 +6,16 @@ The ranks are forked after one import of the framework. Jobs overlap, as they mo
 import contextlib
 import gc
 import importlib
-import json
 import os
 import re
 import signal
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-import attrs
 import fault_program
-from fault_program import Cell
+from launching import Forked, call_apart
 
 import distcore as dc
 import distcore.runtime
@@ -43,7 +39,7 @@ class Ending(NamedTuple):
 
 class Result(NamedTuple):
     endings: list[Ending]
-    reports: list[dict]
+    reports: list
     files: list[str]
     """What it left in its temporary folder."""
     orphans: bool
@@ -64,16 +60,7 @@ def blames(victim):
 def run(backend, cells):
     """Return each cell's `Result`."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, backend, json.dumps(cells), folder]
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=_JOB_SECONDS * (1 + len(cells))
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        results = json.loads(Path(folder, "results.json").read_text())
-    return {
-        cell: Result([Ending(*each) for each in endings], *rest)
-        for cell, (endings, *rest) in zip(cells, results, strict=True)
-    }
+        return call_apart(_run_jobs, backend, cells, Path(folder), timeout=_JOB_SECONDS * (1 + len(cells)))
 
 
 def leftovers(folder):
@@ -83,106 +70,74 @@ def leftovers(folder):
 
 
 class _Job:
-    def __init__(self, cell, folder):
+    def __init__(self, backend, cell, folder):
         self.cell, self.folder, self.result = cell, folder, None
         (folder / "tmp").mkdir(parents=True)
         self._resources = contextlib.ExitStack()
         self._inbox, self._reports = self._resources.enter_context(contextlib.closing(Inbox())), []
-        self._deadline = time.monotonic() + _JOB_SECONDS
-        self._running, self._pids, self._codes, self._named, self._ended = {}, [], {}, {}, {}
-
-    def fork(self):
-        """Start the ranks, and return whether this process is one of them."""
+        self._deadline, self._named, self._ended = time.monotonic() + _JOB_SECONDS, {}, {}
         coordinator = str(address := dc.Address.free())
-        if self.cell.fault == "port":
+        if cell.fault == "port":
             self._resources.enter_context(listen_at(address))
-        for rank in range(self.cell.ranks):
-            self._log(rank).touch()
-            if not (child := os.fork()):
-                os.setsid()
-                for descriptor in (1, 2):
-                    os.dup2(os.open(self._log(rank), os.O_WRONLY | os.O_APPEND), descriptor)
-                tempfile.tempdir = None
-                os.environ.update(
-                    self.cell.environ,
-                    DISTCORE_RANK=str(rank),
-                    DISTCORE_WORLD_SIZE=str(self.cell.ranks),
-                    DISTCORE_COORDINATOR=coordinator,
-                    DISTCORE_TOKEN=coordinator * 2,
-                    DISTCORE_REPORTS=self._inbox.address,
-                    TMPDIR=str(self.folder / "tmp"),
-                )
-                return True
-            self._running[rank] = child
-            self._pids.append(child)
-        return False
+        environ = cell.environ | {
+            "DISTCORE_WORLD_SIZE": str(cell.ranks),
+            "DISTCORE_COORDINATOR": coordinator,
+            "DISTCORE_TOKEN": coordinator * 2,
+            "DISTCORE_REPORTS": self._inbox.address,
+            "TMPDIR": str(folder / "tmp"),
+        }
+        self._ranks = [
+            Forked(fault_program.run, backend, cell, folder, environ=environ | {"DISTCORE_RANK": str(rank)})
+            for rank in range(cell.ranks)
+        ]
 
     @property
     def starting(self):
         return self.result is None and not (self.folder / "struck").exists()
 
     def poll(self):
-        now = time.monotonic()
-        self._reports += map(attrs.asdict, self._inbox.read())
-        for rank, pid in list(self._running.items()):
-            reaped, status = os.waitpid(pid, os.WNOHANG)
-            if rank not in self._named and re.search(blames(self.cell.victim), self._output(rank)):
-                self._named[rank] = now
-            if reaped:
-                self._codes[rank], self._ended[rank] = os.waitstatus_to_exitcode(status), now
-                del self._running[rank]
+        now, endings = time.monotonic(), [process.ending() for process in self._ranks]
+        self._reports += self._inbox.read()
+        for rank, ending in enumerate(endings):
+            if re.search(blames(self.cell.victim), ending.output):
+                self._named.setdefault(rank, now)
+            if ending.code is not None:
+                self._ended.setdefault(rank, now)
         # Ending a rank that sleeps or is stopped is the launcher's job.
         excused = {self.cell.victim} if self.cell.fault in ("skip", "stop") else set()
-        if self._running.keys() <= excused or now > self._deadline:
-            self._finish()
+        if len(self._ended.keys() | excused) == self.cell.ranks or now > self._deadline:
+            self._finish(endings)
 
-    def _finish(self):
-        for pid in self._running.values():
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+    def _finish(self, endings):
         orphans = False
-        for pid in self._pids:
+        for process in self._ranks:
+            process.close()
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(pid, signal.SIGKILL)
+                os.killpg(process.pid, signal.SIGKILL)
                 orphans = True
         self._resources.close()
         struck = float(path.read_text()) if (path := self.folder / "struck").exists() else 0.0
-        endings = [
-            [
-                self._codes.get(rank),
-                self._output(rank),
-                *(
-                    round(times[rank] - struck, 1) if rank in times else None
-                    for times in (self._named, self._ended)
-                ),
-            ]
-            for rank in range(self.cell.ranks)
+
+        def since(moment):
+            return None if moment is None else round(moment - struck, 1)
+
+        timed = [
+            Ending(each.code, each.output, since(self._named.get(rank)), since(self._ended.get(rank)))
+            for rank, each in enumerate(endings)
         ]
-        self.result = [endings, self._reports, leftovers(self.folder / "tmp"), orphans]
-
-    def _log(self, rank):
-        return self.folder / f"{rank}.log"
-
-    def _output(self, rank):
-        return self._log(rank).read_text(errors="replace")
+        self.result = Result(timed, self._reports, leftovers(self.folder / "tmp"), orphans)
 
 
-def _main(backend, cells, folder):
+def _run_jobs(backend, cells, folder):
     for module in (f"fault_{backend}", f"distcore_{backend}.backend"):
         importlib.import_module(module)
     gc.freeze()  # Otherwise each rank spends most of its life collecting the framework as it exits.
-    waiting, jobs = [Cell(*each) for each in json.loads(cells)], []
+    waiting, jobs = list(cells), []
     while waiting or any(job.result is None for job in jobs):
         if waiting and sum(job.starting for job in jobs) < _STARTING_AT_ONCE:
-            jobs.append(job := _Job(waiting.pop(0), Path(folder, str(len(jobs)))))
-            if job.fork():
-                return fault_program.run(backend, job.cell, job.folder)
+            jobs.append(_Job(backend, waiting.pop(0), folder / str(len(jobs))))
         for job in jobs:
             if job.result is None:
                 job.poll()
         time.sleep(0.1)
-    return Path(folder, "results.json").write_text(json.dumps([job.result for job in jobs]))
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    return {job.cell: job.result for job in jobs}

@@ -8,21 +8,22 @@ import os
 import re
 import secrets
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import fault_jobs
 import fault_program
 import pytest
+from check_jobs import Job, checks_test, selected
 from fault_jobs import blames, leftovers
 from fault_program import PLANS, SHORT_TIMEOUT, STALLS, Cell
+from launching import Process, distcore_run, environ_of
 from network_hosts import network_hosts
 
-from distcore.testing import checks, run_checks
+from distcore.testing import checks
 
 PATHS = ("shared", "engine")
+MISMATCHES = Path(checks.__file__).with_name("mismatches.py")
 SLACK = 40
 """Seconds that a crowded machine may add. A job that waited for its timeout would take 900."""
 
@@ -80,9 +81,8 @@ def check_unsupervised(cell, result):
             assert f"shared memory: {cell.path == 'shared'}" in ending.output, told
             opening = "" if cell.bare else r"^distcore\S* "  # The last error is the diagnosis.
             assert re.search(opening + blames(cell.victim), ending.output, re.MULTILINE), told
-            assert [each["culprits"] for each in result.reports if each["rank"] == rank] == [[cell.victim]], (
-                told
-            )
+            culprits = [list(each.culprits) for each in result.reports if each.rank == rank]
+            assert culprits == [[cell.victim]], told
     if cell.fault == "skip":
         warning = (
             rf"^Rank \d has waited {SHORT_TIMEOUT // 2} s in .*, for rank {cell.victim}\. .*: at \S+\.py:\d+"
@@ -90,7 +90,7 @@ def check_unsupervised(cell, result):
         assert any(re.search(warning, ending.output, re.MULTILINE) for ending in result.endings), told
     if cell.fault == "port":
         assert "Rank 0 cannot listen" in victim.output, told
-    causes = [(each["rank"], each["message"]) for each in result.reports if not each["echo"]]
+    causes = [(each.rank, each.message) for each in result.reports if not each.echo]
     assert causes == [(cell.victim, "KeyError: 'mine'")] * (cell.fault == "exception"), told
     assert (result.files, result.orphans) == ([], cell.fault == "orphan"), told
 
@@ -123,11 +123,8 @@ def _leaving_nothing(folder, cell):
 
 
 def _processes_with(mark):
-    found = []
-    for path in Path("/proc").glob("[0-9]*/environ"):
-        with contextlib.suppress(OSError):
-            found += [int(path.parent.name)] * (f"FAULT_SUITE_JOB={mark}".encode() in path.read_bytes())
-    return found
+    pids = [int(path.name) for path in Path("/proc").glob("[0-9]*")]
+    return [pid for pid in pids if f"FAULT_SUITE_JOB={mark}" in environ_of(pid)]
 
 
 def _program(backend, cell, folder):
@@ -142,28 +139,17 @@ def check_launched(backend, cell, folder):
     """The launcher ends the job, and its last words name the cause."""
     number = {"ctrl-c": signal.SIGINT, "launcher": signal.SIGKILL}.get(cell.fault)
     program = _program(backend, cell._replace(fault="endless") if number else cell, folder)
-    command = [sys.executable, "-m", "distcore", "run", "--no-pin", "-n2", *program]
-    with _leaving_nothing(folder, cell) as environ, (folder / "log").open("w") as log:
-        options = {
-            "env": {**os.environ, **environ},
-            "stdin": subprocess.DEVNULL,
-            "stdout": log,
-            "stderr": log,
-        }
-        # Ctrl-C is ignored in whatever a shell starts in the background.
-        options["preexec_fn"] = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-        with subprocess.Popen(command, **options) as launcher:
-            try:
-                deadline = time.monotonic() + 400
-                while not (folder / "struck").exists() and launcher.poll() is None:
-                    assert time.monotonic() < deadline, (folder / "log").read_text()
-                    time.sleep(0.2)
-                if number:
-                    launcher.send_signal(number)
-                code = launcher.wait(SHORT_TIMEOUT * (cell.fault in STALLS) + 2 * SLACK)
-            finally:
-                launcher.kill()
-    output = (folder / "log").read_text()
+    # Ctrl-C is ignored in whatever a shell starts in the background.
+    heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with (
+        _leaving_nothing(folder, cell) as environ,
+        Process(*distcore_run("-n2", *program), environ=environ, preexec_fn=heed_ctrl_c) as launcher,
+    ):
+        launcher.wait_until((folder / "struck").exists, pause=0.2)
+        if number:
+            os.kill(launcher.pid, number)
+        ending = launcher.wait(SHORT_TIMEOUT * (cell.fault in STALLS) + 2 * SLACK)
+    code, output = ending.code, ending.output
     assert code == {"ctrl-c": 130, "launcher": -signal.SIGKILL}.get(cell.fault, 1), output
     if not number:
         assert re.search(f"Rank {cell.victim} {CAUSES[cell.fault]}", output), output
@@ -194,47 +180,47 @@ def fault_tests(backend, in_ci, tracer=None):
     """Return a test class. `in_ci` has the names of the cells that run without --full."""
     assert set(in_ci) <= set(map(str, [*UNSUPERVISED, *HARMLESS, *LAUNCHED, *ON_HOSTS]))
 
-    def cells(table):
-        marked = [pytest.param(each, marks=[pytest.mark.full] * (str(each) not in in_ci)) for each in table]
-        return pytest.mark.parametrize("cell", marked, ids=str)
+    def cells(name, table, value=lambda cell: cell):
+        cases = [
+            pytest.param(value(cell), id=str(cell), marks=[pytest.mark.full] * (str(cell) not in in_ci))
+            for cell in table
+        ]
+        return pytest.mark.parametrize(name, cases)
+
+    def forked(table):
+        return cells("forked", table, lambda cell: (backend, cell))
 
     @functools.cache
     def results(session):
         """Run all the chosen cells that need no launcher, the slow ones first."""
-        chosen = [
-            item.callspec.params["cell"]
-            for item in session.items
-            if getattr(item, "function", None)
-            in (Faults.test_without_a_launcher, Faults.test_local_work_goes_on)
-        ]
+        chosen = [cell for owner, cell in selected(session, "forked") if owner == backend]
         return fault_jobs.run(backend, sorted(chosen, key=lambda cell: cell.fault not in (*STALLS, "gil")))
 
     class Faults:
         @pytest.mark.timeout(3600)
-        @cells(UNSUPERVISED)
-        def test_without_a_launcher(self, request, cell, record_property):
+        @forked(UNSUPERVISED)
+        def test_without_a_launcher(self, request, forked, record_property):
+            _, cell = forked
             result = results(request.session)[cell]
             record_property("named", [each.named for each in result.endings])
             check_unsupervised(cell, result)
 
-        @cells(HARMLESS)
-        def test_local_work_goes_on(self, request, cell):
+        @forked(HARMLESS)
+        def test_local_work_goes_on(self, request, forked):
+            _, cell = forked
             check_harmless(cell, results(request.session)[cell])
 
-        @cells(LAUNCHED)
+        @cells("cell", LAUNCHED)
         def test_under_the_launcher(self, cell, tmp_path):
             check_launched(backend, cell, tmp_path)
 
-        @cells(ON_HOSTS)
+        @cells("cell", ON_HOSTS)
         def test_on_two_hosts(self, cell, tmp_path):
             check_on_hosts(backend, cell, tmp_path)
 
-        @pytest.mark.full  # The conformance jobs run these checks in CI.
-        @pytest.mark.parametrize("path", PATHS)
-        def test_mismatches(self, path):
-            files = [Path(checks.__file__).with_name("mismatches.py")]
-            report = run_checks(backend, files, processes=3, shared_memory=path == "shared", tracer=tracer)
-            for name in report.failures:
-                report.require(name)
+        # The conformance jobs run these checks without --full.
+        test_mismatches = staticmethod(
+            checks_test(*(Job(backend, [], 3, 1, kernel, tracer, [MISMATCHES]) for kernel in (True, False)))
+        )
 
     return Faults

@@ -2,9 +2,10 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
+
+import launching
 
 
 def register(folder, name, entry_points):
@@ -20,15 +21,12 @@ def install(project, folder):
     with tempfile.TemporaryDirectory() as scratch:
         source = shutil.copytree(project, os.path.join(scratch, "source"))
         options = "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target"
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", *options, folder, source], check=True, timeout=300
-        )
+        launching.output_of(sys.executable, "-m", "pip", "install", *options, folder, source)
 
 
 def run_beside(folder, *arguments, **environ):
     """Run Python with what is installed in a folder."""
-    env = os.environ | {"PYTHONPATH": str(folder)} | environ
-    return subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True, timeout=700)
+    return launching.run(sys.executable, *arguments, environ={"PYTHONPATH": str(folder)} | environ)
 
 
 def run_with_plugin(folder, plugin, *arguments, **environ):

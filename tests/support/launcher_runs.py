@@ -1,17 +1,20 @@
 """Training each framework's example under other launchers and on several hosts."""
 
 import re
-import subprocess
 import sys
 from pathlib import Path
 
+import attrs
 import pytest
+from check_jobs import SUPPORT, Job, checks_test
 from example_runs import EXAMPLES, losses
+from launching import output_of
 from network_hosts import address_of, network_hosts
 
 from distcore.cluster import Address
 from distcore.testing import PROCESS_SUITE
 
+HOST_CHECKS = SUPPORT / "host_checks.py"
 BIN = Path(sys.executable).parent
 
 
@@ -38,15 +41,7 @@ def check_matches_one_process(backend, output):
 
 
 def check_launcher(backend, launcher):
-    command = [*on_this_host(launcher, 2), *example(backend)]
-    with subprocess.Popen(
-        command, cwd=EXAMPLES, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            output, _ = process.communicate(timeout=600)
-        finally:
-            process.terminate()  # Unlike SIGKILL, this lets the launcher end its ranks.
-    assert process.returncode == 0, output
+    output = output_of(*on_this_host(launcher, 2), *example(backend), cwd=EXAMPLES)
     check_matches_one_process(backend, output)
 
 
@@ -66,18 +61,18 @@ def check_hosts(backend, version, *options):
     assert hosts.listeners - {meeting, chosen[0], "*%net1", *relay} == {chosen[1]}, hosts.listeners
 
 
-def check_conformance_on_hosts(backend, processes, files=(), **options):
-    """Run the checks for several hosts, and any others, on two."""
-    with network_hosts(2) as hosts:
-        report = hosts.run_checks(
-            backend, [Path(__file__).with_name("host_checks.py"), *files], processes=processes, **options
-        )
-    for name in report.failures:
-        report.require(name)
+@attrs.define(eq=False)
+class JobOnHosts(Job):
+    """A job with two processes on one host, and the rest on another."""
+
+    def _run_checks(self, *arguments, processes, **options):
+        with network_hosts(2) as hosts:
+            return hosts.run_checks(*arguments, processes=[2, processes - 2], **options)
 
 
 def launcher_tests(backend, tracer):
     """Return the tests of a framework that has no launcher of its own. The interop tests have torchrun."""
+    files = [HOST_CHECKS, PROCESS_SUITE[-1]]
 
     class TestLaunchers:
         @pytest.mark.full
@@ -91,9 +86,8 @@ def launcher_tests(backend, tracer):
         def test_two_hosts_match_one_process_under_a_plan_over_ipv6(self):
             check_hosts(backend, 6, "--plan", "plans/hybrid.toml")
 
-        @pytest.mark.full
-        @pytest.mark.parametrize("processes", [[2, 2], [2, 1]], ids=str)
-        def test_collectives_conform_across_hosts(self, processes):
-            check_conformance_on_hosts(backend, processes, PROCESS_SUITE[-1:], tracer=tracer)
+        test_across_hosts = staticmethod(
+            checks_test(*(JobOnHosts(backend, [], n, tracer=tracer, full=files) for n in (3, 4)))
+        )
 
     return TestLaunchers

@@ -13,12 +13,10 @@ import secrets
 import shlex
 import shutil
 import subprocess
-import sys
-import tempfile
 import time
-from typing import NamedTuple
 from unittest import mock
 
+import launching
 import pytest
 
 from distcore.cluster import Address
@@ -33,12 +31,6 @@ _ENVIRON = {"PATH": _PATH}
 def address_of(host, network=0, version=4):
     """Return a host's address on the interface ``net0`` or ``net1``."""
     return f"10.{network}.0.{host + 1}" if version == 4 else f"fd00:{network + 1}::{host + 1}"
-
-
-class Ending(NamedTuple):
-    code: int
-    stdout: str
-    stderr: str
 
 
 class Hosts:
@@ -63,30 +55,25 @@ class Hosts:
 
     def run(self, commands, *, environ=None, cwd=".", timeout=600):
         """Run one command on each host, the last host's first, and return their endings in order."""
-        environ = {**os.environ, "DISTCORE_TOKEN": self.token, **(environ or {})}
+        environ = {"DISTCORE_TOKEN": self.token, **(environ or {})}
         deadline, started, self._ports = time.monotonic() + timeout, [], {}
         with contextlib.ExitStack() as stack:
             for host, command in reversed(list(enumerate(commands))):
-                out, err = (stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(2))
-                options = {"env": environ, "stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
-                process = stack.enter_context(
-                    subprocess.Popen(self.inside(host, *command, cwd=cwd), **options)
-                )
-                stack.callback(process.terminate)
-                started.insert(0, (process, out, err))
-            while any(process.poll() is None for process, *_ in started):
+                process = launching.Process(*self.inside(host, *command, cwd=cwd), environ=environ)
+                started.insert(0, stack.enter_context(process))
+            while any(process.code is None for process in started):
                 if time.monotonic() > deadline:
-                    told = "".join(_text(file) for _, *files in started for file in files)
-                    raise CommunicationTimeoutError(f"The hosts took over {timeout} s:\n{told[-6000:]}")
+                    told = "\n".join(str(process.ending()) for process in started)
+                    raise CommunicationTimeoutError(f"The hosts took over {timeout} s:\n{told}")
                 self._note_listeners()
                 time.sleep(0.25)
-            return [Ending(process.returncode, _text(out), _text(err)) for process, out, err in started]
+            return [process.ending() for process in started]
 
     def distcore_run(self, *arguments, processes=None, version=4, coordinator=None, **options):
         """Run `distcore run` on every host. `processes` is each host's number of them, or a list."""
         counts = processes if isinstance(processes, list) else [processes] * self.count
         coordinator = coordinator or Address(address_of(0, version=version), PORT)
-        start = [sys.executable, "-m", "distcore", "run", "--no-pin", f"--coordinator={coordinator}"]
+        start = launching.distcore_run(f"--coordinator={coordinator}")
         commands = [
             [
                 *start,
@@ -178,7 +165,3 @@ def _needs_user_namespace():
 
 def _output(command):
     return subprocess.check_output(command, env=_ENVIRON, text=True, timeout=60)
-
-
-def _text(file):
-    return os.pread(file.fileno(), 1 << 24, 0).decode(errors="replace")

@@ -1,72 +1,49 @@
 """The training examples, killed and restarted."""
 
-import contextlib
 import os
 import random
 import re
 import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 from example_runs import EXAMPLES, losses
+from launching import Process, children, distcore_run, environ_of
 from trace_files import read_trace
 
 STEPS = 30
-PATIENCE = 600
 
 
 def saved_step(folder):
     return max((int(path.parent.name[5:]) for path in folder.glob("step-*/manifest.json")), default=0)
 
 
-def children(pid):
-    found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            found += [int(stat.parent.name)] * (stat.read_text().rpartition(")")[2].split()[1] == str(pid))
-    return found
-
-
 def ranks_of(launcher, attempt):
     """Return the processes of one attempt, which are the children of the launcher's supervisor."""
     found = {}
     for pid in (pid for supervisor in children(launcher.pid) for pid in children(supervisor)):
-        with contextlib.suppress(OSError):
-            environ = Path(f"/proc/{pid}/environ").read_text().split("\0")
-            if f"DISTCORE_ATTEMPT={attempt}" in environ:
-                found[next(each for each in environ if each.startswith("DISTCORE_RANK="))] = pid
+        if f"DISTCORE_ATTEMPT={attempt}" in (environ := environ_of(pid)):
+            found[next(each for each in environ if each.startswith("DISTCORE_RANK="))] = pid
     return [found[rank] for rank in sorted(found)]
 
 
 def run_killed(backend, folder, processes, kills, seed, options, arguments=()):
     """Kill one rank of each of the first attempts, at random moments, and return the output."""
     rng, checkpoints = random.Random(seed), folder / "killed"
-    command = [sys.executable, "-m", "distcore", "run", "--no-pin", f"-n{processes}", *options]
-    command += [f"train_{backend}.py", f"--steps={STEPS}", f"--checkpoint={checkpoints}", "--save-every=2"]
-    with contextlib.ExitStack() as stack:
-        log = stack.enter_context(open(folder / "log", "w"))
-        launcher = stack.enter_context(
-            subprocess.Popen([*command, *arguments], cwd=EXAMPLES, stdout=log, stderr=log)
-        )
-        stack.callback(launcher.terminate)
+    command = distcore_run(f"-n{processes}", *options, f"train_{backend}.py", f"--steps={STEPS}")
+    command += [f"--checkpoint={checkpoints}", "--save-every=2", *arguments]
+    with Process(*command, cwd=EXAMPLES) as launcher:
         for attempt in range(kills):
+            launcher.wait_until(lambda attempt=attempt: ranks_of(launcher, attempt), pause=0.2)
             # Some way past a new checkpoint, so that a kill may land in a step, a collective or a save.
-            target = None
-            deadline = time.monotonic() + PATIENCE
-            while target is None or saved_step(checkpoints) < target:
-                assert launcher.poll() is None, (folder / "log").read_text()
-                assert time.monotonic() < deadline
-                if target is None and ranks_of(launcher, attempt):
-                    target = saved_step(checkpoints) + rng.choice([2, 4])
-                time.sleep(0.01 if target else 0.2)
+            target = saved_step(checkpoints) + rng.choice([2, 4])
+            launcher.wait_until(lambda target=target: saved_step(checkpoints) >= target, pause=0.01)
             ranks = ranks_of(launcher, attempt)
             time.sleep(rng.uniform(0, 0.08))
             os.kill(rng.choice(ranks), signal.SIGKILL)
-        assert launcher.wait(PATIENCE) == 0, (folder / "log").read_text()
-    output = (folder / "log").read_text()
+        ending = launcher.wait()
+    assert ending.code == 0, str(ending)
+    output = ending.output
     assert len(re.findall(r"^distcore: rank \d was killed by SIGKILL$", output, re.MULTILINE)) == kills, (
         output
     )

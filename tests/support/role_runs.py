@@ -1,12 +1,11 @@
 """Running the examples with roles as a user does."""
 
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from example_runs import EXAMPLES
+from launching import distcore_run, output_of
 from network_hosts import address_of, network_hosts
 from server_jobs import SERVERS
 
@@ -17,10 +16,7 @@ GUESSING = np.log(3)
 
 
 def run_cluster(cluster, script, *arguments):
-    command = [sys.executable, "-m", "distcore", "run", "--no-pin", "--cluster", cluster, script, *arguments]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600, cwd=EXAMPLES)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return output_of(*distcore_run("--cluster", cluster, script, *arguments), cwd=EXAMPLES)
 
 
 def held_out_losses(output):

@@ -240,10 +240,9 @@ def job_mismatched(kit, folder):
 
 def require_failure(endings, victim, words):
     """Every other task ends by itself, with an error that says why."""
-    for task, (code, output) in endings.items():
+    for task, ending in endings.items():
         if task != victim:
-            assert code == 1, f"{task} ended with {code}:\n{output[-3000:]}"
-            assert words in output, f"{task}:\n{output[-3000:]}"
+            assert (ending.code, words in ending.output) == (1, True), f"{task}: {ending}"
 
 
 FAILURES = {

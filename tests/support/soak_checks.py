@@ -6,7 +6,6 @@ import numpy as np
 from process_usage import Usage, release_the_ends_of_heaps, usage
 
 from distcore.sharding import Mesh, default_mesh
-from distcore.testing import run_checks
 
 CALLS = "SOAK_CALLS"
 SIZES = (1, 12, 1200, 120_000)
@@ -95,16 +94,3 @@ def check_many_mixed_collectives_leave_nothing_behind(case):
         rates = np.diff([sample.allocated for sample in samples]) / tenth
         print(f"{count} calls; growth: {grown}; bytes a call, by tenths: {rates.round(1).tolist()}")
         case.expect(np.median(rates) <= MOST_BYTES_A_CALL, f"{np.median(rates):.1f} bytes leak in a call")
-
-
-def soak(backend, calls, monkeypatch):
-    """Run the long version on four processes that share two cores."""
-    monkeypatch.setenv(CALLS, str(calls))
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(cores)[:2])
-    try:
-        report = run_checks(backend, __file__, processes=4, timeout=3400)
-    finally:
-        os.sched_setaffinity(0, cores)
-    print(report.output)
-    report.require("many_mixed_collectives_leave_nothing_behind")

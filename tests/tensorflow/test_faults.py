@@ -1,4 +1,7 @@
+"""Every kind of failure, and recovery from it. `tox -e faults` runs this file."""
+
 from fault_suite import fault_tests
+from recovery_runs import killed_test, shrinking_test
 
 TestFaults = fault_tests(
     "tensorflow",
@@ -12,3 +15,6 @@ TestFaults = fault_tests(
     ],
     tracer="tensorflow:function",
 )
+
+test_a_run_killed_three_times_ends_with_the_same_bits = killed_test("tensorflow")
+test_a_run_that_shrinks_ends_with_the_same_loss = shrinking_test("tensorflow")

@@ -1,21 +1,26 @@
+"""The checks beside this file, other than those of plans."""
+
 from pathlib import Path
 
 from check_jobs import Job, checks_test
-
-FILES = [
-    Path(__file__).with_name(f"{topic}_checks.py")
-    for topic in ("tracing", "training", "input", "batch", "dtensor", "keras", "sharding", "foreign")
-]
-FILES += [
-    Path(__file__).parents[1] / "support" / f"{name}_checks.py"
-    for name in ("deadlock", "thread", "soak", "gradient")
-]
+from shared_jobs import DEADLOCKS, GRADIENTS, REPLICAS, SOAK, THREADS, soak_test
 
 
-JOB = Job("tensorflow", FILES, 2, tracer="tensorflow:function")
+def own(*names):
+    return [Path(__file__).with_name(f"{name}_checks.py") for name in names]
 
-test_check = checks_test(JOB, Job("tensorflow", [], 3, kernel=False, tracer=JOB.tracer, full=FILES))
+
+FILES = own("tracing", "training", "input", "batch", "dtensor", "keras", "sharding", "foreign")
+FILES += [DEADLOCKS, THREADS, SOAK, GRADIENTS]
+JOB = Job("tensorflow", FILES, processes=2, tracer="tensorflow:function")
+
+test_check = checks_test(
+    JOB,
+    Job("tensorflow", [], processes=3, kernel=False, tracer=JOB.tracer, full=FILES),
+    Job("tensorflow", [], processes=2, devices=2, full=[REPLICAS, *own("drift")]),
+)
+test_many_mixed_collectives_leave_nothing_behind = soak_test("tensorflow")
 
 
 def test_autograph_has_nothing_to_warn_of(request):
-    assert "AutoGraph could not" not in JOB.report(request.session).output
+    assert "AutoGraph could not" not in JOB.output(request.session)

@@ -1,12 +1,13 @@
 from pathlib import Path
 
 from check_jobs import Job, checks_test
+from shared_jobs import RELEASED
 
 from distcore.testing import CHECKPOINT_SUITE
 
 # Checkpoints first: the plan checks build twins on rank 0, after which Keras names layers differently there.
 FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("checkpoint", "plan")), *CHECKPOINT_SUITE]
-FILES.insert(0, Path(__file__).parents[1] / "support" / "released" / "released_checks.py")
+FILES.insert(0, RELEASED)
 
 
 test_check = checks_test(Job("tensorflow", FILES, 4))

@@ -1,14 +1,12 @@
-import io
 import re
-import sys
 from pathlib import Path
 
 import pytest
 import tensorflow as tf
+from launching import DISTCORE, run
 
 import distcore as dc
 from distcore.errors import BackendError
-from distcore.launch import LocalJob, launch
 
 
 def test_only_one_device_can_be_had_once_tensorflow_has_run():
@@ -20,12 +18,10 @@ def test_only_one_device_can_be_had_once_tensorflow_has_run():
 
 
 def test_the_engine_times_out_and_a_failing_rank_ends_the_job():
-    output = io.BytesIO()
-    command = [sys.executable, str(Path(__file__).with_name("failing_job.py"))]
+    script = Path(__file__).with_name("failing_job.py")
     # With the checks, the ranks would wait before they reach the engine.
-    job = LocalJob(command=command, processes=3, environ={"DISTCORE_CHECKS": "0"})
-    code = launch(job, timeout=280, stdout=output, stderr=output)
-    text = output.getvalue().decode()
-    assert code == 7, text
+    ending = run(*DISTCORE, "run", "-n3", script, environ={"DISTCORE_CHECKS": "0"}, timeout=280)
+    text = ending.output
+    assert ending.code == 7, text
     for mode in ("eager", "traced"):
         assert re.search(rf"{mode}: .*Rank 2 did not arrive in time.* 5 s", text), text

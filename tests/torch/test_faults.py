@@ -1,4 +1,7 @@
+"""Every kind of failure, and recovery from it. `tox -e faults` runs this file."""
+
 from fault_suite import fault_tests
+from recovery_runs import killed_test, shrinking_test
 
 TestFaults = fault_tests(
     "torch",
@@ -26,3 +29,6 @@ TestFaults = fault_tests(
         "cut-collective-shared-rank2",
     ],
 )
+
+test_a_run_killed_three_times_ends_with_the_same_bits = killed_test("torch", in_ci=True)
+test_a_run_that_shrinks_ends_with_the_same_loss = shrinking_test("torch")

@@ -1,19 +1,12 @@
 """The ways to install distcore, each ending with an example that runs outside the checkout."""
 
-import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 
 import pytest
 from example_runs import ROOT, losses
-
-
-def call(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=250, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+from launching import output_of
 
 
 @pytest.fixture
@@ -23,24 +16,15 @@ def source(tmp_path):
 
 
 def from_wheel(source):
-    call(sys.executable, "-m", "build", source)  # Builds the wheel from the sdist, which checks both.
+    output_of(sys.executable, "-m", "build", source)  # Builds the wheel from the sdist, which checks both.
     return str(next(source.glob("dist/*.whl"))), {}
 
 
 def from_git(source):
-    call("git", "init", cwd=source)
-    call("git", "add", ".", cwd=source)
-    call(
-        "git",
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@example.invalid",
-        "commit",
-        "-m",
-        "All",
-        cwd=source,
-    )
+    output_of("git", "init", cwd=source)
+    output_of("git", "add", ".", cwd=source)
+    author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    output_of("git", *author, "commit", "-m", "All", cwd=source)
     return f"distcore[torch] @ git+file://localhost{source}", {}
 
 
@@ -53,25 +37,16 @@ def without_a_compiler(source):
 )
 def test_an_example_runs(way, source, tmp_path):
     requirement, environ = way(source)
-    call(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
+    output_of(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     python = str(tmp_path / "env" / "bin" / "python")
     # The new environment borrows this one's PyTorch, behind its own packages.
     (packages,) = tmp_path.glob("env/lib/python*/site-packages")
-    call(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        python,
-        "install",
-        "--no-deps",
-        requirement,
-        env=os.environ | environ,
-    )
+    pip = sys.executable, "-m", "pip", "--python", python
+    output_of(*pip, "install", "--no-deps", "--no-compile", requirement, environ=environ)
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     shutil.rmtree(source)
 
-    facts = call(
+    facts = output_of(
         python, "-c", "import distcore.allreduce.shm as s; print(s.__file__, s.probe())", cwd=tmp_path
     )
     assert facts.startswith(str(packages))

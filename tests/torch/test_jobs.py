@@ -1,20 +1,42 @@
-"""The files in checks/, on three processes without shared memory, and on two or four with it."""
+"""The files in checks/ other than those of plans, in one job for each number of processes."""
 
 from pathlib import Path
 
 from check_jobs import Job, checks_test
+from shared_jobs import DEADLOCKS, GRADIENTS, REPLICAS, SOAK, THREADS, soak_test
 
-*FILES, SHARDED = (
-    Path(__file__).with_name("checks") / f"{name}.py"
-    for name in ("backward", "loaders", "models", "runtime", "sharded")
-)
-DEADLOCKS, THREADS, SOAK, GRADIENTS = (
-    Path(__file__).parents[1] / "support" / f"{name}_checks.py"
-    for name in ("deadlock", "thread", "soak", "gradient")
-)
+
+def own(*names):
+    return [Path(__file__).with_name("checks") / f"{name}.py" for name in names]
+
+
+BASICS = [*own("backward", "loaders", "models", "runtime"), GRADIENTS]
+SHARDED = own("sharded")
+FILES = own("loader_positions", "checkpoint_manager", "foreign", "pretrained")
+OPERATIONS, BATCHES = own("batch_operations"), own("batch_habits", "batch_models", "batch_draws")
+TRANSFORMERS, MORE_TRANSFORMERS = own("batch_transformers"), own("batch_more_transformers")
 
 test_check = checks_test(
-    Job("torch", [*FILES, THREADS, GRADIENTS], 2),
-    Job("torch", [DEADLOCKS, SOAK, *FILES, SHARDED, GRADIENTS], 3, kernel=False),
-    Job("torch", [DEADLOCKS, SOAK, SHARDED], 4),  # A mesh with two real axes needs four.
+    Job("torch", own("loader_positions")),
+    Job(
+        "torch",
+        [*BASICS, THREADS, *FILES, *BATCHES, *TRANSFORMERS],
+        processes=2,
+        full=[*OPERATIONS, *MORE_TRANSFORMERS, *own("more_pretrained")],
+    ),
+    Job(
+        "torch",
+        [DEADLOCKS, SOAK, *BASICS, *SHARDED, *OPERATIONS],
+        processes=3,
+        kernel=False,
+        full=[*BATCHES, *TRANSFORMERS, *MORE_TRANSFORMERS],
+    ),
+    # A mesh with two real axes needs four, as does a hybrid plan.
+    Job(
+        "torch",
+        [DEADLOCKS, SOAK, *SHARDED],
+        processes=4,
+        full=[*OPERATIONS, *BATCHES, *own("foreign"), REPLICAS, Path(__file__).with_name("drift_checks.py")],
+    ),
 )
+test_many_mixed_collectives_leave_nothing_behind = soak_test("torch")

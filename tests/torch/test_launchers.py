@@ -1,9 +1,11 @@
 """The example under other launchers and on several hosts."""
 
 import pytest
+from check_jobs import checks_test
 from example_runs import EXAMPLES
 from launcher_runs import (
-    check_conformance_on_hosts,
+    HOST_CHECKS,
+    JobOnHosts,
     check_hosts,
     check_launcher,
     check_matches_one_process,
@@ -43,6 +45,5 @@ def test_torchrun_on_two_hosts_matches_one_process():
     check_matches_one_process("torch", "".join(ending.stdout for ending in endings))
 
 
-@pytest.mark.parametrize("processes", [pytest.param([2, 2], marks=pytest.mark.full), [2, 1]], ids=str)
-def test_collectives_conform_across_hosts(processes):
-    check_conformance_on_hosts("torch", processes, PROCESS_SUITE)
+ON_HOSTS = [HOST_CHECKS, *PROCESS_SUITE]
+test_across_hosts = checks_test(JobOnHosts("torch", ON_HOSTS, 3), JobOnHosts("torch", [], 4, full=ON_HOSTS))

@@ -1,9 +1,7 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.distributed as dist
+from launching import DISTCORE, run
 
 import distcore as dc
 from distcore.backend import Job
@@ -72,6 +70,5 @@ def test_the_rank_that_fails_is_blamed_even_if_it_is_slower_to_exit(tmp_path):
         "        sys.exit(3)\n"
         "    rt.barrier()\n"
     )
-    command = [sys.executable, "-m", "distcore", "run", "-n", "2", script]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stderr.splitlines()[-1]) == (3, "distcore: rank 1 exited with code 3")
+    done = run(*DISTCORE, "run", "-n2", script)
+    assert (done.code, done.stderr.splitlines()[-1]) == (3, "distcore: rank 1 exited with code 3")

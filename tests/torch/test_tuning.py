@@ -41,7 +41,7 @@ with dc.init("torch") as rt:
 def test_all_ranks_reach_the_same_verdict(tmp_path):
     (job := tmp_path / "job.py").write_text(JOB)
     done = run_with_plugin(tmp_path, PLUGIN, "-m", "distcore", "run", "-n", "2", str(job))
-    assert done.returncode == 0, done.stderr
+    assert done.code == 0, done.stderr
     for rank in range(2):
         assert re.findall(rf"\[{rank}\] result: (.*)", done.stdout) == [
             "xring",

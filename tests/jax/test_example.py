@@ -1,5 +1,0 @@
-from example_runs import pipeline_test, reduction_test, training_test
-
-test_the_loss_falls_and_equals_that_of_one_process = training_test("jax")
-test_the_pipeline_equals_its_stages_in_sequence = pipeline_test("jax", 2, 2)
-test_reduction_options, test_compaction_and_deferral_converge = reduction_test("jax")

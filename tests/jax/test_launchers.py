@@ -1,3 +1,0 @@
-from launcher_runs import launcher_tests
-
-TestLaunchers = launcher_tests("jax", "jax:jit")

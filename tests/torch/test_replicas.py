@@ -1,8 +1,0 @@
-from pathlib import Path
-
-import pytest
-from replica_jobs import replica_test
-
-pytestmark = pytest.mark.full
-
-test_replicas = replica_test("torch", 4, Path(__file__).with_name("drift_checks.py"))
