@@ -18,21 +18,21 @@ import gc
 import importlib
 import os
 import shutil
-import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-from memory import resident_mib
+from race import jobs, report
+from race.figures import in_order, on_slowest_rank, resident_mib
 
 import distcore as dc
-from distcore.launch import LocalJob, launch
 
 PARTS = ("torch", "jax", "scaling")
 PROCESSES, SIDE, COUNT = 2, 2048, 32
 PLAIN, OURS = "write and fsync", "distcore"
+MEMORY = "Save, MiB", "Load, MiB"
 
 
 class Bench:
@@ -83,18 +83,17 @@ class Bench:
         ctypes.CDLL(None).malloc_trim(0)  # Or freed memory would be used again, unseen.
         Path("/proc/self/clear_refs").write_text("5")
         before = resident_mib("VmRSS")
-        self.rt.barrier()
-        start = self.clock()
-        result = function(*arguments)
-        seconds = self.clock() - start
-        result_mib = len(self.names) * self.base.nbytes / PROCESSES / 2**20 if grows else 0
-        figures = self.rt.backend.job.exchange([seconds, resident_mib("VmHWM") - before - result_mib])
-        self.times[label].append(max(seconds for seconds, _ in figures))
-        self.memory[label] = max(self.memory[label], *(extra for _, extra in figures))
+        if grows:
+            before += len(self.names) * self.base.nbytes / PROCESSES / 2**20
+        result, seconds, extra = on_slowest_rank(
+            self.rt, lambda: function(*arguments), lambda: resident_mib("VmHWM") - before, self.clock
+        )
+        self.times[label].append(seconds)
+        self.memory[label] = max(self.memory[label], extra)
         return result
 
     def median(self, *label):
-        return statistics.median(self.times[label])
+        return np.median(self.times[label])
 
     def write_plainly(self, path, arrays):
         path.mkdir(exist_ok=True)
@@ -123,10 +122,6 @@ class Bench:
             work()
         self.rt.barrier()
 
-    def say(self, line):
-        if self.rt.rank == 0:
-            print(line, flush=True)
-
 
 def evict(path):
     os.sync()
@@ -142,10 +137,9 @@ def compare(bench, count, rounds, seconds, with_peers):
     contestants = [(PLAIN, (bench.write_plainly, None)), (OURS, bench.ours), *peers.items()]
     state = bench.prepare(SIDE, count)
     for number in bench.rounds(rounds + 1, seconds, least=2):
-        bench.say(f"round {number} of at most {rounds}")
         if number == 1:  # The first round warms everyone up. Its memory counts.
             bench.times.clear()
-        for name, (save, load) in contestants[:: -1 if number % 2 else 1]:
+        for name, (save, load) in in_order(number, contestants):
             path = bench.save(name, save, state)
             for cache in ("cold", "warm") if load else ():
                 bench.load(name, load, path, bench.blank(), cache)
@@ -153,27 +147,22 @@ def compare(bench, count, rounds, seconds, with_peers):
         path = bench.directory / "background"
         bench.measure(("snapshot",), dc.checkpoint.save_async, bench.rt, path, state).wait()
 
-    bench.say(
-        f"{bench.rt.backend.name:<34}{'save s':>8}{'cold s':>8}{'warm s':>8}{'save MiB':>10}{'load MiB':>10}"
-    )
-    bench.say(f"{PLAIN:<34}{bench.median(PLAIN, 'save'):8.3f}")
+    rows = [(PLAIN, bench.median(PLAIN, "save"), "", "", "", "")]
     for name in (OURS, *peers):
-        times = "".join(f"{bench.median(name, what):8.3f}" for what in ("save", "cold", "warm"))
+        times = [bench.median(name, what) for what in ("save", "cold", "warm")]
         loading = max(bench.memory[name, "cold"], bench.memory[name, "warm"])
-        bench.say(f"{name:<34}{times}{bench.memory[name, 'save']:10.0f}{loading:10.0f}")
-    bench.say(
-        f"save / plain: {bench.median(OURS, 'save') / bench.median(PLAIN, 'save'):.2f} (target 1.15 at most)"
-    )
+        rows.append((name, *times, round(bench.memory[name, "save"]), round(loading)))
+    ratio = bench.median(OURS, "save") / bench.median(PLAIN, "save")
+    notes = [f"Over {len(bench.times[OURS, 'save'])} rounds, save / plain: {ratio:.2f} (target 1.15 at most)"]
     for cache in ("cold", "warm") if peers else ():
         best = min(bench.median(name, cache) for name in peers)
-        bench.say(f"{cache} load: {best / bench.median(OURS, cache):.2f} times as fast as the peer's best")
-    bench.say(f"an asynchronous save blocks for {bench.median('snapshot'):.3f} s\n")
+        notes.append(f"{cache} load: {best / bench.median(OURS, cache):.2f} times as fast as the peer's best")
+    notes.append(f"an asynchronous save blocks for {bench.median('snapshot'):.3f} s")
+    return [(bench.rt.backend.name, "Save, s", "Cold load, s", "Warm load, s", *MEMORY), *rows], notes
 
 
 def scale(bench, rounds, seconds):
-    bench.say(
-        f"{'tensors':>8}{'MiB':>8}{'plain s':>9}{'save s':>9}{'load s':>9}{'save MiB':>10}{'load MiB':>10}"
-    )
+    rows = [("Tensors", "MiB", "Plain write, s", "Save, s", "Load, s", *MEMORY)]
     for side, count in [*((SIDE, COUNT * n) for n in (1, 3, 10)), *((64, n) for n in (1000, 3000, 10_000))]:
         bench.times.clear()
         bench.memory.clear()
@@ -186,9 +175,19 @@ def scale(bench, rounds, seconds):
         for _ in bench.rounds(rounds, seconds):
             bench.load(OURS, bench.ours[1], path, bench.blank(), "cold")
         labels = [(PLAIN, "save"), (OURS, "save"), (OURS, "cold")]
-        times = "".join(f"{bench.median(*label):9.3f}" for label in labels)
-        memory = "".join(f"{bench.memory[label]:10.0f}" for label in labels[1:])
-        bench.say(f"{count:8}{count * bench.base.nbytes / 2**20:8.0f}{times}{memory}")
+        times = [bench.median(*label) for label in labels]
+        memory = [round(bench.memory[label]) for label in labels[1:]]
+        rows.append((count, round(count * bench.base.nbytes / 2**20), *times, *memory))
+    return rows, []
+
+
+def measure(part, directory, options):
+    """Return a table, with its heading first, and notes on it."""
+    with dc.init("torch" if part == "scaling" else part) as rt:
+        bench = Bench(rt, directory, time.process_time if options.cpu else time.perf_counter)
+        if part == "scaling":
+            return scale(bench, min(options.rounds, 3), options.seconds / 6)
+        return compare(bench, options.tensors, options.rounds, options.seconds, not options.no_peers)
 
 
 def main():
@@ -202,35 +201,17 @@ def main():
     parser.add_argument("--cpu", action="store_true", help="count processor time, not elapsed time")
     parser.add_argument("--tensors", type=int, default=COUNT, help="of 16 MiB, for torch and jax")
     parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if set(options.parts) - set(PARTS):
         parser.error(f"the parts are {', '.join(PARTS)}")
-    if options.rank:
-        (part,) = options.parts
-        with dc.init("torch" if part == "scaling" else part) as rt:
-            bench = Bench(
-                rt, Path(options.directory), time.process_time if options.cpu else time.perf_counter
-            )
-            if part == "scaling":
-                return scale(bench, min(options.rounds, 3), options.seconds / 6)
-            return compare(bench, options.tensors, options.rounds, options.seconds, not options.no_peers)
     for part in options.parts or PARTS:
-        with tempfile.TemporaryDirectory(
-            dir=options.directory and os.path.abspath(options.directory)
-        ) as directory:
-            command = [sys.executable, __file__, part, "--rank", "--directory", directory]
-            command += [
-                "--tensors",
-                str(options.tensors),
-                "--seconds",
-                str(options.seconds),
-                *["--cpu"] * options.cpu,
-            ]
-            command += ["--rounds", str(options.rounds), *["--no-peers"] * options.no_peers]
+        with tempfile.TemporaryDirectory(dir=options.directory) as directory:
             # Unpinned, so that the peers' threads may use every core.
-            if launch(LocalJob(command, PROCESSES, pin=False), timeout=3600):
-                sys.exit(f"The {part} job failed.")
+            table, notes = jobs.on_ranks(
+                PROCESSES, measure, part, Path(directory).resolve(), options, pinned=False
+            )
+        report.table(*table)
+        print("", *notes, sep="\n")
 
 
 if __name__ == "__main__":

@@ -14,19 +14,23 @@ import sys
 import tempfile
 import time
 from concurrent import futures
-from pathlib import Path
 
 import numpy as np
 import obstore
 from checkpoint import COUNT, PROCESSES, SIDE, Bench
+from race import jobs, report
+from race.figures import in_order
 
 import distcore as dc
 from distcore.checkpoint.store.folder import PART_BYTES, TRANSFERS
-from distcore.launch import LocalJob, launch
 
-sys.path.append(str(Path(__file__).parents[1] / "support"))
+# isort: split
+# Importing `race` has put tests/support on the path.
 import s3_server
 import store_servers
+
+TARGET = 1.2
+COLUMNS = "Work", "distcore, s", "Plain", "Plain, s", "Ratio", "Target", "Rounds", "Extra MiB (under 128)"
 
 
 def upload(client, key, data):
@@ -73,17 +77,22 @@ def compare(bench, rounds, seconds):
     ]
     for contestants in (saves, loads):
         for number in bench.rounds(rounds + 1, seconds / 2, least=2):
-            for contestant in contestants[:: -1 if number % 2 else 1]:
+            for contestant in in_order(number, contestants):
                 contestant()
 
     for times in bench.times.values():
         del times[0]  # The first round warms everyone up. Its memory counts.
+    rows = []
     for own, peer in [("save", "upload"), ("load", "download"), ("load", "download to a file")]:
         ours, theirs = bench.median(own), bench.median(peer)
-        bench.say(
-            f"{own} {ours:.2f} s, {peer} {theirs:.2f} s: {ours / theirs:.2f} times (target 1.2 at most) over "
-            f"{len(bench.times[own,])} rounds, with {bench.memory[own,]:.0f} MiB more on a rank (under 128)"
-        )
+        ratio = ours / theirs, report.target(TARGET, ours / theirs <= TARGET)
+        rows.append((own, ours, peer, theirs, *ratio, len(bench.times[own,]), round(bench.memory[own,])))
+    return rows
+
+
+def measure(rounds, seconds):
+    with dc.init("torch") as rt:
+        return compare(Bench(rt, None, time.perf_counter), rounds, seconds)
 
 
 def main():
@@ -91,14 +100,10 @@ def main():
     parser.add_argument("--weed", default=shutil.which("weed"), help="the program of SeaweedFS")
     parser.add_argument("--rounds", type=int, default=7, help="at most")
     parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.rank:
-        with dc.init("torch") as rt:
-            return compare(Bench(rt, None, time.perf_counter), options.rounds, options.seconds)
     with store_servers.seaweedfs(options.weed) if options.weed else s3_server.serving():
-        command = [sys.executable, __file__, "--rank", *sys.argv[1:]]
-        sys.exit(launch(LocalJob(command, PROCESSES, pin=False), timeout=3600))
+        rows = jobs.on_ranks(PROCESSES, measure, options.rounds, options.seconds, pinned=False)
+    report.table(COLUMNS, *rows)
 
 
 if __name__ == "__main__":

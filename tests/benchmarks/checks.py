@@ -8,16 +8,15 @@ the median over those fours, with a 95% interval from resampling them. Use an id
 
 import argparse
 import importlib
-import io
-import json
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+from race import jobs, report
+from race.figures import median_interval
 
 from distcore.cluster.environment import SHARED_MEMORY
-from distcore.launch import LocalJob, launch
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "docs" / "examples"
 COMPILERS = {"tensorflow": ("tensorflow", "function"), "jax": ("flax.nnx", "jit")}
@@ -38,8 +37,7 @@ def alternate(lanes, items, seconds):
 def summary(seconds):
     fours = np.reshape(seconds, (-1, len(PATTERN)))[WARM_UP:]
     on, off = fours[:, PATTERN].mean(1), fours[:, np.logical_not(PATTERN)].mean(1)
-    samples = np.median(np.random.default_rng(0).choice(on - off, (2000, len(on))), 1)
-    return [np.median(off), np.median(on - off), *np.quantile(samples, [0.025, 0.975])]
+    return np.median(off), median_interval(on - off)
 
 
 def compile_twice(backend, lanes):
@@ -74,14 +72,14 @@ def measure(backend, steps):
             tensor = rt.tensor(np.ones(length, np.float32))
             for _ in alternate(lanes, range(count), seconds):
                 rt.all_reduce(tensor, algorithm=algorithm)
-        if rt.rank == 0:
-            print(json.dumps({name: summary(seconds) for name, seconds in results.items()}))
+        state["results"] = {name: summary(seconds) for name, seconds in results.items()}
 
     shared.steps, shared.report = timed_steps, lambda *arguments: None
     if backend in COMPILERS:
         compile_twice(backend, lambda: state["lanes"])
     sys.argv[1:] = ["--steps", str((steps // len(PATTERN) + WARM_UP) * len(PATTERN))]
     example.main()
+    return state["results"]
 
 
 def main():
@@ -90,30 +88,16 @@ def main():
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("-n", "--processes", type=int, default=2, choices=range(2, 25), metavar="N")
     parser.add_argument("--no-shared-memory", action="store_true", help="take the path that joins hosts")
-    parser.add_argument("--in-job", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.in_job:
-        return measure(options.backends[0], options.steps)
-    missed = False
+    environ, missed = {SHARED_MEMORY: str(int(not options.no_shared_memory))}, False
+    report.heading("Backend", "Work", "Unchecked", "The checks add", "As a share (95% interval)")
     for backend in options.backends:
-        output = io.BytesIO()
-        job = LocalJob(
-            command=[sys.executable, __file__, backend, "--steps", str(options.steps), "--in-job"],
-            processes=options.processes,
-            backend=backend,
-            environ={SHARED_MEMORY: str(int(not options.no_shared_memory))},
-        )
-        if code := launch(job, timeout=3600, stdout=output):
-            return code
-        text = output.getvalue().decode()
-        results = json.loads(text[text.index("{") :])
-        for name, (base, cost, low, high) in results.items():
-            print(
-                f"{backend:<11}{name:<28}{base * 1e6:>9.1f} us unchecked, checks {cost * 1e6:+8.1f} us = "
-                f"{cost / base:+.2%} ({low / base:+.2%} to {high / base:+.2%})"
-            )
-        base, cost, *_ = results["training step"]
-        missed |= cost > TARGET * base
+        results = jobs.on_ranks(options.processes, measure, backend, options.steps, environ=environ)
+        for name, (base, costs) in results.items():
+            share = report.spread(*(100 * costs / base), "%")
+            report.row(backend, name, report.duration(base), report.duration(costs[1]), share)
+        base, costs = results["training step"]
+        missed |= costs[1] > TARGET * base
     return int(missed)
 
 

@@ -1,23 +1,21 @@
 """Loading other libraries' files into a model under fsdp on two processes, against each library's own way.
 
-    python tests/benchmarks/foreign.py [torch] [jax] [tensorflow]
+    python tests/benchmarks/foreign.py torch jax tensorflow
 
 A model has about 256 MiB of float32 weights, and the files are in the page cache. The contestants take turns,
 and a time is the median of the slowest rank's. "Read" is what a rank's system calls read, as a share of the
 weights.
 """
 
-import os
-import statistics
-import sys
+import argparse
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
+from race import jobs, report
+from race.figures import on_slowest_rank
 
 import distcore as dc
-from distcore.launch import LocalJob, launch
 
 SIDE, COUNT, ROUNDS = 2048, 16, 3
 PLAN = dc.Plan(fsdp="data")
@@ -79,37 +77,47 @@ def on_tensorflow(rt, folder):
     yield "Keras", folder / "0.weights.h5", (model := rt.distribute(model, PLAN)), model.load_weights
 
 
+FILES = {"torch": on_torch, "jax": on_jax, "tensorflow": on_tensorflow}
+
+
 def bytes_read():
     return int(Path("/proc/self/io").read_text().split()[1])
 
 
 def timed(rt, function, *arguments):
-    rt.barrier()
-    before, start = bytes_read(), time.perf_counter()
-    function(*arguments)
-    figures = time.perf_counter() - start, bytes_read() - before
-    return np.max(rt.backend.job.exchange(figures), axis=0)
+    """Return the most seconds, and the most bytes read, of any rank."""
+    before = bytes_read()
+    return on_slowest_rank(rt, lambda: function(*arguments), lambda: bytes_read() - before)[1:]
 
 
-def rank(backend, folder):
+def measure(backend, folder):
+    results = {}
     with dc.init(backend) as rt:
-        for name, path, model, theirs in globals()[f"on_{backend}"](rt, Path(folder)):
+        for name, path, model, theirs in FILES[backend](rt, folder):
             rounds = [
                 (*timed(rt, dc.checkpoint.load, rt, path, model), timed(rt, theirs, path)[0])
                 for _ in range(ROUNDS + 1)
             ]
-            ours, read, peer = map(statistics.median, zip(*rounds[1:], strict=True))
+            ours, read, peer = np.median(rounds[1:], axis=0)
             if rt.rank == 0:
-                share = read / sum(x.nbytes for x in dc.checkpoint.read(path).values())
-                print(f"{name:16} {ours:.2f} s, {ours / peer:.2f} times the library's; read {share:.2f}")
+                results[name] = (
+                    ours,
+                    ours / peer,
+                    read / sum(x.nbytes for x in dc.checkpoint.read(path).values()),
+                )
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("backends", nargs="+", choices=FILES)
+    backends = parser.parse_args().backends
+    report.heading("Files", "distcore, s", "Over the library's time", "Read")
+    for backend in backends:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, figures in jobs.on_ranks(2, measure, backend, Path(folder), pinned=False).items():
+                report.row(name, *figures)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--rank"]:
-        rank(*sys.argv[2:])
-    else:
-        for backend in sys.argv[1:]:
-            with tempfile.TemporaryDirectory() as folder:
-                command = [sys.executable, os.path.abspath(__file__), "--rank", backend, folder]
-                if code := launch(LocalJob(command, 2, pin=False), timeout=1800):
-                    sys.exit(code)
+    main()

@@ -9,26 +9,18 @@ loads the framework's code. `memory_BACKEND.py` has the `train(rt, plan, width, 
 
 import argparse
 import importlib
-import io
-import json
-import re
-import sys
-from pathlib import Path
 
 import numpy as np
+from race import jobs, report
+from race.figures import resident_mib
 
 import distcore as dc
-from distcore.launch import LocalJob, launch
 
 PLANS = {"data": dc.Plan(), "fsdp": dc.Plan(fsdp="data")}
 WIDTH, LAYERS, ROWS, STEPS, PROCESSES = 2048, 24, 16, 3, 4
 TARGET = 0.45
 # glibc otherwise keeps freed blocks, which would count against whichever plan makes no effort to return them.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
-
-
-def resident_mib(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def measure(backend, plan):
@@ -42,32 +34,22 @@ def measure(backend, plan):
         train(rt, PLANS[plan], 64, 2, batches(64))
         bare = resident_mib("VmRSS")
         loss = train(rt, PLANS[plan], WIDTH, LAYERS, batches(WIDTH))
-        peak = rt.all_reduce(resident_mib("VmHWM") - bare, op="max")
-        if rt.rank == 0:
-            print("result", json.dumps([peak, loss]))
-
-
-def run(backend, plan):
-    output = io.BytesIO()
-    job = LocalJob([sys.executable, __file__, "--rank-of", plan, backend], PROCESSES, environ=ALLOCATOR)
-    if launch(job, timeout=1200, stdout=output):
-        sys.exit(f"The {plan} job on {backend} failed.")
-    return json.loads(re.search(rb"result (.*)", output.getvalue())[1])
+        return float(rt.all_reduce(resident_mib("VmHWM") - bare, op="max")), float(loss)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("backends", nargs="+", choices=["torch", "jax", "tensorflow"])
-    parser.add_argument("--rank-of", choices=PLANS, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.rank_of:
-        measure(options.backends[0], options.rank_of)
-        return
-    print(f"{'backend':<12}{'data MiB':>10}{'fsdp MiB':>10}{'ratio':>8}   (target {TARGET})")
-    for backend in options.backends:
-        (data, data_loss), (fsdp, fsdp_loss) = run(backend, "data"), run(backend, "fsdp")
+    backends = parser.parse_args().backends
+    report.heading("Backend", "Data parallel, MiB", "fsdp, MiB", "Ratio", "Target")
+    for backend in backends:
+        (data, data_loss), (fsdp, fsdp_loss) = (
+            jobs.on_ranks(PROCESSES, measure, backend, plan, environ=ALLOCATOR) for plan in PLANS
+        )
         np.testing.assert_allclose(fsdp_loss, data_loss, rtol=1e-3)
-        print(f"{backend:<12}{data:10.0f}{fsdp:10.0f}{fsdp / data:8.2f}", flush=True)
+        report.row(
+            backend, round(data), round(fsdp), fsdp / data, report.target(TARGET, fsdp / data <= TARGET)
+        )
 
 
 if __name__ == "__main__":

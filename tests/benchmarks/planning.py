@@ -8,15 +8,13 @@ every rank's result, and encoding the result. It is read back and checked. Each 
 """
 
 import argparse
-import concurrent.futures
 import contextlib
-import multiprocessing
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+from race import jobs, report
 
 import distcore as dc
 from distcore.backend import Parameter, Tiling
@@ -116,14 +114,12 @@ def one_round():
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=7)
-    count, context = parser.parse_args().rounds, multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        rounds = [pool.submit(one_round).result() for _ in range(count)]
+    rounds = [jobs.call_apart(one_round) for _ in range(parser.parse_args().rounds)]
     print(f"{10 * LAYERS:,} parameters on {DEVICES:,} devices; the target is {TARGET_SECONDS} s")
-    print(f"{'':<24}{'median s':>9}{'least':>8}{'most':>8}")
+    report.heading("Part", "Median, s", "Least", "Most")
     for part in rounds[0]:
         times = [each[part] for each in rounds]
-        print(f"{part:<24}{statistics.median(times):9.3f}{min(times):8.3f}{max(times):8.3f}")
+        report.row(part, np.median(times), min(times), max(times))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from race import PINNED, Contender, Row, report, timing
+
 HERE = Path(__file__).resolve().parent
 LAYOUTS = ("data", "fsdp", "tensor")
 TARGET = 1.03
@@ -28,9 +30,6 @@ def install(commit, folder):
 
 
 def main():
-    sys.path.append(str(HERE.parent / "support"))
-    from race import PINNED, Contender, Row, report, timing
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("commit")
     parser.add_argument("--rounds", type=int, default=15)
@@ -46,15 +45,15 @@ def main():
         }
         pair = [Contender("distcore", **work), Contender(options.commit, **work, environ=earlier)]
         rows = [Row("torch", plan, pair, {"layout": plan}, tolerance=1e-4) for plan in options.plans]
-        print(f"Each ratio is this checkout's figure over that of {options.commit}. The target is {TARGET}.")
+        print(f"Each ratio is this checkout's figure over that of {options.commit}.")
+        report.heading("Plan", "Time (quartiles)", "Memory", "MiB", "Earlier MiB", "Target")
         for result in timing.run(rows, options.rounds):
             ((_, speed_ups),) = report.speed_ups(result)
-            high, middle, low = 1 / speed_ups
+            times = 1 / speed_ups[::-1]
             ours, theirs = (each["growth_mib"] for each in result["contenders"])
-            print(
-                f"{result['title']:<8}time {middle:.3f} ({low:.3f} to {high:.3f})   "
-                f"memory {ours / theirs:.3f} ({ours:.0f} MiB against {theirs:.0f})",
-                flush=True,
+            target = report.target(TARGET, max(times[1], ours / theirs) <= TARGET)
+            report.row(
+                result["title"], report.spread(*times), ours / theirs, round(ours), round(theirs), target
             )
 
 

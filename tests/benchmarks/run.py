@@ -7,8 +7,9 @@ import argparse
 import importlib
 import json
 import re
-import sys
 from pathlib import Path
+
+from race import report, timing
 
 HERE = Path(__file__).resolve().parent
 BACKENDS = ("torch", "jax", "tensorflow")
@@ -29,9 +30,6 @@ def saved(path, rows):
 
 
 def main():
-    sys.path.append(str(HERE.parent / "support"))
-    from race import report, timing
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("-k", default="", metavar="REGEX", help="only the rows that match")
     parser.add_argument("--list", action="store_true", help="name the rows, and run none")
@@ -45,11 +43,11 @@ def main():
         parser.error(f"No row matches {options.k!r}. --list names them.")
     if options.list:
         return print(*rows, sep="\n")
-    print(report.HEADER)
+    report.heading(*report.COLUMNS)
     results = []
     for result in saved(options.show, rows) if options.show else timing.run(rows, options.rounds):
         results.append(result)
-        print(*report.lines(result), sep="\n", flush=True)
+        report.rows(result)
         if options.save:
             with options.save.open("a") as file:
                 print(json.dumps(result), file=file)

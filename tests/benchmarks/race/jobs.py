@@ -1,22 +1,32 @@
-"""Starting a contender's processes, and giving them orders."""
+"""Starting processes: ranks that make one call, and a contender's, which take orders."""
 
 import contextlib
 import json
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
+from launching import DISTCORE, Process, call_apart
 from network_hosts import address_of
 
 from distcore.cluster.address import several_free
 
 HERE = Path(__file__).resolve().parents[1]
 TIMEOUT = 900
+
+
+def _launcher(pinned):
+    return [*DISTCORE, "run", *["--no-pin"] * (not pinned)]
+
+
+def on_ranks(processes, function, *arguments, pinned=True, environ=None):
+    """Call a function on every rank of a new job, and return rank 0's result. The job's output is shown."""
+    launcher, shown = [*_launcher(pinned), f"-n{processes}"], {"stdout": None, "stderr": None}
+    return call_apart(function, *arguments, launcher=launcher, environ=environ, timeout=3600, **shown)
 
 
 class Kind(NamedTuple):
@@ -53,18 +63,16 @@ class Job:
         self._lines = []
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            self._log = stack.enter_context((folder / "log").open("a+"))
             self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             self._listener.bind(str(folder / "orders"))
             self._listener.listen(kind.processes)
             self._listener.settimeout(1)
-            environ = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **dict(kind.environ)}
+            environ = {"PYTHONPATH": os.pathsep.join(sys.path), **dict(kind.environ)}
             if kind.hosts:  # As one launcher would share the cores out.
                 threads = max(len(os.sched_getaffinity(0)) // kind.processes, 1)
                 environ |= {"DISTCORE_TOKEN": hosts.token, "OMP_NUM_THREADS": str(threads)}
-            output = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
             self._launchers = [
-                subprocess.Popen(command, env=environ, cwd=HERE, **output)
+                stack.enter_context(Process(*command, environ=environ, cwd=HERE))
                 for command in _commands(kind, hosts, str(folder / "orders"))
             ]
             stack.callback(self._end)
@@ -82,13 +90,13 @@ class Job:
             return [json.loads(line.readline()) for line in self._lines]
         except (OSError, ValueError) as error:
             self._end()
-            self._log.seek(0)
-            raise JobFailed(f"{self.kind} failed in {order}:\n{self._log.read()[-6000:]}") from error
+            told = "\n".join(str(launcher.ending()) for launcher in self._launchers)
+            raise JobFailed(f"{self.kind} failed in {order}:\n{told}") from error
 
     def _accept(self):
         deadline = time.monotonic() + TIMEOUT
         while len(self._lines) < self.kind.processes:
-            if time.monotonic() > deadline or any(each.poll() is not None for each in self._launchers):
+            if time.monotonic() > deadline or any(each.code is not None for each in self._launchers):
                 raise ConnectionError("The ranks did not start.")
             with contextlib.suppress(TimeoutError), self._listener.accept()[0] as connection:
                 connection.settimeout(TIMEOUT)
@@ -98,12 +106,9 @@ class Job:
         while self._lines:
             with contextlib.suppress(OSError):
                 self._lines.pop().close()
-        for launcher in self._launchers:
-            try:
-                launcher.wait(10)
-            except subprocess.TimeoutExpired:
-                launcher.terminate()
-                launcher.wait()
+        deadline = time.monotonic() + 10  # Ranks end by themselves when their lines close.
+        while time.monotonic() < deadline and any(each.code is None for each in self._launchers):
+            time.sleep(0.05)
 
 
 def _commands(kind, hosts, path):
@@ -115,7 +120,7 @@ def _commands(kind, hosts, path):
         mpiexec, binding = Path(sys.executable).with_name("mpiexec"), "core" if kind.pinned else "none"
         options = ["-hosts", names[0], "-iface", "lo", "-bind-to", binding, "-n", str(kind.processes)]
         return [[mpiexec, *options, sys.executable, *program]]
-    run = [sys.executable, "-m", "distcore", "run", *["--no-pin"] * (not kind.pinned)]
+    run = _launcher(kind.pinned)
     if not kind.hosts:
         return [[*run, f"-n{kind.processes}", *program]]
     cores, commands = sorted(os.sched_getaffinity(0)), []

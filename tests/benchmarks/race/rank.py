@@ -8,8 +8,7 @@ import socket
 import sys
 import time
 
-from memory import resident_mib
-
+from race.figures import resident_mib
 from race.rows import Place
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from network_hosts import network_hosts
 
+from race.figures import in_order
 from race.jobs import Job, Kind
 
 SAMPLE_SECONDS = 0.04
@@ -44,11 +45,11 @@ class Entry:
 
 
 def in_turn(entries, rounds):
-    """Return each entry's samples. The order reverses every round, so that none always follows another."""
+    """Return each entry's samples."""
     samples = {entry: [] for entry in entries}
     warm = min(entry.seconds for entry in entries) < WARMED_SECONDS
     for number in range(rounds):
-        for entry in entries[:: -1 if number % 2 else 1]:
+        for entry in in_order(number, entries):
             samples[entry].append(entry.sample(warm))
     return list(samples.values())
 
