@@ -1,8 +1,8 @@
 """Making sure that ranks are about to make the same call.
 
-Before any data moves, the members of a group compare a digest of the call in one small round. The round has
-one form whatever the call, and never uses a framework, so ranks that differ still meet in it, can show each
-other what they passed, and are in step afterwards.
+Before any data moves, the members of a group compare a digest of the call in one small round. The round is
+the same for every call and uses no framework. So ranks that make different calls still complete it, can show
+each other what they passed, and are in step afterwards.
 """
 
 from distcore.agreement.calls import INNER, Call

@@ -1,22 +1,20 @@
-"""One call's way through the checks."""
+"""One collective call, from the check of its arguments to its result."""
 
 import contextlib
 import threading
 import time
 from collections.abc import Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from distcore import activity, callers
 from distcore.agreement.description import FREE, Description, Kind, Options, Outline, bytes_in, describe, row
+from distcore.agreement.lanes import Lanes
 from distcore.agreement.table import REFUSED
 from distcore.errors import CommunicationError, MismatchError
 from distcore.tensors import HostKernel, Tensor, TensorOps
-
-if TYPE_CHECKING:
-    from distcore.agreement.party import Party
 
 SHARED, NATIVE = "shared memory", "native"
 """The paths that data takes."""
@@ -27,19 +25,30 @@ _REFUSAL_SECONDS = 1.0
 _SECOND_TRY_SECONDS = 5.0
 
 
+class Checker(Protocol):
+    """What a call uses of its `Party`."""
+
+    ops: TensorOps
+    lanes: "Lanes[Call]"
+    lane: int
+    ranks: tuple[int, ...]
+
+    def compare(self, description: Description, span: activity.Span) -> None: ...
+
+
 class Call:
     """Holds a lane from the first look at the arguments until the results exist.
 
-    The round comes just before the first data, in `settle`, or else at the end. So an error about an argument
-    comes first, and takes the call's place in the round, which tells the others.
+    Ranks compare the call just before its first data moves, in `settle`, or else at its end. An invalid
+    argument is found before that. The error is then compared in place of the call, which tells the others.
 
-    In traced code the round becomes part of what is traced, and runs whenever that does. Ranks may therefore
-    trace at different times, or not at all.
+    In traced code the comparison becomes part of what is traced, and runs whenever that does. Ranks may
+    therefore trace at different times, or not at all.
     """
 
     description = _UNDESCRIBED
     span: activity.Span | None = None
-    holds_the_program = False
+    blocks_the_program = False
     _nbytes = 0
     _unknown_sizes: Sequence[Tensor] = ()
     _settled = False
@@ -47,7 +56,7 @@ class Call:
 
     def __init__(
         self,
-        party: "Party",
+        party: Checker,
         name: str,
         site: activity.Site = None,
         *,
@@ -106,7 +115,7 @@ class Call:
 
         def run(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
             with Call(party, description.name, site, traced=False, checked=checked) as call:
-                call.holds_the_program = not party.lane  # Beside it, compiled code may run on by itself.
+                call.blocks_the_program = not party.lane  # On other lanes, compiled code may go on.
                 call._visitor = None  # The framework has chosen the thread.
                 call.adopt(description.with_sizes(map(int, inputs)) if sized else description, nbytes)
                 call.settle(path)
@@ -120,8 +129,8 @@ class Call:
             callers.require_home_to_compile(self.name)
         else:
             self._visitor = callers.visitor()
-            lanes.take(self.party.lane, self)
-            self.holds_the_program = not self.party.lane or callers.is_home()
+            lanes.acquire(self.party.lane, self)
+            self.blocks_the_program = not self.party.lane or callers.is_home()
         lanes.current.call = self
         return self
 
@@ -154,16 +163,16 @@ class Call:
         try:
             if self.span is not None:
                 # A mismatch leaves the ranks in step. Data that was cut short may not.
-                if error is not None and _breaks_off(error):
+                if error is not None and _leaves_out_of_step(error):
                     lanes.retire(lane, error)
                 self.span.__exit__(None, error, None)
         finally:
-            lanes.give_back(lane)
+            lanes.release(lane)
 
     def _refuse(self, error: BaseException) -> None:
-        """Take part in the round with an error. A thread waits there, so that the error need not."""
+        """Show the group an error in place of the call. A thread waits for them, so it is not delayed."""
         party, told = self.party, threading.Event()
-        self._site, self.holds_the_program = self._site or activity.calling_site(), False
+        self._site, self.blocks_the_program = self._site or activity.calling_site(), False
         self.description = Description(self.name, ((REFUSED, f"{type(error).__name__}: {error}"),), None, ())
 
         def tell() -> None:
@@ -171,12 +180,12 @@ class Call:
                 try:
                     self._begin()
                 finally:
-                    debt = party.lanes.each[party.lane].debt
+                    deferred = party.lanes.each[party.lane].deferred
                     self._end(None)
                     told.set()
-                if debt:
+                if deferred:
                     time.sleep(_SECOND_TRY_SECONDS)
-                    party.lanes.collect(debt)
+                    party.lanes.send_deferred(party.lane, deferred)
 
         try:
             threading.Thread(target=tell, name="distcore-refusal", daemon=True).start()
@@ -187,7 +196,7 @@ class Call:
 
 
 class _Inner(Call):
-    """A call that another one speaks for, or that has nobody to agree with."""
+    """A call that needs no check: it is part of an outer call, or its group has one member."""
 
     def __init__(self) -> None:
         self.name = ""
@@ -230,7 +239,7 @@ def _freed(shape: tuple[Any, ...], dim: Any) -> tuple[Any, ...]:
     return tuple(FREE if dim in (d, d - len(shape)) else size for d, size in enumerate(shape)) or (FREE,)
 
 
-def _breaks_off(error: BaseException) -> bool:
+def _leaves_out_of_step(error: BaseException) -> bool:
     if isinstance(error, MismatchError):
         return False
     return isinstance(error, CommunicationError) or not isinstance(error, Exception)

@@ -1,17 +1,18 @@
-"""Finding ranks that wait for each other in different rounds, where no comparison can take place.
+"""Finding ranks that wait for each other in different groups or lanes, where their calls are never compared.
 
-They passed different axes or meshes, or one started a reduction that another ran at once. While rank 0 waits,
-it asks the others whether they do. If all wait, and no round has all its members, none ever will.
+They passed different axes or meshes, or one started a reduction that another ran at once. While rank 0 is
+blocked, it asks all ranks what they wait in. If all are blocked and no group is complete, it is a deadlock.
 """
 
+import collections
 import threading
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from distcore.agreement.table import Row, report
+from distcore.agreement import table
+from distcore.control.overlay import Requests, unpack_ranks
 
-WAITS, FAIL, STOP = "waits", "fail", "stop"
-"""The questions: in which rounds the rank is stuck, if it is; to take an error; and to raise it."""
+BLOCKED, DESCRIBE, FAIL, ABORT = "blocked", "describe", "fail", "abort"
+"""The requests: for a rank's `Blocked` calls; for the first one in full; to store an error; to raise it."""
 
 _PAUSE_SECONDS = 0.5
 _ADVICE = (
@@ -20,12 +21,24 @@ _ADVICE = (
 )
 
 
-class Inquest:
+class Blocked(NamedTuple):
+    """A call that waits for the rest of its group."""
+
+    lane: int
+    ranks: Any
+    """From `pack_ranks`."""
+    since: float
+    digest: int
+    line: str
+
+
+class DeadlockDetector:
     """Runs on a thread of rank 0."""
 
-    def __init__(self, ask: Callable[[int, Any], Any], world_size: int) -> None:
-        self._ask = ask
-        self._ranks = range(world_size)
+    def __init__(self, requests: Requests) -> None:
+        self._requests = requests
+        self._straggler: int | None = None
+        """A rank that was not blocked at the last search. Until it is, no other rank is asked."""
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="distcore-deadlock", daemon=True)
         self._thread.start()
@@ -37,38 +50,44 @@ class Inquest:
 
     def _watch(self) -> None:
         while not self._closed.wait(_PAUSE_SECONDS):
-            waits = self._everyones_waits()
-            # Each wait has its time, so two equal sweeps prove that all were waiting at one moment.
-            if waits and _none_can_end(waits) and waits == self._everyones_waits():
-                # All have the error before any raises, or they would blame the first to leave.
-                for question in ([FAIL, _message(waits)], [STOP]):
-                    for rank in reversed(self._ranks):
-                        self._ask(rank, question)
+            calls = self._search()
+            # Each call has its start time, so two equal searches prove that all were blocked at one moment.
+            if calls and _no_group_is_complete(calls) and calls == self._search():
+                # All have the error before any raises it, or they would blame the first to leave.
+                self._ask(FAIL, text := self._message(calls))
+                self._ask(ABORT, text)
                 return
 
-    def _everyones_waits(self) -> list[list[Any]]:
-        waits = []
-        for rank in self._ranks:
-            waits.append(self._ask(rank, [WAITS]))
-            if not waits[-1]:
-                return []
-        return waits
+    def _ask(self, topic: str, argument: Any = None, ranks: list[int] | None = None) -> dict[int, Any]:
+        """Return the replies of some ranks, by default all, and then this rank's own."""
+        return self._requests.ask(topic, argument, ranks) | {0: self._requests.handlers[topic](argument)}
+
+    def _search(self) -> list[list[Blocked]]:
+        """Return the calls of each rank if all ranks are blocked, and otherwise nothing."""
+        if not self._requests.handlers[BLOCKED](None):
+            self._straggler = None
+            return []
+        if self._straggler and not self._ask(BLOCKED, ranks=[self._straggler]).get(self._straggler):
+            return []
+        replies, ranks = self._ask(BLOCKED), range(self._requests.size)
+        self._straggler = next((rank for rank in ranks if not replies.get(rank)), None)
+        return (
+            [[Blocked(*call) for call in replies[rank]] for rank in ranks] if self._straggler is None else []
+        )
+
+    def _message(self, calls: list[list[Blocked]]) -> str:
+        members: dict[Any, list[int]] = {}
+        for rank, (call, *_) in enumerate(calls):
+            members.setdefault((call.digest, call.line, unpack_ranks(call.ranks)), []).append(rank)
+        described = self._ask(DESCRIBE, ranks=[ranks[0] for ranks in members.values()][: table.MAX_ROWS])
+        rows = []
+        for (_, line, group), ranks in members.items():
+            if spelled := described.get(ranks[0]):
+                spelled = spelled | {"options": spelled["options"] | {"group": str(list(group))}}
+            rows.append(table.Row(ranks, spelled, line))
+        return table.report(rows, _ADVICE)
 
 
-def _none_can_end(waits: list[list[Any]]) -> bool:
-    present: dict[tuple[int, ...], int] = {}
-    for wait in (wait for own in waits for wait in own):
-        key = wait["lane"], *wait["ranks"]
-        present[key] = present.get(key, 0) + 1
-    return all(count < len(ranks) for (_, *ranks), count in present.items())
-
-
-def _message(waits: list[list[Any]]) -> str:
-    rows: dict[Any, Row] = {}
-    members: dict[Any, list[int]] = {}
-    for rank, (wait, *_) in enumerate(waits):
-        key = wait["digest"], wait["line"], tuple(wait["ranks"])
-        members.setdefault(key, []).append(rank)
-        call = wait["call"] | {"options": wait["call"]["options"] | {"group": str(wait["ranks"])}}
-        rows[key] = Row(members[key], call, wait["line"])
-    return report(list(rows.values()), _ADVICE)
+def _no_group_is_complete(calls: list[list[Blocked]]) -> bool:
+    present = collections.Counter((call.lane, unpack_ranks(call.ranks)) for own in calls for call in own)
+    return all(count < len(ranks) for (_, ranks), count in present.items())

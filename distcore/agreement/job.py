@@ -1,4 +1,4 @@
-"""One process's part in the checks of a job."""
+"""One rank's collective checks: its lanes, a checker for each of its groups, and the deadlock detector."""
 
 import os
 import time
@@ -7,18 +7,20 @@ from typing import Any, Protocol
 
 from distcore import activity
 from distcore.agreement import deadlock
+from distcore.agreement.calls import Call
 from distcore.agreement.lanes import Lanes
-from distcore.agreement.ledger import ENTRY, Ledger
+from distcore.agreement.ledger import Ledger
 from distcore.agreement.party import Party
-from distcore.agreement.post import Post
 from distcore.agreement.rounds import MemoryRounds, Rounds, SocketRounds
 from distcore.cluster.environment import read_count
+from distcore.control.messenger import Messenger
+from distcore.control.overlay import Requests, pack_ranks
 from distcore.errors import ClusterError, CommunicationError, MismatchError
 from distcore.tensors import TensorOps
 
 CHECKS = "DISTCORE_CHECKS"
 
-_STUCK_SECONDS = 0.5
+_BLOCKED_SECONDS = 0.5
 
 
 class Memory(Protocol):
@@ -36,8 +38,8 @@ class Agreement:
         self,
         ops: TensorOps,
         memory: Memory,
-        rank: int,
-        host: str,
+        messenger: Messenger,
+        requests: Requests,
         exchange: Callable[[Any], list[Any]],
         timeout: float,
     ) -> None:
@@ -49,72 +51,62 @@ class Agreement:
             )
         self._ops = ops
         self._memory = memory
-        self._rank = rank
+        self._rank = rank = messenger.rank
         self._timeout = timeout
         self._parties: dict[tuple[tuple[int, ...], int], Party] = {}
-        self.lanes = Lanes(rank, timeout, switches[0], lambda lane: self._post.hang_up(lane))
-        self.ledger = Ledger(lambda other, question: self._post.ask(other, question), rank, len(switches))
-        self._post = Post(rank, host, exchange, timeout, self._answer)
-        self._inquest = deadlock.Inquest(self._post.ask, len(switches)) if rank == 0 and switches[0] else None
+        self._messenger = messenger
+        self.lanes: Lanes[Call] = Lanes(rank, timeout, switches[0], messenger.close_channel)
+        self.ledger = Ledger(requests, rank)
+        requests.handlers |= {
+            deadlock.BLOCKED: lambda _: [_summary(call, span) for call, span in self._blocked()],
+            deadlock.DESCRIBE: lambda _: next(
+                (c.description.spelled_out() for c, _ in self._blocked()), None
+            ),
+            deadlock.FAIL: lambda text: self.lanes.fail(MismatchError(text)),
+            deadlock.ABORT: lambda text: self.abort(MismatchError(text)),
+        }
+        self._detector = deadlock.DeadlockDetector(requests) if rank == 0 and switches[0] else None
 
     def party(self, ranks: Sequence[int], lane: int) -> Party:
-        """Return the calls of some ranks, this one among them, on a lane. It does not communicate."""
+        """Return the checker of a group that includes this rank, on a lane. It does not communicate."""
         ranks = tuple(sorted(ranks))
         if (ranks, lane) not in self._parties:
             rounds: Rounds
             if channel := self._memory.channel(ranks, lane):
                 rounds = MemoryRounds(channel, len(ranks))
             else:
-                rounds = SocketRounds(self._post, ranks, self._rank, lane, self._timeout)
+                rounds = SocketRounds(self._messenger, ranks, self._rank, lane, self._timeout)
             self._parties.setdefault((ranks, lane), Party(self._ops, self.lanes, lane, ranks, rounds))
         return self._parties[ranks, lane]
 
     def abort(self, error: CommunicationError) -> None:
         """Make the calls that wait here, and all later ones, raise an error. Any thread may call this."""
         self.lanes.fail(error)
-        self._post.stop()
+        self._messenger.interrupt()
         self._memory.close()
 
     def leave(self) -> None:
-        """Tell the ranks that wait for this one's next call of the error that it had instead."""
-        for lane in self.lanes.each:
-            if debt := lane.debt:
-                self.lanes.collect(debt)
+        """Send any deferred errors, since this rank makes no more calls."""
+        for lane, state in enumerate(self.lanes.each):
+            if deferred := state.deferred:
+                self.lanes.send_deferred(lane, deferred)
 
     def close(self) -> None:
-        """End the threads and drop the links."""
-        if self._inquest:
-            self._inquest.close()
-        self._post.close()
+        """End the threads and drop the connections."""
+        if self._detector:
+            self._detector.close()
+        self._messenger.close()
 
-    def _answer(self, question: list[Any]) -> Any:
-        if question[0] == deadlock.FAIL:
-            self.lanes.fail(MismatchError(question[1]))
-        elif question[0] == deadlock.STOP and self.lanes.failure:
-            self.abort(self.lanes.failure)
-        elif question[0] == deadlock.WAITS:
-            return self._waits()
-        elif question[0] == ENTRY:
-            return self.ledger.entry(question[1])
-        return None
-
-    def _waits(self) -> list[Any]:
-        """Return the rounds that this rank is in, if nothing but their end can let it go on."""
+    def _blocked(self) -> list[tuple[Call, activity.Span]]:
+        """Return the calls in which this rank waits for its groups, if it cannot go on until one ends."""
         calls = [(call, call.span) for lane in self.lanes.each if (call := lane.holder)]
-        recently = time.monotonic() - _STUCK_SECONDS
+        recently = time.monotonic() - _BLOCKED_SECONDS
         if any(not span or span.waited is not None or span.start > recently for _, span in calls):
             return []
-        if not any(call.holds_the_program or activity.is_awaited(call.party.lane) for call, _ in calls):
+        if not any(call.blocks_the_program or activity.is_awaited(call.party.lane) for call, _ in calls):
             return []
-        return [
-            {
-                "lane": call.party.lane,
-                "ranks": list(call.party.ranks),
-                "since": span.start,
-                "digest": call.description.digest,
-                "call": call.description.spelled_out(),
-                "line": span.line,
-            }
-            for call, span in calls
-            if span
-        ]
+        return [(call, span) for call, span in calls if span]
+
+
+def _summary(call: Call, span: activity.Span) -> deadlock.Blocked:
+    return deadlock.Blocked(span.lane, pack_ranks(span.ranks), span.start, call.description.digest, span.line)

@@ -1,36 +1,48 @@
-"""Which call has each lane, and whether the lane still works."""
+"""Which call is running on each lane, and whether the lane still works."""
 
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Generic, NamedTuple, TypeVar
 
 from distcore import activity
 from distcore.errors import CommunicationError, CommunicationTimeoutError, MismatchError
 
-if TYPE_CHECKING:
-    from distcore.agreement.calls import Call
-    from distcore.agreement.party import Debt
+_DEFERRED_LOCK_SECONDS = 0.1
 
-_DEBT_SECONDS = 0.1
+C = TypeVar("C")
+"""The type of a call."""
 
 
-class LaneState:
+class DeferredError(NamedTuple):
+    """An error that this rank raised on one source line, while the rest of its group waits on another.
+
+    The others may never make the failed call, so they keep waiting. If this rank's next call is the one that
+    they wait in, the error is dropped. If it is another, or if none comes, they are sent the error.
+    """
+
+    ranks: tuple[int, ...]
+    awaited: tuple[int, str]
+    """The digest and the source line of the others' call."""
+    send: Callable[[], None]
+
+
+class LaneState(Generic[C]):
     """Only the holder of the lock writes to it."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.holder: Call | None = None
-        self.debt: Debt | None = None
+        self.holder: C | None = None
+        self.deferred: DeferredError | None = None
         self.failure: BaseException | None = None
 
 
-class _Current(threading.local):
-    call: "Call | None" = None
+class _Current(threading.local, Generic[C]):
+    call: C | None = None
 
 
-class Lanes:
-    """What all parties of a process have in common.
+class Lanes(Generic[C]):
+    """The state that all of a process's groups share. A lane runs one call at a time.
 
     Attributes:
         checking: Whether calls are compared. Ranks may change it only together, between calls.
@@ -38,18 +50,18 @@ class Lanes:
         failure: Why no lane works any more, if none does.
     """
 
-    def __init__(self, rank: int, timeout: float, checking: bool, hang_up: Callable[[int], None]) -> None:
+    def __init__(self, rank: int, timeout: float, checking: bool, close_lane: Callable[[int], None]) -> None:
         self.rank = rank
         self.checking = checking
-        self.each = [LaneState() for _ in range(activity.LANES)]
-        self.current = _Current()
+        self.each = [LaneState[C]() for _ in range(activity.LANES)]
+        self.current = _Current[C]()
         self.failure: CommunicationError | None = None
         self.failed = threading.Event()
         self._timeout = timeout
-        self._hang_up = hang_up
+        self._close_lane = close_lane
 
-    def take(self, lane: int, call: "Call") -> None:
-        """Give a call its turn on a lane."""
+    def acquire(self, lane: int, call: C) -> None:
+        """Wait until a lane is free, and give it to a call."""
         state = self.each[lane]
         if not state.lock.acquire(False):
             self._queue_for(lane)
@@ -60,20 +72,20 @@ class Lanes:
             raise kind(f"Rank {self.rank} refuses collectives after an earlier failure: {cause}")
         state.holder = call
 
-    def give_back(self, lane: int) -> None:
-        """End a call's turn."""
+    def release(self, lane: int) -> None:
+        """Free a lane."""
         state = self.each[lane]
         state.holder = None
         state.lock.release()
 
-    def collect(self, debt: "Debt") -> None:
-        """Have a debt paid, unless a later call has seen to it or is about to."""
-        state = self.each[debt.party.lane]
+    def send_deferred(self, lane: int, deferred: DeferredError) -> None:
+        """Send a deferred error, unless a later call has dealt with it or is about to."""
+        state = self.each[lane]
         with contextlib.suppress(CommunicationError):
-            if state.lock.acquire(timeout=_DEBT_SECONDS):
+            if state.lock.acquire(timeout=_DEFERRED_LOCK_SECONDS):
                 try:
-                    if state.debt is debt and not (self.failure or state.failure):
-                        debt.pay()
+                    if state.deferred is deferred and not (self.failure or state.failure):
+                        deferred.send()
                 finally:
                     state.lock.release()
 
@@ -82,7 +94,7 @@ class Lanes:
         state = self.each[lane]
         if state.failure is None:
             state.failure = cause
-            self._hang_up(lane)
+            self._close_lane(lane)
 
     def fail(self, error: CommunicationError) -> None:
         """Refuse further calls on every lane. The first error stands."""
@@ -98,7 +110,7 @@ class Lanes:
             self.retire(lane, error)
             raise error
         with activity.awaiting(lane):
-            # The call ahead has the same timeout, and knows whom to name.
+            # Wait longer than the running call, whose timeout error can name the straggler.
             if not self.each[lane].lock.acquire(timeout=2 * self._timeout):
                 raise CommunicationTimeoutError(
                     f"Rank {self.rank} waited {2 * self._timeout:g} s for a collective on another of its "

@@ -1,30 +1,29 @@
-"""Comparing what input threads see, which cannot wait for the other ranks."""
+"""Comparing batches on input threads, which must not wait for the other ranks."""
 
 import collections
 import re
 import threading
-from collections.abc import Callable
-from typing import Any
 
-ENTRY = "entry"
-"""The question that asks a rank for one of its digests."""
+from distcore.control.overlay import Requests
 
 _KEPT = 4096
+_ANSWER_SECONDS = 1.0
 
 
 class Ledger:
-    """Each rank notes its digests, and asks its neighbours for theirs. The later of two sees a difference."""
+    """Records digests, and asks the adjacent ranks for theirs. The slower of two ranks sees a difference."""
 
-    def __init__(self, ask: Callable[[int, Any], Any], rank: int, world_size: int) -> None:
-        self._ask = ask
-        self._neighbours = [other for other in (rank - 1, rank + 1) if 0 <= other < world_size]
+    def __init__(self, requests: Requests, rank: int) -> None:
+        self._requests = requests
+        self._neighbours = [other for other in (rank - 1, rank + 1) if 0 <= other < requests.size]
         self._entries: collections.OrderedDict[str, int] = collections.OrderedDict()
         self._threads: collections.Counter[str] = collections.Counter()
         self._mine = threading.local()
         self._lock = threading.Lock()
+        requests.handlers["digest"] = self._entries.get
 
     def differs(self, digest: int) -> int | None:
-        """Note this thread's next digest, and return a rank that is known to have had another there."""
+        """Record this thread's next digest. Return a rank that has recorded another in that position."""
         thread, mine = threading.current_thread(), self._mine
         role = _role(thread)
         with self._lock:
@@ -32,7 +31,7 @@ class Ledger:
                 self._threads[role] += 1
                 mine.name, mine.count, mine.is_alone = f"{role} {self._threads[role]}", 0, True
             mine.count += 1
-            # Work may fall to another thread of a pool on each rank.
+            # A pool may give a task to another thread on each rank, so its threads are not compared.
             mine.is_alone &= not any(
                 _role(each) == role for each in threading.enumerate() if each is not thread
             )
@@ -41,15 +40,10 @@ class Ledger:
             self._entries[key := f"{mine.name} {mine.count}"] = digest
             if len(self._entries) > _KEPT:
                 self._entries.popitem(last=False)
-        return next(
-            (rank for rank in self._neighbours if self._ask(rank, [ENTRY, key]) not in (None, digest)), None
-        )
-
-    def entry(self, key: str) -> int | None:
-        """Answer a neighbour."""
-        return self._entries.get(key)
+        theirs = self._requests.ask("digest", key, self._neighbours, _ANSWER_SECONDS)
+        return next((rank for rank in self._neighbours if theirs.get(rank) not in (None, digest)), None)
 
 
 def _role(thread: threading.Thread) -> str:
-    """Python numbers its threads, and ranks may have started different numbers of others."""
+    """Return a thread's name without its digits, which depend on how many threads the rank has started."""
     return re.sub(r"\d+", "", thread.name)

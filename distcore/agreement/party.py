@@ -1,6 +1,7 @@
 """Comparing the calls of one group."""
 
 import contextlib
+import functools
 import json
 import os
 import time
@@ -13,14 +14,14 @@ from distcore import activity, callers
 from distcore.agreement import table
 from distcore.agreement.calls import INNER, Call
 from distcore.agreement.description import THREAD, Description
-from distcore.agreement.lanes import Lanes
+from distcore.agreement.lanes import DeferredError, Lanes
 from distcore.agreement.rounds import CROSSED, Rounds
 from distcore.errors import CommunicationError, MismatchError
 from distcore.tensors import TensorOps
 
 _REFUSAL_DIGEST = 0
-"""The same for every error, so that each rank keeps its own if all have one."""
-_VERDICT_SECONDS = 5.0
+"""The digest of every refused call. If all ranks' calls are refused, they agree, and each raises its own."""
+_DEADLOCK_SECONDS = 5.0
 _ADVICE = "Every rank of a group must make the same calls, with the same arguments, in the same order."
 _OUT_OF_STEP = (
     "After a disagreement between different lines, ranks may be a call apart. Have them all make one call "
@@ -41,34 +42,15 @@ class _Attempt(NamedTuple):
 
     @property
     def place(self) -> str:
-        """The line, as it is on every host."""
+        """The source line without its folder, which may differ between hosts."""
         return os.path.basename(self.line)
 
 
-class Debt(NamedTuple):
-    """An error from one line while the others wait at another, which may be a call that they never make.
-
-    They wait on. If this rank's next call is theirs, all is well. If not, or if none comes, they are told.
-    """
-
-    party: "Party"
-    refusal: Description
-    line: str
-    awaited: tuple[int, str]
-
-    def pay(self) -> None:
-        """Give the others the error."""
-        party = self.party
-        party.lanes.each[party.lane].debt = None
-        with contextlib.suppress(MismatchError):
-            party.compare(self.refusal, activity.Span(party.lane, "", site=self.line), final=True)
-
-
 class Party:
-    """Some processes that make calls together on one lane."""
+    """Checks that the members of one process group make the same calls on one lane."""
 
     def __init__(
-        self, ops: TensorOps, lanes: Lanes, lane: int, ranks: tuple[int, ...], rounds: Rounds
+        self, ops: TensorOps, lanes: Lanes[Call], lane: int, ranks: tuple[int, ...], rounds: Rounds
     ) -> None:
         self.ops = ops
         self.lanes = lanes
@@ -77,8 +59,8 @@ class Party:
         self._state = lanes.each[lane]
         self._rounds = rounds
         self._traced: set[int] = set()
-        self._wary = False
-        """Whether ranks may be a call apart, so that equal calls must come from equal lines too."""
+        self._compares_lines = False
+        """Whether ranks may be a call apart, so that equal calls must come from the same source line too."""
 
     def call(self, name: str, site: activity.Site = None) -> Call:
         """Return the scope of a call. Within another call of this thread, it is part of that one."""
@@ -117,15 +99,15 @@ class Party:
             return self._rounds.gather([value, detail()])
 
     def compare(self, description: Description, span: activity.Span, final: bool = False) -> None:
-        """Meet the others, and raise on all unless all have the same description."""
+        """Wait for the group, and raise on all unless all have the same description."""
         lanes, refusing = self.lanes, description.is_refusal
-        if debt := self._state.debt:
-            self._state.debt = None
-            is_awaited = refusing or debt.awaited == (description.digest, os.path.basename(span.line))
-            if debt.party is not self or not is_awaited:
-                debt.pay()
+        if deferred := self._state.deferred:
+            self._state.deferred = None
+            is_awaited = refusing or deferred.awaited == (description.digest, os.path.basename(span.line))
+            if deferred.ranks != self.ranks or not is_awaited:
+                deferred.send()
         digest = _REFUSAL_DIGEST if refusing else description.digest
-        if self._wary and not refusing:
+        if self._compares_lines and not refusing:
             digest = xxhash.xxh3_64_intdigest(os.fsencode(os.path.basename(span.line)), digest)
         error = None
         try:
@@ -136,10 +118,10 @@ class Party:
                 if error or refusing:
                     break
             else:
-                self._wary = self._wary and refusing
+                self._compares_lines = self._compares_lines and refusing
         except BaseException as failure:
             if isinstance(failure, CommunicationError) and CROSSED in str(failure):
-                lanes.failed.wait(_VERDICT_SECONDS)  # Rank 0 can show every rank's call.
+                lanes.failed.wait(_DEADLOCK_SECONDS)  # The deadlock detector's error shows every call.
                 lanes.fail(MismatchError(str(failure)))
             lanes.retire(self.lane, failure)
             if lanes.failure and isinstance(failure, CommunicationError):
@@ -148,6 +130,12 @@ class Party:
         span.waited = time.monotonic() - span.start
         if error:
             raise error
+
+    def _send_error(self, refusal: Description, line: str) -> None:
+        """Give the rest of the group an error that was deferred."""
+        self._state.deferred = None
+        with contextlib.suppress(MismatchError):
+            self.compare(refusal, activity.Span(self.lane, "", site=line), final=True)
 
     def _mismatch(self, description: Description, mine: _Attempt) -> MismatchError | None:
         """Return the error, or None if the ranks that differ get another try."""
@@ -158,20 +146,21 @@ class Party:
         trying = {each.place for each in members if each.may_try_again}
         if trying and len(waiting) == 1 and (awaited := min(waiting))[1] not in trying:
             if mine.may_try_again:
-                self._state.debt = Debt(self, description, mine.line, awaited)
+                send = functools.partial(self._send_error, description, mine.line)
+                self._state.deferred = DeferredError(self.ranks, awaited, send)
             return None
-        # One rank speaks for each different call, or a large job would send a large model's many times.
-        speakers: dict[int, int] = {}
+        # Only one rank describes each distinct call, since the description of a model can be large.
+        describers: dict[int, int] = {}
         for attempt, ranks in members.items():
-            if len(speakers) < table.MAX_ROWS:
-                speakers.setdefault(attempt.digest, ranks[0])
+            if len(describers) < table.MAX_ROWS:
+                describers.setdefault(attempt.digest, ranks[0])
         said = self._rounds.gather(
-            description.spelled_out() if self.lanes.rank in speakers.values() else None
+            description.spelled_out() if self.lanes.rank in describers.values() else None
         )
-        calls = {digest: said[self.ranks.index(rank)] for digest, rank in speakers.items()}
+        calls = {digest: said[self.ranks.index(rank)] for digest, rank in describers.items()}
         rows = [table.Row(ranks, calls.get(each.digest), each.line) for each, ranks in members.items()]
-        rows.sort(key=lambda each: each.ranks[0] not in speakers.values())
-        self._wary = len({each.place for each in members}) > 1
+        rows.sort(key=lambda each: each.ranks[0] not in describers.values())
+        self._compares_lines = len({each.place for each in members}) > 1
         options = [call["options"] for call in calls.values() if table.REFUSED not in call["options"]]
         if len({each.get(THREAD) for each in options}) > 1:
             self.lanes.fail(error := MismatchError(table.report(rows, _THREADS)))

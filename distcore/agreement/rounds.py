@@ -8,17 +8,17 @@ from typing import Any, Protocol
 import numpy as np
 import xxhash
 
-from distcore.agreement.post import Post
+from distcore.control.messenger import Messenger
 from distcore.errors import CommunicationError
 
 CROSSED = "Ranks disagree"
-"""In the error of a round that met one of another group, as the kernel words it."""
+"""In the error of a round that received another group's message. The C kernel uses the same words."""
 
 _RADIX = 4
 
 
 class Rounds(Protocol):
-    """What the members of one group do together on one lane."""
+    """The exchanges among the members of one group on one lane."""
 
     def agree(self, digest: int, name: str, nbytes: int, /) -> bool:
         """Return whether every member gave this digest. The rest describes the call in errors."""
@@ -31,7 +31,7 @@ class MemoryRounds:
     """For processes that share memory."""
 
     def __init__(self, channel: Any, size: int) -> None:
-        """The channel is the kernel's."""
+        """`channel` is the shared-memory kernel's."""
         self.agree = channel.agree
         self._channel = channel
         self._size = size
@@ -54,8 +54,10 @@ class SocketRounds:
     In each step a member tells three others all that it has heard, so n members take log4(n) steps.
     """
 
-    def __init__(self, post: Post, ranks: Sequence[int], rank: int, lane: int, timeout: float) -> None:
-        self._post = post
+    def __init__(
+        self, messenger: Messenger, ranks: Sequence[int], rank: int, lane: int, timeout: float
+    ) -> None:
+        self._messenger = messenger
         self._rank = rank
         self._ranks = ranks
         self._lane = lane
@@ -76,12 +78,12 @@ class SocketRounds:
         return [heard[str(rank)] for rank in self._ranks]
 
     def _spread(self, heard: Any, merge: Callable[[Any, Any], Any]) -> Any:
-        post, lane, deadline = self._post, self._lane, time.monotonic() + self._timeout
+        messenger, lane, deadline = self._messenger, self._lane, time.monotonic() + self._timeout
         for step in self._steps:
             for target, _ in step:
-                post.send(target, lane, [self._group, heard], deadline)
+                messenger.send(target, lane, [self._group, heard], deadline)
             for _, source in step:
-                group, theirs = post.receive(source, lane, deadline)
+                group, theirs = messenger.receive(source, lane, deadline)
                 if group != self._group:
                     raise CommunicationError(
                         f"{CROSSED}: rank {self._rank} and rank {source} made calls among different ranks. "

@@ -4,7 +4,7 @@ import enum
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from distcore.agreement import Agreement, Party
 from distcore.agreement.description import describe
@@ -22,9 +22,6 @@ from distcore.cluster import Device
 from distcore.errors import ArgumentError, CommunicationError
 from distcore.sharding import Mesh
 from distcore.tensors import TensorOps
-
-if TYPE_CHECKING:
-    from distcore.backend.contract import Job
 
 Partition: TypeAlias = tuple[tuple[int, ...], ...]
 """Disjoint sets of ranks, each of which runs its own collectives."""
@@ -56,7 +53,7 @@ class Network:
         memory: SharedMemory,
         devices: Sequence[Device],
         rank: int,
-        job: "Job",
+        agreement: Agreement | None,
     ) -> None:
         self.ops = ops
         self.devices = tuple(devices)
@@ -71,9 +68,8 @@ class Network:
         self._engines: dict[tuple[Partition, Lane], Group] = {}
         self._locks = {lane: threading.Lock() for lane in Lane}
         self._partition = functools.lru_cache(_KEPT_PARTITIONS)(self._find_partition)
-        self.agreement = None
-        if self.world_size > 1:
-            self.agreement = Agreement(ops, memory, rank, job.host, job.exchange, job.timeout)
+        self.agreement = agreement
+        """The collective checks, if the job has several ranks."""
 
     def abort(self, error: CommunicationError) -> None:
         """See `Agreement.abort`."""
@@ -81,12 +77,12 @@ class Network:
             self.agreement.abort(error)
 
     def close(self) -> None:
-        """End the threads and drop the links that the checks use."""
+        """End the threads and drop the connections that the checks use."""
         if self.agreement:
             self.agreement.close()
 
     def party(self, ranks: Sequence[int] | None = None, lane: Lane = Lane.CALLER) -> Party | None:
-        """Return what compares the calls of some ranks, by default all, if this is one of several."""
+        """Return the checker of a group, by default all ranks, if it has this rank and at least one more."""
         ranks = self._everyone[0] if ranks is None else ranks
         if self.agreement is None or len(ranks) == 1 or self.rank not in ranks:
             return None
@@ -147,7 +143,7 @@ class Network:
         return tuple(parts)
 
     def _announce(self, partition: Partition, lane: Lane) -> None:
-        """Compare calls before connecting, which a framework may do in a wait that nothing can end."""
+        """Compare calls before connecting, since a framework's wait for its peers cannot be interrupted."""
         if self.agreement is None or self.ops.is_tracing():
             return
         if call := self.agreement.lanes.current.call:

@@ -104,7 +104,7 @@ class Cluster(Layout):
     """Where the tasks find worker 0 at start-up; by default its target.
 
     This is what the launcher said. Rank 0 may listen elsewhere, for one because torchrun's own store holds
-    that port: `detection.meeting_place` says where.
+    that port: `detection.rendezvous_place` says where.
     """
     split_id: int = _count(0, least=-checks.MAX_PROCESSES)
     """The copy of the model that `worker_device_in_model_split` speaks of."""

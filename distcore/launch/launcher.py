@@ -17,7 +17,7 @@ from distcore.errors import ArgumentError, CommunicationTimeoutError, DistcoreEr
 from distcore.launch.causes import Causes
 from distcore.launch.group import WorkerGroup
 from distcore.launch.job import LocalJob, Worker
-from distcore.launch.nodes import NodeLink
+from distcore.launch.nodes import NodeStore
 from distcore.launch.outcome import Outcome
 from distcore.launch.output import start_relays
 from distcore.launch.planning import plan_workers
@@ -74,7 +74,7 @@ class _Launcher:
     def __init__(
         self,
         job: LocalJob,
-        nodes: NodeLink,
+        nodes: NodeStore,
         watch: Watch,
         trace: Trace | None,
         stdout: BinaryIO,
@@ -154,7 +154,7 @@ class _Launcher:
 
 
 @contextlib.contextmanager
-def _joining(job: LocalJob, seconds: float, stderr: BinaryIO) -> Iterator[NodeLink]:
+def _joining(job: LocalJob, seconds: float, stderr: BinaryIO) -> Iterator[NodeStore]:
     """Hold the link to the other nodes, and pass on any error that keeps this one from running."""
     node = job.node
     if node.count > 1:
@@ -162,7 +162,7 @@ def _joining(job: LocalJob, seconds: float, stderr: BinaryIO) -> Iterator[NodeLi
         with contextlib.suppress(OSError):
             stderr.write(line.encode(errors="replace"))
             stderr.flush()
-    with contextlib.closing(NodeLink(job, seconds)) as nodes:
+    with contextlib.closing(NodeStore(job, seconds)) as nodes:
         try:
             yield nodes
         except DistcoreError as error:

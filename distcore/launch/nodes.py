@@ -1,9 +1,7 @@
-"""The link between the launchers of a job on several hosts. Node 0 hears the others and tells them all."""
+"""The store of the launchers of a job on several hosts. Node 0 hears the others and tells them all."""
 
-import contextlib
 import logging
 import os
-import socket
 import time
 from collections.abc import Callable, Container, Iterable
 from typing import Any
@@ -11,8 +9,8 @@ from typing import Any
 import attrs
 
 from distcore.cluster import environment as env
-from distcore.cluster.gate import Meeting
-from distcore.cluster.star import Star
+from distcore.control.listener import Endpoint
+from distcore.control.store import Store, from_runs, to_runs
 from distcore.errors import ClusterError, CommunicationError
 from distcore.launch.job import LocalJob
 from distcore.launch.outcome import Outcome
@@ -20,28 +18,28 @@ from distcore.launch.outcome import Outcome
 logger = logging.getLogger("distcore")
 
 _STAGES = ("trained", "done")
-_SEND_SECONDS = 1.0
-_PULSE_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 _SILENCE_SECONDS = 30.0
-"""How long a launcher that is awaited may say nothing. One that is busy says so."""
-# The kernel answers these probes, so they tell a host that is gone from a launcher that is paused. They rest
-# while news is on its way, which TCP alone would retry for a quarter of an hour.
-_PROBES = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_USER_TIMEOUT": 20_000}
+"""How long a launcher that is awaited may send nothing. One that is busy sends heartbeats."""
 _CLOCK_SAMPLES = 8
 
 
-class NodeLink(Star):
-    """Joins the launchers and lets them confer. While an attempt runs, it carries news of how they fare.
+class NodeStore(Store):
+    """Joins the launchers. While an attempt runs, it carries their progress and the first failure.
 
-    A job on one machine has a link too, with nobody at the other end.
+    Unlike ranks, launchers go on when one is lost: `reduce` leaves it out, and returns None if it is node 0.
+    A launcher may be paused while its processes run, so heartbeats count only while it is awaited.
+    A job on one machine has a store too, with one member.
     """
 
     noun = "node"
     duty = "runs `distcore run` with the same --nodes and --coordinator"
+    keeps_listening = True  # For nodes that come back, and to tell one that was started twice why not.
+    probes_hosts = True
 
     def __init__(self, job: LocalJob, timeout: float) -> None:
         environ = {**os.environ, **job.environ}
-        meeting = Meeting(
+        endpoint = Endpoint(
             job.node.coordinator or "",
             "nodes",
             environ.get(env.TOKEN, ""),
@@ -49,14 +47,13 @@ class NodeLink(Star):
         )
         self.contents: dict[int, str] = {}
         """What each node runs, for the message if it is lost."""
-        self._pulse_at = 0.0
         self.begin()
-        super().__init__(meeting, job.node.rank, job.node.count, timeout)
-        for link in self._links.values():
-            link.set_options(_PROBES)
+        super().__init__(endpoint, job.node.rank, job.node.count, timeout)
+
+    # Progress
 
     def begin(self) -> None:
-        """Forget the news of the last attempt."""
+        """Forget the last attempt."""
         self.reached: set[str] = set()
         """The stages that every node has reached."""
         self.failure: Outcome | None = None
@@ -66,53 +63,33 @@ class NodeLink(Star):
         self._reported: set[str] = set()
         self._arrivals: dict[str, set[int]] = {stage: set() for stage in _STAGES}
 
-    # News
-
     def reach(self, stage: str) -> None:
         """Say that this node's workers have all succeeded ("trained"), or all its processes have ("done")."""
-        self._report(stage, {"stage": stage})
+        self._report(stage, None)
 
     def fail(self, outcome: Outcome) -> None:
         """Say that this node has failed, which ends the others."""
-        self._report("failure", {"failure": attrs.asdict(attrs.evolve(outcome, node=self.number))})
+        self._report("failure", attrs.asdict(attrs.evolve(outcome, node=self.number)))
 
     def poll(self) -> None:
-        """Take in whatever news has arrived, without waiting. Once all is settled, show signs of life."""
-        for number, link in list(self._links.items()):
-            try:
-                while not self.settled:
-                    self._hear(number, link.receive())
-            except TimeoutError:
-                continue
-            except OSError as error:
-                self._lose(number, error)
+        """Read whatever has arrived, without waiting. Once the attempt is settled, send heartbeats."""
+        while not self.settled and self._monitor.poll():
+            pass
         if self.settled:
-            self._pulse()
+            self._monitor.send_heartbeat(_HEARTBEAT_SECONDS)
         else:
             self.readmit(())
 
-    # Conferring. All nodes make these calls, in the same order.
-
-    def decide(self, value: Any, judge: Callable[[dict[int, Any]], Any]) -> Any:
-        """Return what node 0 makes of the values of all nodes that are left, or None if node 0 is lost."""
-        if self.number:
-            self._say(0, value)
-            return self._await(0)
-        heard = {0: value, **{number: self._await(number) for number in sorted(self._links)}}
-        verdict = judge({number: said for number, said in heard.items() if said is not None})
-        for number in heard:  # Not to a node that the judge has let in, which has yet to ask.
-            self._say(number, verdict)
-        return verdict
+    # All nodes make the next three calls, in the same order.
 
     def exchange(self, value: Any) -> list[Any]:
         """Return the value of every node that takes part in this attempt, in order."""
-        count = len(self._links) + 1
-        values = self.decide([value], lambda heard: [*heard.values()] if len(heard) == count else [])
-        if not values:
-            cause = self.failure or Outcome(1, "a node has left")
-            kind = ClusterError if cause.code == 2 else CommunicationError
-            raise kind(f"The job could not start: {cause.told_on(self.number).rstrip('.')}.")
-        return [each for (each,) in values]
+        count = len(self._connections) + 1
+        if runs := self.reduce(value, lambda values: len(values) == count and to_runs(values.values())):
+            return from_runs(runs)
+        cause = self.failure or Outcome(1, "a node has left")
+        kind = ClusterError if cause.code == 2 else CommunicationError
+        raise kind(f"The job could not start: {cause.told_on(self.number).rstrip('.')}.")
 
     def read_clocks(self) -> dict[int, tuple[int, int]]:
         """On node 0, return what each node's monotonic clock and its own showed at one moment.
@@ -121,16 +98,16 @@ class NodeLink(Star):
         """
         if self.number:
             for _ in range(_CLOCK_SAMPLES):
-                self._await(0)
-                self._say(0, time.monotonic_ns())
+                self._receive(0)
+                self._send([0], "value", time.monotonic_ns())
             return {}
         readings = {}
-        for number in list(self._links):
+        for number in list(self._connections):
             trips = []
             for _ in range(_CLOCK_SAMPLES):
                 sent = time.monotonic_ns()
-                self._say(number, "time")
-                if (theirs := self._await(number)) is not None:
+                self._send([number], "value", "time")
+                if (theirs := self._receive(number)) is not None:
                     trips.append((time.monotonic_ns() - sent, theirs, sent))
             if trips:
                 trip, theirs, sent = min(trips)
@@ -140,114 +117,89 @@ class NodeLink(Star):
     def collect(self, pieces: Iterable[Any], take: Callable[[int, Any], None]) -> None:
         """Have node 0 `take` every node's pieces, none of which is empty. One node sends at a time."""
         if self.number:
-            if self._await(0):
+            if self._receive(0):
                 for piece in pieces:
-                    self._say(0, piece)
-                self._say(0, [])
-                self._await(0)  # Closing before it has all arrived could reset the connection.
+                    self._send([0], "value", piece)
+                self._send([0], "value", [])
+                self._receive(0)  # Closing before it has all arrived could reset the connection.
             return
         for piece in pieces:
             take(0, piece)
-            self._pulse()
-        for number in list(self._links):
-            self._say(number, "send")
-            while piece := self._await(number):
+            self._monitor.send_heartbeat(_HEARTBEAT_SECONDS)
+        for number in list(self._connections):
+            self._send([number], "value", "send")
+            while piece := self._receive(number):
                 take(number, piece)
-            self._say(number, "received")
+            self._send([number], "value", "received")
 
     # Members
 
     def readmit(self, wanted: Container[int]) -> None:
         """Let in the wanted nodes that were lost and have been started again, and tell others why not."""
-        while self._gate and (caller := self._gate.admit()):
-            link, (number, size) = caller
-            objection = self._objection(number, size)
-            if objection is None and number in wanted:
-                link.set_options(_PROBES)
-                self._links[number] = link
-                self._send(number, {"values": []})
+        while self._listener and (caller := self._listener.accept()):
+            connection, (number, size) = caller
+            if objection := self._objection(number, size):
+                self._refuse(connection, f"{objection} The job has started.")
+            elif number not in wanted:
+                self._refuse(connection, f"The job has left node {number} out.")
+            else:
+                self._monitor.add(number, connection)
+                self._send([number], "value", None)
                 logger.info("node %d has joined again", number)
-                continue
-            error = (
-                f"{objection} The job has started." if objection else f"The job has left node {number} out."
-            )
-            with contextlib.closing(link), contextlib.suppress(OSError):
-                link.send({"error": error}, _SEND_SECONDS)
 
     def dismiss(self, number: int) -> None:
-        """Drop the link to a node, if there is one."""
-        if link := self._links.pop(number, None):
-            link.close()
+        """Drop the connection to a node, if there is one."""
+        self._monitor.drop(number)
 
-    def _all_joined(self) -> None:
-        """Keep the port, for nodes that come back and to tell one started twice why it is not wanted."""
-
-    def _lose(self, number: int, error: OSError) -> None:
-        self.dismiss(number)
+    def _on_lost(self, number: int, error: OSError) -> None:
+        self._values.pop(number, None)
         reason = f"the launcher was lost ({error.strerror or error})"
         reason += f", with {self.contents[number]}" if self.contents.get(number) else ""
         logger.info("on node %d, %s", number, reason)
-        self._hear(number, {"failure": attrs.asdict(Outcome(1, reason, node=number))})
+        self._on_message(number, ["failure", attrs.asdict(Outcome(1, reason, node=number))])
 
     # Messages
 
-    def _report(self, subject: str, news: dict[str, Any]) -> None:
-        if subject not in self._reported:
-            self._reported.add(subject)
+    def _report(self, kind: str, content: Any) -> None:
+        if kind not in self._reported:
+            self._reported.add(kind)
             if self.number:
-                self._send(0, news)
+                self._send([0], kind, content)
             else:
-                self._hear(0, news)
+                self._on_message(0, [kind, content])
 
-    def _hear(self, sender: int, news: dict[str, Any]) -> None:
-        if self.settled or not news:
+    def _on_message(self, sender: int, message: list[Any]) -> None:
+        kind = message[0]
+        if kind not in (*_STAGES, "failure"):
+            return super()._on_message(sender, message)
+        if self.settled:
             return
         if self.number == 0:
-            if "stage" in news:
-                self._arrivals[news["stage"]].add(sender)
-                if len(self._arrivals[news["stage"]]) <= len(self._links):
+            if kind in _STAGES:
+                self._arrivals[kind].add(sender)
+                if len(self._arrivals[kind]) <= len(self._connections):
                     return
-            for number in self._links:
-                self._send(number, news)
-        if "stage" in news:
-            self.reached.add(news["stage"])
+            self._send(self._connections, *message)
+        if kind in _STAGES:
+            self.reached.add(kind)
         else:
-            self.failure = Outcome(**news["failure"])
-        self.settled = news.get("stage") != "trained"
+            self.failure = Outcome(**message[1])
+        self.settled = kind != "trained"
 
-    def _say(self, number: int, value: Any) -> None:
-        self._send(number, {"said": value})
-
-    def _await(self, number: int) -> Any:
-        """Return what a node says next, or None if it is lost. News that comes first is taken in."""
-        heard_at = time.monotonic()
-        while link := self._links.get(number):
+    def _receive(self, number: int, start: float = 0.0) -> Any:
+        """Return a node's next value, or None if it is lost."""
+        start, monitor = time.monotonic(), self._monitor
+        while not self._values[number] and number in self._connections:
             if self.number == 0:  # The others may be waiting for their turn.
-                self._pulse()
-            try:
-                message = link.receive(time.monotonic() + _PULSE_SECONDS)
-            except TimeoutError:
-                if time.monotonic() > heard_at + _SILENCE_SECONDS:
-                    self._lose(number, TimeoutError(f"it has said nothing for {_SILENCE_SECONDS:g} s"))
-            except OSError as error:
-                self._lose(number, error)
-            else:
-                if "said" in message:
-                    return message["said"]
-                heard_at = time.monotonic()
-                self._hear(number, message)
-        return None
+                monitor.send_heartbeat(_HEARTBEAT_SECONDS)
+            monitor.poll(_HEARTBEAT_SECONDS, only=number)
+            if (
+                number in self._connections
+                and time.monotonic() > max(start, monitor.heard[number]) + _SILENCE_SECONDS
+            ):
+                monitor.lose(number, TimeoutError(f"it has said nothing for {_SILENCE_SECONDS:g} s"))
+        return self._values[number].popleft() if self._values[number] else None
 
-    def _pulse(self) -> None:
-        if time.monotonic() > self._pulse_at:
-            self._pulse_at = time.monotonic() + _PULSE_SECONDS
-            for number in self._links:
-                self._send(number, {})
-
-    def _send(self, number: int, message: dict[str, Any]) -> None:
-        if link := self._links.get(number):
-            try:
-                link.send(message, _SILENCE_SECONDS)
-            except OSError:  # The next read finds the node lost, after whatever it still had to say.
-                with contextlib.suppress(OSError):
-                    link.socket.shutdown(socket.SHUT_RDWR)
+    def _send(self, members: Iterable[int], *message: Any) -> None:
+        for number in self._monitor.send(members, message, _SILENCE_SECONDS):
+            self._connections[number].interrupt()  # It takes nothing, so the next read finds it lost.

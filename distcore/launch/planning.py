@@ -9,13 +9,13 @@ from distcore.cluster import environment as env
 from distcore.errors import ArgumentError
 from distcore.launch import cores, gpus, tasks
 from distcore.launch.job import LocalJob, Part, Worker
-from distcore.launch.nodes import NodeLink
+from distcore.launch.nodes import NodeStore
 from distcore.launch.restarts import Attempt
 
 logger = logging.getLogger("distcore")
 
 
-def plan_workers(job: LocalJob, nodes: NodeLink, attempt: Attempt) -> list[Worker]:
+def plan_workers(job: LocalJob, nodes: NodeStore, attempt: Attempt) -> list[Worker]:
     """Share this machine out for one attempt, with new ports and a new token. All nodes call this."""
     common = {"PYTHONUNBUFFERED": "1", **os.environ, **job.environ, env.TOKEN: nodes.new_token()}
     for name, value in [
@@ -63,7 +63,7 @@ def _listing(parts: Sequence[Part]) -> str:
     return ", ".join(part.name for part in parts[:8]) + " and more" * (len(parts) > 8)
 
 
-def _ranks(attempt: Attempt, nodes: NodeLink) -> list[Part]:
+def _ranks(attempt: Attempt, nodes: NodeStore) -> list[Part]:
     coordinators = dict(nodes.exchange([nodes.number, str(Address.free(nodes.host))]))
     first, processes = attempt.first_rank(nodes.number), len(attempt.slots[nodes.number])
     parts = []

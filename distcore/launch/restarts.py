@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from distcore.launch.job import LocalJob
-from distcore.launch.nodes import NodeLink
+from distcore.launch.nodes import NodeStore
 from distcore.launch.outcome import Outcome
 
 HEALTHY_SECONDS = 3600.0
@@ -69,7 +69,7 @@ class Council:
     def __init__(
         self,
         job: LocalJob,
-        nodes: NodeLink,
+        nodes: NodeStore,
         stopped: Callable[[], Outcome | None],
         say: Callable[[str], None],
     ) -> None:
@@ -84,7 +84,7 @@ class Council:
     def convene(self) -> Attempt | Outcome:
         """Wait until the next attempt can start and return it, or else why it cannot."""
         told = None
-        while verdict := self._nodes.decide(self._report(), self._plan):
+        while verdict := self._nodes.reduce(self._report(), self._plan):
             if "outcome" in verdict:
                 return Outcome(**verdict["outcome"])
             if "attempt" in verdict:
@@ -103,7 +103,7 @@ class Council:
     def review(self, own: Outcome) -> tuple[Outcome, bool]:
         """Return the root cause of a failed attempt, given this node's view, and whether a restart is due."""
         self._ended = time.monotonic()
-        verdict = self._nodes.decide(self._report() | {"evidence": own.evidence}, self._judge)
+        verdict = self._nodes.reduce(self._report() | {"evidence": own.evidence}, self._judge)
         if verdict is None:
             heard = self._nodes.failure
             return own if heard is None or heard.node == self._nodes.number else heard, False

@@ -12,7 +12,7 @@ from distcore.cluster.tasks import Task
 from distcore.errors import ClusterError
 from distcore.launch import gpus
 from distcore.launch.job import MAX_PROCESSES, Part
-from distcore.launch.nodes import NodeLink
+from distcore.launch.nodes import NodeStore
 
 _SERVERS = ("ps", "input")
 _ADDRESSED = ("worker", "ps")
@@ -20,7 +20,7 @@ _ADDRESSED = ("worker", "ps")
 
 
 def own_parts(
-    cluster: Cluster, nodes: NodeLink, taken: Address | None, environ: Mapping[str, str]
+    cluster: Cluster, nodes: NodeStore, taken: Address | None, environ: Mapping[str, str]
 ) -> list[Part]:
     """Return the parts that this node plays. The launchers hold the address `taken`. All nodes call this."""
     _check_same(cluster, nodes)
@@ -72,7 +72,7 @@ def place(tasks: Sequence[Task], hosts_of_nodes: Sequence[Sequence[str]]) -> lis
     return places
 
 
-def _check_same(cluster: Cluster, nodes: NodeLink) -> None:
+def _check_same(cluster: Cluster, nodes: NodeStore) -> None:
     # Each host may mount the log folder somewhere else.
     descriptions = nodes.exchange(attrs.evolve(cluster, logdir="").to_environ())
     for node, description in enumerate(descriptions):
@@ -88,7 +88,7 @@ def _is_here(host: str) -> bool:
 
 
 def _with_addresses(
-    cluster: Cluster, tasks: Sequence[Task], places: Sequence[int], nodes: NodeLink, taken: Address | None
+    cluster: Cluster, tasks: Sequence[Task], places: Sequence[int], nodes: NodeStore, taken: Address | None
 ) -> Cluster:
     spare = several_free(places.count(nodes.number) + 1, nodes.host)
     free = [iter(offer) for offer in nodes.exchange(list(map(str, spare)))]

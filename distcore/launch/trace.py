@@ -13,7 +13,7 @@ from distcore.cluster.journal import Event, Region
 from distcore.errors import ArgumentError
 from distcore.launch.arrivals import Arrivals
 from distcore.launch.job import Part
-from distcore.launch.nodes import NodeLink
+from distcore.launch.nodes import NodeStore
 from distcore.launch.summary import Summary
 
 _EVENTS_IN_A_PIECE = 2000
@@ -30,7 +30,7 @@ class Trace:
     Events pass through in pieces, and wait on disk until it is known who came last to each collective.
     """
 
-    def __init__(self, path: str, nodes: NodeLink) -> None:
+    def __init__(self, path: str, nodes: NodeStore) -> None:
         self.summary = Summary()
         self.error: OSError | None = None
         """Why the file is incomplete."""

@@ -11,7 +11,7 @@ import attrs
 from distcore.launch.causes import Causes
 from distcore.launch.group import WorkerGroup
 from distcore.launch.lines import harmless
-from distcore.launch.nodes import NodeLink
+from distcore.launch.nodes import NodeStore
 from distcore.launch.outcome import Outcome
 from distcore.launch.output import Relay
 from distcore.launch.supervisor import PREEMPTION_SIGNALS
@@ -29,7 +29,7 @@ _DRAIN_SECONDS = 5.0
 class Watch:
     """Lasts as long as the launcher, and ends the job for the reasons that its supervisor cannot see."""
 
-    def __init__(self, nodes: NodeLink, stderr: BinaryIO, deadline: float) -> None:
+    def __init__(self, nodes: NodeStore, stderr: BinaryIO, deadline: float) -> None:
         self._nodes = nodes
         self._stderr = stderr
         self._deadline = deadline

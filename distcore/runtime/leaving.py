@@ -18,7 +18,7 @@ class Ending:
         """Errors that the program had already survived, as when it starts again after a failure."""
 
     def error(self, raised: BaseException | None = None) -> BaseException | None:
-        """Return the failure. A runtime that closes in a `finally` block, or at exit, is handed none."""
+        """Return the failure. It is looked up if none is given, as in a `finally` block or at exit."""
         # A prompt or a test runner sets `last_value` too, and goes on.
         is_fatal = not threading.main_thread().is_alive() and not hasattr(sys, "ps1")
         found = sys.exception(), getattr(sys, "last_value", None) if is_fatal else None
@@ -40,7 +40,7 @@ class Leaving(contextlib.AbstractContextManager["Leaving"]):
         backend, diagnosis = self._backend, None
         if error is None and backend is not None:
             backend.finish()
-        elif isinstance(error, CommunicationError) and self._watchdog.lookout.starting:
+        elif isinstance(error, CommunicationError) and self._watchdog.stalls.starting:
             diagnosis = self._diagnose(error)
         elif error is not None and backend is not None and (failure := backend.failure_behind(error)):
             diagnosis = self._diagnose(failure)

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 import attrs
 
 from distcore import callers, logs
+from distcore.agreement import Agreement
 from distcore.allreduce.shm import SharedMemory
 from distcore.backend import Job, Network, discovery
 from distcore.cluster import Cluster, Device
 from distcore.cluster import environment as env
 from distcore.cluster.devices import MAX_DEVICES_PER_PROCESS
-from distcore.cluster.rendezvous import Rendezvous
+from distcore.control.messenger import Messenger
+from distcore.control.store import RankStore
 from distcore.errors import ArgumentError
 from distcore.runtime import data_workers, timeline
 from distcore.runtime.forks import Resources
@@ -60,19 +62,22 @@ def init(
         if cluster.world_size > 1:
             resources.enter_context(callers.at_home())
         resources.enter_context(data_workers.protecting(data_workers.LOADERS))
-        rendezvous = Rendezvous(cluster, timeout, os.environ.get(env.TOKEN, ""))
-        resources.callback(rendezvous.close)
-        rendezvous.agree("backend", info.name)
-        rendezvous.agree("devices_per_process", devices_per_process)
+        store = RankStore(cluster, timeout, os.environ.get(env.TOKEN, ""))
+        resources.callback(store.close)
+        store.agree("backend", info.name)
+        store.agree("devices_per_process", devices_per_process)
         job = Job(
             cluster=cluster,
             devices_per_process=devices_per_process,
             timeout=float(timeout),
-            host=rendezvous.host,
-            exchange=rendezvous.exchange,
+            host=store.host,
+            exchange=store.exchange,
         )
-        watchdog = Watchdog(rendezvous, job.timeout) if cluster.world_size > 1 else None
-        if watchdog:
+        watchdog = agreement = None
+        if cluster.world_size > 1:
+            messenger = Messenger(store, job.timeout)
+            resources.callback(messenger.close)
+            watchdog = Watchdog(store, messenger, job.timeout)
             resources.callback(watchdog.close)
             resources.enter_context(Leaving(watchdog))
             job = attrs.evolve(job, exchange=watchdog.exchange, linger=watchdog.linger, check=watchdog.check)
@@ -80,24 +85,27 @@ def init(
         resources.callback(memory.close)
         started = factory(job)
         resources.callback(started.close)
-        rendezvous.agree("device type", started.device_type)
+        store.agree("device type", started.device_type)
         if memory.reason and not memory.disabled and cluster.rank == 0 and cluster.world_size > 1:
             logger.warning(
                 "distcore uses %s's own collectives, not shared memory: %s", info.name, memory.reason
             )
         devices = _number_devices(memory.host_of, devices_per_process, started.device_type)
-        network = Network(started.ops, started.engine, memory, devices, cluster.rank, job)
+        if watchdog:
+            requests = watchdog.membership.requests
+            agreement = Agreement(started.ops, memory, messenger, requests, job.exchange, job.timeout)
+        network = Network(started.ops, started.engine, memory, devices, cluster.rank, agreement)
         resources.callback(network.close)
         resources.guard(network)
         if watchdog:
-            watchdog.lookout.compiled = started.running_collective
+            watchdog.stalls.compiled = started.running_collective
             watchdog.abort_own, watchdog.abort_framework = network.abort, started.abort
             resources.enter_context(Leaving(watchdog, started))
         timeline.follow()
         network.world()
         runtime = Runtime(started, network, resources, described)
         if watchdog:
-            watchdog.lookout.starting = False
+            watchdog.stalls.starting = False
         logger.info("rank %d of %d has joined, on %s", cluster.rank, cluster.world_size, info.name)
         return runtime
 

@@ -1,4 +1,4 @@
-"""How a rank that ends badly tells its launcher whether it is the cause or an echo.
+"""How a rank that ends badly tells its launcher whether its failure is the root cause or a secondary one.
 
 The order of exits cannot tell: a rank's peers notice its failure while it is still shutting down.
 """
@@ -32,12 +32,12 @@ def _ranks(ranks: Iterable[int]) -> tuple[int, ...]:
 
 @attrs.frozen
 class Report:
-    """One rank's last words."""
+    """How one rank has failed."""
 
     rank: int = attrs.field(validator=instance_of(int))
     pid: int = attrs.field(validator=instance_of(int))
     echo: bool = attrs.field(validator=instance_of(bool))
-    """Whether it failed only because other ranks were late or gone."""
+    """Whether the failure is secondary: it failed only because other ranks were late or gone."""
     culprits: tuple[int, ...] = attrs.field(converter=_ranks, validator=deep_iterable(instance_of(int)))
     """Those ranks. There are none in a deadlock."""
     message: str = attrs.field(validator=instance_of(str))

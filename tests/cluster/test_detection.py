@@ -162,7 +162,7 @@ def test_other_forms_of_tf_config():
 
 
 def place(environ):
-    return detection.meeting_place(Cluster.detect(environ), environ)
+    return detection.rendezvous_place(Cluster.detect(environ), environ)
 
 
 def test_under_torchrun_rank_zero_keeps_off_the_port_that_is_reported():
@@ -176,11 +176,11 @@ def test_under_torchrun_rank_zero_keeps_off_the_port_that_is_reported():
 @pytest.mark.parametrize("environ", [TORCHRUN, TORCHRUN_ONE_NODE, SRUN, HYDRA, tf_config("ps", 0)])
 def test_the_users_coordinator_is_used_as_it_is(environ):
     assert place(environ | GIVEN) == Cluster.detect(environ | GIVEN).coordinator == Address("::1", 29500)
-    assert detection.meeting_place(Cluster(world_size=2, coordinator="x:9"), environ) == Address("x", 9)
+    assert detection.rendezvous_place(Cluster(world_size=2, coordinator="x:9"), environ) == Address("x", 9)
 
 
 def test_a_cluster_given_in_code_ignores_a_broken_environment():
-    assert detection.meeting_place(Cluster(world_size=2, coordinator="x:9"), {"PMI_RANK": "?"}) == Address(
+    assert detection.rendezvous_place(Cluster(world_size=2, coordinator="x:9"), {"PMI_RANK": "?"}) == Address(
         "x", 9
     )
 

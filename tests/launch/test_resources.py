@@ -8,7 +8,7 @@ import pytest
 
 from distcore.errors import ArgumentError
 from distcore.launch import LocalJob, cores, gpus
-from distcore.launch.nodes import NodeLink
+from distcore.launch.nodes import NodeStore
 from distcore.launch.planning import plan_workers
 from distcore.launch.restarts import Attempt
 
@@ -90,7 +90,7 @@ def test_gpus_are_counted_by_nvidia_smi(tmp_path):
 def test_a_job_needs_a_gpu_for_each_device_and_sees_them_all():
     def visible(processes, **options):
         job = LocalJob(["true"], processes, environ={"CUDA_VISIBLE_DEVICES": "3,1,0,2"}, **options)
-        workers = plan_workers(job, NodeLink(job, 1), Attempt(0, [range(job.processes)]))
+        workers = plan_workers(job, NodeStore(job, 1), Attempt(0, [range(job.processes)]))
         return {worker.environ["CUDA_VISIBLE_DEVICES"] for worker in workers}
 
     assert visible(2, devices_per_process=2) == {"3,1,0,2"}

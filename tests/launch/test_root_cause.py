@@ -148,18 +148,19 @@ def test_an_error_that_a_rank_survived_is_no_cause(judge):
 def test_joining_again_withdraws_an_error(jobs):
     script = jobs.script("""
         from distcore.cluster import Cluster
-        from distcore.cluster.rendezvous import Rendezvous
+        from distcore.control.messenger import Messenger
+        from distcore.control.store import RankStore
         from distcore.watch import Watchdog
 
         def join():
-            star = Rendezvous(Cluster.detect(), 50, os.environ["DISTCORE_TOKEN"])
-            return star, Watchdog(star, 50)
+            store = RankStore(Cluster.detect(), 50, os.environ["DISTCORE_TOKEN"])
+            return store, Watchdog(store, Messenger(store, 50), 50)
 
-        star, watchdog = join()
+        store, watchdog = join()
         watchdog.leave(KeyError("survived"))
         watchdog.close()
-        star.close()
-        star, watchdog = join()
+        store.close()
+        store, watchdog = join()
         watchdog.exchange(None)
         if RANK == 1:
             sys.exit("the real cause")

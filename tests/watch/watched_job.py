@@ -9,7 +9,8 @@ import time
 
 from distcore import activity
 from distcore.cluster import Cluster
-from distcore.cluster.rendezvous import Rendezvous
+from distcore.control.messenger import Messenger
+from distcore.control.store import RankStore
 from distcore.errors import CommunicationError
 from distcore.watch import Watchdog
 
@@ -108,13 +109,15 @@ def main(name, timeout):
 
     native_wait()
     before, cluster = resources(), Cluster.detect()
-    rendezvous = Rendezvous(cluster, 300)
-    watchdog = Watchdog(rendezvous, float(timeout))
-    watchdog.lookout.starting = False
+    store = RankStore(cluster, 300)
+    messenger = Messenger(store, 300)
+    watchdog = Watchdog(store, messenger, float(timeout))
+    watchdog.stalls.starting = False
     watchdog.exchange(None)
     globals()[name](cluster.rank, watchdog)
     watchdog.close()
-    rendezvous.close()
+    messenger.close()
+    store.close()
     time.sleep(0.2)
     assert resources() == before
 

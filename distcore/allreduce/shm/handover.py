@@ -12,7 +12,7 @@ import struct
 import tempfile
 from collections.abc import Sequence
 
-from distcore.cluster.wire import same_user
+from distcore.control.connection import same_user
 
 DIRECTORY = "/dev/shm"
 

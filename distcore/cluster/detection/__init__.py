@@ -1,6 +1,6 @@
 """Finding a process's place in its job from the variables that a launcher sets. Nothing is contacted.
 
-`Cluster.coordinator` reports what the launcher said. `meeting_place` says where rank 0 really listens, and
+`Cluster.coordinator` reports what the launcher said. `rendezvous_place` says where rank 0 really listens, and
 a rendezvous must ask it.
 """
 
@@ -83,7 +83,7 @@ def detect(environ: Mapping[str, str] | None = None) -> Detection:
     return attrs.evolve(found, passed_over=tuple(passed_over))
 
 
-def meeting_place(cluster: Cluster, environ: Mapping[str, str] | None = None) -> Address | str | None:
+def rendezvous_place(cluster: Cluster, environ: Mapping[str, str] | None = None) -> Address | str | None:
     """Return where rank 0 of a cluster listens: an address, or the name of an abstract Unix socket.
 
     That is the cluster's coordinator, unless it came from this environment's launcher and not from the user:

@@ -1,4 +1,4 @@
-"""Whom a task works with."""
+"""Which tasks of a cluster share collectives, and which use parameter servers."""
 
 from distcore.backend import Backend
 from distcore.cluster import Cluster
@@ -15,7 +15,7 @@ def uses_servers(cluster: Cluster) -> bool:
 
 
 def alone(cluster: Cluster, backend: type[Backend]) -> Cluster:
-    """Return the job of those who share this task's collectives, which only synchronous workers do."""
+    """Return the cluster of this task's collectives. Unless it is a synchronous worker, it is alone."""
     if cluster.asynchronous and (cluster.has_parameter_servers or cluster.worker.replicas > 1):
         if "servers" not in backend.parts:
             raise UnsupportedError(

@@ -1,4 +1,4 @@
-"""A server's or an asynchronous worker's life in its job."""
+"""How a parameter server or an asynchronous worker joins its job, works and leaves."""
 
 import contextlib
 import hashlib
@@ -9,11 +9,11 @@ from typing import Any
 from distcore.backend.roles import Servers, Team
 from distcore.cluster import Cluster
 from distcore.cluster import environment as env
-from distcore.cluster.gate import Meeting
+from distcore.control.listener import Endpoint
 from distcore.errors import ArgumentError, ClusterError, CommunicationError
 from distcore.runtime.leaving import Ending
-from distcore.runtime.roles.crew import Crew
-from distcore.runtime.roles.foreman import FINISH, STEPS
+from distcore.runtime.roles.channel import ControlChannel
+from distcore.runtime.roles.coordinator import FINISH, STEPS
 from distcore.runtime.roles.placing import Placing
 
 
@@ -27,35 +27,35 @@ class Serving:
         self._ending = Ending()
         backend, servers = placing.roles.backend, cluster.ps.replicas
         number, timeout = cluster.task + servers * cluster.is_worker, backend.job.timeout
-        meeting = Meeting(
+        endpoint = Endpoint(
             cluster.ps.addresses[0],
             "parameter servers",
             os.environ.get(env.TOKEN, ""),
             os.environ.get(env.INTERFACE) or None,
         )
-        self._crew = crew = Crew(meeting, number, servers, cluster.worker.replicas, timeout)
+        self._channel = channel = ControlChannel(endpoint, number, servers, cluster.worker.replicas, timeout)
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(crew.close)
-            crew.agree("backend", backend.name)
-            crew.agree("number of servers", servers)
-            if shortfall := next(filter(None, crew.exchange(placing.places.shortfall())), None):
+            cleanup.callback(channel.close)
+            channel.agree("backend", backend.name)
+            channel.agree("number of servers", servers)
+            if shortfall := next(filter(None, channel.exchange(placing.places.shortfall())), None):
                 raise ClusterError(shortfall)
             team = Team(
                 cluster=cluster,
                 number=number,
-                host=crew.host,
+                host=channel.host,
                 timeout=timeout,
-                exchange=crew.exchange,
-                check=crew.check,
-                explain=crew.explain,
+                exchange=channel.exchange,
+                check=channel.check,
+                explain=channel.explain,
             )
             self.engine: Servers = backend.part("servers")(team, placing.roles)
-            crew.watch()
+            channel.watch()
             cleanup.pop_all()
 
     def serve(self) -> None:
         """Wait until the workers have finished."""
-        self._crew.wait_for_dismissal()
+        self._channel.wait_for_dismissal()
 
     def share(self, model: Any, optimizers: Sequence[Any]) -> Any:
         """Put worker 0's variables on the servers, and have every worker use those."""
@@ -76,7 +76,7 @@ class Serving:
         model = placing.move(model, {p: places.first for p, at in own.items() if at is None or at.job})
         if self._cluster.task == 0:
             model = self.engine.share(model, optimizers, homes)
-        self._crew.meet("distribute")
+        self._channel.gather("distribute")
         if self._cluster.task != 0:
             model = self.engine.share(model, optimizers, homes)
         return model
@@ -84,7 +84,7 @@ class Serving:
     def steps(self, start: int, stop: int) -> Iterator[int]:
         """See `Runtime.steps`."""
         self.engine.synchronize()
-        ranges = self._crew.meet(STEPS, [start, stop])
+        ranges = self._channel.gather(STEPS, [start, stop])
         loop = self._loop = object()
         for worker, (_, theirs) in enumerate(ranges):
             if theirs != ranges[0][1]:
@@ -94,7 +94,7 @@ class Serving:
                 )
         self.engine.synchronize()
         try:
-            while (step := self._crew.draw(*ranges[0])) is not None:
+            while (step := self._channel.next_step(*ranges[0])) is not None:
                 yield step
                 if loop is not self._loop:
                     raise ArgumentError(
@@ -103,45 +103,47 @@ class Serving:
                     )
         except GeneratorExit:
             if loop is self._loop:
-                self._crew.rest()
+                self._channel.leave_loop()
             raise
         self.engine.synchronize()
 
     def close(self) -> None:
         """Leave with the others if the program is ending well, and else tell them why not."""
-        error, crew, together = self._ending.error(), self._crew, False
+        error, channel, together = self._ending.error(), self._channel, False
         try:
             if error is not None and self.engine.is_lost_connection(error):
-                raise crew.explain(error) from error
+                raise channel.explain(error) from error
             if error is not None:
-                crew.abort(f"failed with {type(error).__name__}. See its output for the cause.")
-            elif not crew.is_heeded:
+                channel.abort(f"failed with {type(error).__name__}. See its output for the cause.")
+            elif not channel.is_failure_known:
                 self._finish()
                 together = True
         except CommunicationError:
             raise
         except BaseException as failure:
-            crew.abort(f"failed with {type(failure).__name__} while closing. See its output for the cause.")
+            channel.abort(
+                f"failed with {type(failure).__name__} while closing. See its output for the cause."
+            )
             raise
         finally:
             try:
                 self.engine.close(together=together)
             finally:
-                crew.close()
+                channel.close()
 
     def _finish(self) -> None:
         if self._cluster.is_worker:
             self.engine.synchronize()
-            self._crew.meet(FINISH)
+            self._channel.gather(FINISH)
             self.engine.withdraw()
-            self._crew.dismiss()
+            self._channel.dismiss()
         else:
             self.serve()
 
     def _agree(self, variables: Sequence[Any], optimizers: Sequence[Any]) -> None:
         kinds = ", ".join(type(each).__name__ for each in optimizers) or "no optimizer"
         digest = hashlib.sha256(repr(variables).encode()).hexdigest()
-        theirs = self._crew.meet("distribute", [len(variables), kinds, digest])
+        theirs = self._channel.gather("distribute", [len(variables), kinds, digest])
         for worker, other in enumerate(theirs):
             if other != theirs[0]:
                 raise ArgumentError(

@@ -21,7 +21,7 @@ from distcore.checkpoint.store import files, names
 from distcore.checkpoint.store.retention import SeriesWriter
 from distcore.checkpoint.store.steps import Series
 from distcore.cluster import Address, Cluster
-from distcore.cluster.rendezvous import Rendezvous
+from distcore.control.store import RankStore as Rendezvous
 
 SHAPE = (600, 1024)
 CALLS = ("open", "write", "fsync", "replace", "unlink", "rmdir")

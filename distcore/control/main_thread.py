@@ -11,22 +11,22 @@ import time
 from types import FrameType
 
 _BUSY_SHARE = 0.02
-"""Of one core. The engines' pollers take less, and work gets more even on a crowded machine."""
+"""The share of a core above which a thread is computing. The frameworks' polling threads use less."""
 _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
 
 _probe: set[float] = set()
 
 
-def main_frame() -> FrameType | None:
+def frame() -> FrameType | None:
     """Return the innermost frame of the main thread."""
     return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
-def main_is_still_for() -> float:
+def is_still_for() -> float:
     """Return for how many seconds the main thread has run no Python, counting from an earlier call.
 
-    Its line would not tell: a healthy loop is on the same one at every look. But the interpreter makes a
-    pending call as soon as the main thread runs any bytecode, and the one given here empties a set.
+    Its source line would not tell, since a healthy loop can be on the same one in every sample. Instead, this
+    schedules a pending call that empties a set. The interpreter makes it when the main thread runs bytecode.
     """
     now = time.monotonic()
     for since in _probe.copy():
@@ -37,7 +37,7 @@ def main_is_still_for() -> float:
     return 0.0
 
 
-def main_is_parked() -> bool:
+def is_parked() -> bool:
     """Whether the main thread waits for another thread, and not for input, a disk or a timer. Needs Linux."""
     path = f"/proc/self/task/{os.getpid()}/syscall"
     with contextlib.suppress(OSError), open(path, encoding="ascii") as file:
@@ -45,12 +45,12 @@ def main_is_parked() -> bool:
     return False
 
 
-def main_is_in_native_wait() -> bool:
-    """Whether a native library has parked it, as in any framework's collective, and not Python's locks."""
-    frame = main_frame()
-    if frame is None or str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
+def is_in_native_wait() -> bool:
+    """Whether it is blocked in a native library, as in a framework's collective, and not on a Python lock."""
+    top = frame()
+    if top is None or str(top.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
         return False
-    return main_is_parked() and not _calls_a_lock(frame)
+    return is_parked() and not _calls_a_lock(top)
 
 
 def _calls_a_lock(frame: FrameType) -> bool:
@@ -63,13 +63,13 @@ def _calls_a_lock(frame: FrameType) -> bool:
     return running.opname == "BEFORE_WITH" or method in ("acquire", "get")
 
 
-def main_handles_an_error() -> bool:
+def handles_an_error() -> bool:
     """Whether the main thread is in an ``except`` block, or cleaning up after an exception."""
     handled = sys._current_exceptions().get(threading.main_thread().ident or 0)
     return any(handled) if isinstance(handled, tuple) else handled is not None
 
 
-class Meter:
+class IdleMeter:
     """Adds up the time in which no thread of the process has computed. Off Linux that is all of it."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""What ranks tell each other about themselves, and the diagnoses made of it."""
+"""What ranks report about themselves, and the diagnoses that are made from the reports."""
 
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,9 +16,9 @@ class Status:
     """Where a rank is."""
 
     place: str
-    """A line of the program or, if it waits, the call and its line."""
+    """A source line of the program or, if the rank waits, the call and its source line."""
     last: str = ""
-    """The last collective that it finished, and the line."""
+    """The last collective that it finished, with the source line."""
     awaited: Sequence[int] | None = None
     """If it waits, the ranks of the call, or nothing for all."""
     seconds: float = 0.0
@@ -34,15 +34,15 @@ class Fault:
     culprits: Sequence[int] = ()
     late: bool = False
     lost: bool = False
-    """Whether the culprits are dead or out of reach, so that not even their other threads go on."""
+    """Whether the culprits are dead or out of reach, and not merely failing or late."""
 
     def error(self, more: str = "") -> CommunicationError:
-        """Return a new error that says so."""
+        """Return a new error with this fault's text."""
         return (CommunicationTimeoutError if self.late else CommunicationError)(f"{self.text} {more}".strip())
 
 
 def died(rank: int) -> Fault:
-    """Return the fault of a rank whose links closed before it had said that it was leaving."""
+    """Return the fault of a rank whose connections closed before it had said that it was leaving."""
     text = f"Rank {rank} has died: it was killed or it crashed. See its output for the cause."
     return Fault(text, [rank], lost=True)
 
@@ -67,8 +67,8 @@ def failed(rank: int, error: BaseException) -> Fault:
     return Fault(f"Rank {rank} failed{where} with {summary(error):.500}".rstrip(".:") + ".", [rank])
 
 
-def deserted(gone: Mapping[int, Status]) -> Fault:
-    """Return the fault of ranks that have ended well, but too soon."""
+def exited_early(gone: Mapping[int, Status]) -> Fault:
+    """Return the fault of ranks that exited without an error while others still needed them."""
     ranks = sorted(gone)
     last = gone[ranks[0]].last
     after = f" The last collective of rank {ranks[0]} was {last}." if last else ""
@@ -85,13 +85,13 @@ def summary(error: BaseException) -> str:
 
 
 @attrs.frozen
-class Roll:
-    """The answers that one waiting rank got when it asked where all were."""
+class Snapshot:
+    """The statuses that one waiting rank got when it polled all ranks."""
 
     rank: int
     size: int
     answers: Mapping[int, Status]
-    """Its own is among them."""
+    """By rank, its own included."""
 
     def involved(self) -> list[int]:
         """Return the ranks that this one waits for, those that they wait for, and so on."""
@@ -109,7 +109,7 @@ class Roll:
         answers = self.answers
         return {rank: answers[rank] for rank in self.involved() if rank in answers and answers[rank].left}
 
-    def late(self) -> list[int]:
+    def stragglers(self) -> list[int]:
         """Return those involved that are neither waiting nor gone."""
         answers = self.answers
         return [
@@ -125,20 +125,22 @@ class Roll:
     def describe(self, seconds: float) -> str:
         """Say who keeps this rank waiting."""
         opening = f"Rank {self.rank} has waited {seconds:g} s in {self.answers[self.rank].place}"
-        if late := self.late():
-            return " ".join([f"{opening}, for {_name(late).lower()}.", *self._whereabouts(late)])
+        if stragglers := self.stragglers():
+            return " ".join([f"{opening}, for {_name(stragglers).lower()}.", *self._whereabouts(stragglers)])
         others = [rank for rank in self.involved() if rank != self.rank]
         return " ".join([f"{opening}, and no rank is on its way.", *self._whereabouts(others)])
 
-    def verdict(self, seconds: float) -> Fault:
+    def timeout_fault(self, seconds: float) -> Fault:
         """Return the fault, now that the time is up."""
-        if late := self.late():
+        if stragglers := self.stragglers():
             remedy = "If it is only slow, give dc.init a longer timeout."
             return Fault(
-                f"{_name(late)} did not arrive in time. {self.describe(seconds)} {remedy}", late, True
+                f"{_name(stragglers)} did not arrive in time. {self.describe(seconds)} {remedy}",
+                stragglers,
+                True,
             )
         if gone := self.gone():
-            return deserted(gone)
+            return exited_early(gone)
         remedy = "Check that all make the same calls in the same order."
         return Fault(f"The ranks wait for each other. {self.describe(seconds)} {remedy}", late=True)
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import distcore as dc
-from distcore.cluster.gate import Meeting, dial
-from distcore.cluster.rendezvous import Rendezvous
+from distcore.control.listener import Endpoint, connect
+from distcore.control.store import RankStore
 
 
 @pytest.fixture
@@ -17,8 +17,8 @@ def rank():
 
     def work(number, size, timeout, token, leave):
         cluster = dc.Cluster(rank=number, world_size=size, coordinator=address)
-        with contextlib.closing(Rendezvous(cluster, timeout, token)) as rendezvous:
-            return None if leave else rendezvous.exchange(10 * number)
+        with contextlib.closing(RankStore(cluster, timeout, token)) as store:
+            return None if leave else store.exchange(10 * number)
 
     with ThreadPoolExecutor(8) as pool:
 
@@ -35,10 +35,10 @@ def test_ranks_may_start_in_any_order(rank):
 
 def test_a_rank_may_start_again_while_the_others_are_awaited(rank):
     first = rank(0, 3)
-    dial(Meeting(rank.address, "ranks", "secret"), [1, 3], time.monotonic() + 30).close()
-    again = dial(Meeting(rank.address, "ranks", "secret"), [1, 3], time.monotonic() + 30)
+    connect(Endpoint(rank.address, "ranks", "secret"), [1, 3], time.monotonic() + 30).close()
+    again = connect(Endpoint(rank.address, "ranks", "secret"), [1, 3], time.monotonic() + 30)
     with contextlib.closing(again):
-        again.send(10, 30)
+        again.send(["value", 10], 30)
         assert rank(2, 3).result() == first.result() == [0, 10, 20]
 
 
@@ -69,13 +69,13 @@ def test_ranks_that_contradict_each_other(rank, others, message):
             future.result()
 
 
-def test_strangers_on_the_port_do_not_disturb_the_job(rank):
+def test_other_programs_on_the_port_do_not_disturb_the_job(rank):
     first = rank(0, 2)
     with pytest.raises(dc.CommunicationError, match="another job"):
         rank(1, 2, token="other").result()
     for junk in (b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\2{}", b"\0\0\x0f\xa0" + b"[" * 4000, b""):
-        with socket.create_connection((rank.address.host, rank.address.port)) as stranger:
-            stranger.sendall(junk)
+        with socket.create_connection((rank.address.host, rank.address.port)) as other:
+            other.sendall(junk)
             time.sleep(0.01)
     assert rank(1, 2).result() == first.result() == [0, 10]
 

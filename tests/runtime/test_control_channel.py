@@ -1,4 +1,4 @@
-"""The links of an asynchronous job, over real sockets, with a thread for each task."""
+"""The control channel of an asynchronous job, over real sockets, with a thread for each task."""
 
 import contextlib
 import subprocess
@@ -9,19 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import distcore as dc
-from distcore.cluster.gate import Meeting
-from distcore.runtime.roles.crew import Crew
-from distcore.runtime.roles.foreman import FINISH
+from distcore.control.listener import Endpoint
+from distcore.runtime.roles.channel import ControlChannel
+from distcore.runtime.roles.coordinator import FINISH
 
 pytestmark = pytest.mark.timeout(120)
 
 
 @contextlib.contextmanager
-def crew(timeout=60.0, workers=3, asleep=()):
+def channels(timeout=60.0, workers=3, asleep=()):
     """Yield two servers, the workers, and a function that has some tasks do something at once."""
-    meeting = Meeting(dc.Address.free(), "test")
+    endpoint = Endpoint(dc.Address.free(), "test")
     with ThreadPoolExecutor(2 + workers) as pool:
-        tasks = list(pool.map(lambda number: Crew(meeting, number, 2, workers, timeout), range(2 + workers)))
+        tasks = list(
+            pool.map(lambda number: ControlChannel(endpoint, number, 2, workers, timeout), range(2 + workers))
+        )
         for task in tasks:
             if task.number not in asleep:
                 task.watch()
@@ -33,41 +35,41 @@ def crew(timeout=60.0, workers=3, asleep=()):
 
 
 def drawn(worker, start=5, stop=200):
-    return list(iter(lambda: worker.draw(start, stop), None))
+    return list(iter(lambda: worker.next_step(start, stop), None))
 
 
 def test_workers_meet_draw_every_step_once_and_dismiss_the_servers():
-    with crew() as (servers, workers, each):
+    with channels() as (servers, workers, each):
         for _ in range(2):
-            assert each(lambda worker: worker.meet("steps", worker.number), workers) == [[2, 3, 4]] * 3
+            assert each(lambda worker: worker.gather("steps", worker.number), workers) == [[2, 3, 4]] * 3
             assert sorted(step for steps in each(drawn, workers) for step in steps) == list(range(5, 200))
-        each(Crew.dismiss, workers)
-        each(Crew.wait_for_dismissal, servers)
+        each(ControlChannel.dismiss, workers)
+        each(ControlChannel.wait_for_dismissal, servers)
 
 
 def test_the_loop_ends_only_once_the_last_step_is_done_or_given_up():
-    with crew(workers=2) as (_, (slow, fast), _):
-        assert slow.draw(0, 3) == 0
+    with channels(workers=2) as (_, (slow, fast), _):
+        assert slow.next_step(0, 3) == 0
         waiting = threading.Thread(target=drawn, args=(fast, 0, 3))
         waiting.start()
         waiting.join(0.3)
         assert waiting.is_alive()
-        slow.rest()
+        slow.leave_loop()
         waiting.join()
 
 
 def test_a_worker_may_wait_to_finish_for_longer_than_the_timeout():
-    with crew(timeout=2, workers=2) as (_, (early, late), _):
-        waiting = threading.Thread(target=early.meet, args=(FINISH,))
+    with channels(timeout=2, workers=2) as (_, (early, late), _):
+        waiting = threading.Thread(target=early.gather, args=(FINISH,))
         waiting.start()
         waiting.join(2.5)
-        assert late.meet(FINISH) == [None, None]
+        assert late.gather(FINISH) == [None, None]
         waiting.join()
 
 
 @pytest.mark.parametrize(("number", "name"), [(0, "Server 0"), (1, "Server 1"), (3, "Worker 1")])
 def test_all_learn_who_has_left(number, name):
-    with crew() as (servers, workers, _):
+    with channels() as (servers, workers, _):
         tasks = [*servers, *workers]
         tasks.pop(number).close()
         for task in tasks:
@@ -76,7 +78,7 @@ def test_all_learn_who_has_left(number, name):
 
 
 def test_all_learn_who_is_silent():
-    with crew(timeout=2, asleep=[4]) as (servers, workers, _):
+    with channels(timeout=2, asleep=[4]) as (servers, workers, _):
         for task in (*servers, *workers[:2]):
             with pytest.raises(dc.CommunicationTimeoutError, match="Worker 2 did not answer within 2 s"):
                 task.wait_for_dismissal()
@@ -85,41 +87,41 @@ def test_all_learn_who_is_silent():
 def test_a_worker_that_never_comes_is_named():
     words = r"Worker 1 did not call rt\.distribute"
     with (
-        crew(timeout=2, workers=2) as (_, workers, _),
+        channels(timeout=2, workers=2) as (_, workers, _),
         pytest.raises(dc.CommunicationTimeoutError, match=words),
     ):
-        workers[0].meet("distribute")
+        workers[0].gather("distribute")
 
 
 def test_a_step_that_never_ends_is_named():
-    with crew(timeout=2, workers=2) as (_, workers, _):
-        workers[1].draw(7, 9)
+    with channels(timeout=2, workers=2) as (_, workers, _):
+        workers[1].next_step(7, 9)
         with pytest.raises(dc.CommunicationTimeoutError, match="Worker 1 did not finish step 7"):
             drawn(workers[0], 7, 9)
 
 
 def test_workers_in_different_calls_are_told_so():
     with (
-        crew(workers=2) as (_, workers, each),
+        channels(workers=2) as (_, workers, each),
         pytest.raises(dc.CommunicationError, match="in the same order"),
     ):
-        each(lambda worker: worker.meet(["steps", FINISH][worker.number % 2]), workers)
+        each(lambda worker: worker.gather(["steps", FINISH][worker.number % 2]), workers)
 
 
 def test_a_task_that_never_joins_is_named():
     with pytest.raises(dc.CommunicationTimeoutError, match="Worker 0 is missing"):
-        Crew(Meeting(dc.Address.free(), "test"), 0, 1, 1, 0.1)
+        ControlChannel(Endpoint(dc.Address.free(), "test"), 0, 1, 1, 0.1)
 
 
 STUCK = """
 import threading, time
 import distcore as dc
-from distcore.cluster.gate import Meeting
-from distcore.runtime.roles.crew import Crew
+from distcore.control.listener import Endpoint
+from distcore.runtime.roles.channel import ControlChannel
 
-meeting = Meeting(dc.Address.free(), "test")
-threading.Thread(target=lambda: Crew(meeting, 0, 1, 1, 2.0).close()).start()
-Crew(meeting, 1, 1, 1, 2.0).watch()
+endpoint = Endpoint(dc.Address.free(), "test")
+threading.Thread(target=lambda: ControlChannel(endpoint, 0, 1, 1, 2.0).close()).start()
+ControlChannel(endpoint, 1, 1, 1, 2.0).watch()
 time.sleep(100)
 """
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from distcore.watch import threads
+from distcore.control import main_thread
 
 
 def acquires(lock, box):
@@ -32,11 +32,11 @@ def test_only_a_library_is_a_native_wait(wait):
     lock, box, seen = threading.Lock(), queue.SimpleQueue(), []
 
     def look():
-        while threads.main_frame().f_code is not wait.__code__ or threads.main_is_still_for() < 0.05:
+        while main_thread.frame().f_code is not wait.__code__ or main_thread.is_still_for() < 0.05:
             time.sleep(0.01)
-        while not threads.main_is_parked():
+        while not main_thread.is_parked():
             time.sleep(0.01)
-        seen.append(threads.main_is_in_native_wait())
+        seen.append(main_thread.is_in_native_wait())
         lock.release()
         box.put(None)
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from distcore.watch import faults
+from distcore.control import faults
 
 
 def test_a_failure_is_placed_at_the_programs_line_and_not_a_librarys():

@@ -1,4 +1,4 @@
-"""Whether this process is waiting for other ranks, also where distcore has made no call."""
+"""Detecting that this process waits for other ranks, in a call of distcore's or of the framework's."""
 
 import contextlib
 import time
@@ -7,24 +7,24 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import attrs
 
 from distcore import activity
-from distcore.watch import threads
-from distcore.watch.faults import Status
+from distcore.control import main_thread
+from distcore.control.faults import Status
 
 FRAMEWORK = "a call of the framework"
 
 
 @attrs.frozen(kw_only=True)
 class Wait:
-    """One wait, as it was at one look."""
+    """One wait, as one sample saw it."""
 
     key: Hashable
-    """The same at every look."""
+    """The same in every sample of this wait."""
     place: str
     ranks: Sequence[int] = ()
     """Those of the call, or nothing for all."""
     seconds: float = 0.0
     certain: bool = True
-    """If not, it may be a wait for something local."""
+    """Whether it is surely for other ranks. A native wait may be for an input pipeline instead."""
     on_main_thread: bool = False
 
     @classmethod
@@ -37,23 +37,23 @@ class Wait:
 
     @classmethod
     def here(cls, name: str, seconds: float = 0.0) -> "Wait":
-        """Return a wait at the main thread's line."""
+        """Return a wait at the main thread's source line."""
         return cls(key=object(), place=_at(name, _main_line()), seconds=seconds)
 
 
-class Lookout:
-    """Finds the waits of one runtime. One thread calls `look` at intervals."""
+class StallDetector:
+    """Finds the waits of one runtime. One thread calls `sample` at intervals."""
 
     def __init__(self) -> None:
         self.compiled: Callable[[], Hashable | None] = lambda: None
         """See `Backend.running_collective`."""
         self.starting = True
-        """Whether the framework is still connecting, which it may wait for in any way."""
+        """Whether the framework is still connecting, in which case any idle time is a wait."""
         self.wait: Wait | None = None
-        """The longest at the last look."""
+        """The longest wait in the last sample."""
         self._entered: list[tuple[Wait, float]] = []
         self._running: tuple[Hashable | None, float] = None, 0.0
-        self._meter: threads.Meter | None = None
+        self._meter: main_thread.IdleMeter | None = None
         self._stillness = object()
 
     @contextlib.contextmanager
@@ -65,7 +65,7 @@ class Lookout:
         finally:
             self._entered.remove(entry)
 
-    def look(self, whole_process: bool) -> Wait | None:
+    def sample(self, whole_process: bool) -> Wait | None:
         """Update `wait`. Without `whole_process`, leave out those that may be another runtime's."""
         now = time.monotonic()
         waits = self._entered_waits()
@@ -73,20 +73,20 @@ class Lookout:
         for span in filter(None, activity.latest() if whole_process else ()):
             if span.end is None and span.waited is None:
                 waits.append(Wait.of(span))
-            elif span.end is None and idle:  # All have arrived, so only a standstill is a wait.
+            elif span.end is None and idle:  # All have arrived, so only idle time counts as a wait.
                 waits.append(attrs.evolve(Wait.of(span), seconds=idle))
         if (running := self.compiled()) != self._running[0]:
             self._running = running, now
         if running is not None and not waits:
             waits.append(attrs.evolve(Wait.here("a collective", now - self._running[1]), key=running))
-        if idle and not waits and (self.starting or threads.main_is_in_native_wait()):
+        if idle and not waits and (self.starting or main_thread.is_in_native_wait()):
             wait = Wait.here("dc.init" if self.starting else FRAMEWORK, idle)
             waits.append(attrs.evolve(wait, key=self._stillness, certain=self.starting, on_main_thread=True))
         self.wait = max(waits, key=lambda wait: wait.seconds, default=None)
         return self.wait
 
     def status(self, wait: Wait | None = None) -> Status:
-        """Return where this process is: by default, in the wait of the last look or else at some line."""
+        """Return where this process is: by default, in the last sample's wait, or else at a source line."""
         wait = wait or next(iter(self._entered_waits()), self.wait)
         finished = [span for span in activity.latest() if span is not None and span.end is not None]
         last = _place(max(finished, key=lambda span: span.start)) if finished else ""
@@ -99,17 +99,17 @@ class Lookout:
 
     def _idle_seconds(self) -> float:
         """Return for how long nothing has computed, since the main thread last ran Python."""
-        if not threads.main_is_still_for() or not (self.starting or threads.main_is_parked()):
+        if not main_thread.is_still_for() or not (self.starting or main_thread.is_parked()):
             self._meter = None
         elif self._meter is None:
-            self._meter, self._stillness = threads.Meter(), object()
+            self._meter, self._stillness = main_thread.IdleMeter(), object()
         else:
             return self._meter.idle_seconds()
         return 0.0
 
 
 def _main_line() -> str:
-    frame = threads.main_frame()
+    frame = main_thread.frame()
     return "" if frame is None else activity.line_of(activity.calling_site(frame))
 
 

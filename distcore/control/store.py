@@ -1,0 +1,257 @@
+"""The rendezvous of some numbered processes, and exchanges of small JSON values among them.
+
+Member 0 listens, and every other member keeps one connection to it. An exchange is one message from each
+member and one reply, which is encoded once.
+"""
+
+import collections
+import contextlib
+import errno
+import itertools
+import json
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from distcore.cluster import Cluster, interfaces
+from distcore.cluster import environment as env
+from distcore.cluster.address import LOOPBACK, Address
+from distcore.cluster.detection import rendezvous_place
+from distcore.control.connection import Connection
+from distcore.control.listener import Endpoint, Listener, connect
+from distcore.control.monitor import Monitor
+from distcore.errors import ClusterError, CommunicationError, CommunicationTimeoutError
+
+# Only member 0 knows who is missing, so the others wait this much longer for its error.
+_ERROR_SECONDS = 2.0
+_REFUSAL_SECONDS = 1.0
+
+
+class Store:
+    """The members may start in any order. Whatever goes wrong, all who have joined get the same error.
+
+    A message is a list that starts with its kind. A subclass may add kinds in `_on_message`.
+    """
+
+    noun = "rank"
+    """What errors call a member."""
+    duty = "starts and calls dc.init"
+    """What errors say that a missing member has to do."""
+    keeps_listening = False
+    """Whether member 0 holds its port after all have joined."""
+    probes_hosts = False
+    """See `Monitor`."""
+
+    def __init__(self, endpoint: Endpoint, number: int, size: int, timeout: float) -> None:
+        self.number = number
+        self.size = size
+        self.host = LOOPBACK
+        """An address of this machine that the other members can reach."""
+        self._endpoint = endpoint
+        self._timeout = timeout
+        self._title = self.noun.capitalize()
+        self._monitor = Monitor(self._on_message, self._on_lost, probe_hosts=self.probes_hosts)
+        self._connections = self._monitor.connections
+        self._values: dict[int, collections.deque[Any]] = collections.defaultdict(collections.deque)
+        self._listener: Listener | None = None
+        self._closed = False
+        if size == 1:
+            return
+        try:
+            if endpoint.interface:  # A misspelt one is refused before any waiting.
+                interfaces.addresses_of(endpoint.interface)
+            (self._join if number else self._accept_all)(time.monotonic() + timeout)
+            if isinstance(endpoint.place, Address):
+                routes = [each.socket.getsockname()[0] for each in self._connections.values()]
+                self.host = interfaces.choose(endpoint.interface, min(routes, key=interfaces.is_loopback))
+        except BaseException:
+            self.close()
+            raise
+
+    def name(self, number: int) -> str:
+        """Return what an error calls a member at the start of a sentence."""
+        return f"{self._title} {number}"
+
+    # All members make the next four calls, in the same order.
+
+    def reduce(self, value: Any, combine: Callable[[dict[int, Any]], Any]) -> Any:
+        """Have member 0 `combine` the members' values, which it gets by number, and return the result."""
+        if self._closed and self.size > 1:
+            raise CommunicationError("This job's connections are closed. Start a new job.")
+        if self.number:
+            self._send([0], "value", value)
+            return self._receive(0, time.monotonic())
+        start = time.monotonic()
+        values = {number: self._receive(number, start) for number in sorted(self._connections)}
+        members = [number for number in values if number in self._connections]
+        result = combine({0: value} | {number: values[number] for number in members})
+        self._send(members, "value", result)
+        return result
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Return every member's value, in order."""
+        return from_runs(self.reduce(value, lambda values: to_runs(values.values())))
+
+    def agree(self, setting: str, value: Any) -> None:
+        """Raise on every member unless all have the same value."""
+        values = self.exchange(value)
+        for number, other in enumerate(values):
+            if other != values[0]:
+                raise ClusterError(
+                    f"The {setting} is {values[0]!r} on {self.noun} 0 and {other!r} on {self.noun} {number}. "
+                    "Make them agree."
+                )
+
+    def new_token(self) -> str:
+        """Return a new secret that all members share. It is derived from the old one, and never sent."""
+        return self._endpoint.sign("token", self.exchange(None if self.number else secrets.token_hex(32))[0])
+
+    def interrupt(self) -> None:
+        """Make a running exchange raise, and all later ones. Any thread may call this."""
+        for connection in list(self._connections.values()):
+            connection.interrupt()
+
+    def close(self) -> None:
+        """Drop the connections."""
+        self._closed = True
+        self._stop_listening()
+        self._monitor.close()
+
+    # Joining
+
+    def _join(self, deadline: float) -> None:
+        try:
+            self._monitor.add(0, connect(self._endpoint, [self.number, self.size], deadline))
+        except OSError as error:
+            raise CommunicationTimeoutError(
+                f"{self._title} 0 did not answer at {self._endpoint} within {self._timeout:g} s ({error}). "
+                f"Check that it {self.duty}."
+            ) from None
+        Store._receive(self, 0, time.monotonic())
+
+    def _accept_all(self, deadline: float) -> None:
+        try:
+            listener = self._listener = Listener(self._endpoint, deadline)
+        except OSError as error:
+            remedy = (
+                f"Choose a free port, and check that only one process is {self.noun} 0."
+                if error.errno == errno.EADDRINUSE
+                else f"Give an address of {self.noun} 0's machine and a free port. If the address is "
+                f"translated on its way there, name the receiving interface in {env.INTERFACE}."
+            )
+            raise ClusterError(
+                f"{self._title} 0 cannot listen on {self._endpoint}: {error}. {remedy}"
+            ) from None
+        while len(self._connections) < self.size - 1:
+            if (caller := listener.accept(deadline)) is None:
+                raise self._abort(self._describe_missing(listener), late=True)
+            connection, (number, size) = caller
+            self._drop_if_closed(number)
+            if objection := self._objection(number, size):
+                self._refuse(connection, objection)
+                raise self._abort(objection)
+            self._monitor.add(number, connection)
+        if not self.keeps_listening:  # Before any member goes on, since it may come straight back.
+            self._stop_listening()
+        self._send(self._connections, "value", None)
+
+    def _drop_if_closed(self, number: int) -> None:
+        """Make room for a member that was restarted while the others were awaited."""
+        try:
+            self._connections[number].receive()
+        except (KeyError, TimeoutError):
+            pass
+        except OSError:
+            self._monitor.drop(number)
+
+    def _objection(self, number: int, size: int) -> str | None:
+        """Return why a caller cannot join, if it cannot."""
+        if size != self.size:
+            return (
+                f"{self._title} {number} expects {size} {self.noun}s and {self.noun} 0 expects {self.size}. "
+                "Make them agree."
+            )
+        if number in self._connections or number not in range(1, size):
+            return f"Two processes claim to be {self.noun} {number}. Give each its own."
+        return None
+
+    def _refuse(self, connection: Connection, reason: str) -> None:
+        with contextlib.closing(connection), contextlib.suppress(OSError):
+            connection.send(["error", reason, False], _REFUSAL_SECONDS)
+
+    def _describe_missing(self, listener: Listener) -> str:
+        missing = [str(number) for number in range(1, self.size) if number not in self._connections]
+        more = f" and {len(missing) - 20} more" if len(missing) > 20 else ""
+        text = (
+            f"{self._title} {', '.join(missing[:20])}{more} did not join the job at {self._endpoint} within "
+            f"{self._timeout:g} s. Check that every {self.noun} {self.duty}."
+        )
+        if listener.refused:
+            text += f" Callers turned away for another job or another {env.TOKEN}: {listener.refused}."
+        return text
+
+    def _stop_listening(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+            self._listener = None
+
+    # Messages
+
+    def _send(self, members: Iterable[int], *message: Any) -> None:
+        self._monitor.send(members, message, self._timeout)
+
+    def _receive(self, number: int, start: float) -> Any:
+        """Return a member's next value. If it has left, or is late counting from `start`, end the job."""
+        deadline = start + self._timeout + _ERROR_SECONDS * bool(self.number)
+        while not self._values[number]:
+            if number not in self._connections:
+                raise self._abort(self._describe_lost(number, late=False))
+            handled = self._monitor.poll(deadline - time.monotonic(), only=number)
+            if not handled and number in self._connections and time.monotonic() > deadline:
+                raise self._abort(self._describe_lost(number, late=True), late=True)
+        return self._values[number].popleft()
+
+    def _on_message(self, sender: int, message: list[Any]) -> None:
+        if message[0] == "error":
+            raise self._abort(message[1], late=message[2])
+        self._values[sender].append(message[1])
+
+    def _on_lost(self, number: int, error: OSError) -> None:
+        """Do nothing: `_receive` raises when it needs the member."""
+
+    def _describe_lost(self, number: int, late: bool) -> str:
+        if late:
+            return f"{self.name(number)} did not answer within {self._timeout:g} s."
+        return f"{self.name(number)} has left the job. See its output for the cause."
+
+    def _abort(self, text: str, *, late: bool = False) -> CommunicationError:
+        """Close the store and return an error. Member 0 first sends it to the others."""
+        if self.number == 0:
+            self._send(self._connections, "error", text, late)
+        self.close()
+        return CommunicationTimeoutError(text) if late else CommunicationError(text)
+
+
+class RankStore(Store):
+    """The store of a job's ranks."""
+
+    def __init__(self, cluster: Cluster, timeout: float, token: str = "") -> None:
+        place = rendezvous_place(cluster) if cluster.world_size > 1 else None
+        # A job that is known to be on one host needs only loopback.
+        interface = os.environ.get(env.INTERFACE) if isinstance(place, Address) else None
+        endpoint = Endpoint(place or "", "ranks", token, interface)
+        super().__init__(endpoint, cluster.rank, cluster.world_size, timeout)
+
+
+def to_runs(values: Iterable[Any]) -> list[tuple[int, Any]]:
+    """Return JSON values as pairs of a count and a value. If all are equal, the size is constant."""
+    runs = (list(run) for _, run in itertools.groupby(values, json.dumps))
+    return [(len(run), run[0]) for run in runs]
+
+
+def from_runs(runs: Iterable[tuple[int, Any]]) -> list[Any]:
+    """Undo `to_runs`. Each value is a copy of its own."""
+    texts = (text for count, value in runs for text in [json.dumps(value)] * count)
+    return list(json.loads(f"[{','.join(texts)}]"))
