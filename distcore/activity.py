@@ -1,4 +1,4 @@
-"""What this process is doing with the others, for whoever watches it or draws its timeline."""
+"""Which collectives this process is in, for the watchdog and the timeline."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from distcore.errors import CommunicationError
 LANES = 3
 
 Site: TypeAlias = tuple[CodeType, int] | str | None
-"""A line, or code and the offset of an instruction in it, whose line is worked out only if somebody asks."""
+"""A source line, or a code object and an instruction's offset, whose source line is computed on demand."""
 
 Listener: TypeAlias = Callable[["Span"], None]
 Diagnosis: TypeAlias = Callable[[CommunicationError, "Span"], BaseException | None]
@@ -34,7 +34,7 @@ _diagnosis: Diagnosis | None = None
 
 
 class Span:
-    """One collective, recorded by ``with Span(...)``. One that begins inside another on its lane is not.
+    """One collective, recorded by ``with Span(...)``. A span inside another on its lane is not recorded.
 
     Attributes:
         sequence: Its number on its lane in this process, from 1.
@@ -68,7 +68,7 @@ class Span:
 
     @property
     def line(self) -> str:
-        """The program's line that led here, as ``file:number``. Empty on a thread of distcore's own."""
+        """The source line that made the call, as ``file:number``. Empty on a thread of distcore's own."""
         return line_of(self.site)
 
     def __enter__(self) -> "Span":
@@ -104,7 +104,7 @@ def listen(listener: Listener | None) -> None:
 
 
 def diagnose(diagnosis: Diagnosis | None) -> None:
-    """Have each `CommunicationError` shown, as it leaves its span, to a function that may return a better."""
+    """Set a function that may replace each `CommunicationError` with a better one as it leaves its span."""
     global _diagnosis
     _diagnosis = diagnosis
 

@@ -61,7 +61,7 @@ class Description:
         return f"{self.name}({', '.join([*values, *map('='.join, spelled['options'].items())])})"
 
     def from_thread(self, name: str) -> "Description":
-        """Return the same call as a visitor makes it."""
+        """Return the same call, marked with the name of the thread that makes it."""
         options, outline, kinds = self._parts
         return describe(self.name, (*options, (THREAD, name)), outline, kinds)
 

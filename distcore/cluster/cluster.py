@@ -7,14 +7,15 @@ from typing import Any, Self
 
 import attrs
 
-from distcore.cluster import checks, roles
+from distcore.cluster import checks, encoding, files, roles
 from distcore.cluster import environment as env
 from distcore.cluster.address import Address
 from distcore.cluster.device_names import parse_device_string
 from distcore.cluster.job_spec import JobSpec
 from distcore.cluster.layout import Layout
 from distcore.cluster.placers import VarPlacer, make_placer
-from distcore.cluster.tasks import Task, check_startable, own_processes
+from distcore.cluster.schedulers.choice import choose
+from distcore.cluster.tasks import check_startable, own_processes
 from distcore.errors import ClusterError
 from distcore.reading import brief
 
@@ -54,6 +55,27 @@ def _flag() -> Any:
 
 def _shorthand() -> Any:
     return attrs.field(default=None, converter=checks.as_integer, eq=False, repr=False)
+
+
+@attrs.frozen
+class Task:
+    """One process of a cluster."""
+
+    job: str
+    """The field of `Cluster`, and the table of a cluster file, that describes it, such as ``"ps"``."""
+    index: int
+    address: Address | None
+    """Its entry in the job's targets, if the job has any."""
+    cluster: "Cluster" = attrs.field(repr=False)
+    """The cluster as this task sees it."""
+
+    @property
+    def environ(self) -> dict[str, str]:
+        """The variables that tell a process to be this task."""
+        return self.cluster.to_environ()
+
+    def __str__(self) -> str:
+        return f"{self.job} {self.index}"
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -143,22 +165,24 @@ class Cluster(Layout):
     @classmethod
     def detect(cls, environ: Mapping[str, str] | None = None) -> Self:
         """Read the job from a launcher's environment variables. Without any, it is a one-process job."""
-        from distcore.cluster import detection
-
-        return cls(**arguments_of(detection.detect(environ).cluster))
+        return cls(**arguments_of(choose(Cluster, environ).cluster))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """Read a cluster file, and return the cluster as worker 0 sees it. See `for_task` and `tasks`."""
-        from distcore.cluster import files
-
         return files.read(cls, path)
 
     def to_environ(self) -> dict[str, str]:
         """Return the variables from which `detect` reads this cluster. Empty ones hide inherited values."""
-        from distcore.cluster import carrying
-
-        return carrying.to_environ(self)
+        implied = Cluster(rank=self.rank, world_size=self.world_size, coordinator="any:1")
+        return {
+            env.RANK: str(self.rank),
+            env.WORLD_SIZE: str(self.world_size),
+            env.LOCAL_RANK: str(self.local_rank),
+            env.LOCAL_WORLD_SIZE: str(self.local_world_size),
+            env.COORDINATOR: str(self.coordinator or ""),
+            env.CLUSTER: encoding.describe(*map(arguments_of, (self, Cluster(), implied))),
+        }
 
     @property
     def rank(self) -> int:
@@ -189,7 +213,7 @@ class Cluster(Layout):
     def for_task(self, job: str, task: int = 0) -> Self:
         """Return the same cluster as another task sees it. `job` is a role, or ``"worker"``."""
         if job == "worker":
-            # A sync role would take a higher index for a client's, which trains alone.
+            # Without this check, a sync role would treat a higher index as a client that trains alone.
             checks.check_count("task", checks.as_integer(task), most=max(self.worker.replicas - 1, 0))
             job = self.job if self.is_worker else roles.WORKER_ROLES[self.mode]
         arguments: dict[str, Any] = {**arguments_of(self), "job": job, "task": task}

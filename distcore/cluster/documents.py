@@ -11,6 +11,22 @@ from distcore.errors import ClusterError
 from distcore.reading import brief
 
 SPEC_KEYS = tuple(field.name for field in attrs.fields(JobSpec) if field.init)
+SETTINGS = (
+    "mode",
+    "coordinator",
+    "logdir",
+    "eager",
+    "tf_data_service_address",
+    "reporting_job",
+    "do_eval",
+    "in_unit_test",
+    "add_summary",
+    "require_sequential_input_order",
+    "xla_device",
+    "enable_asserts",
+    "enable_check_numerics",
+)
+"""The arguments of `Cluster`, besides its job specs, that a file may give."""
 
 
 def spec_to_table(spec: JobSpec) -> dict[str, Any]:

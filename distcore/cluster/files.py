@@ -1,12 +1,12 @@
 """The cluster file."""
 
 import os
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 import attrs
 
 from distcore.cluster import checks, documents, roles
-from distcore.cluster.cluster import Cluster
 from distcore.cluster.job_spec import JobSpec
 from distcore.cluster.tasks import check_startable, own_processes
 from distcore.errors import ClusterError
@@ -14,22 +14,7 @@ from distcore.reading import TomlReader, brief
 
 VERSION = 1
 
-_SETTINGS = (
-    "mode",
-    "coordinator",
-    "logdir",
-    "eager",
-    "tf_data_service_address",
-    "reporting_job",
-    "do_eval",
-    "in_unit_test",
-    "add_summary",
-    "require_sequential_input_order",
-    "xla_device",
-    "enable_asserts",
-    "enable_check_numerics",
-)
-_KEYS = ("version", *roles.JOBS, *_SETTINGS)
+_KEYS = ("version", *roles.JOBS, *documents.SETTINGS)
 _EXAMPLE = "Write [worker], and below it replicas = 2."
 _READER = TomlReader(
     noun="cluster",
@@ -45,10 +30,15 @@ _READER = TomlReader(
     ),
 )
 
-AnyCluster = TypeVar("AnyCluster", bound=Cluster)
+
+class _Cluster(Protocol):
+    def for_task(self, job: str, task: int) -> object: ...
 
 
-def read(kind: type[AnyCluster], path: str | os.PathLike[str]) -> AnyCluster:
+AnyCluster = TypeVar("AnyCluster", bound=_Cluster)
+
+
+def read(kind: Callable[..., AnyCluster], path: str | os.PathLike[str]) -> AnyCluster:
     """Return worker 0's view of the cluster in a file, having checked every task's."""
     if not isinstance(path, str | os.PathLike):
         raise ClusterError(f"Give the path of a cluster file, not {brief(path)}.")
@@ -60,7 +50,7 @@ def read(kind: type[AnyCluster], path: str | os.PathLike[str]) -> AnyCluster:
         if specs["worker"].replicas == 0:
             raise ClusterError(f"The cluster has no workers. {_EXAMPLE}")
         check_startable(specs)
-        settings: dict[str, Any] = {key: document[key] for key in _SETTINGS if key in document}
+        settings: dict[str, Any] = {key: document[key] for key in documents.SETTINGS if key in document}
         mode = settings.setdefault("mode", "async" if specs["ps"].replicas else "sync")
         checks.check_choice("mode", mode, roles.MODES)
         settings.update(specs)

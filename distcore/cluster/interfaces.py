@@ -1,57 +1,27 @@
 """This machine's network interfaces, and choosing the address on which a process serves."""
 
-import ctypes
 import ipaddress
 import os
 import socket
-import sys
 
 from distcore.cluster import environment as env
 from distcore.cluster.address import Address
 from distcore.errors import ClusterError, offer
 
-_IFF_UP = 1
-# Where the address lies in a sockaddr_in and a sockaddr_in6, and its size.
-_ADDRESS_BYTES = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
-
-
-class _Entry(ctypes.Structure):
-    """The start of C's `struct ifaddrs`."""
-
-    _fields_ = (
-        ("next", ctypes.c_void_p),
-        ("name", ctypes.c_char_p),
-        ("flags", ctypes.c_uint),
-        ("address", ctypes.c_void_p),
-    )
-
 
 def listing() -> dict[str, list[str]]:
     """Return the addresses of each interface that is up, without IPv6's link-local ones."""
-    libc, first = ctypes.CDLL(None), ctypes.c_void_p()
+    import psutil  # type: ignore[import-untyped]
+
+    up = {name for name, state in psutil.net_if_stats().items() if "up" in state.flags.split(",")}
     found: dict[str, list[str]] = {}
-    if libc.getifaddrs(ctypes.byref(first)):
-        return found
-    try:
-        pointer = first.value
-        while pointer:
-            entry = _Entry.from_address(pointer)
-            if entry.address and entry.flags & _IFF_UP and (address := _read_address(entry.address)):
-                found.setdefault(os.fsdecode(entry.name), []).append(address)
-            pointer = entry.next
-    finally:
-        libc.freeifaddrs(first)
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries if name.partition(":")[0] in up else ():  # An alias is named like eth0:1.
+            if entry.family in (socket.AF_INET, socket.AF_INET6):
+                address = ipaddress.ip_address(entry.address)
+                if not (address.version == 6 and address.is_link_local):
+                    found.setdefault(name, []).append(str(address))
     return found
-
-
-def _read_address(pointer: int) -> str | None:
-    head = ctypes.string_at(pointer, 2)
-    family = int.from_bytes(head, sys.byteorder) if sys.platform == "linux" else head[1]
-    for known, (offset, size) in _ADDRESS_BYTES.items():
-        if family == known:
-            address = ipaddress.ip_address(ctypes.string_at(pointer + offset, size))
-            return None if address.version == 6 and address.is_link_local else str(address)
-    return None
 
 
 def is_loopback(address: str) -> bool:

@@ -64,7 +64,7 @@ class Region:
 
     def record(self, event: Event) -> None:
         """Write an event, or write it again now that it has ended. Long texts are cut."""
-        if self._latest - event.number >= self.capacity:  # The ring has come round to its slot meanwhile.
+        if self._latest - event.number >= self.capacity:  # A newer event has taken its slot.
             event = event._replace(number=self.next_number())
         texts = [str(text).encode(errors="replace") for text in event[_NUMBERS:]]
         self._write(1 + (event.number - 1) % self.capacity, _EVENT.pack(*event[:_NUMBERS], *texts))

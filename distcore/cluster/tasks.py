@@ -1,9 +1,6 @@
 """The processes that a cluster's job specs describe."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
-import attrs
 
 from distcore.cluster import roles
 from distcore.cluster.address import Address
@@ -11,31 +8,7 @@ from distcore.cluster.job_spec import LOCAL_JOB, JobSpec
 from distcore.cluster.layout import check_targets
 from distcore.errors import ClusterError
 
-if TYPE_CHECKING:
-    from distcore.cluster.cluster import Cluster
-
 MAX_TASKS = 4096
-
-
-@attrs.frozen
-class Task:
-    """One process of a cluster."""
-
-    job: str
-    """The field of `Cluster`, and the table of a cluster file, that describes it, such as ``"ps"``."""
-    index: int
-    address: Address | None
-    """Its entry in the job's targets, if the job has any."""
-    cluster: "Cluster" = attrs.field(repr=False)
-    """The cluster as this task sees it."""
-
-    @property
-    def environ(self) -> dict[str, str]:
-        """The variables that tell a process to be this task."""
-        return self.cluster.to_environ()
-
-    def __str__(self) -> str:
-        return f"{self.job} {self.index}"
 
 
 def own_processes(specs: Mapping[str, JobSpec]) -> dict[str, range]:

@@ -1,4 +1,4 @@
-"""Who came last to each collective of one attempt, or never came."""
+"""Finding the straggler of each collective of one attempt: the rank that arrived last, or never."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,10 +13,10 @@ class Arrivals:
         self._names: dict[int, str] = {}
         self._last: dict[tuple[str, int], tuple[int, str]] = {}
         self._reached: dict[str, dict[str, int]] = defaultdict(dict)
-        """For each group, the latest turn of each process that has had one."""
+        """For each group, the number of each process's latest collective."""
 
     def add(self, rank: int, name: str, events: Iterable[Event]) -> None:
-        """Take some events of a rank. One that has none is still known to have taken part."""
+        """Record some events of a rank. Even with no events, the rank counts as a member."""
         self._names[rank] = name
         for event in events:
             if event.turn:
@@ -28,7 +28,7 @@ class Arrivals:
     def awaited(self, name: str, event: Event, end: int) -> tuple[str, int] | None:
         """Return for whom a process waited in a collective that it left at `end`, and until when."""
         reached = self._reached[event.group]
-        # Only in its last can it have waited in vain. Before that, a missing event has been overwritten.
+        # A rank can have failed to arrive only at the last collective. Earlier gaps are overwritten events.
         if event.turn == reached[name]:
             for member in self._members(event):
                 if reached.get(member, 0) < event.turn:
@@ -37,7 +37,7 @@ class Arrivals:
         return None if last == name else (last, min(start, end))
 
     def _members(self, event: Event) -> list[str]:
-        """The event lists only some of a large group, and the others are known from earlier turns."""
+        """The event lists only some of a large group, and the others are known from earlier collectives."""
         listed, seen = event.ranks.split(","), self._reached[event.group]
         return [
             name

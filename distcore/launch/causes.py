@@ -1,4 +1,4 @@
-"""Telling the failure that ended a job from its echoes, and finding its traceback."""
+"""Finding the root cause of a job's failure among the secondary ones, and its traceback."""
 
 import math
 import re
@@ -12,8 +12,8 @@ from distcore.launch.job import Part
 from distcore.launch.outcome import Outcome
 from distcore.watch.reports import Inbox, Report
 
-ECHO_SECONDS = 8.0
-"""How long a failure that may be an echo waits for the exit of the process that caused it."""
+SECONDARY_SECONDS = 8.0
+"""After a failure that may be secondary, how long to wait for the process that caused it to exit."""
 
 _MAX_LINES = 120
 _LINES_WITHOUT_TRACEBACK = 20
@@ -25,8 +25,8 @@ _BLANK = re.compile(r"(\[rank\d+\]:)?")  # PyTorch puts the rank before every li
 _IGNORED = re.compile("^Exception ignored ")
 
 
-class Causes:
-    """Looks among the reports and exits of this node's processes for the first failure that is no echo."""
+class RootCause:
+    """Searches the reports and exits of this node's processes for the first failure that is not secondary."""
 
     def __init__(self, parts: Sequence[Part], inbox: Inbox) -> None:
         self.failure: Outcome | None = None
@@ -37,7 +37,7 @@ class Causes:
         self._suspects: dict[str, None] = {}
         """Those that raised an error of their own or failed without a report, earliest first."""
         self._give_up_at = math.inf
-        self._witness = ""
+        self._evidence_from = ""
 
     def examine(self, exits: Mapping[str, int], more_may_come: bool) -> None:
         """Set `failure` if the return codes so far, in their order, decide it."""
@@ -48,7 +48,7 @@ class Causes:
         if self.failure or not failed:
             return
         self._suspects |= dict.fromkeys(name for name in failed if name not in self._reports)
-        self._give_up_at = min(self._give_up_at, time.monotonic() + ECHO_SECONDS)
+        self._give_up_at = min(self._give_up_at, time.monotonic() + SECONDARY_SECONDS)
         patient = more_may_come and time.monotonic() < self._give_up_at
         suspects = [name for name in self._suspects if exits.get(name) != 0]
         if suspects and suspects[0] in exits:
@@ -59,20 +59,20 @@ class Causes:
             culprits = self._reports[failed[0]].culprits
             left = all(exits.get(self._names.get(rank, "")) == 0 for rank in culprits)
             if left or not patient:
-                self.failure = self._echo(failed[0], exits[failed[0]], culprits, left)
+                self.failure = self._secondary_failure(failed[0], exits[failed[0]], culprits, left)
 
     def evidence(self, errors: Mapping[str, bytes]) -> list[str]:
         """Return what shows the cause of `failure`, given the end of each label's standard error."""
-        if not self._witness:
+        if not self._evidence_from:
             return []
-        if report := self._reports.get(self._witness):
+        if report := self._reports.get(self._evidence_from):
             unsaid = report.echo and report.message not in report.traceback
             found = (report.traceback + report.message * unsaid).rstrip().split("\n")
         else:
-            text = errors.get(self._parts[self._witness].label, b"").decode(errors="backslashreplace")
+            text = errors.get(self._parts[self._evidence_from].label, b"").decode(errors="backslashreplace")
             lines = [_COLOUR.sub("", line).rstrip().rpartition("\r")[2] for line in text.split("\n")]
             found = _traceback(lines) or [line for line in lines if line][-_LINES_WITHOUT_TRACEBACK:]
-        heading = f"distcore: the first failure, on {self._witness}:"
+        heading = f"distcore: the first failure, on {self._evidence_from}:"
         return [heading, *(f"    {line}" for line in _shorten(found))] if any(found) else []
 
     def _note(self, name: str, report: Report) -> None:
@@ -87,13 +87,13 @@ class Causes:
     def _own_failure(self, name: str, exits: Mapping[str, int]) -> Outcome:
         rank = self._parts[name].rank
         # SIGKILL comes from outside, so whatever the process last wrote would mislead.
-        self._witness = "" if exits.get(name) == -signal.SIGKILL and name not in self._reports else name
+        self._evidence_from = "" if exits.get(name) == -signal.SIGKILL and name not in self._reports else name
         if name not in exits:
             return Outcome(1, f"{name} raised an error and did not exit", rank=rank)
         return Outcome.of_process(name, exits[name], rank)
 
-    def _echo(self, name: str, returncode: int, culprits: Sequence[int], left: bool) -> Outcome:
-        self._witness = name
+    def _secondary_failure(self, name: str, returncode: int, culprits: Sequence[int], left: bool) -> Outcome:
+        self._evidence_from = name
         outcome = Outcome.of_process(name, returncode)
         if not culprits:
             return outcome

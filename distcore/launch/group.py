@@ -72,7 +72,7 @@ class WorkerGroup:
         return all(self.exits.get(name) == 0 for name in self._training) and not any(self.exits.values())
 
     @property
-    def has_listeners(self) -> bool:
+    def has_joined_workers(self) -> bool:
         """Whether a worker still runs that has joined the job, and so hears of a failure by itself."""
         regions = zip(self._names, self.journal.regions, strict=True)
         return any(name not in self.exits and region.has_joined() for name, region in regions)

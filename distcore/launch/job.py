@@ -142,14 +142,14 @@ class LocalJob:
 
 @attrs.frozen
 class Part:
-    """One process's part in a job."""
+    """One process's role in a job."""
 
     label: str
     """What its lines of output start with."""
     name: str
     """What messages call it."""
     environ: Mapping[str, str] = attrs.field(repr=False, hash=False)
-    """The variables that tell it its part."""
+    """The variables that tell it its role."""
     reads_input: bool = False
     rank: int | None = None
     """Its rank, if it is one of the workers, which train."""

@@ -14,17 +14,17 @@ from typing import BinaryIO, TextIO
 
 from distcore.cluster.journal import MAX_EVENTS
 from distcore.errors import ArgumentError, CommunicationTimeoutError, DistcoreError
-from distcore.launch.causes import Causes
+from distcore.launch.attempts import OUTPUT_CLOSED, TIMED_OUT, AttemptMonitor
+from distcore.launch.causes import RootCause
 from distcore.launch.group import WorkerGroup
 from distcore.launch.job import LocalJob, Worker
 from distcore.launch.nodes import NodeStore
 from distcore.launch.outcome import Outcome
 from distcore.launch.output import start_relays
 from distcore.launch.planning import plan_workers
-from distcore.launch.restarts import Attempt, Council
+from distcore.launch.restarts import Attempt, RestartCoordinator
 from distcore.launch.supervisor import STOP_SIGNALS
 from distcore.launch.trace import Trace
-from distcore.launch.watch import OUTPUT_CLOSED, TIMED_OUT, Watch
 
 logger = logging.getLogger("distcore")
 
@@ -55,12 +55,12 @@ def launch(
         trace = (
             None if job.trace is None else stack.enter_context(contextlib.closing(Trace(job.trace, nodes)))
         )
-        watch = Watch(nodes, stderr, deadline)
+        monitor = AttemptMonitor(nodes, stderr, deadline)
         stack.enter_context(
-            _handling({**dict.fromkeys(STOP_SIGNALS, watch.stop), signal.SIGTSTP: watch.pause})
+            _handling({**dict.fromkeys(STOP_SIGNALS, monitor.stop), signal.SIGTSTP: monitor.pause})
         )
-        outcome = _Launcher(job, nodes, watch, trace, stdout, stderr).run()
-    if outcome.reason == TIMED_OUT.reason and watch.stopped() is TIMED_OUT:
+        outcome = _Launcher(job, nodes, monitor, trace, stdout, stderr).run()
+    if outcome.reason == TIMED_OUT.reason and monitor.stopped() is TIMED_OUT:
         raise CommunicationTimeoutError(
             f"The job did not finish within {timeout:g} s and was ended. "
             "Its output shows how far each rank got; if it was only slow, raise the timeout."
@@ -75,14 +75,14 @@ class _Launcher:
         self,
         job: LocalJob,
         nodes: NodeStore,
-        watch: Watch,
+        monitor: AttemptMonitor,
         trace: Trace | None,
         stdout: BinaryIO,
         stderr: BinaryIO,
     ) -> None:
         self._job = job
         self._nodes = nodes
-        self._watch = watch
+        self._monitor = monitor
         self._trace = trace
         self._stdout, self._stderr = stdout, stderr
 
@@ -91,16 +91,16 @@ class _Launcher:
         lines: list[str] = []
         if self._trace and self._trace.error:
             problem = Outcome(1, f"could not write the trace to {self._job.trace}: {self._trace.error}")
-            lines, outcome = (self._account(problem), outcome) if outcome.code else ([], problem)
+            lines, outcome = (self._describe(problem), outcome) if outcome.code else ([], problem)
         elif self._trace and self._nodes.number == 0:
             lines = [f"distcore: the timeline is in {self._job.trace}", *self._trace.summary.lines()]
-        self._watch.say(lines + self._account(outcome), hurry=bool(outcome.code))
+        self._monitor.say(lines + self._describe(outcome), hurry=bool(outcome.code))
         return outcome
 
     def _attempts(self) -> Outcome:
-        council = Council(self._job, self._nodes, self._watch.stopped, self._say)
+        restarts = RestartCoordinator(self._job, self._nodes, self._monitor.stopped, self._say)
         outcome = Outcome()
-        while isinstance(attempt := council.convene(), Attempt):
+        while isinstance(attempt := restarts.next_attempt(), Attempt):
             if self._nodes.number and not attempt.slots[self._nodes.number]:
                 return Outcome(outcome.code or 1, "the job goes on without this node")
             if attempt.number:
@@ -108,12 +108,12 @@ class _Launcher:
                 self._say(f"restart {attempt.number} of {self._job.max_restarts}{size}")
             outcome = self._attempt(attempt)
             if not outcome.code:
-                stop = self._watch.stopped()
+                stop = self._monitor.stopped()
                 return outcome if stop in (None, TIMED_OUT) else stop
-            outcome, restart = council.review(outcome)
+            outcome, restart = restarts.review(outcome)
             if not restart:
                 return outcome
-            self._watch.say(self._account(outcome))
+            self._monitor.say(self._describe(outcome))
         return attempt
 
     def _attempt(self, attempt: Attempt) -> Outcome:
@@ -127,9 +127,9 @@ class _Launcher:
             relays = start_relays(self._stdout, group.stdout, self._stderr, group.stderr)
             for relay in relays:
                 stack.callback(relay.abandon)
-            # A process that is alone has had the last word anyway.
+            # A single process's traceback is already the last thing in the output.
             repeat = len(workers) > 1 or self._nodes.size > 1
-            outcome = self._watch.follow(group, relays, Causes(parts, group.inbox), repeat)
+            outcome = self._monitor.follow(group, relays, RootCause(parts, group.inbox), repeat)
             logger.info("attempt %d has ended: %s", attempt.number, outcome.reason or "all succeeded")
             if self._trace:
                 ending = (self._nodes.failure or outcome).reason
@@ -144,18 +144,18 @@ class _Launcher:
             remedy = f" Raise `ulimit -n` above {4 * count + 32}." if error.errno == errno.EMFILE else ""
             raise DistcoreError(f"Could not start {count} processes: {error}.{remedy}") from None
 
-    def _account(self, outcome: Outcome) -> list[str]:
+    def _describe(self, outcome: Outcome) -> list[str]:
         reason = outcome.told_on(self._nodes.number)
-        # Like any filter, the launcher says nothing when its reader has simply had enough.
+        # Like any filter, the launcher says nothing when its reader has closed the pipe.
         return [] if reason in ("", OUTPUT_CLOSED.reason) else [*outcome.evidence, f"distcore: {reason}"]
 
     def _say(self, text: str) -> None:
-        self._watch.say([f"distcore: {text}"])
+        self._monitor.say([f"distcore: {text}"])
 
 
 @contextlib.contextmanager
 def _joining(job: LocalJob, seconds: float, stderr: BinaryIO) -> Iterator[NodeStore]:
-    """Hold the link to the other nodes, and pass on any error that keeps this one from running."""
+    """Hold the connection to the other nodes, and pass on any error that keeps this one from running."""
     node = job.node
     if node.count > 1:
         line = f"distcore: node {node.rank} of {node.count} is meeting the others at {node.coordinator}\n"
@@ -172,7 +172,7 @@ def _joining(job: LocalJob, seconds: float, stderr: BinaryIO) -> Iterator[NodeSt
 
 
 def _fill_standard_descriptors() -> None:
-    """Put the null device where a standard stream is closed, lest one of the job's pipes take its number."""
+    """Put the null device where a standard stream is closed, so that no pipe of the job gets its number."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

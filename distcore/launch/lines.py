@@ -52,7 +52,7 @@ class LineMerger:
 
     def _place(self, source: Source, piece: bytes) -> bytes:
         if piece == b"\r" or (source.unfinished and piece in (b"\n", b"\r\n")):
-            # A bare ending belongs to the source's earlier text, whose line may have been ended for it.
+            # A lone line ending belongs to this source's earlier text, which may already have been ended.
             if self._owner is not source:
                 source.unfinished = False
                 return b""

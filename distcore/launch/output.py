@@ -72,7 +72,7 @@ class Relay(threading.Thread):
             self._copy_until_finished()
             self._ending.wait()
             for pipe, source in self._sources.items():
-                # Not to the end of the file, which a process outside the job could put off for ever.
+                # Do not wait for the end of the file: a process outside the job may hold the pipe open.
                 left = self._read(pipe, _bytes_waiting(pipe))
                 self._write(self._merger.feed(source, left) + self._merger.release(source))
             self._write(self._merger.end_line() + self._closing_line)

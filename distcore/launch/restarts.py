@@ -63,7 +63,7 @@ def follow(
     return Attempt(last.number + 1, slots)
 
 
-class Council:
+class RestartCoordinator:
     """The launchers' decisions between attempts. All nodes make the same calls."""
 
     def __init__(
@@ -81,7 +81,7 @@ class Council:
         self._failure = Outcome()
         self._began = self._ended = -math.inf
 
-    def convene(self) -> Attempt | Outcome:
+    def next_attempt(self) -> Attempt | Outcome:
         """Wait until the next attempt can start and return it, or else why it cannot."""
         told = None
         while verdict := self._nodes.reduce(self._report(), self._plan):

@@ -5,8 +5,8 @@ never held up by output. It imports only the standard library, and so starts qui
 
 It talks to the launcher over one socket. The launcher sends a line of JSON that describes the workers, then
 one byte for each signal to pass on. The answers are JSON lines: each worker's end as it happens and, once
-every process has gone, the outcome. A worker's failure ends nothing here, since it may be only an echo of
-one that is yet to come: the launcher decides.
+every process has gone, the outcome. A worker's failure ends nothing here, since it may be caused by
+one that is not yet reported: the launcher decides.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, *PREEMPTION_SIGNAL
 DISMISS = 0
 """Not a signal to pass on: it says that the servers are no longer needed."""
 PREEMPT = 128
-"""Added to one of `PREEMPTION_SIGNALS` that the launcher got."""
+"""The launcher adds this to the number of a preemption signal that it has received."""
 
 _SERVER_SECONDS = 5.0
 """How long dismissed servers have to end by themselves."""

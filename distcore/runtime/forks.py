@@ -26,7 +26,7 @@ class Resources(contextlib.ExitStack):
         return False
 
     def guard(self, network: Network) -> None:
-        """Have a child refuse the network's collectives, in which it would take its parent's turns."""
+        """Have a child refuse the network's collectives, which it would run in its parent's place."""
         _joined.append(network)
         self.callback(_joined.remove, network)
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from distcore.backend import Job
 from distcore.cluster import interfaces
 from distcore.cluster.address import Address
-from distcore.cluster.confinement import confine
+from distcore.cluster.binding import bind_to_interface
 from distcore.errors import BackendError, ShardingError
 from distcore.launch import gpus
 from distcore_tensorflow import _private
@@ -100,7 +100,9 @@ def _connect(job: Job) -> None:
         _private.start_server(_JOB_NAME, addresses, rank, _CHUNK_BYTES)
     except tf.errors.OpError as error:
         raise BackendError(f"TensorFlow could not serve on {addresses[rank]}: {error.message}") from error
-    confine(Address.parse(addresses[rank]))  # TensorFlow listens on every address, whichever it is given.
+    bind_to_interface(
+        Address.parse(addresses[rank])
+    )  # TensorFlow listens on every address, whichever it is given.
     _server.rank, _server.addresses = rank, addresses
 
 

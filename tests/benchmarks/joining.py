@@ -7,7 +7,7 @@ from unittest import mock
 
 import distcore as dc
 from distcore.cluster import Address
-from distcore.cluster.confinement import confine
+from distcore.cluster.binding import bind_to_interface
 
 
 def distcore_torch(place):
@@ -73,7 +73,7 @@ def multi_worker(place):
     import tensorflow as tf
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    confine(Address.parse(place.addresses[place.rank]))  # TensorFlow listens on every address.
+    bind_to_interface(Address.parse(place.addresses[place.rank]))  # TensorFlow listens on every address.
     yield strategy
 
 

@@ -11,7 +11,7 @@ from steps_tensorflow import COLUMNS, Dense, Transformer, sgd, trial
 from tensorflow.experimental import dtensor
 
 from distcore.cluster import Address
-from distcore.cluster.confinement import confine
+from distcore.cluster.binding import bind_to_interface
 from distcore.plans.resolution import FSDP_MIN_ELEMENTS
 
 AXIS, WHOLE = "x", dtensor.UNSHARDED
@@ -24,7 +24,7 @@ def multi_client(place):
         DTENSOR_JOBS=",".join(place.addresses), DTENSOR_CLIENT_ID=str(place.rank), DTENSOR_JOB_NAME="worker"
     )
     dtensor.initialize_accelerator_system("CPU")
-    confine(Address.parse(place.addresses[place.rank]))  # TensorFlow listens on every address.
+    bind_to_interface(Address.parse(place.addresses[place.rank]))  # TensorFlow listens on every address.
     yield dtensor.create_distributed_mesh([(AXIS, place.size)], device_type="CPU")
 
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from distcore.cluster.detection.hostlist import expand_counts, expand_hosts
+from distcore.cluster.schedulers.hostlist import expand_counts, expand_hosts
 from distcore.errors import ClusterError
 
 KNOWN = {

@@ -15,7 +15,7 @@ import pytest
 
 from distcore.agreement import deadlock
 from distcore.agreement.description import describe
-from distcore.control import connection, faults, membership, monitor
+from distcore.control import connection, faults, listener, membership, monitor
 from distcore.control.faults import Status
 from distcore.control.listener import Endpoint
 from distcore.control.overlay import neighbours_of, pack_ranks
@@ -38,6 +38,7 @@ def test_an_exchange_is_two_messages_a_rank_and_its_reply_is_encoded_once(monkey
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 3 * SIZE), limits[1]))
         stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
         pool = stack.enter_context(ThreadPoolExecutor(SIZE))
+        monkeypatch.setattr(listener, "MAX_UNAUTHENTICATED", SIZE)  # Spare the callers their retries.
         stores = list(pool.map(lambda rank: Store(endpoint, rank, SIZE, 200), range(SIZE)))
         for store in stores:
             stack.callback(store.close)

@@ -3,11 +3,11 @@
 import pytest
 
 from distcore.launch import causes
-from distcore.launch.causes import Causes
+from distcore.launch.causes import RootCause
 from distcore.launch.job import Part
 from distcore.watch.reports import Inbox, Report
 
-# Rank 1 fails and is slow to exit. The others notice, say that they are echoes, and exit before it.
+# Rank 1 fails and is slow to exit. The others notice, report secondary failures, and exit before it.
 SLOW_CULPRIT = """
 import traceback
 from distcore.watch.reports import Report
@@ -33,7 +33,7 @@ def closing(result):
     return lines[next(i for i, line in enumerate(lines) if line.startswith("distcore: the first failure")) :]
 
 
-def test_an_echo_that_exits_first_is_not_the_cause(jobs):
+def test_a_secondary_failure_that_exits_first_is_not_the_cause(jobs):
     result = jobs.run("-n", "2", jobs.script(SLOW_CULPRIT))
     lines = closing(result)
     assert (result.returncode, lines[0]) == (7, "distcore: the first failure, on rank 1:")
@@ -94,22 +94,22 @@ def test_ranks_that_have_joined_get_time_to_notice_a_failure(jobs):
 def judge(monkeypatch):
     inbox = Inbox()
     monkeypatch.setenv("DISTCORE_REPORTS", inbox.address)
-    yield Causes([Part(str(rank), f"rank {rank}", {}, rank=rank) for rank in range(3)], inbox)
+    yield RootCause([Part(str(rank), f"rank {rank}", {}, rank=rank) for rank in range(3)], inbox)
     inbox.close()
 
 
 OWN = Report(1, 0, False, (), "KeyError", "Traceback\nKeyError")
-ECHO = Report(0, 0, True, (1,), "Rank 1 is gone.")
+SECONDARY = Report(0, 0, True, (1,), "Rank 1 is gone.")
 
 
 @pytest.mark.parametrize(
     ("reports", "exits", "waits", "code", "reason"),
     [
-        ([ECHO], {0: 1, 1: -9}, False, 137, "rank 1 was killed by SIGKILL"),
-        ([ECHO], {1: 0, 0: 4}, False, 4, "rank 1 left early, so rank 0 exited with code 4"),
-        ([ECHO], {0: 4}, True, 4, "rank 1 was late or gone, so rank 0 exited with code 4"),
+        ([SECONDARY], {0: 1, 1: -9}, False, 137, "rank 1 was killed by SIGKILL"),
+        ([SECONDARY], {1: 0, 0: 4}, False, 4, "rank 1 left early, so rank 0 exited with code 4"),
+        ([SECONDARY], {0: 4}, True, 4, "rank 1 was late or gone, so rank 0 exited with code 4"),
         ([Report(0, 0, True, (), "A deadlock.")], {0: 1}, False, 1, "rank 0 exited with code 1"),
-        ([OWN, ECHO], {0: 4}, True, 1, "rank 1 raised an error and did not exit"),
+        ([OWN, SECONDARY], {0: 4}, True, 1, "rank 1 raised an error and did not exit"),
         ([OWN], {2: -6, 1: 5}, False, 5, "rank 1 exited with code 5"),
         ([OWN], {1: 0, 2: 6}, False, 6, "rank 2 exited with code 6"),
         ([OWN], {2: 6}, True, 6, "rank 2 exited with code 6"),
@@ -121,7 +121,7 @@ def test_which_failure_counts(judge, monkeypatch, reports, exits, waits, code, r
     exits = {f"rank {rank}": returncode for rank, returncode in exits.items()}
     judge.examine(exits, more_may_come=True)
     assert (judge.failure is None) == waits
-    monkeypatch.setattr(causes, "ECHO_SECONDS", -1)
+    monkeypatch.setattr(causes, "SECONDARY_SECONDS", -1)
     judge.examine(exits, more_may_come=True)
     assert (judge.failure.code, judge.failure.reason) == (code, reason)
 
@@ -139,7 +139,7 @@ def test_what_a_killed_rank_last_wrote_is_no_evidence(judge):
 
 
 def test_an_error_that_a_rank_survived_is_no_cause(judge):
-    for report in (Report(0, 0, False, (), "MemoryError"), OWN, ECHO):
+    for report in (Report(0, 0, False, (), "MemoryError"), OWN, SECONDARY):
         report.send()
     judge.examine({"rank 0": 4, "rank 1": 5}, more_may_come=True)
     assert judge.failure.reason == "rank 1 exited with code 5"

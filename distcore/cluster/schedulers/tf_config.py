@@ -3,8 +3,8 @@
 from typing import Any
 
 from distcore.cluster import checks, roles
-from distcore.cluster.detection.claims import Claim, Variables
 from distcore.cluster.job_spec import JobSpec
+from distcore.cluster.schedulers.claims import Claim, Variables
 from distcore.cluster.tasks import check_startable
 from distcore.errors import ClusterError
 from distcore.reading import brief

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import attrs
 
-from distcore.launch.causes import Causes
+from distcore.launch.causes import RootCause
 from distcore.launch.group import WorkerGroup
 from distcore.launch.lines import harmless
 from distcore.launch.nodes import NodeStore
@@ -26,7 +26,7 @@ _DRAIN_SECONDS = 5.0
 """How long a job that has failed waits for the reader of its last output."""
 
 
-class Watch:
+class AttemptMonitor:
     """Lasts as long as the launcher, and ends the job for the reasons that its supervisor cannot see."""
 
     def __init__(self, nodes: NodeStore, stderr: BinaryIO, deadline: float) -> None:
@@ -72,17 +72,17 @@ class Watch:
         if group:
             group.signal(signal.SIGCONT)
 
-    def follow(self, group: WorkerGroup, relays: Sequence[Relay], causes: Causes, repeat: bool) -> Outcome:
-        """Return this node's view of an attempt's outcome. With `repeat`, a failure has its evidence."""
+    def follow(self, group: WorkerGroup, relays: Sequence[Relay], causes: RootCause, repeat: bool) -> Outcome:
+        """Return this node's view of an attempt's outcome. With `repeat`, a failure has its traceback."""
         self._ending, self._relays, self._group = False, relays, group
         end_at = math.inf
         try:
             while (ended := group.wait(_TICK_SECONDS)) is None:
-                failure = self._confer(group, causes, running=True)
+                failure = self._exchange_progress(group, causes, running=True)
                 if failure or any(group.exits.values()):
                     end_at = min(end_at, time.monotonic() + _NOTICE_SECONDS)
                 if failure and not self._ending:
-                    self._ending = failure.final or not group.has_listeners or time.monotonic() > end_at
+                    self._ending = failure.final or not group.has_joined_workers or time.monotonic() > end_at
                     if failure.final and failure.code - 128 in PREEMPTION_SIGNALS:  # On another node.
                         group.preempt(failure.code - 128)
                     elif self._ending:
@@ -97,14 +97,14 @@ class Watch:
         return outcome
 
     def say(self, lines: Sequence[str], *, hurry: bool = True) -> None:
-        """Write lines of the launcher's own. In a hurry, a reader that takes nothing misses them."""
+        """Write lines of the launcher's own. With `hurry`, they are dropped if nobody reads them soon."""
         if lines:
             relay = Relay(self._stderr)
             relay.start()
             text = "".join(f"{harmless(line)}\n" for line in lines)
             self._drain(relay, text.encode(errors="replace"), hurry)
 
-    def _confer(self, group: WorkerGroup, causes: Causes, running: bool) -> Outcome | None:
+    def _exchange_progress(self, group: WorkerGroup, causes: RootCause, running: bool) -> Outcome | None:
         """Tell the other nodes how this one fares and hear how they do. Return why it must end, if so."""
         causes.examine(group.exits, not self.stopped() and (running or self._nodes.size > 1))
         if failure := causes.failure or self.stopped():
@@ -116,12 +116,12 @@ class Watch:
             group.dismiss_servers()
         return failure or self._nodes.failure
 
-    def _settle(self, group: WorkerGroup, causes: Causes, ended: Outcome) -> Outcome:
+    def _settle(self, group: WorkerGroup, causes: RootCause, ended: Outcome) -> Outcome:
         """Wait, now that this node's processes have gone, until the attempt has failed or succeeded."""
         if ended.code and not self._ending:  # The supervisor itself was signalled.
             self._nodes.fail(ended)
             return ended
-        while not (failure := self._confer(group, causes, running=False)):
+        while not (failure := self._exchange_progress(group, causes, running=False)):
             if not any(group.exits.values()):
                 self._nodes.reach("done")
             if self._nodes.settled:

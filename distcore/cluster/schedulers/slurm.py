@@ -5,8 +5,8 @@ import attrs
 from distcore.cluster import checks
 from distcore.cluster import environment as env
 from distcore.cluster.address import Address
-from distcore.cluster.detection import hostlist
-from distcore.cluster.detection.claims import Claim, Variables, derived_port, read_ranks
+from distcore.cluster.schedulers import hostlist
+from distcore.cluster.schedulers.claims import Claim, Variables, derived_port, read_ranks
 from distcore.errors import ClusterError
 
 _STEP_ID = ("SLURM_STEP_ID", "SLURM_STEPID")

@@ -6,10 +6,10 @@ make this process a rank.
 
 import attrs
 
-from distcore.cluster import carrying
+from distcore.cluster import encoding
 from distcore.cluster import environment as env
 from distcore.cluster.address import Address
-from distcore.cluster.detection.claims import Claim, Variables, names_loopback, read_ranks
+from distcore.cluster.schedulers.claims import Claim, Variables, names_loopback, read_ranks
 from distcore.errors import ClusterError
 from distcore.reading import brief
 
@@ -22,7 +22,7 @@ def distcore_run(variables: Variables) -> Claim | None:
         return None
     claim = read_ranks(variables, *names)
     # Whoever sets these by hand names a coordinator too: nothing here tells one job from another.
-    return attrs.evolve(claim, one_host=False, fields=carrying.from_document(variables.json(env.CLUSTER)))
+    return attrs.evolve(claim, one_host=False, fields=encoding.from_document(variables.json(env.CLUSTER)))
 
 
 def torchrun(variables: Variables) -> Claim | str | None:

@@ -1,20 +1,16 @@
-"""Narrowing a socket that a framework has opened on every address."""
+"""Restricting a socket that a framework has opened on every address to one interface."""
 
-import contextlib
 import logging
 import os
 import socket
-from pathlib import Path
 
 from distcore.cluster import interfaces
 from distcore.cluster.address import Address
 
 logger = logging.getLogger("distcore")
 
-_LISTENING = "0A"
 
-
-def confine(address: Address) -> None:
+def bind_to_interface(address: Address) -> None:
     """Make this process's listeners on a port answer only on the interface of the address, which is numeric.
 
     A socket cannot be bound again, but Linux 5.7 and later let anyone tie it to an interface.
@@ -40,14 +36,8 @@ def confine(address: Address) -> None:
 
 
 def _listeners(port: int) -> list[int]:
-    targets = set()
-    for table in Path("/proc/self/net").glob("tcp*"):
-        for row in map(str.split, table.read_text().splitlines()[1:]):
-            if row[3] == _LISTENING and row[1].endswith(f":{port:04X}"):
-                targets.add(f"socket:[{row[9]}]")
-    found = []
-    for entry in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            if os.readlink(entry) in targets:
-                found.append(int(entry.name))
-    return found
+    import psutil  # type: ignore[import-untyped]
+
+    # In a container that shares the host's /proc, this differs from os.getpid().
+    sockets = psutil.Process(int(os.readlink("/proc/self"))).net_connections("tcp")
+    return [each.fd for each in sockets if each.status == psutil.CONN_LISTEN and each.laddr.port == port]

@@ -1,22 +1,16 @@
-"""Finding a process's place in its job from the variables that a launcher sets. Nothing is contacted.
+"""Deciding which launcher's variables count."""
 
-`Cluster.coordinator` reports what the launcher said. `rendezvous_place` says where rank 0 really listens, and
-a rendezvous must ask it.
-"""
-
-import contextlib
 import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import attrs
 
 from distcore.cluster import environment as env
 from distcore.cluster.address import LOOPBACK, Address
-from distcore.cluster.cluster import Cluster, check_coordinator
-from distcore.cluster.detection import launchers, mpi, slurm, tf_config
-from distcore.cluster.detection.claims import Claim, Variables, derived_port, digest
+from distcore.cluster.schedulers import launchers, mpi, slurm, tf_config
+from distcore.cluster.schedulers.claims import Claim, Variables, derived_port, digest
 from distcore.errors import ClusterError
 
 _READERS: dict[str, Callable[[Variables], Claim | str | None]] = {
@@ -30,15 +24,15 @@ _READERS: dict[str, Callable[[Variables], Claim | str | None]] = {
 }
 """Each of these may be started by one further down, whose variables it passes on. So the first one counts."""
 
-_PREFIXES = (env.PREFIX, "TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "PMIX_", "MPI_LOCAL", "SLURM_")
-_NAMES = ("RANK", "WORLD_SIZE", "TF_CONFIG", "JOB_COMPLETION_INDEX")
+C = TypeVar("C")
+"""The type of a cluster."""
 
 
 @attrs.frozen(kw_only=True)
-class Detection:
+class Detection(Generic[C]):
     """What was detected, and why."""
 
-    cluster: Cluster
+    cluster: C
     launcher: str | None = None
     place: Address | str | None = None
     """Where rank 0 listens: an address, or the name of an abstract Unix socket."""
@@ -48,11 +42,12 @@ class Detection:
     """The other launchers that have variables here, each with the reason why they do not count."""
 
 
-def detect(environ: Mapping[str, str] | None = None) -> Detection:
+def choose(make: Callable[..., C], environ: Mapping[str, str] | None) -> Detection[C]:
+    """Return what the variables describe. `make` takes the arguments of `Cluster`."""
     environ = os.environ if environ is None else environ
     if not isinstance(environ, Mapping):
         raise ClusterError(f"environ is a {type(environ).__name__}. Give a mapping, such as os.environ.")
-    found, doubted = Detection(cluster=Cluster()), False
+    found, doubted = Detection(cluster=make()), False
     passed_over = []
     for launcher, reader in _READERS.items():
         variables = Variables(environ)
@@ -63,7 +58,7 @@ def detect(environ: Mapping[str, str] | None = None) -> Detection:
                 raise
             answer = f"{found.launcher} comes first, so this does no harm: {error}"
         if isinstance(answer, Claim) and not found.launcher:
-            found, doubted = _settle(launcher, answer, variables), answer.may_be_inherited
+            found, doubted = _build(make, launcher, answer, variables), answer.may_be_inherited
         elif isinstance(answer, Claim) and doubted and answer.world_size > 1:
             raise ClusterError(
                 f"{', '.join(name for name, _ in found.variables)} describe a job of one process, but "
@@ -83,37 +78,16 @@ def detect(environ: Mapping[str, str] | None = None) -> Detection:
     return attrs.evolve(found, passed_over=tuple(passed_over))
 
 
-def rendezvous_place(cluster: Cluster, environ: Mapping[str, str] | None = None) -> Address | str | None:
-    """Return where rank 0 of a cluster listens: an address, or the name of an abstract Unix socket.
-
-    That is the cluster's coordinator, unless it came from this environment's launcher and not from the user:
-
-    - A job on one host meets at a socket named after the job. That needs no free port and no token.
-    - torchrun's own store holds MASTER_PORT, so a job on several hosts meets on a port derived from it.
-    """
-    check_coordinator(cluster)
-    with contextlib.suppress(ClusterError):  # A cluster given in code does not depend on the environment.
-        found = detect(environ)
-        if found.cluster.coordinator == cluster.coordinator:
-            return found.place
-    return cluster.coordinator
-
-
-def without_launchers(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return an environment for a child that is a one-process job, whatever started its parent."""
-    return {k: v for k, v in environ.items() if not k.startswith(_PREFIXES) and k not in _NAMES}
-
-
-def _settle(launcher: str, claim: Claim, variables: Variables) -> Detection:
+def _build(make: Callable[..., C], launcher: str, claim: Claim, variables: Variables) -> Detection[C]:
     coordinator, place = _choose_coordinator(launcher, claim, variables)
     local_rank, local_size = claim.local_rank, claim.local_world_size
     if claim.fields is None:
-        # What a launcher leaves unsaid is taken to be the least that fits what it does say.
+        # Where a launcher gives no value, assume the smallest that fits the others.
         local_rank = (claim.rank if claim.one_host else 0) if local_rank is None else local_rank
         local_size = local_size or (claim.world_size if claim.one_host else local_rank + 1)
     local: dict[str, Any] = {"local_rank": local_rank, "local_world_size": local_size}
     try:
-        cluster = Cluster(
+        cluster = make(
             rank=claim.rank,
             world_size=claim.world_size,
             coordinator=coordinator,

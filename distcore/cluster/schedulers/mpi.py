@@ -1,12 +1,13 @@
 """The variables of Open MPI's mpirun and of Hydra, which is the mpiexec of MPICH and its derivatives."""
 
+import contextlib
 import os
 
 import attrs
 
 from distcore.cluster import environment as env
-from distcore.cluster.detection import slurm
-from distcore.cluster.detection.claims import Claim, Variables, read_ranks
+from distcore.cluster.schedulers import slurm
+from distcore.cluster.schedulers.claims import Claim, Variables, read_ranks
 from distcore.errors import ClusterError
 
 _OPEN_MPI = tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
@@ -14,7 +15,6 @@ _HYDRA = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
 # Before version 5 a job's number has only 16 bits of its own, so the server's address is added.
 _OPEN_MPI_JOB = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMIX_SERVER_URI2")
 _HYDRA_PROXY = "hydra_pmi_proxy"
-_MAX_ANCESTORS = 64
 
 
 def open_mpi(variables: Variables) -> Claim | None:
@@ -59,14 +59,10 @@ def _starter() -> str:
 
     That is the nearest proxy among the ancestors, whatever wrapper scripts lie between; else the parent.
     """
-    ancestor = os.getppid()
-    for _ in range(_MAX_ANCESTORS):
-        try:
-            with open(f"/proc/{ancestor}/stat", errors="replace") as file:
-                name, _, rest = file.read().partition("(")[2].rpartition(")")
-            if name == _HYDRA_PROXY:
-                return str(ancestor)
-            ancestor = int(rest.split()[1])
-        except (OSError, ValueError, IndexError):
-            break
+    import psutil  # type: ignore[import-untyped]
+
+    with contextlib.suppress(psutil.Error):
+        for ancestor in psutil.Process().parents():
+            if ancestor.name() == _HYDRA_PROXY:
+                return str(ancestor.pid)
     return str(os.getppid())

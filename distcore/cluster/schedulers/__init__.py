@@ -1,0 +1,1 @@
+"""Reading the variables that launchers and schedulers set. Nothing is contacted."""
