@@ -95,7 +95,7 @@ class Opaque:
     random: bool = False
     local: bool = False
     may_fail: bool = False
-    """Whether the program's own code takes the state, and may refuse it."""
+    """Whether `Parts.settle` gives it to the program's own code, which may refuse it after the tensors."""
     backup: Backup | None = None
     """Needed if giving `put` what `get` gave before would not undo a load."""
 
@@ -109,7 +109,7 @@ class Parts:
     rebuild: Callable[[dict[str, Any]], Any]
     """From the loaded children to what stands in the nest from then on. It must not fail."""
     settle: Callable[[], Any] | None = None
-    """Called after all `put`s, while the load can still be undone, for what needs several children."""
+    """Called after all `put`s, for what needs several children or the loaded tensors."""
 
 
 @attrs.frozen(eq=False)

@@ -12,7 +12,7 @@ from distcore.agreement.description import describe
 from distcore.backend.checkpoints import Checkpoints
 from distcore.checkpoint import exporting, pending, store
 from distcore.checkpoint.pending import PendingSave
-from distcore.checkpoint.state import flattening, loading, names
+from distcore.checkpoint.state import conversion, flattening, loading, names
 from distcore.checkpoint.state.names import Patterns, Rename
 from distcore.checkpoint.state.report import Report
 from distcore.checkpoint.state.saved import Saved
@@ -71,6 +71,7 @@ def load(
     cast: bool = False,
     from_rank: int | None = None,
     flattened: Mapping[str, Mapping[str, int]] | None = None,
+    transpose_kernel: Mapping[str, bool] | None = None,
 ) -> Any:
     """Return the saved state, laid out as `like`, whose mutable objects are updated in place.
 
@@ -88,6 +89,8 @@ def load(
         from_rank: Where the saving ranks had different values, give all this one's.
         flattened: Between PyTorch and another framework, the layers that take in or give out a flattened
             image, with its channels: ``{"model.fc": {"in": 32}}``. An empty dict says that there are none.
+        transpose_kernel: For kernels in a plain nest or another library's file, the transposed convolutions,
+            with Flax's setting of that name: ``{"model.up": False}``. An empty dict says that there are none.
     """
     group, framework = enter(rt, "checkpoint.load")
     with contextlib.ExitStack() as resources:
@@ -95,7 +98,8 @@ def load(
         def prepare() -> tuple[Saved, Walk, Report, Options]:
             may_lack = names.matcher(allow_missing, "allow_missing")
             may_leave = names.matcher(allow_extra, "allow_extra")
-            options, renamer = _options(transform, cast, from_rank, flattened), names.renamer(rename)
+            options = _options(transform, cast, from_rank, flattened, transpose_kernel)
+            renamer = names.renamer(rename)
             reader = resources.enter_context(store.open_checkpoint(path))
             reader.check_files(group.rank, group.world_size)
             walk = Walk(framework, like)
@@ -180,7 +184,11 @@ def group_of(rt: Runtime, action: str) -> CheckpointGroup:
 
 
 def _options(
-    transform: Mapping[str, Transform] | None, cast: bool, from_rank: int | None, flattened: Any
+    transform: Mapping[str, Transform] | None,
+    cast: bool,
+    from_rank: int | None,
+    flattened: Any,
+    transpose_kernel: Any,
 ) -> Options:
     functions = {} if transform is None else transform
     if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
@@ -188,4 +196,5 @@ def _options(
     if from_rank is not None and (type(from_rank) is not int or from_rank < 0):
         raise ArgumentError(f"from_rank is {from_rank!r:.40}. Give a rank of the job that saved.")
     transforms = [(names.matcher(glob, "A key of transform"), each) for glob, each in functions.items()]
-    return Options(transforms, bool(cast), from_rank, flattening.check_option(flattened))
+    layouts = flattening.check_option(flattened), conversion.check_transpose_kernel(transpose_kernel)
+    return Options(transforms, bool(cast), from_rank, *layouts)

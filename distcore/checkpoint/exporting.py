@@ -9,8 +9,8 @@ import numpy as np
 
 from distcore.backend.checkpoints import Dims
 from distcore.checkpoint import store
-from distcore.checkpoint.state import names, sources
-from distcore.checkpoint.state.conversion import Misfit, Side
+from distcore.checkpoint.state import conversion, names, sources
+from distcore.checkpoint.state.conversion import Misfit, Side, TransposeKernel
 from distcore.checkpoint.state.flattening import Flattened, Flattening, check_option
 from distcore.checkpoint.state.meaning import Meaning, Summary, meaning_of
 from distcore.checkpoint.state.names import Rename
@@ -45,6 +45,7 @@ def export(
     overwrite: bool = False,
     progress: Progress = silent,
     flattened: Flattened | None = None,
+    transpose_kernel: TransposeKernel | None = None,
 ) -> list[str]:
     """Write a checkpoint's tensors, whole, as safetensors, and return the files. Call it in one process.
 
@@ -57,8 +58,11 @@ def export(
         dtype: Convert floating-point tensors to this.
         progress: Is called with the bytes written so far and in all.
         flattened: As for `load`, with `layout`. Its globs match the exported names, before `rename`.
+        transpose_kernel: Likewise.
     """
-    options = Options(select, rename, layout, dtype, max_shard_bytes, overwrite, progress, flattened)
+    options = Options(
+        select, rename, layout, dtype, max_shard_bytes, overwrite, progress, flattened, transpose_kernel
+    )
     return write(path, destination, options)
 
 
@@ -74,9 +78,11 @@ class Options:
     overwrite: bool = False
     progress: Progress = silent
     flattened: Flattened | None = None
+    transpose_kernel: TransposeKernel | None = None
 
     def __attrs_post_init__(self) -> None:
         check_option(self.flattened)
+        conversion.check_transpose_kernel(self.transpose_kernel)
         if self.layout not in LAYOUTS:
             raise ArgumentError(f"layout is {self.layout!r:.40}. {offer(self.layout, LAYOUTS)}")
         if self.dtype is not None and self.dtype not in FLOATS:
@@ -143,18 +149,26 @@ def _converted(
     reader: store.Reader, found: Iterable[tuple[str, sources.Source, Meaning]], prefix: str, options: Options
 ) -> Iterator[tuple[str, sources.Source]]:
     """Yield tensors under PyTorch's names, in its layouts, and with flattened images in its order."""
-    tensors, pairs = [], []
+    tensors, pairs, doubts = [], [], {}
     for key, saved, meaning in found:
         key = key.removesuffix(BOXED) if reader.format == "Orbax" else key
         name, source, have, want = _as_in_torch(key, prefix, saved, meaning)
+        if meaning.dims is None and have and "window0" in have:
+            flag, is_ordinary = conversion.stated_kind(options.transpose_kernel, name, key)
+            if flag is not None:
+                dims = (*have[:-2], "out", "in") if flag else have
+                meaning = attrs.evolve(meaning, dims=dims, flipped=flag, transposed=True)
+                name, source, have, want = _as_in_torch(key, prefix, saved, meaning)
+            elif not is_ordinary and reader.framework != "tensorflow":
+                doubts[name] = conversion.transposed_doubt(name)
         tensors.append((name, source))
         if meaning.optimizer is None:
             pairs.append((Side(key, saved.shape, have, False), Side(name, source.shape, want, False)))
     flattening = Flattening(pairs, options.flattened)
     for name, source in tensors:
         try:
-            if name in flattening.doubts:
-                raise Misfit(flattening.doubts[name])
+            if doubt := doubts.get(name) or flattening.doubts.get(name):
+                raise Misfit(doubt)
             yield name, flattening.applied(source, name)
         except Misfit as problem:
             raise CheckpointError(f"Cannot export {reader.path}: {brief(name)} {problem}.") from None

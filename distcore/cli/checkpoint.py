@@ -54,6 +54,12 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         metavar="JSON",
         help="""with --layout, the layers beside a flattened image, as in '{"fc": {"in": 32}}', or '{}'""",
     )
+    add(
+        "--transpose-kernel",
+        type=json.loads,
+        metavar="JSON",
+        help="""with --layout, a plain nest's transposed convolutions, as in '{"up": false}', or '{}'""",
+    )
     add("--dtype", choices=FLOATS, help="convert floating-point tensors")
     add("--max-shard-size", default="5GB", metavar="SIZE", help="of each file in a folder (default: 5GB)")
     add("--overwrite", action="store_true", help="replace a model that is already there")
@@ -159,6 +165,7 @@ def _export(arguments: argparse.Namespace) -> int:
             select=arguments.select,
             layout=arguments.layout,
             flattened=arguments.flattened,
+            transpose_kernel=arguments.transpose_kernel,
             dtype=arguments.dtype,
             max_shard_bytes=parse_size(arguments.max_shard_size),
             overwrite=arguments.overwrite,

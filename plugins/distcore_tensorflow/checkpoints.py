@@ -91,7 +91,7 @@ def _variable(variable: Any) -> Cell:
 
     # A variable whose shape was left open takes a tensor of any size.
     is_open = not is_sharded(held) and not held.shape.is_fully_defined()
-    any_shape = Opaque(get, put, may_fail=True) if is_open else None
+    any_shape = Opaque(get, put) if is_open else None
     return Cell(get, put, Identity(id(held), variable), any_shape=any_shape)
 
 

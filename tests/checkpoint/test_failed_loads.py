@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import shutil
+import signal
 import tracemalloc
 import weakref
 
@@ -81,18 +83,69 @@ def test_damage_is_found_before_a_large_state_changes(rt, tmp_path, monkeypatch)
         flip(file, offset)
 
 
-def test_a_large_state_is_kept_on_disk_while_an_object_may_refuse(rt, tmp_path, monkeypatch):
+def test_an_object_refuses_before_a_large_state_changes(rt, tmp_path, monkeypatch):
     monkeypatch.setattr(undo, "IN_MEMORY_BYTES", 1000)
-    size = 1 << 21
-    save(rt, tmp_path, [state_of(rt, 1, size), Refusing()])
+    monkeypatch.setattr(undo, "ON_DISK_BYTES", 0)
+    save(rt, tmp_path, [state_of(rt, 1), Refusing()])
+    with pytest.raises(KeyError):
+        load(rt, tmp_path, [like := state_of(rt, 0), Refusing()])
+    assert_is(rt, like, 0)
+
+
+def test_the_large_state_of_an_object_that_refuses_is_kept_on_disk(rt, tmp_path, monkeypatch):
+    monkeypatch.setattr(undo, "IN_MEMORY_BYTES", 1000)
+    size, owner = 1 << 21, Refusing()
+    owner.state_dict = lambda: state_of(rt, 1, size)
+    save(rt, tmp_path, [owner])
     like = state_of(rt, 0, size)
+    owner.state_dict = lambda: like
     tracemalloc.start()
     with pytest.raises(KeyError):
-        load(rt, tmp_path, [like, Refusing()])
+        load(rt, tmp_path, [owner])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert_is(rt, like, 0, size)
     assert peak < 6 << 20
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_waits_until_a_large_state_is_whole(rt, tmp_path, monkeypatch, presses):
+    monkeypatch.setattr(undo, "IN_MEMORY_BYTES", 1000)
+    save(rt, tmp_path, state_of(rt, 1))
+    fill, calls = places.Place.fill, itertools.count()
+
+    def interrupted(*arguments):
+        if next(calls) < presses:
+            signal.raise_signal(signal.SIGINT)
+        return fill(*arguments)
+
+    monkeypatch.setattr(places.Place, "fill", interrupted)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt, match="in full" if presses == 1 else "partly loaded"):
+        load(rt, tmp_path, like := state_of(rt, 0))
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    if presses == 1:
+        assert_is(rt, like, 1)
+
+
+def test_verified_files_may_be_pruned(rt, tmp_path, monkeypatch):
+    class Pruning(Refusing):
+        def load_state_dict(self, state):
+            assert len(data_files(tmp_path / "c")) == 200
+            shutil.rmtree(tmp_path / "c")
+
+    monkeypatch.setattr(dc.checkpoint.store.writing, "MAX_FILE_ENTRIES", 1)
+    save(rt, tmp_path / "c", [[np.full(40_000, n, "f") for n in range(200)], Pruning()])
+    load(rt, tmp_path / "c", [arrays := list(np.zeros((200, 40_000), "f")), Pruning()])
+    assert all((array == n).all() for n, array in enumerate(arrays))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cast_that_overflows_complains_after_the_load(rt, tmp_path):
+    save(rt, tmp_path, [np.full(2, 1e30), np.ones(2)])
+    with pytest.raises(RuntimeWarning, match="overflow"):
+        load(rt, tmp_path, like := [np.zeros(2, "f2"), np.zeros(2)], cast=True)
+    np.testing.assert_equal(like, [np.full(2, np.inf), np.ones(2)])
 
 
 def test_what_cannot_be_undone_is_said(rt, tmp_path, monkeypatch):

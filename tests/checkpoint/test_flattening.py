@@ -20,7 +20,7 @@ def layers(prefix, widths, window=()):
 
 
 def model(convolutions, dense, decoder=()):
-    return layers("conv", convolutions, (1, 1)) | layers("fc", dense) | layers("up", decoder, (1, 1))
+    return layers("Conv_", convolutions, (1, 1)) | layers("fc", dense) | layers("up.Conv_", decoder, (1, 1))
 
 
 @pytest.mark.parametrize(
@@ -32,8 +32,10 @@ def model(convolutions, dense, decoder=()):
         pytest.param(model([3, 32], [512, 10, 512], [32, 3]), "fc0", id="autoencoder"),
         pytest.param(model([4, 16], [16 * 9 + 5, 7]), "fc0", id="image beside other features"),
         pytest.param(model([], [10, 512], [32, 16, 3]), "fc0", id="generator"),
-        pytest.param(model([3, 16, 32, 64], [64, 128, 10]), None, id="pooled"),
-        pytest.param(model([3, 48], [48, 192, 48, 12]), None, id="vision transformer"),
+        pytest.param(model([], [10, 6272], [129, 64, 1]), "fc0", id="image joined to other channels"),
+        pytest.param(model([3, 16, 32, 64], [64, 10]), "fc0", id="pooled, or four pixels of the first"),
+        pytest.param(model([3, 48], [48, 192, 10]), "fc1", id="as wide as another dense layer"),
+        pytest.param(model([3, 48, 64], [64, 64, 10]), None, id="too narrow for two pixels"),
         pytest.param(model([], [784, 128, 10]), None, id="no convolution"),
     ],
 )
@@ -61,3 +63,15 @@ def test_features_are_reordered_into_any_shards(rt, tmp_path, dims):
         dc.checkpoint.load(rt, tmp_path, like, flattened={"head": {"in": 2}})
     dc.checkpoint.load(rt, tmp_path, like, flattened={"fc": {"in": 2}})
     np.testing.assert_equal(np.asarray(weight), kernel.transpose(3, 2, 0, 1).reshape(7, 40))
+
+
+@pytest.mark.parametrize("is_linear", [False, True])
+def test_a_name_does_not_decide_the_layout_of_a_square_weight(rt, tmp_path, is_linear):
+    square, wide = np.arange(4.0).reshape(2, 2), np.arange(6.0).reshape(2, 3)
+    kernels = {"c_proj": square, "c_fc": wide, "time_embed": square}
+    saved = {f"{n}.weight": k.T if is_linear or n == "time_embed" else k for n, k in kernels.items()}
+    safetensors.numpy.save_file({name: x.copy() for name, x in saved.items()}, tmp_path / "model.safetensors")
+    like = {f"{name}.kernel": 0 * kernel for name, kernel in kernels.items()}
+    np.testing.assert_equal(list(dc.checkpoint.load(rt, tmp_path, like).values()), list(kernels.values()))
+    with pytest.raises(dc.CheckpointError, match="Conv1D or a Linear"):
+        dc.checkpoint.load(rt, tmp_path, {"c_proj.kernel": 0 * square}, allow_extra=True)

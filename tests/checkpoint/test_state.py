@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import json
 import math
 import pathlib
@@ -296,6 +297,54 @@ def test_a_source_that_reshuffles_resumes_in_any_pass(rt, tmp_path, taken):
     run(rt.shard_batches(Reshuffled(0)), 0, taken)
     state = load(rt, tmp_path, {"input": rt.shard_batches(Reshuffled(0)), "epoch": 0})
     assert run(state["input"], state["epoch"], None) == run(rt.shard_batches(Reshuffled(0)), 0, None)[taken:]
+
+
+def short_epochs(rt, path, state, loop, saves_at=None):
+    """Train up to step 15 in epochs of three batches, and return the batches. Stop after the save."""
+    seen = []
+
+    def saves():
+        return state["step"] == saves_at and not save(rt, path, state)
+
+    while state["step"] < 15:
+        count = 3 - state["step"] % 3
+        for number, batch in enumerate(itertools.islice(state["input"], count + (loop == "tests first"))):
+            if number == count:
+                break
+            seen.append(np.asarray(batch).tolist())
+            state["step"] += 1
+            if loop != "saves after" and saves():
+                return seen
+        if saves():
+            return seen
+    return seen
+
+
+@pytest.mark.parametrize("loop", ["saves inside", "saves after", "tests first"])
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: lambda context: x], ids=["all", "own"])
+def test_epochs_that_are_cut_short_resume_exactly_or_raise(rt, tmp_path, form, loop):
+    def fresh():
+        return {"input": rt.shard_batches(form(Reshuffled(0))), "step": 0}
+
+    expected = short_epochs(rt, tmp_path, fresh(), loop)
+    for step in (3, 6, 9) if loop == "saves after" else range(1, 8):
+        short_epochs(rt, tmp_path, fresh(), loop, step)
+        state = load(rt, tmp_path, fresh())
+        if step == 3 or (step == 6 and loop == "tests first"):
+            with pytest.raises(dc.CheckpointError, match=r"leaves each pass after .* feed.end_pass"):
+                short_epochs(rt, tmp_path, state, loop)
+            (state := load(rt, tmp_path, fresh()))["input"].end_pass()
+        assert short_epochs(rt, tmp_path, state, loop) == expected[step:], step
+
+
+def test_a_job_that_stops_after_some_steps_continues_its_pass(rt, tmp_path):
+    batches, seen = list(np.arange(28).reshape(7, 4)), []
+    for job in range(3):
+        feed = rt.shard_batches(batches)
+        next(iter(feed))  # A look at the data.
+        seen += map(np.asarray, itertools.islice(load(rt, tmp_path, feed) if job else feed, 2))
+        save(rt, tmp_path, feed)
+    np.testing.assert_equal(seen, batches[:6])
 
 
 @pytest.mark.parametrize("form", [lambda x: x, iter, lambda x: lambda context: x], ids=["all", "once", "own"])

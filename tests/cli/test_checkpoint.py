@@ -234,6 +234,8 @@ def test_an_export_reorders_a_dense_layer_after_a_flattened_image_or_refuses(tmp
     with dc.init("numpy") as rt:
         dc.checkpoint.save(rt, tmp_path / "saved", state)
     command = ["checkpoint", "export", "-q", str(tmp_path / "saved"), str(tmp_path / "out"), "--layout=torch"]
+    assert main([*command, "--flattened={}"]) == 1
+    command.append("--transpose-kernel={}")
     assert main(command) == 1
     assert main([*command, "--flattened", '{"fc": {"in": 2}}']) == 0
     image = rng.normal(size=(4, 4, 2))

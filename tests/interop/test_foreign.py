@@ -71,8 +71,49 @@ def test_each_format_loads_into_each_framework(saved, backend):
     folder, outputs = saved
     with dc.init(backend) as rt:
         for name, expected in outputs.items():
-            model = dc.checkpoint.load(rt, folder / name, MODELS[backend]())
+            model = dc.checkpoint.load(rt, folder / name, MODELS[backend](), transpose_kernel={"up": False})
             np.testing.assert_allclose(model(IMAGES), expected, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("channels", [4, 3])
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_transposed_convolution_without_its_layer_is_right_or_refused(tmp_path, flag, channels):
+    flax = nnx.ConvTranspose(4, channels, (3, 2), padding="VALID", transpose_kernel=flag, rngs=nnx.Rngs(0))
+    kernel, said = np.asarray(flax.kernel[...]), {"transpose_kernel": {"up": flag}}
+
+    def model():
+        return torch.nn.ModuleDict({"up": torch.nn.ConvTranspose2d(4, channels, (3, 2), bias=False)})
+
+    def check(weight):
+        found = torch.conv_transpose2d(torch.from_numpy(IMAGES).movedim(-1, 1), torch.as_tensor(weight))
+        np.testing.assert_allclose(found.movedim(1, -1).detach(), flax(IMAGES), atol=1e-5)
+
+    def load(name, like):
+        if channels == 4:
+            with pytest.raises(dc.CheckpointError, match=r"transpose_kernel={'up': False}"):
+                dc.checkpoint.load(rt, tmp_path / name, like)
+        return dc.checkpoint.load(rt, tmp_path / name, like, **(said if channels == 4 else {}))
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "orbax", {"up": {"kernel": kernel}})
+    with dc.init("jax") as rt:
+        dc.checkpoint.save(rt, tmp_path / "nest", {"up": {"kernel": kernel}})
+    with dc.init("torch") as rt:
+        for name in "orbax", "nest":
+            check((loaded := load(name, model())).up.weight)
+            check(load(name, model().state_dict())["up.weight"])
+            with pytest.raises(dc.CheckpointError, match="transpose_kernel"):
+                dc.checkpoint.export(tmp_path / name, tmp_path / "out", layout="torch")
+            dc.checkpoint.export(tmp_path / name, tmp_path / "out", layout="torch", overwrite=True, **said)
+            check(dc.checkpoint.read(tmp_path / "out")["up.weight"])
+        dc.checkpoint.save(rt, tmp_path / "model", loaded)
+        dc.checkpoint.save(rt, tmp_path / "weights", loaded.state_dict())
+    with dc.init("jax") as rt:
+        for name in "model", "weights", "out":
+            np.testing.assert_equal(load(name, {"up": {"kernel": 0 * kernel}})["up"]["kernel"], kernel)
+            flax.kernel[...] = 0 * kernel
+            dc.checkpoint.load(rt, tmp_path / name, {"up": flax}, allow_missing="up.bias")
+            np.testing.assert_equal(np.asarray(flax.kernel[...]), kernel)
 
 
 def test_a_functional_keras_model_loads_into_pytorch_by_its_layers_names(tmp_path):
@@ -116,5 +157,5 @@ def test_each_format_is_read_from_an_object_store(saved, capsys):
             assert main(["checkpoint", "show", f"{url}/{name}"]) == 0
             assert "6 tensors" in capsys.readouterr().out
         with dc.init("torch") as rt:
-            model = dc.checkpoint.load(rt, f"{url}/orbax", OnTorch())
+            model = dc.checkpoint.load(rt, f"{url}/orbax", OnTorch(), transpose_kernel={"up": False})
         np.testing.assert_allclose(model(IMAGES), outputs["orbax"], atol=1e-5)

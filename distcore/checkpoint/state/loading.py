@@ -1,11 +1,17 @@
 """A load from start to end: matching, agreeing that it fits, verifying, reading, and handing values over.
 
-Nothing changes until every rank has verified all that it will read. What fails after that is undone.
+Nothing changes until every rank has verified all that it will read. Objects then get their state first, since
+they may refuse it. The tensors of models and optimizers come last, because large ones cannot be put back.
 """
 
 import contextlib
-from collections.abc import Callable
+import signal
+import threading
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from distcore.backend.checkpoints import Cell
 from distcore.checkpoint.state import sources, values
@@ -19,8 +25,6 @@ from distcore.checkpoint.state.walk import Item, Walk
 from distcore.checkpoint.store import CheckpointGroup
 from distcore.errors import ArgumentError
 
-_Backups = dict[Item, Callable[[], Any]]
-
 
 def load(group: CheckpointGroup, saved: Saved, walk: Walk, report: Report, options: Options) -> Any:
     """Load a state. Every rank calls this, and an error on one is raised on all."""
@@ -29,20 +33,47 @@ def load(group: CheckpointGroup, saved: Saved, walk: Walk, report: Report, optio
         mine = group.together(lambda: _generators(walk))
         first = group.exchange(mine if group.rank == 0 else None)[0]
         targets.drawn_apart = {name for name in mine if mine[name] != first.get(name)}
-    undo = Undo()
+    undo, is_loaded = Undo(), False
     try:
         group.together(lambda: _plan(targets, undo))
-        group.together(lambda: _verify(targets))
-        written, backups = group.together(lambda: _read(targets, undo))
-        group.together(lambda: _hand_over(targets, undo, written, backups))
-        return walk.result()
+        backups = group.together(lambda: _prepare(targets, undo))
+        _fill(group, targets, undo, last=False, then=lambda: _assign(targets, undo, backups))
+        with _deferred_interruptions():
+            _fill(group, targets, undo, last=True, then=lambda: [settle() for settle in walk.settlers])
+            result, is_loaded = walk.result(), True
+        return result
     except BaseException as error:
+        if is_loaded:
+            error.add_note("The state was loaded in full before this.")
+            raise
         undo.run()
         if not undo.is_complete:
             error.add_note("The state may be partly loaded. Load a checkpoint into it before you use it.")
         raise
     finally:
         undo.close()
+
+
+@contextlib.contextmanager
+def _deferred_interruptions() -> Iterator[None]:
+    """Put off Ctrl-C, and NumPy's complaints about casts, to the end. A second Ctrl-C acts at once."""
+    handler, received, faults = signal.getsignal(signal.SIGINT), [], set()
+
+    def note(number: int, frame: object) -> None:
+        received.append(signal.signal(number, handler))
+
+    if can_defer := callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, note)
+    try:
+        with np.errstate(all="call", under="ignore", call=lambda fault, _: faults.add(fault)):
+            yield
+    finally:
+        if can_defer:
+            signal.signal(signal.SIGINT, handler)
+    if received:
+        signal.raise_signal(signal.SIGINT)
+    for fault in sorted(faults):
+        warnings.warn(f"{fault} encountered in a cast during the load", RuntimeWarning, stacklevel=1)
 
 
 def _generators(walk: Walk) -> dict[str, str]:
@@ -83,35 +114,42 @@ def _find(targets: Targets, item: Item) -> list[Part]:
     return parts
 
 
-def _verify(targets: Targets) -> None:
-    """Check all the data that this rank needs. From an object store, that also downloads it."""
-    sources.check((source, box) for item, source in targets.reads for box in targets.walk.place(item).boxes)
-
-
-def _read(targets: Targets, undo: Undo) -> tuple[list[tuple[Item, Any]], _Backups]:
-    """New tensors take their places at once, so that the old ones can go. Return those written in place."""
+def _prepare(targets: Targets, undo: Undo) -> dict[Item, Callable[[], Any]]:
+    """Verify the data that this rank needs, which also downloads it, and back up the objects' state."""
+    place = targets.walk.place
+    sources.check((source, box) for item, source in targets.reads for box in place(item).boxes)
     # Generators come first, since asking a loader for its state may draw from them.
     objects = [item for item, _ in targets.assignments if not item.is_bare]
-    backups = {item: backup(item.node) for item in sorted(objects, key=lambda item: not item.node.random)}
-    places = [targets.walk.place(item) for item, _ in targets.reads if item.node.is_mutable]
-    undo.reserve(sum(place.nbytes for place in places), any(item.node.may_fail for item in objects))
+    sizes = {item: place(item).nbytes for item, _ in targets.reads if item.node.is_mutable}
+    undo.reserve(sizes, sizes if any(item.node.may_fail for item in objects) else targets.in_objects)
+    return {item: backup(item.node) for item in sorted(objects, key=lambda item: not item.node.random)}
+
+
+def _fill(group: CheckpointGroup, targets: Targets, undo: Undo, last: bool, then: Callable[[], Any]) -> None:
+    """Load the tensors that are overwritten last, or the others: new ones, and those in an object's state."""
     written = []
-    for item, source in targets.reads:
-        undo.keep_tensor(item, place := targets.walk.place(item))
-        if item.node.in_place:
-            written.append((item, place.fill(source)))
-        else:
-            item.result = item.node.put(place.fill(source))
-    return written, backups
+
+    def read() -> None:
+        for item, source in targets.reads:
+            if last == (item.node.is_mutable and item not in targets.in_objects):
+                undo.keep_tensor(item, place := targets.walk.place(item))
+                if item.node.in_place:
+                    written.append((item, place.fill(source)))
+                else:  # A new tensor takes its place at once, so that the old one can be freed.
+                    item.result = item.node.put(place.fill(source))
+
+    def hand_over() -> None:  # This may communicate, so all ranks must have finished reading.
+        for item, value in written:
+            item.result = item.node.put(value)
+        then()
+
+    group.together(read)
+    group.together(hand_over)
 
 
-def _hand_over(targets: Targets, undo: Undo, written: list[tuple[Item, Any]], backups: _Backups) -> None:
-    for item, value in written:
-        item.result = item.node.put(value)
+def _assign(targets: Targets, undo: Undo, backups: dict[Item, Callable[[], Any]]) -> None:
     for item, make in targets.assignments:
         value = make()
         if item in backups:
             undo.add(backups[item])
         item.result = item.node.put(value)
-    for settle in targets.walk.settlers:
-        settle()

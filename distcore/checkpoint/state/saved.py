@@ -38,7 +38,7 @@ class Saved:
 
     def __init__(self, reader: Reader, rename: Callable[[str], str | None], backend: str) -> None:
         self.reader = reader
-        self.rename = rename
+        self.rename, self.backend = rename, backend
         self.summary = Summary.of(reader)
         self.is_native = self.summary.framework == backend
         """Whether the same framework saved it."""

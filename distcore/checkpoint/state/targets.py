@@ -34,6 +34,7 @@ class Options:
     cast: bool
     from_rank: int | None
     flattened: Flattened | None = None
+    transpose_kernel: conversion.TransposeKernel | None = None
 
 
 class Kept(Exception):
@@ -49,6 +50,8 @@ class Targets:
         self.walk, self.saved, self.report = walk, saved, report
         self.reads: list[tuple[Item, Source]] = []
         self.assignments: list[tuple[Item, Callable[[], Any]]] = []
+        self.in_objects: set[Item] = set()
+        """The tensors that are overwritten as part of an object's state."""
         self.drawn_apart: set[str] = set()
         """The generators whose state on this rank is not that on rank 0."""
         self._group = group
@@ -60,6 +63,7 @@ class Targets:
         # A cycle would keep the target's old tensors alive until the next garbage collection.
         self._placeholders = Placeholders(saved, functools.partial(Targets._leaf, weakref.proxy(self)))
         self._flattening = Flattening((), None)
+        self._layouts = conversion.Layouts(saved, options.transpose_kernel)
         self._is_foreign = not saved.is_native and saved.summary.framework is not None
 
     @contextlib.contextmanager
@@ -103,7 +107,7 @@ class Targets:
         """Return what a cell is filled from. It is laid out as `like`, which is itself or its parameter."""
         place = self.walk.place(item)
         if (transform := self._transform(item)) is None:
-            source = conversion.arranged(parts, read, like, place.shape, self._is_foreign)
+            source = conversion.arranged(parts, read, like, place.shape, self._layouts)
             if doubt := self._flattening.doubts.get(item.name):
                 raise Misfit(doubt)
             source = self._flattening.applied(source, like.name)
@@ -124,9 +128,9 @@ class Targets:
         for item, parts in matches.items():
             if len(parts) == 1 and (info := self.saved.reader.tensors.get(parts[0].entry.key)):
                 meaning, cell = parts[0].entry.meaning, item.node
-                have = Side(parts[0].name, info.shape, meaning.dims, meaning.flipped)
-                want = Side(item.name, self.walk.place(item).shape, cell.dims, cell.flipped)
-                pairs.append(conversion.labelled(have, want, self._is_foreign))
+                have = Side(parts[0].name, info.shape, meaning.dims, meaning.flipped, meaning.transposed)
+                want = Side(item.name, self.walk.place(item).shape, cell.dims, cell.flipped, cell.transposed)
+                pairs.append(self._layouts.labelled(have, want)[:2])
         self._flattening = Flattening(pairs, self._options.flattened)
 
     def add_tensor(self, matches: Mapping[Item, Sequence[Part]]) -> None:
@@ -237,6 +241,7 @@ class Targets:
             place = self.walk.place(item)
             if place.tiling is not None or (place.shape, place.dtype) == (source.shape, source.dtype):
                 self._written.add(cell.identity)
+                self.in_objects.add(item)
                 self.reads.append((item, self.fitted(item, [Part(entry, name)], lambda _: source, item)))
                 return item
         return self._fresh(name, source, structure.TENSOR if is_tensor else structure.ARRAY)

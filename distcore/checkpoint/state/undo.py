@@ -4,7 +4,7 @@ import contextlib
 import math
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from distcore.errors import CheckpointError
 IN_MEMORY_BYTES = 32 << 20
 """Old tensors of this size in all are always kept."""
 ON_DISK_BYTES = 4 << 30
-"""This much is kept in a temporary file, but only if the program's own code may still refuse its state."""
+"""The most that is kept in a temporary file, of tensors that change before an object may refuse its state."""
 
 _CHUNK_ELEMENTS = 1 << 18
 
@@ -31,14 +31,17 @@ class Undo:
     def __init__(self) -> None:
         self.is_complete = True
         """Whether all that has been changed can be put back."""
-        self._file: IO[bytes] | None = None
+        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+        self._kept: Collection[Item] = ()
         self._tensors: list[Callable[[], Any]] = []
         self._others: list[Callable[[], Any]] = []
 
-    def reserve(self, nbytes: int, may_fail: bool) -> None:
-        """Decide whether to keep the tensors, given their size and whether a later step may fail."""
-        if nbytes <= IN_MEMORY_BYTES or (may_fail and nbytes <= min(ON_DISK_BYTES, _free_bytes() // 2)):
-            self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+    def reserve(self, sizes: Mapping[Item, int], at_risk: Collection[Item]) -> None:
+        """Choose the tensors to keep: all if they are small, or else those that a refusal may follow."""
+        if sum(sizes.values()) <= IN_MEMORY_BYTES:
+            self._kept = sizes
+        elif (nbytes := sum(sizes.get(item, 0) for item in at_risk)) <= IN_MEMORY_BYTES or nbytes <= _room():
+            self._kept = at_risk
 
     def add(self, restore: Callable[[], Any]) -> None:
         """Have a function called when the load is undone."""
@@ -49,9 +52,9 @@ class Undo:
         cell = item.node
         if cell.backup is not None:
             self._tensors.append(cell.backup())
-        elif cell.is_mutable and self._file is None:
+        elif cell.is_mutable and item not in self._kept:
             self.is_complete = False
-        elif cell.is_mutable and self._file is not None:
+        elif cell.is_mutable:
             old = _Copy(self._file, item.name, place)
 
             def restore() -> None:
@@ -63,8 +66,7 @@ class Undo:
 
     def close(self) -> None:
         """Drop the old contents."""
-        if self._file is not None:
-            self._file.close()
+        self._file.close()
 
     def run(self) -> None:
         """Put everything back. Tensors come first, since the state of an object may refer to them."""
@@ -89,9 +91,9 @@ def _cannot_restore() -> None:
     raise CheckpointError("The object gave no state before the load.")
 
 
-def _free_bytes() -> int:
+def _room() -> int:
     with contextlib.suppress(OSError):
-        return shutil.disk_usage(tempfile.gettempdir()).free
+        return min(ON_DISK_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 2)
     return 0
 
 

@@ -226,7 +226,7 @@ def _tiled(storage: Any, tiling: Tiling, framework: Checkpoints, owner: Any) -> 
 def _stateful(value: Any) -> Opaque | None:
     if isinstance(value, type) or not all(hasattr(value, n) for n in ("state_dict", "load_state_dict")):
         return None
-    return Opaque(value.state_dict, lambda state: (value.load_state_dict(state), value)[1], may_fail=True)
+    return Opaque(value.state_dict, lambda state: (value.load_state_dict(state), value)[1])
 
 
 def _container(value: Any) -> Parts:

@@ -11,7 +11,8 @@ from distcore.checkpoint.store.folder import STAGED, Bytes, ConflictError, Folde
 from distcore.checkpoint.store.problems import DamagedError
 from distcore.errors import CheckpointError
 
-_MAX_OPEN_FILES = 128
+_SPARE_DESCRIPTORS = 128
+"""Of the process's limit on open files, reading leaves this many to the rest of the program."""
 _WRITEBACK_BYTES = 4 << 20
 _SYNC_FILE_RANGE_WRITE = 2
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -57,7 +58,7 @@ class LocalFolder(Folder):
             with self._opened(name) as file:
                 self._fill(name, file, offset, buffer)
                 # A file that stays open stays readable when a newer save removes it.
-                if len(self._open) < _MAX_OPEN_FILES:
+                if file + _SPARE_DESCRIPTORS < os.sysconf("SC_OPEN_MAX"):  # Descriptors are numbered from 0.
                     kept = os.dup(file)
                     if self._open.setdefault(name, kept) != kept:
                         os.close(kept)

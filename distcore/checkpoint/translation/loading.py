@@ -136,9 +136,9 @@ class Translated(Reader):
         return found
 
     def _layouts(self, keys: Mapping[str, str], backend: str) -> dict[str, Meaning]:
-        cells = self._cells
+        cells = self._cells if self.framework == "tensorflow" != backend else {}
         found = {
-            name: layout_of(self, keys[name].removesuffix(BOXED), cells[neutral(name)], backend)
+            name: layout_of(self, keys[name], cells[neutral(name)])
             for name in self._sources
             if name in keys and neutral(name) in cells
         }

@@ -1,9 +1,13 @@
 """How far a feed has got, so that a checkpoint can bring a new one to the same batch."""
 
+import contextlib
+import copy
 import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+import attrs
 
 from distcore.backend import Training
 from distcore.backend.checkpoints import Checkpoints, Opaque, Parts
@@ -12,10 +16,21 @@ from distcore.backend.generators import global_generators
 from distcore.errors import CheckpointError
 
 
+@attrs.define
+class _Continued:
+    """A pass that went on after a load, although the program might have been done with it."""
+
+    passes: int
+    saved_at: int
+    taken: int | None = None
+    """The batches that the program took from it after the load, unless it took all."""
+
+
 class Position:
     """The number of examples taken in this pass over a source, and the random state that ordered the pass.
 
     To resume, a feed starts the pass again with that random state and skips as many examples.
+    If the program leaves every pass after the same number of batches, a pass of that length is saved as over.
     """
 
     def __init__(
@@ -51,6 +66,9 @@ class Position:
         self._before: dict[str, Any] = {}
         self._interrupted: dict[str, Any] = {}
         self._seeds: dict[str, int] | None = None
+        self._lengths: list[int] = []
+        """After how many batches the program left each of the last two passes; 0 if it took all."""
+        self.continued: _Continued | None = None
 
     @property
     def number(self) -> int:
@@ -83,10 +101,8 @@ class Position:
     def prepare_source(self) -> None:
         """After a load, make a source start as it would after the passes before. Call this before `begin`."""
         if self.is_resuming and not self.is_stateful:
-            states = {name: generator.get() for name, generator in self._generators.items()}
-            self._framework.prepare_pass(self._source, self.number)
-            for name, state in states.items():
-                self._generators[name].put(state)
+            with self.keeping_generators(own=True):
+                self._framework.prepare_pass(self._source, self.number)
 
     def begin(self) -> int:
         """Note that a pass starts, and return how many batches to skip before `caught_up`."""
@@ -98,6 +114,8 @@ class Position:
             self.rewind()
         if self.batches and (self.is_resuming or not self.is_repeatable):
             return self.batches - self._taken if self.was_loaded else 0
+        if self.batches and not self.is_stateful:
+            self._note_leaving()
         self.batches, self.examples, self._seeds = 0, None, None
         self._before = {name: generator.get() for name, generator in self._generators.items()}
         return 0
@@ -129,7 +147,22 @@ class Position:
         self._note_reading()
 
     def end(self) -> None:
-        """Note that the source is exhausted."""
+        """Note that the source is exhausted, or that the program has said that the pass is over."""
+        usual, self._lengths = self._usual_length, [*self._lengths[-1:], 0]
+        self._close_pass()
+        if self.continued and self.continued.passes == self.passes:
+            self._check_continued(usual)
+
+    @contextlib.contextmanager
+    def keeping_generators(self, *, own: bool) -> Iterator[None]:
+        """Return a scope whose draws from the global generators, and perhaps the source's own, are undone."""
+        generators = [each for name, each in self._generators.items() if own or name not in self._own]
+        states = [generator.get() for generator in generators]
+        yield
+        for generator, state in zip(generators, states, strict=True):
+            generator.put(state)
+
+    def _close_pass(self) -> None:
         if self.is_repeatable:
             if self._order:  # The generators order the next pass, so there is no need to find this one.
                 self.checksum = self.marks = self.indices = None
@@ -138,18 +171,54 @@ class Position:
 
     def parts(self, feed: Any) -> Parts:
         """Describe it for a checkpoint."""
-        own = Opaque(self._state, self._restore, self._kind, may_fail=self.has_been_read, backup=self._backup)
+        saved = self
+        if self.batches == self._usual_length and not self.is_resuming:
+            (saved := copy.copy(self))._close_pass()
+        own = Opaque(saved._state, self._restore, self._kind, backup=self._backup)
         children: dict[str, Any] = {"position": own}
         if self.is_stateful:
-            children["source"] = Opaque(self._source.state_dict, self._source.load_state_dict, may_fail=True)
+            children["source"] = Opaque(self._source.state_dict, self._source.load_state_dict)
         for name, generator in {} if self.is_stateful else self._generators.items():
             children[f"order.{name}"] = Opaque(
-                functools.partial(self._order.get, name),
+                functools.partial(saved._order.get, name),
                 functools.partial(self._order.__setitem__, name),
                 random=True,
                 local=generator.local,
             )
         return Parts(children, lambda _: feed)
+
+    @property
+    def _usual_length(self) -> int | None:
+        """The number of batches after which the program leaves each pass, if it has shown one."""
+        is_regular = len(set(self._lengths)) == 1 and self._lengths != [1]
+        return (self._lengths[0] or None) if is_regular else None
+
+    def _note_leaving(self) -> None:
+        """Note that the program begins a pass before the last has ended."""
+        usual, lengths, continued = self._usual_length, self._lengths, self.continued
+        if self.batches > 1:
+            self._lengths = [*(length for length in lengths[-1:] if length != 1), self.batches]
+        elif set(lengths) <= {1}:  # Among longer passes, a single batch is only a look at the data.
+            self._lengths = [*lengths[-1:], 1]
+        if continued and continued.passes == self.passes:
+            continued.taken = self.batches - continued.saved_at
+            self._check_continued(usual)
+        elif continued:
+            self._check_continued(self.batches if continued.taken else self._usual_length)
+
+    def _check_continued(self, length: int | None) -> None:
+        """Raise if, with epochs of this length, the pass that a load continued had been over."""
+        if (continued := self.continued) is None:
+            return
+        # A loop that tests its count at the top takes one more batch after its last save.
+        if length and length - continued.saved_at in (0, 1) and continued.taken in (None, length):
+            self.continued = None
+            raise CheckpointError(
+                f"shard_batches: this program leaves each pass after {length} batches. Its checkpoint was "
+                f"saved at the end of pass {continued.passes}, but the load continued that pass, so the run "
+                "has seen other batches than it would have without the interruption. Load that checkpoint "
+                "again and call feed.end_pass() next, or resume from a later one to accept the difference."
+            )
 
     def _note_reading(self) -> None:
         if not self.is_repeatable:
@@ -168,6 +237,7 @@ class Position:
             "marks": self.marks,
             "indices": self.indices,
             "seeds": json.dumps(self._seeds),
+            "lengths": self._lengths,
         }
 
     def _restore(self, state: Mapping[str, Any]) -> None:
@@ -180,6 +250,8 @@ class Position:
         self.checksum = None if self.is_stateful else state["checksum"]
         self.examples, self.marks, self.indices = map(state.get, ("examples", "marks", "indices"))
         self._seeds = json.loads(state.get("seeds", "null"))
+        self._lengths = list(state.get("lengths", ()))
+        self.continued = _Continued(self.passes, self.batches) if self.batches else None
 
     @functools.cached_property
     def _own(self) -> Mapping[str, Opaque]:
@@ -194,3 +266,13 @@ class Resumable:
     """A feed that may be part of a checkpoint's state."""
 
     position: Position
+
+    def end_pass(self) -> None:
+        """Say, on every rank, that the loop is done with the current pass, so that no load continues it."""
+        position = self.position
+        if position.batches and position.is_repeatable and not position.is_stateful:
+            position.continued = None
+            if position.is_resuming:  # Bring the source, and its own generators, to where it was saved.
+                with position.keeping_generators(own=False):
+                    next(iter(self), None)  # type: ignore[call-overload]
+            position.end()

@@ -119,7 +119,7 @@ class TorchOptimizer(OptimizerState):
         # This changes nothing before `finish`.
         found["state"] = Opaque(self._plain_state, self._take_plain_state, local=True, backup=lambda: dict)
         if self._extra():
-            found["extra"] = Opaque(self._extra, self._take_extra, local=True, may_fail=True)
+            found["extra"] = Opaque(self._extra, self._take_extra, local=True)
         return found
 
     def finish(self) -> Any:

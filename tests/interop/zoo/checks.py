@@ -85,7 +85,7 @@ def load_from(case, saver):
         "step": 0,
         "random": dc.checkpoint.GlobalGenerators(),
     }
-    loaded = dc.checkpoint.load(rt, folder(saver, "split"), split | others)
+    loaded = dc.checkpoint.load(rt, folder(saver, "split"), split | others, flattened={})
     case.equal(loaded["arrays"], ARRAYS)
     case.expect(loaded["step"] == 4 and loaded["model"] is split["model"])
     specs = [tuple(map(rt.spec_of, pair)) for pair in zoo.moments(split["model"], split["adam"])]
@@ -110,8 +110,8 @@ def check_loading_what_the_others_export(case):
         return
     for saver in "jax", "tensorflow":
         path = folder(saver, f"export-{case.rt.rank}.safetensors")
-        dc.checkpoint.export(folder(saver, "split"), path, select="model", layout="torch")
-        model = dc.checkpoint.load(case.rt, folder(saver, "whole"), fresh(case, 4))["model"]
+        dc.checkpoint.export(folder(saver, "split"), path, select="model", layout="torch", flattened={})
+        model = dc.checkpoint.load(case.rt, folder(saver, "whole"), fresh(case, 4), flattened={})["model"]
         exported = safetensors.numpy.load_file(path)
         for name, tensor in model.state_dict().items():
             if not name.startswith("attn.") and tensor.is_floating_point():
@@ -158,4 +158,4 @@ def check_loading_a_schedule_needs_a_count_of_steps(case):
         state = fresh(case, 5)
         state["sgd"] = zoo_of(case).scheduled_sgd(state["model"])
         with case.raises(dc.CheckpointError, r"1 missing.*'sgd\.(iterations|.*count)'"):
-            dc.checkpoint.load(case.rt, folder("torch", "whole"), state)
+            dc.checkpoint.load(case.rt, folder("torch", "whole"), state, flattened={})
