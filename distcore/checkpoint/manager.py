@@ -270,6 +270,7 @@ class Manager:
             problems.append(f"{self._series.folder(number).locate(names.MANIFEST)} is missing.")
             if candidates:
                 self._ownership.damaged.add(number)
+                self._ownership.lost.add(number)
                 warn_damaged(problems[-1], number)
         damaged = []
         for candidate in reversed(candidates):

@@ -17,6 +17,8 @@ class Ownership:
         self.own: set[int] = set()
         """The steps that this manager has restored or begun to save, which it may save again."""
         self.damaged: set[int] = set()
+        self.lost: set[int] = set()
+        """The damaged steps that had no manifest. They may have been in the middle of a copy."""
         self.found: Collection[int] | None = None
         """The steps that `restore` found, if it was called."""
         self.unrestored: set[int] = set()
@@ -60,7 +62,8 @@ class Ownership:
                 f"{folder.locate()} is a symbolic link, so saving step {step} would replace files that "
                 "belong elsewhere. Save another step, or use another directory."
             )
-        if step not in self.own | self.damaged and self._series.holds_work(step):
+        has_arrived = step in self.lost - self.own and self._series.is_complete(step)
+        if has_arrived or (step not in self.own | self.damaged and self._series.holds_work(step)):
             raise CheckpointError(
                 f"{folder.locate()} holds a checkpoint that this manager neither saved nor restored. Call "
                 "restore first, or use another directory."

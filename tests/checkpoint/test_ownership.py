@@ -58,6 +58,18 @@ def test_checkpoints_without_manifests_stop_the_run_and_stay(rt, tmp_path):
     assert before.items() <= contents(tmp_path).items()
 
 
+def test_a_step_whose_copy_ends_after_the_restore_is_not_replaced(rt, tmp_path):
+    manifest = save_steps(rt, tmp_path / "run", [10, 20]).path(20) / "manifest.json"
+    manifest.rename(tmp_path / "late")
+    with Manager(rt, tmp_path / "run") as manager:
+        with pytest.warns(RuntimeWarning, match="step 20"):
+            assert manager.restore(state_at(0))[0] == 10
+        (tmp_path / "late").rename(manifest)
+        with pytest.raises(CheckpointError, match="neither saved nor restored"):
+            manager.save(20, state_at(1))
+    np.testing.assert_equal(dc.checkpoint.read(tmp_path / "run"), state_at(20))
+
+
 @pytest.mark.parametrize("save", [dc.checkpoint.save, dc.checkpoint.save_async])
 def test_a_save_refuses_a_checkpoint_that_is_still_being_copied(rt, tmp_path, save):
     dc.checkpoint.save(rt, copy := tmp_path / "copy", state_at(1))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from distcore.checkpoint.state import sources
+from distcore.checkpoint.translation.views import Joined, Narrowed
 
 # A saved layout, a target's, and the conversion.
 CASES = [
@@ -38,9 +39,9 @@ def test_layouts(have, shape, want, convert):
     assert source.fits
     check_boxes(source, wanted)
     check_boxes(sources.Scaled(sources.Flipped(source, [0]), -0.5), -0.5 * wanted[::-1])
-    stacked = sources.Stacked([source, sources.InMemory(-wanted), source])
+    stacked = Joined([source, sources.InMemory(-wanted), source], 0, source.dtype)
     check_boxes(stacked, np.concatenate([wanted, -wanted, wanted]))
-    check_boxes(sources.Rows(stacked, 1, 3), -wanted)
+    check_boxes(Narrowed(stacked, 0, len(wanted), len(wanted)), -wanted)
 
 
 def test_other_heads_do_not_fit():

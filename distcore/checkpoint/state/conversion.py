@@ -12,6 +12,7 @@ from distcore.checkpoint.state.saved import Entry, Part, Saved
 from distcore.checkpoint.state.sources import Source
 from distcore.checkpoint.state.walk import Item
 from distcore.checkpoint.store import DTYPES
+from distcore.checkpoint.translation.views import Joined, Narrowed
 from distcore.errors import ArgumentError
 
 TransposeKernel = Mapping[str, bool]
@@ -63,7 +64,7 @@ def arranged(
         if part.third is not None:
             if not source.shape or source.shape[0] % 3:
                 raise problem
-            source = sources.Rows(source, part.third, 3)
+            source = Narrowed(source, 0, part.third * source.shape[0] // 3, source.shape[0] // 3)
         have = Side(part.name, source.shape, meaning.dims, meaning.flipped, meaning.transposed)
         want = Side(name, each, like.node.dims, like.node.flipped, like.node.transposed)
         have, want, doubt = layouts.labelled(have, want)
@@ -73,7 +74,7 @@ def arranged(
         if converted is None:
             raise problem
         found.append(converted)
-    return sources.Stacked(found) if found[1:] else found[0]
+    return Joined(found, 0, found[0].dtype) if found[1:] else found[0]
 
 
 def check_dtype(source: Source, dtype: str, cast: bool) -> None:

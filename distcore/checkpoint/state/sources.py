@@ -100,34 +100,6 @@ class InMemory:
         out[...] = self._parts[repr(box)] if self._array is None else view(self._array, box)
 
 
-class Rows:
-    """One of several equal parts of a source's first dimension."""
-
-    def __init__(self, source: Source, index: int, count: int) -> None:
-        self._source = source
-        self.shape, self.dtype = (source.shape[0] // count, *source.shape[1:]), source.dtype
-        self._start = index * self.shape[0]
-
-    def read(self, box: Box, out: np.ndarray) -> None:
-        self._source.read((slice(box[0].start + self._start, box[0].stop + self._start), *box[1:]), out)
-
-
-class Stacked:
-    """Sources of one shape, joined along their first dimension."""
-
-    def __init__(self, parts: Sequence[Source]) -> None:
-        self._parts = parts
-        self.shape, self.dtype = (len(parts) * parts[0].shape[0], *parts[0].shape[1:]), parts[0].dtype
-
-    def read(self, box: Box, out: np.ndarray) -> None:
-        for index, part in enumerate(self._parts):
-            offset = index * part.shape[0]
-            start, stop = max(box[0].start, offset), min(box[0].stop, offset + part.shape[0])
-            if start < stop:
-                rows = out[start - box[0].start : stop - box[0].start]
-                part.read((slice(start - offset, stop - offset), *box[1:]), rows)
-
-
 class Scaled:
     """A source times a number."""
 
