@@ -2,6 +2,7 @@
 
 A program written for DistributedDataParallel adds its ranks' counts and losses up. Here each rank has the
 whole batch's already, so the collectives refuse to sum these numbers. In all else they are plain numbers.
+A number that can carry no mark, such as that of ``float(loss)`` or ``len(x)``, is remembered by its value.
 """
 
 import collections
@@ -10,6 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from distcore import activity
 
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 
@@ -39,11 +42,17 @@ _KINDS: dict[type, type] = {int: TotalInt, float: TotalFloat}
 
 _MOST_METRICS = 64
 """A larger tensor is not taken for a few numbers that the program has packed."""
+_MOST_STEPS, _MOST_SITES = 1 << 14, 32
+"""How many numbers are remembered of each place where the program reads one, and of how many places."""
+
+_Series = dict[activity.Site, collections.deque[float]]
 
 
 class _History:
     def __init__(self) -> None:
         self.latest: collections.deque[float] = collections.deque(maxlen=256)
+        self.read: _Series = {}
+        self.rows: _Series = {}
         self.has_per_rank_code = False
 
 
@@ -60,6 +69,31 @@ def marked(value: Any, noted: bool = True) -> Any:
     if noted:
         _history.latest.append(value)
     return kind(value)
+
+
+def note_read(value: Any) -> None:
+    """Remember a number, or a few, that the program has read from the whole batch."""
+    values = np.asarray(value) if not isinstance(value, list) or len(value) <= _MOST_METRICS else None
+    if values is None or values.dtype.kind not in "iuf" or values.size > _MOST_METRICS:
+        return
+    if values.size == 1:
+        _extend(_history.read, values.item())
+    elif values.dtype.kind == "f":  # Labels and other whole numbers would match too much.
+        _history.latest.extend(values[values != np.floor(values)].tolist())
+
+
+def note_rows(rows: int) -> None:
+    """Remember that the program has asked for the length of a batch."""
+    _extend(_history.rows, rows)
+
+
+def _extend(series: _Series, number: float) -> None:
+    site = activity.calling_site()
+    numbers = series[site] = series.pop(site, None) or collections.deque(maxlen=_MOST_STEPS)
+    numbers.append(number)
+    _history.latest.append(number)
+    if len(series) > _MOST_SITES:
+        del series[next(iter(series))]
 
 
 def unmarked(value: Any) -> Any:
@@ -80,6 +114,8 @@ def has_per_rank_code() -> bool:
 def forget() -> None:
     """Start again, as for a new job."""
     _history.latest.clear()
+    _history.read.clear()
+    _history.rows.clear()
     _history.has_per_rank_code = False
 
 
@@ -94,17 +130,32 @@ def may_be_copied(size: int) -> bool:
 
 
 def was_counted_again(given: Any, summed: Any, ranks: int) -> bool:
-    """Whether a sum over ranks was of marked numbers, which lose their mark in ``torch.tensor([...])``.
+    """Whether a sum over ranks was of the whole batch's numbers, although they have no mark.
 
-    It takes both signs: all ranks gave the same array, and a third or more of it are among the latest marked
-    numbers. A whole number may be a coincidence, so 0 and 1 never count, and with per-rank code none does.
+    It takes both signs: all ranks gave the same array, and a third or more of it are remembered numbers or
+    running sums of them. A whole number may be a coincidence, so 0 and 1 never count, and with per-rank code
+    none does.
     """
     given, summed = np.ravel(given), np.ravel(summed)
     if ranks < 2 or given.dtype.kind not in "iuf" or not np.allclose(given * ranks, summed, 1e-6, 0):
         return False
     is_telling = (given != np.floor(given)) | ((abs(given) > 1) & (not _history.has_per_rank_code))
-    latest = np.array([number for number in list(_history.latest) if abs(number) < 1e38], np.float32)
-    return 3 * len(np.intersect1d(given[is_telling].astype(np.float32), latest)) >= given.size
+    with np.errstate(all="ignore"):
+        found = sum(map(_is_remembered, np.unique(given[is_telling]).tolist()))
+    return bool(3 * found >= given.size)
+
+
+def _is_remembered(number: float) -> bool:
+    """A running sum is that of the latest numbers from one place, each perhaps times its batch's length."""
+    if np.float32(number) in np.array(list(_history.latest), np.float32):
+        return True
+    read, rows = ([np.array(each)[::-1] for each in list(s.values())] for s in (_history.read, _history.rows))
+    weighted = [values[: len(counts)] * counts[: len(values)] for values in read for counts in rows]
+    for terms in (*read, *rows, *weighted):
+        rounding = 0 if number % 1 == 0 else 2e-7 * np.sqrt(np.arange(1, len(terms) + 1))  # That of float32
+        if (abs(np.cumsum(terms) - number) <= rounding * abs(number)).any():
+            return True
+    return False
 
 
 def teach_yaml() -> None:

@@ -9,6 +9,7 @@ from keras import layers
 
 import distcore as dc
 from distcore.errors import ShardingError, UnsupportedError
+from distcore.tensors import totals
 
 ROWS, WIDTH = 6, 4
 TOLERANCE = {"rtol": 2e-4, "atol": 2e-5}
@@ -139,6 +140,22 @@ def check_python_reads_the_whole_batch(case):
     with rt.per_rank():
         case.equal(tf.reduce_sum(x), np.split(values, rt.world_size)[rt.rank].sum())
         case.expect(len(x) == ROWS // rt.world_size)
+
+
+def check_numbers_of_the_whole_batch_are_not_summed_over_ranks(case):
+    rt = case.rt
+    totals.forget()  # Earlier checks had per-rank code.
+    loss = weighted = count = 0
+    for _ in range(3):
+        x = rt.shard_batch(case.rng.normal(size=(ROWS, WIDTH)).astype("f"))
+        loss += tf.reduce_mean(x).numpy()
+        weighted += float(tf.reduce_max(x)) * len(x)
+        count += len(x)
+    for value in (loss, weighted, count, float(tf.reduce_min(x)), tf.constant([loss, count], tf.float32)):
+        with case.raises(dc.ArgumentError, "whole batch already"):
+            rt.all_reduce(value)
+    case.close([rt.all_reduce(0.25), rt.all_reduce(loss, "mean")], [rt.world_size / 4, loss])
+    case.expect(rt.all_reduce(len(rt.local(x))) == ROWS)
 
 
 def check_work_on_rows_is_shared_and_a_large_gather_is_logged_once(case):
