@@ -116,8 +116,8 @@ def check_flax_and_safetensors_get_no_padding(case):
     with case.raises(TypeError, "Tiled"):
         serialization.to_bytes({"table": params["embed"]["embedding"]})
     flat = {jax.tree_util.keystr(at): x for at, x in jax.tree.leaves_with_path(gathered)}
-    with case.raises(dc.ShardingError, r"shape \(67, 32\), whose padding"):
-        safetensors.numpy.save(flat)
+    written = safetensors.numpy.load(safetensors.numpy.save(flat))
+    case.equal([written[name] for name in flat], jax.tree.leaves(expected))
     leaves = {str(index): x for index, x in enumerate(jax.tree.leaves(params))}
-    with case.raises(dc.ShardingError, "whose padding"):
+    with case.raises(dc.ShardingError, r"shape \(.*\), whose padding"):
         safetensors.flax.save(leaves)

@@ -1,13 +1,20 @@
 """What JAX would take on trust: a rank's own values, padded rows and padded parameters."""
 
+import copy
+import io
+import math
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen, nnx
+from jax.experimental.multihost_utils import process_allgather
 from jax.flatten_util import ravel_pytree
 
 import distcore as dc
+from distcore.tensors import totals
 
 FSDP = dc.Plan({"data": -1}, fsdp="data")
 
@@ -108,13 +115,16 @@ def check_the_padding_of_a_parameter_is_never_counted(case):
         return unravel(2 * flat)
 
     wrong = [lambda p: jnp.mean(p**2), jnp.var, jnp.min, lambda p: jnp.sum((p - 1) ** 2)]
-    wrong += [lambda p: jnp.abs(p).sum() / np.prod(p.shape)]
     for function in map(over_leaves, wrong):
         for run in (function, jax.jit(function), jax.jit(jax.grad(function))):
             with case.raises(dc.ShardingError, r"shape \(1031, 5\) does not divide.*rt.untile"):
                 run(params)
         case.close(jax.jit(lambda tree, f=function: f(rt.untile(tree)))(params), function(plain), rtol=1e-4)
-    wrong = [lambda p: jnp.sum((p @ p.T - jnp.eye(len(p))) ** 2), lambda p: jnp.sum(p == 0), lambda p: p[-1]]
+    wrong = [
+        lambda p: jnp.sum((p @ p.T - jnp.eye(p.shape[0])) ** 2),
+        lambda p: jnp.sum(p == 0),
+        lambda p: p[-1],
+    ]
     wrong += [lambda p: jnp.abs(ravel_pytree([p, p])[0]).mean(), lambda p: jnp.sort(p, 0), jnp.cumsum]
     for function in map(over_leaves, wrong):
         for run in (function, jax.jit(function)):
@@ -135,15 +145,77 @@ def check_the_padding_of_a_parameter_is_never_counted(case):
     right += [update(optax.MultiSteps(optax.chain(optax.zero_nans(), optax.lars(0.1)), 1))]
     together = jax.jit(lambda tree: [function(tree) for function in right])
     case.close(together(params), together(plain), rtol=1e-4)
-    case.expect(sum(leaf.size for leaf in jax.tree.leaves(params)) == plain["w"].size)
-    by_size = over_leaves(lambda p: jnp.abs(p).sum() / p.size)
-    case.close(by_size(params), by_size(plain), rtol=1e-4)
-    with case.raises(dc.ShardingError, "a mean"):
-        jax.jit(by_size)(params)
     norm, shift = jax.jit(optax.tree.norm), jax.jit(lambda tree: jax.tree.map(lambda p: p + 1, tree))
     case.close(norm(params), norm(plain), rtol=1e-4)
     with case.raises(dc.ShardingError, "a sum"):
         norm(shift(params))
+
+
+def check_the_sizes_of_a_padded_leaf_are_the_true_ones(case):
+    plain = {"w": normal(case, 1031, 5)}
+    params = case.rt.distribute(plain, FSDP)
+
+    def numbers(tree):
+        (p,) = jax.tree.leaves(tree)
+        rows, columns = p.shape
+        sizes = [np.prod(p.shape), math.prod(p.shape), rows * columns, p.size, jnp.size(p), len(p)]
+        sizes += [1.0 / rows, math.sqrt(rows), int(np.shape(p)[0]), optax.tree.size(tree)]
+        moment = jnp.zeros(p.shape) + p.reshape(p.shape) / rows
+        return jnp.array([*sizes, jnp.abs(p).sum() / p.size, jnp.sum(moment**2)])
+
+    def total(tree):
+        return numbers(tree)[-2]
+
+    for run in (numbers, jax.jit(numbers), jax.jit(jax.grad(total))):
+        case.close(run(params), run(plain), rtol=1e-5, atol=0)
+    (leaf,) = jax.tree.leaves(params)
+    case.expect((2 * leaf).shape == (1031, 5) and pickle.loads(pickle.dumps(leaf.shape)) == (1031, 5))
+    for function, given in (
+        (jax.jit(lambda tree: (2 * jax.tree.leaves(tree)[0]).shape[0]), params),
+        (jax.jit(lambda p: p.size), leaf),
+        (lambda tree: len(ravel_pytree(tree)[0]), params),
+    ):
+        with case.raises(dc.ShardingError, "asks for the shape or size.*rt.untile"):
+            function(given)
+    for make in (jnp.ones_like, lambda p: jax.random.normal(jax.random.key(0), p.shape)):
+
+        def norm(tree, make=make):
+            return optax.tree.norm(jax.tree.map(make, tree))
+
+        for run in (norm, jax.jit(norm)):
+            with case.raises(dc.ShardingError, "a sum"):
+                run(params)
+
+
+def check_copies_on_the_host_have_no_padding(case):
+    values = normal(case, 1031, 5)
+    params = case.rt.distribute({"w": values}, FSDP)
+    (leaf,) = jax.tree.leaves(params)
+    case.equal(process_allgather(leaf, tiled=True), values)
+    whole = jax.jit(lambda tree: tree, out_shardings=leaf.sharding.update(spec=jax.P()))(params)
+    (leaf,), file = jax.tree.leaves(whole), io.BytesIO()
+    np.savez(file, w=leaf)
+    file.seek(0)
+    copies = [np.load(file)["w"], np.asarray(leaf), jax.device_get(leaf), np.float32(leaf.tolist())]
+    copies += [pickle.loads(pickle.dumps(leaf)), pickle.loads(pickle.dumps(whole))["w"]]
+    copies += jax.tree.leaves(jax.device_get(whole))
+    case.equal(list(map(np.asarray, copies)), [values] * 7)
+    case.equal(case.rt.gather(copy.deepcopy(params)), {"w": values})
+
+
+def check_numbers_of_the_whole_batch_are_not_summed_over_ranks(case):
+    rt, rows = case.rt, 3 * len(case.rt.devices)
+    totals.forget()  # Earlier checks had per-rank code.
+    loss = count = hits = 0
+    for _ in range(3):
+        x = rt.shard_batch(normal(case, rows))
+        loss += float(x.mean()) * len(x)
+        count += len(x)
+        hits += int((x > -1).sum())
+    for value in (loss, count, hits, x.std().item(), jax.device_get(x.max()), np.asarray(x.min())):
+        with case.raises(dc.ArgumentError, "whole batch already"):
+            rt.all_reduce(value)
+    case.equal([rt.all_reduce(0.25), rt.all_reduce(count * (rt.rank == 0))], [rt.world_size / 4, count])
 
 
 def check_two_models_under_different_plans_get_the_right_rows(case):

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from distcore_jax import _private
-from distcore_jax.guards import padded_rows, padded_storage
+from distcore_jax.guards import padded_rows, padded_storage, read_numbers
 from distcore_jax.guards.local_values import LocalValues
 
 _runtimes: weakref.WeakSet[LocalValues] = weakref.WeakSet()
@@ -20,6 +20,7 @@ _runtimes: weakref.WeakSet[LocalValues] = weakref.WeakSet()
 def watch(local_values: LocalValues) -> None:
     """Guard the calls of this process, for a runtime that has several devices."""
     _private.intercept_calls(_trace, _run)
+    read_numbers.watch()
     _runtimes.add(local_values)
 
 

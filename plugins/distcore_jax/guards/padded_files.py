@@ -19,13 +19,14 @@ from distcore.errors import ShardingError
 from distcore.sharding import Tiled
 from distcore.sharding.tiled import Tiling
 from distcore_jax import _private
-from distcore_jax.guards import padded_storage
+from distcore_jax.guards import padded_copies, padded_storage
 from distcore_jax.guards.imports import after_import
 
 
 @functools.cache
 def watch() -> None:
     """Start guarding, for the rest of the process."""
+    padded_copies.watch()
     after_import(_private.ORBAX_PYTREES, _extend_orbax)
     after_import("flax.serialization", _extend_flax)
     for name in _private.SAFETENSORS_INPUTS:

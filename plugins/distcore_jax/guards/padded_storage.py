@@ -5,20 +5,18 @@ right on that, and most else is not. So the padding is followed through each pro
 storage, by the rules in `padding_rules`.
 """
 
-import functools
-import math
-import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 from jax.extend.core import Literal
 
-from distcore import activity
 from distcore_jax import _private
-from distcore_jax.guards import padding_rules
+from distcore_jax.guards import padded_makers, padded_sizes, padding_rules
+from distcore_jax.guards._private import cuts_into_shards
 from distcore_jax.guards.marks import Marks
 from distcore_jax.guards.padding_rules import Padded, Total, shape_of, storages
 
@@ -35,27 +33,20 @@ def add(tiling: Any) -> None:
     if tiling.is_padded:
         sizes = tuple((dim, n) for dim, n in enumerate(tiling.shape) if n != tiling.storage_shape[dim])
         stored[tiling] = storages[tiling.shape, tiling.storage_shape] = Padded(tiling.shape, sizes)
-        _count_without_padding()
-
-
-@functools.cache
-def _count_without_padding() -> None:
-    """Have ``leaf.size`` tell the user's own code a parameter's true size. JAX needs the stored one."""
-
-    def size(array: jax.Array) -> int:
-        mark = marks.get(array)
-        if isinstance(mark, Padded) and activity.is_programs(sys._getframe(1).f_code.co_filename):
-            sizes = dict(mark.sizes)
-            return math.prod(sizes.get(dim) or length for dim, length in enumerate(array.shape))
-        return math.prod(array.shape)
-
-    _private.ConcreteArray.size = property(size)
+        padded_sizes.watch(marks.get)
+        padded_makers.watch(marks)
 
 
 def note_storage(tiled: Any) -> None:
     """Mark the leaf of a `Tiled`, unless more is known of it."""
-    if (mark := stored.get(tiled.tiling)) and not isinstance(marks.get(tiled.storage), Padded):
-        marks.put(tiled.storage, mark)
+    mark, leaf = stored.get(tiled.tiling), tiled.storage
+    if mark is None or isinstance(marks.get(leaf), Padded) or not isinstance(leaf, jax.Array):
+        return
+    shape, storage_shape = leaf.shape, tiled.tiling.storage_shape
+    lost = len(storage_shape) - len(shape)  # A scan takes the first dimension away, or adds one.
+    if shape[max(-lost, 0) :] == storage_shape[max(lost, 0) :] and min(mark.dims) >= lost:
+        notes: Marks[Any] = padded_sizes.of_tracers if isinstance(leaf, Tracer) else marks
+        notes.put(leaf, mark.moved(lambda dim: dim - lost))
 
 
 def of_storage_shape(shape: Any) -> Padded | None:
@@ -66,7 +57,7 @@ def of_storage_shape(shape: Any) -> Padded | None:
 def check(program: Any, arguments: Sequence[Any]) -> list[Any]:
     """Raise an error if a program would count padding. Return what is known of its results."""
     found = list(map(marks.get, arguments)) if marks else []
-    if all(mark is None for mark in found):
+    if all(mark is None for mark in found) or cuts_into_shards(program):
         return []
     inputs = [_number(each) if mark is None else mark for mark, each in zip(found, arguments, strict=True)]
     if _followed.get(program.jaxpr, (None,))[0] != inputs:
@@ -102,7 +93,11 @@ def _follow(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
             results = list(map(_either, zip(*branches, strict=True)))
         else:
             results = padding_rules.apply(equation, operands)
-        known.update(zip(equation.outvars, results, strict=False))
+        for variable, result in zip(equation.outvars, results, strict=False):
+            known[variable] = padded_makers.made.get(variable, result)
+    for variable in padded_sizes.measured.intersection(known):
+        if isinstance(known[variable], Padded):
+            raise padded_sizes.unknown_size(known[variable].of)
     return list(map(read, jaxpr.outvars))
 
 
