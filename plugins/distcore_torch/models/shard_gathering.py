@@ -7,16 +7,12 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from distcore import activity
 from distcore.errors import UnsupportedError
-from distcore.logs import logger
 from distcore_torch import _private
 from distcore_torch.models.shards import Sharded, View, Whole, is_parameter_memory, values_of
 from distcore_torch.models.stored import Stored, from_first
-from distcore_torch.rows.group import LOGGED_BYTES
+from distcore_torch.rows.group import log_gather
 from distcore_torch.transport.agreement import agree
-
-_logged: set[str] = set()
 
 
 def on_wholes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -64,16 +60,10 @@ def on_wholes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _log_gather(tensor: Sharded) -> None:
     stored = tensor.stored
-    size = stored.shape.numel() * tensor.shard.itemsize
-    if size <= LOGGED_BYTES or not stored.cuts or stored.everyone.index:
-        return
-    if (line := activity.line_of(activity.calling_site())) not in _logged:
-        _logged.add(line)
-        logger.warning(
-            "%s: every rank gathers all of %s (%.1f MiB), or of a tensor like it, for an operation that "
-            "cannot run on its shards. The result is right.",
-            *(line, stored.path, size / 2**20),
-        )
+    if stored.cuts and not stored.everyone.index:
+        size = stored.shape.numel() * tensor.shard.itemsize
+        reason = "cannot run on its shards. The result is right."
+        log_gather(f"all of {stored.path} or of a tensor like it", size, reason)
 
 
 def is_random(operator: Any) -> bool:

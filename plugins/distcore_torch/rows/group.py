@@ -20,11 +20,10 @@ from distcore.logs import logger
 from distcore.tensors.dtypes import ITEM_SIZES
 from distcore_torch.rows.ownership import Ownership
 
-LOGGED_BYTES = 4 << 20
-"""A larger gather that the program did not ask for is logged."""
 EXCHANGE = "distcore exchange"
 """The key that marks the autograd nodes of exchanges."""
 
+_LOGGED_BYTES = 4 << 20
 _CALL = "an operation across the rows of a batch"
 _logged: set[str] = set()
 
@@ -159,14 +158,18 @@ def _calling(peers: Peers, kind: str, tensor: Tensor) -> Iterator[None]:
 
 def _log_gather(part: Any, dim: int, owners: Ownership) -> None:
     shape = torch.Size((*part.shape[:dim], owners.size, *part.shape[dim + 1 :]))
-    size = shape.numel() * part.element_size()
-    if size <= LOGGED_BYTES or owners.group.index or owners.group.copies.index:
-        return
-    if (line := activity.line_of(activity.calling_site())) not in _logged:
-        _logged.add(line)
-        logger.warning(
-            "%s: every rank gathers all rows of a tensor of shape %s (%.1f MiB), for an operation that mixes "
-            "rows or that distcore does not know. The result is right. If the module treats each row alone, "
-            "distcore_torch.rows.row_wise(module) saves the time and the memory.",
-            *(line, tuple(shape), size / 2**20),
+    if owners.group.index == owners.group.copies.index == 0:
+        log_gather(
+            f"all rows of a tensor of shape {tuple(shape)}",
+            shape.numel() * part.element_size(),
+            "mixes rows or that distcore does not know. The result is right. If the module treats each row "
+            "alone, distcore_torch.rows.row_wise(module) saves the time and the memory.",
         )
+
+
+def log_gather(what: str, size: int, reason: str) -> None:
+    """Log a gather of many bytes that the program did not ask for, once for each of its lines."""
+    if size > _LOGGED_BYTES and (line := activity.line_of(activity.calling_site())) not in _logged:
+        _logged.add(line)
+        message = "%s: every rank gathers %s (%.1f MiB), for an operation that %s"
+        logger.warning(message, line, what, size / 2**20, reason)

@@ -28,6 +28,11 @@ _DEEPEST, _MOST_VALUES = 12, 20_000
 """Of a search. A module that leads to more keeps whole batches."""
 _CONSTRUCTORS = {f"{name}Tensor" for name in ("Float", "Double", "Half", "Long", "Int", "Byte", "Bool")}
 """These refuse the kind of number that counts rows during a watched call."""
+_OUTSIDE = frozenset(
+    """time datetime os posix genericpath posixpath pathlib glob io _io socket subprocess threading queue
+    multiprocessing itertools""".split()  # noqa: SIM905
+)
+"""What comes from these modules, such as the time or a file, changes while every variable stays the same."""
 _NEAR = 2
 _ADDING = ("append", "extend", "add")
 
@@ -86,8 +91,8 @@ class Settings:
     Near the module every field of an object counts. Further away, only those whose names the code has.
 
     Attributes:
-        is_opaque: Whether a watched call could miss something: the draws of a random generator among them, or
-            what lies beyond the limits of the search.
+        is_opaque: Whether a watched call could miss something: the draws of a random generator among them, a
+            look at the clock, a file or the environment, or what lies beyond the limits of the search.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -97,6 +102,8 @@ class Settings:
         self._cells: list[types.CellType] = []
         self._seen: set[int] = set(map(id, module.modules()))
         self._read_names: set[str] = set()
+        self._outside = {"open", "input"}
+        """The names of what comes from `_OUTSIDE`."""
         self._added_to: set[str] = set()
         self._names_of: dict[int, set[str]] = collections.defaultdict(set)
         """Under which each list or set was found."""
@@ -110,7 +117,7 @@ class Settings:
                 if not _private.is_bookkeeping(name) and not name.startswith("__"):
                     self._add(value, 0, name)
         self._add_far_fields()
-        self.is_opaque |= not _CONSTRUCTORS.isdisjoint(self._read_names)
+        self.is_opaque |= not self._read_names.isdisjoint(_CONSTRUCTORS | self._outside)
         self._contents = [list(view) for view in self._views]
         self._values = self._variables()
 
@@ -147,7 +154,11 @@ class Settings:
     def _add(self, value: Any, depth: int, name: Any = "") -> None:
         if isinstance(value, list | set):
             self._names_of[id(value)].add(name if isinstance(name, str) else "")
-        if type(value) in PRIMITIVE or isinstance(value, Tensor) or id(value) in self._seen:
+        if type(value) in PRIMITIVE or isinstance(value, Tensor):
+            return
+        if isinstance(name, str) and name and _home(value) in _OUTSIDE:
+            self._outside.add(name)
+        if id(value) in self._seen:
             return
         self._seen.add(id(value))
         if isinstance(value, _GENERATORS) or depth > _DEEPEST or len(self._seen) > _MOST_VALUES:
@@ -215,6 +226,7 @@ class Settings:
         names = _names(code)
         self._read_names |= names.read
         self._added_to |= names.added_to
+        self.is_opaque |= not _OUTSIDE.isdisjoint(names.imported)
         for name in names.of_globals & variables.keys():
             self._named[id(variables), name] = variables
             self._add(value := variables[name], 0, name)
@@ -247,6 +259,14 @@ def _parts_of_callable(value: Any) -> list[Any] | None:
     return [value.fget] if isinstance(value, property) else None
 
 
+def _home(value: Any) -> str:
+    """Return the name of the package that a Python module, function, class or object comes from."""
+    if isinstance(value, types.ModuleType):
+        return value.__name__.partition(".")[0]
+    is_code = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
+    return str((value if is_code else type(value)).__module__).partition(".")[0]
+
+
 def _is_installed(module: types.ModuleType) -> bool:
     """Whether a Python module comes with Python or from a package, and so is no part of the program."""
     path = vars(module).get("__file__") or sys.base_prefix
@@ -269,18 +289,21 @@ class _Names(NamedTuple):
     read: set[str]
     added_to: set[str]
     of_globals: set[str]
+    imported: set[str]
 
 
 @functools.lru_cache(4096)
 def _names(code: types.CodeType) -> _Names:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    found = _Names(set(), set(), set())
+    found = _Names(set(), set(), set(), set())
     for step, following in itertools.pairwise(steps):
         if step.opname.startswith("LOAD_") and "FAST" not in step.opname and isinstance(step.argval, str):
             is_addition = following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval in _ADDING
             (found.added_to if is_addition else found.read).add(step.argval)
             if step.opname == "LOAD_GLOBAL":
                 found.of_globals.add(step.argval)
+        elif step.opname == "IMPORT_NAME":
+            found.imported.add(step.argval.partition(".")[0])
     for inner in (_names(each) for each in code.co_consts if isinstance(each, types.CodeType)):
         for ours, theirs in zip(found, inner, strict=True):
             ours |= theirs

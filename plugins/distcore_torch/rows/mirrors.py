@@ -1,22 +1,20 @@
 """Gathered copies of rows that the program takes for the batch's own memory, such as ``x[0]``.
 
 On one device they are views. So a change of the copy goes to the ranks that hold the rows, and a tensor whose
-batch has changed is gathered again before it is read.
+batch has changed is gathered again before it is read. NumPy's arrays are in `arrays`.
 """
 
-import collections
 import dataclasses
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from distcore.errors import UnsupportedError
 from distcore_torch._private import version
-from distcore_torch.rows import _private
+from distcore_torch.rows import _private, arrays
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,22 +25,7 @@ class _Source:
     seen: int
 
 
-@dataclasses.dataclass(eq=False)
-class _Export:
-    """An array that the program may write to. It does not keep the batch's memory alive."""
-
-    array: "weakref.ref[np.ndarray]"
-    whole: Tensor
-    memory: "weakref.ref[Any]"
-    geometry: tuple[Any, ...]
-    place: tuple[Any, int]
-    own: Tensor
-    """This rank's rows of the array, as they were last seen."""
-
-
 sources: "weakref.WeakSet[_Source]" = weakref.WeakSet()
-exports: collections.deque[_Export] = collections.deque(maxlen=8)
-"""Only the latest, since a loop that collects its results must not get slower with each."""
 
 
 def view_of(rows: Any, whole: Tensor, view: Any) -> Any:
@@ -58,6 +41,7 @@ def refresh(tensors: Iterable[Tensor]) -> None:
         stale = [(view, source) for view in tensors if (source := _source_of(view)) is not None]
     for view, source in stale:
         rows = source.rows
+        arrays.take_back([rows])
         if _version(rows.part) == source.seen:
             continue
         source.seen = _version(rows.part)
@@ -77,31 +61,13 @@ def write_through(view: Tensor) -> None:
         rows = source.rows
         rows.part.copy_(rows.owners.take(_whole_of(view, rows), rows.row_dim))
         source.seen = _version(rows.part)
+        arrays.follow([rows])
 
 
-def export(rows: Any, whole: Tensor, array: np.ndarray) -> None:
-    """Follow an array that shares the memory of gathered rows."""
-    part = rows.part
-    if not part.is_inference():
-        geometry = part.storage_offset(), part.shape, part.stride()
-        memory, place = weakref.ref(part.untyped_storage()), (rows.owners, rows.row_dim)
-        own = rows.owners.take(whole, rows.row_dim).clone()
-        exports.append(_Export(weakref.ref(array), whole, memory, geometry, place, own))
-
-
-def take_back() -> None:
-    """Give batches what the program has written to their arrays. Each rank needs only its own copy."""
-    with _private.unseen():
-        for each in list(exports):
-            if (memory := each.memory()) is not None:
-                owners, dim = each.place
-                own = owners.take(each.whole, dim)
-                if (changed := (own != each.own) & ~(own.isnan() & each.own.isnan())).any():
-                    part = own.new_empty(0).set_(memory, *each.geometry)
-                    part.copy_(torch.where(changed, own, part))
-                    each.own = own.clone()
-            if memory is None or each.array() is None:
-                exports.remove(each)
+def export(view: Tensor, array: Any) -> None:
+    """Follow an array that shares the memory of a tensor, if that is a view of a batch."""
+    if (source := _source_of(view)) is not None:
+        arrays.add_view(source.rows, _whole_of(view.detach(), source.rows), view.detach(), array)
 
 
 def _place(rows: Any) -> tuple[int, Any]:

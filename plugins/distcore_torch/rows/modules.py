@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from distcore.errors import ArgumentError
 from distcore.tensors import totals
 from distcore_torch._private import BatchNorm, untraced
-from distcore_torch.rows import DECLARED, _private, compiling, leaves, mirrors, objects, streams
+from distcore_torch.rows import DECLARED, _private, arrays, compiling, leaves, objects, streams
 from distcore_torch.rows.aligning import own
 from distcore_torch.rows.batches import Batches
 from distcore_torch.rows.group import RowGroup
@@ -64,13 +64,13 @@ class ModelCalls:
         is_outermost = not now.in_model and not streams.is_in_model()
         found = list(objects.search((args, kwargs)).values()) if is_outermost else rows_in((args, kwargs))
         now.in_model = True
+        arrays.take_back(found)
         if not is_outermost:
             if not found:
                 return run.as_given(args, kwargs)
             is_common = streams.mark() == streams.COMMON
             with streams.for_rows(self._group.index) if is_common else contextlib.nullcontext():
                 return self._on_batches(run, module, *self._laid_out(args, kwargs, found, balance=False))
-        mirrors.take_back()
         copies = self._group.copies if module.training or self._is_split else None
         if found and not now.local:
             if copies is not None:
@@ -104,6 +104,12 @@ class ModelCalls:
         return not totals.has_per_rank_code() if self._was_common is None else self._was_common
 
     def _on_batches(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any) -> Any:
+        output = self._quickest(run, module, args, kwargs)
+        if arrays.in_use and not now.local:  # The module may have changed its rows in place.
+            arrays.follow(rows_in((args, kwargs)))
+        return output
+
+    def _quickest(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any) -> Any:
         if self._group.size == 1:
             mixes_rows()
             return self._shared(run.on_own_rows(args, kwargs))

@@ -6,6 +6,7 @@ are gathered and every rank runs the call on the whole, so the result is right i
 
 import functools
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distcore import activity
 from distcore.errors import UnsupportedError
 from distcore.tensors import totals
 from distcore_torch._private import untraced, without_torch_function
-from distcore_torch.rows import _private, counts, mirrors, streams
+from distcore_torch.rows import _private, arrays, counts, mirrors, streams
 from distcore_torch.rows.ownership import Ownership, merged
 from distcore_torch.rows.scope import mixes_rows, now
 
@@ -97,6 +99,7 @@ class Rows(Tensor):
     def whole(self, asked: bool = False) -> Tensor:
         """Gather all rows, differentiably."""
         mixes_rows()
+        arrays.take_back([self])
         return self.owners.group.gather(self.part, self.row_dim, self.owners, asked)
 
     def sizes(self) -> list[int]:
@@ -128,6 +131,8 @@ class Rows(Tensor):
     nelement = numel
 
     def __len__(self) -> int:
+        if not (now.local or now.in_model) and activity.is_programs(sys._getframe(1).f_code.co_filename):
+            totals.note_rows(self.sizes()[0])
         return int(self.size(0))
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -304,8 +309,16 @@ KEEPS_NUMBERS: set[Rule] = set()
 
 def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a call that has a batch among its arguments."""
-    if mirrors.exports:
-        mirrors.take_back()
+    if not arrays.in_use:
+        return _dispatch(func, args, kwargs)
+    arrays.take_back(rows_in((args, kwargs)))
+    changed = [] if now.local else rows_in([changed_by(func, args, kwargs)])
+    result = _dispatch(func, args, kwargs)
+    arrays.follow(changed)
+    return result
+
+
+def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if now.local:
         return func(*parts(args), **parts(kwargs))
     if mirrors.sources:
@@ -373,7 +386,21 @@ def on_whole(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 @rule("item tolist", Tensor, table=TOTAL_RULES)
 def _marked_numbers(func: Any, tensor: Tensor) -> Any:
     with without_torch_function():
-        return func(tensor) if now.local else totals.marked(func(tensor))
+        value = func(tensor)
+    if not now.local:
+        totals.note_read(value)
+    return value if now.local else totals.marked(value, noted=False)
+
+
+@rule("numpy __array__", Tensor, table=TOTAL_RULES)
+def _as_array(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    array = _as_ordinary(func, tensor, *args, **kwargs)
+    with without_torch_function():
+        if tensor.is_cpu and array.ctypes.data == tensor.data_ptr():
+            mirrors.export(tensor, array)
+    if not now.local:
+        totals.note_read(array)
+    return array
 
 
 @rule("__float__ __int__", Tensor, table=TOTAL_RULES)

@@ -90,6 +90,21 @@ def check_numbers_of_the_whole_batch_are_recognized_in_an_ordinary_tensor(case):
     case.equal(rt.all_reduce(torch.tensor(packed[0] * (rt.rank == 0))), torch.tensor(packed[0]))
 
 
+def check_counts_and_running_sums_are_recognized(case):
+    rt = case.rt
+    totals.forget()
+    count = loss = 0
+    for rows in (12, 12, 6):
+        x = rt.shard_batch(X[:rows])
+        loss += float(x.std()) * len(x)
+        count += len(x)
+    for value in (count, loss, torch.tensor([count]), x.mean().numpy()):
+        with case.raises(dc.ArgumentError, "whole batch already"):
+            rt.all_reduce(value)
+    case.equal([rt.all_reduce(7), rt.all_reduce(0.25)], [7 * rt.world_size, rt.world_size / 4])
+    case.equal(rt.all_reduce(len(rt.local(rt.shard_batch(X)))), 12)
+
+
 def check_gathering_into_tensors_made_like_the_batch(case):
     x = case.rt.shard_batch(X)
     pieces = [torch.zeros_like(x) for _ in range(case.rt.world_size)]
@@ -111,6 +126,40 @@ def check_views_and_arrays_share_a_batchs_values(case):
         return [*seen, x.sum(), x.clone()]
 
     case.close(program(case.rt.shard_batch(X.clone())), program(X.clone()), atol=1e-4)
+
+
+def check_every_array_follows_its_batch_and_writes_to_it(case):
+    def program(shard, distribute):
+        data = torch.cat([X] * 70)
+        batches = [shard(rows) for rows in data.split(12)]
+        arrays = [x.numpy() for x in batches]
+        x, array, twin = batches[0], arrays[0], batches[0].numpy()
+        array[1:8] = -3
+        seen = [twin.copy(), x.sum()]
+        x[:, :4] += 1
+        x[0].mul_(2)
+        seen.append(array.copy())
+        distribute(model := nn.Sequential(nn.Hardtanh(inplace=True)))
+        for _ in range(2):  # The second call gets ordinary tensors.
+            x *= 3
+            model(x)
+            seen.append(array.copy())
+        arrays[1] = None
+        batches[1][11].numpy()[:] = 5
+        kept = [batches[2].numpy()] * (case.rt.rank == 0)
+        arrays[2] = None
+        batches[2].neg_()
+        return [*seen, batches[1].sum(), arrays[3], *kept]
+
+    case.close(program(case.rt.shard_batch, case.rt.distribute), program(lambda x: x, id), atol=1e-4)
+    x = case.rt.shard_batch(X.clone())
+    first = x[0].numpy()
+    if case.rt.rank == 0:
+        with case.raises(dc.UnsupportedError, "cannot follow"):
+            x += 1
+    else:
+        x += 1
+    del first
 
 
 def check_per_rank_code_on_purpose(case):

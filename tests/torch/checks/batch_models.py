@@ -3,6 +3,7 @@
 import argparse
 import copy
 import dataclasses
+import os
 import types
 
 import torch
@@ -160,6 +161,7 @@ def check_a_switch_is_noticed_wherever_it_lies(case):
         "attribute": lambda block: block.config.a.b.c["d"][0].on,
         "class": lambda block: Flags.on,
         "method": lambda block: getter(),
+        "environment": lambda block: os.environ["MIXES_ROWS"] == "2",
         "history": lambda block: block.seen.append(1) or len(block.seen) > 2,
     }
     for name, condition in conditions.items():
@@ -167,6 +169,7 @@ def check_a_switch_is_noticed_wherever_it_lies(case):
         def loss_of(model, batch):
             for each in (deep, model[0].config, model[1].config):
                 each.a.b.c["d"][0].on = Flags.on = batch[2].item() == 2
+            os.environ["MIXES_ROWS"] = str(batch[2].item())
             return entropy(model, batch)
 
         model = network(lambda block, h, condition=condition: h - h.mean(0) if condition(block) else h)

@@ -3,13 +3,12 @@
 import copy
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from distcore.errors import UnsupportedError
 from distcore.tensors import totals
-from distcore_torch.rows import mirrors
+from distcore_torch.rows import arrays
 from distcore_torch.rows.aligning import own
 from distcore_torch.rows.scope import mixes_rows
 from distcore_torch.rows.tensor import KEEPS_NUMBERS, RULES, Rows, parts, rule
@@ -69,9 +68,11 @@ RULES[Tensor.data.__set__] = _set_data
 @rule("numpy __array__ __dlpack__ __reduce_ex__", Tensor)
 def _exported(func: Any, x: Rows, /, *args: Any, **kwargs: Any) -> Any:
     whole = x.like(x.part.detach()).whole(asked=True)
+    if is_shared := whole.is_cpu and func in (Tensor.numpy, Tensor.__array__):
+        whole = arrays.memory_for(x, whole)
     result = func(whole.detach().requires_grad_(x.part.requires_grad), *args, **kwargs)
-    if isinstance(result, np.ndarray) and whole.is_cpu and result.ctypes.data == whole.data_ptr():
-        mirrors.export(x, whole, result)
+    if is_shared and result.ctypes.data == whole.data_ptr():
+        arrays.add(x, whole, result)
     return result
 
 
