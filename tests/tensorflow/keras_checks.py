@@ -138,36 +138,67 @@ def check_class_weights_a_custom_step_and_a_dataset_that_all_ranks_have(case):
 
 
 class Augmenting(keras.utils.PyDataset):
-    def __init__(self, x, y):
+    def __init__(self, x, seed):
         super().__init__()
-        self.x, self.y, self.order = x, y, np.arange(len(x))
+        self.x, self.seed, self.order = x, seed, np.random.default_rng(seed).permutation(len(x))
 
     def __len__(self):
-        return len(self.x) // 12
+        return len(self.x) // 6
 
     def __getitem__(self, index):
-        rows = self.order[12 * index :][:12]
-        return self.x[rows] + np.random.default_rng().normal(size=(12, 3)).astype("f"), self.y[rows]
+        rows = self.x[self.order[6 * index :][:6]]
+        return rows + np.random.default_rng(self.seed).normal(size=(6, 3)).astype("f"), rows
 
 
-def check_examples_that_each_rank_augments_are_not_taken_for_shares(case):
-    def generated(source):
-        return lambda: (source()[index] for index in range(4))
+class Counting(keras.metrics.Sum):
+    def update_state(self, y, predicted, sample_weight=None):
+        super().update_state(y)
 
-    rt, x = case.rt, case.rng.normal(size=(48, 3)).astype("f")
-    labels, targets = case.rng.integers(4, size=(48, 1)).astype("f"), x[:, :1] * 2
-    model = rt.distribute(keras.Sequential([keras.Input((3,)), layers.Dense(1)]))
-    model.compile("sgd", "mse")
-    shuffled = Augmenting(x, np.sort(labels, 0))
-    np.random.default_rng(rt.rank).shuffle(shuffled.order)
-    for data in (Augmenting(x, labels), generated(lambda: Augmenting(x, targets))(), shuffled):
-        keras.utils.set_random_seed(rt.rank)  # Keras shuffles the batches.
-        with case.raises(ArgumentError, "same labels with other inputs"):
-            model.fit(data, verbose=0, shuffle=isinstance(data, Augmenting))
-    keras.utils.set_random_seed(0)
-    model.fit(Augmenting(x + rt.rank, labels), verbose=0)
-    for pattern in (labels * 0, np.sort(labels, 0), np.arange(48, dtype="f")[:, None] % 5):
-        model.fit(generated(lambda y=pattern: Augmenting(x + rt.rank, y))(), verbose=0, shuffle=False)
+
+def check_batches_that_differ_are_shares_only_if_the_input_shows_it(case):
+    def noisy(rows):
+        return rows + tf.random.normal(tf.shape(rows), seed=rt.rank), rows
+
+    def generated(rows):
+        rng = np.random.default_rng(rt.rank)
+        for batch in np.split(rows, len(rows) // 6):
+            yield batch + rng.normal(size=(6, 3)).astype("f"), batch
+
+    def sliced():
+        for batch in np.split(x[rt.rank :: rt.world_size], 2):
+            yield batch, batch
+
+    def from_generator(function):
+        specs = (tf.TensorSpec((None, 3)),) * 2
+        return tf.data.Dataset.from_generator(function, output_signature=specs)
+
+    rt, x = case.rt, case.rng.normal(size=(36, 3)).astype("f")
+    rank, size, share = rt.rank, rt.world_size, 36 // rt.world_size
+    own, shuffled = x[rank::size], np.random.default_rng(rank).permutation(x)
+    rows, numbers = tf.data.Dataset.from_tensor_slices(x), tf.data.Dataset.range(36)
+    model = rt.distribute(keras.Sequential([keras.Input((3,)), layers.Dense(3)]))
+    model.compile("sgd", "mse", metrics=[Counting()], run_eagerly=True)
+    repeated = [
+        Augmenting(x, rank),
+        Augmenting(shuffled, 0),
+        generated(x),
+        from_generator(lambda: generated(x)),
+    ]
+    repeated += [
+        rows.shuffle(36, seed=rank).skip(6).batch(6).map(noisy),
+        rows.shard(1, 0).batch(6).map(noisy),
+    ]
+    for data in repeated:
+        with case.raises(ArgumentError, "nothing shows.*rt.shard_batches"):
+            model.fit(data, verbose=0, shuffle=False)
+    parts = [rows.shard(size, rank), rows.skip(rank * share).take(share)]
+    parts += [numbers.filter(lambda i: i % size == rank).map(lambda i: tf.gather(x, i))]
+    shares = [Augmenting(own, rank), generated(own), sliced(), from_generator(sliced)]
+    shares += [part.batch(6).map(noisy) for part in parts]
+    for index, data in enumerate(shares):
+        case.close(model.evaluate(data, verbose=0)[1], x.sum(), f"share {index}", **TOLERANCE)
+    declared = rt.shard_batches(lambda _: Augmenting(x, rank))
+    case.close(model.evaluate(declared, verbose=0)[1], size * x.sum(), **TOLERANCE)
 
 
 def check_weights_that_come_late(case):

@@ -227,15 +227,15 @@ def check_fit_refuses_what_it_would_get_wrong(case):
     rt = case.rt
     model = rt.distribute(classifier(0))
     model.compile("sgd", "mse", run_eagerly=True)
+    (x, y), rows = samples(case), 8 if rt.rank else 4
     with case.raises(ArgumentError, "Rank 0 has run out of batches"):
-        model.fit(*samples(case, 8), batch_size=4 if rt.rank else 8, verbose=0)
-    x, y = samples(case)
+        model.fit(x[:rows], y[:rows], batch_size=4, verbose=0)
     shuffled = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS, seed=rt.rank).batch(6)
-    with case.raises(ArgumentError, "has the same examples"):
+    with case.raises(ArgumentError, "nothing shows"):
         model.fit(shuffled.map(lambda x, y: (x + tf.random.normal([3]), y)), shuffle=False, verbose=0)
-    order = np.split(np.roll(np.arange(ROWS), rt.rank), 2)
+    twice = tf.data.Dataset.from_tensor_slices((x, y)).repeat(2)
     with case.raises(ArgumentError, "same rows in another order"):
-        model.fit(dataset([(x[rows], y[rows]) for rows in order]), shuffle=False, verbose=0)
+        model.fit(twice.skip(rt.rank).take(ROWS).batch(6), shuffle=False, verbose=0)
     model.compile("sgd", "mse", metrics=[keras.metrics.TruePositives(0.0)], run_eagerly=True)
     case.expect(model.evaluate(shuffled, verbose=0)[1] == y.sum(), "rank 0's order serves all")
 

@@ -15,6 +15,7 @@ from distcore_tensorflow.models.fallbacks import Fallbacks
 from distcore_tensorflow.models.stored import pin
 from distcore_tensorflow.models.wrapping import replacing
 from distcore_tensorflow.rows import _private, draws
+from distcore_tensorflow.rows.calls import WRITING
 from distcore_tensorflow.rows.tags import rows_of
 from distcore_tensorflow.sharded.layouts import is_dtensor, layout_of, mesh_of, noted
 from distcore_tensorflow.tensors import linear_map
@@ -23,7 +24,6 @@ Results = list[tf.Tensor]
 Rule = Callable[[str, list[Any], dict[str, Any], Any], Results]
 """Takes an op's type, inputs, attributes and name."""
 
-_WRITING = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply", "ResourceStridedSlice")
 _DRAWING = draws.STATEFUL | draws.STATELESS
 _in_a_rule = contextvars.ContextVar("in_a_rule", default=False)
 
@@ -48,7 +48,7 @@ def guiding_ops(fallbacks: Fallbacks) -> Iterator[None]:
             return fallbacks.on_whole(lambda whole: _private.call_op(op, whole, attrs, name), inputs, True)
 
     def eager_rule(op: str, arguments: tuple[Any, ...]) -> Rule | None:
-        if op.startswith(_WRITING):
+        if op.startswith(WRITING):
             return None if _is_sharded(arguments[0]) else write
         if op in _DRAWING:  # The seeds of a sharded model's layers are sharded too.
             return draw if op in draws.STATEFUL or not _is_sharded(arguments[draws.seed_place(op)]) else None

@@ -1,139 +1,188 @@
-"""Noticing that all ranks read the same examples, although random changes make their batches differ.
+"""Telling the ranks' shares of a dataset from one dataset that each rank shuffles or changes at random.
 
-The ranks' shares of a dataset can have equal labels too, if those are constant, sorted or periodic, or if
-each rank shuffles a share of sorted data with the same seed. So equal labels count only if they follow no
-pattern, and only if nothing that the dataset holds differs between ranks.
+Batches that differ do not show which it is. What the input holds does: shares come from other arrays, other
+files or another slice. Order and random state are left out, since they differ in both cases.
 """
 
+import collections
+import dis
+import functools
 import inspect
-import itertools
 import os
+import re
+import sys
+import types
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import attrs
 import keras
 import numpy as np
 import tensorflow as tf
 
-from distcore.allreduce import Peers
-from distcore.backend.copies import checksum
+from distcore import activity
+from distcore.runtime.runtime import Runtime
 from distcore_tensorflow import _private
-from distcore_tensorflow.models.replicas import gather
+from distcore_tensorflow.rows._private import choices_of
 
-_ENOUGH = 4
-"""How many unforeseeable labels ranks must have in common."""
-_REMEMBERED = 4096
-_SAMPLED = 1 << 16
-"""How many elements of a large array are compared."""
+_RANDOM = re.compile(r"seed|default_rng|RandomState|^Random$|PRNGKey", re.IGNORECASE)
+"""In the names of seeds, and of what takes one."""
+_PLAIN = (str, bytes, int, float, np.generic, os.PathLike, range, slice)
+_OPEN = ("argparse", "types")
+"""The modules of Python whose objects hold a program's settings."""
+_CLOSED = ("distcore", "tensorflow", "keras", "numpy", "tqdm")
+_CALLED = ("__getitem__", "__iter__", "__next__", "__call__", "__len__", "on_epoch_begin", "on_epoch_end")
+"""The methods that run although no code names them."""
+_MOST_ELEMENTS = 1 << 24
+"""Of a larger array, only some columns are compared."""
 _MODULUS = 1 << 62
 
 
-@attrs.define
-class _Field:
-    """One tensor of each batch, followed through an epoch."""
-
-    batches: int = 0
-    """The sum of a checksum of each batch."""
-    rows: int = 0
-    """The sum of a checksum of each row."""
-    surprises: int = 0
-    """How often a run of equal rows was not what had followed the run before it last time."""
-    successors: dict[Any, Any] = attrs.Factory(dict)
-
-    def add(self, tensor: tf.Tensor, digests: np.ndarray) -> None:
-        self.batches = (self.batches + checksum([digests])) % _MODULUS
-        self.rows = (self.rows + int(digests.sum())) % _MODULUS
-        if self.surprises >= _ENOUGH or len(self.successors) >= _REMEMBERED:
-            return
-        runs = [(value, len(list(run))) for value, run in itertools.groupby(digests.tolist())]
-        is_first = not self.successors
-        is_measured = tensor.dtype.is_floating and len(runs) == len(digests) and not is_first
-        for before, run in itertools.pairwise(runs[1:-1]):  # A batch may cut the first and the last.
-            # Floats that keep being new, such as the targets of a regression, follow no pattern either.
-            self.surprises += self.successors.get(before, None if is_measured else run) != run
-            self.successors[before] = run
+def held_by(data: Any) -> int:
+    """Return a checksum of the examples that an input holds or names. Their order does not change it."""
+    return _Search(data).checksum % _MODULUS
 
 
-class Repeats:
-    """The evidence from one epoch or evaluation. All ranks call each method together."""
+class _Search:
+    """Follows an input to the values that its code reads."""
 
-    def __init__(self, peers: Peers, lengths: Sequence[int]) -> None:
-        """`lengths` are those of the arrays and lists that the dataset holds alike on all ranks."""
-        self._peers = peers
-        self._lengths = lengths
-        self._fields: list[_Field] = []
-        self._sizes: list[int] = []
-        self._are_in_step = True
+    def __init__(self, data: Any) -> None:
+        self.checksum = 0
+        self._seen: dict[int, Any] = {}
+        self._names: set[str] = set()
+        self._fields: list[dict[str, Any]] = []
+        """Attributes and variables. Each counts once some code is found to read its name."""
+        self._runtime: Runtime | None = None
+        waiting = [data]
+        while waiting:
+            while waiting:
+                waiting += self._visit(waiting.pop())
+            waiting = [fields.pop(name) for fields in self._fields for name in self._names & fields.keys()]
+        if self._runtime and ({"rank", "world_size"} <= self._names or "local" in self._names):
+            self.checksum += self._runtime.rank  # As in ``x[rt.rank :: rt.world_size]``
 
-    def add(self, tensors: Sequence[tf.Tensor], digests: Sequence[np.ndarray]) -> None:
-        """Take in a batch, given a checksum of each row of each of its tensors."""
-        self._fields += [_Field() for _ in tensors[len(self._fields) :]]
-        for field, tensor, rows in zip(self._fields, tensors, digests, strict=False):
-            field.add(tensor, rows)
-        self._sizes += [len(rows) for rows in digests[:1]]
+    def _visit(self, value: Any) -> list[Any]:
+        """Count a value, or return what it holds."""
+        if isinstance(value, _PLAIN):
+            self.checksum += _checksum(value)
+        elif id(value) not in self._seen:
+            self._seen[id(value)] = value
+            return self._contents(value)
+        return []
 
-    def are_evident(self) -> bool:
-        """Whether the ranks have had the same labels batch after batch. Once they have not, this is free."""
-        if not self._are_in_step:
-            return False
-        alike = self._alike([(field.batches, field.surprises) for field in self._fields])
-        self._are_in_step = bool(alike)
-        return any(surprises >= _ENOUGH for surprises in alike)
+    def _contents(self, value: Any) -> list[Any]:
+        if isinstance(value, tf.Tensor):
+            is_readable = not tf.is_symbolic_tensor(value) and value.dtype not in (tf.variant, tf.resource)
+            return [np.asarray(value)] if is_readable and value.distcore_tag is None else []
+        if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
+            return [value.values]
+        if isinstance(value, np.ndarray):
+            if value.dtype.hasobject:
+                return list(value.flat)
+            self.checksum += _checksum_of_rows(value)
+            return []
+        if isinstance(value, tf.data.Dataset):
+            return [choice for part in _private.parts_of_dataset(value) for choice in choices_of(part)]
+        if isinstance(value, Mapping):
+            return [each for key, each in value.items() if not (isinstance(key, str) and _RANDOM.search(key))]
+        if isinstance(value, list | tuple | set | frozenset | collections.deque):
+            return list(value)
+        if isinstance(value, types.GeneratorType):
+            return self._of_generator(value)
+        if isinstance(value, types.FunctionType):
+            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            variables = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+            parameters = inspect.signature(value, follow_wrapped=False).parameters
+            variables |= {name: each.default for name, each in parameters.items()}
+            return self._of_code(value.__code__, variables, value.__globals__)
+        if isinstance(value, types.MethodType):
+            return [value.__func__, value.__self__]
+        if isinstance(value, functools.partial):
+            return [value.func, value.args, value.keywords]
+        return self._of_object(value)
 
-    def were_evident(self) -> bool:
-        """Whether they have had the same labels in any order of batches, or each all the labels."""
-        read, batch = sum(self._sizes), max(self._sizes, default=0)
-        is_all = any(0 <= length - read < batch < read for length in self._lengths)
-        evidence = [(field.batches, field.surprises >= _ENOUGH) for field in self._fields]
-        evidence += [(field.rows, is_all and bool(field.successors)) for field in self._fields]
-        return any(self._alike(evidence))
+    def _of_generator(self, generator: Any) -> list[Any]:
+        """Only its arguments and outer variables count. The others may hold its last batch."""
+        if (frame := generator.gi_frame) is None:
+            return []
+        code, variables = frame.f_code, frame.f_locals
+        arguments = inspect.getargs(code)
+        given = {*arguments.args, arguments.varargs, arguments.varkw, *code.co_freevars}
+        return self._of_code(code, {k: v for k, v in variables.items() if k in given}, frame.f_globals)
 
-    def _alike(self, pairs: Sequence[tuple[int, int]]) -> list[int]:
-        """Return the least second number of each pair whose first is the same on all ranks."""
-        table = np.array(gather(self._peers, [0, 0, *map(int, itertools.chain(*pairs))]))
-        table = table.reshape(self._peers.size, -1, 2)[:, 1:]
-        return table[:, (table[:, :, 0] == table[0, :, 0]).all(0), 1].min(0).tolist()
+    def _of_code(self, code: types.CodeType, variables: dict[str, Any], outer: dict[str, Any]) -> list[Any]:
+        names = _names_read(code)
+        self._names |= names
+        if activity.is_programs(code.co_filename):
+            variables = {name: outer[name] for name in _globals_read(code) & outer.keys()} | variables
+        return [variables[name] for name in names.intersection(variables)]
 
-
-def held_by(data: Any) -> tuple[int, list[int]] | None:
-    """Return a checksum of the numbers, arrays and file names that an input holds, and their lengths.
-
-    Return None for a dataset that says that it is a share.
-    """
-    if isinstance(data, tf.data.Dataset):
-        parts = _private.parts_of_dataset(data)
-        if any("Shard" in type(part).__name__ for part in parts):
-            return None
-        slices = [tensor for part in parts for tensor in _private.slices_in(part) or ()]
-        values = [tensor.numpy() for tensor in slices if tensor.dtype not in (tf.variant, tf.resource)]
-    elif inspect.isgenerator(data):
-        values = list(inspect.getgeneratorlocals(data).values())
-    else:
-        values = list(vars(data).values()) if isinstance(data, keras.utils.PyDataset) else []
-    arrays = [array for array in map(_as_array, values) if array is not None]
-    # An index of a rank's own examples is as long as its share, and each rank may have shuffled it.
-    examples = [array for array in arrays if not _is_an_index(array)]
-    digest = zlib.crc32(repr([array.shape for array in arrays]).encode())
-    for array in examples:
-        sample = array.flat[:: array.size // _SAMPLED + 1]
-        digest = zlib.crc32(repr(sample.tolist()).encode(), digest)
-    return digest, [len(array) for array in examples if array.ndim]
+    def _of_object(self, value: Any) -> list[Any]:
+        kind = value if isinstance(value, type) else type(value)
+        package = str(kind.__module__).partition(".")[0]
+        if isinstance(value, Runtime):
+            self._runtime = value
+        elif isinstance(value, types.ModuleType):
+            if activity.is_programs(vars(value).get("__file__") or os.__file__):
+                self._fields.append(dict(vars(value)))
+        elif package == "builtins" and isinstance(value, Iterator) and "iterator" in kind.__name__:
+            return list(value.__reduce__()[1:2])
+        elif package in ("pandas", "torch") and kind.__name__ in ("DataFrame", "Series", "Tensor"):
+            return [np.asarray(value)] if str(getattr(value, "device", "cpu")) == "cpu" else []
+        elif _is_open(kind, package):
+            self._fields.append(dict(getattr(value, "__dict__", {})))
+            members = [pair for each in kind.__mro__ for pair in vars(each).items() if pair[0] != "__init__"]
+            self._fields.append(dict(reversed(members)))
+            return [each for name, each in members if name in _CALLED and inspect.isfunction(each)]
+        elif isinstance(value, property | staticmethod | classmethod):
+            return [value.fget if isinstance(value, property) else value.__func__]
+        return []
 
 
-def _as_array(value: Any) -> np.ndarray | None:
-    if isinstance(value, list | tuple):
-        is_plain = all(
-            isinstance(each, str | bytes | int | float | np.generic | os.PathLike) for each in value
-        )
-        if not is_plain:
-            return np.array(len(value))
-        return np.array([each if isinstance(each, int | np.integer) else str(each) for each in value])
-    if isinstance(value, np.ndarray | np.generic | int | str | range) or hasattr(value, "to_numpy"):
-        return np.asarray(value)
-    return None
+def _is_open(kind: type, package: str) -> bool:
+    """Whether the attributes of an object may say which examples are read."""
+    if issubclass(kind, keras.utils.PyDataset) or kind.__name__ == "_GeneratorState":  # Of `from_generator`
+        return True
+    if package in sys.stdlib_module_names:
+        return package in _OPEN
+    return not (package in _CLOSED or package.startswith("distcore_") or issubclass(kind, keras.Layer))
 
 
-def _is_an_index(array: np.ndarray) -> bool:
-    return array.ndim == 1 and array.dtype.kind in "iu" and (np.sort(array) == np.arange(len(array))).all()
+def _loads(code: types.CodeType) -> Iterator[tuple[Any, str, str]]:
+    """Yield the line, the instruction and the name of each variable, attribute and keyword in code."""
+    for step in dis.get_instructions(code):
+        value = code.co_consts[step.arg or 0] if step.opname == "KW_NAMES" else step.argval
+        if "LOAD_" in step.opname or step.opname == "KW_NAMES":
+            line = step.positions and step.positions.lineno
+            names = value if isinstance(value, tuple) else (value,)
+            yield from ((line, step.opname, name) for name in names if isinstance(name, str))
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _loads(inner)
+
+
+@functools.lru_cache(1024)
+def _names_read(code: types.CodeType) -> frozenset[str]:
+    """A line that seeds something does not count, so a rank's number there is random state."""
+    loads = list(_loads(code))
+    seeding = {line for line, _, name in loads if _RANDOM.search(name)}
+    return frozenset(name for line, _, name in loads if line not in seeding)
+
+
+def _globals_read(code: types.CodeType) -> set[str]:
+    return {name for _, instruction, name in _loads(code) if instruction == "LOAD_GLOBAL"}
+
+
+def _checksum(value: Any) -> int:
+    return zlib.crc32(value if isinstance(value, bytes) else str(value).encode(errors="replace"))
+
+
+def _checksum_of_rows(array: np.ndarray) -> int:
+    if not array.size:
+        return 0
+    rows = len(array) if array.ndim else 1
+    width, step = array.size // rows, array.size // _MOST_ELEMENTS + 1
+    if step > 1 and width > 1:
+        array = array.flat[np.arange(rows)[:, None] * width + np.arange(0, width, step)]
+    data = np.ascontiguousarray(array).reshape(rows, -1).view(np.uint8)
+    return int(tf.fingerprint(data).numpy().view(np.uint32).sum(dtype=np.uint64))

@@ -13,7 +13,7 @@ from distcore.backend.copies import checksum, from_first
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.variables.wrapper import Placement
 from distcore_tensorflow import _private
-from distcore_tensorflow.models.repeats import Repeats, held_by
+from distcore_tensorflow.models.repeats import held_by
 from distcore_tensorflow.models.replicas import gather
 from distcore_tensorflow.rows.batches import as_rows, as_whole
 from distcore_tensorflow.rows.moves import Moves
@@ -22,15 +22,10 @@ from distcore_tensorflow.rows.tags import Mark, Mode, plain, rows_of, state, tag
 _FINISHED = -1
 """Stands for the number of rows on a rank that has no batch left."""
 _SEVERAL_TIMES = (
-    "so each would count several times. Seed the dataset alike on all ranks, or give each a share with "
-    "dataset.shard or rt.shard_batches."
+    "so each might count several times. If all ranks read the same examples, seed their shuffling and random "
+    "changes alike. For a share on each rank, use dataset.shard, or pass rt.shard_batches a function that "
+    "returns the share."
 )
-_AUGMENTED = (
-    "All ranks have read the same labels with other inputs. They seem to have the same examples and to "
-    f"change them at random, {_SEVERAL_TIMES}"
-)
-_SELECTING = ("Shard", "Filter", "Skip", "FlatMap", "Interleave")
-"""In the names of the datasets that can give each rank other examples."""
 _REARRANGING = ("TensorSlice", "Batch", "Shuffle", "Repeat", "Prefetch", "Cache", "Zip", "Options", "Take")
 _UNEVEN = (tf.RaggedTensor, tf.SparseTensor)
 
@@ -41,11 +36,8 @@ class _Pass:
 
     from_arrays: bool
     """Whether it is arrays that all ranks have."""
-    has_one_source: bool = False
-    """Whether it is a dataset that all ranks make from the same examples."""
-    lengths: list[int] | None = None
-    """Those of what it holds, or None if that differs between ranks."""
-    repeats: Repeats | None = None
+    has_shares: bool = False
+    """Whether it holds other examples, files or slices on some rank."""
     has_differed: bool = False
     contents: int = 0
     """The sum of a checksum of each row so far, which their order does not change."""
@@ -68,16 +60,13 @@ class Sharing:
     @contextlib.contextmanager
     def reading(self, from_arrays: bool, data: Any) -> Iterator[None]:
         """Return the scope of a call of `fit` or `evaluate`."""
-        digest, is_rearranged = _source_of(data)
-        has_one_source, lengths = False, None
+        has_shares = False
         if self._peers.size > 1:
-            holdings, lengths = (None if from_arrays else held_by(data)) or (-1, None)
-            digests, all_holdings = map(set, zip(*gather(self._peers, [digest, holdings]), strict=True))
-            has_one_source, lengths = digests == {digest or -1}, lengths if len(all_holdings) == 1 else None
-        before, self._pass = (
-            self._pass,
-            _Pass(from_arrays or (has_one_source and is_rearranged), has_one_source, lengths),
-        )
+            mine = [0, 0] if from_arrays else [held_by(data), _is_rearranged(data)]
+            holdings, are_rearranged = zip(*gather(self._peers, mine), strict=True)
+            has_shares = len(set(holdings)) > 1
+            from_arrays |= all(are_rearranged) and not has_shares
+        before, self._pass = self._pass, _Pass(from_arrays, has_shares)
         try:
             yield
         finally:
@@ -105,21 +94,17 @@ class Sharing:
             if self.from_arrays:
                 return self._cut(self.agreed(batch))
             dense = [leaf for leaf in leaves if isinstance(leaf, tf.Tensor) and leaf.shape.rank]
-            digests, by_field = _digests(dense, _count_rows(leaves))
+            digests = _digests(dense, _count_rows(leaves))
             uneven = tf.nest.flatten([t for t in leaves if isinstance(t, _UNEVEN)], expand_composites=True)
             prints = [digests, *(tf.fingerprint(part[None]).numpy() for part in uneven)]
             counts, checksums = self._from_all(len(digests), checksum(prints))
             self._pass.contents = (self._pass.contents + int(digests.sum())) % (1 << 62)
             self._pass.has_differed |= len(set(checksums)) > 1
-            if self._pass.has_differed and self._pass.has_one_source:
+            if self._pass.has_differed and not self._pass.has_shares:
                 raise ArgumentError(
-                    f"Every rank's dataset has the same examples, and their batches differ, {_SEVERAL_TIMES}"
+                    "The ranks' batches differ, but nothing shows that their inputs hold different examples, "
+                    + _SEVERAL_TIMES
                 )
-            if self._pass.lengths is not None:
-                self._pass.repeats = repeats = self._pass.repeats or Repeats(self._peers, self._pass.lengths)
-                repeats.add(dense, by_field)
-                if self._pass.has_differed and repeats.are_evident():
-                    raise ArgumentError(_AUGMENTED)
             return self._joined(batch, counts) if self._pass.has_differed else self._cut(batch)
 
     def without_padding(self, batch: Any, real: np.ndarray) -> Any:
@@ -133,15 +118,10 @@ class Sharing:
 
     def end_pass(self) -> None:
         """Check that all ranks have come to the end, and have not all read the same rows."""
-        ended, self._pass = (
-            self._pass,
-            _Pass(self._pass.from_arrays, self._pass.has_one_source, self._pass.lengths),
-        )
+        ended, self._pass = self._pass, _Pass(self._pass.from_arrays, self._pass.has_shares)
         _, contents = self._from_all(_FINISHED, ended.contents)
         if ended.has_differed and len(set(contents)) == 1:
             raise ArgumentError(f"Every rank has read the same rows in another order, {_SEVERAL_TIMES}")
-        if ended.has_differed and ended.repeats and ended.repeats.were_evident():
-            raise ArgumentError(_AUGMENTED)
 
     def _from_all(self, rows: int, digest: int) -> tuple[list[int], list[int]]:
         counts, checksums = map(list, zip(*gather(self._peers, [rows, digest]), strict=True))
@@ -208,21 +188,17 @@ def _is_absent(leaf: Any) -> bool:
     return leaf is None or isinstance(leaf, tf.experimental.Optional)
 
 
-def _source_of(data: Any) -> tuple[int, bool]:
-    """Return a checksum of the examples or files that a dataset reads, or 0 if that says nothing.
-
-    Also say whether its batches are only those examples, in some order.
-    """
-    parts = _private.parts_of_dataset(data) if isinstance(data, tf.data.Dataset) else []
-    names, slices = [type(part).__name__ for part in parts], list(map(_private.slices_in, parts))
-    if not parts or any(each is None for each in slices) or any(w in n for w in _SELECTING for n in names):
-        return 0, False
-    tensors = [tensor for each in slices for tensor in each or ()]
-    if any(tensor.dtype in (tf.variant, tf.resource) for tensor in tensors):
-        return 0, False
-    is_dense = all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(data.element_spec))
-    is_rearranged = is_dense and all(any(word in name for word in _REARRANGING) for name in names)
-    return checksum([tf.fingerprint(tensor[None]).numpy() for tensor in tensors]) + 1, is_rearranged
+def _is_rearranged(data: Any) -> bool:
+    """Whether a dataset's batches are only the rows of the arrays that it holds, in some order."""
+    if not isinstance(data, tf.data.Dataset):
+        return False
+    parts = _private.parts_of_dataset(data)
+    tensors = [tensor for part in parts for tensor in _private.slices_in(part) or ()]
+    return (
+        all(any(word in type(part).__name__ for word in _REARRANGING) for part in parts)
+        and all(tensor.dtype not in (tf.variant, tf.resource) for tensor in tensors)
+        and all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(data.element_spec))
+    )
 
 
 def _count_rows(leaves: list[Any]) -> int:
@@ -232,13 +208,9 @@ def _count_rows(leaves: list[Any]) -> int:
     return counts.pop()
 
 
-def _digests(dense: list[tf.Tensor], rows: int) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Return a 32-bit checksum of each row, of all tensors together and of each."""
+def _digests(dense: list[tf.Tensor], rows: int) -> np.ndarray:
+    """Return a 32-bit checksum of each row."""
     if not rows or not dense:
-        return np.zeros(rows, np.int64), [np.zeros(rows, np.int64)] * len(dense)
-    prints = list(map(tf.fingerprint, dense))
-    together, *apart = (
-        np.ascontiguousarray(each.numpy()[:, :4]).view(np.uint32)[:, 0].astype(np.int64)
-        for each in (tf.fingerprint(tf.concat(prints, 1)), *prints)
-    )
-    return together, apart
+        return np.zeros(rows, np.int64)
+    prints = tf.fingerprint(tf.concat(list(map(tf.fingerprint, dense)), 1)).numpy()
+    return np.ascontiguousarray(prints[:, :4]).view(np.uint32)[:, 0].astype(np.int64)

@@ -230,3 +230,12 @@ def withholding_buffers(is_withheld: Callable[[tf.Tensor], bool]) -> Iterator[No
         yield
     finally:
         slot.value = before
+
+
+def choices_of(dataset: Any) -> list[Any]:
+    """Return the values and functions by which one step of a dataset chooses its examples."""
+    names = ["_tensors", "_filenames", "_path", "_start", "_stop", "_step", "_index"]
+    names += ["_count"] * ("Skip" in type(dataset).__name__)
+    wrapper = structured_function.StructuredFunctionWrapper
+    functions = [value._func for value in vars(dataset).values() if isinstance(value, wrapper)]
+    return [*map(vars(dataset).get, names), *functions]

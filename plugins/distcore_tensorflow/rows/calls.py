@@ -12,6 +12,9 @@ from distcore_tensorflow.rows.tags import Mode, Rows, Tag, rows_of, state, tagge
 
 Results = list[tf.Tensor]
 
+WRITING = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply", "ResourceStridedSlice")
+"""How the types of the ops begin that change the variable in their first input."""
+
 
 class Call:
     """An op with its inputs, each a tensor or a list of them, and its attributes."""

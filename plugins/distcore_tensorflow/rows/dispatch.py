@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from distcore_tensorflow.models.wrapping import replacing
 from distcore_tensorflow.rows import _private, arithmetic, draws, lists, shaping  # noqa: F401
-from distcore_tensorflow.rows.calls import RULES, Call, NeedsWhole, Results
+from distcore_tensorflow.rows.calls import RULES, WRITING, Call, NeedsWhole, Results
 from distcore_tensorflow.rows.moves import Moves
 from distcore_tensorflow.rows.tags import (
     RANDOM,
@@ -28,7 +28,6 @@ from distcore_tensorflow.sharded.layouts import is_dtensor, mesh_of
 
 _RANDOM_OPS = frozenset([*draws.STATEFUL, draws.GENERATOR])
 _ALWAYS = _RANDOM_OPS | frozenset(lists.MAKING)
-_WRITING = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply")
 _REARRANGING = frozenset(("ConcatV2", "GatherV2", "ReverseV2", "Roll", "Split", "SplitV", "Tile"))
 """Ops whose results are rows again, so that the work on them can be shared again."""
 
@@ -87,7 +86,7 @@ def _apply(call: Call) -> Results:
     tensors = [tensor for value in call.inputs for tensor in (value if isinstance(value, list) else [value])]
     tags = list(map(tag_of, tensors))
     rows = next((tag for tag in tags if isinstance(tag, Rows)), None)
-    if state.within_a_row and (rows or (Mark.OWN in tags and call.op.startswith(_WRITING))):
+    if state.within_a_row and (rows or (Mark.OWN in tags and call.op.startswith(WRITING))):
         raise NotByRow
     if rows is None:
         return _apply_to_whole(call, tensors, tags)
@@ -105,7 +104,7 @@ def _apply_to_whole(call: Call, tensors: list[tf.Tensor], tags: list[Any]) -> Re
     if call.op == "IdentityN":
         return list(map(tagged, call.run(call.inputs, None), tags))
     if any(tag in RANDOM for tag in tags):
-        changes_a_replica = call.op.startswith(_WRITING) and call.moves.is_replica(tensors[0])
+        changes_a_replica = call.op.startswith(WRITING) and call.moves.is_replica(tensors[0])
         if tf.executing_eagerly() and any(map(is_dtensor, tensors)):
             agreed = tf.nest.map_structure(call.moves.whole, call.inputs)
             return _keeping_padding(call.run(agreed, None), tags)
