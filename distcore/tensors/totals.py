@@ -89,7 +89,7 @@ def note_rows(rows: int) -> None:
 
 def _extend(series: _Series, number: float) -> None:
     site = activity.calling_site()
-    numbers = series[site] = series.pop(site, None) or collections.deque(maxlen=_MOST_STEPS)
+    numbers = series[site] = series.pop(site, collections.deque(maxlen=_MOST_STEPS))  # The latest goes last.
     numbers.append(number)
     _history.latest.append(number)
     if len(series) > _MOST_SITES:
