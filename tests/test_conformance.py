@@ -9,10 +9,7 @@ from shared_jobs import REPLICAS
 from distcore.testing import run_checks
 
 test_conformance = conformance_test(
-    "numpy",
-    [(1, 1, True), (1, 4, True)],
-    [(1, k, True) for k in (1, 2, 3, 4, 6, 8)],
-    algorithm_jobs=[(1, k, True) for k in (1, 3, 8)],
+    "numpy", {"processes": "1x1 1x4", "sharding": "1x1 1x2 1x3 1x4 1x6 1x8", "algorithms": "1x1 1x3 1x8"}
 )
 test_replicas = checks_test(Job("numpy", [REPLICAS], devices=4))
 

@@ -65,6 +65,7 @@ def results(save_id, tensors):
         encode_result(
             {
                 "files": [{"name": names.data_name(save_id, r, DEVICES, 0), "writer": r, **file}],
+                "nonfinite": [],
                 "checksums": sums,
             }
         )
@@ -97,9 +98,9 @@ def one_round():
         with timed("manifest: the writers"):
             outline = Outline(contents, 0, DEVICES)
         with timed("manifest: the results"):
-            files, checksums = merge_results(map(decode_result, handed_in))
+            merged = merge_results(map(decode_result, handed_in))
         with timed("manifest: the text"):
-            text = outline.manifest(save_id, files, checksums)
+            text = outline.manifest(save_id, *merged)
         seconds["manifest"] = sum(seconds.values()) - seconds["plan"]
         seconds["both"] = seconds["plan"] + seconds["manifest"]
 

@@ -1,13 +1,10 @@
-from conformance_jobs import JOBS, REPEATS, conformance_test, remaining_algorithms_test
-
-ALGORITHMS = [(3, 1, False), (1, 8, True)]
+from conformance_jobs import FULL, conformance_test
 
 test_conformance = conformance_test(
     "jax",
-    [*JOBS, (2, 2, True)],
-    [(1, 8, True), (4, 1, True)],
-    "jax:jit",
-    [*REPEATS, (2, 2, True), (4, 1, True)],
-    ALGORITHMS,
+    always={"processes": "1x1 2x1 3x1-engine", "sharding": "1x8", "algorithms": "1x8 3x1-engine"},
+    full=FULL | {"processes": FULL["processes"] + " 2x2", "sharding": "4x1"},
+    tracer="jax:jit",
+    # The stages are the core's work, which is the same in every job.
+    slow={"3x1-engine": ["every_algorithm_with_every_stage"]},
 )
-test_algorithms = remaining_algorithms_test("jax", ALGORITHMS, "jax:jit")

@@ -37,6 +37,8 @@ class Job:
     tracer: str | None = None
     full: Sequence[Path] = ()
     """Further files, whose checks run only with --full."""
+    slow: Sequence[str] = ()
+    """Checks of `files` that run only with --full."""
     timeout: float = 880
     _reports: list[Report] = attrs.field(factory=list, init=False)
     _outcomes: dict[str, tuple[Report, float]] = attrs.field(factory=dict, init=False)
@@ -45,6 +47,10 @@ class Job:
 
     def __str__(self):
         return f"{self.processes}x{self.devices}-{'kernel' if self.kernel else 'engine'}"
+
+    def usual_checks(self):
+        """Return the checks that run without --full."""
+        return [name for name in check_names(self.files) if name not in self.slow]
 
     def run(self, select=""):
         return self._run_checks(
@@ -70,7 +76,7 @@ class Job:
         return "".join(report.output for report in self._reports)
 
     def _selected(self, session):
-        return [name for job, name in selected(session, "check") if job is self] or check_names(self.files)
+        return [name for job, name in selected(session, "check") if job is self] or self.usual_checks()
 
     def _launch(self, names):
         """If a check ends the job, it alone is to blame, and those after it wait for another launch."""
@@ -95,7 +101,7 @@ def checks_test(*jobs):
     """Return a test with a case for each check of each job."""
     cases = []
     for job in jobs:
-        names, always = check_names([*job.files, *job.full]), check_names(job.files)
+        names, always = check_names([*job.files, *job.full]), job.usual_checks()
         assert len(set(names)) == len(names), f"Two checks of the job {job} have the same name."
         cases += [
             pytest.param((job, name), id=f"{job}-{name}", marks=[pytest.mark.full] * (name not in always))

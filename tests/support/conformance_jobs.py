@@ -4,12 +4,7 @@ from importlib import metadata
 
 from check_jobs import Job, checks_test
 
-from distcore.testing import (
-    ALGORITHM_SUITE,
-    LOOP_SUITE,
-    PROCESS_SUITE,
-    SHARDING_SUITE,
-)
+from distcore.testing import ALGORITHM_SUITE, LOOP_SUITE, PROCESS_SUITE, SHARDING_SUITE
 
 # Later builds of XLA no longer know this flag, and abort on it.
 _OLD_EMITTERS = any(each.version.startswith("0.10.") for each in metadata.distributions(name="jaxlib"))
@@ -19,38 +14,29 @@ QUICK_CODE = (
 )
 """Half of a JAX job would go to optimising machine code, which has no bearing on how XLA splits a program."""
 
-# Processes, devices per process, and whether the shared-memory kernel is on.
-JOBS = [(1, 1, True), *((processes, 1, kernel) for processes in (2, 3, 4) for kernel in (True, False))]
-# Without these, one job each still has 1, 2, 3 and 4 processes, and both paths are covered.
-REPEATS = [(2, 1, False), (3, 1, True), (4, 1, False)]
+SUITES = {"processes": PROCESS_SUITE, "sharding": SHARDING_SUITE + LOOP_SUITE, "algorithms": ALGORITHM_SUITE}
+FULL = {
+    "processes": "1x1 2x1 2x1-engine 3x1 3x1-engine 4x1 4x1-engine",
+    "algorithms": "1x1 1x8 2x2 3x1 3x1-engine 4x1 4x1-engine",
+}
+"""What every framework runs with --full."""
 
 
-ALGORITHM_JOBS = [
-    (3, 1, False),
-    (4, 1, True),
-    (1, 8, True),
-    (3, 1, True),
-    (4, 1, False),
-    (2, 2, True),
-    (1, 1, True),
-]
+def conformance_test(backend, always, full=None, tracer=None, slow=None):
+    """`always` and `full` list the jobs of each of the `SUITES`. A job in several lists is launched once.
 
+    ``3x2`` is three processes of two devices each, and ``-engine`` switches the shared-memory kernel off.
+    `slow` lists the checks of a job that wait for --full.
+    """
+    full = full or {}
 
-def conformance_test(backend, jobs, sharding_jobs, tracer=None, dear=(), algorithm_jobs=()):
-    """A job in several lists is launched once. The `dear` ones run only with --full."""
-
-    def files(job):
-        sharding = (SHARDING_SUITE + LOOP_SUITE) * (job in sharding_jobs)
-        return PROCESS_SUITE * (job in jobs) + sharding + ALGORITHM_SUITE * (job in algorithm_jobs)
+    def files(table, job):
+        return [file for suite in SUITES if job in table.get(suite, "").split() for file in SUITES[suite]]
 
     def describe(job):
-        always, full = ((), files(job)) if job in dear else (files(job), ())
-        return Job(backend, always, *job, tracer, full)
+        size, _, engine = job.partition("-")
+        first, size = files(always, job), map(int, size.split("x"))
+        rest = [file for file in files(full, job) if file not in first]
+        return Job(backend, first, *size, not engine, tracer, full=rest, slow=(slow or {}).get(job, ()))
 
-    return checks_test(*map(describe, dict.fromkeys([*jobs, *sharding_jobs, *algorithm_jobs])))
-
-
-def remaining_algorithms_test(backend, done, tracer=None):
-    """Run the algorithms on the jobs that CI leaves out."""
-    jobs = [job for job in ALGORITHM_JOBS if job not in done]
-    return conformance_test(backend, [], [], tracer, dear=jobs, algorithm_jobs=jobs)
+    return checks_test(*map(describe, sorted(set(" ".join([*always.values(), *full.values()]).split()))))

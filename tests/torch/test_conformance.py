@@ -1,10 +1,13 @@
-from conformance_jobs import JOBS, REPEATS, conformance_test, remaining_algorithms_test
-
-# A sharded PyTorch tensor needs a process for each device.
-SHARDING_JOBS = [(1, 1, True), (3, 1, False), (4, 1, True), (8, 1, True)]
-ALGORITHMS = [(1, 1, True), (3, 1, False), (4, 1, True), (1, 8, True), (2, 2, True)]
+from conformance_jobs import FULL, conformance_test
 
 test_conformance = conformance_test(
-    "torch", JOBS, SHARDING_JOBS, dear=[*REPEATS, (8, 1, True)], algorithm_jobs=ALGORITHMS
+    "torch",
+    always={
+        "processes": "1x1 2x1 3x1-engine 4x1",
+        "sharding": "1x1 3x1-engine 4x1",  # A sharded PyTorch tensor needs a process for each device.
+        "algorithms": "1x1 1x8 2x2 3x1-engine 4x1",
+    },
+    full=FULL | {"sharding": "8x1"},
+    # The stages are the core's work, which is the same in every job.
+    slow={job: ["every_algorithm_with_every_stage"] for job in ("3x1-engine", "4x1")},
 )
-test_algorithms = remaining_algorithms_test("torch", ALGORITHMS)
