@@ -7,7 +7,8 @@ from distcore.backend.sharding import Body, Program, Region, Sharding
 from distcore.backend.training import Feed, Step, Training
 from distcore.backend.worker import Worker
 from distcore.hooks import hookimpl
-from distcore.plans import Layout, Parameter, Use
+from distcore.parallel import Layout, ParallelModel
+from distcore.parameters import Parameter, Use
 from distcore.sharding.tiled import Tiling
 from distcore.tensors.devices import LocalDevices
 from distcore.tensors.sparse import Entries
@@ -25,6 +26,7 @@ __all__ = [
     "Layout",
     "LocalDevices",
     "Network",
+    "ParallelModel",
     "Parameter",
     "Partition",
     "Placement",

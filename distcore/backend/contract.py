@@ -16,7 +16,7 @@ from distcore.backend.training import Training
 from distcore.backend.worker import Worker
 from distcore.cluster import Cluster
 from distcore.errors import CommunicationError
-from distcore.plans import Parameter
+from distcore.parameters import Parameter
 from distcore.tensors import Tensor, TensorOps
 from distcore.variables.wrapper import Placement
 

@@ -10,7 +10,8 @@ from distcore.allreduce.transports import Auto
 from distcore.backend.sharding import Sharding
 from distcore.backend.training import Training
 from distcore.errors import UnsupportedError
-from distcore.plans import Parameter, Plan, use_by_name
+from distcore.parameters import Parameter, use_by_name
+from distcore.plans import Plan
 from distcore.tensors import Tensor, TensorOps, nest
 
 

@@ -13,7 +13,9 @@ from distcore.backend.draws import HOST, Alignment, Generators
 from distcore.backend.network import Network
 from distcore.cluster.infeed import InfeedContext
 from distcore.errors import ShardingError, UnsupportedError
-from distcore.plans import Layout, Parameter, Plan
+from distcore.parallel import Layout, ParallelModel
+from distcore.parameters import Parameter
+from distcore.plans import Plan
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor
 from distcore.tensors.dtypes import ITEM_SIZES, accumulator
@@ -74,6 +76,10 @@ class Training(ABC):
     @abstractmethod
     def create(self, factory: Callable[[], Any], reduction: Reduction, plan: Plan) -> Any:
         """Return what distributing the factory's model would, without ever holding the whole of it."""
+
+    def parallelize(self, model: ParallelModel, plan: Plan) -> None:
+        """Resolve a plan for a model, and apply the layout technique by technique. For `distribute`."""
+        model.apply(self.lay_out(plan, model.parameters()))
 
     def lay_out(self, plan: Plan, parameters: Sequence[Parameter]) -> Layout:
         """Apply a plan to a model's parameters, and split batches to match from now on."""

@@ -23,7 +23,7 @@ from distcore.checkpoint.store.progress import Progress, silent
 from distcore.checkpoint.translation.loading import BOXED
 from distcore.checkpoint.translation.translator import Translator
 from distcore.errors import ArgumentError, CheckpointError, offer
-from distcore.plans.naming import neutral_name
+from distcore.parameters import neutral_name
 from distcore.tensors.dtypes import FLOATS
 
 LAYOUTS = ("saved", "torch")

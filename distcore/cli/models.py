@@ -16,7 +16,7 @@ from distcore.backend import BackendInfo, discovery
 from distcore.cli.saved_models import saved_parameters
 from distcore.cluster.environment import BACKEND
 from distcore.errors import ArgumentError, BackendError, DistcoreError, offer
-from distcore.plans import Parameter
+from distcore.parameters import Parameter
 
 
 def parameters_of(model: str, backend: str | None, select: str = "") -> list[Parameter]:

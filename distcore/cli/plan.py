@@ -9,9 +9,11 @@ from distcore.cli.models import parameters_of
 from distcore.cli.sizes import format_size, parse_size
 from distcore.cli.terminal import guarded, print_lines, table
 from distcore.errors import ArgumentError, PlanError
-from distcore.plans import Layout, Parameter, Plan
+from distcore.parallel import Layout
+from distcore.parallel.keys import UNSPLIT
+from distcore.parameters import Parameter
+from distcore.plans import Plan
 from distcore.plans.memory import OPTIMIZER_SLOTS, Memory, memory_of
-from distcore.plans.rules import UNSPLIT
 from distcore.plans.suggestion import enough_devices, suggest
 from distcore.sharding.mesh import MAX_DEVICES
 

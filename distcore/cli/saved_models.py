@@ -11,7 +11,7 @@ from distcore.checkpoint.store.huggingface import read_config
 from distcore.checkpoint.store.problems import brief
 from distcore.checkpoint.translation.loading import BOXED
 from distcore.errors import ArgumentError
-from distcore.plans import Parameter
+from distcore.parameters import Parameter
 from distcore.plans.weights import Weight, described
 
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from distcore.plans.parameters import Layout, Parameter
+from distcore.parallel import Layout
+from distcore.parameters import Parameter
 from distcore.plans.plan import Plan
 from distcore.sharding import ShardingSpec
 from distcore.sharding.extents import shard_size

@@ -1,7 +1,8 @@
-"""The plan: a mesh, and rules that say how a model's parameters are split over it."""
+"""The plan: a mesh, and the keys of the techniques that use it."""
 
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -9,25 +10,16 @@ import attrs
 
 from distcore.cluster import Device
 from distcore.errors import PlanError, offer
+from distcore.parallel import Layout, order
+from distcore.parallel.keys import UNSPLIT, Key, PlanContext, check_name, error_context, misplaced
+from distcore.parameters import Parameter
 from distcore.plans import toml
-from distcore.plans.parameters import Layout, Parameter
-from distcore.plans.resolution import resolve
-from distcore.plans.rules import (
-    SETTINGS,
-    Rule,
-    blaming,
-    checked_axes,
-    checked_mesh,
-    checked_rules,
-    written_axes,
-)
 from distcore.reading import brief
 from distcore.sharding import Mesh
 from distcore.sharding.checks import as_int
-from distcore.sharding.mesh import MAX_DEVICES
+from distcore.sharding.mesh import MAX_AXES, MAX_DEVICES
 
 VERSION = 1
-_KEYS = (*SETTINGS, "mesh", "rules")
 
 
 @attrs.frozen(init=False, repr=False)
@@ -38,33 +30,32 @@ class Plan:
     """
 
     _axes: tuple[tuple[str, int], ...]
-    _rules: tuple[Rule, ...]
-    fsdp: str | None
-    """The axis over which every large parameter is split as well."""
-    batch: tuple[str, ...] | None
-    """The axes that split a batch, if the plan names them; see `batch_axes`."""
+    _settings: tuple[tuple[str, Hashable], ...]
     source: str | None = attrs.field(default=None, eq=False)
     """The file that the plan was read from."""
 
     def __init__(
         self,
+        /,
         mesh: Mapping[str, int] | None = None,
         rules: Mapping[str, Any] | None = None,
         fsdp: str | None = None,
         batch: str | Sequence[str] | None = None,
+        **keys: Any,
     ) -> None:
-        with blaming("mesh"):
-            sizes = checked_mesh({"data": -1} if mesh is None else mesh)
-        with blaming("fsdp"):
-            if isinstance(fsdp, list | tuple):
-                raise PlanError(f"Name one axis, not {brief(fsdp)}. Use one of: {', '.join(sizes)}.")
-            if fsdp is not None:
-                checked_axes(fsdp, sizes)
-        with blaming("batch"):
-            named = None if batch is None else checked_axes(batch, sizes)
-        ordered = named and tuple(axis for axis in sizes if axis in named)
-        checked = checked_rules({} if rules is None else rules, sizes)
-        self.__attrs_init__(tuple(sizes.items()), checked, fsdp, ordered)
+        known, given = _keys(), {"rules": rules, "fsdp": fsdp, "batch": batch, **keys}
+        top_level = ("version", *(name for name, key in known.items() if not key.is_table))
+        for name in (name for name in keys if name not in known):
+            offered = offer(name, dict.fromkeys((*top_level, "mesh", *known)))
+            raise PlanError(f"Unknown key {brief(name)}. {offered}{_table_for(keys[name])}")
+        with error_context("mesh"):
+            sizes = _read_mesh({"data": -1} if mesh is None else mesh, top_level)
+        context, settings = PlanContext(tuple(sizes), top_level), {}
+        for name, key in known.items():
+            with error_context(None if key.is_table else name):
+                if given.get(name) is not None and (value := key.read(given[name], context)) is not None:
+                    settings[name] = value
+        self.__attrs_init__(tuple(sizes.items()), tuple(settings.items()))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Plan":
@@ -72,7 +63,7 @@ class Plan:
         if not isinstance(path, str | os.PathLike):
             raise PlanError(f"Give the path of a plan file, not {brief(path)}.")
         source = os.fsdecode(path)
-        with blaming(_shown(source)):
+        with error_context(_shown(source)):
             document = toml.read(source)
             # The version comes first, since a newer format may have keys that this one lacks.
             if (version := as_int(document.pop("version", VERSION), "version", 1)) > VERSION:
@@ -80,9 +71,6 @@ class Plan:
                     f"The plan has version {version}, but this distcore reads only version {VERSION}. "
                     "Upgrade distcore."
                 )
-            for key, value in document.items():
-                if key not in _KEYS:
-                    raise PlanError(f"Unknown key {brief(key)}. {offer(key, _KEYS)}{_home_of(value)}")
             plan = cls(**document)
         object.__setattr__(plan, "source", source)
         return plan
@@ -99,22 +87,33 @@ class Plan:
     @property
     def rules(self) -> Mapping[str, Any]:
         """Each pattern's rule, in order. Read-only."""
-        return MappingProxyType({rule.pattern: rule.as_written() for rule in self._rules})
+        return MappingProxyType(self._as_written().get("rules", {}))
+
+    @property
+    def fsdp(self) -> str | None:
+        """The axis over which every large parameter is split as well."""
+        return self._given.get("fsdp")
+
+    @property
+    def batch(self) -> tuple[str, ...] | None:
+        """The axes that split a batch, if the plan names them; see `batch_axes`."""
+        return self._given.get("batch")
 
     @property
     def batch_axes(self) -> tuple[str, ...]:
         """The axes that split the rows of a batch, in the mesh's order. There may be none."""
-        if self.batch is not None:
-            return self.batch
-        ruled = {axis for rule in self._rules for axis in rule.axes}
-        free = tuple(axis for axis in self.mesh if axis not in ruled)
-        if "data" not in self.mesh:
-            return free
-        return tuple(axis for axis in self.mesh if axis == "data" or (axis == self.fsdp and axis in free))
+        return order.batch_axes(self._given, tuple(self.mesh))
+
+    @property
+    def splits_model(self) -> bool:
+        """Whether the plan may leave a device with only a part of a model."""
+        return any(
+            key.name in self._given for each in order.TECHNIQUES if each.splits_model for key in each.keys
+        )
 
     def mesh_over(self, devices: Sequence[Device] | int) -> Mesh:
         """Return the plan's mesh over all of ``devices``. A count stands for the ids 0, 1, 2 and so on."""
-        with blaming(_shown(self.source)):
+        with error_context(_shown(self.source)):
             if not isinstance(devices, Sequence):
                 if (count := as_int(devices, "The number of devices", 1)) > MAX_DEVICES:
                     raise PlanError(f"A mesh has at most {MAX_DEVICES} devices, not {count}.")
@@ -123,29 +122,54 @@ class Plan:
 
     def apply(self, parameters: Sequence[Parameter], devices: Sequence[Device] | int) -> Layout:
         """Return where each of a model's parameters is stored on ``devices``."""
-        mesh, batch_axes = self.mesh_over(devices), self.batch_axes
-        with blaming(_shown(self.source)):
-            return Layout(mesh, batch_axes, resolve(self._rules, self.fsdp, parameters, mesh, batch_axes))
+        mesh = self.mesh_over(devices)
+        with error_context(_shown(self.source)):
+            return order.resolve(self._given, parameters, mesh)
+
+    @property
+    def _given(self) -> dict[str, Any]:
+        return dict(self._settings)
 
     def _as_written(self) -> dict[str, Any]:
-        batch = None if self.batch is None else written_axes(self.batch)
-        parts = {
-            "mesh": dict(self.mesh),
-            "rules": dict(self.rules) or None,
-            "fsdp": self.fsdp,
-            "batch": batch,
+        return {"mesh": dict(self.mesh)} | {
+            name: _keys()[name].write(value) for name, value in self._settings
         }
-        return {key: value for key, value in parts.items() if value is not None}
 
     def __repr__(self) -> str:
         return f"Plan({', '.join(f'{key}={value!r}' for key, value in self._as_written().items())})"
+
+
+def _keys() -> dict[str, Key]:
+    return {key.name: key for technique in order.TECHNIQUES for key in technique.keys}
+
+
+def _read_mesh(mesh: Any, top_level: Collection[str]) -> dict[str, int]:
+    """Return the size of each axis, of which one may be -1."""
+    if not isinstance(mesh, Mapping) or not 1 <= len(mesh) <= MAX_AXES:
+        raise PlanError(f"Give a table of 1 to {MAX_AXES} axes, such as data = -1, not {brief(mesh)}.")
+    sizes = {}
+    for name, size in mesh.items():
+        check_name(name, "The name of an axis")
+        if name == UNSPLIT:
+            raise PlanError(f"No axis can be named {UNSPLIT!r}, which means unsplit. Choose another name.")
+        # Axes may be named fsdp and batch, but then they have a size.
+        if name == "version" or (name in top_level and isinstance(size, str | list)):
+            raise PlanError(f"{name} = {brief(size)} is not an axis. {misplaced(name)}")
+        sizes[name] = size = as_int(size, f"The size of axis {name!r}")
+        if size < 1 and size != -1:
+            raise PlanError(f"Axis {name!r} has size {size}. Use 1 or more, or -1 for the remaining devices.")
+    if len(rest := [name for name, size in sizes.items() if size == -1]) > 1:
+        raise PlanError(f"Only one axis may have size -1, but {' and '.join(map(repr, rest))} do.")
+    if abs(math.prod(sizes.values())) > MAX_DEVICES:
+        raise PlanError(f"A mesh has at most {MAX_DEVICES} devices, but {brief(sizes)} has more.")
+    return sizes
 
 
 def _shown(source: str | None) -> str | None:
     return source if source is None or (source and source.isprintable()) else repr(source)
 
 
-def _home_of(value: Any) -> str:
+def _table_for(value: Any) -> str:
     """Return where an unknown top-level key belongs, to judge by its value."""
     if isinstance(value, int):
         return " An axis goes below [mesh]."

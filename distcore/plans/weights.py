@@ -7,8 +7,7 @@ from typing import Any
 import attrs
 
 from distcore.errors import ArgumentError
-from distcore.plans.naming import head_size_of, projection_role, use_by_name
-from distcore.plans.parameters import Parameter, Use
+from distcore.parameters import Parameter, Use, head_size_of, projection_role, use_by_name
 from distcore.reading import brief
 
 _BUFFERS = ("running_mean", "running_var", "moving_mean", "moving_variance", "inv_freq", "masked_bias")

@@ -12,7 +12,7 @@ from distcore.allreduce.transports import Auto
 from distcore.backend import Backend, Job, Lane, Network
 from distcore.backend.network import Partition
 from distcore.errors import CommunicationError
-from distcore.plans import Parameter
+from distcore.parameters import Parameter
 from distcore.tensors import Tensor
 from distcore.variables.wrapper import Placement
 from distcore_jax import cluster

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,29 +13,30 @@ from distcore import callers
 from distcore.agreement import Options
 from distcore.agreement.description import describe, named
 from distcore.allreduce import Reduction
-from distcore.allreduce.transports import Auto, Native
-from distcore.backend import Lane, Network, Training, heap
+from distcore.allreduce.transports import Native
+from distcore.backend import Lane, Network, Training
 from distcore.backend.training import Step
-from distcore.errors import ArgumentError, UnsupportedError
+from distcore.errors import UnsupportedError
 from distcore.plans import Plan
-from distcore.sharding import Mesh, ShardingSpec, Tiled
+from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor
 from distcore.tensors.examples import PerExample
 from distcore.variables.wrapper import Placement
 from distcore_jax import _private
 from distcore_jax.collectives import line_mesh
-from distcore_jax.guards import dispatch, padded_rows, padded_storage
+from distcore_jax.guards import dispatch, padded_rows
 from distcore_jax.guards.local_values import LocalValues, is_local
-from distcore_jax.models import deferral, parameters, replicas, stepping, structure, trees
+from distcore_jax.models import deferral, replicas, stepping, structure, trees
 from distcore_jax.models.creation import Blueprint
 from distcore_jax.models.exchange import Exchanges
 from distcore_jax.models.gradients import DATA, ShardedGradients
-from distcore_jax.models.nnx_state import stored_of
-from distcore_jax.models.pacing import paced
 from distcore_jax.models.rows import Inseparable
-from distcore_jax.models.splitting import Registry, Splitter
 from distcore_jax.models.stored import Stored, is_staged
 from distcore_jax.models.trees import Path
+from distcore_jax.parallel.data import warn_if_chosen
+from distcore_jax.parallel.fsdp import paced
+from distcore_jax.parallel.model import JaxModel
+from distcore_jax.parallel.registry import Registry
 from distcore_jax.sharded import arrays
 from distcore_jax.tensors import JaxOps
 
@@ -55,18 +55,14 @@ class JaxTraining(Training):
         super().__init__(network, placement)
         self._mesh = line_mesh(devices, DATA)
         processes = network.world(Lane.BACKGROUND) if len(devices) == network.world_size else None
-        self._may_share_memory = processes is not None and devices[0].platform == "cpu"
         self._sharded = (
             ShardedGradients(ops, self._mesh, network.topology, processes) if len(devices) > 1 else None
         )
         self._batch_rows: set[int] = set()
-        self._latest = Reduction("mean")
-        self._reductions: dict[Any, Reduction] = {}
-        self._deferring: set[Any] = set()
-        """The signatures of the models that have deferred since their last flush."""
-        self._registry = Registry()
         self._native_mesh = functools.cache(self._make_mesh)
         self._local = LocalValues(self)
+        on_cpus = network.world_size == len(devices) > 1 and devices[0].platform == "cpu"
+        self._registry = Registry(self._mesh, self._local, on_cpus)
         if len(devices) > 1:
             dispatch.watch(self._local)
 
@@ -76,56 +72,33 @@ class JaxTraining(Training):
 
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
         structure.check_model(model)
-        if self._deferring and _signature(structure.parameters(model)) in self._deferring:
+        if self._registry.holds_gradients(structure.parameters(model)):
             raise UnsupportedError(
                 "distribute: a model with the same names and shapes defers its gradients, and JAX's traced "
                 "code cannot tell the two apart. Call rt.flush_gradients on that one if it is finished, or "
                 "distribute both in one nest and differentiate them together."
             )
         self._compare("distribute", (), {"model": model, "optimizer": optimizer}, always=True)
-        splitter = self._splitter(model, plan)
-        if splitter is None:
-            if any(
-                stored_of(e.leaf) or isinstance(e.value, Tiled) for e in trees.entries((model, optimizer))
-            ):
-                raise ArgumentError(
-                    "distribute: another plan has laid this model out. Pass that plan, or a new model."
-                )
-            model, optimizer = structure.replace_leaves((model, optimizer), self._replicate)
-        else:
-            splitter.check(model)
-            splitter.check(optimizer)
-            _warn_if_chosen(reduction, "They apply only under a data-parallel plan.")
-            model, optimizer = (splitter.apply(tree, self._from_rank_0) for tree in (model, optimizer))
-        if self._may_share_memory and self._sharded and not plan.fsdp:
-            heap.keep_every_block()  # XLA takes a step's working memory as one block.
-        self._registry.add(model, splitter.parameters if splitter else {})
-        self._local.add_model(structure.parameters(model))
-        for stored in splitter.parameters.values() if splitter else ():
-            padded_storage.add(stored.tiling)
-        padded_rows.extend_flax()
-        if any(entry.path[-1:] == ("var",) for entry in trees.entries(model)):
-            padded_rows.expect_batch_norm()
-        self._latest = self._reductions[signature := _signature(structure.parameters(model))] = reduction
-        self._deferring.update([signature] * reduction.defer)
-        return model, optimizer
+        handle = self._handle(model, optimizer, reduction)
+        self.parallelize(handle, plan)
+        return handle.model, handle.optimizer
 
     def create(self, factory: Callable[[], Any], reduction: Reduction, plan: Plan) -> Any:
-        mesh = plan.mesh_over(self.network.devices)
-        if not plan.rules and plan.fsdp is None and mesh.axis_size(plan.batch_axes) == mesh.size:
-            return self.distribute(factory(), None, reduction, plan)[0]
-        blueprint = Blueprint(factory)
-        splitter = self._splitter(blueprint.model, plan)
-        model = factory() if splitter is None else blueprint.build(splitter, self.network)
-        return self.distribute(model, None, reduction, plan)[0]
+        if plan.splits_model:
+            blueprint = Blueprint(factory)
+            outline = self._handle(blueprint.model, None, reduction)
+            outline.layout = self.lay_out(plan, outline.parameters())
+            if outline.splitter is not None:
+                factory = functools.partial(blueprint.build, outline.splitter, self.network)
+        return self.distribute(factory(), None, reduction, plan)[0]
 
     def defers(self, model: Any) -> bool:
-        return self._reductions.get(_signature(structure.parameters(model)), self._latest.stateless()).defer
+        return self._registry.defers(structure.parameters(model))
 
     def flush(self, model: Any) -> Any:
         params = structure.parameters(model)
-        reduction = self._reduction_of(params)
-        self._deferring.discard(_signature(params))
+        reduction = self._registry.reduction(params)
+        self._registry.flushed(params)
         held = deferral.delay_reduced(reduction, self._mesh, jax.tree.map(jax.numpy.zeros_like, params))
         return jax.tree.map(arrays.lay_out_like, held, params)
 
@@ -230,7 +203,7 @@ class JaxTraining(Training):
         return evaluate
 
     def _differentiate(self, objective: structure.Objective, layouts: dict[Path, Stored]) -> Any:
-        reduction = self._reduction_of(objective.params)
+        reduction = self._registry.reduction(objective.params)
         inputs = objective.params, objective.arguments, objective.state
         plain = jax.value_and_grad(objective, has_aux=True)
 
@@ -259,14 +232,19 @@ class JaxTraining(Training):
                 raise Inseparable("it takes arrays on a mesh of their own")
             return self._sharded(objective, self._find_rows(objective.arguments), reduction)
         except Inseparable as reason:
-            _warn_if_chosen(reduction, f"The loss function cannot run shard by shard: {reason}.")
+            warn_if_chosen(reduction, f"The loss function cannot run shard by shard: {reason}.")
         return by_compiler()
 
     def _exchanges(self, reduction: Reduction) -> Callable[..., Exchanges] | None:
         """Return what takes a step's exchanges from XLA, unless the kernel cannot or may not."""
-        if isinstance(reduction.algorithm, Native) or not self._may_share_memory:
+        exchanges = self._registry.exchanges
+        if (
+            exchanges is None
+            or isinstance(reduction.algorithm, Native)
+            or not self._registry.may_share_memory
+        ):
             return None
-        return functools.partial(Exchanges, self.network, self._batch_rows)
+        return functools.partial(exchanges, self.network, self._batch_rows)
 
     def _compare(self, name: str, options: Options, tree: Any, *, always: bool = False) -> None:
         """XLA takes on trust that all ranks run one program, on arrays of the same shapes."""
@@ -275,19 +253,6 @@ class JaxTraining(Training):
             kinds = tuple((tuple(entry.value.shape), str(entry.value.dtype)) for entry in found)
             outline = named(".".join(entry.path) for entry in found)
             party.check(describe(name, options, outline, kinds), always=always)
-
-    def _reduction_of(self, params: Any) -> Reduction:
-        """Traced parameters have no identity, so a model is recognised by its names and shapes."""
-        if (reduction := self._reductions.get(signature := _signature(params))) is not None:
-            self._deferring.update([signature] * reduction.defer)
-            return reduction
-        if self._latest.is_stateful:
-            warnings.warn(
-                "value_and_grad got other parameters than distribute did, so it neither defers nor feeds "
-                "errors back. Distribute each model on its own, as it will be differentiated.",
-                stacklevel=4,
-            )
-        return self._latest.stateless()
 
     def _check_local(self, arguments: list[Any]) -> None:
         """Compare what only this process has, now or whenever the function that is being traced runs."""
@@ -328,13 +293,8 @@ class JaxTraining(Training):
         (loss,) = reduction.for_scalars("mean")(peers, [self.ops.operand(loss)])
         return (loss, extra), treedef.unflatten(reduction(peers, leaves))
 
-    def _splitter(self, model: Any, plan: Plan) -> Splitter | None:
-        """Return the model's layout, unless that is plain data parallelism."""
-        described = parameters.describe(model)
-        layout = self.lay_out(plan, [parameter for parameter, _ in described])
-        return (
-            None if layout.is_data_parallel else Splitter(layout, self._native_mesh(layout.mesh), described)
-        )
+    def _handle(self, model: Any, optimizer: Any, reduction: Reduction) -> JaxModel:
+        return JaxModel(self.network, self._registry, self._native_mesh, model, optimizer, reduction)
 
     def _make_mesh(self, mesh: Mesh) -> jax.sharding.Mesh:
         return self.placement.shard(np.zeros((), np.float32), ShardingSpec.replicated(mesh)).sharding.mesh
@@ -344,31 +304,8 @@ class JaxTraining(Training):
             return NamedSharding(self._mesh, PartitionSpec(*(DATA,)[:ndim]))
         return NamedSharding(self._native_mesh(self.rows.mesh), PartitionSpec(*self.rows.dims[:ndim]))
 
-    def _from_rank_0(self, leaf: Any) -> Any:
-        return replicas.from_rank_0(self.network, self._mesh.local_devices[0], [leaf])[0]
-
-    def _replicate(self, leaves: list[Any]) -> list[Any]:
-        """Give arrays and numbers rank 0's values, and make the arrays global."""
-        everywhere = NamedSharding(self._mesh, PartitionSpec())
-        return [
-            replicas.place(leaf, everywhere, "distribute") if structure.is_array(leaf) else leaf
-            for leaf in replicas.from_rank_0(self.network, self._mesh.local_devices[0], leaves)
-        ]
-
-
-def _warn_if_chosen(reduction: Reduction, why: str) -> None:
-    if reduction.compression or not isinstance(reduction.algorithm, Auto | Native):
-        warnings.warn(
-            f"XLA reduces these gradients, without the algorithm and compression given to distribute. {why}",
-            stacklevel=4,
-        )
-
 
 def _is_global(tensor: jax.Array) -> bool:
     """Whether a value, traced or not, lies on several devices. Its type names the mesh, if not the layout."""
     value = _private.concrete_value(tensor)
     return bool((jax.typeof(tensor).sharding.mesh.size if value is None else value.sharding.num_devices) > 1)
-
-
-def _signature(params: Any) -> tuple[Any, ...]:
-    return tuple((path, getattr(leaf, "shape", ())) for path, leaf in jax.tree.leaves_with_path(params))

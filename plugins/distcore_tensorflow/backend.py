@@ -10,7 +10,7 @@ from distcore.allreduce import Engine
 from distcore.backend import Backend, Job, Lane, Network
 from distcore.backend.network import Partition
 from distcore.errors import CommunicationError, DistcoreError
-from distcore.plans import Parameter
+from distcore.parameters import Parameter
 from distcore.tensors import nest
 from distcore.variables.wrapper import Placement
 from distcore_tensorflow import _private, cluster
@@ -18,7 +18,7 @@ from distcore_tensorflow.collectives import TensorFlowEngine
 from distcore_tensorflow.devices import TensorFlowDevices
 from distcore_tensorflow.models.creation import hollowing
 from distcore_tensorflow.models.parameters import describe
-from distcore_tensorflow.models.splitting import check_built
+from distcore_tensorflow.parallel.sharded_models import check_built
 from distcore_tensorflow.sharded.launching import Launcher
 from distcore_tensorflow.sharded.layouts import noting_arguments
 from distcore_tensorflow.sharded.placing import Placer

@@ -5,16 +5,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from distcore import callers
 from distcore.allreduce import Reduction
-from distcore.backend import Network, Training
-from distcore.backend.heap import keep_freed_memory, release_large_blocks
+from distcore.backend import Layout, Network, Parameter, Training
+from distcore.backend.heap import release_large_blocks
 from distcore.backend.training import Step
-from distcore.errors import ArgumentError, UnsupportedError
+from distcore.errors import ArgumentError
 from distcore.plans import Plan
 from distcore.tensors import Tensor, nest
 from distcore.tensors.results import free_idle
@@ -25,20 +24,21 @@ from distcore_tensorflow.models.creation import parking, unpark
 from distcore_tensorflow.models.feeding import Feeding
 from distcore_tensorflow.models.fitting import Fitting
 from distcore_tensorflow.models.gradients import flush
-from distcore_tensorflow.models.optimizer_state import state_of
-from distcore_tensorflow.models.parameters import MODELS, describe
-from distcore_tensorflow.models.redirected import Redirected
-from distcore_tensorflow.models.replicas import Replicas, gather
-from distcore_tensorflow.models.splitting import ShardedModels, check_built, check_reduction, rows_under
+from distcore_tensorflow.models.parameters import MODELS, as_source, describe
+from distcore_tensorflow.models.replicas import Replicas
 from distcore_tensorflow.models.stored import fit_gradient, is_sharded
-from distcore_tensorflow.models.structure import forget_traces, parts_of, trainable_in, variables_in
 from distcore_tensorflow.models.tapes import differentiate, local_gradients, tapes
+from distcore_tensorflow.parallel.model import Models, TensorFlowModel
+from distcore_tensorflow.parallel.sharded_models import (
+    ShardedModels,
+    rows_under,
+)
 from distcore_tensorflow.rows import tags
-from distcore_tensorflow.rows.batches import as_rows, heeding_tags, note_dtensors, terms_of_mean, with_padding
+from distcore_tensorflow.rows.batches import as_rows, heeding_tags, terms_of_mean, with_padding
 from distcore_tensorflow.rows.draws import as_seeded
 from distcore_tensorflow.rows.moves import Moves
 from distcore_tensorflow.sharded.placing import Placer
-from distcore_tensorflow.tensors import VARIABLES, dense, storage
+from distcore_tensorflow.tensors import dense, storage
 
 _MEAN = Reduction("mean")
 
@@ -52,68 +52,32 @@ class TensorFlowTraining(Training):
         self._peers = network.world()
         self._replicas = Replicas(self._peers)
         self._moves = Moves(self._peers, self._replicas.holds)
-        self._feeding = Feeding(self, self._moves, self._replicas)
-        self._fitting = Fitting(self._feeding)
-        self._sharded = ShardedModels(self, placer, self._replicas, self._feeding)
+        feeding = Feeding(self, self._moves, self._replicas)
+        sharded = ShardedModels(self, placer, self._replicas, feeding)
+        self._models = Models(
+            network, self._replicas, sharded, feeding, Fitting(feeding), self._wrap_framework
+        )
         self._stepped_paths: list[str] = []
         self._wrappers: contextlib.ExitStack | None = None
 
     def close(self) -> None:
         """Leave tapes and models as they were before any was distributed."""
-        for part in (self._replicas, self._feeding, self._fitting, self._sharded):
-            part.close()
+        self._models.close()
         if self._wrappers:
             self._wrappers.close()
 
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
-        if not tf.executing_eagerly():
-            raise UnsupportedError("distribute cannot be traced. Call it outside tf.function.")
-        leaves, rebuild = nest.flatten(self.ops, model)
-        models = [self._as_model(model, leaf) for leaf in leaves]
-        parts = [part for each in models for part in parts_of(each)]
-        fitted = [part for part in parts if isinstance(part, keras.Model)]
-        given, _ = nest.flatten(self.ops, optimizer)
-        for each in given:
-            if not hasattr(each, "variables"):
-                raise ArgumentError(
-                    f"distribute: the optimizer is a {type(each).__name__}. Pass a Keras optimizer, or none."
-                )
-        described = []
-        if _may_split(plan):
-            check_built(parts)
-            described = describe(rebuild(models))
-        layout = self.lay_out(plan, [each.parameter for each in described])
-        if not layout.is_data_parallel:
-            check_built(parts)
-            check_reduction(reduction)
-            self.rows = rows_under(layout)
-        if plan.fsdp and not layout.is_data_parallel:
-            release_large_blocks()
-        elif self._peers.size > 1 and self.network.devices[0].type == "cpu":
-            keep_freed_memory()  # Every rank waits for whichever has had to page its gradients in again.
-        self._wrap_framework()
-        optimizers = self._built_alike(given, models, fitted)
-        for part in fitted:
-            self._feeding.add(part)
-            self._fitting.remove(part)
-        was_split = any(isinstance(storage(variable), Redirected) for variable in variables_in(parts))
-        if was_split or not layout.is_data_parallel:
-            forget_traces(models)
-        if layout.is_data_parallel:
-            self._sharded.remove(parts, optimizers)
-            self._replicas.add(models, reduction)
-            for each in optimizers:
-                self._replicas.copy_from_first(state_of(each), "optimizer")
-            for part in fitted if self._peers.size > 1 else ():
-                self._fitting.add(part)
-        else:
-            note_dtensors()
-            self._replicas.remove(models)
-            self._sharded.add(parts, optimizers, described, layout)
-        return rebuild(models), optimizer
+        handle = TensorFlowModel(self._models, model, optimizer, reduction, plan.splits_model)
+        self.parallelize(handle, plan)
+        return handle.model, optimizer
+
+    def lay_out(self, plan: Plan, parameters: Sequence[Parameter]) -> Layout:
+        layout = super().lay_out(plan, parameters)
+        self.rows = self.rows and rows_under(layout)
+        return layout
 
     def create(self, factory: Callable[[], Any], reduction: Reduction, plan: Plan) -> Any:
-        if not _may_split(plan):
+        if not plan.splits_model:
             return self.distribute(factory(), None, reduction, plan)[0]
         if plan.fsdp:
             release_large_blocks()
@@ -159,7 +123,7 @@ class TensorFlowTraining(Training):
         def evaluate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             callers.require_home("Training")
             leaves, rebuild = nest.flatten(self.ops, model)
-            leaves = [self._as_source(model, leaf, "value_and_grad") for leaf in leaves]
+            leaves = [as_source(self.ops, model, leaf, "value_and_grad") for leaf in leaves]
             with tf.GradientTape() as tape:
                 tape.watch([x for x in map(storage, leaves) if tf.is_tensor(x) and x.dtype.is_floating])
                 value = _private.with_autograph(loss_fn)(rebuild(leaves), *args, **kwargs)
@@ -242,31 +206,6 @@ class TensorFlowTraining(Training):
             return fit_gradient(source, gradient)
         return self._placer.lay_out_like(dense(gradient), dense(source))
 
-    def _as_source(self, tree: Any, leaf: Any, caller: str) -> Any:
-        if isinstance(leaf, MODELS) or self.ops.is_tensor(leaf):
-            return leaf
-        if isinstance(leaf, np.ndarray | np.generic):
-            return self.ops.from_numpy(np.asarray(leaf))
-        raise ArgumentError(
-            f"{caller}: model{nest.path_of(self.ops, tree, leaf)} is a {type(leaf).__name__}. "
-            "Pass a Keras model, a tf.Module, or a nest of variables or tensors."
-        )
-
-    def _as_model(self, tree: Any, leaf: Any) -> Any:
-        leaf = self._as_source(tree, leaf, "distribute")
-        if self.ops.is_tensor(leaf) and self.ops.is_global(leaf) and not is_sharded(leaf):
-            raise ArgumentError(
-                f"distribute: model{nest.path_of(self.ops, tree, leaf)} is sharded already. "
-                "Pass ordinary variables or tensors."
-            )
-        if not isinstance(leaf, MODELS + VARIABLES):
-            return tf.Variable(leaf, trainable=leaf.dtype.is_floating)
-        if not parts_of(leaf):
-            raise ArgumentError(
-                f"distribute: the {type(leaf).__name__} has no variables yet. Call it once first."
-            )
-        return leaf
-
     def _wrap_framework(self) -> None:
         if self._wrappers is None:
             self._wrappers = contextlib.ExitStack()
@@ -274,22 +213,6 @@ class TensorFlowTraining(Training):
             if self._peers.size > 1:
                 self._wrappers.enter_context(sharing_statistics(self._moves, self._replicas.__contains__))
                 self._wrappers.enter_context(heeding_tags(self._moves))
-
-    def _built_alike(self, given: list[Any], models: list[Any], fitted: list[keras.Model]) -> list[Any]:
-        """Return the optimizers that all ranks have. Only rank 0 may have built one, to load a checkpoint."""
-        candidates = [(optimizer, models) for optimizer in given]
-        for part in fitted:
-            own = getattr(part, "optimizer", None)
-            candidates.append((None if own in given else own, [part]))
-        optimizers = []
-        for optimizer, owners in candidates:
-            built = getattr(optimizer, "built", None)
-            states = gather(self._peers, [optimizer is not None, bool(built)])
-            if all(present for present, _ in states):
-                if built is False and any(elsewhere for _, elsewhere in states):
-                    optimizer.build(trainable_in(owners))
-                optimizers.append(optimizer)
-        return optimizers
 
     def _loss_in(self, value: Any, has_aux: bool) -> tf.Tensor:
         if has_aux and not (isinstance(value, tuple | list) and len(value) == 2):
@@ -316,10 +239,6 @@ class TensorFlowTraining(Training):
 
 def _sources(leaves: Sequence[Any]) -> list[Any]:
     return [list(x.trainable_variables) if isinstance(x, MODELS) else x for x in leaves]
-
-
-def _may_split(plan: Plan) -> bool:
-    return bool(plan.rules or plan.fsdp)
 
 
 def _is_float_scalar(value: Any) -> bool:

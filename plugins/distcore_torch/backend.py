@@ -9,7 +9,7 @@ import torch
 from distcore.backend import Backend, Job, Lane, Network
 from distcore.backend.network import Partition
 from distcore.errors import BackendError, CommunicationError
-from distcore.plans import Parameter
+from distcore.parameters import Parameter
 from distcore.variables.wrapper import Placement
 from distcore_torch.cluster import ProcessGroups, choose_devices, failure, is_engine_error
 from distcore_torch.collectives import TorchEngine

@@ -25,11 +25,11 @@ from distcore_torch._private import shard_of, untraced
 from distcore_torch.models import feeding
 from distcore_torch.models.buckets import Averaging
 from distcore_torch.models.creation import Parking
-from distcore_torch.models.distributor import Distributor
 from distcore_torch.models.generators import default_generators
 from distcore_torch.models.parameters import describe
 from distcore_torch.models.reducer import Reducers
 from distcore_torch.models.structure import Model
+from distcore_torch.parallel.model import Models, NewModel
 from distcore_torch.rows import scope
 from distcore_torch.rows.batches import BatchAxes, Batches, with_padding
 from distcore_torch.rows.rules import reductions
@@ -55,14 +55,14 @@ class TorchTraining(Training):
         self._reducers = reducers
         self._sharding = sharding
         self.batches = Batches(network, reducers.join, self.align_generators, lambda tree: digest(self, tree))
-        self._distributor = Distributor(sharding, reducers, self.batches, device)
+        self._models = Models(sharding, reducers, self.batches, device)
         self._reduction = _MEAN
         self._number = next(_numbers)
         compiling.TOTALS[self._number] = self._total
 
     def close(self) -> None:
         """Make distributed models ordinary again, unless they are sharded."""
-        self._distributor.close()
+        self._models.close()
         self._reducers.close()
         self.batches.close()
         compiling.TOTALS.pop(self._number, None)
@@ -71,19 +71,14 @@ class TorchTraining(Training):
         return self._distribute(Model(self.ops, model, "distribute"), optimizer, reduction, plan), optimizer
 
     def create(self, factory: Callable[[], Any], reduction: Reduction, plan: Plan) -> Any:
-        may_split = self.network.world_size > 1 and (plan.rules or plan.fsdp)
-        parking = Parking(self.network.world()) if may_split else None
+        parking = Parking(self.network.world()) if self.network.world_size > 1 and plan.splits_model else None
         model = factory() if parking is None else parking.build(factory)
         return self._distribute(Model(self.ops, model, "create"), None, reduction, plan, parking)
 
     def _distribute(
         self, model: Model, optimizer: Any, reduction: Reduction, plan: Plan, parking: Parking | None = None
     ) -> Any:
-        model.check_distributable()
-        model.require_gradients(in_place=True)
-        held = describe(model.by_path())
-        layout = self.lay_out(plan, [each.description for each in held])
-        self._distributor.distribute(model, held, layout, optimizer, reduction, parking)
+        self.parallelize(NewModel(self._models, model, reduction, optimizer, parking), plan)
         self._reduction = reduction.stateless()
         return model.value
 

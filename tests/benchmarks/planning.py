@@ -25,7 +25,7 @@ from distcore.checkpoint.store.files import open_folder
 from distcore.checkpoint.store.markers import decode_result, encode_result
 from distcore.checkpoint.store.outline import Outline
 from distcore.checkpoint.store.writing import merge_results
-from distcore.plans import use_by_name
+from distcore.parameters import use_by_name
 
 DEVICES, LAYERS, WIDTH = 4096, 1000, 8192
 TARGET_SECONDS = 2

@@ -14,7 +14,7 @@ from flax import nnx
 
 import distcore as dc
 from distcore.errors import ArgumentError, PlanError, ShardingError
-from distcore_jax.models import pacing
+from distcore_jax.parallel import fsdp
 
 OUT, IN = {"out": "model"}, {"in": "model"}
 PAIRS = {"data": 2, "model": 2}
@@ -91,7 +91,7 @@ def check_batch_statistics_are_global(case):
         {"images": normal(case, 8, 4, 4, 3), "targets": np.arange(8, dtype=np.int32) % 5} for _ in range(3)
     ]
     plan = dc.Plan(mesh=PAIRS, rules={"first": OUT, "head": OUT}, fsdp="data")
-    with mock.patch.object(pacing, "MIN_ELEMENTS", 1):  # So that the step takes the route of a large model.
+    with mock.patch.object(fsdp, "MIN_ELEMENTS", 1):  # So that the step takes the route of a large model.
         same_as_one_device(case, plan, small.ConvNet, batches)
 
 

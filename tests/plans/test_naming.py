@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from distcore.plans import Use, head_size_of, projection_role, use_by_name
+from distcore.parameters import Use, head_size_of, projection_role, use_by_name
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import random
 import pytest
 
 from distcore.errors import PlanError
-from distcore.plans import Parameter, Plan, Use, use_by_name
+from distcore.parameters import Parameter, Use, use_by_name
+from distcore.plans import Plan
 
 M, D = "model", "data"
 

@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from distcore.plans import Parameter, Plan, use_by_name
+from distcore.parameters import Parameter, use_by_name
+from distcore.plans import Plan
 from distcore.plans.memory import memory_of
 from distcore.plans.suggestion import enough_devices, suggest
 

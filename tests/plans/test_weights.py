@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 from distcore.cli.saved_models import saved_parameters
 from distcore.errors import DistcoreError
-from distcore.plans import Use
+from distcore.parameters import Use
 
 INDEX = "model.safetensors.index.json"
 FIRST = {"h.10.attn.o_proj.weight": np.zeros((6, 8), "f4"), "h.2.attn.q_proj.weight": np.zeros((8, 6), "f2")}

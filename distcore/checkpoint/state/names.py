@@ -8,7 +8,7 @@ from typing import TypeAlias
 from distcore.backend.checkpoints import Dims, window
 from distcore.checkpoint.state.values import join
 from distcore.errors import ArgumentError
-from distcore.plans.naming import neutral_name, use_by_name
+from distcore.parameters import neutral_name, use_by_name
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None] | None
 Patterns: TypeAlias = bool | str | Iterable[str]

@@ -244,9 +244,7 @@ class TrainingApi(RuntimeBase):
             checked, before = _as_plan(plan), self._training.rows
             mesh = checked.mesh_over(self._training.network.devices)
             call.describe((("plan", repr(checked)), *reduction.options))
-        only_replicates = (
-            not (checked.rules or checked.fsdp) and mesh.axis_size(checked.batch_axes) == mesh.size
-        )
+        only_replicates = not checked.splits_model and mesh.axis_size(checked.batch_axes) == mesh.size
         if reduction.is_stateful and not only_replicates:
             raise UnsupportedError(
                 "defer and error_feedback need plain data parallelism. Leave them out, or use a plan without "

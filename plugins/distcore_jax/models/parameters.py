@@ -6,8 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from distcore.plans import Parameter, Use, use_by_name
-from distcore.plans.naming import head_size_of, projection_role
+from distcore.parameters import Parameter, Use, head_size_of, projection_role, use_by_name
 from distcore_jax.models import trees
 from distcore_jax.models.replicas import is_key
 from distcore_jax.models.structure import is_nnx, is_object

@@ -1,21 +1,20 @@
 """Laying a model and its optimizer out by a plan that is not plain data parallelism."""
 
 import dataclasses
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
 from distcore.errors import UnsupportedError
-from distcore.plans import Layout, Parameter
+from distcore.parallel import Layout
+from distcore.parameters import Parameter
 from distcore.sharding import ShardingSpec, Tiled
 from distcore.sharding.tiled import Tiling
-from distcore_jax import _private
 from distcore_jax.models import nnx_state, structure, trees
 from distcore_jax.models.optimizers import LaidOutTransformation, Layouts
-from distcore_jax.models.stored import Stored, is_staged
+from distcore_jax.models.stored import Stored
 from distcore_jax.models.trees import Entry, Path
 
 
@@ -83,57 +82,3 @@ class Splitter:
             # A `TrainState` keeps its transformation out of the pytree.
             return dataclasses.replace(tree, tx=LaidOutTransformation(tx, self.layouts))  # type: ignore[type-var]
         return tree
-
-
-class Registry:
-    """Recognises laid-out pytrees in traced code, where arrays tell their mesh but not their layout."""
-
-    def __init__(self) -> None:
-        self._models: dict[Any, dict[Path, Stored]] = {}
-        self._tilings: dict[Tiling, Stored] = {}
-        self._in_use: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        """What `for_use` has returned, and must not gather a second time."""
-
-    def add(self, model: Any, parameters: dict[Path, Stored]) -> None:
-        """Note a model's layout, in place of that of any earlier model with its paths, shapes and mesh."""
-        self._tilings.update({stored.tiling: stored for stored in parameters.values()})
-        if structure.is_object(model):
-            return
-        self._models[_signature(model)] = parameters
-        inner = model.get("params") if isinstance(model, Mapping) else getattr(model, "params", None)
-        if inner is not None:
-            self._models[_signature(inner)] = {p[1:]: s for p, s in parameters.items() if p[0] == "params"}
-
-    def layouts(self, params: Any) -> dict[Path, Stored]:
-        """Return the known layouts of what a loss is differentiated by."""
-        if not self._tilings:
-            return {}
-        known = {e.path: stored for e in trees.entries(params) if (stored := nnx_state.stored_of(e.leaf))}
-        return known or self._models.get(_signature(params), {})
-
-    def for_use(self, tree: Any, layouts: dict[Path, Stored]) -> Any:
-        """Return a pytree as a model computes on it. NNX variables see to that themselves."""
-
-        def read(entry: Entry) -> Any:
-            leaf = entry.leaf
-            if not trees.is_tensor(leaf) or any(map(structure.is_object, entry.owners)):
-                return leaf
-            stored = self._tilings.get(leaf.tiling) if isinstance(leaf, Tiled) else layouts.get(entry.path)
-            if stored is None or id(leaf) in self._in_use:
-                return leaf
-            value = stored.read(leaf)
-            if is_staged(value):
-                self._in_use[id(value)] = value
-            return value
-
-        return trees.replace(tree, read) if self._tilings else tree
-
-
-def _signature(tree: Any) -> tuple[Any, ...]:
-    found = []
-    for keys, leaf in jax.tree.leaves_with_path(tree):
-        if isinstance(leaf, jax.Array):
-            value = _private.concrete_value(leaf)
-            mesh = jax.typeof(leaf if value is None else value).sharding.mesh
-            found.append((keys, leaf.shape, mesh.shape_tuple))
-    return tuple(found)

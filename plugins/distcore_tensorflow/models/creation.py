@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from distcore.allreduce import Peers
 from distcore.backend.copies import from_first
-from distcore.plans.resolution import FSDP_MIN_ELEMENTS
+from distcore.parallel.fsdp import MIN_ELEMENTS
 from distcore.variables.storage import Update, Write
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.redirected import Redirected, make_ordinary, transform
@@ -96,7 +96,7 @@ def hollowing() -> contextlib.AbstractContextManager[None]:
 
 
 def _is_large(shape: tf.TensorShape, dtype: tf.DType) -> bool:
-    return dtype.is_floating and (shape.num_elements() or 0) >= FSDP_MIN_ELEMENTS
+    return dtype.is_floating and (shape.num_elements() or 0) >= MIN_ELEMENTS
 
 
 def _piece(peers: Peers, value: tf.Tensor) -> tf.Tensor:

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import attrs
 import keras
+import numpy as np
 import tensorflow as tf
 
 from distcore.errors import ArgumentError
-from distcore.plans import Parameter, Use, head_size_of, projection_role, use_by_name
-from distcore.tensors import nest
+from distcore.parameters import Parameter, Use, head_size_of, projection_role, use_by_name
+from distcore.tensors import TensorOps, nest
 from distcore_tensorflow import _private
 from distcore_tensorflow.tensors import VARIABLES, storage
 
@@ -29,6 +30,18 @@ class Described(NamedTuple):
 class _Owner(NamedTuple):
     path: str
     node: Any
+
+
+def as_source(ops: TensorOps, tree: Any, leaf: Any, caller: str) -> Any:
+    """Return a leaf of the nest that `caller` was given as a model: a model, a variable or a tensor."""
+    if isinstance(leaf, MODELS) or ops.is_tensor(leaf):
+        return leaf
+    if isinstance(leaf, np.ndarray | np.generic):
+        return ops.from_numpy(np.asarray(leaf))
+    raise ArgumentError(
+        f"{caller}: model{nest.path_of(ops, tree, leaf)} is a {type(leaf).__name__}. "
+        "Pass a Keras model, a tf.Module, or a nest of variables or tensors."
+    )
 
 
 def describe(model: Any) -> list[Described]:

@@ -48,14 +48,8 @@ class Holding:
     """The layouts of one variable."""
 
     def __init__(
-        self,
-        placement: Placement,
-        placer: Placer,
-        shape: Sequence[int],
-        spec: ShardingSpec,
-        gathered: Sequence[str] = (),
+        self, placement: Placement, placer: Placer, shape: Sequence[int], spec: ShardingSpec
     ) -> None:
-        """A model reads the variable whole along the `gathered` axes."""
         self.placement, self._placer = placement, placer
         spec, ndim = spec.with_ndim(len(shape)), len(shape)
         self.tiling = Tiling(tuple(shape), spec, any(len(spec.axes_of(dim)) > 1 for dim in range(ndim)))
@@ -67,7 +61,13 @@ class Holding:
         self.stored = grid.layout(self.tiling.storage_spec, len(self.tiling.storage_shape))
         self.resting = grid.layout(ShardingSpec(spec.mesh, even), ndim)
         """As much of the spec as a tensor of the true shape can have. Gradients have this layout."""
-        self.in_use = grid.layout(ShardingSpec(spec.mesh, [None if a in gathered else a for a in even]), ndim)
+        self._used = ShardingSpec(spec.mesh, even)
+        self.gather_on_use([axis for axis, size in spec.mesh.axes.items() if size == 1])
+
+    def gather_on_use(self, axes: Sequence[str]) -> None:
+        """Have a model read the variable whole along these axes too."""
+        self._used = ShardingSpec(self._used.mesh, [None if a in axes else a for a in self._used.dims])
+        self.in_use = self._grid.layout(self._used, len(self.tiling.shape))
 
     def whole(self, shape: Sequence[int]) -> "Holding":
         """Return the layouts of a variable that is replicated on the same mesh."""

@@ -11,7 +11,7 @@ from torch import nn
 from distcore.allreduce import Reduction
 from distcore.backend import heap
 from distcore.errors import UnsupportedError
-from distcore.plans import Layout
+from distcore.parallel import Layout
 from distcore_torch.models import optimizers, replicas
 from distcore_torch.models.creation import Parking, memory_of
 from distcore_torch.models.hooks import Gate

@@ -11,7 +11,7 @@ from distcore import callers
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import Lane, Network
 from distcore.backend.worker import Worker
-from distcore.plans import Layout
+from distcore.parallel import Layout
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models.deferral import Deferral

@@ -9,15 +9,15 @@ import torch
 from torch import nn
 
 from distcore import callers
-from distcore.plans import Layout
 from distcore_torch import _private
 from distcore_torch._private import untraced
-from distcore_torch.models import gathering, split_activations, wrapping  # noqa: F401  (It fills in rules.)
-from distcore_torch.models.fsdp import Unit, find_units
+from distcore_torch.models import gathering, wrapping
 from distcore_torch.models.shards import Sharded, keep_as_parameter
-from distcore_torch.models.split import Split, map_outputs, ordinary
+from distcore_torch.models.split import map_outputs, ordinary
 from distcore_torch.models.stored import Stored
-from distcore_torch.sharding import TorchSharding
+from distcore_torch.parallel.fsdp import Unit
+
+OnUse = Sequence[Callable[[torch.Tensor, Stored], torch.Tensor]]
 
 
 class _Calls(threading.local):
@@ -38,14 +38,14 @@ _calls = _Calls()
 class _Table(dict[str, Any]):
     """A module's parameters. Read as attributes by a running model, they come in the form for computing."""
 
-    def __init__(self, parameters: Mapping[str, Any], units: Mapping[int, Unit]) -> None:
+    def __init__(self, parameters: Mapping[str, Any], units: Mapping[int, Unit], on_use: OnUse) -> None:
         super().__init__(parameters.items())
-        self._units = units
+        self._units, self._on_use = units, on_use
 
     def __getitem__(self, name: str) -> Any:
         current = super().__getitem__(name)
         if type(current) is Sharded and (_calls.depth or _is_recomputing()):
-            return _for_use(current, self._units.get(id(current)))
+            return _for_use(current, self._units.get(id(current)), self._on_use)
         return current
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -53,16 +53,13 @@ class _Table(dict[str, Any]):
         return dict, (), None, None, iter(self.items())
 
 
-def install(
-    roots: Sequence[nn.Module], stored: Sequence[Stored], layout: Layout, sharding: TorchSharding
-) -> None:
+def install(modules: Sequence[nn.Module], units: Mapping[nn.Module, Unit], on_use: OnUse) -> None:
     """Make modules run with parameters that have been converted to DTensors."""
-    units = find_units(roots, layout, sharding) if any(each.batch_cuts for each in stored) else {}
     by_member = {id(member): unit for unit in units.values() for member in unit.members}
-    for module in dict.fromkeys(module for root in roots for module in root.modules()):
+    for module in modules:
         table = _private.parameter_table(module)
         if any(type(parameter) is Sharded for parameter in table.values()):
-            _private.set_parameter_table(module, _Table(table, by_member))
+            _private.set_parameter_table(module, _Table(table, by_member, on_use))
             if not _private.has_load_hook(module, _shard_loaded):
                 module.register_load_state_dict_pre_hook(_shard_loaded)
         wrapping.wrap(module, functools.partial(_call, units.get(module)))
@@ -84,22 +81,17 @@ def _call(
 
 
 @untraced
-def _for_use(parameter: Sharded, unit: Unit | None) -> torch.Tensor:
-    """Return what model code computes with. Splits over batch axes are gathered, and one other is kept."""
+def _for_use(parameter: Sharded, unit: Unit | None, on_use: OnUse) -> torch.Tensor:
+    """Return what model code computes with: the parameter, gathered along the batch axes."""
     stored = parameter.stored
     current: Any = unit and unit.take(parameter)
     if current is None:
         _calls.write_back()
         current = gathering.gather(parameter, unit.fetch_one if unit else _fetch)
         _calls.last = current if stored.batch_cuts and _calls.depth else None
-    if not stored.model_cuts:
-        return current
-    # A rank with no part would compute on empty tensors, which some kernels do not survive.
-    kept = next((dim for dim, cut in stored.model_cuts.items() if not cut.leaves_out_a_peer), None)
-    for dim, cut in stored.model_cuts.items():
-        if dim != kept:
-            current = cut.gather(current, dim)
-    return current if kept is None else Split.of(current, kept, stored.model_cuts[kept], stored.path)
+    for transform in on_use:
+        current = transform(current, stored)
+    return current
 
 
 def _fetch(parameter: Sharded) -> torch.Tensor:

@@ -13,7 +13,7 @@ from distcore import callers
 from distcore.agreement.description import describe
 from distcore.allreduce import Peers, Reduction
 from distcore.errors import CommunicationError, UnsupportedError
-from distcore.plans import Layout
+from distcore.parallel import Layout
 from distcore.sharding import ShardingSpec
 from distcore_torch import _private
 from distcore_torch.models.cuts import Cut, sendable

@@ -6,9 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from distcore.plans.naming import neutral_name
-from distcore.plans.parameters import Parameter
-from distcore.plans.rules import SETTINGS, misplaced
+from distcore.parameters import Parameter, neutral_name
 
 Place = tuple[int, int]
 """The position of a parameter in the model, and of a use among that parameter's."""
@@ -36,8 +34,6 @@ class Names:
 
     def advice(self, pattern: str) -> str:
         """Return what to do about a pattern that matches nothing."""
-        if pattern in SETTINGS:
-            return misplaced(pattern)
         names = [name for name in (*self._layers, *self._paths) if name]
         if not names:
             return "The model has no parameters."

@@ -1,10 +1,6 @@
-"""A model's parameters as a plan sees them, whatever the framework."""
-
-from collections.abc import Mapping
+"""The values in which a backend describes a model's parameters."""
 
 import attrs
-
-from distcore.sharding import Mesh, ShardingSpec
 
 
 @attrs.frozen
@@ -44,20 +40,3 @@ class Parameter:
     @property
     def path(self) -> str:
         return self.uses[0].path
-
-
-@attrs.frozen
-class Layout:
-    """A plan applied to a model and to a set of devices."""
-
-    mesh: Mesh
-    batch_axes: tuple[str, ...]
-    """The axes that split the rows of a batch. A parameter that they split is gathered for use."""
-    specs: Mapping[str, ShardingSpec] = attrs.field(hash=False)
-    """How each parameter and its optimizer state are stored, by `Parameter.path`. One entry per dimension."""
-
-    @property
-    def is_data_parallel(self) -> bool:
-        """Whether every device has the whole model and rows of its own."""
-        whole = all(spec.is_replicated for spec in self.specs.values())
-        return whole and self.mesh.axis_size(self.batch_axes) == self.mesh.size

@@ -1,4 +1,4 @@
-"""Gathering the parameters that a batch axis splits, block by block.
+"""Fully sharded data parallelism: gathering the parameters that a batch axis splits, block by block.
 
 A block is gathered when it is called, and again when the backward pass reaches one of its results or needs
 one of its weights. So a loss that it keeps on itself, or a second derivative, finds the weights too.
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distcore.plans import Layout
+from distcore.parallel import Layout
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models import gathering
@@ -23,9 +23,15 @@ from distcore_torch.models.shards import Sharded
 from distcore_torch.models.split import map_outputs, ordinary
 from distcore_torch.models.stored import Stored
 from distcore_torch.models.structure import callable_in
+from distcore_torch.parallel.model import TorchModel
 from distcore_torch.sharding import TorchSharding
 
 _SEQUENCES = (nn.Sequential, nn.ModuleList)
+
+
+def apply(model: TorchModel) -> None:
+    """Divide the model into units, each of which is gathered when its module is called."""
+    model.units = _find_units(model.model.modules(), model.layout, model.models.sharding)
 
 
 class Unit:
@@ -150,7 +156,7 @@ def _follow(
     return output
 
 
-def find_units(roots: Sequence[nn.Module], layout: Layout, sharding: TorchSharding) -> dict[nn.Module, Unit]:
+def _find_units(roots: Sequence[nn.Module], layout: Layout, sharding: TorchSharding) -> dict[nn.Module, Unit]:
     """Return the modules at whose calls parameters are gathered. Any other is gathered at each use."""
     roots = callable_in(roots)
     fitting = {

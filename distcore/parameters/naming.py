@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from distcore.plans.parameters import Use
+from distcore.parameters.description import Use
 
 _NEUTRAL = {
     **dict.fromkeys(["kernel", "embedding", "embeddings", "scale", "gamma", "w"], "weight"),

@@ -10,7 +10,7 @@ import keras
 from distcore.allreduce import Reduction
 from distcore.backend import Training
 from distcore.errors import ArgumentError, UnsupportedError
-from distcore.plans import Layout
+from distcore.parallel import Layout
 from distcore.sharding import ShardingSpec
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.feeding import Feeding
@@ -78,8 +78,8 @@ class ShardedModels:
 
     def add(
         self, parts: Sequence[Any], optimizers: Sequence[Any], described: Sequence[Described], layout: Layout
-    ) -> None:
-        """Shard layers, variables and their optimizers in place."""
+    ) -> dict[str, Holding]:
+        """Shard layers, variables and optimizers in place. Return the described variables' layouts."""
         if not all(isinstance(optimizer, keras.Optimizer) for optimizer in optimizers):
             raise UnsupportedError("distribute: this plan can split only the state of a Keras 3 optimizer.")
         if self._pending:
@@ -89,21 +89,22 @@ class ShardedModels:
         scalar, holdings = self._holding((), ShardingSpec.replicated(layout.mesh)), {}
         for variable in variables_in(parts):
             holdings[id(storage(variable))] = variable, scalar.whole(tuple(variable.shape))
-        for variable, parameter, is_convolved in described:
-            gathered = layout.mesh.axis_names if is_convolved else layout.batch_axes
-            holding = self._holding(parameter.shape, layout.specs[parameter.path], gathered)
-            holdings[id(storage(variable))] = variable, holding
+        by_path = {p.path: self._holding(p.shape, layout.specs[p.path]) for _, p, _ in described}
+        holdings |= {id(storage(variable)): (variable, by_path[p.path]) for variable, p, _ in described}
         for part in parts:
             if isinstance(part, keras.Layer):
                 holdings |= {
                     id(storage(v)): (v, scalar.whole(tuple(v.shape))) for v in part.metrics_variables
                 }
                 self._guard(part)
-            if isinstance(part, keras.Model):
-                self._fitting.add(part, rows_under(layout), scalar)
         self._adopt_all(list(holdings.values()))
         for optimizer in optimizers:
             self._adopt_all(holdings_of(optimizer, scalar))
+        return by_path
+
+    def take_over_fit(self, model: keras.Model, layout: Layout) -> None:
+        """Have a sharded model's ``fit``, ``evaluate`` and ``predict`` run on global batches."""
+        self._fitting.add(model, rows_under(layout), self._holding((), ShardingSpec.replicated(layout.mesh)))
 
     def remove(self, parts: Sequence[Any], optimizers: Sequence[Any]) -> None:
         """Give every process the whole of those that are sharded."""

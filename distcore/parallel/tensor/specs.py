@@ -2,39 +2,28 @@
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Sequence
 
 from distcore.errors import PlanError
-from distcore.plans.matching import Names
-from distcore.plans.naming import neutral_name
-from distcore.plans.parameters import Parameter, Use
-from distcore.plans.rules import AxisNames, Rule, blaming
+from distcore.parallel.keys import AxisNames, error_context, misplaced
+from distcore.parallel.tensor.matching import Names
+from distcore.parallel.tensor.rules import Rule
+from distcore.parameters import Parameter, Use, neutral_name
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.sharding.extents import shard_size
-
-FSDP_MIN_ELEMENTS = 1024
-"""Smaller parameters save too little to be worth a gather."""
 
 Dims = tuple[AxisNames, ...]
 
 
-def resolve(
-    rules: Sequence[Rule],
-    fsdp: str | None,
-    parameters: Sequence[Parameter],
-    mesh: Mesh,
-    batch_axes: AxisNames,
+def specs_by_rules(
+    rules: Sequence[Rule], parameters: Sequence[Parameter], mesh: Mesh, batch_axes: AxisNames
 ) -> dict[str, ShardingSpec]:
-    """Return each parameter's spec by its path."""
-    for path, count in Counter(parameter.path for parameter in parameters).items():
-        if count > 1:
-            raise PlanError(f"{count} parameters have the path {path!r}. Give their layers distinct names.")
+    """Return each parameter's spec by its path. The first rule that matches a parameter counts."""
     names = Names(parameters)
     # A parameter that maps to None is taken by a rule that leaves it to follow its layer's weight.
     taken: dict[int, Dims | None] = {}
     for rule in rules:
-        with blaming(f"rule {rule.pattern!r}"):
+        with error_context(f"rule {rule.pattern!r}"):
             for index, use in _matches(rule, parameters, names).items():
                 if index not in taken:
                     taken[index] = _split(rule, parameters[index], use, mesh, batch_axes)
@@ -49,7 +38,7 @@ def resolve(
     specs = {}
     for index, parameter in enumerate(parameters):
         dims = ruled[index] if index in ruled else _following(parameter, out_splits)
-        specs[parameter.path] = spec_of(_with_fsdp(dims, parameter.shape, fsdp, mesh))
+        specs[parameter.path] = spec_of(dims)
     return specs
 
 
@@ -69,7 +58,8 @@ def _matches(rule: Rule, parameters: Sequence[Parameter], names: Names) -> dict[
                 fits = place not in by_layer or has_rank or neutral_name(use.name) == "weight"
             found[index] = use if fits else None
     if not found:
-        raise PlanError(f"It matches no layer and no parameter. {names.advice(rule.pattern)}")
+        advice = misplaced(rule.pattern) if rule.is_top_level_key else names.advice(rule.pattern)
+        raise PlanError(f"It matches no layer and no parameter. {advice}")
     if rule.axes and not any(found.values()):
         example = parameters[next(iter(found))]
         sides = " or ".join(side for side, axes in (("input", rule.inputs), ("output", rule.outputs)) if axes)
@@ -130,12 +120,3 @@ def _following(parameter: Parameter, out_splits: dict[tuple[str, str], AxisNames
             dims[use.out_dim] = axes
             break
     return tuple(dims)
-
-
-def _with_fsdp(dims: Dims, shape: Sequence[int], axis: str | None, mesh: Mesh) -> Dims:
-    free = [dim for dim, axes in enumerate(dims) if not axes]
-    if axis is None or not free or math.prod(shape) < FSDP_MIN_ELEMENTS or any(axis in axes for axes in dims):
-        return dims
-    even = [dim for dim in free if shape[dim] % mesh.axes[axis] == 0]
-    chosen = even[0] if even else max(free, key=shape.__getitem__)
-    return (*dims[:chosen], (axis,), *dims[chosen + 1 :])

@@ -1,4 +1,4 @@
-"""Gathering each large parameter just before each use, and reducing each gradient as soon as it exists.
+"""Fully sharded data parallelism: gathering parameters just before use, and reducing gradients at once.
 
 Left alone, XLA gathers all parameters at the start of a step, keeps them for the backward pass, and reduces
 all gradients whole in one operation at the end, so that a fully sharded step needs room for the model twice.
@@ -23,6 +23,7 @@ from distcore_jax.models import trees
 from distcore_jax.models.exchange import Exchanges
 from distcore_jax.models.stored import Stored
 from distcore_jax.models.trees import Path
+from distcore_jax.parallel.model import JaxModel
 from distcore_jax.sharded.tracing import record
 
 MIN_ELEMENTS = 2**18
@@ -32,6 +33,11 @@ _VIEWS = frozenset(
     ("convert_element_type", "copy", "pad", "reshape", "sharding_constraint", "slice", "squeeze", "transpose")
 )
 """Operations on one array that are cheap to repeat."""
+
+
+def apply(model: JaxModel) -> None:
+    """Have the shared-memory kernel gather the parameters, where it can. `paced` sees to the order."""
+    model.registry.exchanges = Exchanges
 
 
 def paced(
@@ -56,14 +62,14 @@ def paced(
     if not (large if exchanges else gathered) or not is_whole_step or len(found) != len(leaves):
         return step(params, *args)
     program, build = record(lambda params: step(params, *args), params)
-    jaxpr, apply = program.jaxpr, _private.apply_equation
+    jaxpr, evaluate = program.jaxpr, _private.apply_equation
     gradients = jaxpr.outvars[-len(leaves) :]
     if exchanges:
         parameters = {jaxpr.invars[i]: stored for i, stored in known.items()}
-        apply = exchanges(jaxpr, parameters, _variables(gradients)).apply
+        evaluate = exchanges(jaxpr, parameters, _variables(gradients)).apply
     shards = {jaxpr.invars[i]: known[i] for i in gathered}
     awaited = _variables([gradients[i] for i in gathered])
-    return build(_Replay(jaxpr, [*program.consts, *leaves], shards, awaited, apply).run())
+    return build(_Replay(jaxpr, [*program.consts, *leaves], shards, awaited, evaluate).run())
 
 
 class _Replay:
