@@ -24,6 +24,7 @@ from distcore.checkpoint.store.files import Path, open_folder
 from distcore.checkpoint.translation.loading import Translated, translators_in
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime import Runtime, span
+from distcore.runtime.guards import Allow
 from distcore.runtime.parts import parts_of
 
 
@@ -159,8 +160,6 @@ def export_model(rt: Runtime, destination: Path, model: Any, **options: Any) -> 
 def enter(rt: Runtime, action: str = "checkpoint") -> tuple[CheckpointGroup, Checkpoints]:
     """Wait for earlier saves, and return the ranks and the backend's checkpoint support."""
     parts = parts_of(rt, action)
-    parts.check_open()
-    parts.sharder.check_automatic(action)
     group = CheckpointGroup.of(rt.backend.job)
     group_of(rt, action).together(lambda: pending.settle(rt))
     return group, rt.backend.part("checkpoints")(parts.sharder.backend, parts.sharder)
@@ -173,7 +172,7 @@ def _beside(destination: Path) -> str:
 
 def group_of(rt: Runtime, action: str) -> CheckpointGroup:
     """Return the ranks. If one of them is in another call, an exchange raises a mismatch at once."""
-    party, job = parts_of(rt, action).network.party(), rt.backend.job
+    party, job = parts_of(rt, action, Allow.ALWAYS).network.party(), rt.backend.job
 
     def exchange(value: Any) -> list[Any]:
         if party is not None:

@@ -24,6 +24,7 @@ from distcore.checkpoint.store.steps import MAX_STEP, Series
 from distcore.checkpoint.termination import Poll, Termination
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime import Runtime, data_workers
+from distcore.runtime.guards import Allow
 from distcore.runtime.parts import parts_of
 
 
@@ -70,10 +71,10 @@ class Manager:
         self._ownership = Ownership(self._series, self._group.timeout)
         # Through a weak reference, so that a manager that is dropped lets go of the directory too.
         release = weakref.WeakMethod(self._ownership.release)
-        parts_of(rt, "Manager").resources.callback(lambda: (method := release()) and method())
+        parts_of(rt, "Manager", Allow.ALWAYS).resources.callback(lambda: (method := release()) and method())
         self._termination = Termination(signals)
         if save_on_sigterm:
-            data_workers.protect_pools(parts_of(rt, "Manager").resources)
+            data_workers.protect_pools(parts_of(rt, "Manager", Allow.ALWAYS).resources)
         self._poll: Poll | None = None
         self._claimed = False
         self._current: int | None = None

@@ -14,7 +14,7 @@ from distcore.checkpoint.store.opening import checkpoints_at
 from distcore.checkpoint.store.problems import brief
 from distcore.checkpoint.store.steps import Series
 from distcore.cli.sizes import format_size, parse_size
-from distcore.cli.terminal import ProgressLine, guarded, print_lines, table
+from distcore.cli.terminal import guarded, print_lines, progress_bar, table
 from distcore.errors import CheckpointError
 from distcore.tensors.dtypes import FLOATS
 
@@ -145,7 +145,7 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 def _problems(path: str, quiet: bool) -> list[str]:
     try:
-        with store.open_checkpoint(path) as reader, ProgressLine("Verifying", quiet=quiet) as progress:
+        with store.open_checkpoint(path) as reader, progress_bar("Verifying", quiet=quiet) as progress:
             problems = reader.verify(progress)
     except CheckpointError as error:
         problems = [str(error)]
@@ -158,7 +158,7 @@ def _problems(path: str, quiet: bool) -> list[str]:
 
 
 def _export(arguments: argparse.Namespace) -> int:
-    with ProgressLine("Exporting", quiet=arguments.quiet) as progress:
+    with progress_bar("Exporting", quiet=arguments.quiet) as progress:
         written = export(
             arguments.path,
             arguments.destination,

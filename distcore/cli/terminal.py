@@ -1,18 +1,16 @@
 """Showing text from files on a terminal, which that text must not control."""
 
+import contextlib
+import functools
 import os
 import sys
-import time
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
 
-from distcore.cli.sizes import format_size
+from tqdm import tqdm
+
 from distcore.errors import DistcoreError
 from distcore.launch.lines import harmless
-
-_WIDEST_COLUMN = 80
-_REDRAW_SECONDS = 0.1
-_LOG_SECONDS = 5.0
+from distcore.tables import aligned
 
 
 def print_lines(lines: Sequence[str]) -> None:
@@ -23,9 +21,7 @@ def print_lines(lines: Sequence[str]) -> None:
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Return rows as lines with aligned columns."""
-    cells = [[harmless(cell) for cell in row] for row in rows]
-    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return aligned([[harmless(cell) for cell in row] for row in rows])
 
 
 def guarded(command: Callable[[], int]) -> int:
@@ -40,31 +36,15 @@ def guarded(command: Callable[[], int]) -> int:
         return 1
 
 
-class ProgressLine:
-    """Progress on standard error: one line that is redrawn on a terminal, a line now and then in a log."""
-
-    def __init__(self, label: str, *, quiet: bool = False) -> None:
-        self._label, self._quiet = label, quiet
-        self._terminal = sys.stderr.isatty()
-        self._start = self._shown = time.monotonic()
-        self._done = self._total = 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._done:
-            self._show("\n")
-
-    def __call__(self, done: int, total: int) -> None:
-        self._done, self._total = done, total
-        if time.monotonic() - self._shown >= (_REDRAW_SECONDS if self._terminal else _LOG_SECONDS):
-            self._show("" if self._terminal else "\n")
-
-    def _show(self, end: str) -> None:
-        self._shown = time.monotonic()
-        rate = format_size(int(self._done / max(self._shown - self._start, 1e-6)))
-        share = 100 * self._done // max(self._total, 1)
-        line = f"{self._label}: {share}% of {format_size(self._total)}, {rate}/s"
-        if not self._quiet:
-            print(f"\r{line}\x1b[K" if self._terminal else line, end=end, file=sys.stderr, flush=True)
+@contextlib.contextmanager
+def progress_bar(label: str, *, quiet: bool = False) -> Iterator[Callable[[int, int], None]]:
+    """Return a function that shows the bytes done, and the bytes in all, on standard error."""
+    seconds = 0.1 if sys.stderr.isatty() else 5.0
+    units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+    with contextlib.ExitStack() as stack:
+        bar = functools.cache(
+            lambda total: stack.enter_context(
+                tqdm(desc=label, total=total, disable=quiet, mininterval=seconds, **units)
+            )
+        )
+        yield lambda done, total: bar(total).update(done - bar(total).n)

@@ -1,26 +1,34 @@
-"""What a runtime is made of, for the calls of distcore that take one and are not its methods."""
+"""What a runtime is made of, for its own methods and for the calls of distcore that take one."""
 
 import contextlib
-from collections.abc import Callable
+import inspect
 
 import attrs
 
 from distcore.backend import Backend, Network, Training
 from distcore.errors import ArgumentError
+from distcore.runtime.guards import Allow, allow, guard_for
 from distcore.runtime.handles import Background
+from distcore.runtime.roles import TaskRole
 from distcore.runtime.sharded.sharder import Sharder
 
 
 class RuntimeBase:
-    """What `Runtime` gives to each of the classes that hold its methods."""
+    """What `Runtime` gives to each of the classes that hold its methods. It guards their public ones."""
 
     backend: Backend
     _network: Network
     _sharder: Sharder
     _training: Training
     _background: Background
+    _role: TaskRole
     _resources: contextlib.ExitStack
-    _check_open: Callable[[], None]
+    _closed: bool
+
+    def __init_subclass__(cls) -> None:
+        for name, member in list(vars(cls).items()):
+            if inspect.isfunction(member) and not name.startswith("_") and not hasattr(member, "allowed"):
+                setattr(cls, name, allow(Allow.NOTHING)(member))
 
 
 @attrs.frozen
@@ -32,11 +40,11 @@ class Parts:
     background: Background
     resources: contextlib.ExitStack
     """Closed when the runtime is, last in first out."""
-    check_open: Callable[[], None]
 
 
-def parts_of(rt: object, caller: str) -> Parts:
-    """Return the parts of what a user passed as the runtime."""
+def parts_of(rt: object, action: str, allowed: Allow = Allow.NOTHING) -> Parts:
+    """Return the parts of what a user passed as the runtime, if the action may run here and now."""
     if not isinstance(rt, RuntimeBase):
-        raise ArgumentError(f"{caller} takes the runtime from dc.init first, not a {type(rt).__name__}.")
-    return Parts(rt._network, rt._sharder, rt._background, rt._resources, rt._check_open)
+        raise ArgumentError(f"{action} takes the runtime from dc.init first, not a {type(rt).__name__}.")
+    guard_for(action, allowed)(rt)
+    return Parts(rt._network, rt._sharder, rt._background, rt._resources)

@@ -2,41 +2,33 @@
 
 import atexit
 import contextlib
-import functools
 import numbers
-from collections.abc import Iterable, Sequence
-from typing import Any, Self, cast
+from collections.abc import Iterator
+from typing import Any, Self
 
 import numpy as np
 
-from distcore import activity
-from distcore.agreement import INNER, Call, Options
-from distcore.allreduce import AllReduceAlgorithm, Peers, Reduction
-from distcore.allreduce.transports import find_transport
-from distcore.backend import Backend, Lane, Network
+from distcore.backend import Backend, Network
 from distcore.cluster import Cluster, Device
-from distcore.errors import ArgumentError, DistcoreError
-from distcore.runtime import collectives, recounts
-from distcore.runtime.handles import Background, Handle
+from distcore.errors import ArgumentError
+from distcore.runtime.collective_api import CollectiveApi
+from distcore.runtime.guards import Allow, allow
+from distcore.runtime.handles import Background
 from distcore.runtime.means import Mean
-from distcore.runtime.operands import Operands, host_array
-from distcore.runtime.roles import RolesApi
+from distcore.runtime.operands import host_array
+from distcore.runtime.roles import TaskRole
 from distcore.runtime.sharded import shards
-from distcore.runtime.sharded.blocks import index_tensor
 from distcore.runtime.sharded.manual_tensor import ManualTensor
-from distcore.runtime.sharded.scope import check_automatic, current_scope
 from distcore.runtime.sharded.sharder import Sharder
 from distcore.runtime.sharded_api import ShardedApi
 from distcore.runtime.shortcut import Shortcut
-from distcore.sharding import Mesh
+from distcore.runtime.training.api import TrainingApi
 from distcore.tensors import Tensor, totals
 from distcore.tensors.results import free_idle
 from distcore.variables import VarWrapper
 
-Axes = str | Sequence[str] | None
 
-
-class Runtime(ShardedApi, RolesApi):
+class Runtime(CollectiveApi, ShardedApi, TrainingApi):
     """One process's handle on a job, made by `distcore.init`.
 
     Collectives take one value per process: a tensor, or a nest of dicts, lists and tuples, in which None
@@ -44,6 +36,8 @@ class Runtime(ShardedApi, RolesApi):
     or else of the latest made by `mesh`. Inside `manual` they take one value per device instead, run over
     all manual axes by default. Gradients flow through them. ``algorithm="native"`` forces the framework's
     own engine.
+
+    With parameter servers, a worker shares no collectives: it is rank 0 of 1, and ``cluster.rank``.
     """
 
     def __init__(
@@ -69,7 +63,7 @@ class Runtime(ShardedApi, RolesApi):
         self._background = Background(backend, network)
         resources.callback(self._background.close)
         resources.callback(free_idle)
-        self._take_role(resources)
+        self._role = TaskRole(self.cluster, backend, resources)
         self._resources = resources.pop_all()
         self._closed = False
         atexit.register(self.close)
@@ -88,6 +82,7 @@ class Runtime(ShardedApi, RolesApi):
     def __repr__(self) -> str:
         return f"<Runtime {self.backend.name}, rank {self.rank} of {self.world_size}>"
 
+    @allow(Allow.ALWAYS)
     def close(self) -> None:
         """Leave the job. This also happens at the end of a ``with`` block and when the program exits."""
         self.__exit__(None, None, None)
@@ -99,6 +94,7 @@ class Runtime(ShardedApi, RolesApi):
 
     # Tensors
 
+    @allow(Allow.ALWAYS)
     def tensor(self, array: Any, *, device: int = 0) -> Tensor:
         """Copy an array, with its dtype, to the device at that position in `local_devices`."""
         if not isinstance(device, numbers.Integral) or not 0 <= device < len(self.local_devices):
@@ -115,6 +111,7 @@ class Runtime(ShardedApi, RolesApi):
         with ops.exact():
             return ops.devices.move(tensor, ops.devices.natives[device])
 
+    @allow(Allow.ALWAYS)
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         """Copy a tensor that this process holds whole to a NumPy array."""
         if isinstance(tensor, VarWrapper):
@@ -123,215 +120,46 @@ class Runtime(ShardedApi, RolesApi):
             tensor = local[0]
         return shards.gather(self._sharder, tensor, alone=True)
 
-    # Collectives
+    # Placement
 
-    def all_reduce(
-        self,
-        tree: Any,
-        op: str | None = None,
-        *,
-        algorithm: str | AllReduceAlgorithm = "auto",
-        compression: str | None = None,
-        weight: Any = None,
-        inplace: bool = False,
-        axis: Axes = None,
-    ) -> Any:
-        """Combine every process's values, giving all the same bits.
+    @allow(Allow.WHILE_OPEN)
+    def place(self, model: Any, device: str | None = None, *, strategy: str | None = None) -> Any:
+        """Put a model's variables on devices, and return the model. Use what is returned.
 
-        Args:
-            op: "sum", "mean", "min" or "max". The default is "sum", or "mean" when there is a weight.
-            compression: "fp16" or "bf16" sends float32 and float64 values at half precision.
-            weight: This process's weight in a mean, such as its number of tokens.
-            inplace: Store the results in the inputs, where tensors are mutable: not inside `manual`.
+        With a `device` they all go there, and if the model is a layer, its calls run there too. Without
+        one the cluster's placer chooses, by a `strategy`, for each variable that has not been placed.
+        A variable that is bound for a parameter server goes there in `distribute`.
         """
-        arguments = tree, op, algorithm, compression, weight, inplace, axis
-        if totals.any_marked() and op in (None, "sum") and weight is axis is None:
-            add_up = functools.partial(self._all_reduce, *arguments)
-            return recounts.checked_sum(self._ops, tree, self.world_size, add_up)
-        return self._all_reduce(*arguments)
+        return self._role.place(model, device, strategy)
 
-    def _all_reduce(
-        self,
-        tree: Any,
-        op: str | None,
-        algorithm: str | AllReduceAlgorithm,
-        compression: str | None,
-        weight: Any,
-        inplace: bool,
-        axis: Axes,
-    ) -> Any:
-        if algorithm == "auto" and compression is weight is axis is None and not self._closed:
-            result = self._shortcut.all_reduce(tree, "sum" if op is None else op, inplace)
-            if result is not None:
-                return result
-        call, where = self._begin("all_reduce", axis)
-        with call:
-            if weight is not None and op not in (None, "mean"):
-                raise ArgumentError(f"all_reduce: a weight needs op='mean', not {op!r}.")
-            reduction = Reduction(
-                ("sum" if weight is None else "mean") if op is None else op, algorithm, compression
-            )
-            weighted = () if weight is None else (("weight", "given"),)
-            entered = self._enter(
-                call, "all_reduce", tree, axis, reduction.options + weighted + where, inplace=inplace
-            )
-            return collectives.all_reduce(*entered, reduction, weight, inplace and current_scope() is None)
+    @allow(Allow.WHILE_OPEN)
+    def to_device(self, tree: Any, device: str) -> Any:
+        """Return a nest with its tensors on one of this process's devices. Gradients flow back."""
+        return self._role.placing.to_device(tree, device)
 
-    def start_all_reduce(
-        self,
-        tree: Any,
-        op: str = "sum",
-        *,
-        algorithm: str | AllReduceAlgorithm = "auto",
-        compression: str | None = None,
-        axis: Axes = None,
-    ) -> Handle:
-        """Start `all_reduce` on a copy of the values, and return a handle whose `wait` gives the result."""
-        check_automatic("start_all_reduce")
-        name, site = "start_all_reduce", activity.calling_site()
-        with self._background.preparing(name, functools.partial(self._peers, axis)):
-            where = _where(*self._axes(axis))
-            reduction = Reduction(op, algorithm, compression)
-            operands = Operands(self._ops, name, tree, differentiable=True)
-            operands.check_summable(reduction.op, self._peers(axis).size)
-        lane = self._background.lane(reduction.algorithm, operands.tensors)
-        peers, copies = self._peers(axis, lane), list(map(self._ops.copy, operands.tensors))
-        options, outline = reduction.options + where, operands.outline()
+    @allow(Allow.WHILE_OPEN)
+    def locate(self, model: Any) -> dict[str, str]:
+        """Ask the framework where each variable of a model lives, and return device strings by path.
 
-        def reduce() -> list[Tensor]:
-            with peers.call(name, None if lane is Lane.CALLER else site) as call, operands.exact():
-                call.describe(options, copies, outline)
-                return reduction(peers, copies, overwrite=True)
+        An optimizer whose state is on parameter servers may stand for the model.
+        """
+        return self._role.locate(model)
 
-        finish = collectives.finishing(self._peers(axis) if operands.tracked else peers, operands, reduction)
-        return self._background.start(lane, reduce, finish)
+    # Parameter servers
 
-    def broadcast(
-        self, tree: Any, root: int = 0, *, algorithm: str = "auto", inplace: bool = False, axis: Axes = None
-    ) -> Any:
-        """Return the values of rank `root`, or with `axis`, of the process at that index along it."""
-        call, where = self._begin("broadcast", axis)
-        with call:
-            transport, options = find_transport(algorithm), (("root", root), ("algorithm", algorithm), *where)
-            entered = self._enter(call, "broadcast", tree, axis, options, inplace=inplace)
-            return collectives.broadcast(*entered, transport, root, inplace and current_scope() is None)
+    @allow(Allow.WHILE_OPEN)
+    def serve(self) -> None:
+        """Be a parameter server until all workers have closed their runtimes. In sync mode, return now."""
+        self._role.serve()
 
-    def all_gather(self, tree: Any, *, dim: int = 0, algorithm: str = "auto", axis: Axes = None) -> Any:
-        """Concatenate every process's tensor along `dim`, where sizes may differ. Scalars form a vector."""
-        call, where = self._begin("all_gather", axis)
-        with call:
-            transport, options = find_transport(algorithm), (("dim", dim), ("algorithm", algorithm), *where)
-            free = dim if current_scope() is None and isinstance(dim, numbers.Integral) else None
-            return collectives.all_gather(
-                *self._enter(call, "all_gather", tree, axis, options, free), transport, dim
-            )
+    @allow(Allow.WHILE_OPEN)
+    def steps(self, stop: int, *, start: int = 0) -> Iterator[int]:
+        """Iterate over the job's global steps, from `start` up to but not including `stop`.
 
-    def reduce_scatter(
-        self, tree: Any, op: str = "sum", *, dim: int = 0, algorithm: str = "auto", axis: Axes = None
-    ) -> Any:
-        """Combine every process's tensor, and return this process's part of dimension `dim`."""
-        call, where = self._begin("reduce_scatter", axis)
-        with call:
-            transport = find_transport(algorithm)
-            options = ("op", op), ("dim", dim), ("algorithm", algorithm), *where
-            entered = self._enter(call, "reduce_scatter", tree, axis, options)
-            return collectives.reduce_scatter(*entered, transport, op, dim)
-
-    def all_to_all(
-        self,
-        tree: Any,
-        *,
-        dim: int = 0,
-        concat_dim: int | None = None,
-        algorithm: str = "auto",
-        axis: Axes = None,
-    ) -> Any:
-        """Send part i of `dim` to process i, and join what arrives along `concat_dim`, by default `dim`."""
-        call, where = self._begin("all_to_all", axis)
-        with call:
-            transport, concat_dim = find_transport(algorithm), dim if concat_dim is None else concat_dim
-            options = ("dim", dim), ("concat_dim", concat_dim), ("algorithm", algorithm), *where
-            entered = self._enter(call, "all_to_all", tree, axis, options)
-            return collectives.all_to_all(*entered, transport, dim, concat_dim)
-
-    def barrier(self, *, algorithm: str = "auto", axis: Axes = None) -> None:
-        """Wait until every process has got here."""
-        check_automatic("barrier")
-        call, where = self._begin("barrier", axis)
-        with call:
-            transport = find_transport(algorithm)
-            call.describe((("algorithm", algorithm), *where))
-            transport.group(self._peers(axis), []).barrier()
-
-    def permute(self, tree: Any, pairs: Iterable[tuple[int, int]], *, axis: Axes = None) -> Any:
-        """Send values along (source, destination) pairs. Whoever is no destination gets zeros."""
-        call, where = self._begin("permute", axis)
-        with call:
-            checked = collectives.read_pairs(pairs)
-            options = ("pairs", tuple(sorted(checked))), *where
-            return collectives.permute(*self._enter(call, "permute", tree, axis, options), checked)
-
-    def axis_index(self, axis: Axes = None) -> Any:
-        """Return this process's place along an axis, or inside `manual` this device's, as an int32 tensor."""
-        peers = self._peers(axis)
-        return index_tensor(peers) if peers.uniform else peers.index
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise DistcoreError(
-                "This runtime is closed. Use it inside its `with` block, or call dc.init again."
-            )
-
-    def _begin(self, collective: str, axis: Axes) -> tuple[Call, Options]:
-        """Return the scope of a call, and the options that say among whom it is."""
-        self._check_open()
-        if (scope := current_scope()) is not None:
-            return scope.call(collective, axis)
-        party = self._everyone
-        if axis is None:
-            return party.call(collective) if party else INNER, ()
-        try:
-            mesh, names = self._axes(axis)
-        except ArgumentError:
-            with party.call(collective) if party else INNER:
-                raise
-        party = self._network.party_along(cast(Mesh, mesh), names)
-        return party.call(collective) if party else INNER, _where(mesh, names)
-
-    def _enter(
-        self,
-        call: Call,
-        collective: str,
-        tree: Any,
-        axis: Axes,
-        options: Options,
-        free: Any = None,
-        *,
-        inplace: bool = False,
-    ) -> tuple[Peers, Operands]:
-        per_device = current_scope() is not None
-        operands = Operands(self._ops, collective, tree, per_device, differentiable=True, inplace=inplace)
-        call.describe(options, operands.tensors, operands.outline(), free)
-        return self._peers(axis), operands
-
-    def _axes(self, axis: Axes) -> tuple[Mesh | None, tuple[str, ...]]:
-        if axis is None:
-            return None, ()
-        mesh = self._sharder.default_mesh()
-        if mesh is None:
-            raise ArgumentError(
-                f"axis={axis!r} names a mesh axis, and there is no mesh. Make one with rt.mesh(...)."
-            )
-        self._sharder.backend.check_fits(mesh)
-        return mesh, mesh.names_of(axis)
-
-    def _peers(self, axis: Axes, lane: Lane = Lane.CALLER) -> Peers:
-        self._check_open()
-        if (scope := current_scope()) is not None:
-            return scope.peers(axis)
-        mesh, names = self._axes(axis)
-        return self._network.world(lane) if mesh is None else self._network.along(mesh, names, lane)
-
-
-def _where(mesh: Mesh | None, names: tuple[str, ...]) -> Options:
-    return () if mesh is None else (("axis", names), ("mesh", mesh))
+        Synchronous workers each get every step. Asynchronous ones enter the loop together, with worker 0's
+        `start`; then each step goes to whichever asks first, and all leave when the last one has been run.
+        """
+        for name, value in (("stop", stop), ("start", start)):
+            if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 0:
+                raise ArgumentError(f"steps: {name} is {value!r}. Give a whole number, 0 or more.")
+        return self._role.steps(int(start), int(stop))

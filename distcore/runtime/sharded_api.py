@@ -8,6 +8,7 @@ from distcore import callers
 from distcore.agreement import INNER, Party
 from distcore.agreement.description import LEAF, describe
 from distcore.errors import ArgumentError, ShardingError
+from distcore.runtime.guards import Allow, allow
 from distcore.runtime.parts import RuntimeBase
 from distcore.runtime.sharded import shards
 from distcore.runtime.sharded.manual import Shapes
@@ -25,12 +26,14 @@ class ShardedApi(RuntimeBase):
     Every rank makes the same calls, in the same order.
     """
 
+    @allow(Allow.ALWAYS)
     def mesh(self, axes: Mapping[str, int] | None = None, /, **sizes: int) -> Mesh:
         """Lay the job's devices out along named axes, major first. One size may be -1, for the rest."""
         mesh = Mesh.over(self._sharder.backend.network.devices, {**(axes or {}), **sizes} or {"data": -1})
         self._sharder.latest_mesh = mesh
         return mesh
 
+    @allow(Allow.WHILE_OPEN)
     def to_native(self, value: Mesh | ShardingSpec) -> Any:
         """Return the framework's own mesh or sharding. Give a spec one entry for each dimension."""
         backend = self._sharder.backend
@@ -49,16 +52,19 @@ class ShardedApi(RuntimeBase):
             raise ShardingError(f"The framework has no sharding for {value.dims}. Such tensors are dc.Tiled.")
         return backend.to_native(value, len(value.dims))
 
+    @allow(Allow.ALWAYS)
     def from_native(self, native: Any) -> Mesh | ShardingSpec:
         """Return the value for one of the framework's meshes or shardings."""
         return self._sharder.backend.from_native(native)
 
     # Placing
 
+    @allow(Allow.WHILE_OPEN)
     def shard(self, array: Any, spec: ShardingSpec, *, name: str = "shard: the tensor") -> Any:
         """Split a value that every process has whole. `name` is what errors call it."""
         return self._place("shard", array, spec, name)
 
+    @allow(Allow.WHILE_OPEN)
     def reshard(
         self,
         tensor: Any,
@@ -74,6 +80,7 @@ class ShardedApi(RuntimeBase):
         """
         return self._place("reshard", tensor, spec, name, source)
 
+    @allow(Allow.THREADS)
     def from_local_shards(self, shards: Any, spec: ShardingSpec, shape: Sequence[int] | None = None) -> Any:
         """Assemble a sharded tensor from a shard for each of this process's devices in the mesh, by id.
 
@@ -87,12 +94,14 @@ class ShardedApi(RuntimeBase):
             )
         return self._sharder.from_local_shards(shards, spec, shape)
 
+    @allow(Allow.WHILE_OPEN)
     def replicate(self, tensor: Any, mesh: Mesh | None = None, *, use_sharding_op: bool = True) -> Any:
         """Put the whole tensor on every device of a mesh: by default its own, or the default mesh."""
         shape, held = self._look_at(tensor)
         mesh = mesh or (held or self._sharder.whole_spec(0)).mesh
         return self._annotate(tensor, annotations.replicate_spec(shape, mesh), use_sharding_op)
 
+    @allow(Allow.WHILE_OPEN)
     def split(
         self,
         tensor: Any,
@@ -106,6 +115,7 @@ class ShardedApi(RuntimeBase):
         spec = annotations.split_spec(self._look_at(tensor)[0], dim, num_devices, input_shape=input_shape)
         return self._annotate(tensor, spec, use_sharding_op)
 
+    @allow(Allow.WHILE_OPEN)
     def mesh_split(
         self,
         tensor: Any,
@@ -133,12 +143,14 @@ class ShardedApi(RuntimeBase):
             return self._sharder.shard_loosely(tensor, spec, [dim % len(shape) for dim in unspecified_dims])
         return self._annotate(tensor, spec, use_sharding_op)
 
+    @allow(Allow.WHILE_OPEN)
     def reshape_dim(self, tensor: Any, dim: int, segments: int | None) -> Any:
         """Turn a dimension of size s into two, of sizes `segments` and s / `segments`."""
         return self._sharder.reshape_dim(tensor, dim, segments)
 
     # Reading
 
+    @allow(Allow.ALWAYS)
     def spec_of(self, tensor: Any) -> ShardingSpec:
         """Return how a tensor or a variable is split. An ordinary one is replicated. Not in traced code."""
         if isinstance(tensor, Tiled | VarWrapper):
@@ -148,22 +160,26 @@ class ShardedApi(RuntimeBase):
         native, tiling = shards.read_layout(self._sharder, tensor, "spec_of")
         return tiling.spec if tiling else self._sharder.whole_spec(len(native.shape))
 
+    @allow(Allow.THREADS | Allow.CLOSED)
     def local_shards(self, tensor: Any) -> list[Tensor]:
         """Return an ordinary tensor, without padding, for each of this process's devices in the mesh."""
         return self._sharder.local_shards(tensor)
 
+    @allow(Allow.THREADS)
     def gather(self, tree: Any) -> Any:
         """Return the whole of a tensor, or of each in a nest, as NumPy. All ranks of the job call this."""
         if self._sharder.backend.is_variable(tree):  # It may be a nest too, and would come back as one.
             tree = self._sharder.backend.as_stored(tree)
         return self._sharder.map_values(self._sharder.gather, tree)
 
+    @allow(Allow.WHILE_OPEN)
     def untile(self, tree: Any) -> Any:
         """Replace each `Tiled` in a nest by a native tensor, gathering the dimensions that need it."""
         return self._sharder.map_values(self._sharder.untile, self._training.for_use(tree))
 
     # Per-device code
 
+    @allow(Allow.ALWAYS)
     def manual(
         self,
         fn: Callable[..., Any],
@@ -187,10 +203,12 @@ class ShardedApi(RuntimeBase):
         """
         return self._sharder.manual(fn, in_specs, out_specs, axes, out_shapes)
 
+    @allow(Allow.WHILE_OPEN)
     def auto_to_manual(self, tensor: Any, spec: ShardingSpec) -> ManualTensor:
         """Return each device's padded shard of a tensor, as a value of its own."""
         return self._sharder.auto_to_manual(tensor, spec)
 
+    @allow(Allow.WHILE_OPEN)
     def manual_to_auto(
         self, tensor: ManualTensor, spec: ShardingSpec, shape: Sequence[int] | None = None
     ) -> Any:
@@ -199,6 +217,7 @@ class ShardedApi(RuntimeBase):
 
     # Variables
 
+    @allow(Allow.WHILE_OPEN)
     def variable(self, array: Any, spec: ShardingSpec | None = None, *, trainable: bool = True) -> VarWrapper:
         """Make a variable of the framework, sharded if there is a spec or the value is. Floats can train."""
         sharder, name = self._sharder, "variable: the value"
@@ -213,6 +232,7 @@ class ShardedApi(RuntimeBase):
             storage = sharder.backend.new_variable(native, trainable and sharder.dtype(value) in FLOATS)
             return PlacedVariable(sharder, storage, tiling)
 
+    @allow(Allow.ALWAYS)
     def wrap(self, native: Any) -> VarWrapper:
         """Wrap one of the framework's variables, reading its sharding. A wrapper is returned as it is."""
         if isinstance(native, VarWrapper):

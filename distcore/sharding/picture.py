@@ -1,21 +1,14 @@
 """Drawings of which device holds which part of a tensor."""
 
 import html
-import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 import attrs
-
-from distcore.sharding.checks import as_shape
-
-if TYPE_CHECKING:
-    from distcore.sharding.spec import ShardingSpec
+import numpy as np
 
 _MAX_ROWS = 16
 _MAX_COLUMNS = 8
 _MAX_HOLDERS = 4
-_MAX_TITLE = 300
 _GAP = ("...",)
 
 Cell = tuple[str, ...]
@@ -51,25 +44,21 @@ class Picture:
         return f'<table style="border-collapse:collapse">{caption}{body}</table>'
 
 
-def draw(spec: "ShardingSpec", shape: Sequence[int] | None) -> Picture:
-    """Draw ``spec``. The last split dimension after the first runs across, and all others run down."""
-    title = repr(spec)
-    if len(title) > _MAX_TITLE:
-        title = title[:_MAX_TITLE] + "..."
-    if shape is not None:
-        shape = as_shape(shape)
-        spec = spec.with_ndim(len(shape), name=f"A tensor of shape {shape}")
-        title += f" on shape {shape}"
-    parts = [spec.parts(dim) for dim in range(len(spec.dims))]
+def draw(title: str, parts: Sequence[int], holders: np.ndarray, name_part: Callable[[int], str]) -> Picture:
+    """Draw a tensor's shards. The last split dimension after the first runs across, and all others down.
+
+    Args:
+        parts: Into how many each dimension is split.
+        holders: A row of device ids for each shard.
+        name_part: Says which part a device holds.
+    """
     width = next((count for count in reversed(parts[1:]) if count > 1), 1)
-    unused = [axis for axis in spec.mesh.axis_names if axis not in spec.used_axes]
-    holders = spec.mesh.transpose([*spec.used_axes, *unused]).array.reshape(math.prod(parts), -1)
 
     def cell(row: int | None, column: int | None) -> Cell:
         if row is None or column is None:
             return _GAP
         devices = holders[row * width + column].tolist()
-        return _name_devices(devices), _name_part(spec, shape, devices[0])
+        return _name_devices(devices), name_part(devices[0])
 
     columns = _shown(width, _MAX_COLUMNS)
     rows = _shown(len(holders) // width, _MAX_ROWS)
@@ -86,18 +75,6 @@ def _name_devices(devices: list[int]) -> str:
         return f"device {devices[0]}"
     more = f" and {len(devices) - _MAX_HOLDERS} more" if len(devices) > _MAX_HOLDERS else ""
     return f"devices {', '.join(map(str, devices[:_MAX_HOLDERS]))}{more}"
-
-
-def _name_part(spec: "ShardingSpec", shape: Sequence[int] | None, device_id: int) -> str:
-    if shape is None:
-        places = [
-            f"part {spec.mesh.index(device_id, spec.axes_of(dim))}" if spec.parts(dim) > 1 else ":"
-            for dim in range(len(spec.dims))
-        ]
-        return f"[{', '.join(places) or '...'}]"
-    pieces = spec.slices(shape, device_id)
-    empty = " empty" if any(piece.start == piece.stop for piece in pieces) else ""
-    return f"[{', '.join(f'{piece.start}:{piece.stop}' for piece in pieces) or '...'}]{empty}"
 
 
 def _box(cell: Cell, hue: int) -> str:

@@ -16,6 +16,8 @@ from distcore.sharding.scopes import current_dim_prefix, current_manual_axes
 Entry = str | tuple[str, ...] | None
 """What one dimension is split over: nothing, an axis, or several axes with the major one first."""
 
+_MAX_TITLE = 300
+
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)  # Not attrs, for the same reason as `Mesh`.
 class ShardingSpec:
@@ -151,10 +153,29 @@ class ShardingSpec:
 
     def picture(self, shape: Sequence[int] | None = None) -> Picture:
         """Return a drawing of which devices hold which part, to print or to show in a notebook."""
-        return draw(self, shape)
+        spec, title = self, repr(self)
+        if len(title) > _MAX_TITLE:
+            title = title[:_MAX_TITLE] + "..."
+        if shape is not None:
+            shape = as_shape(shape)
+            spec = self.with_ndim(len(shape), name=f"A tensor of shape {shape}")
+            title += f" on shape {shape}"
+        parts = [spec.parts(dim) for dim in range(len(spec.dims))]
+        unused = [axis for axis in self.mesh.axis_names if axis not in self.used_axes]
+        holders = self.mesh.transpose([*self.used_axes, *unused]).array.reshape(math.prod(parts), -1)
+        return draw(title, parts, holders, lambda device_id: spec._name_part(shape, device_id))
 
     def _repr_html_(self) -> str:
         return self.picture()._repr_html_()
+
+    def _name_part(self, shape: Sequence[int] | None, device_id: int) -> str:
+        if shape is None:
+            indices = enumerate(self._part_indices(device_id, len(self.dims)))
+            places = [f"part {index}" if self.parts(dim) > 1 else ":" for dim, index in indices]
+            return f"[{', '.join(places) or '...'}]"
+        pieces = self.slices(shape, device_id)
+        empty = " empty" if any(piece.start == piece.stop for piece in pieces) else ""
+        return f"[{', '.join(f'{piece.start}:{piece.stop}' for piece in pieces) or '...'}]{empty}"
 
     def _full_size(self, shapes: Mapping[int, tuple[int, ...]], dim: int) -> int:
         first, *copies = self.mesh.groups(self.axes_of(dim))

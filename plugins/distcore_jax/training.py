@@ -185,7 +185,6 @@ class JaxTraining(Training):
     def value_and_grad(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
         @functools.wraps(loss_fn)
         def evaluate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            callers.require_home("Training")
             layouts = self._registry.layouts(structure.parameters(model))
 
             def on_values(model: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from distcore import callers
 from distcore.allreduce import Reduction
 from distcore.backend import Layout, Network, Parameter, Training
 from distcore.backend.heap import release_large_blocks
@@ -121,7 +120,6 @@ class TensorFlowTraining(Training):
         @tf.autograph.experimental.do_not_convert
         @functools.wraps(loss_fn, updated=())
         def evaluate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            callers.require_home("Training")
             leaves, rebuild = nest.flatten(self.ops, model)
             leaves = [as_source(self.ops, model, leaf, "value_and_grad") for leaf in leaves]
             with tf.GradientTape() as tape:

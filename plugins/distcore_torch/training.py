@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from distcore import callers
 from distcore.allreduce import Reduction
 from distcore.backend import Network, Training
 from distcore.backend.draws import Generators
@@ -84,7 +83,6 @@ class TorchTraining(Training):
 
     def value_and_grad(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
         def evaluate(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-            callers.require_home("Training")
             parts = Model(self.ops, model, "value_and_grad")
             parts.require_gradients(in_place=False)
             with torch.enable_grad():

@@ -1,6 +1,6 @@
 """Parameters, buffers and other leaf tensors as variables."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -8,14 +8,11 @@ from distcore.tensors import Tensor
 from distcore.variables import Storage
 from distcore.variables.storage import Write
 
-if TYPE_CHECKING:
-    from distcore_torch.sharding import TorchSharding
-
 _UPDATES = {"assign": torch.Tensor.copy_, "add": torch.Tensor.add_, "subtract": torch.Tensor.sub_}
 
 
 class TensorStorage(Storage):
-    def __init__(self, sharding: "TorchSharding", raw: torch.Tensor) -> None:
+    def __init__(self, sharding: Any, raw: torch.Tensor) -> None:
         super().__init__(raw)
         self._sharding = sharding
 

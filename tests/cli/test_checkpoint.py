@@ -78,7 +78,7 @@ def test_keys_and_values_cannot_control_the_terminal(run):
 def test_verify_names_every_damaged_file(run):
     code, out, err = run("verify c")
     assert (code, out.endswith("c: ok, every checksum matches\n")) == (0, True)
-    assert "Verifying: 100% of 1.176 MiB" in err
+    assert re.search(r"Verifying: 100%.* 1.18M/1.18M", err)
     assert run("verify c -q")[2] == ""
     first, second = data_files(Path("c"))
     flip(first, 300_000)

@@ -1,5 +1,6 @@
 """The public class."""
 
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -13,6 +14,7 @@ from distcore.errors import ArgumentError, UnsupportedError
 from distcore.runtime.batch.inputs import CALLER, Batch, Form
 from distcore.runtime.batch.job import Job
 from distcore.runtime.collectives import reducing
+from distcore.runtime.guards import Allow, guard_for
 from distcore.runtime.handles import Handle
 from distcore.runtime.parts import parts_of
 from distcore.runtime.runtime import Runtime
@@ -62,7 +64,7 @@ class BatchAllReduce:
         small_max_bytes: int = 0,
         small_max_group: int = 10,
     ) -> None:
-        parts = parts_of(rt, CALLER)
+        parts = parts_of(rt, CALLER, Allow.ALWAYS)
         if op not in ("sum", "mean"):
             raise ArgumentError(f"{CALLER}: op is {op!r}. Use 'sum' or 'mean'; rt.all_reduce has the others.")
         compression = "fp16" if compact is True else compact or None
@@ -76,7 +78,8 @@ class BatchAllReduce:
         )
         self._backend = rt.backend
         self._ops = rt.backend.ops
-        self._network, self._background, self._check_open = parts.network, parts.background, parts.check_open
+        self._network, self._background = parts.network, parts.background
+        self._guard = functools.partial(guard_for(CALLER, Allow.WHILE_OPEN), rt)
         self._reduction.algorithm.check(self._network.topology)
         self._plans: dict[Form, tuple[Pipeline, Description]] = {}
         self._deferred: _Deferred | None = None
@@ -121,7 +124,7 @@ class BatchAllReduce:
         return deferred.form.rows(deferred.running[1].wait())
 
     def _admit(self, tensors: Lists, inplace: bool, started: bool) -> tuple[Batch, bool]:
-        self._check_open()
+        self._guard()
         per_device, reduction = current_scope() is not None, self._reduction
         if per_device and reduction.is_stateful:
             raise UnsupportedError(

@@ -1,6 +1,6 @@
 """What a task does according to its role: placing variables, serving them, and training asynchronously."""
 
-from distcore.runtime.roles.api import RolesApi
 from distcore.runtime.roles.membership import alone
+from distcore.runtime.roles.role import TaskRole
 
-__all__ = ["RolesApi", "alone"]
+__all__ = ["TaskRole", "alone"]

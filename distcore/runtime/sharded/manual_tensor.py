@@ -1,23 +1,31 @@
 """Per-device values outside a manual function."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import attrs
 
 from distcore.errors import ShardingError
 from distcore.sharding import Mesh, ShardingSpec
-from distcore.tensors import Tensor, nest
+from distcore.tensors import Tensor, TensorOps, nest
 
-if TYPE_CHECKING:
-    from distcore.runtime.sharded.sharder import Sharder
+
+class _Sharder(Protocol):
+    """What `sharder.Sharder`, which makes these tensors, does for them."""
+
+    ops: TensorOps
+
+    def shard(self, value: Any, spec: ShardingSpec, /) -> Any: ...
+    def local_shards(self, value: Any, /) -> list[Tensor]: ...
+    def manual(self, function: Any, in_specs: Any, out_specs: Any, axes: Any, /) -> Any: ...
+    def map_values(self, function: Any, tree: Any, /) -> Any: ...
 
 
 @attrs.frozen(eq=False, repr=False)
 class ManualTensor:
     """A value that each device along some axes of a mesh has for itself, all of one shape."""
 
-    _sharder: "Sharder"
+    _sharder: _Sharder
     stacked: Any
     """The devices' values, stacked along a first dimension that `axes` split."""
     mesh: Mesh

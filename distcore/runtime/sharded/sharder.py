@@ -99,11 +99,9 @@ class Sharder(Layouts):
         return self._placer.untile(value)
 
     def local_shards(self, value: Any) -> list[Tensor]:
-        check_automatic("local_shards")
         return value.local() if isinstance(value, ManualTensor) else shards.local_shards(self, value)
 
     def from_local_shards(self, pieces: Any, spec: ShardingSpec, shape: Sequence[int] | None) -> Any:
-        check_automatic("from_local_shards")
         return shards.from_local_shards(self, self._placer, self._exchange, pieces, spec, shape)
 
     def gather(self, value: Any) -> np.ndarray:

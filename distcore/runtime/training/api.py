@@ -1,18 +1,19 @@
 """The part of the runtime that trains models."""
 
 import contextlib
+import functools
 import hashlib
 import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from distcore import callers
 from distcore.allreduce import AllReduceAlgorithm, Reduction
 from distcore.backend import Training
 from distcore.cluster.infeed import InfeedContext
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.plans import Plan
+from distcore.runtime.guards import Allow, allow, guard_for
 from distcore.runtime.means import Mean
 from distcore.runtime.parts import RuntimeBase
 from distcore.runtime.training import batches, comparison, feeds, gradients
@@ -53,8 +54,17 @@ class TrainingApi(RuntimeBase):
             defer: Give each step the gradients of the step before, at first zeros, so that averaging overlaps
                 the step between. `flush_gradients` gives the last.
         """
-        choices = algorithm, compression, error_feedback, defer
-        with self._laying_out("distribute", plan, *choices) as (checked, reduction):
+        options: dict[str, Any] = {
+            "algorithm": algorithm,
+            "compression": compression,
+            "error_feedback": error_feedback,
+            "defer": defer,
+        }
+        if self._role.uses_servers:
+            model = self._role.share(model, optimizer, {"plan": plan, **options})
+            return model if optimizer is None else (model, optimizer)
+        self._role.check_unplaced(model)
+        with self._laying_out("distribute", plan, **options) as (checked, reduction):
             model, distributed = self._training.distribute(model, optimizer, reduction, checked)
         return model if optimizer is None else (model, distributed)
 
@@ -69,12 +79,19 @@ class TrainingApi(RuntimeBase):
         defer: bool = False,
     ) -> Any:
         """Do ``distribute(factory(), plan)`` in such a way that no process ever holds the whole model."""
+        if self._role.uses_servers:
+            raise UnsupportedError(
+                "create: an asynchronous worker builds its whole model. Pass it to rt.distribute, with its "
+                "optimizer."
+            )
         if not callable(factory):
             raise ArgumentError(
                 f"create takes a function that builds a model, not a {type(factory).__name__}."
             )
-        choices = algorithm, compression, error_feedback, defer
-        with self._laying_out("create", plan, *choices) as (checked, reduction):
+        with self._laying_out("create", plan, algorithm, compression, error_feedback, defer) as (
+            checked,
+            reduction,
+        ):
             return self._training.create(factory, reduction, checked)
 
     def compare(
@@ -104,10 +121,12 @@ class TrainingApi(RuntimeBase):
     # Input
 
     @property
+    @allow(Allow.WHILE_OPEN)
     def infeed(self) -> InfeedContext:
         """Which share of the input this process should read, and of how many."""
         return self._batching().infeed()
 
+    @allow(Allow.WHILE_OPEN)
     def shard_batch(self, batch: Any, remainder: str = "error") -> Any:
         """Split the rows of a global batch, the same on every rank, between the replicas.
 
@@ -116,6 +135,7 @@ class TrainingApi(RuntimeBase):
         """
         return batches.shard_batch(self._batching(), batch, remainder)
 
+    @allow(Allow.WHILE_OPEN)
     def shard_batches(self, source: Any, remainder: str = "error") -> Any:
         """Return an iterable of what `shard_batch` gives, with equally many items on every rank.
 
@@ -124,23 +144,24 @@ class TrainingApi(RuntimeBase):
         """
         return feeds.shard_batches(self.backend, self._batching(), source, remainder)
 
+    @allow(Allow.WHILE_OPEN)
     def local(self, tree: Any) -> Any:
         """Return this process's rows of a batch, or of what was computed from it, as ordinary tensors.
 
         What the program then computes on them is per rank. Lists with an entry for each example are cut too.
         """
-        self._check_open()
         totals.note_per_rank_code()
         return batches.local(self._sharder, tree)
 
+    @allow(Allow.WHILE_OPEN)
     @contextlib.contextmanager
     def per_rank(self) -> Iterator[None]:
         """Return a scope in which a batch is only this rank's rows, and nothing computed on it is global."""
-        self._check_open()
         totals.note_per_rank_code()
         with self._training.per_rank(), examples.per_rank():
             yield
 
+    @allow(Allow.WHILE_OPEN)
     def seed(self, seed: int, axis: str | Sequence[str] | None = None) -> int:
         """Derive a 31-bit seed that differs along some mesh axes and agrees along the others.
 
@@ -158,27 +179,39 @@ class TrainingApi(RuntimeBase):
 
     # Losses and gradients
 
+    @allow(Allow.WHILE_OPEN)
     def mean(self, per_example: Tensor, weight: Any = None) -> Tensor:
         """Return the differentiable mean of all elements over the global batch, or of a sharded tensor.
 
         The weight has the shape of the values or of their leading dimensions. With no weight in all, the
         mean is 0.
         """
-        self._check_open()
         return self._mean(per_example, weight)
 
+    @allow(Allow.WHILE_OPEN)
     def metrics(self) -> Metrics:
         """Return an empty set of running means."""
         return Metrics(lambda values, weight: self._sharder.gather(self._mean.totals(values, weight)))
 
+    @allow(Allow.WHILE_OPEN)
     def value_and_grad(self, loss_fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
         """Turn ``loss_fn(model, *args)`` into a function that returns the loss and its reduced gradients.
 
         With `has_aux`, `loss_fn` returns ``(loss, aux)`` and the result is ``(loss, aux), gradients``.
         """
-        self._check_open()
-        return self._training.value_and_grad(loss_fn, has_aux)
+        differentiate, guard = (
+            self._training.value_and_grad(loss_fn, has_aux),
+            guard_for("Training", Allow.MANUAL),
+        )
 
+        @functools.wraps(differentiate)
+        def evaluate(*args: Any, **kwargs: Any) -> Any:
+            guard(self)
+            return differentiate(*args, **kwargs)
+
+        return evaluate
+
+    @allow(Allow.MANUAL)
     def accumulate(
         self,
         loss_fn: Callable[..., Any],
@@ -190,7 +223,6 @@ class TrainingApi(RuntimeBase):
 
         For the answer of one large batch, weigh each by its global number of examples or tokens.
         """
-        self._check_open()
         if self._training.defers(model):
             raise UnsupportedError(
                 "accumulate: with defer=True each micro-batch would count as a step. Use one batch a step, "
@@ -203,8 +235,6 @@ class TrainingApi(RuntimeBase):
 
         On PyTorch they are also the parameters' `grad`. The next step's gradients are zeros again.
         """
-        self._check_open()
-        callers.require_home("flush_gradients")
         if not self._training.defers(model):
             raise ArgumentError("flush_gradients: this model was not distributed with defer=True.")
         return self._training.flush(model)
@@ -212,14 +242,15 @@ class TrainingApi(RuntimeBase):
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Return a scope in which ``backward()`` only accumulates. The next one after it reduces all."""
-        callers.require_home("no_sync")
         with self._training.no_sync():
             yield
 
+    @allow(Allow.WHILE_OPEN)
     def global_norm(self, tree: Any) -> Tensor:
         """Return the norm of a nest of gradients, or of a PyTorch model's, counting each element once."""
         return gradients.global_norm(self._training, tree)
 
+    @allow(Allow.WHILE_OPEN)
     def clip_by_global_norm(self, tree: Any, max_norm: float) -> tuple[Any, Tensor]:
         """Return gradients scaled to a norm of at most `max_norm`, and their norm before that.
 
@@ -237,8 +268,6 @@ class TrainingApi(RuntimeBase):
         error_feedback: bool,
         defer: bool,
     ) -> Iterator[tuple[Plan, Reduction]]:
-        self._check_open()
-        callers.require_home(name)
         with self._training.network.world().call(name) as call:
             reduction = Reduction("mean", algorithm, compression, error_feedback=error_feedback, defer=defer)
             checked, before = _as_plan(plan), self._training.rows
@@ -264,12 +293,11 @@ class TrainingApi(RuntimeBase):
             self._sharder.latest_mesh = mesh
 
     def _batching(self) -> Training:
-        self._check_open()
         if not self._has_distributed:
             mesh = self._sharder.whole_spec(0).mesh
             has_copies = mesh.axes.get("data", mesh.size) < mesh.size == len(self._training.network.devices)
             self._training.rows = ShardingSpec(mesh, ("data",)) if has_copies else None
-        return self._training
+        return self._role.batching(self._training)
 
 
 def _as_plan(plan: PlanLike) -> Plan:

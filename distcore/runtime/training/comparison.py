@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import numpy as np
@@ -11,9 +11,6 @@ from distcore.backend.training import Step, Training
 from distcore.errors import ArgumentError
 from distcore.plans import Plan
 from distcore.tensors import Tensor, nest
-
-if TYPE_CHECKING:
-    from distcore.runtime.runtime import Runtime
 
 _NOISE = 1e-6
 """Gradient elements below this share of the largest are mostly rounding, which Adam turns into full steps."""
@@ -47,7 +44,7 @@ class Comparison:
 
 
 def compare(
-    rt: "Runtime",
+    rt: Any,
     training: Training,
     plan: Plan,
     make_model: Callable[[], Any],
@@ -82,7 +79,7 @@ def compare(
     return outcome
 
 
-def _on_host(rt: "Runtime", step: Step) -> Step:
+def _on_host(rt: Any, step: Step) -> Step:
     def gathered(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
         return {path: rt.gather(t).astype(np.float64) for path, t in tensors.items() if t is not None}
 

@@ -8,7 +8,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.experimental import dtensor
@@ -23,9 +23,6 @@ from distcore_tensorflow.sharded.local_code import LocalCode, floating
 from distcore_tensorflow.sharded.region import MeshRegion
 from distcore_tensorflow.tensors import dense, linear_map
 
-if TYPE_CHECKING:
-    from distcore_tensorflow.sharded.placing import Placer
-
 _calls: weakref.WeakKeyDictionary[tf.Graph, "itertools.count[int]"] = weakref.WeakKeyDictionary()
 
 
@@ -34,7 +31,7 @@ class GlobalCode:
 
     def __init__(
         self,
-        placer: "Placer",
+        placer: Any,
         code: LocalCode,
         grid: Grid,
         axes: tuple[str, ...],

@@ -12,7 +12,7 @@ from distcore.allreduce import Reduction
 from distcore.backend import heap
 from distcore.errors import UnsupportedError
 from distcore.parallel import Layout
-from distcore_torch.models import optimizers, replicas
+from distcore_torch.models import optimizers, replicas, shard_rules  # noqa: F401  (It gives `Sharded` its rules.)
 from distcore_torch.models.creation import Parking, memory_of
 from distcore_torch.models.hooks import Gate
 from distcore_torch.models.parameters import Held

@@ -3,7 +3,7 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import torch
@@ -11,9 +11,6 @@ from torch.utils.hooks import unserializable_hook
 
 from distcore_torch import _private
 from distcore_torch._private import untraced
-
-if TYPE_CHECKING:
-    from distcore_torch.models.slots import Slot
 
 _OWN = -1
 """PyTorch numbers its hooks from 0."""
@@ -64,7 +61,8 @@ class Gate:
 
     def __init__(self, parameter: torch.Tensor, replaces: torch.Tensor | None = None) -> None:
         """The hooks of a parameter that this one `replaces` still get that object, which may be a key."""
-        self.slot: Slot | None = None
+        self.slot: Any = None
+        """The parameter's `slots.Slot`, while a reducer averages its gradient."""
         self._parameter: Callable[[], Any] = weakref.ref(parameter)
         self._is_sharded = hasattr(parameter, "settle")
         self._has_arrived = False

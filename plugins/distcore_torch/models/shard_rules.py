@@ -32,7 +32,8 @@ _ALSO_ELEMENTWISE = {
 }
 
 
-def rule_for(operator: Any) -> Rule:
+@functools.cache
+def _rule_for(operator: Any) -> Rule:
     """Return the function that runs an operator."""
     name = _private.name_of(operator)
     if _private.is_composite(operator):  # Autograd takes these apart, except in inference mode.
@@ -241,3 +242,6 @@ def _one_by_one(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         for i in range(count)
     ]
     return None if results[0] is None else [result for (result,) in results]
+
+
+Sharded.rule_for = staticmethod(_rule_for)

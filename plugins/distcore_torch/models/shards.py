@@ -7,7 +7,7 @@ one of these is either one of them, or an ordinary whole tensor that is yet to b
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -26,6 +26,8 @@ _OWN = ("stored", "shard")
 class Sharded(DTensor):
     """A tensor in a parameter's layout."""
 
+    rule_for: ClassVar[Callable[[Any], Callable[..., Any]]]
+    """Gives the function that runs an operator. `shard_rules`, which builds on this module, sets it."""
     stored: Stored
     shard: torch.Tensor
     """The memory that this rank has. Tensors that are aliases of each other have the same object."""
@@ -43,7 +45,7 @@ class Sharded(DTensor):
     @classmethod
     @untraced
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _rule_for(func)(func, args, kwargs or {})
+        return Sharded.rule_for(func)(func, args, kwargs or {})
 
     @property
     def __tensor_flatten__(self) -> Any:
@@ -287,13 +289,6 @@ def is_parameter_memory(shard: torch.Tensor) -> bool:
 def _copied(tensor: Sharded) -> torch.Tensor:
     values = tensor.values_here()
     return values if type(tensor) is Sharded and tensor.stored.cuts else values.clone()
-
-
-@functools.cache
-def _rule_for(operator: Any) -> Callable[..., Any]:
-    from distcore_torch.models.shard_rules import rule_for  # It builds on this module.
-
-    return rule_for(operator)
 
 
 def _check_assignment(target: torch.Tensor, source: torch.Tensor) -> None:

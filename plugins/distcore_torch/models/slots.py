@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -14,9 +14,6 @@ from distcore_torch import _private
 from distcore_torch.models.gradients import average_sparse, mean_gradient
 from distcore_torch.models.hooks import Gate
 
-if TYPE_CHECKING:
-    from distcore_torch.models.reducer import Reducer
-
 SLOTS = WeakIdKeyDictionary()
 """The slot of each distributed parameter. A parameter has one, however many runtimes are open."""
 
@@ -24,7 +21,7 @@ SLOTS = WeakIdKeyDictionary()
 class Slot:
     """A parameter's hooks and its place in a reducer. It does not keep the parameter alive."""
 
-    def __init__(self, reducer: "Reducer", parameter: torch.Tensor, reduction: Reduction) -> None:
+    def __init__(self, reducer: Any, parameter: torch.Tensor, reduction: Reduction) -> None:
         self.reducer = reducer
         self.name = f"a parameter of shape {tuple(parameter.shape)}"
         self.parameter: Callable[[], torch.Tensor | None] = weakref.ref(parameter)

@@ -3,13 +3,13 @@
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-if TYPE_CHECKING:
-    from distcore_torch.rows.group import RowGroup
+RowGroup = Any
+"""A `group.RowGroup`, which builds on this module. Only its `size` and `index` are used here."""
 
 _KEPT = 1024
 _known: "weakref.WeakValueDictionary[Any, Ownership]" = weakref.WeakValueDictionary()
@@ -27,7 +27,7 @@ class Ownership:
         count: How many this rank holds.
     """
 
-    def __init__(self, group: "RowGroup", codes: np.ndarray, lengths: np.ndarray) -> None:
+    def __init__(self, group: RowGroup, codes: np.ndarray, lengths: np.ndarray) -> None:
         self.group, self.codes, self.lengths = group, codes, lengths
         self.size = int(lengths.sum())
         self.counts = tuple(np.bincount(codes >> 1, lengths, group.size).astype(np.int64).tolist())
@@ -35,7 +35,7 @@ class Ownership:
         self.has_padding = bool((codes & 1).any())
 
     @classmethod
-    def of(cls, group: "RowGroup", codes: Any, lengths: Any = None) -> "Ownership":
+    def of(cls, group: RowGroup, codes: Any, lengths: Any = None) -> "Ownership":
         """Return the ownership with these runs or, without lengths, with one code for each position."""
         codes = np.asarray(codes, np.int64)
         lengths = np.ones_like(codes) if lengths is None else np.asarray(lengths, np.int64)
@@ -47,7 +47,7 @@ class Ownership:
 
     @staticmethod
     @functools.lru_cache(_KEPT)
-    def even(group: "RowGroup", size: int) -> "Ownership":
+    def even(group: RowGroup, size: int) -> "Ownership":
         """Return consecutive shares that are as equal as they can be."""
         ranks = np.arange(group.size)
         return Ownership.of(group, 2 * ranks, size // group.size + (ranks < size % group.size))
