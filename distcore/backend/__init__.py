@@ -3,6 +3,7 @@
 from distcore.backend.contract import Backend, Job
 from distcore.backend.info import BackendInfo
 from distcore.backend.network import Lane, Network, Partition
+from distcore.backend.patching import Patch
 from distcore.backend.sharding import Body, Program, Region, Sharding
 from distcore.backend.training import Feed, Step, Training
 from distcore.backend.worker import Worker
@@ -29,6 +30,7 @@ __all__ = [
     "ParallelModel",
     "Parameter",
     "Partition",
+    "Patch",
     "Placement",
     "Program",
     "Region",

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from distcore.errors import UnsupportedError
+from distcore.parallel import order
 from distcore.parallel.layout import Layout
-from distcore.parallel.order import TECHNIQUES
 from distcore.parameters import Parameter
 
 
@@ -21,7 +21,7 @@ class ParallelModel(ABC):
 
     def apply(self, layout: Layout) -> None:
         """Lay the model out, on every rank. What the backend cannot do is refused before anything changes."""
-        steps = [self.step(technique.name) for technique in TECHNIQUES if technique.is_used(layout)]
+        steps = [self.step(technique.name) for technique in order.TECHNIQUES if technique.is_used(layout)]
         self.layout = layout
         self.check()
         self.store()
