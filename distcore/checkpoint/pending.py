@@ -12,6 +12,7 @@ from concurrent import futures
 from distcore.checkpoint.store import CheckpointGroup
 from distcore.errors import CheckpointError
 from distcore.runtime import Runtime
+from distcore.runtime.guards import Allow
 from distcore.runtime.parts import parts_of
 
 logger = logging.getLogger("distcore")
@@ -33,7 +34,7 @@ class PendingSave:
         _unreported[self] = rt
         if rt not in _watched:
             _watched.add(rt)
-            parts_of(rt, "save_async").resources.callback(settle, rt)
+            parts_of(rt, "save_async", Allow.ALWAYS).resources.callback(settle, rt)
         # Registered last, it runs before the runtime closes itself.
         atexit.unregister(_settle_at_exit)
         atexit.register(_settle_at_exit)
