@@ -23,8 +23,10 @@ from distcore_jax.sharded import arrays
 from distcore_jax.sharded.region import MeshRegion
 
 
-def _rebuild_tiled(static: tuple[Any, Any], leaves: Any) -> Tiled:
+def _rebuild_tiled(static: tuple[Any, Any], leaves: Any) -> Any:
     tiled = Tiled(leaves[0], *static)
+    if isinstance(leaves[0], np.ndarray) and leaves[0].shape == tiled.shape and tiled.tiling.is_padded:
+        return leaves[0]  # A copy on the host has no padding, and is an ordinary array.
     # Adafactor's state has this shape in place of each statistic that it does not keep.
     if getattr(tiled.storage, "shape", None) == (1,) != tiled.tiling.storage_shape and tiled.tiling.is_padded:
         raise ShardingError(

@@ -112,6 +112,7 @@ def check_flax_and_safetensors_get_no_padding(case):
     expected = linen_params(0)
     params = case.rt.distribute(expected, PLANS[2])
     gathered = multihost_utils.process_allgather(params, tiled=True)
+    case.expect(jax.tree.structure(gathered) == jax.tree.structure(expected))
     case.equal(serialization.from_bytes(expected, serialization.to_bytes(gathered)), expected)
     with case.raises(TypeError, "Tiled"):
         serialization.to_bytes({"table": params["embed"]["embedding"]})

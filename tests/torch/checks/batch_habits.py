@@ -153,6 +153,8 @@ def check_every_array_follows_its_batch_and_writes_to_it(case):
 
     case.close(program(case.rt.shard_batch, case.rt.distribute), program(lambda x: x, id), atol=1e-4)
     x = case.rt.shard_batch(X.clone())
+    x.numpy()[:] = 1
+    case.equal(case.rt.all_gather(x), torch.ones_like(X))
     first = x[0].numpy()
     if case.rt.rank == 0:
         with case.raises(dc.UnsupportedError, "cannot follow"):
