@@ -31,7 +31,7 @@ MIN_TOKEN_LENGTH = 16
 MAX_UNAUTHENTICATED = 128
 """How many callers may be connected but not yet authenticated. One more pushes out the oldest."""
 
-_PROTOCOL = "distcore 1"
+_PROTOCOL = "distcore 2"
 _MAX_GREETING_BYTES = 4096
 _SEND_SECONDS = 1.0
 _CONNECT_SECONDS = 5.0

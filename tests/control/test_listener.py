@@ -144,7 +144,7 @@ def test_a_listener_without_the_token_is_not_trusted(endpoint, pool, stack):
     server = stack.enter_context(listen_at(endpoint.place))
     calling = pool.submit(connect, endpoint, None, soon())
     connection = Connection(stack.enter_context(server.accept()[0]))
-    connection.send(["distcore 1", "0" * 32], 30)
+    connection.send(["distcore 2", "0" * 32], 30)
     connection.send(connection.receive(soon())[2], 30)
     with pytest.raises(CommunicationError, match="another job"):
         calling.result()

@@ -1,25 +1,24 @@
 """Counting the control plane's messages and bytes in a job of 1,024 ranks.
 
-The store runs on Unix sockets. The overlay would need 27,000 descriptors, so its messages go through a queue.
+The store runs on socket pairs. The overlay would need 27,000 descriptors, so its messages go through a queue.
 """
 
 import collections
 import contextlib
 import json
 import resource
-import secrets
+import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from distcore.agreement import deadlock
 from distcore.agreement.description import describe
-from distcore.control import connection, faults, listener, membership, monitor
+from distcore.control import connection, faults, membership, monitor
 from distcore.control.faults import Status
 from distcore.control.listener import Endpoint
 from distcore.control.overlay import neighbours_of, pack_ranks
-from distcore.control.store import Store
+from distcore.control.store import Store, from_runs
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -30,29 +29,27 @@ SWEEP = SIZE * (DEGREE + 4)
 EVERYONE = tuple(range(SIZE))
 
 
-def test_an_exchange_is_two_messages_a_rank_and_its_reply_is_encoded_once(monkeypatch):
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    endpoint = Endpoint(f"distcore-test-{secrets.token_hex(8)}", "test")
-    encoded, written, write = [], [], connection.Connection.write
+@pytest.mark.parametrize(("values", "bytes_a_rank"), [([None] * SIZE, 30), (list(EVERYONE), 11 * SIZE)])
+def test_an_exchange_has_one_reply_that_is_encoded_once(monkeypatch, values, bytes_a_rank):
+    limits, encoded, others = resource.getrlimit(resource.RLIMIT_NOFILE), [], []
+
+    def accept_all(store, deadline):
+        for rank in EVERYONE[1:]:
+            ours, theirs = (connection.Connection(stack.enter_context(end)) for end in socket.socketpair())
+            store._monitor.add(rank, ours)
+            theirs.send(["value", values[rank]], 1)
+            others.append(theirs)
+
+    monkeypatch.setattr(Store, "_accept_all", accept_all)
+    monkeypatch.setattr(monitor, "encode", lambda value: encoded.append(1) or connection.encode(value))
     with contextlib.ExitStack() as stack:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 3 * SIZE), limits[1]))
         stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
-        pool = stack.enter_context(ThreadPoolExecutor(SIZE))
-        monkeypatch.setattr(listener, "MAX_UNAUTHENTICATED", SIZE)  # Spare the callers their retries.
-        stores = list(pool.map(lambda rank: Store(endpoint, rank, SIZE, 200), range(SIZE)))
-        for store in stores:
-            stack.callback(store.close)
-        monkeypatch.setattr(monitor, "encode", lambda value: encoded.append(1) or connection.encode(value))
-        monkeypatch.setattr(
-            connection.Connection, "write", lambda *call: written.append(len(call[1])) or write(*call)
-        )
-
-        assert all(each == [None] * SIZE for each in pool.map(lambda store: store.exchange(None), stores))
-        assert (len(encoded), len(written)) == (SIZE, 2 * (SIZE - 1))
-        assert sum(written) < 50 * SIZE
-
-        assert all(each == list(EVERYONE) for each in pool.map(lambda s: s.exchange(s.number), stores))
-        assert (len(encoded), len(written)) == (2 * SIZE, 4 * (SIZE - 1))
+        assert Store(Endpoint("unused", "test"), 0, SIZE, 60).exchange(values[0]) == values
+        (reply,) = {other.socket.recv(1 << 20) for other in others}
+    assert from_runs(json.loads(reply[4:])[1]) == values
+    assert len(encoded) == 1
+    assert len(reply) < bytes_a_rank
 
 
 class Job:
