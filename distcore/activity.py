@@ -151,7 +151,12 @@ def line_of(site: Site) -> str:
     return f"{site[0].co_filename}:{_line_number(*site)}" if isinstance(site, tuple) else site or ""
 
 
-def is_programs(path: str) -> bool:
+def calling_line() -> str:
+    """Return the line of the user's program that led to this call, as ``file:number``."""
+    return line_of(calling_site())
+
+
+def is_user_code(path: str) -> bool:
     """Whether a source file is the user's own."""
     return _origin(path) == _USER
 

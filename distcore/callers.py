@@ -87,8 +87,8 @@ def _has_namesake(thread: threading.Thread) -> bool:
     return any(each.name == thread.name and each is not thread for each in threading.enumerate())
 
 
-def require_home(action: str, remedy: str = "") -> None:
-    """Refuse a visitor. `remedy` is a sentence that offers another way."""
+def require_owner_thread(action: str, remedy: str = "") -> None:
+    """Refuse any thread but the owner, which called `dc.init`. `remedy` is a sentence with another way."""
     if (thread := visitor()) is not None:
         for home in _homes[:1]:
             raise UnsupportedError(
@@ -98,6 +98,11 @@ def require_home(action: str, remedy: str = "") -> None:
             )
 
 
-def require_home_to_compile(name: str) -> None:
+def require_owner_thread_to_compile(name: str) -> None:
     """Refuse a visitor that is tracing a call."""
-    require_home(f"Compiled code that calls {name}")
+    require_owner_thread(f"Compiled code that calls {name}")
+
+
+def acts_for_owner() -> bool:
+    """Whether this is the owner thread, which called `dc.init`, or a thread that works for it."""
+    return visitor() is None

@@ -126,7 +126,7 @@ class Call:
     def __enter__(self) -> "Call":
         lanes = self.party.lanes
         if self._traced:
-            callers.require_home_to_compile(self.name)
+            callers.require_owner_thread_to_compile(self.name)
         else:
             self._visitor = callers.visitor()
             lanes.acquire(self.party.lane, self)

@@ -74,7 +74,7 @@ class Party:
         """
         lanes, tracing = self.lanes, self.ops.is_tracing()
         if tracing:
-            callers.require_home_to_compile(description.name)
+            callers.require_owner_thread_to_compile(description.name)
         once = tracing if traced is None else traced
         if (
             lanes.current.call

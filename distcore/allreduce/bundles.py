@@ -14,7 +14,7 @@ from distcore.allreduce.topology import Topology
 from distcore.allreduce.widening import ARITHMETIC_DTYPES, Widening
 from distcore.errors import UnsupportedError
 from distcore.tensors import Shape, Tensor, TensorOps
-from distcore.tensors.cell import Cell
+from distcore.tensors.cell import StateCell
 
 
 class Bundle:
@@ -114,11 +114,11 @@ class BundleOps(TensorOps):
     def writable_range(self, tensor: Bundle) -> tuple[int, int] | None:
         return self.inner.writable_range(tensor.parts[0])
 
-    def cell(self, like: Bundle) -> Cell:
+    def cell(self, like: Bundle) -> StateCell:
         return _Cells(self.each(self.inner.cell, like))
 
 
-class _Cells(Cell):
+class _Cells(StateCell):
     """Holds a bundle of cells."""
 
     def read(self) -> Bundle:

@@ -6,7 +6,7 @@ from typing import Any
 
 from distcore.allreduce.group import Peers
 from distcore.tensors import Tensor
-from distcore.tensors.cell import Cell
+from distcore.tensors.cell import StateCell
 from distcore.tensors.shapes import stack
 
 COMPRESSIONS = {"fp16": "float16", "bf16": "bfloat16"}
@@ -25,7 +25,7 @@ def reduce_compressed(
     tensors: Sequence[Tensor],
     op: str,
     wire: str,
-    residuals: Sequence[Cell] = (),
+    residuals: Sequence[StateCell] = (),
 ) -> list[Tensor]:
     """Sum or average float32 or float64 tensors, sending them as `wire`.
 

@@ -49,6 +49,10 @@ class Engine(ABC):
         """Return the members as `Region.peers` does. `split` gives this one's group among smaller ones."""
         return Peers(ops, size, index, EngineGroup(ops, self, size), split=split)
 
+    def as_group(self, ops: TensorOps, size: int) -> Group:
+        """Return this engine of `size` members with fusion, means and every dtype, for `Peers.over`."""
+        return EngineGroup(ops, self, size)
+
 
 class EngineGroup(Group):
     """An engine with fusion, means, the dtypes it lacks, and NaN in min and max."""

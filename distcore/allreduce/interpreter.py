@@ -19,7 +19,7 @@ from distcore.allreduce.verifier import verify
 from distcore.allreduce.widening import ARITHMETIC_DTYPES, Widening, combine
 from distcore.errors import ArgumentError
 from distcore.tensors import Tensor
-from distcore.tensors.shapes import cut, look_up
+from distcore.tensors.shapes import look_up
 
 _MOST_DEVICES_PROVED = 64
 """Beyond this, a proof takes longer than anyone would wait at the first step."""
@@ -59,7 +59,7 @@ class Program:
         ops = peers.ops
         flat = ops.reshape(tensor, (-1,))
         (size,) = ops.shape(flat)
-        rows = cut(ops, flat, 0, self.chunks)
+        rows = ops.cut(flat, 0, self.chunks)
         if isinstance(rows, Bundle):
             rows = Bundle(rows.ops, self._run_as_owner(rows.ops.link, rows.parts, op))
         elif peers.uniform or not isinstance(peers.index, int):

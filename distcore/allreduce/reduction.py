@@ -1,7 +1,7 @@
 """What an all-reduce means for each dtype, whatever carries it."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
@@ -9,17 +9,14 @@ import numpy as np
 from distcore.agreement import INNER, Options
 from distcore.allreduce.algorithm import AllReduceAlgorithm
 from distcore.allreduce.compression import COMPRESSIONS, reduce_compressed
-from distcore.allreduce.group import Peers
-from distcore.allreduce.packing import group_indices
+from distcore.allreduce.group import Peers, batches
 from distcore.allreduce.spec import find_algorithm
 from distcore.allreduce.transports import Auto, Native, Transport
 from distcore.errors import ArgumentError, offer
 from distcore.tensors import Tensor, TensorOps
-from distcore.tensors.cell import Cell
+from distcore.tensors.cell import StateCell
 from distcore.tensors.dtypes import FLOATS, accumulator, numpy_dtype
-from distcore.tensors.shapes import static_size
 
-STORED, RESIDUAL = "stored", "residual"
 OPS = ("sum", "mean", "min", "max")
 
 
@@ -34,12 +31,6 @@ def result_dtype(dtype: str, op: str) -> str:
     if op == "mean" and dtype not in FLOATS:
         return accumulator(dtype)
     return "int32" if op == "sum" and dtype == "bool" else dtype
-
-
-def batches(ops: TensorOps, tensors: Sequence[Tensor]) -> list[list[int]]:
-    """Return the positions of tensors that can travel together. Empty tensors need not travel."""
-    keys = [None if static_size(ops, t) == 0 else (ops.dtype(t), ops.on_cpu(t)) for t in tensors]
-    return [indices for key, indices in group_indices(keys).items() if key is not None]
 
 
 def _spelled(value: Any) -> str:
@@ -60,6 +51,11 @@ def _spelled(value: Any) -> str:
 @attrs.frozen
 class Reduction:
     """An all-reduce of any tensors: the operation, the algorithm and the compression."""
+
+    STORED: ClassVar[str] = "stored"
+    """Marks a deferred result in `memory`."""
+    RESIDUAL: ClassVar[str] = "residual"
+    """Marks a rounding error in `memory`."""
 
     op: str = "sum"
     algorithm: AllReduceAlgorithm = attrs.field(default=Auto(), converter=find_algorithm)
@@ -98,14 +94,21 @@ class Reduction:
     @property
     def options(self) -> Options:
         """What ranks must agree on."""
-        algorithm = self.algorithm
-        name = (
-            type(algorithm).__name__.lower() if isinstance(algorithm, Auto | Native) else _spelled(algorithm)
-        )
+        name = self.transport or _spelled(self.algorithm)
         options: Options = ("op", self.op), ("algorithm", name), ("compression", self.compression)
         if self.defer or self.error_feedback:
             options += ("defer", str(self.defer)), ("error_feedback", str(self.error_feedback))
         return options
+
+    @property
+    def transport(self) -> str | None:
+        """The algorithm's name if it is ``auto`` or ``native``, which only choose a group."""
+        return type(self.algorithm).__name__.lower() if isinstance(self.algorithm, Auto | Native) else None
+
+    @staticmethod
+    def result_dtype(dtype: str, op: str) -> str:
+        """Return the dtype of a result: means are floats, and a sum of bools is a count."""
+        return result_dtype(dtype, op)
 
     def stateless(self) -> "Reduction":
         """Return the same for tensors that do not come again."""
@@ -151,7 +154,7 @@ class Reduction:
 
     def delayed(self, ops: TensorOps, tensors: Sequence[Tensor], keys: Sequence[Hashable]) -> list[Tensor]:
         """Store tensors that nothing will change, and return those that these keys had, at first zeros."""
-        cells = self._cells(STORED, ops, tensors, keys)
+        cells = self._cells(self.STORED, ops, tensors, keys)
         before = [cell.read() for cell in cells]
         for cell, tensor in zip(cells, tensors, strict=True):
             cell.write(tensor)
@@ -197,12 +200,14 @@ class Reduction:
             send = run if op == "sum" else self.for_scalars(op).algorithm.all_reduce
             return send(peers, temporaries, op, overwrite=True)
 
-        residuals = self._cells(RESIDUAL, peers.ops, tensors, keys) if self.error_feedback and keys else []
+        residuals = (
+            self._cells(self.RESIDUAL, peers.ops, tensors, keys) if self.error_feedback and keys else []
+        )
         return reduce_compressed(peers, reduce, tensors, self.op, COMPRESSIONS[self.compression], residuals)
 
     def _cells(
         self, kind: str, ops: TensorOps, likes: Sequence[Tensor], keys: Sequence[Hashable]
-    ) -> list[Cell]:
+    ) -> list[StateCell]:
         for like, key in zip(likes, keys, strict=True):
             if (kind, key) not in self.memory:
                 self.memory[kind, key] = ops.cell(like)

@@ -1,46 +1,74 @@
 """The contract between the core and a plugin. Its optional parts are in `checkpoints` and `roles`."""
 
-from distcore.backend.contract import Backend, Job
+from distcore.activity import calling_line, is_user_code
+from distcore.allreduce.packing import group_indices
+from distcore.backend.contract import Backend
+from distcore.backend.defaults import NestTraining
+from distcore.backend.draws import Generator
+from distcore.backend.exchanges import broadcast_in_place, gather_entries, gather_uneven
+from distcore.backend.heap import Heap
 from distcore.backend.info import BackendInfo
+from distcore.backend.job import Job
 from distcore.backend.network import Lane, Network, Partition
 from distcore.backend.patching import Patch
 from distcore.backend.sharding import Body, Program, Region, Sharding
-from distcore.backend.training import Feed, Step, Training
+from distcore.backend.training import Feed, ShardedBatches, Step, Training
 from distcore.backend.worker import Worker
+from distcore.callers import acts_for_owner, require_owner_thread
 from distcore.hooks import hookimpl
 from distcore.parallel import Layout, ParallelModel
-from distcore.parameters import Parameter, Use
+from distcore.parallel.fsdp import FSDP_MIN_ELEMENTS
+from distcore.parameters import Parameter, Use, head_size_of, projection_role, use_by_name
 from distcore.sharding.tiled import Tiling
 from distcore.tensors.devices import LocalDevices
 from distcore.tensors.sparse import Entries
-from distcore.variables.storage import Storage, Write
+from distcore.variables import PlacedVariable
+from distcore.variables.storage import Storage, Update, Write
 from distcore.variables.wrapper import Placement
 
 __all__ = [
+    "FSDP_MIN_ELEMENTS",
     "Backend",
     "BackendInfo",
     "Body",
     "Entries",
     "Feed",
+    "Generator",
+    "Heap",
     "Job",
     "Lane",
     "Layout",
     "LocalDevices",
+    "NestTraining",
     "Network",
     "ParallelModel",
     "Parameter",
     "Partition",
     "Patch",
+    "PlacedVariable",
     "Placement",
     "Program",
     "Region",
+    "ShardedBatches",
     "Sharding",
     "Step",
     "Storage",
     "Tiling",
     "Training",
+    "Update",
     "Use",
     "Worker",
     "Write",
+    "acts_for_owner",
+    "broadcast_in_place",
+    "calling_line",
+    "gather_entries",
+    "gather_uneven",
+    "group_indices",
+    "head_size_of",
     "hookimpl",
+    "is_user_code",
+    "projection_role",
+    "require_owner_thread",
+    "use_by_name",
 ]

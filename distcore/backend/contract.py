@@ -6,37 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
-import attrs
-
 from distcore.allreduce import Engine
 from distcore.backend.defaults import AbsentPartError, NestTraining, NoSharding, describe_nest
+from distcore.backend.job import Job
 from distcore.backend.network import Lane, Network, Partition
 from distcore.backend.sharding import Sharding
 from distcore.backend.training import Training
 from distcore.backend.worker import Worker
-from distcore.cluster import Cluster
 from distcore.errors import CommunicationError
 from distcore.parameters import Parameter
 from distcore.tensors import Tensor, TensorOps
 from distcore.variables.wrapper import Placement
-
-
-@attrs.frozen(kw_only=True)
-class Job:
-    """What a backend is told when it starts."""
-
-    cluster: Cluster
-    devices_per_process: int
-    timeout: float
-    """Seconds that a collective may wait for a peer."""
-    host: str
-    """The address of this machine on which the framework should listen."""
-    exchange: Callable[[Any], list[Any]]
-    """Gives every rank each rank's JSON value, such as a port. All ranks call it in the same order."""
-    linger: Callable[[float], None] = lambda seconds: None
-    """In `Backend.close`, waits up to that long for the other ranks to be closing too."""
-    check: Callable[[], None] = lambda: None
-    """Raises `CommunicationError` if a rank has died or is out of reach. Any thread may call it."""
 
 
 class Backend(ABC):
@@ -129,3 +109,6 @@ class Backend(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release what the backend holds. Never waits for a rank that may have failed."""
+
+    def keep_untraced(self, functions: Sequence[Callable[..., Any]]) -> None:  # noqa: B027
+        """Keep a compiler that reads bytecode out of these functions of the core. Called at start-up."""

@@ -41,6 +41,29 @@ class Generator(NamedTuple):
     shuffles: tuple[str, ...] = ()
     """The functions that put their first argument, or that many numbers, in a random order."""
 
+    @staticmethod
+    def of_host() -> "Generators":
+        """Return Python's and NumPy's, by name."""
+        return HOST
+
+    @staticmethod
+    def derive_seed(*parts: Any) -> int:
+        """Return a 32-bit seed that depends on some numbers, strings or states."""
+        return xxhash.xxh32_intdigest(repr(parts).encode())
+
+    @staticmethod
+    @contextlib.contextmanager
+    def seeded(generators: "Generators", seeds: Mapping[str, int], *place: Any) -> Iterator[None]:
+        """Return a scope whose draws depend only on the seeds and a place, and which leaves no trace."""
+        outer = {key: generator.get() for key, generator in generators.items() if key in seeds}
+        try:
+            for key in outer:
+                generators[key].seed(Generator.derive_seed(seeds[key], key, *place))
+            yield
+        finally:
+            for key, state in outer.items():
+                generators[key].put(state)
+
 
 Generators: TypeAlias = Mapping[str, Generator]
 
@@ -76,11 +99,6 @@ HOST: Generators = {
         _numpy_state, _put_numpy_state, np.random.seed, np.random, "seed", ("shuffle", "permutation")
     ),
 }
-
-
-def derive(*parts: Any) -> int:
-    """Return a 32-bit seed that depends on some numbers, strings or states."""
-    return xxhash.xxh32_intdigest(repr(parts).encode())
 
 
 class Alignment:
@@ -127,23 +145,10 @@ class Alignment:
             while frame is not None:
                 code, frame = frame.f_code, frame.f_back
                 if code is queue.Queue.put.__code__ or (
-                    not _READING.isdisjoint(code.co_names) and activity.is_programs(code.co_filename)
+                    not _READING.isdisjoint(code.co_names) and activity.is_user_code(code.co_filename)
                 ):
                     return True
         return False
-
-
-@contextlib.contextmanager
-def seeded(generators: Generators, seeds: Mapping[str, int], *place: Any) -> Iterator[None]:
-    """Return a scope whose draws depend only on the seeds and a place, and which leaves no trace."""
-    outer = {key: generator.get() for key, generator in generators.items() if key in seeds}
-    try:
-        for key in outer:
-            generators[key].seed(derive(seeds[key], key, *place))
-        yield
-    finally:
-        for key, state in outer.items():
-            generators[key].put(state)
 
 
 class ShareStream:
@@ -158,7 +163,7 @@ class ShareStream:
         self._seeds = seeds
         self._shuffled: collections.Counter[tuple[str, int]] = collections.Counter()
         self._reseeded: set[str] = set()
-        with seeded(self._generators, seeds, "share", share):
+        with Generator.seeded(self._generators, seeds, "share", share):
             self._states = {key: generator.get() for key, generator in self._generators.items()}
 
     @contextlib.contextmanager
@@ -190,5 +195,5 @@ class ShareStream:
         # Counted by length, since shares may also shuffle within rows, and have different numbers of those.
         length = int(args[0]) if isinstance(args[0], numbers.Integral) else operator.length_hint(args[0])
         self._shuffled[key, length] += 1
-        with seeded({key: self._generators[key]}, self._seeds, length, self._shuffled[key, length]):
+        with Generator.seeded({key: self._generators[key]}, self._seeds, length, self._shuffled[key, length]):
             return original(*args, **kwargs)

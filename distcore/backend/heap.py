@@ -3,7 +3,13 @@
 import ctypes
 import mmap
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distcore.tensors import buffers, results
 
 _LIBRARY = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBRARY, "gnu_get_libc_version")
@@ -16,28 +22,6 @@ _KEPT_BYTES = 2**31 - 1
 _WORTH_A_TRIM_BYTES = 4 << 20
 
 
-def keep_freed_memory() -> None:
-    """From now on, keep up to 2 GiB of freed memory for reuse, unless the user has tuned the allocator.
-
-    A step frees what the next one allocates again, and a fresh page costs several times more than filling it.
-    """
-    _set_thresholds(_LARGEST_BLOCK_BYTES, _KEPT_BYTES)
-
-
-def keep_every_block() -> None:
-    """Do what `keep_freed_memory` does, for the main thread's largest blocks too."""
-    if _set_thresholds(_LARGEST_BLOCK_BYTES, _KEPT_BYTES):
-        _LIBRARY.mallopt(_M_MMAP_MAX, 0)
-
-
-def release_large_blocks() -> None:
-    """From now on, unmap a large block when it is freed, unless the user has tuned the allocator.
-
-    Each thread's arena would keep its own. The price is page faults on every new one.
-    """
-    _set_thresholds(_LARGE_BYTES, 2 * _LARGE_BYTES)
-
-
 def _set_thresholds(mapped: int, trimmed: int) -> bool:
     tuned = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "") or any(
         f"MALLOC_{name}_" in os.environ for name in ("MMAP_MAX", "MMAP_THRESHOLD", "TRIM_THRESHOLD")
@@ -48,26 +32,69 @@ def _set_thresholds(mapped: int, trimmed: int) -> bool:
     return _IS_GLIBC and not tuned
 
 
-def trim_after(nbytes: int) -> None:
-    """Release the heap's free pages, if a temporary of this size and its like will have left many."""
-    if _IS_GLIBC and nbytes >= _WORTH_A_TRIM_BYTES:
-        _LIBRARY.malloc_trim(0)
-
-
-class Trimmer:
-    """Trims a heap that has outgrown the most that the program is known to need.
-
-    Whole layers come and go between shards that stay, and glibc keeps the holes that they leave. Holes that
-    the next layer fills do no harm, and releasing those would have every step fault them in again.
-    """
+class Heap:
+    """The memory of this process on the host."""
 
     def __init__(self) -> None:
         self._needed = 0
 
-    def __call__(self) -> None:
+    def trim(self) -> None:
+        """Trim the heap if it has outgrown the most that earlier calls on this object found it to need.
+
+        Whole layers come and go between shards that stay, and glibc keeps the holes that they leave. Holes
+        that the next layer fills do no harm, and releasing those would have every step fault them in again.
+        """
         if _IS_GLIBC and _resident_bytes() > self._needed + max(2 * _LARGEST_BLOCK_BYTES, self._needed // 16):
             _LIBRARY.malloc_trim(0)
             self._needed = max(self._needed, _resident_bytes())
+
+    @staticmethod
+    def keep_freed_memory() -> None:
+        """Keep up to 2 GiB of freed memory for reuse from now on, unless the user has tuned malloc.
+
+        A step frees what the next allocates again, and a fresh page costs several times its filling.
+        """
+        _set_thresholds(_LARGEST_BLOCK_BYTES, _KEPT_BYTES)
+
+    @staticmethod
+    def keep_every_block() -> None:
+        """Do what `keep_freed_memory` does, for the main thread's largest blocks too."""
+        if _set_thresholds(_LARGEST_BLOCK_BYTES, _KEPT_BYTES):
+            _LIBRARY.mallopt(_M_MMAP_MAX, 0)
+
+    @staticmethod
+    def release_large_blocks() -> None:
+        """From now on, unmap a large block when it is freed, unless the user has tuned the allocator.
+
+        Each thread's arena would keep its own. The price is page faults on every new one.
+        """
+        _set_thresholds(_LARGE_BYTES, 2 * _LARGE_BYTES)
+
+    @staticmethod
+    def trim_after(nbytes: int) -> None:
+        """Release the heap's free pages, if a temporary of this size and its like will have left many."""
+        if _IS_GLIBC and nbytes >= _WORTH_A_TRIM_BYTES:
+            _LIBRARY.malloc_trim(0)
+
+    @staticmethod
+    def empty(shape: Sequence[int], dtype: np.dtype[Any], *, pooled: bool = False) -> np.ndarray:
+        """Return an uninitialised, aligned array. `pooled` memory is used again once it is freed."""
+        return (results.empty_result if pooled else buffers.aligned_empty)(shape, dtype)
+
+    @staticmethod
+    def alignment(size: int) -> int:
+        """Return the boundary on which a buffer of this many bytes should start."""
+        return buffers.alignment(size)
+
+    @staticmethod
+    def allocate(size: int) -> tuple[int, int]:
+        """Return the address of pooled bytes, and that of the C function which frees them without the GIL."""
+        return results.allocate(size)
+
+    @staticmethod
+    def free_idle() -> int:
+        """Give back the pooled memory that waits to be used again, and return its size."""
+        return results.free_idle()
 
 
 def _resident_bytes() -> int:

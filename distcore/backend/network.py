@@ -1,21 +1,23 @@
 """The groups of processes in a job."""
 
+import contextlib
 import enum
 import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from distcore.agreement import Agreement, Party
+from distcore import activity
+from distcore.agreement import INNER, Agreement, Call, Party
 from distcore.agreement.description import describe
 from distcore.allreduce import Engine, Group, Peers
 from distcore.allreduce.bundles import bundled
 from distcore.allreduce.checked import CheckedGroup
 from distcore.allreduce.engine import EngineGroup
+from distcore.allreduce.group import SoloGroup
 from distcore.allreduce.reordered import ReorderedGroup
 from distcore.allreduce.shm import Channel, SharedMemory
 from distcore.allreduce.shm.group import SharedMemoryGroup
-from distcore.allreduce.solo import SoloGroup
 from distcore.allreduce.topology import Groups, Topology
 from distcore.allreduce.transports import Auto, Native
 from distcore.cluster import Device
@@ -38,6 +40,10 @@ class Lane(enum.IntEnum):
     """Those that run beside a backward pass or in compiled code, such as gradient reductions."""
     ASYNC = 2
     """Those that the program starts, and waits for later."""
+
+    def awaited(self) -> contextlib.AbstractContextManager[None]:
+        """Return a scope in which the program only waits for another thread's work on this lane."""
+        return activity.awaiting(self)
 
 
 _FIRST_USE = {Lane.BACKGROUND: "the first gradient reduction", Lane.ASYNC: "the first started reduction"}
@@ -186,3 +192,8 @@ class Network:
             partly_shared=partly,
             party=party,
         )
+
+    def call(self, name: str, ranks: Sequence[int]) -> Call:
+        """Do what `Peers.call` does for some ranks, without connecting them."""
+        checker = self.party(ranks)
+        return INNER if checker is None else checker.call(name)

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from distcore.backend.contract import Backend
+from distcore.backend.job import OnHost
 from distcore.cluster import Cluster, DeviceName
 from distcore.errors import CommunicationError
 from distcore.tensors import Tensor
@@ -30,7 +31,7 @@ class Variable:
 
 
 @attrs.frozen(kw_only=True)
-class Team:
+class Team(OnHost):
     """What a server or an asynchronous worker is told when its engine starts."""
 
     cluster: Cluster
@@ -128,13 +129,13 @@ class Roles(ABC):
     def compute_on(self, layer: Any, device: Any) -> None:  # noqa: B027
         """Have a layer's calls run on a native device, wherever their inputs are. Ignore any other model."""
 
+    @staticmethod
+    def route_calls(layer: Any, around: Callable[..., Any], device: Any) -> None:
+        """Make ``layer(...)`` run ``around(device, call, ...)``, through a subclass of the same name.
 
-def route_calls(layer: Any, around: Callable[..., Any], device: Any) -> None:
-    """Make ``layer(...)`` run ``around(device, call, ...)``, through a subclass of the same name.
-
-    Python looks ``__call__`` up on the class, so nothing that is stored in the object could do this.
-    """
-    layer.__class__ = _routed(vars(type(layer)).get("_unrouted", type(layer)), around, device)
+        Python looks ``__call__`` up on the class, so nothing that is stored in the object could do this.
+        """
+        layer.__class__ = _routed(vars(type(layer)).get("_unrouted", type(layer)), around, device)
 
 
 @functools.cache

@@ -15,6 +15,15 @@ from distcore.tensors import Tensor
 from distcore.variables import Storage
 
 
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.scope: Any = None
+
+
+RUNNING = _Running()
+"""The scope of the manual function that each thread is in."""
+
+
 class Region(ABC):
     """What one device's code can reach while it runs under `Sharding.per_device`."""
 
@@ -28,6 +37,11 @@ class Region(ABC):
     @abstractmethod
     def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         """Lay a per-device value out over axes that are not manual. The backend holds the spec."""
+
+    @staticmethod
+    def is_entered() -> bool:
+        """Whether this thread is running one device's code."""
+        return RUNNING.scope is not None
 
 
 Body: TypeAlias = Callable[[Region, list[Tensor]], list[list[Tensor]]]
@@ -46,6 +60,8 @@ class Sharding(ABC):
 
     tiled: type[Tiled] = Tiled
     """The class of `Tiled` tensors, which the framework's tracer must be able to pass in and out."""
+    place: Callable[[Any, ShardingSpec, str], Any]
+    """Shards or reshards a value to a spec, differentiably, given its name for errors. The core sets this."""
 
     def __init__(self, network: Network) -> None:
         self.network = network

@@ -1,27 +1,34 @@
 """A framework's side of training."""
 
 import contextlib
+import numbers
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
+import xxhash
 
 from distcore import callers
-from distcore.allreduce import Peers, Reduction
+from distcore.allreduce import Peers, Reduction, collectives
+from distcore.allreduce.operands import Operands
+from distcore.allreduce.transports import Auto
 from distcore.backend.draws import HOST, Alignment, Generators
 from distcore.backend.network import Network
 from distcore.cluster.infeed import InfeedContext
-from distcore.errors import ShardingError, UnsupportedError
+from distcore.errors import ArgumentError, ShardingError, UnsupportedError
 from distcore.parallel import Layout, ParallelModel
 from distcore.parameters import Parameter
 from distcore.plans import Plan
 from distcore.sharding import ShardingSpec
-from distcore.tensors import Tensor
+from distcore.tensors import Tensor, TensorOps, examples, nest, parcels
 from distcore.tensors.dtypes import ITEM_SIZES, accumulator
+from distcore.tensors.fields import open_node
 from distcore.variables.wrapper import Placement
 
 _SAMPLE = 4096
+_MEAN = Reduction("mean")
 
 
 class Step(NamedTuple):
@@ -33,16 +40,37 @@ class Step(NamedTuple):
     """The parameters and other state, such as batch statistics, after the update. Not random state."""
 
 
+class ShardedBatches:
+    """What `Runtime.shard_batches` returns, unless `Training.shard_source` has replaced it."""
+
+    remainder: str
+
+    def __iter__(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+
 class Feed(Iterable[Any], Protocol):
     """Iterates over a source of global batches, sharding each. See `Training.shard_source`."""
 
     remainder: str
+    position: Any
+    """Has the pass's `number`, its `batches` so far, `was_loaded`, and ``seeds(training)`` for its draws."""
+    taken: int | None
+    """Set this to the count that `indices` gave, before giving that batch."""
 
     def positions(self, rows: int) -> list[int]:
         """Return which rows of a global batch of that many this process needs. If none, skip the batch."""
 
     def finish(self, own: Any, rows: int) -> Any:
         """Return the feed's item for a global batch of that many rows, from only those at `positions`."""
+
+    def split(self, tree: Any, examples: int) -> Iterator[Any]:
+        """Yield the feed's item, if it has one, for a whole batch that was collated from so many examples."""
+
+    def indices(
+        self, read: Callable[[], Iterator[list[Any]]], size: int | None, load: Callable[[list[Any]], Any]
+    ) -> Iterator[tuple[list[Any], int]]:
+        """Yield the batches of indices left after a checkpoint, each with the examples up to its end."""
 
 
 class Training(ABC):
@@ -262,3 +290,99 @@ class Training(ABC):
             return Reduction("sum")(peers, [self.ops.operand(tensor)])[0]
 
         return partial if peers.size == 1 else self.ops.linear(total, total, partial)
+
+    def digest(self, value: Any) -> int:
+        """Return 64 bits that depend on all values in a nest. Of an unknown object, only the type counts."""
+        state = xxhash.xxh3_64()
+        self._add_to_digest(state, value)
+        return state.intdigest()
+
+    def _add_to_digest(self, state: Any, value: Any) -> None:
+        ops = self.ops
+        if value is None or isinstance(value, str | bytes | numbers.Number):
+            state.update(repr(value).encode())
+        elif isinstance(value, np.ndarray | np.generic):
+            state.update(f"{value.dtype.str}{value.shape}".encode())
+            if value.dtype.hasobject or value.dtype.kind == "T":
+                self._add_to_digest(state, value.tolist())
+            elif value.size:
+                state.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        elif ops.is_ragged(value):
+            self._add_to_digest(state, [value.flat_values, *value.nested_row_splits])
+        elif ops.is_tensor(value):
+            state.update(f"{tuple(value.shape)}".encode())
+            self._add_to_digest(state, None if ops.is_traced(value) else self.fingerprint(value))
+        elif type(value) in (list, tuple) and all(type(each) in (int, float, str) for each in value):
+            state.update(repr(value).encode())
+        elif opened := open_node(ops, value):
+            for key, child in zip(*opened[:2], strict=False):
+                self._add_to_digest(state, key)
+                self._add_to_digest(state, child)
+        else:
+            # The same file may have another folder on each host.
+            state.update(
+                os.fsencode(
+                    os.path.basename(value) if isinstance(value, os.PathLike) else type(value).__name__
+                )
+            )
+
+    def first_ranks(self) -> list[int]:
+        """Return, for each rank, the first one that holds the same rows."""
+        shares = [tuple(self.shards_of(rank)) for rank in range(self.network.world_size)]
+        first = {share: rank for rank, share in reversed(list(enumerate(shares)))}
+        return [first[share] for share in shares]
+
+    @staticmethod
+    def is_per_rank() -> bool:
+        """Whether this thread is inside `Runtime.per_rank`."""
+        return examples.is_per_rank()
+
+    @staticmethod
+    def pack_examples(ops: TensorOps, loaded: Any) -> np.ndarray | str:
+        """Return a list of examples as bytes for `exchange_examples`, or why it cannot be sent."""
+        if type(loaded) is not list:
+            return "the dataset does not give a list of examples"
+        try:
+            return parcels.pack(ops, loaded)
+        except parcels.Unsendable as error:
+            return str(error)
+
+    def exchange_examples(self, ops: TensorOps, packed: np.ndarray, sizes: Sequence[int]) -> list[Any]:
+        """Return the examples of all shares of a batch, in tensors of `ops`. `sizes` are all ranks' bytes."""
+        arrived = self.parcels_of_shares(packed, sizes)
+        return [each for parcel in arrived.values() for each in parcels.unpack(ops, parcel)]
+
+    def parcels_of_shares(self, parcel: np.ndarray, sizes: Sequence[int]) -> dict[int, np.ndarray]:
+        """Return the parcel of the first rank with each share of the rows. `sizes` are those of all ranks."""
+        senders = sorted(set(self.first_ranks()))
+        mine = Operands(self.ops, "shard_batches", parcel if self.network.rank in senders else parcel[:0])
+        joined = collectives.all_gather(self.network.world(), mine, Auto(), 0)
+        ends = np.cumsum([sizes[rank] for rank in senders])
+        return dict(zip(senders, np.split(joined, ends[:-1]), strict=True))
+
+    # Losses
+
+    def split_loss(self, output: Any, has_aux: bool, is_loss: Callable[[Any], bool]) -> tuple[Tensor, Any]:
+        """Return the loss and auxiliary values in a function's output. `is_loss` knows a float scalar."""
+        if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
+            raise ArgumentError("value_and_grad: with has_aux=True, the function must return (loss, aux).")
+        loss, aux = output if has_aux else (output, None)
+        if not is_loss(loss):
+            found = type(loss).__name__
+            if self.ops.is_tensor(loss):
+                found = f"{self.ops.dtype(loss)} of shape {tuple(self.ops.shape(loss))}"
+            raise ArgumentError(
+                f"value_and_grad: the loss is a {found}. Return a floating scalar, such as rt.mean gives, "
+                "or (loss, aux) with has_aux=True."
+            )
+        return loss, aux
+
+    def average_scalars(self, tree: Any, is_own: Callable[[Any], bool]) -> Any:
+        """Average over the ranks those leaves of a nest that `is_own` picks, unless they are global."""
+        ops = self.ops
+        leaves, rebuild = nest.flatten(ops, tree)
+        own = {
+            i: x for i, x in enumerate(leaves) if is_own(x) and not (ops.is_tensor(x) and ops.is_global(x))
+        }
+        means = collectives.all_reduce(self.network.world(), Operands(ops, "value_and_grad", own), _MEAN)
+        return rebuild([means.get(i, leaf) for i, leaf in enumerate(leaves)])

@@ -8,9 +8,9 @@ import sys
 
 from distcore.allreduce import shm
 from distcore.backend import BackendInfo, discovery
-from distcore.cluster import detection
+from distcore.cluster import detection, gpus
 from distcore.errors import DistcoreError
-from distcore.launch import cores, gpus
+from distcore.launch import cores
 from distcore.runtime import init
 
 _START_SECONDS = 180

@@ -169,5 +169,5 @@ def _name(ranks: Sequence[int]) -> str:
 
 def _line_of(error: BaseException) -> str:
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    places = [place for place in places if activity.is_programs(place[0])] or places
+    places = [place for place in places if activity.is_user_code(place[0])] or places
     return f"{places[-1][0]}:{places[-1][1]}" if places else ""

@@ -4,10 +4,10 @@ import logging
 import os
 from collections.abc import Sequence
 
-from distcore.cluster import Address, Cluster
+from distcore.cluster import Address, Cluster, gpus
 from distcore.cluster import environment as env
 from distcore.errors import ArgumentError
-from distcore.launch import cores, gpus, tasks
+from distcore.launch import cores, tasks
 from distcore.launch.job import LocalJob, Part, Worker
 from distcore.launch.nodes import NodeStore
 from distcore.launch.restarts import Attempt

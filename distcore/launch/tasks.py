@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from distcore.cluster import Address, Cluster, Task, interfaces
+from distcore.cluster import Address, Cluster, Task, gpus, interfaces
 from distcore.cluster.address import numeric_hosts, several_free
 from distcore.errors import ClusterError
-from distcore.launch import gpus
 from distcore.launch.job import MAX_PROCESSES, Part
 from distcore.launch.nodes import NodeStore
 

@@ -19,7 +19,7 @@ from distcore.parameters import Parameter
 from distcore.reading import brief
 from distcore.sharding import ShardingSpec
 
-MIN_ELEMENTS = 1024
+FSDP_MIN_ELEMENTS = 1024
 """Smaller parameters save too little to be worth a gather."""
 
 
@@ -46,7 +46,7 @@ class FullySharded(Technique):
 def _shard(axis: str, spec: ShardingSpec, shape: tuple[int, ...]) -> ShardingSpec:
     """Split the first unsplit dimension that divides or, if none does, the longest."""
     free = [dim for dim in range(len(shape)) if not spec.axes_of(dim)]
-    if not free or math.prod(shape) < MIN_ELEMENTS or axis in spec.used_axes:
+    if not free or math.prod(shape) < FSDP_MIN_ELEMENTS or axis in spec.used_axes:
         return spec
     even = [dim for dim in free if shape[dim] % spec.mesh.axes[axis] == 0]
     chosen = even[0] if even else max(free, key=shape.__getitem__)

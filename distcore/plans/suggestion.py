@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from distcore.errors import PlanError
-from distcore.parallel.fsdp import MIN_ELEMENTS
+from distcore.parallel.fsdp import FSDP_MIN_ELEMENTS
 from distcore.parallel.keys import UNSPLIT
 from distcore.parameters import Parameter, neutral_name, projection_role
 from distcore.plans.memory import Memory, layer_of, memory_of
@@ -60,7 +60,7 @@ def enough_devices(parameters: Sequence[Parameter], too_few: int, budget: int, o
 
 
 def _tensor_plans(parameters: Sequence[Parameter], devices: int, oversized: set[str]) -> Iterator[Plan]:
-    large = [parameter for parameter in parameters if math.prod(parameter.shape) >= MIN_ELEMENTS]
+    large = [parameter for parameter in parameters if math.prod(parameter.shape) >= FSDP_MIN_ELEMENTS]
     # What no rule splits is copied along the model axis, so it may take rules for every layer to fit.
     choices = ([parameter for parameter in large if layer_of(parameter) in oversized], large)
     for size in range(2, min(devices, MAX_MODEL_AXIS) + 1):

@@ -7,14 +7,14 @@ from typing import Any, cast
 
 from distcore import activity
 from distcore.agreement import INNER, Call, Options, Party
-from distcore.allreduce import AllReduceAlgorithm, Peers, Reduction
+from distcore.allreduce import AllReduceAlgorithm, Peers, Reduction, collectives
+from distcore.allreduce.operands import Operands
 from distcore.allreduce.transports import find_transport
 from distcore.backend import Lane
 from distcore.errors import ArgumentError
-from distcore.runtime import collectives, recounts
+from distcore.runtime import recounts
 from distcore.runtime.guards import Allow, allow
 from distcore.runtime.handles import Handle
-from distcore.runtime.operands import Operands
 from distcore.runtime.parts import RuntimeBase
 from distcore.runtime.sharded.blocks import index_tensor
 from distcore.runtime.sharded.scope import current_scope

@@ -47,7 +47,7 @@ def guard_for(action: str, allowed: Allow) -> Callable[[Any], None]:
         if needs_automatic:
             check_automatic(action)
         if needs_owner:
-            callers.require_home(action)
+            callers.require_owner_thread(action)
 
     return guard
 

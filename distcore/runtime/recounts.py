@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from distcore.errors import ArgumentError
-from distcore.runtime.operands import SUM_OF_TOTAL
 from distcore.runtime.sharded.scope import current_scope
-from distcore.tensors import TensorOps, examples, nest, totals
+from distcore.tensors import TensorOps, examples, nest
+from distcore.tensors.totals import Totals
 
 
 def checked_sum(ops: TensorOps, tree: Any, ranks: int, add_up: Callable[[], Any]) -> Any:
@@ -24,15 +24,15 @@ def checked_sum(ops: TensorOps, tree: Any, ranks: int, add_up: Callable[[], Any]
     result = add_up()
     summed = nest.flatten(ops, result)[0] if given else []
     for place, values in given.items():
-        if totals.was_counted_again(values, _values(ops, summed[place]), ranks):
-            raise ArgumentError(f"all_reduce: a value {SUM_OF_TOTAL}")
+        if Totals.was_counted_again(values, _values(ops, summed[place]), ranks):
+            raise ArgumentError(f"all_reduce: a value {Totals.REFUSAL}")
     return result
 
 
 def _is_small(ops: TensorOps, leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic | int | float):
-        return totals.may_be_copied(np.size(leaf))
-    return ops.is_tensor(leaf) and totals.may_be_copied(math.prod(leaf.shape)) and not ops.is_global(leaf)
+        return Totals.may_be_copied(np.size(leaf))
+    return ops.is_tensor(leaf) and Totals.may_be_copied(math.prod(leaf.shape)) and not ops.is_global(leaf)
 
 
 def _values(ops: TensorOps, leaf: Any) -> np.ndarray:

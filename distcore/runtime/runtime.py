@@ -15,7 +15,6 @@ from distcore.runtime.collective_api import CollectiveApi
 from distcore.runtime.guards import Allow, allow
 from distcore.runtime.handles import Background
 from distcore.runtime.means import Mean
-from distcore.runtime.operands import host_array
 from distcore.runtime.roles import TaskRole
 from distcore.runtime.sharded import shards
 from distcore.runtime.sharded.manual_tensor import ManualTensor
@@ -23,7 +22,9 @@ from distcore.runtime.sharded.sharder import Sharder
 from distcore.runtime.sharded_api import ShardedApi
 from distcore.runtime.shortcut import Shortcut
 from distcore.runtime.training.api import TrainingApi
+from distcore.runtime.untraced import untraced_functions
 from distcore.tensors import Tensor, totals
+from distcore.tensors.dtypes import host_array
 from distcore.tensors.results import free_idle
 from distcore.variables import VarWrapper
 
@@ -53,6 +54,7 @@ class Runtime(CollectiveApi, ShardedApi, TrainingApi):
         self.world_size: int = backend.job.cluster.world_size
         self.devices: tuple[Device, ...] = network.devices
         self.local_devices: tuple[Device, ...] = network.local_devices
+        backend.keep_untraced(untraced_functions())
         self._ops = backend.ops
         self._network = network
         self._everyone = network.party()

@@ -87,7 +87,7 @@ class ShardedApi(RuntimeBase):
         Without `shape`, the ranks work it out together.
         """
         if shape is None:
-            callers.require_home("from_local_shards without a shape", "Or pass the shape.")
+            callers.require_owner_thread("from_local_shards without a shape", "Or pass the shape.")
         if isinstance(spec, ShardingSpec) and (party := self._party_of(spec)):
             party.check(
                 describe("from_local_shards", (("spec", spec), ("mesh", spec.mesh), ("shape", shape)))

@@ -14,10 +14,10 @@ from distcore.agreement import Call
 from distcore.agreement.calls import SHARED
 from distcore.agreement.description import LEAF, Description, Outline, describe, outline_of
 from distcore.allreduce import Reduction
+from distcore.allreduce.operands import are_disjoint
 from distcore.allreduce.reduction import OPS, result_dtype
 from distcore.backend import Network
 from distcore.errors import ArgumentError
-from distcore.runtime.operands import are_disjoint
 from distcore.runtime.sharded.scope import current_scope
 from distcore.tensors import nest
 from distcore.tensors.dtypes import ITEM_SIZES

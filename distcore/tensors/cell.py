@@ -3,7 +3,7 @@
 from typing import Any
 
 
-class Cell:
+class StateCell:
     """Holds a tensor. A backend whose traced code cannot see a Python attribute change has its own."""
 
     def __init__(self, tensor: Any) -> None:

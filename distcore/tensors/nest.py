@@ -8,7 +8,10 @@ from typing import Any
 from distcore.errors import ArgumentError
 from distcore.tensors.ops import Rebuild, TensorOps
 
+__all__ = ["MAX_DEPTH", "dotted_paths", "flatten", "map_leaves", "open_node", "path_of"]
+
 MAX_DEPTH = 100
+"""The most levels that a nest may have."""
 
 
 IsLeaf = Callable[[Any], bool] | None

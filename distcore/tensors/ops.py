@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from distcore.errors import UnsupportedError
-from distcore.tensors.cell import Cell
+from distcore.errors import ArgumentError, UnsupportedError
+from distcore.tensors.cell import StateCell
 from distcore.tensors.devices import LocalDevices
-from distcore.tensors.dtypes import numpy_dtype
+from distcore.tensors.dtypes import host_array, numpy_dtype
 from distcore.tensors.results import empty_result
 from distcore.tensors.sparse import Entries
 
@@ -229,9 +229,9 @@ class TensorOps(ABC):
         """Do what `write` does within autodiff, for a target that is `tracked` in place."""
         return value
 
-    def cell(self, like: Tensor) -> Cell:
+    def cell(self, like: Tensor) -> StateCell:
         """Return zeros, like a tensor of known shape, that eager and traced code can read and replace."""
-        return Cell(self.xp.zeros_like(like))
+        return StateCell(self.xp.zeros_like(like))
 
     # Host access, for the shared-memory kernel
 
@@ -276,3 +276,49 @@ class TensorOps(ABC):
         outputs = [empty_result(result_shape(view.shape), view.dtype) for view in views]
         kernel(views, outputs)
         return list(map(self.adopt, outputs, tensors))
+
+    # Built from the above
+
+    def pad_to(self, tensor: Tensor, dim: int, size: Any) -> Tensor:
+        """Lengthen a dimension with zeros."""
+        amount = size - self.shape(tensor)[dim]
+        return tensor if isinstance(amount, int) and amount == 0 else self.pad(tensor, dim, amount)
+
+    def cut(self, tensor: Tensor, dim: int, parts: int) -> Tensor:
+        """Split a dimension into equal zero-padded parts, and stack them along a new first dimension."""
+        shape = self.shape(tensor)
+        part = -(-shape[dim] // parts)
+        padded = self.pad_to(tensor, dim, part * parts)
+        return self._move_dim(self.reshape(padded, (*shape[:dim], parts, part, *shape[dim + 1 :])), dim, 0)
+
+    def join(self, stacked: Tensor, dim: int) -> Tensor:
+        """Concatenate the parts along the first dimension in their own dimension `dim`; undoes `cut`."""
+        parts, *shape = self.shape(stacked)
+        shape[dim] = shape[dim] * parts
+        return self.reshape(self._move_dim(stacked, 0, dim), shape)
+
+    def _move_dim(self, tensor: Tensor, source: int, target: int) -> Tensor:
+        """Move one dimension and keep the order of the others."""
+        if source == target:
+            return tensor
+        order = [dim for dim in range(len(tensor.shape)) if dim != source]
+        order.insert(target, source)
+        return self.transpose(tensor, order)
+
+    def from_host(self, value: Any, what: str) -> Tensor:
+        """Return a number or an array as a tensor that collectives move. An error calls it `what`."""
+        return self.from_numpy(host_array(value, what))
+
+    @staticmethod
+    def strided_range(
+        start: int, shape: Sequence[int], strides: Sequence[int], item: int
+    ) -> tuple[int, int] | None:
+        """Return the addresses that a writable view spans, or None if it is empty. Strides are in bytes."""
+        low, high = start, start + item
+        for size, stride in zip(shape, strides, strict=True):
+            if size == 0:
+                return None
+            if stride == 0 and size > 1:
+                raise ArgumentError("it is a broadcast view, whose elements share memory")
+            low, high = low + min(stride, 0) * (size - 1), high + max(stride, 0) * (size - 1)
+        return low, high

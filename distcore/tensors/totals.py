@@ -28,6 +28,8 @@ class TotalNumber:
 
 
 class TotalInt(TotalNumber, int):
+    """A whole number that is marked."""
+
     __slots__ = ()
     plain = int
 
@@ -59,32 +61,87 @@ class _History:
 _history = _History()
 
 
-def marked(value: Any, noted: bool = True) -> Any:
-    """Return a number, or lists of them, as the whole batch's. Anything else is returned as it is."""
-    if type(value) is list:
-        return [marked(each, noted=False) for each in value]
-    kind = _KINDS.get(type(value))
-    if kind is None:
-        return value
-    if noted:
-        _history.latest.append(value)
-    return kind(value)
+class Totals:
+    """Marks and remembers numbers that a program reads from a whole batch, so that none is summed again."""
 
+    REFUSAL = (
+        "comes from the whole batch already, so a sum over the ranks would count it once for each. Use it as "
+        "it is, or compute it from rt.local(batch) to get this rank's share."
+    )
+    """Ends the message that refuses such a sum."""
 
-def note_read(value: Any) -> None:
-    """Remember a number, or a few, that the program has read from the whole batch."""
-    values = np.asarray(value) if not isinstance(value, list) or len(value) <= _MOST_METRICS else None
-    if values is None or values.dtype.kind not in "iuf" or values.size > _MOST_METRICS:
-        return
-    if values.size == 1:
-        _extend(_history.read, values.item())
-    elif values.dtype.kind == "f":  # Labels and other whole numbers would match too much.
-        _history.latest.extend(values[values != np.floor(values)].tolist())
+    @staticmethod
+    def has_per_rank_code() -> bool:
+        """See `note_per_rank_code`."""
+        return _history.has_per_rank_code
 
+    @staticmethod
+    def marked(value: Any, noted: bool = True) -> Any:
+        """Return a number, or lists of them, as the whole batch's. Anything else is returned as it is."""
+        if type(value) is list:
+            return [Totals.marked(each, noted=False) for each in value]
+        kind = _KINDS.get(type(value))
+        if kind is None:
+            return value
+        if noted:
+            _history.latest.append(value)
+        return kind(value)
 
-def note_rows(rows: int) -> None:
-    """Remember that the program has asked for the length of a batch."""
-    _extend(_history.rows, rows)
+    @staticmethod
+    def may_be_copied(size: int) -> bool:
+        """Whether an array of this size is worth showing to `was_counted_again`."""
+        return any_marked() and 0 < size <= _MOST_METRICS
+
+    @staticmethod
+    def note_per_rank_code() -> None:
+        """Remember that the program works on a rank's own rows on purpose."""
+        _history.has_per_rank_code = True
+
+    @staticmethod
+    def note_read(value: Any) -> None:
+        """Remember a number, or a few, that the program has read from the whole batch."""
+        values = np.asarray(value) if not isinstance(value, list) or len(value) <= _MOST_METRICS else None
+        if values is None or values.dtype.kind not in "iuf" or values.size > _MOST_METRICS:
+            return
+        if values.size == 1:
+            _extend(_history.read, values.item())
+        elif values.dtype.kind == "f":  # Labels and other whole numbers would match too much.
+            _history.latest.extend(values[values != np.floor(values)].tolist())
+
+    @staticmethod
+    def note_rows(rows: int) -> None:
+        """Remember that the program has asked for the length of a batch."""
+        _extend(_history.rows, rows)
+
+    @staticmethod
+    def teach_yaml() -> None:
+        """Let PyYAML, if the program has imported it, write these numbers. It looks for exact types."""
+        if (representer := sys.modules.get("yaml.representer")) is not None:
+            for name in ("yaml.representer", "yaml.dumper", "yaml.cyaml"):
+                for kind in vars(sys.modules.get(name, representer)).values():
+                    if isinstance(kind, type) and issubclass(kind, representer.SafeRepresenter):
+                        kind.add_multi_representer(TotalNumber, _represent)  # type: ignore[attr-defined]
+
+    @staticmethod
+    def unmarked(value: Any) -> Any:
+        """Return a marked number as a plain one, and anything else as it is."""
+        return value.plain(value) if isinstance(value, TotalNumber) else value
+
+    @staticmethod
+    def was_counted_again(given: Any, summed: Any, ranks: int) -> bool:
+        """Whether a sum over ranks was of the whole batch's numbers, although they have no mark.
+
+        It takes both signs: all ranks gave the same array, and a third or more of it are remembered numbers
+        or running sums of them. A whole number may be a coincidence, so 0 and 1 never count, and with
+        per-rank code none does.
+        """
+        given, summed = np.ravel(given), np.ravel(summed)
+        if ranks < 2 or given.dtype.kind not in "iuf" or not np.allclose(given * ranks, summed, 1e-6, 0):
+            return False
+        is_telling = (given != np.floor(given)) | ((abs(given) > 1) & (not _history.has_per_rank_code))
+        with np.errstate(all="ignore"):
+            found = sum(map(_is_remembered, np.unique(given[is_telling]).tolist()))
+        return bool(3 * found >= given.size)
 
 
 def _extend(series: _Series, number: float) -> None:
@@ -94,21 +151,6 @@ def _extend(series: _Series, number: float) -> None:
     _history.latest.append(number)
     if len(series) > _MOST_SITES:
         del series[next(iter(series))]
-
-
-def unmarked(value: Any) -> Any:
-    """Return a marked number as a plain one, and anything else as it is."""
-    return value.plain(value) if isinstance(value, TotalNumber) else value
-
-
-def note_per_rank_code() -> None:
-    """Remember that the program works on a rank's own rows on purpose."""
-    _history.has_per_rank_code = True
-
-
-def has_per_rank_code() -> bool:
-    """See `note_per_rank_code`."""
-    return _history.has_per_rank_code
 
 
 def forget() -> None:
@@ -124,27 +166,6 @@ def any_marked() -> bool:
     return bool(_history.latest)
 
 
-def may_be_copied(size: int) -> bool:
-    """Whether an array of this size is worth showing to `was_counted_again`."""
-    return any_marked() and 0 < size <= _MOST_METRICS
-
-
-def was_counted_again(given: Any, summed: Any, ranks: int) -> bool:
-    """Whether a sum over ranks was of the whole batch's numbers, although they have no mark.
-
-    It takes both signs: all ranks gave the same array, and a third or more of it are remembered numbers or
-    running sums of them. A whole number may be a coincidence, so 0 and 1 never count, and with per-rank code
-    none does.
-    """
-    given, summed = np.ravel(given), np.ravel(summed)
-    if ranks < 2 or given.dtype.kind not in "iuf" or not np.allclose(given * ranks, summed, 1e-6, 0):
-        return False
-    is_telling = (given != np.floor(given)) | ((abs(given) > 1) & (not _history.has_per_rank_code))
-    with np.errstate(all="ignore"):
-        found = sum(map(_is_remembered, np.unique(given[is_telling]).tolist()))
-    return bool(3 * found >= given.size)
-
-
 def _is_remembered(number: float) -> bool:
     """A running sum is that of the latest numbers from one place, each perhaps times its batch's length."""
     if np.float32(number) in np.array(list(_history.latest), np.float32):
@@ -158,25 +179,16 @@ def _is_remembered(number: float) -> bool:
     return False
 
 
-def teach_yaml() -> None:
-    """Let PyYAML, if the program has imported it, write these numbers. It looks for exact types."""
-    if (representer := sys.modules.get("yaml.representer")) is not None:
-        for name in ("yaml.representer", "yaml.dumper", "yaml.cyaml"):
-            for kind in vars(sys.modules.get(name, representer)).values():
-                if isinstance(kind, type) and issubclass(kind, representer.SafeRepresenter):
-                    kind.add_multi_representer(TotalNumber, _represent)  # type: ignore[attr-defined]
-
-
 def _represent(dumper: Any, value: TotalNumber) -> Any:
-    return dumper.represent_data(unmarked(value))
+    return dumper.represent_data(Totals.unmarked(value))
 
 
 def _keeping_mark(name: str) -> Callable[..., Any]:
     def method(self: TotalNumber, *others: Any) -> Any:
-        value = unmarked(self)
+        value = Totals.unmarked(self)
         if type(value) is int and others and isinstance(others[0], float):
             value = float(value)
-        return marked(getattr(value, name)(*map(unmarked, others)))
+        return Totals.marked(getattr(value, name)(*map(Totals.unmarked, others)))
 
     return method
 

@@ -9,6 +9,7 @@ import attrs
 from distcore.tensors import Tensor
 
 Update: TypeAlias = Literal["assign", "add", "subtract"]
+"""How a `Write` changes a variable."""
 
 
 @attrs.frozen

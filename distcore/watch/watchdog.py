@@ -81,7 +81,7 @@ class Watchdog:
 
     def exchange(self, value: Any) -> list[Any]:
         """Do what `Store.exchange` does, under watch."""
-        callers.require_home("This exchange between ranks")
+        callers.require_owner_thread("This exchange between ranks")
         with self.stalls.inside(wait := Wait.here("an exchange")):
             try:
                 if self.membership.fault:

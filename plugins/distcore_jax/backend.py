@@ -7,14 +7,10 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from distcore.allreduce import Engine
-from distcore.allreduce.transports import Auto
-from distcore.backend import Backend, Job, Lane, Network
-from distcore.backend.network import Partition
-from distcore.errors import CommunicationError
-from distcore.parameters import Parameter
+from distcore import CommunicationError
+from distcore.allreduce import Engine, Reduction
+from distcore.backend import Backend, Job, Lane, Network, Parameter, Partition, Placement
 from distcore.tensors import Tensor
-from distcore.variables.wrapper import Placement
 from distcore_jax import cluster
 from distcore_jax.collectives import ProcessEngine, connect
 from distcore_jax.devices import JaxDevices
@@ -66,7 +62,7 @@ class JaxBackend(Backend):
             connect(tuple(own[0] for own in self._devices))
             connect(tuple(devices))
         if (world := network.world()).partly_shared:  # And so do those that join the hosts.
-            Auto().all_reduce(world, [self.ops.from_numpy(np.zeros(1, np.int32))], "sum")
+            Reduction().algorithm.all_reduce(world, [self.ops.from_numpy(np.zeros(1, np.int32))], "sum")
         self._training = JaxTraining(network, placement, self.ops, devices)
         return self._training
 

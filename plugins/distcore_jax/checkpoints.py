@@ -9,12 +9,11 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, make_single_device_sharding
 
+from distcore import ArgumentError
+from distcore.backend import Tiling, Write
 from distcore.backend.checkpoints import Cell, Checkpoints, Dims, Node, Parts, window
-from distcore.errors import ArgumentError
 from distcore.sharding import ShardingSpec
-from distcore.sharding.tiled import Tiling
 from distcore.tensors import Tensor
-from distcore.variables.storage import Write
 from distcore_jax import _private
 from distcore_jax.models import trees
 from distcore_jax.models.optimizer_state import OptaxState, is_optimizer

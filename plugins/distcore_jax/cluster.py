@@ -9,11 +9,9 @@ from collections.abc import Iterator
 import jax
 from jax.extend.backend import get_compile_options
 
+from distcore import BackendError, CommunicationError
 from distcore.backend import Job
-from distcore.cluster import interfaces
-from distcore.cluster.address import Address
-from distcore.errors import BackendError, CommunicationError
-from distcore.launch import gpus
+from distcore.cluster import Address
 from distcore_jax import _private
 from distcore_jax.transport.relay import relay_to
 
@@ -59,10 +57,9 @@ def start(job: Job) -> list[list[jax.Device]]:
 
 def _connect(job: Job) -> None:
     cluster, seconds = job.cluster, math.ceil(job.timeout)
-    visible = 0 if jax.config.jax_platforms == "cpu" else gpus.count(os.environ)
-    own_gpus = list(gpus.own(visible, cluster.local_rank, job.devices_per_process))
+    own_gpus = [] if jax.config.jax_platforms == "cpu" else list(job.own_gpus())
     if own_gpus:
-        interfaces.direct_nccl(job.host)
+        job.direct_nccl()
     address = job.exchange(str(Address.free(job.host)) if cluster.rank == 0 else None)[0]
     # The preemption service swallows SIGTERM. Recoverable ranks disconnect without a barrier.
     jax.config.update("jax_enable_preemption_service", False)

@@ -13,12 +13,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from distcore import callers
 from distcore.allreduce import Engine, Peers
-from distcore.allreduce.engine import EngineGroup
-from distcore.allreduce.topology import Groups
-from distcore.tensors import Tensor, TensorOps
-from distcore.tensors.dtypes import ITEM_SIZES
+from distcore.backend import Partition, require_owner_thread
+from distcore.tensors import ITEM_SIZES, Tensor, TensorOps
 from distcore_jax.cluster import TIMEOUT_OPTION
 from distcore_jax.tensors import refuse_under_jit, return_to
 from distcore_jax.transport.failures import reporting, settle
@@ -39,7 +36,7 @@ class AxisEngine(Engine):
 
     dtypes = _DTYPES
 
-    def __init__(self, axis: Axis, groups: Groups | None = None) -> None:
+    def __init__(self, axis: Axis, groups: Partition | None = None) -> None:
         """With `groups` of equal size that cover the axis, the collectives run within each."""
         self.axis = axis
         self._groups = groups
@@ -51,7 +48,7 @@ class AxisEngine(Engine):
             return index
         return jnp.asarray(np.argsort(np.ravel(self._groups)) % len(self._groups[0]), jnp.int32)[index]
 
-    def within(self, groups: Groups) -> "AxisEngine":
+    def within(self, groups: Partition) -> "AxisEngine":
         """Return the engine of smaller groups, given by places along the axis."""
         engine = copy.copy(self)
         engine._groups = groups
@@ -102,10 +99,12 @@ def axis_peers(ops: TensorOps, engine: AxisEngine, size: int, processes: Peers |
     """Return the devices of an engine. If each is one of these `processes`, the kernel can join them too."""
 
     def peers_of(engine: AxisEngine, size: int, processes: Peers | None) -> Peers:
-        native, shared = EngineGroup(ops, engine, size), None if processes is None else processes.shared
-        return Peers(ops, size, engine.index(), native, shared and KernelGroup(shared, native, engine.axis))
+        native, shared = engine.as_group(ops, size), None if processes is None else processes.shared
+        return Peers.over(
+            ops, size, engine.index(), native, shared=shared and KernelGroup(shared, native, engine.axis)
+        )
 
-    def split(groups: Groups) -> Peers:
+    def split(groups: Partition) -> Peers:
         return peers_of(engine.within(groups), len(groups[0]), processes and processes.within(groups))
 
     peers = attrs.evolve(peers_of(engine, size, processes), split=split)
@@ -151,7 +150,7 @@ class ProcessEngine(Engine):
 
     def _run(self, collective: str, tensor: Tensor, *settings: Any) -> Tensor:
         # Its programs would fall among the compiled ones of the job's thread, which nothing here can count.
-        callers.require_home("JAX's engine", "Other threads can use collectives that shared memory carries.")
+        require_owner_thread("JAX's engine", "Other threads can use collectives that shared memory carries.")
         connect(self._devices)
         (home,) = tensor.devices()
         program = _program(self._sharding, self._timeout, collective, settings)

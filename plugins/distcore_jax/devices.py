@@ -7,7 +7,7 @@ import jax
 from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 
-from distcore.tensors.devices import LocalDevices
+from distcore.backend import LocalDevices
 from distcore_jax.collectives import AxisEngine, line_mesh
 
 _LOCAL = "local"

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distcore.backend.sharding import Body, Region
-from distcore.errors import ShardingError
+from distcore import ShardingError
+from distcore.backend import Body, Region
 from distcore_jax import _private
 from distcore_jax.sharded import arrays
 from distcore_jax.sharded.linear import linear

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from distcore.backend.roles import Roles, Variable, route_calls
+from distcore import ArgumentError
+from distcore.backend.roles import Roles, Variable
 from distcore.cluster import DeviceName
-from distcore.errors import ArgumentError
 from distcore.tensors import Tensor
 from distcore_jax.models import parameters, trees
 from distcore_jax.models.structure import is_array, is_object
@@ -47,7 +47,7 @@ class JaxRoles(Roles):
 
     def compute_on(self, layer: Any, device: jax.Device) -> None:
         if is_object(layer) and callable(layer):
-            route_calls(layer, _call_on, device)
+            Roles.route_calls(layer, _call_on, device)
 
 
 def _name(device: jax.Device) -> DeviceName:

@@ -9,12 +9,10 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from distcore.backend import Network, Sharding
-from distcore.backend.sharding import Body, Program
-from distcore.errors import ArgumentError, ShardingError
+from distcore import ArgumentError, ShardingError
+from distcore.backend import Body, Network, Program, Sharding, Storage
 from distcore.sharding import Mesh, OpSharding, ShardingSpec, Tiled
 from distcore.tensors import Tensor
-from distcore.variables import Storage
 from distcore_jax import _private, variables
 from distcore_jax.guards import padded_files, padded_storage
 from distcore_jax.mesh import DeviceProgram

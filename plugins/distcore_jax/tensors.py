@@ -13,14 +13,9 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import make_single_device_sharding
 
-from distcore.errors import ArgumentError, UnsupportedError
-from distcore.tensors import HostKernel, ShapeRule, Tensor, TensorOps
-from distcore.tensors.buffers import aligned_empty
-from distcore.tensors.devices import LocalDevices
-from distcore.tensors.dtypes import numpy_dtype
-from distcore.tensors.ops import Rebuild
-from distcore.tensors.sparse import Entries
-from distcore.variables import VarWrapper
+from distcore import ArgumentError, UnsupportedError, VarWrapper
+from distcore.backend import Entries, Heap, LocalDevices
+from distcore.tensors import HostKernel, ShapeRule, Tensor, TensorOps, numpy_dtype
 from distcore_jax import _private
 from distcore_jax._private import is_under_staging
 from distcore_jax.sharded.linear import linear
@@ -77,7 +72,7 @@ class JaxOps(TensorOps):
     def dtype(self, tensor: Tensor) -> str:
         return _dtype_name(tensor.dtype)
 
-    def children(self, node: object) -> tuple[list[Any], Rebuild] | None:
+    def children(self, node: object) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
         if isinstance(node, VarWrapper) or _is_sparse(node):
             return None
         children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
@@ -189,7 +184,7 @@ def _dense(tensor: Tensor) -> jax.Array:
 
 def own_copy(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
     """Return a copy that JAX can use as it is. Given the original, JAX might share the caller's memory."""
-    copy = aligned_empty(array.shape, dtype)
+    copy = Heap.empty(array.shape, dtype)
     np.copyto(copy, array, casting="unsafe")
     return copy
 

@@ -9,19 +9,11 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from distcore import callers
-from distcore.agreement import Options
-from distcore.agreement.description import describe, named
+from distcore import PerExample, Plan, UnsupportedError
 from distcore.allreduce import Reduction
-from distcore.allreduce.transports import Native
-from distcore.backend import Lane, Network, Training
-from distcore.backend.training import Step
-from distcore.errors import UnsupportedError
-from distcore.plans import Plan
+from distcore.backend import Lane, Network, Placement, Step, Training, require_owner_thread
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor
-from distcore.tensors.examples import PerExample
-from distcore.variables.wrapper import Placement
 from distcore_jax import _private
 from distcore_jax.collectives import line_mesh
 from distcore_jax.guards import dispatch, padded_rows
@@ -139,7 +131,7 @@ class JaxTraining(Training):
         padded_rows.extend_flax()
         if self.ops.is_traced(rows):
             self._local.note_step()
-            callers.require_home_to_compile("shard_batch")
+            require_owner_thread("Compiled code that calls shard_batch")
             return jax.lax.with_sharding_constraint(rows, sharding)
         return replicas.place(rows, sharding, "shard_batch")
 
@@ -167,7 +159,7 @@ class JaxTraining(Training):
 
     def sum_over_batch(self, partial: Tensor) -> Tensor:
         if self.ops.is_tracing():
-            callers.require_home_to_compile("mean")
+            require_owner_thread("Compiled code that calls mean")
             self._local.note_step()
         if self.network.world_size == 1 or _is_global(partial):
             return partial
@@ -237,21 +229,16 @@ class JaxTraining(Training):
     def _exchanges(self, reduction: Reduction) -> Callable[..., Exchanges] | None:
         """Return what takes a step's exchanges from XLA, unless the kernel cannot or may not."""
         exchanges = self._registry.exchanges
-        if (
-            exchanges is None
-            or isinstance(reduction.algorithm, Native)
-            or not self._registry.may_share_memory
-        ):
+        if exchanges is None or reduction.transport == "native" or not self._registry.may_share_memory:
             return None
         return functools.partial(exchanges, self.network, self._batch_rows)
 
-    def _compare(self, name: str, options: Options, tree: Any, *, always: bool = False) -> None:
+    def _compare(self, name: str, options: Any, tree: Any, *, always: bool = False) -> None:
         """XLA takes on trust that all ranks run one program, on arrays of the same shapes."""
-        if party := self.network.party():
+        if self.network.world_size > 1:
             found = [entry for entry in trees.entries(tree) if trees.is_tensor(entry.value)]
-            kinds = tuple((tuple(entry.value.shape), str(entry.value.dtype)) for entry in found)
-            outline = named(".".join(entry.path) for entry in found)
-            party.check(describe(name, options, outline, kinds), always=always)
+            kinds = [(".".join(e.path), (tuple(e.value.shape), str(e.value.dtype))) for e in found]
+            self.network.world().compare(name, kinds, options, always=always)
 
     def _check_local(self, arguments: list[Any]) -> None:
         """Compare what only this process has, now or whenever the function that is being traced runs."""

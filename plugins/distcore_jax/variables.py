@@ -9,11 +9,10 @@ from jax import lax
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 
-from distcore.errors import UnsupportedError
+from distcore import StackedVariable, TrackedVariable, UnsupportedError
+from distcore.backend import PlacedVariable, Storage, Write
 from distcore.sharding import Tiled
 from distcore.tensors import Tensor
-from distcore.variables import PlacedVariable, StackedVariable, Storage, TrackedVariable
-from distcore.variables.storage import Write
 from distcore_jax import _private
 from distcore_jax.models import trees
 from distcore_jax.sharded import arrays

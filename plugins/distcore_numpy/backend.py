@@ -4,11 +4,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from distcore import UnsupportedError
 from distcore.allreduce import Engine
-from distcore.backend import Backend, Job, Lane, Network
-from distcore.backend.network import Partition
-from distcore.errors import UnsupportedError
-from distcore.variables.wrapper import Placement
+from distcore.backend import Backend, Job, Lane, Network, Partition, Placement
 from distcore_numpy.sharding import NumpySharding
 from distcore_numpy.tensors import NumpyOps
 from distcore_numpy.training import NumpyTraining

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from distcore.backend import Tiling
 from distcore.backend.checkpoints import Cell, Checkpoints, Node
-from distcore.sharding.tiled import Tiling
 from distcore.tensors import Tensor
 from distcore_numpy.array import ShardedArray
 

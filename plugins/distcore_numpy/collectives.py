@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from distcore import CommunicationError
 from distcore.allreduce import Engine
-from distcore.errors import CommunicationError
 from distcore.tensors import Tensor
 
 _COMBINE = {"sum": np.add, "min": np.minimum, "max": np.maximum}

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from distcore.allreduce import Peers
-from distcore.allreduce.topology import Groups
-from distcore.backend import Region
+from distcore.backend import Partition, Region
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor, TensorOps
 from distcore_numpy.collectives import Meeting, ThreadEngine
@@ -28,7 +27,7 @@ class ThreadRegion(Region):
     def _among(self, group: tuple[int, ...]) -> Peers:
         index = group.index(self.device)
 
-        def split(groups: Groups) -> Peers:
+        def split(groups: Partition) -> Peers:
             return self._among(tuple(group[i] for i in next(g for g in groups if index in g)))
 
         return ThreadEngine(self._meeting, group, self.device).as_peers(self._ops, len(group), index, split)

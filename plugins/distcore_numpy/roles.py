@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from distcore import ArgumentError
 from distcore.backend.roles import Roles, Variable
 from distcore.cluster import DeviceName
-from distcore.errors import ArgumentError
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor, nest
 from distcore_numpy.array import ShardedArray

@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from distcore.backend import Sharding
-from distcore.backend.sharding import Body, Program
-from distcore.errors import ArgumentError, ShardingError
+from distcore import ArgumentError, ShardingError
+from distcore.backend import Body, Program, Sharding, Storage
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor
-from distcore.variables import Storage
 from distcore_numpy.array import ShardedArray
 from distcore_numpy.mesh import ThreadRegion, run_on_devices
 from distcore_numpy.variables import ArrayStorage

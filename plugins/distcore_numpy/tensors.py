@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from distcore.errors import ArgumentError
+from distcore import ArgumentError
+from distcore.backend import LocalDevices
 from distcore.tensors import Tensor, TensorOps
-from distcore.tensors.buffers import strided_range
-from distcore.tensors.devices import LocalDevices
 from distcore_numpy.array import ShardedArray
 
 
@@ -40,7 +39,7 @@ class NumpyOps(TensorOps):
             return None
         if not tensor.flags.writeable:
             raise ArgumentError("it is read-only")
-        return strided_range(tensor.ctypes.data, tensor.shape, tensor.strides, tensor.itemsize)
+        return self.strided_range(tensor.ctypes.data, tensor.shape, tensor.strides, tensor.itemsize)
 
     def write(self, target: Tensor, value: Tensor) -> Tensor:
         if isinstance(target, np.generic):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from distcore.backend.defaults import NestTraining
+from distcore.backend import NestTraining
 from distcore.tensors import Tensor
 
 

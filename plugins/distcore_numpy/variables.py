@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from distcore.backend import Storage, Write
 from distcore.tensors import Tensor
-from distcore.variables import Storage
-from distcore.variables.storage import Write
 from distcore_numpy.array import ShardedArray
 
 

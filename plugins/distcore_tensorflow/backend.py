@@ -6,13 +6,10 @@ from typing import Any, ClassVar, cast
 
 import tensorflow as tf
 
+from distcore import CommunicationError, DistcoreError
 from distcore.allreduce import Engine
-from distcore.backend import Backend, Job, Lane, Network
-from distcore.backend.network import Partition
-from distcore.errors import CommunicationError, DistcoreError
-from distcore.parameters import Parameter
+from distcore.backend import Backend, Job, Lane, Network, Parameter, Partition, Placement
 from distcore.tensors import nest
-from distcore.variables.wrapper import Placement
 from distcore_tensorflow import _private, cluster
 from distcore_tensorflow.collectives import TensorFlowEngine
 from distcore_tensorflow.devices import TensorFlowDevices

@@ -10,11 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from distcore import ArgumentError
+from distcore.backend import Heap, Tiling
 from distcore.backend.checkpoints import Cell, Checkpoints, Dims, Node, Opaque, Parts, window
-from distcore.backend.heap import trim_after
-from distcore.errors import ArgumentError
 from distcore.sharding import Tiled
-from distcore.sharding.tiled import Tiling
 from distcore.tensors import Tensor
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.optimizer_state import Identity, KerasOptimizer
@@ -66,7 +65,7 @@ class TensorFlowCheckpoints(Checkpoints):
         self._built += sum(shard.nbytes for shard in shards)
         # Replaced values are freed into the heaps of TensorFlow's threads, where glibc would keep them.
         if self._built >= _TRIM_BYTES:
-            trim_after(self._built)
+            Heap.trim_after(self._built)
             self._built = 0
         with tf.device("CPU:0"):
             tensors = [tf.constant(shard) for shard in shards]

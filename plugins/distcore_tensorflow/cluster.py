@@ -10,12 +10,9 @@ from collections.abc import Iterable
 import attrs
 import tensorflow as tf
 
+from distcore import BackendError, ShardingError
 from distcore.backend import Job
-from distcore.cluster import interfaces
-from distcore.cluster.address import Address
-from distcore.cluster.binding import bind_to_interface
-from distcore.errors import BackendError, ShardingError
-from distcore.launch import gpus
+from distcore.cluster import Address
 from distcore_tensorflow import _private
 
 _JOB_NAME = "worker"
@@ -54,7 +51,7 @@ def start(job: Job) -> str:
             raise _too_late(f"have {job.devices_per_process} {device_type} devices instead of {found}")
     if job.cluster.world_size > 1:
         if device_type == "GPU":
-            interfaces.direct_nccl(job.host)
+            job.direct_nccl()
         _connect(job)
     return device_type.lower()
 
@@ -75,7 +72,7 @@ def _choose_devices(job: Job) -> None:
     if count > len(tf.config.get_logical_device_configuration(cpu) or [cpu]):
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
     visible = tf.config.get_visible_devices("GPU")
-    if len(own := gpus.own(len(visible), job.cluster.local_rank, count)) < len(visible):
+    if len(own := job.own_gpus(len(visible))) < len(visible):
         tf.config.set_visible_devices([visible[index] for index in own], "GPU")
 
 
@@ -100,9 +97,8 @@ def _connect(job: Job) -> None:
         _private.start_server(_JOB_NAME, addresses, rank, _CHUNK_BYTES)
     except tf.errors.OpError as error:
         raise BackendError(f"TensorFlow could not serve on {addresses[rank]}: {error.message}") from error
-    bind_to_interface(
-        Address.parse(addresses[rank])
-    )  # TensorFlow listens on every address, whichever it is given.
+    # TensorFlow listens on every address, whichever it is given.
+    job.restrict(Address.parse(addresses[rank]))
     _server.rank, _server.addresses = rank, addresses
 
 

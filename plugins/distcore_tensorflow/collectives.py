@@ -11,15 +11,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from distcore import callers
+from distcore import CommunicationError, CommunicationTimeoutError, UnsupportedError
 from distcore.allreduce import Engine
-from distcore.allreduce.pairs import in_rounds
-from distcore.errors import CommunicationError, CommunicationTimeoutError, UnsupportedError
+from distcore.backend import acts_for_owner
 from distcore.tensors import Tensor
 from distcore_tensorflow.tensors import TensorFlowOps
 from distcore_tensorflow.transport import ring
 from distcore_tensorflow.transport.failures import cause_of
 from distcore_tensorflow.transport.ordering import Sequencer
+from distcore_tensorflow.transport.pairs import in_rounds
 
 _MAX_ELEMENTS = (1 << 31) - 1
 
@@ -112,7 +112,7 @@ class TensorFlowEngine(Engine):
         on_cpu = self._ops.on_cpu(tensor) or tensor.dtype is tf.int32
         flat = tf.reshape(tensor, [-1])
         # A traced op runs after its call has left the lane, and so perhaps beside a visitor's.
-        stream = self._lane, callers.visitor() is None
+        stream = self._lane, acts_for_owner()
 
         def send() -> Tensor:
             with tf.device("CPU:0" if on_cpu else "GPU:0"):

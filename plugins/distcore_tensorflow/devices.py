@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from distcore.tensors.devices import LocalDevices
+from distcore.backend import LocalDevices
 from distcore_tensorflow.transport import ring
 
 _instances = itertools.count()

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from distcore import ArgumentError
 from distcore.backend import Backend
-from distcore.backend.roles import Roles, Variable, route_calls
+from distcore.backend.roles import Roles, Variable
 from distcore.cluster import DeviceName, parse_device_string
-from distcore.errors import ArgumentError
 from distcore.tensors import Tensor
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.parameters import describe
@@ -66,7 +66,7 @@ class TensorFlowRoles(Roles):
             for method in ("call", *_private.BUILD_METHODS):
                 self._placed_layers.wrap(layer, method, functools.partial(_call_on, device))
         elif isinstance(layer, tf.Module) and callable(layer):
-            route_calls(layer, _call_on, device)
+            Roles.route_calls(layer, _call_on, device)
 
 
 def _call_on(device: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

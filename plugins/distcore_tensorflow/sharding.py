@@ -6,13 +6,10 @@ from typing import Any, Self
 import numpy as np
 from tensorflow.experimental import dtensor
 
-from distcore.backend import Network, Sharding
-from distcore.backend.sharding import Body, Program
-from distcore.errors import ArgumentError
+from distcore import ArgumentError
+from distcore.backend import Body, Network, Program, Sharding, Storage, Tiling
 from distcore.sharding import Mesh, ShardingSpec, Tiled
-from distcore.sharding.tiled import Tiling
 from distcore.tensors import Tensor
-from distcore.variables import Storage
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.stored import ShardedStorage, is_sharded
 from distcore_tensorflow.sharded.layouts import layout_of, outside_graphs

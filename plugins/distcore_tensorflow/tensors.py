@@ -10,13 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from distcore import activity
-from distcore.errors import ArgumentError
-from distcore.tensors import HostKernel, Shape, ShapeRule, Tensor, TensorOps
-from distcore.tensors.cell import Cell
-from distcore.tensors.devices import LocalDevices
-from distcore.tensors.dtypes import ITEM_SIZES
-from distcore.tensors.sparse import Entries
+from distcore import ArgumentError
+from distcore.backend import Entries, LocalDevices, is_user_code
+from distcore.tensors import ITEM_SIZES, HostKernel, Shape, ShapeRule, StateCell, Tensor, TensorOps
 from distcore_tensorflow import _private
 from distcore_tensorflow.rows import tags
 from distcore_tensorflow.rows.moves import all_rows
@@ -63,7 +59,7 @@ def _check_dense_shape(slices: tf.IndexedSlices) -> None:
         raise ArgumentError("An IndexedSlices without a dense_shape has no dense value. Give it one.")
 
 
-class _VariableCell(Cell):
+class _VariableCell(StateCell):
     def __init__(self, like: tf.Tensor) -> None:
         with tf.init_scope():
             super().__init__(tf.Variable(tf.zeros(like.shape, like.dtype), trainable=False))
@@ -157,7 +153,7 @@ class TensorFlowOps(TensorOps):
 
     def traced_line(self) -> str | None:
         # AutoGraph runs a copy from a temporary file, and maps the stack that it gives an op back.
-        frames = (frame for frame in reversed(tf.no_op().traceback) if activity.is_programs(frame.filename))
+        frames = (frame for frame in reversed(tf.no_op().traceback) if is_user_code(frame.filename))
         return next((f"{frame.filename}:{frame.lineno}" for frame in frames), None)
 
     def on_cpu(self, tensor: Tensor) -> bool:
@@ -224,7 +220,7 @@ class TensorFlowOps(TensorOps):
     def from_entries(self, entries: Entries) -> Tensor:
         return tf.IndexedSlices(entries.values, entries.indices[:, 0], tf.stack(entries.shape))
 
-    def cell(self, like: Tensor) -> Cell:
+    def cell(self, like: Tensor) -> StateCell:
         return _VariableCell(like)
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:

@@ -8,15 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from distcore import ArgumentError, Plan
 from distcore.allreduce import Reduction
-from distcore.backend import Layout, Network, Parameter, Training
-from distcore.backend.heap import release_large_blocks
-from distcore.backend.training import Step
-from distcore.errors import ArgumentError
-from distcore.plans import Plan
+from distcore.backend import Heap, Layout, Network, Parameter, Placement, Step, Training
 from distcore.tensors import Tensor, nest
-from distcore.tensors.results import free_idle
-from distcore.variables.wrapper import Placement
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.batch_norm import sharing_statistics
 from distcore_tensorflow.models.creation import parking, unpark
@@ -79,12 +74,12 @@ class TensorFlowTraining(Training):
         if not plan.splits_model:
             return self.distribute(factory(), None, reduction, plan)[0]
         if plan.fsdp:
-            release_large_blocks()
+            Heap.release_large_blocks()
         with parking(self._peers) as parked:
             model = factory()
         model, _ = self.distribute(model, None, reduction, plan)
         unpark(parked)
-        free_idle()  # DTensor would never use the buffers of the broadcasts again.
+        Heap.free_idle()  # DTensor would never use the buffers of the broadcasts again.
         return model
 
     def stepper(
@@ -125,7 +120,7 @@ class TensorFlowTraining(Training):
             with tf.GradientTape() as tape:
                 tape.watch([x for x in map(storage, leaves) if tf.is_tensor(x) and x.dtype.is_floating])
                 value = _private.with_autograph(loss_fn)(rebuild(leaves), *args, **kwargs)
-            loss = self._loss_in(value, has_aux)
+            loss, _ = self.split_loss(value, has_aux, _is_float_scalar)
             # Only now, because the call may have built the model.
             wanted = _sources(leaves)
             sources = tf.nest.flatten(wanted)
@@ -136,7 +131,8 @@ class TensorFlowTraining(Training):
                 return value, rebuild(tf.nest.pack_sequence_as(wanted, gradients))
             reductions = [found or _MEAN for found in self._replicas.reductions(sources)]
             gradients = differentiate(self._moves, reductions, tape.gradient, loss, stores, None)
-            return self._average_scalars(value), rebuild(tf.nest.pack_sequence_as(wanted, gradients))
+            value = self.average_scalars(value, self._is_own_scalar)
+            return value, rebuild(tf.nest.pack_sequence_as(wanted, gradients))
 
         return evaluate
 
@@ -212,27 +208,8 @@ class TensorFlowTraining(Training):
                 self._wrappers.enter_context(sharing_statistics(self._moves, self._replicas.__contains__))
                 self._wrappers.enter_context(heeding_tags(self._moves))
 
-    def _loss_in(self, value: Any, has_aux: bool) -> tf.Tensor:
-        if has_aux and not (isinstance(value, tuple | list) and len(value) == 2):
-            raise ArgumentError("value_and_grad: with has_aux=True, the function must return (loss, aux).")
-        loss = value[0] if has_aux else value
-        if not _is_float_scalar(loss):
-            kind = f"{loss.dtype.name} of shape {loss.shape}" if tf.is_tensor(loss) else type(loss).__name__
-            raise ArgumentError(
-                f"value_and_grad: the loss is a {kind}. Return a floating scalar, such as rt.mean gives, "
-                "or (loss, aux) with has_aux=True."
-            )
-        return loss
-
-    def _average_scalars(self, tree: Any) -> Any:
-        leaves, rebuild = nest.flatten(self.ops, tree)
-        scalars = [
-            i for i, leaf in enumerate(leaves) if _is_float_scalar(leaf) and not self.ops.is_total(leaf)
-        ]
-        means = _MEAN(self._peers, [self.ops.operand(leaves[i]) for i in scalars])
-        for i, mean in zip(scalars, means, strict=True):
-            leaves[i] = mean
-        return rebuild(leaves)
+    def _is_own_scalar(self, leaf: Any) -> bool:
+        return _is_float_scalar(leaf) and not self.ops.is_total(leaf)
 
 
 def _sources(leaves: Sequence[Any]) -> list[Any]:

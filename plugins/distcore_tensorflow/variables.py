@@ -7,9 +7,8 @@ import keras
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
+from distcore.backend import Storage, Write
 from distcore.tensors import Tensor
-from distcore.variables import Storage
-from distcore.variables.storage import Write
 from distcore_tensorflow import _private
 from distcore_tensorflow.sharded.layouts import layout_of, mesh_of, noted
 from distcore_tensorflow.sharded.placing import Placer

@@ -1,16 +1,14 @@
 """The PyTorch backend."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 
-from distcore.backend import Backend, Job, Lane, Network
-from distcore.backend.network import Partition
-from distcore.errors import BackendError, CommunicationError
-from distcore.parameters import Parameter
-from distcore.variables.wrapper import Placement
+from distcore import BackendError, CommunicationError
+from distcore.backend import Backend, Job, Lane, Network, Parameter, Partition, Placement
+from distcore_torch._private import untraced
 from distcore_torch.cluster import ProcessGroups, choose_devices, failure, is_engine_error
 from distcore_torch.collectives import TorchEngine
 from distcore_torch.mesh import Meshes
@@ -77,6 +75,10 @@ class TorchBackend(Backend):
             model = factory()
         leaves = Model(TorchOps(torch.device("cpu")), model, "plan").by_path()
         return [held.description for held in describe(leaves)]
+
+    def keep_untraced(self, functions: Sequence[Callable[..., Any]]) -> None:
+        for function in functions:
+            untraced(function)
 
     def abort(self, error: CommunicationError) -> None:
         self._groups.abort()

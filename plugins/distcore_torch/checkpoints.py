@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from distcore import ArgumentError
+from distcore.backend import Tiling
 from distcore.backend.checkpoints import Cell, Checkpoints, Dims, Node, Opaque, Parts, window
-from distcore.errors import ArgumentError
-from distcore.sharding.tiled import Tiling
 from distcore.tensors import Tensor
 from distcore_torch._private import arrived, plain_path, set_workers_running, shard_of
 from distcore_torch.models.extra_state import Extras, may_resize

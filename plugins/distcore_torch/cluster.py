@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import os
-import socket
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -12,18 +11,14 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
+from distcore import ClusterError, CommunicationError, CommunicationTimeoutError
 from distcore.backend import Job
-from distcore.cluster import interfaces
-from distcore.cluster.address import family_of
-from distcore.errors import ClusterError, CommunicationError, CommunicationTimeoutError
-from distcore.launch import gpus
-from distcore.watch import explain
 from distcore_torch import _private
 
 
 def choose_devices(job: Job, visible: int) -> list[torch.device]:
     """Return this process's devices, given the number of GPUs that it sees."""
-    own = gpus.own(visible, job.cluster.local_rank, job.devices_per_process)
+    own = job.own_gpus(visible)
     return [torch.device("cuda", index) for index in own] or [torch.device("cpu")] * job.devices_per_process
 
 
@@ -121,21 +116,21 @@ class ProcessGroups:
             yield
         except RuntimeError as error:
             action = f"Connecting rank {self._job.cluster.rank} to a group of {len(ranks)}"
-            raise explain(failure(action, error, self._job.timeout)) from error
+            raise Job.explain(failure(action, error, self._job.timeout)) from error
 
     def _choose_interface(self) -> None:
         """Without these variables, gloo looks up the host's name and listens wherever that leads."""
-        if interface := interfaces.name_of(self._job.host):
+        if interface := self._job.interface:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if self._cuda:
-            interfaces.direct_nccl(self._job.host)
+            self._job.direct_nccl()
 
     def _serve(self) -> tuple[dist.Store, int]:
         if self._job.cluster.world_size == 1:
             return dist.HashStore(), 0
         # Left to itself, a store listens on every address.
         host = self._job.host
-        listener = socket.create_server((host, 0), family=family_of(host))
+        listener = self._job.listen()
         port = listener.getsockname()[1]
         store = dist.TCPStore(
             host, port, is_master=True, timeout=self._timeout, master_listen_fd=listener.detach()

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from distcore import CommunicationError, UnsupportedError
 from distcore.allreduce import Engine
-from distcore.errors import CommunicationError, UnsupportedError
-from distcore.tensors.dtypes import FLOATS
+from distcore.tensors import FLOATS
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.cluster import failure

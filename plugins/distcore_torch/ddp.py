@@ -4,10 +4,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from distcore import ArgumentError, Runtime
 from distcore.allreduce import AllReduceAlgorithm, Reduction
 from distcore.backend import Lane
-from distcore.errors import ArgumentError
-from distcore.runtime import Runtime
 from distcore_torch.backend import TorchBackend
 from distcore_torch.models.gradients import average_dense, average_sparse
 

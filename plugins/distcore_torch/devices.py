@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from distcore.tensors.devices import LocalDevices
+from distcore.backend import LocalDevices
 from distcore_torch import _private
 
 

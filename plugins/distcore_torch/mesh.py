@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from distcore import ShardingError
 from distcore.backend import Network
-from distcore.errors import ShardingError
 from distcore.sharding import Mesh
 from distcore_torch import _private
 from distcore_torch.cluster import ProcessGroups

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from distcore import ArgumentError
 from distcore.backend.roles import Roles, Variable
 from distcore.cluster import DeviceName
-from distcore.errors import ArgumentError
 from distcore.tensors import nest
 from distcore_torch.backend import TorchBackend
 from distcore_torch.models.structure import Model

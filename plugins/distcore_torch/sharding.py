@@ -11,13 +11,10 @@ import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from distcore.backend import Network, Sharding
-from distcore.backend.sharding import Body, Program
-from distcore.errors import ArgumentError, ShardingError
+from distcore import ArgumentError, ShardingError
+from distcore.backend import Body, Network, Program, Sharding, Storage
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor
-from distcore.tensors.shapes import pad_to
-from distcore.variables import Storage
 from distcore_torch.mesh import Meshes
 from distcore_torch.variables import TensorStorage
 
@@ -101,7 +98,7 @@ class TorchSharding(Sharding):
     def pad(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         local = self.dtensors.local(tensor, spec)
         for dim, size in enumerate(spec.shard_shape(tensor.shape)):
-            local = pad_to(self.ops, local, dim, size)
+            local = self.ops.pad_to(local, dim, size)
         return self.dtensors.join(local, spec)
 
     def unpad(self, tensor: Tensor, spec: ShardingSpec, shape: tuple[int, ...]) -> Tensor:

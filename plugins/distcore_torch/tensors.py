@@ -10,12 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from distcore.errors import ArgumentError
-from distcore.tensors import HostKernel, Shape, ShapeRule, Tensor, TensorOps
-from distcore.tensors.buffers import strided_range
-from distcore.tensors.dtypes import ITEM_SIZES, numpy_dtype
-from distcore.tensors.results import empty_result
-from distcore.tensors.sparse import Entries
+from distcore import ArgumentError
+from distcore.backend import Entries, Heap
+from distcore.tensors import ITEM_SIZES, HostKernel, Shape, ShapeRule, Tensor, TensorOps, numpy_dtype
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.devices import TorchDevices
@@ -208,7 +205,7 @@ class TorchOps(TensorOps):
         if tensor.is_contiguous():
             return (start, start + tensor.nbytes) if start else None
         item = tensor.element_size()
-        return strided_range(start, tensor.shape, [stride * item for stride in tensor.stride()], item)
+        return self.strided_range(start, tensor.shape, [stride * item for stride in tensor.stride()], item)
 
     def write(self, target: Tensor, value: Tensor) -> Tensor:
         if value is target or (value.data_ptr() == target.data_ptr() and value.stride() == target.stride()):
@@ -287,4 +284,6 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 def _empty(like: torch.Tensor, shape: Shape) -> torch.Tensor:
     if math.prod(shape) * like.element_size() < _REUSED_BYTES:
         return like.new_empty(shape)
-    return torch.from_numpy(empty_result(shape, np.dtype(f"i{like.element_size()}"))).view(like.dtype)
+    return torch.from_numpy(Heap.empty(shape, np.dtype(f"i{like.element_size()}"), pooled=True)).view(
+        like.dtype
+    )

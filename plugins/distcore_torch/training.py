@@ -3,23 +3,16 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from distcore import ArgumentError, Plan
 from distcore.allreduce import Reduction
-from distcore.backend import Network, Training
-from distcore.backend.draws import Generators
-from distcore.backend.training import Feed, Step
-from distcore.errors import ArgumentError
-from distcore.plans import Plan
-from distcore.runtime import collectives
-from distcore.runtime.operands import Operands
-from distcore.runtime.training.sameness import digest
+from distcore.backend import Feed, Generator, Network, Placement, Step, Training
 from distcore.tensors import Tensor, nest
-from distcore.variables.wrapper import Placement
 from distcore_torch._private import shard_of, untraced
 from distcore_torch.models import feeding
 from distcore_torch.models.buckets import Averaging
@@ -53,7 +46,7 @@ class TorchTraining(Training):
         self._device = device
         self._reducers = reducers
         self._sharding = sharding
-        self.batches = Batches(network, reducers.join, self.align_generators, lambda tree: digest(self, tree))
+        self.batches = Batches(network, reducers.join, self.align_generators, self.digest)
         self._models = Models(sharding, reducers, self.batches, device)
         self._reduction = _MEAN
         self._number = next(_numbers)
@@ -86,7 +79,7 @@ class TorchTraining(Training):
             parts = Model(self.ops, model, "value_and_grad")
             parts.require_gradients(in_place=False)
             with torch.enable_grad():
-                loss, aux = _split(loss_fn(parts.value, *args, **kwargs), has_aux)
+                loss, aux = self.split_loss(loss_fn(parts.value, *args, **kwargs), has_aux, _is_loss)
                 shared = self.ops.is_global(loss)
                 loss = self._sharding.dtensors.whole(loss) if shared else loss
                 self._differentiate(loss, [p for p in parts.parameters() if p.requires_grad])
@@ -204,7 +197,7 @@ class TorchTraining(Training):
     def fingerprint(self, tensor: Tensor) -> Any:
         return super().fingerprint(tensor), None if tensor.is_cpu else feeding.sum_of_bits(tensor)
 
-    def generators(self) -> Generators:
+    def generators(self) -> Mapping[str, Generator]:
         return default_generators(self._device)
 
     def sum_over_batch(self, partial: Tensor) -> Tensor:
@@ -257,32 +250,15 @@ class TorchTraining(Training):
 
     @untraced
     def _average_scalars(self, *values: Any) -> Any:
-        leaves, rebuild = nest.flatten(self.ops, values)
-        leaves = [leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        if self.network.world_size == 1:
-            return rebuild(leaves)
-        own = {i: x for i, x in enumerate(leaves) if _is_scalar(x) and not self.ops.is_global(x)}
-        scalars = Operands(self.ops, "value_and_grad", own)
-        means = collectives.all_reduce(self.network.world(), scalars, _MEAN, None, False)
-        return rebuild([means.get(i, leaf) for i, leaf in enumerate(leaves)])
+        values = nest.map_leaves(self.ops, lambda x: x.detach() if torch.is_tensor(x) else x, values)
+        return values if self.network.world_size == 1 else self.average_scalars(values, _is_scalar)
+
+
+def _is_loss(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and _is_scalar(value)
 
 
 def _is_scalar(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return bool(value.ndim == 0 and value.is_floating_point())
     return isinstance(value, float | np.floating)
-
-
-def _split(output: Any, has_aux: bool) -> tuple[torch.Tensor, Any]:
-    """Return the loss and the auxiliary values in what a loss function returned."""
-    pair = isinstance(output, tuple | list) and len(output) == 2
-    if has_aux and not pair:
-        raise ArgumentError(
-            f"value_and_grad: the result is a {type(output).__name__}. With has_aux, return (loss, aux)."
-        )
-    loss, aux = output if has_aux else (output, None)
-    if isinstance(loss, torch.Tensor) and _is_scalar(loss):
-        return loss, aux
-    found = f"{loss.dtype} of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
-    remedy = "Pass has_aux=True" if pair and not has_aux else "Return a float scalar, such as rt.mean(losses)"
-    raise ArgumentError(f"value_and_grad: the loss is a {found}. {remedy}.")

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
+from distcore.backend import Storage, Write
 from distcore.tensors import Tensor
-from distcore.variables import Storage
-from distcore.variables.storage import Write
 
 _UPDATES = {"assign": torch.Tensor.copy_, "add": torch.Tensor.add_, "subtract": torch.Tensor.sub_}
 

@@ -6,7 +6,7 @@ import sys
 
 STEPS = """
 import resource
-from distcore.backend import heap
+from distcore.backend import Heap
 
 def faults_in_a_step(size=4 << 20, count=24):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -14,8 +14,8 @@ def faults_in_a_step(size=4 << 20, count=24):
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 """
 KEEPING = """
-heap.keep_freed_memory()
-trimmer = heap.Trimmer()
+Heap.keep_freed_memory()
+trimmer = Heap().trim
 trimmer()
 first, second = faults_in_a_step(), faults_in_a_step()
 trimmer()
@@ -23,12 +23,12 @@ after_a_trim = faults_in_a_step()
 print(second / first, after_a_trim / first)
 """
 KEEPING_ALL = """
-heap.keep_every_block()
+Heap.keep_every_block()
 first = faults_in_a_step(40 << 20, 1)
 print(faults_in_a_step(40 << 20, 1) / first)
 """
 RELEASING = """
-heap.release_large_blocks()
+Heap.release_large_blocks()
 for size in (4 << 20, 9 << 20):
     first = faults_in_a_step(size, 1)
     print(faults_in_a_step(size, 1) / first)

@@ -12,7 +12,7 @@ from tensorflow.experimental import dtensor
 
 from distcore.cluster import Address
 from distcore.cluster.binding import bind_to_interface
-from distcore.parallel.fsdp import MIN_ELEMENTS
+from distcore.parallel.fsdp import FSDP_MIN_ELEMENTS
 
 AXIS, WHOLE = "x", dtensor.UNSHARDED
 
@@ -42,7 +42,7 @@ def transformer(mesh, layout):
 
     def dense(name, kernel, bias):
         if layout == "fsdp":
-            kind, dims = Gathered, [(AXIS, WHOLE), (AXIS if bias.size >= MIN_ELEMENTS else WHOLE,)]
+            kind, dims = Gathered, [(AXIS, WHOLE), (AXIS if bias.size >= FSDP_MIN_ELEMENTS else WHOLE,)]
         else:
             kind, dims = Dense, [(WHOLE, AXIS), (AXIS,)] if name in COLUMNS else [(AXIS, WHOLE), (WHOLE,)]
         return kind(dtensor.DVariable(place(kernel, *dims[0])), dtensor.DVariable(place(bias, *dims[1])))

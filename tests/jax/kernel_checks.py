@@ -119,7 +119,7 @@ def check_plans_exchange_through_the_kernel(case):
     rules = {"up": {"out": "model"}, "down": {"in": "model"}}
     for plan in dc.Plan(mesh={"model": -1}, rules=rules), dc.Plan(fsdp="data"):
         arguments = rt.distribute(params, plan), rt.shard_batch(batch)
-        with mock.patch.object(fsdp, "MIN_ELEMENTS", 1):
+        with mock.patch.object(fsdp, "FSDP_MIN_ELEMENTS", 1):
             step = jax.jit(rt.value_and_grad(loss)).lower(*arguments).compile()
         case.close(step(*arguments), expected, str(plan), rtol=1e-4, atol=1e-6)
         case.expect(not any(re.search(r"\[\d", each) for each in left_to_xla(step)), str(left_to_xla(step)))

@@ -91,7 +91,9 @@ def check_batch_statistics_are_global(case):
         {"images": normal(case, 8, 4, 4, 3), "targets": np.arange(8, dtype=np.int32) % 5} for _ in range(3)
     ]
     plan = dc.Plan(mesh=PAIRS, rules={"first": OUT, "head": OUT}, fsdp="data")
-    with mock.patch.object(fsdp, "MIN_ELEMENTS", 1):  # So that the step takes the route of a large model.
+    with mock.patch.object(
+        fsdp, "FSDP_MIN_ELEMENTS", 1
+    ):  # So that the step takes the route of a large model.
         same_as_one_device(case, plan, small.ConvNet, batches)
 
 

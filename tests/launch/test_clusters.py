@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from distcore.cli import main
-from distcore.cluster import Address, Cluster, JobSpec
+from distcore.cluster import Address, Cluster, JobSpec, gpus
 from distcore.errors import ArgumentError, ClusterError
-from distcore.launch import LocalJob, gpus
+from distcore.launch import LocalJob
 from distcore.launch.tasks import place
 
 FULL = "[worker]\nreplicas = 2\n[ps]\nreplicas = 2\n[evaler]\nreplicas = 1\n"

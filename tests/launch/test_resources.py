@@ -6,8 +6,9 @@ import random
 
 import pytest
 
+from distcore.cluster import gpus
 from distcore.errors import ArgumentError
-from distcore.launch import LocalJob, cores, gpus
+from distcore.launch import LocalJob, cores
 from distcore.launch.nodes import NodeStore
 from distcore.launch.planning import plan_workers
 from distcore.launch.restarts import Attempt

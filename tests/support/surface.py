@@ -32,7 +32,9 @@ FOR_PLUGINS = (
     "distcore.backend",
     "distcore.backend.checkpoints",
     "distcore.backend.roles",
+    "distcore.checkpoint.translators",
     "distcore.tensors",
+    "distcore.tensors.nest",
     "distcore.testing",
 )
 MODULES = FOR_USERS + FOR_PLUGINS
@@ -68,6 +70,7 @@ MADE_BY_DISTCORE = (
     "Peers",
     "PendingSave",
     "Picture",
+    "PlacedVariable",
     "Reduction",
     "Report",
     "Runtime",
@@ -88,6 +91,7 @@ INTERNAL = {
     "TensorOps": ("cell", "concat_into", "on_views", "plain_view", "traced_line"),
     "Group": ("all_gather_rows", "reduce_scatter_rows"),
     "Tiled": ("open",),
+    "Training": ("parcels_of_shares",),
     "VarWrapper": ("placement",),
 }
 """Members that only other packages of the core use."""
@@ -95,6 +99,7 @@ INTERNAL = {
 ONLY = {
     "Network": (
         "along",
+        "call",
         "devices",
         "local_devices",
         "ops",
@@ -104,8 +109,44 @@ ONLY = {
         "world",
         "world_size",
     ),
-    "Peers": ("fastest", "index", "native", "ops", "shared", "size", "topology", "uniform", "within"),
-    "Reduction": ("__call__", "algorithm", "compression", "defer", "error_feedback", "op"),
+    "Peers": (
+        "call",
+        "can_compare",
+        "compare",
+        "fastest",
+        "first_difference",
+        "from_first",
+        "index",
+        "native",
+        "ops",
+        "over",
+        "partly_shared",
+        "poll",
+        "shared",
+        "size",
+        "topology",
+        "uniform",
+        "within",
+        "wrapped",
+    ),
+    "Reduction": (
+        "RESIDUAL",
+        "STORED",
+        "__call__",
+        "algorithm",
+        "compression",
+        "defer",
+        "delayed",
+        "error_feedback",
+        "for_scalars",
+        "is_stateful",
+        "memory",
+        "op",
+        "options",
+        "result_dtype",
+        "stateless",
+        "transport",
+    ),
 }
 """The public members of classes that are mostly the core's own business."""
 

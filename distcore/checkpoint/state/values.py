@@ -10,7 +10,7 @@ import numpy as np
 
 from distcore.checkpoint.store import DTYPES
 from distcore.errors import ArgumentError, CheckpointError
-from distcore.tensors.totals import TotalNumber, unmarked
+from distcore.tensors.totals import TotalNumber, Totals
 
 MAX_DEPTH = 16
 TAG = "@"
@@ -75,7 +75,7 @@ def named_tuple(name: str, fields: Sequence[Any]) -> type[tuple[Any, ...]] | Non
 
 def encode(value: Any, other: Callable[[str, Any], Any], path: str = "", depth: int = 0) -> Any:
     """Return what the store keeps of a value. `other` encodes what is not plain, given its dotted path."""
-    if type(value := unmarked(value)) in _STORED:
+    if type(value := Totals.unmarked(value)) in _STORED:
         return value
     if depth > MAX_DEPTH:
         raise ArgumentError(f"it is more than {MAX_DEPTH} levels deep, or contains itself. Flatten it")

@@ -1,12 +1,14 @@
 """What a model's own library does between a file and the model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
+import numpy as np
 
-from distcore.checkpoint.state.sources import Source
+from distcore.checkpoint.state.sources import Source, whole
+from distcore.checkpoint.translation import views
 
 Tensors: TypeAlias = Mapping[str, Source]
 """By their names within one model."""
@@ -41,3 +43,28 @@ class Translator(ABC):
     def documents(self, dtype: str | None) -> Mapping[str, bytes]:
         """Return the other files of such a folder, by name. `dtype` is set if the weights are converted."""
         return {}
+
+    @staticmethod
+    def read(source: Source) -> np.ndarray:
+        """Return all of a tensor. Call this only from the `read` of a source that is computed from others."""
+        return whole(source)
+
+    @staticmethod
+    def reshaped(source: Source, shape: Sequence[int]) -> Source:
+        """Return a view with another shape."""
+        return views.reshaped(source, shape)
+
+    @staticmethod
+    def permuted(source: Source, order: Sequence[int]) -> Source:
+        """Return a view with the dimensions in another order."""
+        return views.permuted(source, order)
+
+    @staticmethod
+    def narrowed(source: Source, dim: int, start: int, length: int) -> Source:
+        """Return a view of a range of one dimension."""
+        return views.Narrowed(source, dim, start, length)
+
+    @staticmethod
+    def joined(parts: Sequence[Source], dim: int, dtype: str) -> Source:
+        """Return a view of tensors end to end."""
+        return views.Joined(parts, dim, dtype)

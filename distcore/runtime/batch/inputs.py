@@ -10,10 +10,10 @@ import numpy as np
 from distcore.agreement import Description, Options
 from distcore.agreement.description import LEAF
 from distcore.allreduce.layout import Kind
+from distcore.allreduce.operands import Adjoint, Operands
 from distcore.allreduce.reduction import result_dtype
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.runtime.batch import sparse
-from distcore.runtime.operands import Adjoint, Operands
 from distcore.tensors import Tensor, TensorOps, nest
 from distcore.tensors.dtypes import ITEM_SIZES, numpy_dtype
 from distcore.tensors.sparse import Entries

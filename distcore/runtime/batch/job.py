@@ -8,6 +8,7 @@ from distcore.agreement import Description
 from distcore.allreduce import Peers
 from distcore.allreduce.bundles import Bundle, BundleOps
 from distcore.allreduce.pipeline import Pipeline
+from distcore.backend import gather_entries
 from distcore.runtime.batch import sparse
 from distcore.runtime.batch.inputs import CALLER, Batch
 from distcore.tensors import Tensor
@@ -47,7 +48,7 @@ class Job:
             dense = pipeline.reduce(self._devices, self._packed, delay)
             columns = [tensor.parts if isinstance(tensor, Bundle) else [tensor] for tensor in dense]
             for own in self._entries:
-                entries = sparse.gather(processes, pipeline.reduction, own, self._devices.size)
+                entries = gather_entries(processes, pipeline.reduction, own, self._devices.size)
                 columns.append(sparse.spread(processes.ops, entries, self._form.devices))
         return list(itertools.chain.from_iterable(columns))
 

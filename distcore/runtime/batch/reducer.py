@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Self
 
 from distcore.agreement import Description
 from distcore.allreduce import AllReduceAlgorithm, Reduction
+from distcore.allreduce.collectives import reducing
 from distcore.allreduce.params import algorithm_from_params
 from distcore.allreduce.pipeline import Pipeline
 from distcore.backend import Lane
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.runtime.batch.inputs import CALLER, Batch, Form
 from distcore.runtime.batch.job import Job
-from distcore.runtime.collectives import reducing
 from distcore.runtime.guards import Allow, guard_for
 from distcore.runtime.handles import Handle
 from distcore.runtime.parts import parts_of

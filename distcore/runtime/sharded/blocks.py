@@ -11,7 +11,7 @@ from distcore.sharding import Mesh, ShardingSpec
 from distcore.sharding.moves import AllGather, AllToAll, Keep, Move, Transfer
 from distcore.sharding.tiled import Tiling
 from distcore.tensors import Tensor, TensorOps
-from distcore.tensors.shapes import cut, join, narrow, pad_to
+from distcore.tensors.shapes import narrow
 
 
 def index_tensor(peers: Peers, like: Tensor | None = None) -> Tensor:
@@ -41,14 +41,14 @@ def apply_moves(
         if isinstance(move, Keep):
             peers, length = region.peers(move.axes), wanted[move.dim]
             mine = _count(ops, length, shard) + index_tensor(peers, shard) * length
-            shard = ops.take(pad_to(ops, shard, move.dim, length * peers.size), mine, move.dim)
+            shard = ops.take(ops.pad_to(shard, move.dim, length * peers.size), mine, move.dim)
         elif isinstance(move, AllGather):
             parts = region.peers(move.axes).fastest([shard]).all_gather(shard)
-            shard = _fit(ops, join(ops, parts, move.dim), move.dim, wanted[move.dim])
+            shard = _fit(ops, ops.join(parts, move.dim), move.dim, wanted[move.dim])
         elif isinstance(move, AllToAll):
             peers = region.peers(move.axes)
-            parts = peers.fastest([shard]).all_to_all(cut(ops, shard, move.target_dim, peers.size))
-            shard = _fit(ops, join(ops, parts, move.source_dim), move.source_dim, wanted[move.source_dim])
+            parts = peers.fastest([shard]).all_to_all(ops.cut(shard, move.target_dim, peers.size))
+            shard = _fit(ops, ops.join(parts, move.source_dim), move.source_dim, wanted[move.source_dim])
         else:
             mesh, result = source.spec.mesh, None
             for transfers in move.rounds:
@@ -111,7 +111,5 @@ def _along(ops: TensorOps, vector: Tensor, dim: int, ndim: int) -> Tensor:
 
 def _fit(ops: TensorOps, tensor: Tensor, dim: int, length: int) -> Tensor:
     return (
-        narrow(tensor, dim, 0, length)
-        if ops.shape(tensor)[dim] > length
-        else pad_to(ops, tensor, dim, length)
+        narrow(tensor, dim, 0, length) if ops.shape(tensor)[dim] > length else ops.pad_to(tensor, dim, length)
     )

@@ -9,11 +9,10 @@ import numpy as np
 from distcore.agreement.description import Kind
 from distcore.backend.sharding import Sharding
 from distcore.errors import ArgumentError, ShardingError
-from distcore.runtime.operands import host_array
 from distcore.sharding import Mesh, ShardingSpec, Tiled, current_mesh
 from distcore.sharding.tiled import Tiling
 from distcore.tensors import Tensor
-from distcore.tensors.dtypes import ITEM_SIZES
+from distcore.tensors.dtypes import ITEM_SIZES, host_array
 from distcore.variables import VarWrapper
 
 

@@ -100,7 +100,7 @@ class ManualFunction:
 
     def __call__(self, *args: Any) -> Any:
         check_automatic("Another manual function")
-        callers.require_home("Computing on sharded tensors, as rt.manual and rt.mean do,")
+        callers.require_owner_thread("Computing on sharded tensors, as rt.manual and rt.mean do,")
         if not self.layouts.backend.local_ids(self.mesh):
             raise ShardingError(
                 f"manual: this process has no device in {self.mesh!r}. Call it on the mesh's ranks."

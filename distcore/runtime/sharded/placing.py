@@ -17,7 +17,6 @@ from distcore.sharding.moves import plan_moves
 from distcore.sharding.tiled import Tiling
 from distcore.tensors import Tensor
 from distcore.tensors.dtypes import FLOATS
-from distcore.tensors.shapes import pad_to
 
 _KEPT_PROGRAMS = 1024
 
@@ -91,19 +90,19 @@ class Placer:
 
     def _constrain(self, native: Tensor, target: Tiling) -> Tensor:
         if self._ops.is_traced(native):  # It may be split, and cannot tell.
-            callers.require_home("Resharding")
+            callers.require_owner_thread("Resharding")
         padded_shape = target.spec.padded_shape(target.shape)
         stored = self._reshaped(native, padded_shape, target.storage_shape)
         return self._backend.constrain(stored, target.storage_spec)
 
     def _reshaped(self, tensor: Tensor, padded_shape: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
         for dim, size in enumerate(padded_shape):
-            tensor = pad_to(self._ops, tensor, dim, size)
+            tensor = self._ops.pad_to(tensor, dim, size)
         return tensor if shape == padded_shape else self._ops.reshape(tensor, shape)
 
     def _move(self, even: Tensor, source: Tiling, target: Tiling) -> Tensor:
         if source.spec.used_axes or source.spec.mesh != target.spec.mesh:  # Else each device keeps a part.
-            callers.require_home("Resharding")
+            callers.require_owner_thread("Resharding")
 
         def forward(tensor: Tensor) -> Tensor:
             return self._program(source, target)([tensor])[0][0]

@@ -1,7 +1,6 @@
 """The state of one device while it runs a manual function."""
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
 
 import attrs
@@ -11,22 +10,12 @@ from distcore.agreement.calls import Recorded
 from distcore.allreduce import Peers
 from distcore.allreduce.differentiable import differentiable
 from distcore.allreduce.topology import Topology
-from distcore.backend.sharding import Region
+from distcore.backend.sharding import RUNNING, Region
 from distcore.cluster import Device
 from distcore.errors import ShardingError
 from distcore.sharding import Mesh, default_mesh, manual_axes
 from distcore.tensors import Tensor
 from distcore.variables import VarWrapper
-
-
-class _Current(threading.local):
-    """Not a context variable, because `Runtime.mean` reads this in code that compilers must trace."""
-
-    def __init__(self) -> None:
-        self.scope: ManualScope | None = None
-
-
-_CURRENT = _Current()
 
 
 class UnboundVariableError(Exception):
@@ -76,17 +65,17 @@ class ManualScope:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        outer, _CURRENT.scope = _CURRENT.scope, self
+        outer, RUNNING.scope = RUNNING.scope, self
         try:
             with default_mesh(self.mesh), manual_axes(*self.axes):
                 yield
         finally:
-            _CURRENT.scope = outer
+            RUNNING.scope = outer
 
 
 def current_scope() -> ManualScope | None:
     """Return the scope of the manual function that this thread is running, if any."""
-    return _CURRENT.scope
+    return RUNNING.scope
 
 
 def check_automatic(action: str) -> None:

@@ -32,6 +32,7 @@ class Sharder(Layouts):
     def __init__(self, backend: Sharding, exchange: Callable[[Any], list[Any]]) -> None:
         super().__init__(backend)
         self._placer = Placer(self)
+        backend.place = Placer(Layouts(backend)).place
         self._exchange = exchange
         self._conversion = functools.lru_cache(_KEPT_CONVERSIONS)(self._build_conversion)
 
@@ -66,7 +67,7 @@ class Sharder(Layouts):
         tiling = self.tiling(value.shape, spec, "The tensor")
         traced = self.ops.is_tensor(value) and self.ops.is_traced(value)
         if traced and tiling.storage_shape == tiling.shape and current_scope() is None:
-            callers.require_home("Resharding")
+            callers.require_owner_thread("Resharding")
             return self.backend.constrain(
                 value, tiling.spec, [dim for dim in free_dims if not spec.axes_of(dim)]
             )

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from distcore.agreement.description import LEAF, describe
+from distcore.allreduce import collectives
+from distcore.allreduce.operands import Operands
 from distcore.allreduce.transports import Auto
 from distcore.errors import ShardingError
-from distcore.runtime import collectives
-from distcore.runtime.operands import Operands
 from distcore.runtime.sharded.layouts import Layouts
 from distcore.runtime.sharded.placing import Placer
 from distcore.sharding import ShardingSpec

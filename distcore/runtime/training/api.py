@@ -19,7 +19,8 @@ from distcore.runtime.parts import RuntimeBase
 from distcore.runtime.training import batches, comparison, feeds, gradients
 from distcore.runtime.training.metrics import Metrics
 from distcore.sharding import ShardingSpec
-from distcore.tensors import Tensor, examples, totals
+from distcore.tensors import Tensor, examples
+from distcore.tensors.totals import Totals
 
 PlanLike = Plan | str | os.PathLike[str] | None
 
@@ -150,14 +151,14 @@ class TrainingApi(RuntimeBase):
 
         What the program then computes on them is per rank. Lists with an entry for each example are cut too.
         """
-        totals.note_per_rank_code()
+        Totals.note_per_rank_code()
         return batches.local(self._sharder, tree)
 
     @allow(Allow.WHILE_OPEN)
     @contextlib.contextmanager
     def per_rank(self) -> Iterator[None]:
         """Return a scope in which a batch is only this rank's rows, and nothing computed on it is global."""
-        totals.note_per_rank_code()
+        Totals.note_per_rank_code()
         with self._training.per_rank(), examples.per_rank():
             yield
 

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from distcore.allreduce.operands import HOST_VALUES
 from distcore.backend import Training
 from distcore.errors import ArgumentError, offer
-from distcore.runtime.operands import HOST_VALUES, host_array
 from distcore.runtime.sharded.sharder import Sharder
 from distcore.runtime.training import sameness
-from distcore.runtime.training.fields import TEXT, Field, map_fields, read_rows, unequal
+from distcore.tensors.dtypes import host_array
 from distcore.tensors.examples import PerExample, is_per_rank
-from distcore.tensors.totals import unmarked
+from distcore.tensors.fields import TEXT, Field, map_fields, read_rows, unequal
+from distcore.tensors.totals import Totals
 
 REMAINDERS = ("error", "pad", "drop")
 
@@ -199,7 +200,7 @@ def local(sharder: Sharder, tree: Any) -> Any:
 
     def own(leaf: Any) -> Any:
         if not ops.is_tensor(leaf):
-            return leaf.own if isinstance(leaf, PerExample) else unmarked(leaf)
+            return leaf.own if isinstance(leaf, PerExample) else Totals.unmarked(leaf)
         if not ops.is_global(leaf):
             return ops.own_rows(leaf)
         if len(shards := sharder.local_shards(leaf)) != 1:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distcore import callers
-from distcore.backend import Backend, Training
+from distcore.backend import Backend, ShardedBatches, Training
 from distcore.backend.checkpoints import Checkpoints
 from distcore.backend.draws import ShareStream
 from distcore.cluster.infeed import InfeedContext, infeed_scope
@@ -60,7 +60,7 @@ def _batches(training: Training, source: Iterable[Any]) -> Iterator[Batch]:
     return (Batch(training, tree) for tree in source)
 
 
-class GlobalFeed(Resumable):
+class GlobalFeed(Resumable, ShardedBatches):
     """Every process reads every batch, and keeps its own rows."""
 
     def __init__(
@@ -141,7 +141,7 @@ class GlobalFeed(Resumable):
             self.position.checksum, self.position.marks = None, [list(Mark(0, 0, first, []))]
 
 
-class NativeFeed(Resumable):
+class NativeFeed(Resumable, ShardedBatches):
     """One of the framework's own pipelines, which asks a `GlobalFeed` for the rows to load."""
 
     def __init__(self, training: Training, pipeline: Any, feed: GlobalFeed) -> None:
@@ -176,14 +176,14 @@ class _HomeIterator(Iterator[Any]):
         self._batches = batches
 
     def __next__(self) -> Any:
-        callers.require_home(
+        callers.require_owner_thread(
             "shard_batches of the framework's own loader",
             "Or seed it alike on all ranks, and pass iter(loader).",
         )
         return next(self._batches)
 
 
-class OwnFeed(Resumable):
+class OwnFeed(Resumable, ShardedBatches):
     """Each process reads its own share. Shares may differ in the size and the number of their batches."""
 
     def __init__(

@@ -11,7 +11,7 @@ import attrs
 
 from distcore.backend import Training
 from distcore.backend.checkpoints import Checkpoints, Opaque, Parts
-from distcore.backend.draws import derive
+from distcore.backend.draws import Generator
 from distcore.backend.generators import global_generators
 from distcore.errors import CheckpointError
 
@@ -79,7 +79,10 @@ class Position:
         """Return rank 0's seed, for each generator, of the draws for rows in the pass that has begun."""
         if self._seeds is None:
             generators: dict[str, Any] = {**training.generators(), **self._own}
-            mine = {name: derive(generator.get(), self.number) for name, generator in generators.items()}
+            mine = {
+                name: Generator.derive_seed(generator.get(), self.number)
+                for name, generator in generators.items()
+            }
             self._seeds = (training.alignment.poll("shard_batches", mine) or [mine])[0]
         return self._seeds
 

@@ -5,18 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from distcore.allreduce.group import first_difference
 from distcore.backend import Training
 from distcore.errors import ArgumentError
-from distcore.runtime.training import parcels, sameness
 from distcore.runtime.training.batches import Batch, own_rows, resized_list
+from distcore.tensors import parcels
 from distcore.tensors.examples import is_per_rank
-
-
-def firsts(training: Training) -> list[int]:
-    """Return, for each rank, the first one that holds the same rows."""
-    shares = [tuple(training.shards_of(rank)) for rank in range(training.network.world_size)]
-    first = {share: rank for rank, share in reversed(list(enumerate(shares)))}
-    return [first[share] for share in shares]
 
 
 class Share:
@@ -25,22 +19,19 @@ class Share:
     def __init__(self, training: Training, batch: Batch | None) -> None:
         self._training = training
         self._batch = batch
-        self._firsts = firsts(training)
+        self._firsts = training.first_ranks()
         self._parcel: np.ndarray | None = None
         self.note: dict[str, Any] = {}
         if batch is None or len(self._firsts) == 1:
             return
         if len(set(self._firsts)) < len(self._firsts):
-            self.note["values"] = sameness.digest(training, batch.arrays | batch.lists)
+            self.note["values"] = training.digest(batch.arrays | batch.lists)
         if not training.batches_look_whole or is_per_rank():
             return
         self.note["form"] = (
             {path: f"rows of shape {tuple(each.shape[1:])}" for path, each in batch.arrays.items()}
             | dict.fromkeys(batch.lists, "a list")
-            | {
-                path: f"a value with digest {sameness.digest(training, v):x}"
-                for path, v in batch.rest.items()
-            }
+            | {path: f"a value with digest {training.digest(v):x}" for path, v in batch.rest.items()}
         )
         if batch.lists:
             try:
@@ -63,7 +54,7 @@ class Share:
                     "tensors, arrays, numbers or strings, or pass global batches."
                 )
         forms = [note.get("form", {}) for note in notes]
-        if found := sameness.first_difference(forms):
+        if found := first_difference(forms):
             path, rank = found
             raise ArgumentError(
                 f"shard_batches: {path} is {forms[0].get(path, 'missing')} on rank 0 and "
@@ -76,7 +67,7 @@ class Share:
         training = self._training
         parts = {training.network.rank: self._batch.lists if self._batch else {}}
         if self._parcel is not None:
-            arrived = parcels.from_shares(training, self._parcel, [note["size"] for note in notes])
+            arrived = training.parcels_of_shares(self._parcel, [note["size"] for note in notes])
             parts = {rank: parcels.unpack(training.ops, parcel) for rank, parcel in arrived.items()}
         lists: dict[str, list[Any]] = {}
         for rank, part in parts.items():

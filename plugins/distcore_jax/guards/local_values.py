@@ -11,10 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from distcore import callers
+from distcore import ArgumentError
 from distcore.backend import Training
-from distcore.errors import ArgumentError
-from distcore.runtime.training import sameness
 from distcore_jax import _private
 from distcore_jax.guards.marks import Marks
 
@@ -39,7 +37,7 @@ class LocalValues:
 
     def __init__(self, training: Training) -> None:
         self._training = training
-        self._party = training.network.party()
+        self._peers = training.network.world()
         self._models: list[collections.Counter[Any]] = []
         self.parameter_shapes: set[tuple[int, ...]] = set()
         self._inputs_of_steps: set[Any] = set()
@@ -74,7 +72,7 @@ class LocalValues:
 
     def check_call(self, program: Any, arguments: Sequence[Any]) -> bool:
         """Check the arguments of a compiled function. Return whether its later calls need that too."""
-        if self._party is None or not callers.is_home() or self._party.lanes.current.call:
+        if not self._peers.can_compare:
             return False
         spread = [each for each in arguments if isinstance(each, jax.Array) and not each.is_fully_addressable]
         noted = not self._inputs_of_steps.isdisjoint(program.jaxpr.invars)
@@ -104,17 +102,17 @@ class LocalValues:
 
     def require_same(self, caller: str, values: Mapping[str, Any]) -> None:
         """Raise on all ranks unless they have the same values."""
-        said = self._party and self._party.poll(
-            "comparing process-local arrays", {name: self._digest(each) for name, each in values.items()}
-        )
-        if found := said and sameness.first_difference([each[0] for each in said]):
+        if self._peers.size == 1:
+            return
+        digests = {name: self._digest(each) for name, each in values.items()}
+        if found := self._peers.first_difference("comparing process-local arrays", digests):
             raise ArgumentError(f"{caller}: {found[0]} differs between rank 0 and rank {found[1]}. {_REMEDY}")
 
     def require_close(self, caller: str, copy: jax.Array) -> None:
         """Raise unless an array that is said to be replicated is that, up to rounding."""
-        said = self._party and self._party.poll(caller, np.asarray(copy, np.float64).tolist())
-        for rank, (theirs, _) in enumerate(said or ()):
-            if said and not np.allclose(theirs, said[0][0], rtol=1e-3, atol=1e-6, equal_nan=True):
+        said = self._peers.poll(caller, np.asarray(copy, np.float64).tolist()) if self._peers.size > 1 else []
+        for rank, theirs in enumerate(said):
+            if not np.allclose(theirs, said[0], rtol=1e-3, atol=1e-6, equal_nan=True):
                 raise ArgumentError(
                     f"{caller}: the values come from a process-local array that differs between rank 0 and "
                     f"rank {rank}. {_REMEDY}"
@@ -122,9 +120,7 @@ class LocalValues:
 
     def _digest(self, value: Any) -> int:
         if (digest := self._digests.get(value)) is None:
-            digest = sameness.digest(
-                self._training, value if isinstance(value, jax.Array) else np.asarray(value)
-            )
+            digest = self._training.digest(value if isinstance(value, jax.Array) else np.asarray(value))
             self._digests.put(value, digest)
         return digest
 

@@ -15,9 +15,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from distcore.errors import ShardingError
+from distcore import ShardingError
+from distcore.backend import Tiling
 from distcore.sharding import Tiled
-from distcore.sharding.tiled import Tiling
 from distcore_jax import _private
 from distcore_jax.guards import padded_copies, padded_storage
 from distcore_jax.guards.imports import after_import

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from distcore.errors import UnsupportedError
+from distcore import UnsupportedError
 from distcore_jax import _private
 from distcore_jax.guards.marks import Marks
 

@@ -16,8 +16,8 @@ import jax
 from jax.core import Tracer
 from jax.extend.core import Var
 
-from distcore import activity
-from distcore.errors import ShardingError
+from distcore import ShardingError
+from distcore.backend import is_user_code
 from distcore_jax._private import ConcreteArray
 from distcore_jax.guards import _private
 from distcore_jax.guards.marks import Marks
@@ -114,4 +114,4 @@ def _wants_true_sizes(frame: FrameType) -> bool:
 @functools.cache
 def _computes_with_sizes(path: str) -> bool:
     """Other libraries, such as Orbax, move the storage as it is."""
-    return activity.is_programs(path) or "optax" in path.split(os.sep)
+    return is_user_code(path) or "optax" in path.split(os.sep)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distcore.errors import ShardingError
+from distcore import ShardingError
 
 Shape = tuple[int, ...]
 Sizes = tuple[tuple[int, int | None], ...]

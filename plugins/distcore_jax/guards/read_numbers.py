@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from distcore import activity
-from distcore.tensors import totals
+from distcore.backend import is_user_code
+from distcore.tensors import Totals
 from distcore_jax._private import ConcreteArray
 
 
@@ -22,7 +22,7 @@ def watch() -> None:
         rows: int = length(array)
         is_split = not (array.is_fully_addressable or array.is_fully_replicated)
         if is_split and _is_read_by_program():
-            totals.note_rows(rows)
+            Totals.note_rows(rows)
         return rows
 
     ConcreteArray.__len__ = count
@@ -33,7 +33,7 @@ def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
     def read(array: Any, *args: Any, **kwargs: Any) -> Any:
         value = method(array, *args, **kwargs)
         if not array.is_fully_addressable and _is_read_by_program():
-            totals.note_read(value)
+            Totals.note_read(value)
         return value
 
     return read
@@ -43,4 +43,4 @@ def _is_read_by_program() -> bool:
     frame = sys._getframe(1)
     while os.path.dirname(frame.f_code.co_filename) == os.path.dirname(__file__) and frame.f_back:
         frame = frame.f_back
-    return frame.f_code.co_name == "_device_get" or activity.is_programs(frame.f_code.co_filename)
+    return frame.f_code.co_name == "_device_get" or is_user_code(frame.f_code.co_filename)

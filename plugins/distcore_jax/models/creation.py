@@ -6,15 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax.core import Tracer
 from jax.extend.core import jaxpr_as_fun
 
-from distcore.allreduce.transports import Auto
+from distcore import ArgumentError
 from distcore.backend import Network
-from distcore.errors import ArgumentError
-from distcore.runtime import collectives
-from distcore.runtime.operands import Operands
 from distcore_jax.models import trees
 from distcore_jax.models.splitting import Splitter
 from distcore_jax.models.structure import is_object
@@ -66,13 +62,11 @@ def _with_arrays_as_data(model: Any) -> Any:
 
 def _require_same(program: str, network: Network) -> None:
     """Seeds are part of the program. With different ones, each rank would hold a piece of another model."""
-    if network.world_size == 1:
-        return
-    digest = np.frombuffer(hashlib.sha256(program.encode()).digest(), np.int32)
-    mine = Operands(network.ops, "create", digest[None])
-    digests = np.asarray(collectives.all_gather(network.world(), mine, Auto(), 0))
-    if other := np.argmax((digests != digests[0]).any(1)):
+    if found := network.world().first_difference(
+        "create", {"": hashlib.sha256(program.encode()).hexdigest()}
+    ):
         raise ArgumentError(
-            f"create: the factory builds another model on rank {other} than on rank 0. Each rank computes "
-            "only its share, so seed it alike on all ranks, or build the model whole and distribute it."
+            f"create: the factory builds another model on rank {found[1]} than on rank 0. Each rank "
+            "computes only its share, so seed it alike on all ranks, or build the model whole and "
+            "distribute it."
         )

@@ -9,14 +9,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from distcore.allreduce import Reduction
-from distcore.allreduce.reduction import RESIDUAL, STORED
 from distcore_jax import _private
 from distcore_jax.sharded import arrays
 
 
 def references(reduction: Reduction, mesh: Mesh, parameters: Sequence[Any]) -> dict[tuple[str, int], Any]:
     """Return, by the keys of the reduction's memory, references with one row on each device."""
-    kinds = [STORED] * reduction.defer + [RESIDUAL] * reduction.error_feedback
+    kinds = [Reduction.STORED] * reduction.defer + [Reduction.RESIDUAL] * reduction.error_feedback
     sharding = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
     for kind in kinds if not reduction.memory else ():
         for i, parameter in enumerate(parameters):
@@ -33,7 +32,7 @@ def delay_reduced(reduction: Reduction, mesh: Mesh, gradients: Any) -> Any:
     leaves, structure = jax.tree.flatten(gradients)
     memory, previous = references(reduction, mesh, leaves), []
     for i, gradient in enumerate(leaves):
-        stored = memory[STORED, i]
+        stored = memory[Reduction.STORED, i]
         rows = stored[...]
         previous.append(jnp.mean(rows, 0))
         stored[...] = arrays.lay_out_like(jnp.broadcast_to(gradient, rows.shape), rows)

@@ -15,8 +15,7 @@ from jax.sharding import PartitionSpec
 
 from distcore.allreduce import Group
 from distcore.backend import Network
-from distcore.tensors.dtypes import FLOATS
-from distcore.tensors.shapes import join
+from distcore.tensors import FLOATS
 from distcore_jax import _private
 from distcore_jax.models.stored import Stored
 from distcore_jax.sharded.region import MeshRegion
@@ -84,7 +83,7 @@ class Exchanges:
             return None
 
         def gather(group: Group, shard: jax.Array) -> jax.Array:
-            return join(self._ops, group.all_gather(shard), dim)
+            return self._ops.join(group.all_gather(shard), dim)
 
         return self._per_device(gather, axes, [stored.sharding.spec], stored.in_use.spec, [shard])
 

@@ -11,11 +11,9 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr
 from jax.sharding import Mesh, PartitionSpec
 
-from distcore.allreduce import Peers, Reduction
-from distcore.allreduce.topology import Topology
-from distcore.errors import CommunicationError, UnsupportedError
-from distcore.tensors.cell import Cell
-from distcore.tensors.dtypes import FLOATS
+from distcore import CommunicationError, UnsupportedError
+from distcore.allreduce import Peers, Reduction, Topology
+from distcore.tensors import FLOATS, StateCell
 from distcore_jax import _private
 from distcore_jax.collectives import AxisEngine, axis_peers
 from distcore_jax.models import deferral, rows
@@ -95,7 +93,7 @@ class ShardedGradients:
         ]
         peers = axis_peers(self._ops, AxisEngine(DATA), shards, self._processes)
         peers = attrs.evolve(peers, topology=self._topology)
-        cells = {key: Cell(row[0]) for key, row in memory.items()}
+        cells = {key: StateCell(row[0]) for key, row in memory.items()}
         reduction = attrs.evolve(reduction, memory=cells)
         exact_sum = reduction.for_scalars("sum")
 

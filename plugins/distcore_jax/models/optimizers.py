@@ -6,8 +6,8 @@ from typing import Any
 import attrs
 import jax
 
+from distcore.backend import Tiling
 from distcore.sharding import ShardingSpec
-from distcore.sharding.tiled import Tiling
 from distcore_jax.models import trees
 from distcore_jax.models.stored import Stored
 from distcore_jax.models.trees import Path

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from distcore.parameters import Parameter, Use, head_size_of, projection_role, use_by_name
+from distcore.backend import Parameter, Use, head_size_of, projection_role, use_by_name
 from distcore_jax.models import trees
 from distcore_jax.models.replicas import is_key
 from distcore_jax.models.structure import is_nnx, is_object

@@ -8,11 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from distcore.allreduce.reduction import batches
+from distcore import ArgumentError
 from distcore.backend import Network
-from distcore.errors import ArgumentError
-from distcore.runtime.operands import host_array
-from distcore.tensors.dtypes import ITEM_SIZES
+from distcore.tensors import ITEM_SIZES
 from distcore_jax.models.structure import is_array
 from distcore_jax.tensors import own_copy
 
@@ -29,12 +27,8 @@ def from_rank_0(network: Network, device: jax.Device, leaves: list[Any]) -> list
         for i, leaf in enumerate(leaves)
         if is_array(leaf) or isinstance(leaf, int | float)
     }
-    peers, places, tensors = network.world(), list(sent), list(sent.values())
     with network.ops.exact():
-        for batch in batches(network.ops, tensors):
-            together = [tensors[i] for i in batch]
-            received = peers.fastest(together).broadcast(together, 0)
-            sent.update(zip([places[i] for i in batch], received, strict=True))
+        sent = dict(zip(sent, network.world().from_first(list(sent.values())), strict=True))
     return [_restore(leaf, sent[i]) if i in sent else leaf for i, leaf in enumerate(leaves)]
 
 
@@ -95,7 +89,7 @@ def _local_value(network: Network, device: jax.Device, leaf: Any) -> jax.Array:
     """Return a leaf as a process-local array of a dtype that collectives move."""
     ops = network.ops
     if not ops.is_tensor(leaf):
-        return ops.from_numpy(host_array(leaf, "distribute: a value in the model"))
+        return ops.from_host(leaf, "distribute: a value in the model")
     leaf = ops.operand(jax.random.key_data(leaf) if is_key(leaf) else leaf)
     if not leaf.is_fully_replicated:
         raise ArgumentError(

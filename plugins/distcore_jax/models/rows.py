@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from distcore.tensors.dtypes import ITEM_SIZES
+from distcore.tensors import ITEM_SIZES
 from distcore_jax import _private
 
 _INDEPENDENT = frozenset(

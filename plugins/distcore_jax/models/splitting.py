@@ -7,11 +7,9 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from distcore.errors import UnsupportedError
-from distcore.parallel import Layout
-from distcore.parameters import Parameter
+from distcore import UnsupportedError
+from distcore.backend import Layout, Parameter, Tiling
 from distcore.sharding import ShardingSpec, Tiled
-from distcore.sharding.tiled import Tiling
 from distcore_jax.models import nnx_state, structure, trees
 from distcore_jax.models.optimizers import LaidOutTransformation, Layouts
 from distcore_jax.models.stored import Stored

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from distcore.backend.training import Step
-from distcore.errors import ArgumentError
+from distcore import ArgumentError
+from distcore.backend import Step
 from distcore_jax.models import parameters, structure, trees
 
 Differentiate = Callable[[Any, Any], tuple[jax.Array, Any]]

@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distcore.errors import ArgumentError, ShardingError
+from distcore import ArgumentError, ShardingError
+from distcore.backend import Tiling
 from distcore.sharding import Tiled
-from distcore.sharding.tiled import Tiling
 from distcore_jax import _private
 from distcore_jax.models import replicas
 from distcore_jax.sharded import arrays

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from distcore.errors import ArgumentError
-from distcore.variables import VarWrapper
+from distcore import ArgumentError, VarWrapper
 
 
 def is_array(value: object) -> bool:

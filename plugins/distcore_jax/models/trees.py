@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from distcore.errors import ArgumentError
+from distcore import ArgumentError
 from distcore.sharding import Tiled
 from distcore.tensors.nest import MAX_DEPTH
 from distcore_jax.models.structure import is_array, is_nnx, is_object

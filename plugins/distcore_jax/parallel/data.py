@@ -3,8 +3,7 @@
 import warnings
 
 from distcore.allreduce import Reduction
-from distcore.allreduce.transports import Auto, Native
-from distcore.backend import heap
+from distcore.backend import Heap
 from distcore_jax.guards import padded_rows
 from distcore_jax.models import structure, trees
 from distcore_jax.parallel.model import JaxModel
@@ -16,7 +15,7 @@ def apply(model: JaxModel) -> None:
     if not model.layout.is_data_parallel:
         warn_if_chosen(model.reduction, "They apply only under a data-parallel plan.")
     if registry.may_share_memory and not model.layout.axes("fsdp"):
-        heap.keep_every_block()  # XLA takes a step's working memory as one block.
+        Heap.keep_every_block()  # XLA takes a step's working memory as one block.
     registry.local_values.add_model(params)
     registry.set_reduction(params, model.reduction)
     padded_rows.extend_flax()
@@ -26,7 +25,7 @@ def apply(model: JaxModel) -> None:
 
 def warn_if_chosen(reduction: Reduction, why: str) -> None:
     """Say that the user's algorithm or compression, if there is one, goes unused."""
-    if reduction.compression or not isinstance(reduction.algorithm, Auto | Native):
+    if reduction.compression or not reduction.transport:
         warnings.warn(
             f"XLA reduces these gradients, without the algorithm and compression given to distribute. {why}",
             stacklevel=4,

@@ -26,7 +26,7 @@ from distcore_jax.models.trees import Path
 from distcore_jax.parallel.model import JaxModel
 from distcore_jax.sharded.tracing import record
 
-MIN_ELEMENTS = 2**18
+FSDP_MIN_ELEMENTS = 2**18
 """Smaller parameters are not worth a second gather and the wait."""
 
 _VIEWS = frozenset(
@@ -55,7 +55,7 @@ def paced(
     trees.map_tensors(lambda path, tensor: found.append((layouts.get(path), _storage(tensor).ndim)), params)
     # An outer scan leaves only a slice of a parameter.
     known = {i: stored for i, (stored, ndim) in enumerate(found) if stored and len(stored.shape) == ndim}
-    large = [i for i, stored in known.items() if math.prod(stored.shape) >= MIN_ELEMENTS]
+    large = [i for i, stored in known.items() if math.prod(stored.shape) >= FSDP_MIN_ELEMENTS]
     gathered = [i for i in large if known[i].is_gathered]
     leaves = jax.tree.leaves(params)
     is_whole_step = _private.is_staging() and not jax.sharding.get_abstract_mesh().manual_axes

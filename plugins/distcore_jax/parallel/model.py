@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from distcore import ArgumentError
 from distcore.allreduce import Reduction
 from distcore.backend import Network, ParallelModel, Parameter
-from distcore.errors import ArgumentError
 from distcore.sharding import Mesh, Tiled
 from distcore_jax.guards import padded_storage
 from distcore_jax.models import parameters, replicas, structure, trees

@@ -9,8 +9,8 @@ import jax
 from jax.sharding import Mesh
 
 from distcore.allreduce import Reduction
+from distcore.backend import Tiling
 from distcore.sharding import Tiled
-from distcore.sharding.tiled import Tiling
 from distcore_jax import _private
 from distcore_jax.guards.local_values import LocalValues
 from distcore_jax.models import nnx_state, structure, trees

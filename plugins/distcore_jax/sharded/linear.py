@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
-from distcore import callers
+from distcore.backend import require_owner_thread
 
 Map = Callable[[jax.Array], jax.Array]
 
@@ -30,12 +30,12 @@ def linear(forward: Map, adjoint: Map, tensor: jax.Array) -> jax.Array:
 
 
 def _apply(tensor: jax.Array, *, forward: Map, adjoint: Map, kind: Any) -> jax.Array:
-    callers.require_home("The derivative of a sharded operation")
+    require_owner_thread("The derivative of a sharded operation")
     return forward(tensor)
 
 
 def _transpose(cotangent: Any, operand: Any, *, forward: Map, adjoint: Map, kind: Any) -> list[jax.Array]:
-    callers.require_home("The gradient of a sharded operation")
+    require_owner_thread("The gradient of a sharded operation")
     return [linear(adjoint, forward, cotangent)]
 
 

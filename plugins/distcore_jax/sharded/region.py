@@ -9,8 +9,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import distcore
 from distcore.allreduce import Peers
-from distcore.backend import Lane, Network
-from distcore.backend.sharding import Region
+from distcore.backend import Lane, Network, Region
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor
 from distcore_jax.collectives import AxisEngine, axis_peers

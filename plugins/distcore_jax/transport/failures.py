@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import jax
 
-from distcore.errors import CommunicationError, CommunicationTimeoutError
-from distcore.watch import explain
+from distcore import CommunicationError, CommunicationTimeoutError
+from distcore.backend import Job
 
 _ENGINES = re.compile(r"Gloo|gloo/transport|NCCL|GetKeyValue|Communication(Timeout)?Error")
 """The last is distcore's own, from a callback in a compiled program."""
@@ -25,7 +25,7 @@ def reporting(action: str) -> Iterator[None]:
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not is_engine_error(error):
             raise _failure(action, error) from error
-        raise explain(_failure(action, error)) from error
+        raise Job.explain(_failure(action, error)) from error
 
 
 def failure_behind(error: BaseException) -> CommunicationError | None:

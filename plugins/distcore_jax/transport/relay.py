@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 
-from distcore.cluster.address import LOOPBACK, Address
+from distcore.cluster import Address
 
 _DIAL_SECONDS = 60.0
 
@@ -19,8 +19,8 @@ _DIAL_SECONDS = 60.0
 def relay_to(service: Address) -> Address:
     """Wait for the service to listen, and return an address that leads one caller to it."""
     far = _dial(service)
-    listener = socket.create_server((LOOPBACK, 0))
-    address = Address(LOOPBACK, listener.getsockname()[1])
+    listener = socket.create_server(("127.0.0.1", 0))
+    address = Address(*listener.getsockname())
     threading.Thread(target=_serve, args=(listener, far), name="distcore-jax-relay", daemon=True).start()
     return address
 

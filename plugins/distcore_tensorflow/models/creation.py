@@ -12,9 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from distcore.allreduce import Peers
-from distcore.backend.copies import from_first
-from distcore.parallel.fsdp import MIN_ELEMENTS
-from distcore.variables.storage import Update, Write
+from distcore.backend import FSDP_MIN_ELEMENTS, Update, Write
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.redirected import Redirected, make_ordinary, transform
 
@@ -33,7 +31,7 @@ class Parked(Redirected):
             return tf.reshape(tf.reshape(pieces, [-1])[: self.shape.num_elements()], self.shape)
 
     def write(self, update: Update, value: tf.Tensor) -> None:
-        piece = _piece(self.peers, from_first(self.peers, [value], "value")[0])
+        piece = _piece(self.peers, self.peers.from_first([value], "value")[0])
         tf.raw_ops.AssignVariableOp(
             resource=self.handle, value=Write(update).apply(self.read_storage(), piece)
         )
@@ -58,7 +56,7 @@ def parking(peers: Peers) -> Iterator[list[tf.Variable]]:
         with tf.init_scope():
             variable = create(**options)
             if peers.size > 1 and _is_large(variable.shape, variable.dtype):
-                piece = _piece(peers, from_first(peers, [variable.value()], "model")[0])
+                piece = _piece(peers, peers.from_first([variable.value()], "model")[0])
                 backing = create(**options | {"initial_value": piece, "shape": None})
                 transform(variable, Parked, backing.handle)
                 variable.peers = peers
@@ -96,7 +94,7 @@ def hollowing() -> contextlib.AbstractContextManager[None]:
 
 
 def _is_large(shape: tf.TensorShape, dtype: tf.DType) -> bool:
-    return dtype.is_floating and (shape.num_elements() or 0) >= MIN_ELEMENTS
+    return dtype.is_floating and (shape.num_elements() or 0) >= FSDP_MIN_ELEMENTS
 
 
 def _piece(peers: Peers, value: tf.Tensor) -> tf.Tensor:

@@ -10,10 +10,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
-from distcore.backend.copies import from_first
-from distcore.errors import ShardingError, UnsupportedError
+from distcore import ShardingError, UnsupportedError
+from distcore.backend import Placement
 from distcore.sharding import ShardingSpec
-from distcore.variables.wrapper import Placement
 from distcore_tensorflow import _private
 from distcore_tensorflow.models import miscompiled
 from distcore_tensorflow.models.replicas import is_same_everywhere
@@ -74,7 +73,7 @@ class Fallbacks:
         results = run(list(map(self.ordinary, inputs))) or []
         with plain():
             if is_random and grid.spans_job and self._moves.peers.size > 1:
-                results = from_first(self._moves.peers, results, "random draw")
+                results = self._moves.peers.from_first(results, "random draw")
             whole = ShardingSpec.replicated(grid.mesh)
             return [grid.pack(dict.fromkeys(grid.local_ids, result), whole) for result in results]
 

@@ -9,10 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from distcore import callers
-from distcore.backend import Training
-from distcore.errors import ArgumentError
-from distcore.runtime.training.feeds import GlobalFeed, OwnFeed
+from distcore import ArgumentError
+from distcore.backend import ShardedBatches, Training, require_owner_thread
 from distcore.sharding import ShardingSpec
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.files import with_one_writer
@@ -22,7 +20,6 @@ from distcore_tensorflow.models.wrapping import Patches
 from distcore_tensorflow.rows.moves import Moves
 from distcore_tensorflow.rows.tags import rows_of, tag_of
 
-_FEEDS = (GlobalFeed, OwnFeed)
 _BESIDE_X = ("y", "sample_weight", "class_weight")
 
 
@@ -85,16 +82,18 @@ class Feeding:
         return map_tensors(functools.partial(self._place, rows), batch)
 
     def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        callers.require_home("Keras's fit or evaluate")
+        require_owner_thread("Keras's fit or evaluate")
         call = inspect.signature(method).bind(*args, **kwargs)
         given = call.arguments
-        if isinstance(given.get("x"), _FEEDS) and any(given.get(name) is not None for name in _BESIDE_X):
+        if isinstance(given.get("x"), ShardedBatches) and any(
+            given.get(name) is not None for name in _BESIDE_X
+        ):
             raise ArgumentError(
                 "With rt.shard_batches, each batch is (x, y) or (x, y, sample_weight). "
                 f"Leave out {', '.join(_BESIDE_X)}."
             )
         for name in ("x", "validation_data"):
-            if isinstance(given.get(name), _FEEDS):
+            if isinstance(given.get(name), ShardedBatches):
                 given[name] = self._as_input(functools.partial(self._batches, given[name]))
         for name in ("x", "y", "sample_weight", "validation_data"):
             if name in given:
@@ -135,7 +134,7 @@ class Feeding:
         numeric = all(isinstance(array, np.ndarray) and array.dtype.kind in "biufSU" for array in arrays)
         return is_same_everywhere(self._peers, [*arrays, np.array(batch_size or 0)] * numeric) and numeric
 
-    def _batches(self, feed: GlobalFeed | OwnFeed) -> Iterator[Any]:
+    def _batches(self, feed: ShardedBatches) -> Iterator[Any]:
         """Leave padding out again. Keras would count it in its means, whatever its weight."""
         for item in feed:
             yield self._without_padding(*item) if feed.remainder == "pad" else item

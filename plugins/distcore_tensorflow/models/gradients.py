@@ -5,12 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from distcore import callers
 from distcore.allreduce import Peers, Reduction
-from distcore.allreduce.packing import group_indices
-from distcore.allreduce.transports import Auto
-from distcore.runtime import collectives
-from distcore.runtime.operands import Operands
+from distcore.backend import gather_uneven, group_indices, require_owner_thread
 from distcore.tensors import Tensor
 from distcore_tensorflow.tensors import dense, storage
 
@@ -56,7 +52,7 @@ def _sparse_everywhere(peers: Peers, reduction: Reduction, gradients: list[Any])
         _NONE if g is None else _SPARSE if isinstance(g, tf.IndexedSlices) else _DENSE for g in gradients
     ]
     if tf.executing_eagerly() and peers.size > 1:
-        callers.require_home("Training")
+        require_owner_thread("Training")
         with tf.device("CPU:0"):
             kinds = Reduction("max")(peers, [tf.constant(kinds)])[0].numpy().tolist()
     return [kind == _SPARSE for kind in kinds]
@@ -69,15 +65,12 @@ def _average_slices(peers: Peers, source: Any, slices: Any, is_shared: bool) -> 
     """
     if peers.size == 1:
         return slices
-    callers.require_home("Training")
+    require_owner_thread("Training")
     if slices is None:
         slices = tf.IndexedSlices(tf.zeros([0, *source.shape[1:]], source.dtype), tf.zeros(0, tf.int64))
     values = tf.ensure_shape(slices.values, [None, *source.shape[1:]]) / peers.size
-    with peers.call("averaging a sparse gradient") as call:
-        parts = [tf.reshape(tf.cast(slices.indices, tf.int64), [-1]), values]
-        operands = Operands(peers.ops, "averaging a sparse gradient", parts, differentiable=True)
-        call.describe((), operands.tensors, operands.outline(), 0)
-        indices, values = collectives.all_gather(peers, operands, Auto(), 0)
+    parts = [tf.reshape(tf.cast(slices.indices, tf.int64), [-1]), values]
+    indices, values = gather_uneven(peers, parts, "averaging a sparse gradient")
     if is_shared:
         indices, values = _merged_if_alike(indices, values, parts[0], peers.size)
     values.set_shape([None, *source.shape[1:]])
@@ -110,7 +103,7 @@ def flush(peers: Peers, sources: Sequence[Any], reductions: Sequence[Reduction |
 def _average(peers: Peers, reduction: Reduction, sources: list[Any], gradients: list[Any]) -> list[Any]:
     if peers.size == 1 and not reduction.defer:
         return [None if gradient is None else dense(gradient) for gradient in gradients]
-    callers.require_home("Training")
+    require_owner_thread("Training")
     tensors = []
     for source, gradient in zip(map(storage, sources), gradients, strict=True):
         tensors.append(tf.zeros_like(source) if gradient is None else dense(gradient))

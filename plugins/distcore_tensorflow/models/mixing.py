@@ -11,10 +11,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
+from distcore import ShardingError
 from distcore.allreduce import Peers
-from distcore.backend import Training
-from distcore.errors import ShardingError
-from distcore.runtime.sharded.scope import current_scope
+from distcore.backend import Region, Training
 from distcore.sharding import ShardingSpec
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.fallbacks import Fallbacks
@@ -115,7 +114,7 @@ def _replicate_input(peers: Peers, placer: Placer, message: str, inputs: list[tf
 def _automatic_mesh(value: Any) -> dtensor.Mesh | None:
     """Return the mesh of a DTensor of a known shape, outside `Runtime.manual`."""
     is_known = isinstance(value, tf.Tensor) and value.shape.is_fully_defined()
-    return mesh_of(value) if is_known and current_scope() is None else None
+    return mesh_of(value) if is_known and not Region.is_entered() else None
 
 
 def _split_evenly(

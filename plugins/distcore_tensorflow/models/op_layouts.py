@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
-from distcore.runtime.sharded.scope import current_scope
+from distcore.backend import Region
 from distcore_tensorflow.models.fallbacks import Fallbacks
 from distcore_tensorflow.models.stored import pin
 from distcore_tensorflow.models.wrapping import replacing
@@ -106,7 +106,7 @@ def _along_whole_dims(op: str, inputs: list[Any], attrs: dict[str, Any], name: A
 def _scatter(op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> Results:
     """DTensor's own `ScatterNd` takes an index into the whole result for one into each shard."""
     indices, updates, shape = inputs
-    if not updates.dtype.is_numeric or current_scope() is not None:
+    if not updates.dtype.is_numeric or Region.is_entered():
         return _private.call_op(op, inputs, attrs, name)
     return [tf.tensor_scatter_nd_add(tf.zeros(shape, updates.dtype), indices, updates, name)]
 

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from distcore.errors import ArgumentError
-from distcore.parameters import Parameter, Use, head_size_of, projection_role, use_by_name
+from distcore import ArgumentError
+from distcore.backend import Parameter, Use, head_size_of, projection_role, use_by_name
 from distcore.tensors import TensorOps, nest
 from distcore_tensorflow import _private
 from distcore_tensorflow.tensors import VARIABLES, storage

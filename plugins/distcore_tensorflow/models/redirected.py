@@ -4,8 +4,8 @@ from typing import Any, NoReturn, Self
 
 import tensorflow as tf
 
-from distcore.errors import ArgumentError, UnsupportedError
-from distcore.variables.storage import Update
+from distcore import ArgumentError, UnsupportedError
+from distcore.backend import Update
 from distcore_tensorflow import _private
 from distcore_tensorflow.tensors import dense
 

@@ -20,8 +20,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from distcore import activity
-from distcore.runtime.runtime import Runtime
+from distcore import Runtime
+from distcore.backend import is_user_code
 from distcore_tensorflow import _private
 from distcore_tensorflow.rows._private import choices_of
 
@@ -113,7 +113,7 @@ class _Search:
     def _of_code(self, code: types.CodeType, variables: dict[str, Any], outer: dict[str, Any]) -> list[Any]:
         names = _names_read(code)
         self._names |= names
-        if activity.is_programs(code.co_filename):
+        if is_user_code(code.co_filename):
             variables = {name: outer[name] for name in _globals_read(code) & outer.keys()} | variables
         return [variables[name] for name in names.intersection(variables)]
 
@@ -123,7 +123,7 @@ class _Search:
         if isinstance(value, Runtime):
             self._runtime = value
         elif isinstance(value, types.ModuleType):
-            if activity.is_programs(vars(value).get("__file__") or os.__file__):
+            if is_user_code(vars(value).get("__file__") or os.__file__):
                 self._fields.append(dict(vars(value)))
         elif package == "builtins" and isinstance(value, Iterator) and "iterator" in kind.__name__:
             return list(value.__reduce__()[1:2])

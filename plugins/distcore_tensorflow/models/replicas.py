@@ -9,11 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from distcore import ArgumentError
 from distcore.allreduce import Peers, Reduction
-from distcore.backend.copies import checksum, from_first
-from distcore.errors import ArgumentError
-from distcore.tensors.dtypes import ITEM_SIZES
+from distcore.tensors import ITEM_SIZES
 from distcore_tensorflow import _private
+from distcore_tensorflow.models.checksums import checksum
 from distcore_tensorflow.models.structure import parts_of, random_states, variables_in, vary_seed
 from distcore_tensorflow.models.wrapping import Patches
 from distcore_tensorflow.rows.tags import plain
@@ -131,7 +131,7 @@ class Replicas:
         if peers.size == 1:
             return
         stores = [storage(variable) for variable in variables if ops.dtype(variable) in ITEM_SIZES]
-        for store, value in zip(stores, from_first(peers, list(map(ops.operand, stores)), what), strict=True):
+        for store, value in zip(stores, peers.from_first(list(map(ops.operand, stores)), what), strict=True):
             store.assign(value)
 
     def _is_alike(self, stores: Sequence[tf.Variable]) -> bool:

@@ -9,10 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from distcore.backend.copies import checksum, from_first
-from distcore.errors import ArgumentError, UnsupportedError
-from distcore.variables.wrapper import Placement
+from distcore import ArgumentError, UnsupportedError
+from distcore.backend import Placement
 from distcore_tensorflow import _private
+from distcore_tensorflow.models.checksums import checksum
 from distcore_tensorflow.models.repeats import held_by
 from distcore_tensorflow.models.replicas import gather
 from distcore_tensorflow.rows.batches import as_rows, as_whole
@@ -75,7 +75,7 @@ class Sharing:
     def agreed(self, batch: Any) -> Any:
         """Take rank 0's batch, since each rank shuffles in its own way."""
         leaves = tensors_in(batch)
-        numbers = iter(from_first(self._peers, [t for t in leaves if t.dtype != tf.string], "batch"))
+        numbers = iter(self._peers.from_first([t for t in leaves if t.dtype != tf.string], "batch"))
         values = iter([self._first_text(t) if t.dtype == tf.string else next(numbers) for t in leaves])
         return map_tensors(lambda _: next(values), batch)
 

@@ -13,12 +13,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
-from distcore import callers
-from distcore.errors import ArgumentError, UnsupportedError
+from distcore import ArgumentError, UnsupportedError
+from distcore.backend import Placement, Tiling, Update, Write, require_owner_thread
 from distcore.sharding import ShardingSpec
-from distcore.sharding.tiled import Tiling
-from distcore.variables.storage import Update, Write
-from distcore.variables.wrapper import Placement
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.redirected import Redirected, transform
 from distcore_tensorflow.sharded.layouts import layout_of, noted
@@ -127,7 +124,7 @@ class ShardedVariable(Redirected):
         return self.holding.resting if _updating.get() else self.holding.in_use
 
     def read(self) -> tf.Tensor:
-        callers.require_home("A model under a plan that splits")
+        require_owner_thread("A model under a plan that splits")
         holding, layout = self.holding, self.layout
         stored = noted(self.read_storage(), holding.stored)
         with _private.stop_recording():

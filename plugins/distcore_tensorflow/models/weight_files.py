@@ -2,13 +2,12 @@
 
 import collections
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 
-from distcore.checkpoint.state.values import join
-from distcore.checkpoint.translation.translator import Origin, Tensors, Translator
+from distcore.checkpoint.translators import Origin, Source, Translator
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.parameters import appearances
 
@@ -21,7 +20,7 @@ class KerasWeights(Translator):
     def __init__(self, model: keras.Layer) -> None:
         self._model = model
 
-    def from_files(self, tensors: Tensors, origin: Origin) -> Tensors:
+    def from_files(self, tensors: Mapping[str, Source], origin: Origin) -> Mapping[str, Source]:
         if origin.format != "Keras":
             return tensors
         paths = {id(owners[-1][1]): path for path, owners in reversed(appearances(self._model))}
@@ -30,7 +29,7 @@ class KerasWeights(Translator):
             if isinstance(saveable, keras.Layer):
                 own: dict[str, Any] = {}
                 saveable.save_own_variables(own)
-                names |= {join(prefix, "vars", k): paths[id(x)] for k, x in own.items() if id(x) in paths}
+                names |= {_join(prefix, "vars", k): paths[id(x)] for k, x in own.items() if id(x) in paths}
             else:  # The state of an optimizer or a metric is no weight.
                 names |= dict.fromkeys(key for key in tensors if key.startswith(f"{prefix}.vars."))
         renamed = {key: names.get(key, None if _OPTIMIZER.fullmatch(key) else key) for key in tensors}
@@ -45,9 +44,9 @@ def _saveables(path: str, node: Any, seen: set[int]) -> Iterator[tuple[str, Any]
     yield path, node
     for name, child in _private.saved_attributes(node):
         if isinstance(child, _private.Saveable):
-            yield from _saveables(join(path, name), child, seen)
+            yield from _saveables(_join(path, name), child, seen)
         elif isinstance(child, list | dict | tuple):
-            yield from _members(join(path, name), child, seen, set())
+            yield from _members(_join(path, name), child, seen, set())
 
 
 def _members(path: str, container: Any, seen: set[int], opened: set[int]) -> Iterator[tuple[str, Any]]:
@@ -60,6 +59,10 @@ def _members(path: str, container: Any, seen: set[int], opened: set[int]) -> Ite
         is_saveable = isinstance(member, _private.Saveable)
         if is_saveable or isinstance(member, list | dict | tuple):
             kind = _private.snake_case(type(member).__name__) if is_saveable else "container"
-            name = join(path, f"{kind}_{counts[kind]}" if counts[kind] else kind)
+            name = _join(path, f"{kind}_{counts[kind]}" if counts[kind] else kind)
             counts[kind] += 1
             yield from _saveables(name, member, seen) if is_saveable else _members(name, member, seen, opened)
+
+
+def _join(*parts: object) -> str:
+    return ".".join(filter(None, map(str, parts)))

@@ -1,6 +1,6 @@
 """Data parallelism: tapes average the gradients of replicas, and DTensor those of sharded variables."""
 
-from distcore.backend import heap
+from distcore.backend import Heap
 from distcore_tensorflow.parallel.model import TensorFlowModel
 
 
@@ -9,7 +9,7 @@ def apply(model: TensorFlowModel) -> None:
     models, layout = model.models, model.layout
     is_alone = models.network.world_size == 1
     if not is_alone and models.network.devices[0].type == "cpu" and not layout.axes("fsdp"):
-        heap.keep_freed_memory()  # Every rank waits for whichever has had to page its gradients in again.
+        Heap.keep_freed_memory()  # Every rank waits for whichever has had to page its gradients in again.
     for each in model.keras_models:
         models.feeding.add(each)
         if not layout.is_data_parallel:

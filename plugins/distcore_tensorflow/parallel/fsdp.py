@@ -1,11 +1,11 @@
 """Fully sharded data parallelism. DTensor gathers a variable where it is read, and scatters its gradient."""
 
-from distcore.backend import heap
+from distcore.backend import Heap
 from distcore_tensorflow.parallel.model import TensorFlowModel
 
 
 def apply(model: TensorFlowModel) -> None:
     """Have the model read its variables whole along the batch axes."""
-    heap.release_large_blocks()
+    Heap.release_large_blocks()
     for holding in model.holdings.values():
         holding.gather_on_use(model.layout.axes("fsdp"))

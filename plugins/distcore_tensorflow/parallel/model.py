@@ -7,9 +7,9 @@ import attrs
 import keras
 import tensorflow as tf
 
+from distcore import ArgumentError, UnsupportedError
 from distcore.allreduce import Reduction
 from distcore.backend import Network, ParallelModel, Parameter
-from distcore.errors import ArgumentError, UnsupportedError
 from distcore.tensors import nest
 from distcore_tensorflow.models.feeding import Feeding
 from distcore_tensorflow.models.fitting import Fitting

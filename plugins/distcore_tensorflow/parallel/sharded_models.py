@@ -7,10 +7,9 @@ from typing import Any, NoReturn
 
 import keras
 
+from distcore import ArgumentError, UnsupportedError
 from distcore.allreduce import Reduction
-from distcore.backend import Training
-from distcore.errors import ArgumentError, UnsupportedError
-from distcore.parallel import Layout
+from distcore.backend import Layout, Training
 from distcore.sharding import ShardingSpec
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.feeding import Feeding

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from distcore import activity
-from distcore.tensors import totals
+from distcore.backend import is_user_code
+from distcore.tensors import Totals
 from distcore_tensorflow.models.wrapping import replacing
 from distcore_tensorflow.rows import _private, draws, idiom
 from distcore_tensorflow.rows.moves import Moves
@@ -43,7 +43,7 @@ def looking_whole(moves: Callable[[], Moves]) -> Iterator[None]:
                 return original(tensor)
             value = original(as_read(tensor))
             if seen_tag(tensor) is Mark.TOTAL:
-                totals.note_read(value)
+                Totals.note_read(value)
             return value
 
         return read
@@ -59,16 +59,16 @@ def looking_whole(moves: Callable[[], Moves]) -> Iterator[None]:
 
     def length(original: Method) -> Method:
         def count(tensor: tf.Tensor) -> int:
-            if not (_cut(tensor) and activity.is_programs(sys._getframe(1).f_code.co_filename)):
+            if not (_cut(tensor) and is_user_code(sys._getframe(1).f_code.co_filename)):
                 return original(tensor)
             if not state.idiom.has_sent_rows:
-                totals.note_rows(original(tensor))
+                Totals.note_rows(original(tensor))
                 return original(tensor)
             if state.idiom.has_summed:
                 begin_step()
                 moves().refuse(idiom.AMBIGUOUS, idiom.REMEDY)
             moves().log_once(idiom.NOTICE, idiom.REMEDY)
-            totals.note_per_rank_code()
+            Totals.note_per_rank_code()
             state.mode, state.idiom.is_per_rank = Mode.PER_RANK, True
             return original(tensor)
 

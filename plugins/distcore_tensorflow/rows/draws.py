@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from distcore.cluster.infeed import current_infeed
+from distcore.cluster import current_infeed
 from distcore_tensorflow._private import is_stateless_op
 from distcore_tensorflow.models.wrapping import wrapping
 from distcore_tensorflow.rows import _private

@@ -1,15 +1,15 @@
 """The exchanges between ranks that rules are made of. All are differentiable, and run in the plain mode."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from distcore import activity
+from distcore import ShardingError, UnsupportedError
 from distcore.allreduce import Peers, Reduction
-from distcore.errors import ShardingError, UnsupportedError
-from distcore.logs import logger
+from distcore.backend import calling_line
 from distcore_tensorflow.rows.tags import (
     RANDOM,
     Mark,
@@ -73,7 +73,7 @@ class Moves:
     def line(self) -> str:
         """Return the program's line that is running or being traced."""
         traced = None if tf.executing_eagerly() else self.peers.ops.traced_line()
-        return traced or activity.line_of(activity.calling_site())
+        return traced or calling_line()
 
     def refuse(self, what: str, remedy: str = PER_RANK) -> NoReturn:
         """Raise the error for something that cannot be given its meaning on the whole batch."""
@@ -83,7 +83,7 @@ class Moves:
         """Log a warning that begins with the program's line, unless that line has had one."""
         if (line := self.line()) not in self._logged:
             self._logged.add(line)
-            logger.warning(message, line, *values)
+            logging.getLogger("distcore").warning(message, line, *values)
 
     def total(self, partial: tf.Tensor) -> tf.Tensor:
         """Add up the ranks' tensors."""

@@ -12,10 +12,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from distcore import ArgumentError, BackendError
 from distcore.backend.roles import Roles, Servers, Team, Variable
 from distcore.cluster import Address, Cluster, DeviceName, parse_device_string
-from distcore.cluster.binding import bind_to_interface
-from distcore.errors import ArgumentError, BackendError
 from distcore.tensors import nest
 from distcore_tensorflow import _private, cluster
 from distcore_tensorflow.models.optimizer_state import owned_slots, with_inner
@@ -67,7 +66,7 @@ class TensorFlowServers(Servers):
                     self._start(jobs if turn else tf.train.ClusterSpec(alone))
                 except tf.errors.OpError as error:
                     raise BackendError(f"TensorFlow could not serve on {own}: {error.message}") from error
-                bind_to_interface(own)  # TensorFlow listens on every address, whichever it is given.
+                team.restrict(own)  # TensorFlow listens on every address, whichever it is given.
             team.exchange(None)
         self._wrappers.enter_context(wrapping(keras.Optimizer, "apply", self._refuse_stranger))
         self._wrappers.enter_context(wrapping(keras.Variable, "assign_add", self._add_in_one_op))

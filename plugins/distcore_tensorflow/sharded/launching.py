@@ -6,8 +6,7 @@ from concurrent import futures
 
 import tensorflow as tf
 
-from distcore import callers
-from distcore.watch import explain
+from distcore.backend import Job, require_owner_thread
 from distcore_tensorflow import _private
 from distcore_tensorflow.mesh import Grid
 from distcore_tensorflow.transport.failures import failure_behind
@@ -31,7 +30,7 @@ class Launcher:
         self, function: Callable[..., list[tf.Tensor]], grid: Grid, inputs: Sequence[dict[int, tf.Tensor]]
     ) -> list[dict[int, tf.Tensor]]:
         """Call a `LocalCode` function. Each input and result has a tensor for each local device, by id."""
-        callers.require_home("A sharded operation")
+        require_owner_thread("A sharded operation")
         cancellation = _private.CancellationManager()
         errors: list[tf.errors.OpError] = []
 
@@ -52,7 +51,7 @@ class Launcher:
             results = self._sequencer.run(launch, [], timed=True) if self._sequencer else launch()
         errors.sort(key=lambda error: isinstance(error, tf.errors.CancelledError))  # The cause goes first.
         if errors and (failure := failure_behind(errors[0], f"A collective on {grid.mesh!r}")):
-            raise explain(failure)
+            raise Job.explain(failure)
         if errors:
             raise errors[0]
         return [dict(zip(grid.local_ids, shards, strict=True)) for shards in zip(*results, strict=True)]

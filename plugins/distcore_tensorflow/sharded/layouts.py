@@ -13,7 +13,7 @@ import attrs
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
-from distcore.variables import VarWrapper
+from distcore import VarWrapper
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.wrapping import replacing, routing
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from distcore.backend.sharding import Body
-from distcore.errors import ShardingError, UnsupportedError
+from distcore import ShardingError, UnsupportedError
+from distcore.backend import Body
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor, TensorOps
 from distcore_tensorflow import _private

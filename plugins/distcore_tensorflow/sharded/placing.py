@@ -6,13 +6,10 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
-from distcore.backend import Network, Region
-from distcore.backend.sharding import Body, Program
-from distcore.errors import UnsupportedError
-from distcore.sharding import Mesh, ShardingSpec
-from distcore.sharding.dtensor import DTensorMesh
+from distcore import UnsupportedError
+from distcore.backend import Body, Network, Program, Region
+from distcore.sharding import DTensorMesh, Mesh, ShardingSpec
 from distcore.tensors import Tensor
-from distcore.tensors.shapes import join
 from distcore_tensorflow import _private
 from distcore_tensorflow.cluster import job_name
 from distcore_tensorflow.mesh import Grid
@@ -171,7 +168,7 @@ class Placer:
             (shard,) = shards
             for dim in range(shard.shape.rank):
                 if axes := spec.axes_of(dim):
-                    shard = join(self.ops, region.peers(axes).native.all_gather(shard), dim)
+                    shard = self.ops.join(region.peers(axes).native.all_gather(shard), dim)
             return [[shard]]
 
         mesh = spec.mesh

@@ -13,15 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from distcore.allreduce import Engine, Peers
-from distcore.allreduce.engine import EngineGroup
-from distcore.allreduce.pairs import as_swaps
-from distcore.allreduce.solo import SoloGroup
 from distcore.backend import Region
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor, TensorOps
 from distcore_tensorflow.mesh import Grid
 from distcore_tensorflow.tensors import dense, linear_map
 from distcore_tensorflow.transport import ring
+from distcore_tensorflow.transport.pairs import as_swaps
 
 Groups = Sequence[Sequence[int]]
 """Disjoint sets of device ids, of one size, each in the order of its members."""
@@ -46,10 +44,10 @@ class MeshRegion(Region):
 
         size = len(groups[0])
         if size == 1:
-            return Peers(self._ops, 1, 0, SoloGroup(self._ops))
+            return Peers.over(self._ops, 1, 0, None)
         index = self.look_up({device: i for group in groups for i, device in enumerate(group)})
-        native = EngineGroup(self._ops, _MeshEngine(self, groups, index), size)
-        return Peers(self._ops, size, index, native, split=split)
+        native = _MeshEngine(self, groups, index).as_group(self._ops, size)
+        return Peers.over(self._ops, size, index, native, split=split)
 
     def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         relayout = functools.partial(self._grid.relayout, layout=self._grid.layout(spec, tensor.shape.rank))

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from distcore.errors import CommunicationError
+from distcore import CommunicationError
 from distcore_tensorflow import _private
 
 _raised: collections.deque[CommunicationError] = collections.deque(maxlen=8)

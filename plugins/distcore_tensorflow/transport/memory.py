@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from distcore.tensors.buffers import alignment
-from distcore.tensors.results import allocate
+from distcore.backend import Heap
 
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
@@ -35,8 +34,8 @@ def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> tuple[tf.Tensor, np.nda
     size = math.prod(shape) * dtype.itemsize
     if not size:
         return tf.zeros(shape, dtype), np.empty(shape, dtype)
-    boundary, front = alignment(size), _HEADER.size + 8 * len(shape)
-    block, release = allocate(front + boundary + size)
+    boundary, front = Heap.alignment(size), _HEADER.size + 8 * len(shape)
+    block, release = Heap.allocate(front + boundary + size)
     offset = front + -(block + front) % boundary
     memory = _Bytes.from_address(block)
     kind = _CODES[dtype.kind], 8 * dtype.itemsize, 1

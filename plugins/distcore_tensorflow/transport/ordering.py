@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from distcore.errors import UnsupportedError
+from distcore import UnsupportedError
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.wrapping import routing
 from distcore_tensorflow.sharded.layouts import runs_on_mesh

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from distcore import callers
+from distcore.backend import acts_for_owner, require_owner_thread
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.wrapping import replacing
 from distcore_tensorflow.sharded.layouts import is_dtensor
@@ -25,8 +25,8 @@ def keep_out(sequencer: Sequencer) -> contextlib.AbstractContextManager[None]:
 
     def guard(original: Callable[..., Any]) -> Callable[..., Any]:
         def run(function: Any, *inputs: tf.Tensor) -> Any:
-            if callers.visitor() and communicates(inputs):
-                callers.require_home("A tf.function with collectives or sharded tensors")
+            if not acts_for_owner() and communicates(inputs):
+                require_owner_thread("A tf.function with collectives or sharded tensors")
             return original(function, *inputs)
 
         return run

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from distcore.allreduce import Peers, Reduction
-from distcore.allreduce.packing import group_indices
-from distcore.backend.offers import DENSE, Offers
+from distcore.backend import group_indices
 from distcore_torch import _private
 from distcore_torch.models.deferral import Deferral
 from distcore_torch.models.gradients import average, zeros
+from distcore_torch.models.offers import DENSE, Offers
 
 
 class Averaging:

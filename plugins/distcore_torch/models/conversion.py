@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from distcore import UnsupportedError
 from distcore.allreduce import Reduction
-from distcore.backend import heap
-from distcore.errors import UnsupportedError
-from distcore.parallel import Layout
+from distcore.backend import Heap, Layout
 from distcore_torch.models import optimizers, replicas, shard_rules  # noqa: F401  (It gives `Sharded` its rules.)
 from distcore_torch.models.creation import Parking, memory_of
 from distcore_torch.models.hooks import Gate
@@ -60,7 +59,7 @@ class Conversion:
             sharded.requires_grad_(whole.requires_grad)
             for module, name in held.homes:
                 setattr(module, name, sharded)
-            heap.trim_after(whole.nbytes)
+            Heap.trim_after(whole.nbytes)
             retire(whole, sharded)
         return self._stored
 

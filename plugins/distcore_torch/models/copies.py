@@ -13,9 +13,9 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from distcore import DriftError
 from distcore.allreduce import Peers
-from distcore.replicas import DriftError
-from distcore.tensors.examples import is_per_rank
+from distcore.backend import Training
 from distcore_torch._private import untraced
 from distcore_torch.models import drift
 from distcore_torch.models.slots import SLOTS
@@ -48,7 +48,7 @@ class Copies:
 
     @untraced
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if is_per_rank() or next(self._steps.setdefault(optimizer, itertools.count())) % drift.EVERY:
+        if Training.is_per_rank() or next(self._steps.setdefault(optimizer, itertools.count())) % drift.EVERY:
             return
         held = [p for group in optimizer.param_groups for p in group["params"]]
         copied = [p for p in held if p in self._parameters and p not in SLOTS and p.requires_grad]

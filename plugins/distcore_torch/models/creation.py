@@ -14,8 +14,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from distcore.allreduce import Peers
-from distcore.backend import heap
-from distcore.sharding.extents import shard_size
+from distcore.backend import Heap
 from distcore_torch import _private
 from distcore_torch.models.cuts import Cut
 from distcore_torch.transport.agreement import agree
@@ -92,7 +91,7 @@ class Parking(_private.DispatchMode):
         storage = tensor.untyped_storage()
         if (size := storage.nbytes()) < _SMALLEST_BYTES:
             return None
-        cut = Cut(self._peers, size, shard_size(size, self._peers.size))
+        cut = Cut(self._peers, size, -(-size // self._peers.size))
         entry = self._entries[key] = _Entry(len(self._entries), storage, cut)
         self._resident[entry] = None
         return entry
@@ -119,7 +118,7 @@ class Parking(_private.DispatchMode):
             entry.share = entry.cut.own(
                 self._peers.fastest([whole]).broadcast([whole], 0, overwrite=True)[0], 0
             )
-            heap.trim_after(whole.nbytes)
+            Heap.trim_after(whole.nbytes)
             entry.storage.resize_(0)
 
     def _restore(self, entry: _Entry) -> None:

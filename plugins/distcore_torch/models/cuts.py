@@ -6,7 +6,7 @@ import attrs
 import torch
 
 from distcore.allreduce import Peers, Reduction
-from distcore.tensors.dtypes import ITEM_SIZES
+from distcore.tensors import ITEM_SIZES
 
 _SUM = Reduction("sum")
 

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from distcore.allreduce import Reduction
-from distcore.allreduce.reduction import STORED
-from distcore.backend import Lane, Network
-from distcore.backend.worker import Worker
+from distcore.backend import Lane, Network, Worker
 from distcore_torch.models.gradients import average, zeros
 
 
@@ -31,7 +29,7 @@ class Deferral:
         peers = self._network.world(Lane.ASYNC)
         job = self._worker.start(functools.partial(average, peers, reduction, gradients, parameters))
         for place, parameter in enumerate(parameters):
-            reduction.memory[STORED, id(parameter)] = job, place
+            reduction.memory[Reduction.STORED, id(parameter)] = job, place
         return [
             zeros(parameter, new.sparse_dim() if new.is_sparse else None) if old is None else old
             for parameter, old, new in zip(parameters, before, gradients, strict=True)
@@ -39,7 +37,7 @@ class Deferral:
 
     def take(self, reduction: Reduction, parameter: torch.Tensor) -> torch.Tensor | None:
         """Wait for a parameter's deferred gradient, if it has one."""
-        job, place = reduction.memory.pop((STORED, id(parameter)), (None, 0))
+        job, place = reduction.memory.pop((Reduction.STORED, id(parameter)), (None, 0))
         if job is None:
             return None
         gradient = job.result()[place]

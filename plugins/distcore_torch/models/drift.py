@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from distcore import DriftError
 from distcore.allreduce import Peers
-from distcore.replicas import DriftError
 from distcore_torch import _private
 
 EVERY = 31

@@ -12,10 +12,7 @@ import attrs
 import torch
 
 from distcore.allreduce import Peers, Reduction
-from distcore.allreduce.packing import group_indices
-from distcore.allreduce.transports import Transport
-from distcore.backend.heap import Trimmer
-from distcore.tensors import shapes
+from distcore.backend import Heap, group_indices
 from distcore_torch.models.cuts import Cut, sendable
 from distcore_torch.models.shards import Sharded
 from distcore_torch.models.stored import SAME_PATH
@@ -35,13 +32,13 @@ class Exchange:
     batch: Peers
     sharers: Peers
     replicas: Peers
-    trimmer: Trimmer = attrs.field(factory=Trimmer)
+    heap: Heap = attrs.field(factory=Heap)
     unpacked_bytes: int = attrs.field(factory=lambda: UNPACKED_BYTES)
 
     def agree(self, action: str, members: Sequence[Sharded], flags: Sequence[bool] = ()) -> list[bool]:
         """Make sure that all ranks are at this block. Return which flags are set on any."""
         if members[0].shard.is_cpu:
-            self.trimmer()
+            self.heap.trim()
         return agree(self.batch, f"{action} the block with {members[0].stored.path}", SAME_PATH, flags)
 
     def gather(self, members: Sequence[Sharded]) -> list[torch.Tensor]:
@@ -59,9 +56,7 @@ class Exchange:
         is_large = self._is_large(members) and _has_reduce_scatter(reduction)
         shards: list[Any] = [None] * len(members)
         for group in ([i] for i in range(len(members))) if is_large else _by_dtype(members):
-            stacks = [
-                shapes.cut(ops, sendable(ops.operand(gradients[i])), _cut(members[i])[0], size) for i in group
-            ]
+            stacks = [ops.cut(sendable(ops.operand(gradients[i])), _cut(members[i])[0], size) for i in group]
             if is_large:
                 means = [self._reduce_scatter(reduction, stacks[0])]
             else:
@@ -82,11 +77,11 @@ class Exchange:
 
     def _gather_packed(self, moves: Sequence[tuple[torch.Tensor, torch.Tensor, int, Cut]]) -> None:
         ops, size = self.sharers.ops, self.sharers.size
-        padded = [shapes.pad_to(ops, shard, dim, cut.step) for shard, _, dim, cut in moves]
+        padded = [ops.pad_to(shard, dim, cut.step) for shard, _, dim, cut in moves]
         sent = torch.cat([each.reshape(-1) for each in padded])
         pieces = self.sharers.fastest([sent]).all_gather(sent).split([each.numel() for each in padded], 1)
         for piece, shard, (_, part, dim, cut) in zip(pieces, padded, moves, strict=True):
-            part.copy_(shapes.join(ops, piece.view(size, *shard.shape), dim).narrow(dim, 0, cut.size))
+            part.copy_(ops.join(piece.view(size, *shard.shape), dim).narrow(dim, 0, cut.size))
 
     def _gather_unpacked(self, moves: Sequence[tuple[torch.Tensor, torch.Tensor, int, Cut]]) -> None:
         """An all-gather would make new tensors."""
@@ -128,4 +123,4 @@ def _by_dtype(members: Sequence[Sharded]) -> Iterator[list[int]]:
 
 def _has_reduce_scatter(reduction: Reduction) -> bool:
     """Compression and the other algorithms exist only as all-reduces."""
-    return reduction.compression is None and isinstance(reduction.algorithm, Transport)
+    return reduction.compression is None and reduction.transport is not None

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from distcore import CheckpointError
 from distcore.backend.checkpoints import Opaque
-from distcore.errors import CheckpointError
 from distcore_torch import _private
 
 

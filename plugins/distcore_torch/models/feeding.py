@@ -6,6 +6,7 @@ collate the whole batch.
 """
 
 import collections
+import logging
 import numbers
 from collections.abc import Iterator
 from typing import Any
@@ -13,13 +14,8 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
 
-from distcore.backend import Training
-from distcore.backend.draws import derive
-from distcore.errors import ArgumentError
-from distcore.logs import logger
-from distcore.runtime.training import parcels
-from distcore.runtime.training.feeds import GlobalFeed
-from distcore.runtime.training.shares import firsts
+from distcore import ArgumentError
+from distcore.backend import Feed, Generator, Training
 from distcore_torch.models.loading import CPU, Loading, Order, as_it_is
 from distcore_torch.models.replicas import from_rank
 from distcore_torch.tensors import TorchOps
@@ -46,7 +42,7 @@ def sum_of_bits(tensor: torch.Tensor) -> int:
 class _Orders:
     """This rank's part of each batch that rank 0's sampler picks."""
 
-    def __init__(self, source: DataLoader[Any], feed: GlobalFeed, training: Training) -> None:
+    def __init__(self, source: DataLoader[Any], feed: Feed, training: Training) -> None:
         self._source = source
         self._feed = feed
         self._training = training
@@ -60,7 +56,7 @@ class _Orders:
     def __iter__(self) -> Iterator[Order]:
         self.pending.clear()
         training = self._training
-        world, leaders = training.network.world(), firsts(training)
+        world, leaders = training.network.world(), training.first_ranks()
         shares = sorted(set(leaders))
         share = shares.index(leaders[world.index])
         source = self._source
@@ -103,14 +99,14 @@ class _Orders:
 class OwnRows:
     """Iterates as `Runtime.shard_batches` promises."""
 
-    def __init__(self, source: DataLoader[Any], feed: Any, training: Training, device: torch.device) -> None:
+    def __init__(self, source: DataLoader[Any], feed: Feed, training: Training, device: torch.device) -> None:
         if isinstance(getattr(source.batch_sampler, "sampler", None), DistributedSampler):
             raise ArgumentError(
                 "shard_batches: the DataLoader's DistributedSampler would split the data a second time. "
                 "Use shuffle=True and the global batch size."
             )
         self._source = source
-        self._feed: GlobalFeed = feed
+        self._feed = feed
         self._training = training
         self._device = device
         self._loader: Any = None
@@ -144,11 +140,13 @@ class OwnRows:
         if not is_alone:
             if source.num_workers:  # There one seed decides the draws of all generators.
                 seeds = dict.fromkeys(seeds, seeds.get("loader", seeds["torch"]))
-            generator.manual_seed(derive(seeds["torch"], firsts(training)[training.network.rank]))
+            generator.manual_seed(
+                Generator.derive_seed(seeds["torch"], training.first_ranks()[training.network.rank])
+            )
         # Persistent workers that start in a later pass, as after a load, had their seed drawn in the first.
         is_late = source.persistent_workers and position.number > 0
         if is_alone and is_late:
-            generator.manual_seed(derive(torch.initial_seed(), position.number))
+            generator.manual_seed(Generator.derive_seed(torch.initial_seed(), position.number))
         if self._loader is None or not source.persistent_workers or (position.was_loaded and not is_late):
             loading = Loading(source.dataset, source.collate_fn, source.worker_init_fn, self._device)
             orders = _Orders(source, self._feed, training)
@@ -172,17 +170,14 @@ class OwnRows:
         said = training.alignment.poll("shard_batches", mine) or [mine] * training.network.world_size
         if isinstance(loaded, str) or any(isinstance(each, str) for each in said):
             if not self._loader.sampler.loads_all and training.network.rank == 0:
-                logger.warning(
+                logging.getLogger("distcore").warning(
                     "Every rank loads whole batches, since the collate_fn needs all examples and %s. "
                     "Have the dataset give tensors, arrays, numbers or strings.",
                     next(each for each in said if isinstance(each, str)),
                 )
             self._loader.sampler.loads_all = True
             return loading[order._replace(indices=indices, share=None, collate=True)]
-        arrived, ops = parcels.from_shares(training, loaded.numpy(), said), TorchOps(CPU)
-        return loading.collate(
-            [each for parcel in arrived.values() for each in parcels.unpack(ops, parcel)], order
-        )
+        return loading.collate(training.exchange_examples(TorchOps(CPU), loaded.numpy(), said), order)
 
 
 def _as_json(indices: Any) -> list[Any] | None:

@@ -2,7 +2,7 @@
 
 import torch
 
-from distcore.backend.draws import HOST, Generator
+from distcore.backend import Generator
 
 
 def default_generators(device: torch.device) -> dict[str, Generator]:
@@ -10,7 +10,7 @@ def default_generators(device: torch.device) -> dict[str, Generator]:
     on_cpu = _wrap(torch.default_generator)._replace(
         module=torch, seeder="manual_seed", shuffles=("randperm",)
     )
-    found = {**HOST, "torch": on_cpu}
+    found = {**Generator.of_host(), "torch": on_cpu}
     if device.type == "cuda":
         torch.cuda.init()
         found["torch_cuda"] = _wrap(torch.cuda.default_generators[device.index])

@@ -6,8 +6,7 @@ from typing import cast
 import torch
 
 from distcore.allreduce import Peers, Reduction
-from distcore.runtime.batch import sparse
-from distcore.tensors.sparse import Entries
+from distcore.backend import Entries, gather_entries
 from distcore_torch.models.cuts import sendable
 from distcore_torch.transport.agreement import agree
 
@@ -62,7 +61,7 @@ def mean_gradient(batch: Peers, reduction: Reduction, name: str, gradient: torch
 def average_sparse(peers: Peers, reduction: Reduction, gradient: torch.Tensor) -> torch.Tensor:
     """Return the mean of sparse gradients, sending only the entries that each rank has."""
     own = peers.ops.entries(gradient.coalesce())
-    return peers.ops.from_entries(sparse.gather(peers, reduction, cast(Entries, own), peers.size)).coalesce()
+    return peers.ops.from_entries(gather_entries(peers, reduction, cast(Entries, own), peers.size)).coalesce()
 
 
 def zeros(parameter: torch.Tensor, sparse_dims: int | None) -> torch.Tensor:

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from distcore.backend.draws import seeded
-from distcore.runtime.training import parcels
+from distcore.backend import Generator, Training
 from distcore_torch.models.generators import default_generators
 from distcore_torch.tensors import TorchOps
 
@@ -58,12 +57,8 @@ class Loading:
                 examples = [dataset[index] for index in order.indices]
         if order.collate:
             return self.collate(examples, order)
-        try:
-            if type(examples) is not list:
-                raise parcels.Unsendable("the dataset does not give a list of examples")
-            return torch.from_numpy(parcels.pack(TorchOps(CPU), examples))
-        except parcels.Unsendable as error:
-            return str(error)
+        packed = Training.pack_examples(TorchOps(CPU), examples)
+        return packed if isinstance(packed, str) else torch.from_numpy(packed)
 
     def collate(self, examples: Any, order: Order) -> Any:
         """Make a batch, with the same draws on all ranks."""
@@ -71,7 +66,7 @@ class Loading:
             return self._collate(examples)
 
     def _drawing(self, order: Order, place: Any) -> Any:
-        return seeded(default_generators(self._device), order.seeds, order.number, place)
+        return Generator.seeded(default_generators(self._device), order.seeds, order.number, place)
 
 
 def as_it_is(batch: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from distcore.errors import UnsupportedError
+from distcore import UnsupportedError
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models import wrapping

@@ -9,8 +9,8 @@ from typing import Any
 import attrs
 import torch
 
+from distcore import ArgumentError, CheckpointError
 from distcore.backend.checkpoints import Cell, Moment, Opaque, OptimizerState, Parts, Past, Slot
-from distcore.errors import ArgumentError, CheckpointError
 from distcore_torch.models.optimizers import repoint
 
 _ADAM: dict[str, Moment] = {"exp_avg": "first", "exp_avg_sq": "second", "max_exp_avg_sq": "max_second"}

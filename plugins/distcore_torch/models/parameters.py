@@ -7,7 +7,7 @@ import attrs
 import torch
 from torch import nn
 
-from distcore.parameters import Parameter, Use, head_size_of, projection_role, use_by_name
+from distcore.backend import Parameter, Use, head_size_of, projection_role, use_by_name
 from distcore_torch import _private
 
 _OUT_FIRST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)

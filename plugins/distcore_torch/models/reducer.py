@@ -7,11 +7,8 @@ from typing import Any
 
 import torch
 
-from distcore import callers
 from distcore.allreduce import Peers, Reduction
-from distcore.backend import Lane, Network
-from distcore.backend.worker import Worker
-from distcore.parallel import Layout
+from distcore.backend import Lane, Layout, Network, Worker, require_owner_thread
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models.deferral import Deferral
@@ -82,7 +79,7 @@ class Reducer:
     @untraced
     def join(self) -> Round | None:
         """Make the running backward take part in averaging, even if it reaches no parameter on this rank."""
-        callers.require_home("Training")  # A backward on another thread would share this round.
+        require_owner_thread("Training")  # A backward on another thread would share this round.
         if not (self._syncing and self._slots and self._has_work):
             return None
         if self._round is None:
@@ -96,7 +93,7 @@ class Reducer:
 
     @untraced
     def before_gradient(self, slot: Slot) -> None:
-        callers.require_home("Training")
+        require_owner_thread("Training")
         if self._round is not None:
             self._round.protect(slot.position)
 

@@ -6,26 +6,22 @@ from typing import Any
 
 import torch
 
-from distcore.agreement.description import describe, named
 from distcore.allreduce import Peers
-from distcore.allreduce.transports import Auto
-from distcore.runtime import collectives
-from distcore.runtime.operands import Operands
-from distcore.tensors.dtypes import ITEM_SIZES
+from distcore.backend import broadcast_in_place
+from distcore.tensors import ITEM_SIZES
 from distcore_torch.models.gradients import memory_order
 
 
 def check_same(peers: Peers, tensors: Mapping[str, torch.Tensor]) -> None:
     """Raise on every rank unless all have tensors of the same names, shapes, types and memory orders."""
-    if peers.party:
-        kinds = tuple((tuple(tensor.shape), _kind(peers, tensor)) for tensor in tensors.values())
-        peers.party.check(describe("distribute", (), named(tensors), kinds), always=True)
+    kinds = ((path, (tuple(tensor.shape), _kind(peers, tensor))) for path, tensor in tensors.items())
+    peers.compare("distribute", kinds, always=True)
 
 
 def broadcast_tensors(peers: Peers, tensors: list[torch.Tensor]) -> None:
     """Overwrite dense tensors with rank 0's."""
     views = [_sendable(peers, tensor) for tensor in tensors if tensor.layout is torch.strided]
-    collectives.broadcast(peers, Operands(peers.ops, "distribute", views), Auto(), 0, inplace=True)
+    broadcast_in_place(peers, views, "distribute")
 
 
 def broadcast_optimizer(peers: Peers, optimizer: torch.optim.Optimizer, device: torch.device) -> None:

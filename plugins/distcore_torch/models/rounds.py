@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 
-from distcore import activity
 from distcore.allreduce import Peers
-from distcore.backend import Lane
-from distcore.backend.worker import Worker
+from distcore.backend import Lane, Worker
 from distcore_torch import _private
 from distcore_torch.models.buckets import Averaging
 from distcore_torch.models.deferral import Deferral
@@ -101,7 +99,7 @@ class Round:
             self._originals, [i for i, slot in enumerate(self._slots) if slot.changed]
         ) or bool(late)
         try:
-            with activity.awaiting(Lane.BACKGROUND):
+            with Lane.BACKGROUND.awaited():
                 self._worker.wait()
             more = self._averaging.finish(rest, [i for i in rest if self._slots[i].changed], again)
         except BaseException:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from distcore.errors import UnsupportedError
+from distcore import UnsupportedError
 from distcore_torch import _private
 from distcore_torch.models.shards import Sharded, View, Whole, is_parameter_memory, values_of
 from distcore_torch.models.stored import Stored, from_first

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from distcore import UnsupportedError
 from distcore.allreduce import Reduction
-from distcore.errors import UnsupportedError
 from distcore_torch import _private
 from distcore_torch.models import shard_reductions
 from distcore_torch.models.gradients import mean_gradient

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
-from distcore.errors import UnsupportedError
+from distcore import UnsupportedError
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models.gradients import mean_gradient

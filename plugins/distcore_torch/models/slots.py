@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from distcore import ArgumentError
 from distcore.allreduce import Reduction
-from distcore.errors import ArgumentError
 from distcore_torch import _private
 from distcore_torch.models.gradients import average_sparse, mean_gradient
 from distcore_torch.models.hooks import Gate

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from distcore.errors import UnsupportedError
+from distcore import UnsupportedError
 from distcore_torch import _private
 from distcore_torch.models.cuts import Cut
 from distcore_torch.rows.tensor import Rows

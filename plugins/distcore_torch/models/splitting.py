@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distcore import callers
+from distcore.backend import require_owner_thread
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models import gathering, wrapping
@@ -69,7 +69,7 @@ def install(modules: Sequence[nn.Module], units: Mapping[nn.Module, Unit], on_us
 def _call(
     unit: Unit | None, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    callers.require_home("A model under a plan that splits")
+    require_owner_thread("A model under a plan that splits")
     _calls.depth += 1
     try:
         output = forward(*args, **kwargs) if unit is None else unit.run(forward, *args, **kwargs)

@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 
-from distcore import callers
-from distcore.agreement.description import describe
+from distcore import CommunicationError, UnsupportedError
 from distcore.allreduce import Peers, Reduction
-from distcore.errors import CommunicationError, UnsupportedError
-from distcore.parallel import Layout
+from distcore.backend import Layout, require_owner_thread
 from distcore.sharding import ShardingSpec
 from distcore_torch import _private
 from distcore_torch.models.cuts import Cut, sendable
@@ -98,10 +96,9 @@ class Stored:
 
     def meet(self, action: str) -> None:
         """Raise unless all ranks are here. The program, unlike a model's call, may be on one rank only."""
-        callers.require_home("An operation on a sharded parameter")
+        require_owner_thread("An operation on a sharded parameter")
         try:
-            if self.everyone.party:
-                self.everyone.party.check(describe(f"{action} {self.path}"), always=True)
+            self.everyone.compare(f"{action} {self.path}", always=True)
         except CommunicationError as error:
             raise type(error)(
                 f"{error}\nThis rank was about to {action} {self.path}. Each rank has only a shard of it, so "

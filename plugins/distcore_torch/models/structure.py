@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distcore.errors import ArgumentError
-from distcore.runtime.operands import host_array
+from distcore import ArgumentError
 from distcore.tensors import TensorOps, nest
 from distcore_torch import _private
 from distcore_torch.models.retired import Retired, successor_of
@@ -47,7 +46,7 @@ class Model:
         if not isinstance(model, torch.nn.Module):
             leaves, self._rebuild = nest.flatten(ops, model)
         self._leaves = [
-            ops.from_numpy(host_array(leaf, f"{caller}: an array of the model"))
+            ops.from_host(leaf, f"{caller}: an array of the model")
             if isinstance(leaf, np.ndarray | np.generic)
             else successor_of(leaf)
             for leaf in leaves

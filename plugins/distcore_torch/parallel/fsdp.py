@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distcore.parallel import Layout
+from distcore.backend import Layout
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models import gathering

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from distcore import ArgumentError, UnsupportedError
 from distcore.allreduce import Reduction
-from distcore.backend import Layout, ParallelModel, Parameter, heap
-from distcore.errors import ArgumentError, UnsupportedError
+from distcore.backend import Heap, Layout, ParallelModel, Parameter
 from distcore_torch import _private
 from distcore_torch.models import optimizers, replicas, wrapping
 from distcore_torch.models.copies import Copies
@@ -145,7 +145,7 @@ class NewModel(TorchModel):
             optimizers.repoint(optimizer)
             optimizers.move_state(optimizer)
         if device.type == "cpu":
-            heap.keep_freed_memory()
+            Heap.keep_freed_memory()
         self.new_parameters = self.model.parameters()
 
     def _layout_of_sharded(self, held: Held) -> "Stored":

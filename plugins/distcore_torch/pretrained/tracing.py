@@ -8,11 +8,8 @@ import ml_dtypes  # noqa: F401  (It gives NumPy the names of the small floats.)
 import numpy as np
 import torch
 
-from distcore.checkpoint.state.sources import Source, whole
-from distcore.checkpoint.store import Box
-from distcore.checkpoint.translation.translator import Tensors
-from distcore.checkpoint.translation.views import Joined, Narrowed, permuted, reshaped
-from distcore.errors import CheckpointError
+from distcore import CheckpointError
+from distcore.checkpoint.translators import Source, Translator
 from distcore_torch._private import DispatchMode, argument_names, writes_operand
 
 Conversion = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
@@ -22,7 +19,7 @@ _RESHAPING = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "flatte
 _SPLITTING = {"split", "split_with_sizes", "chunk"}
 
 
-def lazily(convert: Conversion, tensors: Tensors) -> dict[str, Source]:
+def lazily(convert: Conversion, tensors: Mapping[str, Source]) -> dict[str, Source]:
     """Return what a conversion gives for saved tensors. It must also work on any that belong together.
 
     Cutting, joining, transposing and reshaping are done as the data is read. A result that needs any other
@@ -36,7 +33,7 @@ def lazily(convert: Conversion, tensors: Tensors) -> dict[str, Source]:
     @functools.lru_cache(maxsize=1)
     def compute(names: tuple[str, ...]) -> Mapping[str, torch.Tensor]:
         with torch.no_grad():
-            return convert({name: _tensor(whole(tensors[name])) for name in names})
+            return convert({name: _tensor(Translator.read(tensors[name])) for name in names})
 
     return {
         name: trace.source(result)
@@ -120,14 +117,16 @@ def _views(
     if name in _SAME:
         return [source]
     if name in _RESHAPING:
-        return None if "dtype" in arguments else [reshaped(source, shape)]
+        return None if "dtype" in arguments else [Translator.reshaped(source, shape)]
     if name in ("cat", "stack"):
         dim = arguments.get("dim", 0) % len(shape)
         parts = (
-            sources if name == "cat" else [reshaped(x, (*shape[:dim], 1, *shape[dim + 1 :])) for x in sources]
+            sources
+            if name == "cat"
+            else [Translator.reshaped(x, (*shape[:dim], 1, *shape[dim + 1 :])) for x in sources]
         )
         is_uniform = len({each.dtype for each in sources}) == 1
-        return [Joined(parts, dim, source.dtype if is_uniform else _dtype(results[0]))]
+        return [Translator.joined(parts, dim, source.dtype if is_uniform else _dtype(results[0]))]
     if not (ndim := len(source.shape)):
         return None
     if name in ("permute", "transpose", "t"):
@@ -135,18 +134,18 @@ def _views(
         if name != "permute":
             first, second = arguments.get("dim0", 0), arguments.get("dim1", -1)
             order[first], order[second] = order[second], order[first]
-        return [permuted(source, order)]
+        return [Translator.permuted(source, order)]
     if name in _SPLITTING or name in ("unbind", "select", "slice"):
         dim = arguments.get("dim", 0) % ndim
         if name == "slice":
             kept = range(source.shape[dim])[
                 arguments.get("start") : arguments.get("end") : arguments.get("step")
             ]
-            return [Narrowed(source, dim, kept.start, len(kept))] if kept.step == 1 else None
+            return [Translator.narrowed(source, dim, kept.start, len(kept))] if kept.step == 1 else None
         start, views = arguments.get("index", 0) % source.shape[dim], []
         for result in results:
             length = result.shape[dim] if name in _SPLITTING else 1
-            views.append(reshaped(Narrowed(source, dim, start, length), result.shape))
+            views.append(Translator.reshaped(Translator.narrowed(source, dim, start, length), result.shape))
             start += length
         return views
     return None
@@ -157,7 +156,7 @@ class _Computed:
         self.shape, self.dtype = tuple(like.shape), _dtype(like)
         self._name, self._compute = name, compute
 
-    def read(self, box: Box, out: np.ndarray) -> None:
+    def read(self, box: tuple[slice, ...], out: np.ndarray) -> None:
         result = self._compute().get(self._name)
         if result is None or tuple(result.shape) != self.shape:
             raise CheckpointError(f"{self._name!r} cannot be converted apart from the rest of the model.")

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from distcore.checkpoint.translation.translator import Origin, Tensors, Translator
-from distcore.errors import CheckpointError
+from distcore import CheckpointError
+from distcore.checkpoint.translators import Origin, Source, Translator
 from distcore_torch._private import plain_path
 from distcore_torch.pretrained.tracing import lazily
 
@@ -45,7 +45,7 @@ class Pretrained(Translator):
         self._library: Any = sys.modules[_LOADING]
         self._state = {plain_path(key): value for key, value in model.state_dict(keep_vars=True).items()}
 
-    def from_files(self, tensors: Tensors, origin: Origin) -> Tensors:
+    def from_files(self, tensors: Mapping[str, Source], origin: Origin) -> Mapping[str, Source]:
         if origin.format == "Keras":
             return tensors
         if (origin.config or {}).get("quantization_config") and not self._is_quantized:
@@ -54,7 +54,7 @@ class Pretrained(Translator):
                 "Load it with from_pretrained, or give the model that it was made from."
             )
         try:
-            found: Tensors = lazily(self._convert, tensors)
+            found: Mapping[str, Source] = lazily(self._convert, tensors)
         except (ValueError, RuntimeError, LookupError, AttributeError) as error:
             raise CheckpointError(
                 f"{origin.path} does not fit {type(self._model).__name__}, so nothing was loaded. Its "
@@ -71,7 +71,7 @@ class Pretrained(Translator):
     def is_optional(self, name: str) -> bool:
         return name in self._optional
 
-    def to_files(self, tensors: Tensors) -> Tensors:
+    def to_files(self, tensors: Mapping[str, Source]) -> Mapping[str, Source]:
         left_out = set(self._model._keys_to_ignore_on_save or ())
         for tied, original in self._model.get_expanded_tied_weights_keys(all_submodels=True).items():
             if tied != original and tied in self._state and self._state[tied] is self._state.get(original):
@@ -104,7 +104,7 @@ class Pretrained(Translator):
         self._model._adjust_missing_and_unexpected_keys(keys)
         return keys
 
-    def _fitting(self, tensors: Tensors) -> int:
+    def _fitting(self, tensors: Mapping[str, Source]) -> int:
         return sum(getattr(self._state.get(name), "shape", None) == x.shape for name, x in tensors.items())
 
     def _convert(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

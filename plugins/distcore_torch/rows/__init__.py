@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from distcore.errors import ArgumentError
+from distcore import ArgumentError
 
 __all__ = ["row_wise"]
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distcore.errors import UnsupportedError
+from distcore import UnsupportedError
 from distcore_torch.rows import _private
 
 _FEWEST_PRUNED = 64

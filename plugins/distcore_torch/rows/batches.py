@@ -11,7 +11,7 @@ from torch import Tensor
 from distcore.allreduce import Peers
 from distcore.backend import Network
 from distcore.sharding import Mesh
-from distcore.tensors import totals
+from distcore.tensors import TotalNumber, Totals
 from distcore_torch.rows import _private, compiling, functions, leaves, objects, rules
 from distcore_torch.rows.group import RowGroup
 from distcore_torch.rows.ownership import Ownership
@@ -96,9 +96,9 @@ def _patch() -> None:
     _private.intercept_checkpoints(functions.prepare_recomputation)
     _private.intercept_compiler(compiling.has_whole_batches)
     _private.intercept_scripts(_call_script)
-    totals.TotalNumber.__torch_function__ = classmethod(on_numbers)  # type: ignore[attr-defined]
+    TotalNumber.__torch_function__ = classmethod(on_numbers)  # type: ignore[attr-defined]
     rules.collectives.watch_sums()
-    totals.teach_yaml()
+    Totals.teach_yaml()
     _private.intercept_saving(_loadable)
 
 
@@ -112,5 +112,5 @@ def _call_script(script: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 def _loadable(value: Any) -> Any:
     """By default ``torch.load`` refuses any subclass of a number."""
-    marked = objects.search(value, totals.TotalNumber)
-    return objects.replace(value, dict.fromkeys(marked, totals.unmarked), in_place=False)
+    marked = objects.search(value, TotalNumber)
+    return objects.replace(value, dict.fromkeys(marked, Totals.unmarked), in_place=False)

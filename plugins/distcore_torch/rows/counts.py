@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from distcore.tensors.totals import ARITHMETIC, TotalInt, TotalNumber, marked
+from distcore.tensors import TotalInt, TotalNumber, Totals
 from distcore_torch.rows import _private
 from distcore_torch.rows.ownership import Ownership, merged, unmerged
 from distcore_torch.rows.scope import mixes_rows, now
@@ -100,7 +100,7 @@ def _combine(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     shares = [s.owners.counts if type(s) in KINDS else [s] * len(owners.counts) for s in (left, right)]
     if now.watch is not None and not _all_give(whole, op, *shares):
         mixes_rows()
-    return whole if len(sides) == 2 and op in (operator.floordiv, operator.truediv) else marked(whole)
+    return whole if len(sides) == 2 and op in (operator.floordiv, operator.truediv) else Totals.marked(whole)
 
 
 def _all_give(wanted: Any, op: Callable[[Any, Any], Any], lefts: Any, rights: Any) -> bool:
@@ -125,7 +125,7 @@ def _on_value(name: str) -> Callable[..., Any]:
     return lambda self, *others: getattr(int(self), name)(*map(number, others))
 
 
-for _name in ARITHMETIC:
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     setattr(Count, f"__{_name}__", _method(getattr(operator, _name), False))
     setattr(Count, f"__r{_name}__", _method(getattr(operator, _name), True))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):

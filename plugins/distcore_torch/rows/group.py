@@ -7,6 +7,7 @@ the backward of a sum over ranks is a sum over ranks, and that of a gather is a 
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,10 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distcore import activity
 from distcore.allreduce import Peers, Reduction
-from distcore.logs import logger
-from distcore.tensors.dtypes import ITEM_SIZES
+from distcore.backend import calling_line
+from distcore.tensors import ITEM_SIZES
 from distcore_torch.rows.ownership import Ownership
 
 EXCHANGE = "distcore exchange"
@@ -169,7 +169,7 @@ def _log_gather(part: Any, dim: int, owners: Ownership) -> None:
 
 def log_gather(what: str, size: int, reason: str) -> None:
     """Log a gather of many bytes that the program did not ask for, once for each of its lines."""
-    if size > _LOGGED_BYTES and (line := activity.line_of(activity.calling_site())) not in _logged:
+    if size > _LOGGED_BYTES and (line := calling_line()) not in _logged:
         _logged.add(line)
         message = "%s: every rank gathers %s (%.1f MiB), for an operation that %s"
-        logger.warning(message, line, what, size / 2**20, reason)
+        logging.getLogger("distcore").warning(message, line, what, size / 2**20, reason)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distcore.errors import ArgumentError
+from distcore import ArgumentError
 from distcore_torch.models.differentiation import is_managed
 from distcore_torch.rows.group import EXCHANGE, RowGroup
 from distcore_torch.rows.scope import now

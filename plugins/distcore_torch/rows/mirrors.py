@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distcore.errors import UnsupportedError
+from distcore import UnsupportedError
 from distcore_torch._private import version
 from distcore_torch.rows import _private, arrays
 

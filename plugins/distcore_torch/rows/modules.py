@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from distcore.errors import ArgumentError
-from distcore.tensors import totals
+from distcore import ArgumentError
+from distcore.tensors import Totals
 from distcore_torch._private import BatchNorm, untraced
 from distcore_torch.rows import DECLARED, _private, arrays, compiling, leaves, objects, streams
 from distcore_torch.rows.aligning import own
@@ -101,7 +101,7 @@ class ModelCalls:
         if meets and not _private.is_in_transform():
             tensors = objects.search((args, kwargs), Tensor).values()
             self._was_common = self._batches.are_common(self._group, list(tensors))
-        return not totals.has_per_rank_code() if self._was_common is None else self._was_common
+        return not Totals.has_per_rank_code() if self._was_common is None else self._was_common
 
     def _on_batches(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any) -> Any:
         output = self._quickest(run, module, args, kwargs)

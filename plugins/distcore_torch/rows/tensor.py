@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distcore import activity
-from distcore.errors import UnsupportedError
-from distcore.tensors import totals
+from distcore import UnsupportedError
+from distcore.backend import is_user_code
+from distcore.tensors import Totals
 from distcore_torch._private import untraced, without_torch_function
 from distcore_torch.rows import _private, arrays, counts, mirrors, streams
 from distcore_torch.rows.ownership import Ownership, merged
@@ -131,8 +131,8 @@ class Rows(Tensor):
     nelement = numel
 
     def __len__(self) -> int:
-        if not (now.local or now.in_model) and activity.is_programs(sys._getframe(1).f_code.co_filename):
-            totals.note_rows(self.sizes()[0])
+        if not (now.local or now.in_model) and is_user_code(sys._getframe(1).f_code.co_filename):
+            Totals.note_rows(self.sizes()[0])
         return int(self.size(0))
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -206,7 +206,7 @@ class Total(Tensor):
 
 def on_numbers(kind: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Run a call on a number of the whole batch, and mark a tensor that it is added to."""
-    args, kwargs = map_nested(totals.unmarked, (args, kwargs or {}))
+    args, kwargs = map_nested(Totals.unmarked, (args, kwargs or {}))
     result = func(*args, **kwargs)
     is_kept = not (now.local or now.in_model) and func.__name__ in _ACCUMULATING
     if is_kept and type(args[0]) is Tensor:
@@ -388,8 +388,8 @@ def _marked_numbers(func: Any, tensor: Tensor) -> Any:
     with without_torch_function():
         value = func(tensor)
     if not now.local:
-        totals.note_read(value)
-    return value if now.local else totals.marked(value, noted=False)
+        Totals.note_read(value)
+    return value if now.local else Totals.marked(value, noted=False)
 
 
 @rule("numpy __array__", Tensor, table=TOTAL_RULES)
@@ -399,14 +399,14 @@ def _as_array(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if tensor.is_cpu and array.ctypes.data == tensor.data_ptr():
             mirrors.export(tensor, array)
     if not now.local:
-        totals.note_read(array)
+        Totals.note_read(array)
     return array
 
 
 @rule("__float__ __int__", Tensor, table=TOTAL_RULES)
 def _plain_number(func: Any, tensor: Tensor) -> Any:
     """Python takes nothing but a plain number here, so it is only remembered."""
-    return totals.unmarked(_marked_numbers(func, tensor))
+    return Totals.unmarked(_marked_numbers(func, tensor))
 
 
 @rule("__repr__ __format__ __reduce_ex__", Tensor, table=TOTAL_RULES)

@@ -17,9 +17,9 @@ from torch.distributed import rpc
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from distcore import ArgumentError, BackendError, UnsupportedError
 from distcore.backend.roles import Roles, Servers, Team, Variable
 from distcore.cluster import Cluster, DeviceName, parse_device_string
-from distcore.errors import ArgumentError, BackendError, UnsupportedError
 from distcore_torch.backend import TorchBackend
 from distcore_torch.models import wrapping
 from distcore_torch.models.randomness import in_own_stream

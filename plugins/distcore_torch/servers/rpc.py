@@ -11,10 +11,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import rpc
 
+from distcore import BackendError, DistcoreError
 from distcore.backend.roles import Team
-from distcore.cluster import Address, interfaces
-from distcore.cluster.address import listen_at
-from distcore.errors import BackendError, DistcoreError
 from distcore_torch import _private
 
 _SCHEME = "distcore"
@@ -38,7 +36,7 @@ class Connection:
         )
         _meetings.append((self._store, team.number, size))
         try:
-            with _listening_on(team.host), warnings.catch_warnings():
+            with _listening_on(team.interface), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "You are using a Backend")  # It is init_rpc that does.
                 rpc.init_rpc(
                     _name(team.number), rank=team.number, world_size=size, rpc_backend_options=options
@@ -82,7 +80,7 @@ def _open_store(team: Team) -> dist.Store:
     timeout = datetime.timedelta(seconds=team.timeout)
     if team.number:
         return dist.TCPStore(*team.exchange(None)[0], timeout=timeout)
-    listener = listen_at(Address.free(team.host))
+    listener = team.listen()
     port = listener.getsockname()[1]
     store = dist.TCPStore(
         team.host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach()
@@ -92,8 +90,7 @@ def _open_store(team: Team) -> dist.Store:
 
 
 @contextlib.contextmanager
-def _listening_on(host: str) -> Iterator[None]:
-    interface = interfaces.name_of(host)
+def _listening_on(interface: str | None) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in _INTERFACE_VARIABLES}
     os.environ.update(dict.fromkeys(before, interface) if interface else {})
     try:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from distcore.errors import UnsupportedError
+from distcore import UnsupportedError
 
 # They choose among kernels with the same results, and need state in places that depend on the device.
 _KERNEL_OPTIONS = ("fused", "capturable")

@@ -9,8 +9,6 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from distcore.allreduce import Reduction
 from distcore.backend import Sharding
-from distcore.runtime.sharded.layouts import Layouts
-from distcore.runtime.sharded.placing import Placer
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor
 from distcore_torch import _private
@@ -54,7 +52,7 @@ class DTensors:
         self.ops = sharding.ops
         self._register = sharding.register
         self._meshes = meshes
-        self._placer = Placer(Layouts(sharding))
+        self._sharding = sharding
 
     def join(self, local: Tensor, spec: ShardingSpec, shape: Sequence[int] | None = None) -> Tensor:
         """Return the DTensor of which this is this rank's shard. `shape` is needed if it is uneven."""
@@ -81,7 +79,7 @@ class DTensors:
             return self.constrain(whole, spec)
         if tensor.placements == placements_of(spec) and tensor.device_mesh == self._register(spec.mesh):
             return tensor
-        return self._placer.place(tensor, spec, "The tensor")
+        return self._sharding.place(tensor, spec, "The tensor")
 
     def describe(self, tensor: Tensor) -> tuple[Tensor, ShardingSpec]:
         """Return the tensor in a layout that a spec expresses, on the registered mesh, and the spec."""

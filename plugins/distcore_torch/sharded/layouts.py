@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from distcore.errors import ShardingError
+from distcore import ShardingError
 from distcore.sharding import Mesh, ShardingSpec
-from distcore.sharding.extents import extent
 from distcore_torch import _private
 
 
@@ -62,4 +61,5 @@ def expressible(mesh: Mesh, placements: Sequence[Placement], shape: Sequence[int
 
 
 def _lengths(size: int, parts: int) -> list[int]:
-    return [stop - start for start, stop in (extent(size, parts, index) for index in range(parts))]
+    step = -(-size // parts)
+    return [min(step, max(size - index * step, 0)) for index in range(parts)]

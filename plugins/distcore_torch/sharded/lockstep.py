@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from distcore import ShardingError
 from distcore.allreduce import Peers, Reduction
-from distcore.errors import ShardingError
 from distcore.tensors import Tensor
 from distcore_torch.tensors import TorchOps
 

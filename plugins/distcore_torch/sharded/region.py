@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from distcore.allreduce import Group, Peers
-from distcore.backend.sharding import Body, Region
+from distcore.backend import Body, Region
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor, TensorOps, nest
 from distcore_torch.sharded.dtensors import DTensors

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from distcore import MismatchError
 from distcore.allreduce import Peers
-from distcore.errors import MismatchError
 
 
 def agree(peers: Peers, action: str, remedy: str, flags: Sequence[bool] = ()) -> list[bool]:

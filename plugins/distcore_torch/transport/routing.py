@@ -10,12 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distcore import callers
-from distcore.allreduce import Group
-from distcore.allreduce.reduction import result_dtype
-from distcore.backend import Network
-from distcore.tensors import TensorOps
-from distcore.tensors.dtypes import ITEM_SIZES
+from distcore.allreduce import Group, Reduction
+from distcore.backend import Network, require_owner_thread
+from distcore.tensors import ITEM_SIZES, TensorOps
 from distcore_torch import _private
 from distcore_torch._private import untraced
 
@@ -90,17 +87,18 @@ def _run(
     if route is None:
         return None
     network, ops = route.network, route.network.ops
-    party: Any = network.party(route.ranks)
     # Also what goes on to PyTorch is compared, or a rank that differs might wait there alone.
-    with party.call(f"DTensor's {name}") as call:
+    with network.call(f"DTensor's {name}", route.ranks) as call:
         call.describe((("op", op),) if op else (), [tensor])
         result = None
         if tensor.numel() and _is_carried(ops.dtype(tensor), op):
             result = collective(network.peers((route.ranks,)).fastest([tensor]), ops, ops.operand(tensor))
     if result is None:  # PyTorch runs it after this call's turn has ended.
-        callers.require_home(f"This {name} of a DTensor")
+        require_owner_thread(f"This {name} of a DTensor")
     return result
 
 
 def _is_carried(dtype: str, op: str | None) -> bool:
-    return dtype in ITEM_SIZES and (op is None or (op in _OPS and result_dtype(dtype, _OPS[op]) == dtype))
+    return dtype in ITEM_SIZES and (
+        op is None or (op in _OPS and Reduction.result_dtype(dtype, _OPS[op]) == dtype)
+    )

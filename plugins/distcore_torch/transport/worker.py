@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from distcore.backend.worker import Worker
+from distcore.backend import Worker
 from distcore_torch import _private
 
 

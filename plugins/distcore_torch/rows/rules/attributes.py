@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distcore.errors import UnsupportedError
-from distcore.tensors import totals
+from distcore import UnsupportedError
+from distcore.tensors import Totals
 from distcore_torch.rows import arrays
 from distcore_torch.rows.aligning import own
 from distcore_torch.rows.scope import mixes_rows
@@ -78,7 +78,7 @@ def _exported(func: Any, x: Rows, /, *args: Any, **kwargs: Any) -> Any:
 
 @rule("item tolist", Tensor)
 def _listed(func: Any, x: Rows) -> Any:
-    return totals.marked(func(x.like(x.part.detach()).whole(asked=True)))
+    return Totals.marked(func(x.like(x.part.detach()).whole(asked=True)))
 
 
 @rule("__deepcopy__", Tensor)

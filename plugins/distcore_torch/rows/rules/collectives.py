@@ -8,9 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distcore.errors import ArgumentError
-from distcore.runtime.operands import SUM_OF_TOTAL
-from distcore.tensors import totals
+from distcore import ArgumentError
+from distcore.tensors import Totals
 from distcore_torch._private import without_torch_function
 from distcore_torch.rows.aligning import argument
 from distcore_torch.rows.scope import mixes_rows, now
@@ -33,7 +32,7 @@ def _collective(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = func.__name__
     is_sum = "reduce" in name and kwargs.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM
     if is_sum and not now.local and found_in((args, kwargs), (Total,), []):
-        raise ArgumentError(f"torch.distributed.{name}: the value {SUM_OF_TOTAL}")
+        raise ArgumentError(f"torch.distributed.{name}: the value {Totals.REFUSAL}")
     if name in ("all_gather", "gather"):
         at = int(name == "gather")
         _as_pieces(argument(args, kwargs, at, "tensor_list gather_list") or [], args[1 - at])
@@ -72,12 +71,12 @@ def watch_sums() -> None:
         tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
     ) -> Any:
         is_plain_sum = type(tensor) is Tensor and op == dist.ReduceOp.SUM and not (async_op or now.local)
-        if torch.compiler.is_compiling() or not is_plain_sum or not totals.may_be_copied(tensor.numel()):
+        if torch.compiler.is_compiling() or not is_plain_sum or not Totals.may_be_copied(tensor.numel()):
             return native(tensor, op, group, async_op)
         before = tensor.tolist()
         native(tensor, op, group)
-        if totals.was_counted_again(before, tensor.tolist(), dist.get_world_size(group)):
-            raise ArgumentError(f"torch.distributed.all_reduce: the value {SUM_OF_TOTAL}")
+        if Totals.was_counted_again(before, tensor.tolist(), dist.get_world_size(group)):
+            raise ArgumentError(f"torch.distributed.all_reduce: the value {Totals.REFUSAL}")
         return None
 
     dist.all_reduce = all_reduce

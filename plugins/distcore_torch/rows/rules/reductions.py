@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distcore.errors import ArgumentError
+from distcore import ArgumentError
 from distcore.tensors import TensorOps
 from distcore_torch._private import untraced
 from distcore_torch.rows.aligning import argument, own, sizes_of

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distcore.errors import UnsupportedError
+from distcore import UnsupportedError
 from distcore_torch.rows import counts
 from distcore_torch.rows.aligning import argument, own, sizes_of, whole_of
 from distcore_torch.rows.ownership import Ownership, merged, unmerged

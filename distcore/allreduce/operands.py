@@ -12,31 +12,16 @@ from distcore.allreduce.reduction import result_dtype
 from distcore.errors import ArgumentError
 from distcore.tensors import Tensor, TensorOps, nest
 from distcore.tensors.dtypes import ITEM_SIZES
-from distcore.tensors.totals import TotalNumber, unmarked
+from distcore.tensors.totals import TotalNumber, Totals
 
 HOST_VALUES = (np.ndarray, np.generic, bool, int, float)
 
-SUM_OF_TOTAL = (
-    "comes from the whole batch already, so a sum over the ranks would count it once for each. Use it as it "
-    "is, or compute it from rt.local(batch) to get this rank's share."
-)
 
 Gradients: TypeAlias = dict[int, Tensor]
 """By the place of their leaf in a nest."""
 
 Adjoint: TypeAlias = Callable[[Gradients], Gradients]
 """Gives the gradients of a collective's inputs from those of its results."""
-
-
-def host_array(value: Any, what: str) -> np.ndarray:
-    """Return a host value as an array, in the machine's byte order, of a dtype that distcore moves."""
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise ArgumentError(f"{what} is not an array of numbers: {error}") from None
-    if array.dtype.name not in ITEM_SIZES:
-        raise ArgumentError(f"{what} has dtype {array.dtype}. Use one of: {', '.join(ITEM_SIZES)}.")
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def are_disjoint(ranges: Iterable[tuple[int, int] | None]) -> bool:
@@ -71,7 +56,7 @@ class Operands:
         self._given = self._leaves
         if not per_device:
             self._leaves = [
-                ops.own_rows(leaf) if ops.is_tensor(leaf) else unmarked(leaf) for leaf in self._given
+                ops.own_rows(leaf) if ops.is_tensor(leaf) else Totals.unmarked(leaf) for leaf in self._given
             ]
         self.tensors = [self._admit(leaf) for leaf in self._leaves]
         self.tracked: dict[int, Tensor] = {}
@@ -109,7 +94,7 @@ class Operands:
             self._given if op == "sum" and participants > 1 and not self._per_device else ()
         ):
             if ops.is_total(leaf) if ops.is_tensor(leaf) else isinstance(leaf, TotalNumber):
-                raise ArgumentError(f"{self.name(index)} {SUM_OF_TOTAL}")
+                raise ArgumentError(f"{self.name(index)} {Totals.REFUSAL}")
 
     def may_overwrite(self) -> bool:
         """Check that every leaf can be written, and say whether each has its memory to itself."""
@@ -163,7 +148,7 @@ class Operands:
             tensor = ops.operand(leaf)
         elif isinstance(leaf, HOST_VALUES):
             try:
-                tensor = ops.from_numpy(host_array(leaf, "it"))
+                tensor = ops.from_host(leaf, "it")
             except ArgumentError as error:
                 raise ArgumentError(f"{self._name(leaf)} cannot be sent: {error}") from None
         else:

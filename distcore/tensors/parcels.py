@@ -9,16 +9,11 @@ import dataclasses
 import json
 import pathlib
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from distcore.allreduce.transports import Auto
-from distcore.backend import Training
 from distcore.errors import ArgumentError
-from distcore.runtime import collectives
-from distcore.runtime.operands import Operands
 from distcore.tensors import TensorOps
 from distcore.tensors.dtypes import ITEM_SIZES, numpy_dtype
 
@@ -44,17 +39,6 @@ def unpack(ops: TensorOps, parcel: np.ndarray) -> Any:
     """Undo `pack`."""
     end = _HEAD + int.from_bytes(parcel[:_HEAD].tobytes())
     return _Reader(ops, parcel[end:]).build(json.loads(parcel[_HEAD:end].tobytes()))
-
-
-def from_shares(training: Training, parcel: np.ndarray, sizes: Sequence[int]) -> dict[int, np.ndarray]:
-    """Return the parcel of the first rank with each share of the rows. `sizes` are those of all ranks."""
-    firsts = {tuple(training.shards_of(rank)): rank for rank in reversed(range(len(sizes)))}
-    senders = sorted(firsts.values())
-    mine = Operands(training.ops, "shard_batches", parcel if training.network.rank in senders else parcel[:0])
-    joined = collectives.all_gather(training.network.world(), mine, Auto(), 0)
-    return dict(
-        zip(senders, np.split(joined, np.cumsum([sizes[rank] for rank in senders])[:-1]), strict=True)
-    )
 
 
 def _find_class(module: str, name: str) -> Any:

@@ -8,10 +8,10 @@ averaging of parameter gradients turns into their mean. This file has the parts 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from distcore.allreduce import Peers
-from distcore.runtime.operands import Adjoint, Gradients, Operands
+from distcore.allreduce.group import Peers
+from distcore.allreduce.operands import Adjoint, Gradients, Operands
 from distcore.tensors import Tensor, TensorOps
-from distcore.tensors.shapes import cut, narrow, pad_to
+from distcore.tensors.shapes import narrow
 
 _PREFIX = "the gradient of "
 
@@ -74,7 +74,7 @@ def stretches(ops: TensorOps, whole: Tensor, dim: int, lengths: Sequence[Any], l
     if not all(isinstance(length, int) and length == longest for length in lengths):
         pieces, start = [], 0
         for length in lengths:
-            pieces.append(pad_to(ops, narrow(whole, dim, start, start + length), dim, longest))
+            pieces.append(ops.pad_to(narrow(whole, dim, start, start + length), dim, longest))
             start = start + length
         whole = ops.concat(pieces, dim)
-    return cut(ops, whole, dim, len(lengths))
+    return ops.cut(whole, dim, len(lengths))

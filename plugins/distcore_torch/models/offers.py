@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distcore.errors import CommunicationError
+from distcore import CommunicationError
 
 # The table is combined by maximum. It has a column for each parameter, and a last one for the whole pass.
 _WAITING, _CHANGED, _LAYOUT = range(3)

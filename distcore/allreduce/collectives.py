@@ -10,15 +10,15 @@ from typing import Any
 import attrs
 import numpy as np
 
-from distcore.allreduce import Group, Peers, Reduction
+from distcore.allreduce.adjoints import around, matches, sending, stretches, to_winners
+from distcore.allreduce.group import Group, Peers, batches
+from distcore.allreduce.operands import Adjoint, Gradients, Operands
 from distcore.allreduce.packing import map_fused
-from distcore.allreduce.reduction import batches, check_op, result_dtype
+from distcore.allreduce.reduction import Reduction, check_op, result_dtype
 from distcore.allreduce.transports import Transport
 from distcore.errors import ArgumentError
-from distcore.runtime.adjoints import around, matches, sending, stretches, to_winners
-from distcore.runtime.operands import Adjoint, Gradients, Operands
 from distcore.tensors import Tensor, TensorOps
-from distcore.tensors.shapes import cut, join, narrow, pad_to, stack, static_size
+from distcore.tensors.shapes import narrow, stack, static_size
 
 
 def all_reduce(
@@ -107,9 +107,9 @@ def all_gather(peers: Peers, operands: Operands, transport: Transport, dim: int)
             if even and d == 0 and static_size(ops, tensor):
                 results.append(group.all_gather_rows(ops, tensor))
                 continue
-            stacked = _unless_empty(ops, group.all_gather, pad_to(ops, tensor, d, longest), peers.size)
+            stacked = _unless_empty(ops, group.all_gather, ops.pad_to(tensor, d, longest), peers.size)
             if even:
-                results.append(join(ops, stacked, d))
+                results.append(ops.join(stacked, d))
             else:
                 results.append(ops.concat([narrow(stacked[i], d, 0, n) for i, n in enumerate(lengths)], d))
         shapes = {place: ops.shape(source) for place, source in operands.tracked.items()}
@@ -136,7 +136,7 @@ def reduce_scatter(peers: Peers, operands: Operands, transport: Transport, op: s
                     transport.group(peers, [tensor]).reduce_scatter_rows(ops, tensor, peers.size, op)
                 )
                 continue
-            parts = cut(ops, tensor, d, peers.size)
+            parts = ops.cut(tensor, d, peers.size)
             empty = static_size(ops, parts) == 0
             mine = parts[0] if empty else transport.group(peers, [parts]).reduce_scatter(parts, op)
             results.append(_trim(peers, mine, d, ops.shape(tensor)[d]))
@@ -165,20 +165,20 @@ def all_to_all(peers: Peers, operands: Operands, transport: Transport, dim: int,
     results = []
     with operands.exact():
         for tensor, (d, concat_d) in zip(operands.tensors, dims, strict=True):
-            parts = cut(ops, tensor, d, peers.size)
+            parts = ops.cut(tensor, d, peers.size)
             if static_size(ops, parts) != 0:
                 parts = transport.group(peers, [parts]).all_to_all(parts)
-            results.append(join(ops, _trim(peers, parts, d + 1, ops.shape(tensor)[d]), concat_d))
+            results.append(ops.join(_trim(peers, parts, d + 1, ops.shape(tensor)[d]), concat_d))
         totals = {place: ops.shape(source)[dims[place][0]] for place, source in operands.tracked.items()}
 
         def unjoin(place: int, gradient: Tensor) -> Tensor:
             (d, concat_d), full = dims[place], -(-totals[place] // peers.size)
-            return pad_to(ops, cut(ops, gradient, concat_d, peers.size), d + 1, full)
+            return ops.pad_to(ops.cut(gradient, concat_d, peers.size), d + 1, full)
 
         adjoint = around(
             sending(peers, operands, lambda stacks: all_to_all(peers, stacks, transport, 0, 0)),
             unjoin,
-            lambda i, parts: narrow(join(ops, parts, dims[i][0]), dims[i][0], 0, totals[i]),
+            lambda i, parts: narrow(ops.join(parts, dims[i][0]), dims[i][0], 0, totals[i]),
         )
         return operands.results(results, adjoint=adjoint)
 

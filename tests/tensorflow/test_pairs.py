@@ -1,6 +1,6 @@
 import random
 
-from distcore.allreduce.pairs import as_swaps, in_rounds
+from distcore_tensorflow.transport.pairs import as_swaps, in_rounds
 
 
 def permutations():

@@ -1,0 +1,66 @@
+"""What a backend is told when it starts, and its place on this machine."""
+
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from distcore.cluster import Address, Cluster, gpus, interfaces
+from distcore.cluster.address import family_of
+from distcore.cluster.binding import bind_to_interface
+from distcore.errors import CommunicationError
+from distcore.watch import explain
+
+
+class OnHost:
+    """Keeps a framework's sockets on one address of this machine."""
+
+    __slots__ = ()
+    host: str
+
+    @property
+    def interface(self) -> str | None:
+        """The name of the network interface that has `host`."""
+        return interfaces.name_of(self.host)
+
+    def listen(self) -> socket.socket:
+        """Return a socket that listens on a free port of `host`, and nowhere else."""
+        return socket.create_server((self.host, 0), family=family_of(self.host), backlog=socket.SOMAXCONN)
+
+    def restrict(self, address: Address) -> None:
+        """Tie a port that the framework has opened on every address to the interface of this one."""
+        bind_to_interface(address)
+
+
+@attrs.frozen(kw_only=True)
+class Job(OnHost):
+    """What a backend is told when it starts."""
+
+    cluster: Cluster
+    devices_per_process: int
+    timeout: float
+    """Seconds that a collective may wait for a peer."""
+    host: str
+    """The address of this machine on which the framework should listen."""
+    exchange: Callable[[Any], list[Any]]
+    """Gives every rank each rank's JSON value, such as a port. All ranks call it in the same order."""
+    linger: Callable[[float], None] = lambda seconds: None
+    """In `Backend.close`, waits up to that long for the other ranks to be closing too."""
+    check: Callable[[], None] = lambda: None
+    """Raises `CommunicationError` if a rank has died or is out of reach. Any thread may call it."""
+
+    def own_gpus(self, visible: int | None = None) -> range:
+        """Return this process's places among the GPUs that it sees, which are counted if not given."""
+        visible = gpus.count(os.environ) if visible is None else visible
+        return gpus.own(visible, self.cluster.local_rank, self.devices_per_process)
+
+    def direct_nccl(self) -> None:
+        """Have NCCL use the `interface`, unless the user has chosen one."""
+        interfaces.direct_nccl(self.host)
+
+    @staticmethod
+    def explain(error: CommunicationError) -> CommunicationError:
+        """Return an error that names the rank at fault, or the same one if no rank is late or gone."""
+        return explain(error)
