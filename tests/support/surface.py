@@ -83,14 +83,10 @@ MADE_BY_DISTCORE = (
 INTERNAL = {
     "Backend": ("part",),
     "Case": ("failures",),
-    "Checkpoints": ("translators",),
     "Collective": ("as_rounds",),
     "ManualTensor": ("stacked",),
     "Picture": ("rows", "title"),
     "Placement": ("check_automatic", "read_slice", "whole_spec", "write_slice"),
-    "TensorOps": ("cell", "concat_into", "on_views", "plain_view", "traced_line"),
-    "Group": ("all_gather_rows", "reduce_scatter_rows"),
-    "Tiled": ("open",),
     "Training": ("parcels_of_shares",),
     "VarWrapper": ("placement",),
 }
@@ -124,6 +120,7 @@ ONLY = {
         "poll",
         "shared",
         "size",
+        "split",
         "topology",
         "uniform",
         "within",

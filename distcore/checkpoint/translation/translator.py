@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
-from distcore.checkpoint.state.sources import Source, whole
+from distcore.checkpoint.state.sources import Rearranged, Source, whole
 from distcore.checkpoint.translation import views
 
 Tensors: TypeAlias = Mapping[str, Source]
@@ -50,16 +50,6 @@ class Translator(ABC):
         return whole(source)
 
     @staticmethod
-    def reshaped(source: Source, shape: Sequence[int]) -> Source:
-        """Return a view with another shape."""
-        return views.reshaped(source, shape)
-
-    @staticmethod
-    def permuted(source: Source, order: Sequence[int]) -> Source:
-        """Return a view with the dimensions in another order."""
-        return views.permuted(source, order)
-
-    @staticmethod
     def narrowed(source: Source, dim: int, start: int, length: int) -> Source:
         """Return a view of a range of one dimension."""
         return views.Narrowed(source, dim, start, length)
@@ -68,3 +58,27 @@ class Translator(ABC):
     def joined(parts: Sequence[Source], dim: int, dtype: str) -> Source:
         """Return a view of tensors end to end."""
         return views.Joined(parts, dim, dtype)
+
+    @staticmethod
+    def permuted(source: Source, order: Sequence[int]) -> Source:
+        """Return a source with its dimensions in another order."""
+        labels = tuple(map(str, range(len(order))))
+        return Rearranged(
+            source, labels, tuple(source.shape[d] for d in order), tuple(labels[d] for d in order)
+        )
+
+    @staticmethod
+    def reshaped(source: Source, shape: Sequence[int]) -> Source:
+        """Return a source with the same elements, in row-major order, in another shape."""
+        old, new = (tuple(size for size in each if size != 1) for each in (source.shape, shape))
+        if old != new and 0 not in new:
+            # Merge dimensions, then split them, in the smallest groups with the same elements on both sides.
+            ends = sorted(set(np.cumprod(old).tolist()) & set(np.cumprod(new).tolist()))
+            merged = tuple(end // start for start, end in zip([1, *ends], ends, strict=False))
+            before, between, after = (
+                tuple(map(str, np.searchsorted(ends, np.cumprod(sizes)))) for sizes in (old, merged, new)
+            )
+            source = Rearranged(
+                Rearranged(views.Squeezed(source, old), before, merged, between), between, new, after
+            )
+        return views.Squeezed(source, tuple(shape))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from distcore.checkpoint.state.sources import Rearranged, Source
+from distcore.checkpoint.state.sources import Source
 from distcore.checkpoint.store import DTYPES, Box
 from distcore.checkpoint.store.slices import shape_of
 
@@ -46,7 +46,7 @@ class Joined:
             offset += part.shape[dim]
 
 
-class _Squeezed:
+class Squeezed:
     """A source with dimensions of size 1 added or removed."""
 
     def __init__(self, source: Source, shape: tuple[int, ...]) -> None:
@@ -69,23 +69,3 @@ class Paired:
         wider = (*box[:-1], slice(2 * box[-1].start, 2 * box[-1].stop))
         self._source.read(wider, block := np.empty(shape_of(wider), DTYPES[self._source.dtype]))
         out[...] = block.view(np.uint8)[..., ::2] | block.view(np.uint8)[..., 1::2] << 4
-
-
-def permuted(source: Source, order: Sequence[int]) -> Source:
-    """Return a source with its dimensions in another order."""
-    labels = tuple(map(str, range(len(order))))
-    return Rearranged(source, labels, tuple(source.shape[d] for d in order), tuple(labels[d] for d in order))
-
-
-def reshaped(source: Source, shape: Sequence[int]) -> Source:
-    """Return a source with the same elements, in row-major order, in another shape."""
-    old, new = (tuple(size for size in each if size != 1) for each in (source.shape, shape))
-    if old != new and 0 not in new:
-        # Dimensions are merged, then split, in the smallest groups that hold the same elements on both sides.
-        ends = sorted(set(np.cumprod(old).tolist()) & set(np.cumprod(new).tolist()))
-        merged = tuple(end // start for start, end in zip([1, *ends], ends, strict=False))
-        before, between, after = (
-            tuple(map(str, np.searchsorted(ends, np.cumprod(sizes)))) for sizes in (old, merged, new)
-        )
-        source = Rearranged(Rearranged(_Squeezed(source, old), before, merged, between), between, new, after)
-    return _Squeezed(source, tuple(shape))

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,6 @@ from distcore import ArgumentError
 from distcore.allreduce import Peers, Reduction
 from distcore.tensors import ITEM_SIZES
 from distcore_tensorflow import _private
-from distcore_tensorflow.models.checksums import checksum
 from distcore_tensorflow.models.structure import parts_of, random_states, variables_in, vary_seed
 from distcore_tensorflow.models.wrapping import Patches
 from distcore_tensorflow.rows.tags import plain
@@ -25,6 +25,14 @@ def gather(peers: Peers, numbers: Sequence[int]) -> list[list[int]]:
     with tf.device("CPU:0"):
         mine = tf.constant(numbers, tf.int64)
     return peers.fastest([mine]).all_gather(mine).numpy().tolist()
+
+
+def checksum(arrays: Sequence[np.ndarray]) -> int:
+    """Return 32 bits that depend on the shapes and the contents of arrays."""
+    total = zlib.crc32(repr([array.shape for array in arrays]).encode())
+    for array in arrays:
+        total = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, total)
+    return total
 
 
 def is_same_everywhere(peers: Peers, arrays: Sequence[np.ndarray]) -> bool:

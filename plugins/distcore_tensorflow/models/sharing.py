@@ -12,9 +12,8 @@ import tensorflow as tf
 from distcore import ArgumentError, UnsupportedError
 from distcore.backend import Placement
 from distcore_tensorflow import _private
-from distcore_tensorflow.models.checksums import checksum
 from distcore_tensorflow.models.repeats import held_by
-from distcore_tensorflow.models.replicas import gather
+from distcore_tensorflow.models.replicas import checksum, gather
 from distcore_tensorflow.rows.batches import as_rows, as_whole
 from distcore_tensorflow.rows.moves import Moves
 from distcore_tensorflow.rows.tags import Mark, Mode, plain, rows_of, state, tag_of
