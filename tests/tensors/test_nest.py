@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from distcore.tensors import nest
-from distcore.tensors.shapes import cut, join
 from distcore_numpy.tensors import NumpyOps
 
 OPS = NumpyOps()
@@ -38,5 +37,5 @@ def test_join_undoes_cut_up_to_padding(seed):
     array = rng.normal(size=rng.integers(0, 6, 3))
     dim, parts = int(rng.integers(3)), int(rng.integers(1, 5))
     padding = [(0, -size % parts * (d == dim)) for d, size in enumerate(array.shape)]
-    np.testing.assert_array_equal(cut(OPS, array, dim, parts), np.split(np.pad(array, padding), parts, dim))
-    np.testing.assert_array_equal(join(OPS, cut(OPS, array, dim, parts), dim), np.pad(array, padding))
+    np.testing.assert_array_equal(OPS.cut(array, dim, parts), np.split(np.pad(array, padding), parts, dim))
+    np.testing.assert_array_equal(OPS.join(OPS.cut(array, dim, parts), dim), np.pad(array, padding))
