@@ -9,14 +9,14 @@ from distcore.allreduce.algorithms import (
     Shuffle,
     TwoLevel,
 )
-from distcore.allreduce.engine import Engine
-from distcore.allreduce.group import Group, Peers
 from distcore.allreduce.params import Selection, algorithm_from_params
 from distcore.allreduce.reduction import Reduction
 from distcore.allreduce.schedule import Collective, Round, Schedule
 from distcore.allreduce.spec import SizeRange, parse_spec
-from distcore.allreduce.topology import Topology
 from distcore.allreduce.verifier import verify
+from distcore.comm.engine import Engine
+from distcore.comm.group import Group, Peers
+from distcore.comm.topology import Topology
 
 __all__ = [
     "AllReduceAlgorithm",

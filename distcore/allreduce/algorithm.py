@@ -5,11 +5,11 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from distcore.allreduce.group import Peers
 from distcore.allreduce.interpreter import Program
-from distcore.allreduce.packing import map_fused
 from distcore.allreduce.schedule import Collective, Schedule
-from distcore.allreduce.topology import Topology
+from distcore.comm.group import Peers
+from distcore.comm.packing import map_fused
+from distcore.comm.topology import Topology
 from distcore.tensors import Tensor
 
 

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from distcore.allreduce.group import Group, Peers
 from distcore.allreduce.link import Link
-from distcore.allreduce.packing import map_fused
-from distcore.allreduce.topology import Topology
-from distcore.allreduce.widening import ARITHMETIC_DTYPES, Widening
+from distcore.comm.group import Group, Peers
+from distcore.comm.packing import map_fused
+from distcore.comm.topology import Topology
+from distcore.comm.widening import ARITHMETIC_DTYPES, Widening
 from distcore.errors import UnsupportedError
 from distcore.tensors import Shape, Tensor, TensorOps
 from distcore.tensors.cell import StateCell

@@ -8,9 +8,9 @@ from typing import Any
 import attrs
 
 from distcore.allreduce.algorithm import AllReduceAlgorithm
-from distcore.allreduce.group import Peers
-from distcore.allreduce.packing import group_indices
-from distcore.allreduce.topology import Topology
+from distcore.comm.group import Peers
+from distcore.comm.packing import group_indices
+from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError
 from distcore.tensors import Tensor
 from distcore.tensors.shapes import static_size

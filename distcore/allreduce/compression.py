@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from distcore.allreduce.group import Peers
+from distcore.comm.group import Peers
 from distcore.tensors import Tensor
 from distcore.tensors.cell import StateCell
 from distcore.tensors.shapes import stack

@@ -13,8 +13,8 @@ import numpy as np
 from distcore.allreduce.algorithm import AllReduceAlgorithm, ScheduledAlgorithm
 from distcore.allreduce.by_size import BySize
 from distcore.allreduce.schedule import Collective, Kind, Round, Schedule
-from distcore.allreduce.topology import Topology
 from distcore.allreduce.transports import Auto, Native, SharedThenNative
+from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError
 
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from distcore.allreduce.bundles import Bundle
-from distcore.allreduce.group import Peers
 from distcore.allreduce.link import Link, Pairs, Values, call
 from distcore.allreduce.schedule import Collective, Round, Schedule, Step
-from distcore.allreduce.topology import Topology
 from distcore.allreduce.verifier import verify
-from distcore.allreduce.widening import ARITHMETIC_DTYPES, Widening, combine
+from distcore.comm.group import Peers
+from distcore.comm.topology import Topology
+from distcore.comm.widening import ARITHMETIC_DTYPES, Widening, combine
 from distcore.errors import ArgumentError
 from distcore.tensors import Tensor
 from distcore.tensors.shapes import look_up

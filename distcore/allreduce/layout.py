@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from distcore.allreduce.packing import group_indices
+from distcore.comm.packing import group_indices
 from distcore.tensors import Tensor, TensorOps
 from distcore.tensors.dtypes import ITEM_SIZES
 

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from distcore.allreduce.group import Group, Peers
 from distcore.allreduce.schedule import Collective
-from distcore.allreduce.widening import combine
+from distcore.comm.group import Group, Peers
+from distcore.comm.widening import combine
 from distcore.tensors import Tensor
 
 Pairs = tuple[tuple[int, int], ...]

@@ -10,7 +10,7 @@ from distcore.allreduce.algorithms import CopyToDevice, HierarchicalCopy
 from distcore.allreduce.algorithms.hierarchical import MACHINES
 from distcore.allreduce.algorithms.ring import as_order
 from distcore.allreduce.spec import from_spec
-from distcore.allreduce.topology import MAX_DEVICES
+from distcore.comm.topology import MAX_DEVICES
 from distcore.errors import ArgumentError, offer
 
 DEFAULTS: dict[str, Any] = {

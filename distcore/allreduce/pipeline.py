@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import attrs
 
-from distcore.allreduce.group import Peers
 from distcore.allreduce.layout import Kind, Layout
 from distcore.allreduce.reduction import Reduction
+from distcore.comm.group import Peers
 from distcore.tensors import Tensor, TensorOps
 
 

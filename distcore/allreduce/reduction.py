@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 import attrs
 import numpy as np
 
-from distcore.agreement import INNER, Options
 from distcore.allreduce.algorithm import AllReduceAlgorithm
 from distcore.allreduce.compression import COMPRESSIONS, reduce_compressed
-from distcore.allreduce.group import Peers, batches
 from distcore.allreduce.spec import find_algorithm
 from distcore.allreduce.transports import Auto, Native, Transport
+from distcore.comm.group import Peers, batches
+from distcore.control.checks import INNER, Options
 from distcore.errors import ArgumentError, offer
 from distcore.tensors import Tensor, TensorOps
 from distcore.tensors.cell import StateCell

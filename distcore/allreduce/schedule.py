@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 import numpy.typing as npt
 
-from distcore.allreduce.topology import Groups
+from distcore.comm.topology import Groups
 
 
 def _column(values: npt.ArrayLike) -> np.ndarray:

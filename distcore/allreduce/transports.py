@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import attrs
 
 from distcore.allreduce.algorithm import AllReduceAlgorithm, ScheduledAlgorithm
-from distcore.allreduce.group import Group, Peers
 from distcore.allreduce.schedule import Collective, Schedule
-from distcore.allreduce.topology import Topology
+from distcore.comm.group import Group, Peers
+from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError, offer
 from distcore.tensors import Tensor
 

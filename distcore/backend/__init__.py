@@ -1,7 +1,6 @@
 """The contract between the core and a plugin. Its optional parts are in `checkpoints` and `roles`."""
 
 from distcore.activity import calling_line, is_user_code
-from distcore.allreduce.packing import group_indices
 from distcore.backend.contract import Backend
 from distcore.backend.defaults import NestTraining
 from distcore.backend.draws import Generator
@@ -14,7 +13,8 @@ from distcore.backend.patching import Patch
 from distcore.backend.sharding import Body, Program, Region, Sharding
 from distcore.backend.training import Feed, ShardedBatches, Step, Training
 from distcore.backend.worker import Worker
-from distcore.callers import acts_for_owner, require_owner_thread
+from distcore.comm.packing import group_indices
+from distcore.control.threads import acts_for_owner, require_owner_thread
 from distcore.hooks import hookimpl
 from distcore.parallel import Layout, ParallelModel
 from distcore.parallel.fsdp import FSDP_MIN_ELEMENTS

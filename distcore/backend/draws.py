@@ -23,7 +23,7 @@ import numpy as np
 import xxhash
 
 from distcore import activity
-from distcore.agreement import Party
+from distcore.control.checks import CollectiveChecker
 
 _READING = frozenset({"put", "append", "next", "random"})
 """Names that the code of a thread which prepares batches is likely to use."""
@@ -104,8 +104,8 @@ HOST: Generators = {
 class Alignment:
     """The small exchange in which ranks compare their input, and take rank 0's generators if need be."""
 
-    def __init__(self, party: Party | None, generators: Callable[[], Generators]) -> None:
-        self._party = party
+    def __init__(self, checker: CollectiveChecker | None, generators: Callable[[], Generators]) -> None:
+        self._checker = checker
         self._generators = generators
         self._input_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -114,13 +114,13 @@ class Alignment:
         self._input_threads.add(threading.current_thread())
 
     def poll(self, name: str, value: Any = None) -> list[Any] | None:
-        """Return every rank's JSON value, or None if they are equal. Only the home thread may call this."""
-        if self._party is None:
+        """Return every rank's JSON value, or None if they are equal. Only the owner thread may call this."""
+        if self._checker is None:
             return None
         generators = self._generators()
         states = {key: generator.get() for key, generator in generators.items()}
         marks = {key: xxhash.xxh3_64_intdigest(state) for key, state in states.items()}
-        if (said := self._party.poll(name, [value, marks], self._draws_elsewhere)) is None:
+        if (said := self._checker.poll(name, [value, marks], self._draws_elsewhere)) is None:
             return None
         values = [each[0][0] for each in said]
         apart = [key for key in said[0][0][1] if len({each[0][1].get(key) for each in said}) > 1]
@@ -128,8 +128,8 @@ class Alignment:
             # Such a thread is at another draw on each rank, and would lose its place.
             apart = [key for key in apart if key not in HOST]
         if apart:
-            is_first = self._party.lanes.rank == 0
-            sent = self._party.poll(name, {key: states[key].hex() for key in apart} if is_first else None)
+            is_first = self._checker.lanes.rank == 0
+            sent = self._checker.poll(name, {key: states[key].hex() for key in apart} if is_first else None)
             for key, state in sent[0][0].items() if sent else ():
                 if key in generators:
                     generators[key].put(bytes.fromhex(state))

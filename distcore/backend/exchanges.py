@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from distcore.allreduce import Peers, Reduction
-from distcore.allreduce.collectives import all_gather, broadcast
-from distcore.allreduce.operands import Operands
 from distcore.allreduce.reduction import result_dtype
 from distcore.allreduce.transports import Auto, Transport
+from distcore.collectives import all_gather, broadcast
+from distcore.collectives.operands import Operands
 from distcore.tensors import Tensor
 from distcore.tensors.sparse import Entries
 

@@ -10,8 +10,8 @@ import attrs
 from distcore.cluster import Address, Cluster, gpus, interfaces
 from distcore.cluster.address import family_of
 from distcore.cluster.binding import bind_to_interface
+from distcore.control.watchdog import explain
 from distcore.errors import CommunicationError
-from distcore.watch import explain
 
 
 class OnHost:

@@ -8,19 +8,19 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from distcore import activity
-from distcore.agreement import INNER, Agreement, Call, Party
-from distcore.agreement.description import describe
 from distcore.allreduce import Engine, Group, Peers
 from distcore.allreduce.bundles import bundled
-from distcore.allreduce.checked import CheckedGroup
-from distcore.allreduce.engine import EngineGroup
-from distcore.allreduce.group import SoloGroup
-from distcore.allreduce.reordered import ReorderedGroup
-from distcore.allreduce.shm import Channel, SharedMemory
-from distcore.allreduce.shm.group import SharedMemoryGroup
-from distcore.allreduce.topology import Groups, Topology
 from distcore.allreduce.transports import Auto, Native
 from distcore.cluster import Device
+from distcore.comm.checked import CheckedGroup
+from distcore.comm.engine import EngineGroup
+from distcore.comm.group import SoloGroup
+from distcore.comm.reordered import ReorderedGroup
+from distcore.comm.shm import Channel, SharedMemory
+from distcore.comm.shm.group import SharedMemoryGroup
+from distcore.comm.topology import Groups, Topology
+from distcore.control.checks import INNER, Call, CollectiveChecker, RankChecks
+from distcore.control.checks.description import describe
 from distcore.errors import ArgumentError, CommunicationError
 from distcore.sharding import Mesh
 from distcore.tensors import TensorOps
@@ -59,7 +59,7 @@ class Network:
         memory: SharedMemory,
         devices: Sequence[Device],
         rank: int,
-        agreement: Agreement | None,
+        checks: RankChecks | None,
     ) -> None:
         self.ops = ops
         self.devices = tuple(devices)
@@ -74,39 +74,43 @@ class Network:
         self._engines: dict[tuple[Partition, Lane], Group] = {}
         self._locks = {lane: threading.Lock() for lane in Lane}
         self._partition = functools.lru_cache(_KEPT_PARTITIONS)(self._find_partition)
-        self.agreement = agreement
+        self.checks = checks
         """The collective checks, if the job has several ranks."""
 
     def abort(self, error: CommunicationError) -> None:
-        """See `Agreement.abort`."""
-        if self.agreement:
-            self.agreement.abort(error)
+        """See `RankChecks.abort`."""
+        if self.checks:
+            self.checks.abort(error)
 
     def close(self) -> None:
         """End the threads and drop the connections that the checks use."""
-        if self.agreement:
-            self.agreement.close()
+        if self.checks:
+            self.checks.close()
 
-    def party(self, ranks: Sequence[int] | None = None, lane: Lane = Lane.CALLER) -> Party | None:
+    def checker(
+        self, ranks: Sequence[int] | None = None, lane: Lane = Lane.CALLER
+    ) -> CollectiveChecker | None:
         """Return the checker of a group, by default all ranks, if it has this rank and at least one more."""
         ranks = self._everyone[0] if ranks is None else ranks
-        if self.agreement is None or len(ranks) == 1 or self.rank not in ranks:
+        if self.checks is None or len(ranks) == 1 or self.rank not in ranks:
             return None
-        return self.agreement.party(ranks, lane)
+        return self.checks.checker(ranks, lane)
 
     def channel(self) -> Channel | None:
         """Return the kernel's collectives among all ranks on the caller's lane, if they share memory."""
         return self._memory.channel(self._everyone[0], Lane.CALLER)
 
-    def party_along(self, mesh: Mesh, axes: tuple[str, ...], lane: Lane = Lane.CALLER) -> Party | None:
-        """Return the party of `along`, without communicating."""
-        return self.party(self._own_part(self._partition(mesh, axes)), lane)
+    def checker_along(
+        self, mesh: Mesh, axes: tuple[str, ...], lane: Lane = Lane.CALLER
+    ) -> CollectiveChecker | None:
+        """Return the checker of `along`, without communicating."""
+        return self.checker(self._own_part(self._partition(mesh, axes)), lane)
 
-    def party_of(self, mesh: Mesh) -> Party | None:
-        """Return the party of the processes that have a device in a mesh."""
+    def checker_of(self, mesh: Mesh) -> CollectiveChecker | None:
+        """Return the checker of the processes that have a device in a mesh."""
         each = len(self.local_devices)
         ranks = {device // each for device in mesh.device_ids}
-        return self.party(sorted(ranks)) if max(ranks) < self.world_size else None
+        return self.checker(sorted(ranks)) if max(ranks) < self.world_size else None
 
     def world(self, lane: Lane = Lane.CALLER) -> Peers:
         """Return all processes. The first call for a lane is collective."""
@@ -150,12 +154,12 @@ class Network:
 
     def _announce(self, partition: Partition, lane: Lane) -> None:
         """Compare calls before connecting, since a framework's wait for its peers cannot be interrupted."""
-        if self.agreement is None or self.ops.is_tracing():
+        if self.checks is None or self.ops.is_tracing():
             return
-        if call := self.agreement.lanes.current.call:
+        if call := self.checks.lanes.current.call:
             call.settle()
-        elif lane is not Lane.CALLER and (party := self.party(self._own_part(partition))):
-            party.check(describe(_FIRST_USE[lane], (("groups", partition),)))
+        elif lane is not Lane.CALLER and (checker := self.checker(self._own_part(partition))):
+            checker.check(describe(_FIRST_USE[lane], (("groups", partition),)))
 
     def _own_part(self, partition: Partition) -> tuple[int, ...]:
         return next(part for part in partition if self.rank in part)
@@ -163,7 +167,7 @@ class Network:
     def _connect(self, partition: Partition, lane: Lane) -> Peers:
         ranks = self._own_part(partition)
         size, index = len(ranks), ranks.index(self.rank)
-        if (party := self.party(ranks, lane)) is None:
+        if (checker := self.checker(ranks, lane)) is None:
             return Peers(self.ops, size, index, SoloGroup(self.ops))
         ascending = tuple(sorted(tuple(sorted(part)) for part in partition))
         if (ascending, lane) not in self._engines:
@@ -171,9 +175,9 @@ class Network:
         engine = self._engines[ascending, lane]
         if list(ranks) != sorted(ranks):
             engine = ReorderedGroup(self.ops, engine, [sorted(ranks).index(rank) for rank in ranks])
-        native, shared = CheckedGroup(engine, party, shared=False), None
+        native, shared = CheckedGroup(engine, checker, shared=False), None
         if (channel := self._memory.channel(ranks, lane)) is not None:
-            shared = CheckedGroup(SharedMemoryGroup(party, channel, size, index), party, shared=True)
+            shared = CheckedGroup(SharedMemoryGroup(checker, channel, size, index), checker, shared=True)
         topology = Topology.of(self.devices[rank * len(self.local_devices)] for rank in ranks)
 
         def split(groups: Groups) -> Peers:
@@ -190,10 +194,10 @@ class Network:
             topology=topology,
             split=split,
             partly_shared=partly,
-            party=party,
+            checker=checker,
         )
 
     def call(self, name: str, ranks: Sequence[int]) -> Call:
         """Do what `Peers.call` does for some ranks, without connecting them."""
-        checker = self.party(ranks)
+        checker = self.checker(ranks)
         return INNER if checker is None else checker.call(name)

@@ -10,13 +10,14 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 import xxhash
 
-from distcore import callers
-from distcore.allreduce import Peers, Reduction, collectives
-from distcore.allreduce.operands import Operands
+from distcore import collectives
+from distcore.allreduce import Peers, Reduction
 from distcore.allreduce.transports import Auto
 from distcore.backend.draws import HOST, Alignment, Generators
 from distcore.backend.network import Network
 from distcore.cluster.infeed import InfeedContext
+from distcore.collectives.operands import Operands
+from distcore.control import threads
 from distcore.errors import ArgumentError, ShardingError, UnsupportedError
 from distcore.parallel import Layout, ParallelModel
 from distcore.parameters import Parameter
@@ -89,7 +90,7 @@ class Training(ABC):
         self.ops = network.ops
         self.rows: ShardingSpec | None = None
         """How the first dimension of a batch is split. None is plain data parallelism."""
-        self.alignment = Alignment(network.party(), self.generators)
+        self.alignment = Alignment(network.checker(), self.generators)
 
     # Models
 
@@ -251,7 +252,7 @@ class Training(ABC):
 
         Every rank must call this. It does nothing on an input thread, or while code is traced.
         """
-        if callers.is_home() and not self.ops.is_tracing():
+        if threads.is_owner_thread() and not self.ops.is_tracing():
             self.alignment.poll("aligning the random generators")
 
     def mark_padding(self, batch: Any, real: np.ndarray) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from distcore import callers
+from distcore.control import threads
 from distcore.tensors import Tensor
 
 Result = TypeVar("Result")
@@ -29,7 +29,7 @@ class Worker:
                 # An executor's threads are joined at exit, which would wait for a rank that may have failed.
                 self._thread = threading.Thread(target=self._serve, name="distcore-worker", daemon=True)
                 self._thread.start()
-        self._tasks.put(callers.hand_over(task))
+        self._tasks.put(threads.hand_over(task))
 
     def start(self, task: Callable[[], Result]) -> Future[Result]:
         """Submit a task that has a result or an error."""

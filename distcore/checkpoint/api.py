@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 import numpy as np
 
-from distcore.agreement.description import describe
 from distcore.backend.checkpoints import Checkpoints
 from distcore.checkpoint import exporting, pending, store
 from distcore.checkpoint.pending import PendingSave
@@ -22,6 +21,7 @@ from distcore.checkpoint.state.walk import Walk
 from distcore.checkpoint.store import CheckpointGroup, cleanup
 from distcore.checkpoint.store.files import Path, open_folder
 from distcore.checkpoint.translation.loading import Translated, translators_in
+from distcore.control.checks.description import describe
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime import Runtime, span
 from distcore.runtime.guards import Allow
@@ -172,11 +172,11 @@ def _beside(destination: Path) -> str:
 
 def group_of(rt: Runtime, action: str) -> CheckpointGroup:
     """Return the ranks. If one of them is in another call, an exchange raises a mismatch at once."""
-    party, job = parts_of(rt, action, Allow.ALWAYS).network.party(), rt.backend.job
+    checker, job = parts_of(rt, action, Allow.ALWAYS).network.checker(), rt.backend.job
 
     def exchange(value: Any) -> list[Any]:
-        if party is not None:
-            party.check(describe(action), traced=False)
+        if checker is not None:
+            checker.check(describe(action), traced=False)
         return job.exchange(value)
 
     return attrs.evolve(CheckpointGroup.of(job), exchange=exchange)

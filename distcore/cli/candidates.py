@@ -2,7 +2,7 @@
 
 from distcore.allreduce import names
 from distcore.allreduce.spec import find_algorithm
-from distcore.allreduce.topology import Topology
+from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError
 
 MAX_CANDIDATES = 100

@@ -6,9 +6,9 @@ import platform
 import subprocess
 import sys
 
-from distcore.allreduce import shm
 from distcore.backend import BackendInfo, discovery
 from distcore.cluster import detection, gpus
+from distcore.comm import shm
 from distcore.errors import DistcoreError
 from distcore.launch import cores
 from distcore.runtime import init

@@ -5,10 +5,10 @@ import argparse
 from distcore.allreduce.cost import Hardware, Wire, estimate, schedule_of
 from distcore.allreduce.names import BUILT_IN
 from distcore.allreduce.spec import find_algorithm, parse_spec
-from distcore.allreduce.topology import Topology
 from distcore.allreduce.verifier import verify
 from distcore.cli.candidates import every_candidate, listed_candidates
 from distcore.cli.sizes import format_size, parse_bandwidth, parse_size
+from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError, DistcoreError
 
 MAX_DEVICES = 8192

@@ -9,10 +9,10 @@ import attrs
 from distcore.allreduce.cost import schedule_of
 from distcore.allreduce.schedule import Round
 from distcore.allreduce.spec import SizeRange, find_algorithm, format_spec, parse_spec
-from distcore.allreduce.topology import Topology
 from distcore.cli.candidates import every_candidate
 from distcore.cli.sizes import format_size
 from distcore.cli.timing import check_sums, measure, say
+from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError
 from distcore.runtime import Runtime
 

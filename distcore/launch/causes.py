@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
+from distcore.control.reports import Inbox, Report
 from distcore.launch.job import Part
 from distcore.launch.outcome import Outcome
-from distcore.watch.reports import Inbox, Report
 
 SECONDARY_SECONDS = 8.0
 """After a failure that may be secondary, how long to wait for the process that caused it to exit."""
@@ -66,7 +66,7 @@ class RootCause:
         if not self._evidence_from:
             return []
         if report := self._reports.get(self._evidence_from):
-            unsaid = report.echo and report.message not in report.traceback
+            unsaid = report.secondary and report.message not in report.traceback
             found = (report.traceback + report.message * unsaid).rstrip().split("\n")
         else:
             text = errors.get(self._parts[self._evidence_from].label, b"").decode(errors="backslashreplace")
@@ -81,7 +81,7 @@ class RootCause:
         self._suspects.pop(name, None)
         if not report.withdrawn:
             self._reports[name] = report
-            if not report.echo:
+            if not report.secondary:
                 self._suspects[name] = None
 
     def _own_failure(self, name: str, exits: Mapping[str, int]) -> Outcome:

@@ -14,11 +14,11 @@ from typing import Any
 
 from distcore.cluster import environment as env
 from distcore.cluster.journal import Journal
+from distcore.control.reports import Inbox
 from distcore.errors import ArgumentError
 from distcore.launch import supervisor
 from distcore.launch.job import Worker
 from distcore.launch.outcome import Outcome
-from distcore.watch.reports import Inbox
 
 
 class WorkerGroup:

@@ -5,20 +5,20 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
-from distcore import activity
-from distcore.agreement import INNER, Call, Options, Party
-from distcore.allreduce import AllReduceAlgorithm, Peers, Reduction, collectives
-from distcore.allreduce.operands import Operands
+from distcore import activity, collectives
+from distcore.allreduce import AllReduceAlgorithm, Peers, Reduction
 from distcore.allreduce.transports import find_transport
 from distcore.backend import Lane
+from distcore.collectives.operands import Operands
+from distcore.control.checks import INNER, Call, CollectiveChecker, Options
 from distcore.errors import ArgumentError
 from distcore.runtime import recounts
+from distcore.runtime.fast_path import FastPath
 from distcore.runtime.guards import Allow, allow
 from distcore.runtime.handles import Handle
 from distcore.runtime.parts import RuntimeBase
 from distcore.runtime.sharded.blocks import index_tensor
 from distcore.runtime.sharded.scope import current_scope
-from distcore.runtime.shortcut import Shortcut
 from distcore.sharding import Mesh
 from distcore.tensors import Tensor, TensorOps, totals
 
@@ -30,8 +30,8 @@ class CollectiveApi(RuntimeBase):
 
     world_size: int
     _ops: TensorOps
-    _everyone: Party | None
-    _shortcut: Shortcut
+    _everyone: CollectiveChecker | None
+    _fast_path: FastPath
 
     @allow(Allow.WHILE_OPEN)
     def all_reduce(
@@ -70,7 +70,7 @@ class CollectiveApi(RuntimeBase):
         axis: Axes,
     ) -> Any:
         if algorithm == "auto" and compression is weight is axis is None:
-            result = self._shortcut.all_reduce(tree, "sum" if op is None else op, inplace)
+            result = self._fast_path.all_reduce(tree, "sum" if op is None else op, inplace)
             if result is not None:
                 return result
         call, where = self._begin("all_reduce", axis)
@@ -195,16 +195,16 @@ class CollectiveApi(RuntimeBase):
         """Return the scope of a call, and the options that say among whom it is."""
         if (scope := current_scope()) is not None:
             return scope.call(collective, axis)
-        party = self._everyone
+        checker = self._everyone
         if axis is None:
-            return party.call(collective) if party else INNER, ()
+            return checker.call(collective) if checker else INNER, ()
         try:
             mesh, names = self._axes(axis)
         except ArgumentError:
-            with party.call(collective) if party else INNER:
+            with checker.call(collective) if checker else INNER:
                 raise
-        party = self._network.party_along(cast(Mesh, mesh), names)
-        return party.call(collective) if party else INNER, _where(mesh, names)
+        checker = self._network.checker_along(cast(Mesh, mesh), names)
+        return checker.call(collective) if checker else INNER, _where(mesh, names)
 
     def _enter(
         self,

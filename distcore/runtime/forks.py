@@ -33,8 +33,8 @@ class Resources(contextlib.ExitStack):
 
 def _refuse_collectives() -> None:
     for network in _joined:
-        if network.agreement:
-            network.agreement.lanes.fail(
+        if network.checks:
+            network.checks.lanes.fail(
                 CommunicationError("this process is a forked child. Leave the collectives to its parent.")
             )
 

@@ -12,7 +12,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
-from distcore import callers
+from distcore.control import threads
 from distcore.errors import DistcoreError
 from distcore.runtime.sharded.scope import check_automatic
 
@@ -47,7 +47,7 @@ def guard_for(action: str, allowed: Allow) -> Callable[[Any], None]:
         if needs_automatic:
             check_automatic(action)
         if needs_owner:
-            callers.require_owner_thread(action)
+            threads.require_owner_thread(action)
 
     return guard
 

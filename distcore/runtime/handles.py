@@ -9,8 +9,8 @@ from distcore import activity
 from distcore.allreduce import AllReduceAlgorithm, Peers
 from distcore.allreduce.transports import Auto
 from distcore.backend import Backend, Lane, Network
+from distcore.backend.leaving import Ending
 from distcore.errors import ArgumentError, DistcoreError
-from distcore.runtime.leaving import Ending
 from distcore.runtime.sharded.scope import current_scope
 from distcore.tensors import Tensor
 

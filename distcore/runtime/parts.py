@@ -9,7 +9,7 @@ from distcore.backend import Backend, Network, Training
 from distcore.errors import ArgumentError
 from distcore.runtime.guards import Allow, allow, guard_for
 from distcore.runtime.handles import Background
-from distcore.runtime.roles import TaskRole
+from distcore.runtime.role import TaskRole
 from distcore.runtime.sharded.sharder import Sharder
 
 

@@ -12,15 +12,15 @@ from distcore.backend import Backend, Network
 from distcore.cluster import Cluster, Device
 from distcore.errors import ArgumentError
 from distcore.runtime.collective_api import CollectiveApi
+from distcore.runtime.fast_path import FastPath
 from distcore.runtime.guards import Allow, allow
 from distcore.runtime.handles import Background
 from distcore.runtime.means import Mean
-from distcore.runtime.roles import TaskRole
+from distcore.runtime.role import TaskRole
 from distcore.runtime.sharded import shards
 from distcore.runtime.sharded.manual_tensor import ManualTensor
 from distcore.runtime.sharded.sharder import Sharder
 from distcore.runtime.sharded_api import ShardedApi
-from distcore.runtime.shortcut import Shortcut
 from distcore.runtime.training.api import TrainingApi
 from distcore.runtime.untraced import untraced_functions
 from distcore.tensors import Tensor, totals
@@ -57,8 +57,8 @@ class Runtime(CollectiveApi, ShardedApi, TrainingApi):
         backend.keep_untraced(untraced_functions())
         self._ops = backend.ops
         self._network = network
-        self._everyone = network.party()
-        self._shortcut = Shortcut(network)
+        self._everyone = network.checker()
+        self._fast_path = FastPath(network)
         self._sharder = Sharder(backend.sharding(network), backend.job.exchange)
         self._training = backend.training(network, self._sharder)
         self._mean = Mean(self._sharder, self._training)
@@ -77,8 +77,8 @@ class Runtime(CollectiveApi, ShardedApi, TrainingApi):
         self._closed = True
         atexit.unregister(self.close)
         totals.forget()
-        if self._network.agreement:
-            self._network.agreement.leave()
+        if self._network.checks:
+            self._network.checks.leave()
         self._resources.__exit__(*exception)
 
     def __repr__(self) -> str:

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from distcore import callers
-from distcore.agreement import INNER, Party
-from distcore.agreement.description import LEAF, describe
+from distcore.control import threads
+from distcore.control.checks import INNER, CollectiveChecker
+from distcore.control.checks.description import LEAF, describe
 from distcore.errors import ArgumentError, ShardingError
 from distcore.runtime.guards import Allow, allow
 from distcore.runtime.parts import RuntimeBase
@@ -87,9 +87,9 @@ class ShardedApi(RuntimeBase):
         Without `shape`, the ranks work it out together.
         """
         if shape is None:
-            callers.require_owner_thread("from_local_shards without a shape", "Or pass the shape.")
-        if isinstance(spec, ShardingSpec) and (party := self._party_of(spec)):
-            party.check(
+            threads.require_owner_thread("from_local_shards without a shape", "Or pass the shape.")
+        if isinstance(spec, ShardingSpec) and (checker := self._checker_of(spec)):
+            checker.check(
                 describe("from_local_shards", (("spec", spec), ("mesh", spec.mesh), ("shape", shape)))
             )
         return self._sharder.from_local_shards(shards, spec, shape)
@@ -258,11 +258,11 @@ class ShardedApi(RuntimeBase):
     ) -> Iterator[Any]:
         """Return the scope in which to place a value, once the mesh's ranks agree on what and where."""
         sharder = self._sharder
-        if not isinstance(spec, ShardingSpec) or (party := self._party_of(spec)) is None:
+        if not isinstance(spec, ShardingSpec) or (checker := self._checker_of(spec)) is None:
             yield value
             return
         is_traced = sharder.ops.is_tracing()
-        with INNER if is_traced else party.call(call_name) as call:
+        with INNER if is_traced else checker.call(call_name) as call:
             value = sharder.admit(value, name)
             shape, _ = sharder.fitted(value.shape, spec, name)
             if not is_traced and (held := sharder.unpack(value)[1]):
@@ -270,16 +270,16 @@ class ShardedApi(RuntimeBase):
             options = ("spec", spec), ("mesh", spec.mesh), ("source", source)
             description = describe(call_name, options, LEAF, ((shape, sharder.dtype(value)),))
             if is_traced:
-                party.check(description)
+                checker.check(description)
             call.adopt(description)
             call.settle()
             yield value
 
-    def _party_of(self, spec: ShardingSpec) -> Party | None:
+    def _checker_of(self, spec: ShardingSpec) -> CollectiveChecker | None:
         # A thread that places batches ahead of the program falls between other calls on each rank.
-        if current_scope() or not (callers.is_home() or self._sharder.ops.is_tracing()):
+        if current_scope() or not (threads.is_owner_thread() or self._sharder.ops.is_tracing()):
             return None
-        return self._sharder.backend.network.party_of(spec.mesh)
+        return self._sharder.backend.network.checker_of(spec.mesh)
 
     def _look_at(self, tensor: Any) -> tuple[tuple[int, ...], ShardingSpec | None]:
         if isinstance(tensor, VarWrapper):

@@ -7,22 +7,23 @@ from collections.abc import Sequence
 
 import attrs
 
-from distcore import callers, logs
-from distcore.agreement import Agreement
-from distcore.allreduce.shm import SharedMemory
+from distcore import logs
 from distcore.backend import Job, Network, discovery
+from distcore.backend.leaving import Leaving
 from distcore.cluster import Cluster, Device
 from distcore.cluster import environment as env
 from distcore.cluster.devices import MAX_DEVICES_PER_PROCESS
+from distcore.comm.shm import SharedMemory
+from distcore.control import threads
+from distcore.control.checks import RankChecks
 from distcore.control.messenger import Messenger
 from distcore.control.store import RankStore
+from distcore.control.watchdog import Watchdog
 from distcore.errors import ArgumentError
+from distcore.ps.participation import collective_cluster
 from distcore.runtime import data_workers, timeline
 from distcore.runtime.forks import Resources
-from distcore.runtime.leaving import Leaving
-from distcore.runtime.roles import alone
 from distcore.runtime.runtime import Runtime
-from distcore.watch import Watchdog
 
 logger = logging.getLogger("distcore")
 
@@ -56,11 +57,11 @@ def init(
     name = backend or os.environ.get(env.BACKEND)
     info = registry.find(name) if name else registry.choose()
     factory = discovery.load(info)
-    cluster = alone(described, factory)
+    cluster = collective_cluster(described, factory)
 
     with Resources() as resources:
         if cluster.world_size > 1:
-            resources.enter_context(callers.at_home())
+            resources.enter_context(threads.owning_job())
         resources.enter_context(data_workers.protecting(data_workers.LOADERS))
         store = RankStore(cluster, timeout, os.environ.get(env.TOKEN, ""))
         resources.callback(store.close)
@@ -73,7 +74,7 @@ def init(
             host=store.host,
             exchange=store.exchange,
         )
-        watchdog = agreement = None
+        watchdog = checks = None
         if cluster.world_size > 1:
             messenger = Messenger(store, job.timeout)
             resources.callback(messenger.close)
@@ -93,8 +94,8 @@ def init(
         devices = _number_devices(memory.host_of, devices_per_process, started.device_type)
         if watchdog:
             requests = watchdog.membership.requests
-            agreement = Agreement(started.ops, memory, messenger, requests, job.exchange, job.timeout)
-        network = Network(started.ops, started.engine, memory, devices, cluster.rank, agreement)
+            checks = RankChecks(started.ops, memory, messenger, requests, job.exchange, job.timeout)
+        network = Network(started.ops, started.engine, memory, devices, cluster.rank, checks)
         resources.callback(network.close)
         resources.guard(network)
         if watchdog:

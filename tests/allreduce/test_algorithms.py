@@ -13,8 +13,8 @@ from distcore.allreduce.algorithms import (
 from distcore.allreduce.names import BUILT_IN
 from distcore.allreduce.schedule import Collective
 from distcore.allreduce.spec import find_algorithm
-from distcore.allreduce.topology import Topology
 from distcore.allreduce.verifier import verify
+from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError
 
 INTERLEAVED = Topology([0, 1, 0, 1, 0], range(5))

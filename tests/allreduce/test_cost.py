@@ -8,7 +8,7 @@ import pytest
 from distcore.allreduce.cost import Hardware, Wire, estimate, schedule_of
 from distcore.allreduce.schedule import Collective, Round, Schedule
 from distcore.allreduce.spec import find_algorithm
-from distcore.allreduce.topology import Topology
+from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError
 
 DEVICE, NETWORK, CPU = Wire(1e-6, 100e9), Wire(7e-6, 10e9), Wire(3e-6, 4e9)

@@ -61,7 +61,7 @@ def measure(backend, steps):
     state = {}
 
     def timed_steps(rt, options, _):
-        lanes = state["lanes"] = rt._network.agreement.lanes
+        lanes = state["lanes"] = rt._network.checks.lanes
         results = {name: [] for name in ("training step", "all_reduce, 4 KiB", "all_reduce, native, 16 MiB")}
         step, small, large = results.values()
         yield from alternate(lanes, enumerate(list(shared.batches(options)), 1), step)

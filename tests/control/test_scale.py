@@ -12,9 +12,9 @@ import threading
 
 import pytest
 
-from distcore.agreement import deadlock
-from distcore.agreement.description import describe
 from distcore.control import connection, faults, membership, monitor
+from distcore.control.checks import deadlock
+from distcore.control.checks.description import describe
 from distcore.control.faults import Status
 from distcore.control.listener import Endpoint
 from distcore.control.overlay import neighbours_of, pack_ranks

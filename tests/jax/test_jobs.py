@@ -8,7 +8,7 @@ from shared_jobs import DEADLOCKS, REPLICAS, SOAK, THREADS, soak_test
 
 
 def own(*names):
-    return [Path(__file__).with_name(f"{name}_checks.py") for name in names]
+    return [Path(__file__).with_name("checks") / f"{name}.py" for name in names]
 
 
 SILENT = [

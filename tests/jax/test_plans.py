@@ -14,9 +14,9 @@ import distcore as dc
 from distcore.testing import CHECKPOINT_SUITE
 from distcore_jax.backend import JaxBackend
 
-from . import small_models as small
+from .checks import small_models as small
 
-FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("plan", "checkpoint")), *CHECKPOINT_SUITE]
+FILES = [*(Path(__file__).with_name("checks") / f"{n}.py" for n in ("plan", "checkpoint")), *CHECKPOINT_SUITE]
 FILES.append(RELEASED)
 
 

@@ -7,8 +7,8 @@ import sys
 
 import numpy as np
 
-from distcore.allreduce.shm import SharedMemory
 from distcore.cluster import Cluster
+from distcore.comm.shm import SharedMemory
 from distcore.control.store import RankStore
 
 cluster = Cluster.detect()

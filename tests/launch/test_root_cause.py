@@ -2,15 +2,15 @@
 
 import pytest
 
+from distcore.control.reports import Inbox, Report
 from distcore.launch import causes
 from distcore.launch.causes import RootCause
 from distcore.launch.job import Part
-from distcore.watch.reports import Inbox, Report
 
 # Rank 1 fails and is slow to exit. The others notice, report secondary failures, and exit before it.
 SLOW_CULPRIT = """
 import traceback
-from distcore.watch.reports import Report
+from distcore.control.reports import Report
 if RANK == 1:
     try:
         {}["mine"]

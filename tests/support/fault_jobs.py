@@ -20,7 +20,7 @@ from launching import Forked, call_apart
 import distcore as dc
 import distcore.runtime
 from distcore.cluster.address import listen_at
-from distcore.watch.reports import Inbox
+from distcore.control.reports import Inbox
 
 _JOB_SECONDS = 200
 _STARTING_AT_ONCE = 2

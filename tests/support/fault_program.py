@@ -125,7 +125,7 @@ def run(backend, cell, folder):
             wait_like_a_framework(8)
             rt.to_numpy(rt.tensor(np.ones(1, np.float32)))
     assert not [
-        each for each in threading.enumerate() if each.name in ("distcore-board", "distcore-watchdog")
+        each for each in threading.enumerate() if each.name in ("distcore-monitor", "distcore-watchdog")
     ]
     print("finished", flush=True)
 

@@ -90,7 +90,7 @@ def check_unsupervised(cell, result):
         assert any(re.search(warning, ending.output, re.MULTILINE) for ending in result.endings), told
     if cell.fault == "port":
         assert "Rank 0 cannot listen" in victim.output, told
-    causes = [(each.rank, each.message) for each in result.reports if not each.echo]
+    causes = [(each.rank, each.message) for each in result.reports if not each.secondary]
     assert causes == [(cell.victim, "KeyError: 'mine'")] * (cell.fault == "exception"), told
     assert (result.files, result.orphans) == ([], cell.fault == "orphan"), told
 

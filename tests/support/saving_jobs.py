@@ -16,7 +16,7 @@ from distcore.checkpoint import store
 from distcore.checkpoint.ownership import Ownership
 from distcore.checkpoint.store.steps import Series
 from distcore.cluster import Address, Cluster
-from distcore.cluster.rendezvous import Rendezvous
+from distcore.control.store import RankStore
 
 REFUSED = 3
 """The exit code of a rank that got one of distcore's errors."""
@@ -88,7 +88,7 @@ class Jobs:
 
 
 def _team(cluster):
-    exchange = Rendezvous(cluster, 30).exchange
+    exchange = RankStore(cluster, 30).exchange
     other = exchange(os.getpid())[1 - cluster.rank]
 
     def check():

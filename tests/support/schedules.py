@@ -7,7 +7,7 @@ from distcore.allreduce.cost import schedule_of
 from distcore.allreduce.names import BUILT_IN
 from distcore.allreduce.schedule import Round, Schedule
 from distcore.allreduce.spec import find_algorithm
-from distcore.allreduce.topology import Topology
+from distcore.comm.topology import Topology
 
 
 def scattered(size, seed=0):

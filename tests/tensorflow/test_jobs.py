@@ -7,10 +7,10 @@ from shared_jobs import DEADLOCKS, GRADIENTS, REPLICAS, SOAK, THREADS, soak_test
 
 
 def own(*names):
-    return [Path(__file__).with_name(f"{name}_checks.py") for name in names]
+    return [Path(__file__).with_name("checks") / f"{name}.py" for name in names]
 
 
-FILES = own("tracing", "training", "input", "batch", "dtensor", "keras", "sharding", "foreign")
+FILES = own("tracing", "training", "input", "batch", "dtensor", "keras_models", "sharding", "foreign")
 FILES += [DEADLOCKS, THREADS, SOAK, GRADIENTS]
 JOB = Job("tensorflow", FILES, processes=2, tracer="tensorflow:function")
 

@@ -6,7 +6,7 @@ from shared_jobs import RELEASED
 from distcore.testing import CHECKPOINT_SUITE
 
 # Checkpoints first: the plan checks build twins on rank 0, after which Keras names layers differently there.
-FILES = [*(Path(__file__).with_name(f"{n}_checks.py") for n in ("checkpoint", "plan")), *CHECKPOINT_SUITE]
+FILES = [*(Path(__file__).with_name("checks") / f"{n}.py" for n in ("checkpoint", "plan")), *CHECKPOINT_SUITE]
 FILES.insert(0, RELEASED)
 
 

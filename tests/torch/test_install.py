@@ -47,7 +47,7 @@ def test_an_example_runs(way, source, tmp_path):
     shutil.rmtree(source)
 
     facts = output_of(
-        python, "-c", "import distcore.allreduce.shm as s; print(s.__file__, s.probe())", cwd=tmp_path
+        python, "-c", "import distcore.comm.shm as s; print(s.__file__, s.probe())", cwd=tmp_path
     )
     assert facts.startswith(str(packages))
     assert facts.endswith(" None\n") == (way is not without_a_compiler)

@@ -36,7 +36,7 @@ test_check = checks_test(
         "torch",
         [DEADLOCKS, SOAK, *SHARDED],
         processes=4,
-        full=[*OPERATIONS, *BATCHES, *own("foreign"), REPLICAS, Path(__file__).with_name("drift_checks.py")],
+        full=[*OPERATIONS, *BATCHES, *own("foreign"), REPLICAS, *own("drift")],
     ),
 )
 test_many_mixed_collectives_leave_nothing_behind = soak_test("torch")

@@ -9,7 +9,7 @@ import numpy as np
 
 from distcore.allreduce.algorithm import ScheduledAlgorithm
 from distcore.allreduce.schedule import Round, Schedule
-from distcore.allreduce.topology import Groups, Topology
+from distcore.comm.topology import Groups, Topology
 from distcore.errors import ArgumentError
 
 

@@ -4,7 +4,7 @@ import attrs
 
 from distcore.allreduce.algorithms.common import BuiltIn, as_devices, starting_at, through_first
 from distcore.allreduce.schedule import Schedule
-from distcore.allreduce.topology import Topology
+from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from distcore.allreduce.algorithms.common import BuiltIn, star
 from distcore.allreduce.schedule import Round, Schedule
-from distcore.allreduce.topology import Topology
+from distcore.comm.topology import Topology
 
 
 @attrs.frozen

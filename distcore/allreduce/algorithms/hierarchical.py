@@ -13,7 +13,7 @@ from distcore.allreduce.algorithms.common import (
     through_first,
 )
 from distcore.allreduce.schedule import Schedule
-from distcore.allreduce.topology import Groups, Topology
+from distcore.comm.topology import Groups, Topology
 from distcore.errors import ArgumentError, offer
 
 MACHINES = ("dgx1", "gcp_v100")

@@ -7,7 +7,7 @@ import numpy as np
 
 from distcore.allreduce.algorithms.common import BuiltIn, as_devices, as_shards, check_shards, starting_at
 from distcore.allreduce.schedule import Round, Schedule
-from distcore.allreduce.topology import Topology
+from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError
 
 MAX_ROUNDS = 1 << 17

@@ -8,9 +8,9 @@ import attrs
 import numpy as np
 
 from distcore.allreduce.algorithms.common import BuiltIn, as_shards, check_shards
-from distcore.allreduce.packing import group_indices
 from distcore.allreduce.schedule import Round, Schedule
-from distcore.allreduce.topology import Topology
+from distcore.comm.packing import group_indices
+from distcore.comm.topology import Topology
 
 
 @attrs.frozen

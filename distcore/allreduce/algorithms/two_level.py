@@ -17,7 +17,7 @@ from distcore.allreduce.algorithms.halving import halving_rounds
 from distcore.allreduce.algorithms.ring import ring_rounds
 from distcore.allreduce.algorithms.shuffle import shuffle_rounds
 from distcore.allreduce.schedule import Collective, Round, Schedule, Step
-from distcore.allreduce.topology import Groups, Topology
+from distcore.comm.topology import Groups, Topology
 from distcore.errors import ArgumentError, offer
 
 COMBINATIONS = ("nccl/xring", "nccl/rechd", "nccl/pscpu", "pscpu/pscpu")

@@ -72,8 +72,8 @@ def export(
             size = sum(entry.nbytes for entry in held) + documents.MAX_DOCUMENT_BYTES
             folder.put(shard, _stream(held, sources, metadata, advance), size=size)
         if len(shards) > 1:
-            homes = {entry.name: shard for shard, held in shards.items() for entry in held}
-            index = {"metadata": {"total_size": total}, "weight_map": homes}
+            shards_by_key = {entry.name: shard for shard, held in shards.items() for entry in held}
+            index = {"metadata": {"total_size": total}, "weight_map": shards_by_key}
             folder.put(INDEX, [json.dumps(index, indent=2).encode() + b"\n"])
             written.append(INDEX)
     for stale in set(existing) - set(written):

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import attrs
 
-from distcore import callers
 from distcore.backend import Job
 from distcore.checkpoint.store.problems import DamagedError
+from distcore.control import threads
 from distcore.errors import (
     ArgumentError,
     CheckpointError,
@@ -56,7 +56,7 @@ class CheckpointGroup:
     def check_thread(self) -> None:
         """Refuse any other thread, before it has changed anything."""
         if self.world_size > 1:
-            callers.require_owner_thread("Saving, loading or checking replicas")
+            threads.require_owner_thread("Saving, loading or checking replicas")
 
     def patient_check(self) -> Callable[[], None]:
         """Return a `check` for one wait. It raises after a delay, as the dead rank may have finished."""

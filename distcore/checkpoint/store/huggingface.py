@@ -86,10 +86,10 @@ def read_config(folder: Folder, *, strict: bool = False) -> dict[str, Any]:
 def read_index(folder: Folder, name: str, suffix: str = SUFFIX) -> Mapping[str, str]:
     """Return the file that holds each tensor."""
     with error_context(folder.locate(name), "is not a valid index"):
-        homes = weight_map(folder, name)
-        for key, shard in homes.items():
+        shards_by_key = weight_map(folder, name)
+        for key, shard in shards_by_key.items():
             check_shard(key, shard, suffix)
-    return homes
+    return shards_by_key
 
 
 def weight_map(folder: Folder, name: str) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from distcore.agreement import Description, Options
-from distcore.agreement.description import LEAF
 from distcore.allreduce.layout import Kind
-from distcore.allreduce.operands import Adjoint, Operands
 from distcore.allreduce.reduction import result_dtype
+from distcore.collectives.operands import Adjoint, Operands
+from distcore.control.checks import Description, Options
+from distcore.control.checks.description import LEAF
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.runtime.batch import sparse
 from distcore.tensors import Tensor, TensorOps, nest

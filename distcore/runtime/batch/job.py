@@ -4,11 +4,11 @@ import contextlib
 import itertools
 
 from distcore import activity
-from distcore.agreement import Description
 from distcore.allreduce import Peers
 from distcore.allreduce.bundles import Bundle, BundleOps
 from distcore.allreduce.pipeline import Pipeline
 from distcore.backend import gather_entries
+from distcore.control.checks import Description
 from distcore.runtime.batch import sparse
 from distcore.runtime.batch.inputs import CALLER, Batch
 from distcore.tensors import Tensor

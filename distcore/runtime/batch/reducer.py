@@ -5,12 +5,12 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-from distcore.agreement import Description
 from distcore.allreduce import AllReduceAlgorithm, Reduction
-from distcore.allreduce.collectives import reducing
 from distcore.allreduce.params import algorithm_from_params
 from distcore.allreduce.pipeline import Pipeline
 from distcore.backend import Lane
+from distcore.collectives import reducing
+from distcore.control.checks import Description
 from distcore.errors import ArgumentError, UnsupportedError
 from distcore.runtime.batch.inputs import CALLER, Batch, Form
 from distcore.runtime.batch.job import Job

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from distcore.agreement.description import Kind
 from distcore.backend.sharding import Sharding
+from distcore.control.checks.description import Kind
 from distcore.errors import ArgumentError, ShardingError
 from distcore.sharding import Mesh, ShardingSpec, Tiled, current_mesh
 from distcore.sharding.tiled import Tiling

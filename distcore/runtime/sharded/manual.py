@@ -7,10 +7,10 @@ from typing import Any
 
 import attrs
 
-from distcore import callers
-from distcore.agreement import Description, Options
-from distcore.agreement.description import describe, outline_of, row
 from distcore.backend.sharding import Region
+from distcore.control import threads
+from distcore.control.checks import Description, Options
+from distcore.control.checks.description import describe, outline_of, row
 from distcore.errors import ShardingError
 from distcore.runtime.sharded.blocks import zero_padding
 from distcore.runtime.sharded.layouts import Layouts
@@ -88,7 +88,7 @@ class ManualFunction:
                     "there must be one or more. The framework lays out the others."
                 )
         layouts.backend.register(self.mesh)
-        self.party = layouts.backend.network.party_of(self.mesh)
+        self.checker = layouts.backend.network.checker_of(self.mesh)
         self.options: Options = (
             ("mesh", self.mesh),
             ("axes", self.axes),
@@ -100,7 +100,7 @@ class ManualFunction:
 
     def __call__(self, *args: Any) -> Any:
         check_automatic("Another manual function")
-        callers.require_owner_thread("Computing on sharded tensors, as rt.manual and rt.mean do,")
+        threads.require_owner_thread("Computing on sharded tensors, as rt.manual and rt.mean do,")
         if not self.layouts.backend.local_ids(self.mesh):
             raise ShardingError(
                 f"manual: this process has no device in {self.mesh!r}. Call it on the mesh's ranks."
@@ -114,10 +114,10 @@ class ManualFunction:
             )
             for _ in nest.flatten(ops, part, is_whole)[0]
         ]
-        if self.party:
+        if self.checker:
             options = *self.options, ("in_specs", tuple(specs))
             kinds = tuple(map(self.layouts.kind, leaves))
-            self.party.check(describe("manual", options, outline_of(ops, args, is_whole), kinds))
+            self.checker.check(describe("manual", options, outline_of(ops, args, is_whole), kinds))
         wrappers = tuple(filter(is_stacked, leaves))
         inputs: list[tuple[Tensor, Tiling]] = []
         places: list[Any] = []
@@ -224,9 +224,9 @@ class _Trace:
 
     def _compare(self) -> None:
         """Compare the body once in each run: beforehand if it is known, and else as soon as it is."""
-        if self._unchecked and self._recorded and (party := self._owner.party):
+        if self._unchecked and self._recorded and (checker := self._owner.checker):
             self._unchecked = False
-            party.check(self._recorded, traced=self._in_traced_code)
+            checker.check(self._recorded, traced=self._in_traced_code)
 
     def _body(self, region: Region, stored: list[Tensor]) -> list[list[Tensor]]:
         owner, signature, ops = self._owner, self._signature, self._layouts.ops
@@ -269,7 +269,7 @@ class _Trace:
             changed = [ops.reshape(slices[variable], tiling.shard_shape)] if variable in scope.written else []
             groups.append([self._stored(region, shard, tiling) for shard in changed])
         self._skeleton, self._results = nest.flatten(ops, result)[1](list(range(len(tilings)))), tilings
-        if owner.party and ops.is_tracing():
+        if owner.checker and ops.is_tracing():
             steps = tuple((f"collective #{n}", call.summary()) for n, call in enumerate(scope.calls, 1))
             kinds = tuple((tiling.shape, "result") for tiling in tilings)
             self._recorded = describe("manual", (*owner.options, *steps), row(len(kinds)), kinds)

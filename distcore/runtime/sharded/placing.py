@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from distcore import callers
 from distcore.backend.sharding import Program, Region
+from distcore.control import threads
 from distcore.errors import ShardingError
 from distcore.runtime.sharded.blocks import apply_moves
 from distcore.runtime.sharded.layouts import Layouts
@@ -90,7 +90,7 @@ class Placer:
 
     def _constrain(self, native: Tensor, target: Tiling) -> Tensor:
         if self._ops.is_traced(native):  # It may be split, and cannot tell.
-            callers.require_owner_thread("Resharding")
+            threads.require_owner_thread("Resharding")
         padded_shape = target.spec.padded_shape(target.shape)
         stored = self._reshaped(native, padded_shape, target.storage_shape)
         return self._backend.constrain(stored, target.storage_spec)
@@ -102,7 +102,7 @@ class Placer:
 
     def _move(self, even: Tensor, source: Tiling, target: Tiling) -> Tensor:
         if source.spec.used_axes or source.spec.mesh != target.spec.mesh:  # Else each device keeps a part.
-            callers.require_owner_thread("Resharding")
+            threads.require_owner_thread("Resharding")
 
         def forward(tensor: Tensor) -> Tensor:
             return self._program(source, target)([tensor])[0][0]

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from distcore.agreement import Call, Description, Options
-from distcore.agreement.calls import Recorded
 from distcore.allreduce import Peers
-from distcore.allreduce.differentiable import differentiable
-from distcore.allreduce.topology import Topology
 from distcore.backend.sharding import RUNNING, Region
 from distcore.cluster import Device
+from distcore.comm.differentiable import differentiable
+from distcore.comm.topology import Topology
+from distcore.control.checks import Call, Description, Options
+from distcore.control.checks.calls import Recorded
 from distcore.errors import ShardingError
 from distcore.sharding import Mesh, default_mesh, manual_axes
 from distcore.tensors import Tensor
@@ -40,7 +40,7 @@ class ManualScope:
     def call(self, name: str, axis: str | Sequence[str] | None) -> tuple[Call, Options]:
         """Return the scope of a collective, and the options that say among whom it is."""
         names, peers = self.axes if axis is None else self.mesh.names_of(axis), self.peers(axis)
-        recorded = peers.party is None
+        recorded = peers.checker is None
         return Recorded(peers.ops, name, self.calls) if recorded else peers.call(name), (("axis", names),)
 
     def peers(self, axis: str | Sequence[str] | None) -> Peers:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from distcore import callers
 from distcore.backend.sharding import Sharding
+from distcore.control import threads
 from distcore.errors import ShardingError
 from distcore.runtime.sharded import shards
 from distcore.runtime.sharded.layouts import Layouts
@@ -67,7 +67,7 @@ class Sharder(Layouts):
         tiling = self.tiling(value.shape, spec, "The tensor")
         traced = self.ops.is_tensor(value) and self.ops.is_traced(value)
         if traced and tiling.storage_shape == tiling.shape and current_scope() is None:
-            callers.require_owner_thread("Resharding")
+            threads.require_owner_thread("Resharding")
             return self.backend.constrain(
                 value, tiling.spec, [dim for dim in free_dims if not spec.axes_of(dim)]
             )

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from distcore.agreement.description import LEAF, describe
-from distcore.allreduce import collectives
-from distcore.allreduce.operands import Operands
+from distcore import collectives
 from distcore.allreduce.transports import Auto
+from distcore.collectives.operands import Operands
+from distcore.control.checks.description import LEAF, describe
 from distcore.errors import ShardingError
 from distcore.runtime.sharded.layouts import Layouts
 from distcore.runtime.sharded.placing import Placer

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from distcore.allreduce.operands import HOST_VALUES
 from distcore.backend import Training
+from distcore.collectives.operands import HOST_VALUES
 from distcore.errors import ArgumentError, offer
 from distcore.runtime.sharded.sharder import Sharder
 from distcore.runtime.training import sameness

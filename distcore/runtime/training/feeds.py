@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from distcore import callers
 from distcore.backend import Backend, ShardedBatches, Training
 from distcore.backend.checkpoints import Checkpoints
 from distcore.backend.draws import ShareStream
 from distcore.cluster.infeed import InfeedContext, infeed_scope
+from distcore.control import threads
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime.training import sameness
 from distcore.runtime.training.batches import (
@@ -46,12 +46,12 @@ def shard_batches(backend: Backend, training: Training, source: Any, remainder: 
 
 def _from_all(training: Training, value: Any) -> list[Any]:
     """Return every rank's JSON value. On the thread that trains, this also aligns the generators."""
-    if callers.is_home() and not is_per_rank():
+    if threads.is_owner_thread() and not is_per_rank():
         said = training.alignment.poll("shard_batches", value)
     else:
-        if callers.visitor() is not None:
+        if threads.other_thread() is not None:
             training.alignment.note_input_thread()
-        pairs = (party := training.network.party()) and party.poll("shard_batches", value)
+        pairs = (checker := training.network.checker()) and checker.poll("shard_batches", value)
         said = [each[0] for each in pairs] if pairs else None
     return said or [value] * training.network.world_size
 
@@ -176,7 +176,7 @@ class _HomeIterator(Iterator[Any]):
         self._batches = batches
 
     def __next__(self) -> Any:
-        callers.require_owner_thread(
+        threads.require_owner_thread(
             "shard_batches of the framework's own loader",
             "Or seed it alike on all ranks, and pass iter(loader).",
         )
@@ -272,7 +272,7 @@ class OwnFeed(Resumable, ShardedBatches):
         """Return what makes the scopes in which this pass runs the source."""
         training, stream = self._training, None
         # On an input thread, swapping the generators would take them from the thread that trains.
-        if training.network.world_size > 1 and callers.is_home() and not is_per_rank():
+        if training.network.world_size > 1 and threads.is_owner_thread() and not is_per_rank():
             stream = ShareStream(training.generators(), self.position.seeds(training), self._context[0])
 
         @contextlib.contextmanager

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from distcore import callers
 from distcore.backend import Training
+from distcore.control import threads
 from distcore.errors import ArgumentError
 from distcore.tensors import Tensor, nest
 
@@ -22,7 +22,7 @@ def _norm(training: Training, leaves: list[Tensor]) -> Tensor:
     if not leaves:
         return training.ops.from_numpy(np.zeros((), np.float32))
     if any(map(training.ops.is_global, leaves)) or any(map(training.ops.is_traced, leaves)):
-        callers.require_owner_thread("The norm of sharded or traced gradients")
+        threads.require_owner_thread("The norm of sharded or traced gradients")
     return training.sum_of_squares(leaves) ** 0.5
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from distcore import callers
-from distcore.agreement import Call
-from distcore.agreement.description import describe
-from distcore.allreduce.group import first_difference
 from distcore.backend import Training
+from distcore.comm.group import first_difference
+from distcore.control import threads
+from distcore.control.checks import Call
+from distcore.control.checks.description import describe
 from distcore.errors import ArgumentError
 
 _REMEDY = (
@@ -21,14 +21,14 @@ _REMEDY = (
 def require_same(training: Training, name: str, fields: Mapping[str, Any]) -> None:
     """Raise unless all ranks have these fields. On the thread that trains, this aligns the generators."""
     network, ops = training.network, training.ops
-    if network.agreement is None:
+    if network.checks is None:
         return
     digests = {path: training.digest(value) for path, value in fields.items()}
     if ops.is_tracing():
         _require_same_in_trace(training, name, fields, digests)
-    elif not callers.is_home():
+    elif not threads.is_owner_thread():
         training.alignment.note_input_thread()
-        if (other := network.agreement.ledger.differs(training.digest(digests))) is not None:
+        if (other := network.checks.digest_log.differs(training.digest(digests))) is not None:
             low, high = sorted((other, network.rank))
             raise ArgumentError(f"{name}: the batch differs between rank {low} and rank {high}. {_REMEDY}")
     else:
@@ -43,23 +43,23 @@ def _compare(name: str, said: list[Any] | None) -> None:
 def _require_same_in_trace(
     training: Training, name: str, fields: Mapping[str, Any], digests: dict[str, int]
 ) -> None:
-    ops, party = training.ops, training.network.party()
+    ops, checker = training.ops, training.network.checker()
     traced = {path: each for path, each in fields.items() if ops.is_tensor(each) and ops.is_traced(each)}
-    if party is None:
+    if checker is None:
         return
     if len(traced) < len(fields):
-        party.check(describe(name, (("digest of the batch", training.digest(digests)),)))
+        checker.check(describe(name, (("digest of the batch", training.digest(digests)),)))
     if not traced or not training.checks_traced_batches():
         return
 
     def check(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
-        said = party.poll(
+        said = checker.poll(
             name, {path: training.digest(each) for path, each in zip(traced, inputs, strict=True)}
         )
         _compare(name, said and [each[0] for each in said])
 
     traced = {path: each for path, each in traced.items() if ops.dtype(each) != "string"}
-    with Call(party, name) as call:
+    with Call(checker, name) as call:
         call.describe(())
         samples = [each if ops.on_cpu(each) else training.sample(each) for each in traced.values()]
         ops.on_host(call.hosted(check), samples, lambda shape: (0,))

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from distcore.allreduce.group import first_difference
 from distcore.backend import Training
+from distcore.comm.group import first_difference
 from distcore.errors import ArgumentError
 from distcore.runtime.training.batches import Batch, own_rows, resized_list
 from distcore.tensors import parcels

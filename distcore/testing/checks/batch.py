@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distcore.allreduce.spec import find_algorithm
-from distcore.allreduce.topology import Topology
+from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError, MismatchError, UnsupportedError
 from distcore.runtime import BatchAllReduce
 from distcore.tensors.sparse import Entries

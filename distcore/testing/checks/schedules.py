@@ -8,7 +8,7 @@ import numpy as np
 
 from distcore.allreduce.schedule import Round
 from distcore.allreduce.spec import find_algorithm
-from distcore.allreduce.topology import Topology
+from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError, ShardingError, UnsupportedError
 from distcore.plans import Plan
 from distcore.sharding import ShardingSpec

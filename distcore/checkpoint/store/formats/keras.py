@@ -143,8 +143,8 @@ def _shards(folder: Folder, name: str) -> list[str]:
     """Keras's index gives the file of each layer, or several."""
     shards: dict[str, None] = {}
     with error_context(folder.locate(name), "is not a valid index"):
-        for layer, homes in weight_map(folder, name).items():
-            for shard in homes if type(homes) is list else [homes]:
+        for layer, files in weight_map(folder, name).items():
+            for shard in files if type(files) is list else [files]:
                 check_shard(layer, shard, ".h5")
                 shards[shard] = None
     return list(shards)

@@ -1,0 +1,1 @@
+"""Process groups, and what carries their tensors: a framework's engine, or shared memory."""

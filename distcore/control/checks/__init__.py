@@ -1,0 +1,13 @@
+"""Making sure that ranks are about to make the same call.
+
+Before any data moves, the members of a group compare a digest of the call in one small round. The round is
+the same for every call and uses no framework. So ranks that make different calls still complete it, can show
+each other what they passed, and are in step afterwards.
+"""
+
+from distcore.control.checks.calls import INNER, Call
+from distcore.control.checks.checker import CollectiveChecker
+from distcore.control.checks.description import Description, Options
+from distcore.control.checks.rank import RankChecks
+
+__all__ = ["INNER", "Call", "CollectiveChecker", "Description", "Options", "RankChecks"]

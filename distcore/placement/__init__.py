@@ -1,0 +1,1 @@
+"""Putting whole variables and layers on chosen devices."""
