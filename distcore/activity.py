@@ -163,7 +163,7 @@ def is_user_code(path: str) -> bool:
 
 def _origin(path: str) -> int:
     folders = path.split(os.sep)[:-1]
-    in_plugin = any(name.startswith("distcore_") and name in sys.modules for name in folders[-2:])
+    in_plugin = any(name.startswith("distcore_") and name in sys.modules for name in folders[-3:])
     if in_plugin or path.startswith(_GENERATED):
         return _OWN
     if path.startswith(_PACKAGE):

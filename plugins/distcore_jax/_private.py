@@ -1,25 +1,20 @@
-"""Every use of the private API of JAX, Flax and the libraries that save their arrays."""
+"""The private API of JAX and Flax that the plugin calls. `patches` lists what it changes."""
 
 import contextlib
 import ctypes
-import functools
 import os
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import array, config, core, distributed, pjit, sharding_impls, source_info_util, xla_bridge
+from jax._src import config, core, distributed, sharding_impls, source_info_util, xla_bridge
 from jax._src.interpreters import mlir, partial_eval
 from jax._src.lax import parallel
 from jax._src.lib import _jax, utils
 
-ORBAX_PYTREES = "orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler"
-"""The module of `BasePyTreeCheckpointHandler`, through which Orbax saves and restores every pytree."""
-SAFETENSORS_INPUTS = {"safetensors.numpy": "_flatten", "safetensors.flax": "_jnp2np"}
-"""The function of each module that first gets the dict of tensors to save."""
-ConcreteArray: Any = array.ArrayImpl
+from distcore_jax import patches
 
 
 def backends_started() -> bool:
@@ -34,6 +29,7 @@ def coordination_client() -> Any:
 
 def forget_coordination_client() -> None:
     """Keep JAX from disconnecting when the program exits, which would wait for ranks that may be gone."""
+    patches.COORDINATION_CLIENT.find()
     state = distributed.global_state
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((state.client, state.service)))  # Their destructors wait too.
     state.client = state.service = None
@@ -62,7 +58,7 @@ def bind_gloo(host: str) -> None:
         gloo = _jax.make_gloo_tcp_collectives(coordination_client(), hostname=host)
         return xla_bridge.make_cpu_client(gloo)
 
-    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+    patches.CPU_CLIENT.find()("cpu", make_client, priority=0, fail_quietly=False)
 
 
 def avoid_gloo_reduce_scatter() -> None:
@@ -84,7 +80,7 @@ def avoid_gloo_reduce_scatter() -> None:
         with config._check_vma(False):
             return mlir.lower_fun(sum_and_slice, multiple_results=False)(context, x, **params)
 
-    mlir.register_lowering(parallel.reduce_scatter_p, lower, platform="cpu")
+    mlir.register_lowering(patches.REDUCE_SCATTER.find(), lower, platform="cpu")
 
 
 def adopt(array: np.ndarray, sharding: Any, device: Any, committed: bool) -> jax.Array:
@@ -119,8 +115,9 @@ def concrete_value(tensor: jax.Array) -> jax.Array | None:
 
 def program_being_lowered() -> Any:
     """Return the whole program's jaxpr to a lowering rule, or None if this JAX keeps it elsewhere."""
+    name = patches.LOWERING.find().__name__
     for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "lower_jaxpr_to_module":
+        if frame.f_code.co_name == name:
             found = frame.f_locals.get("jaxpr")
             return getattr(found, "jaxpr", found)
     return None
@@ -186,51 +183,50 @@ def argument_names(program: Any) -> list[str]:
     return list(names) if is_named else [f"number {i}" for i in range(len(program.in_avals))]
 
 
-def source_of(program: Any) -> str:
-    """Return the file of a jaxpr's function, if it has one."""
-    return program.jaxpr.debug_info.func_filename or ""
+def innermost(tracer: Any) -> Any:
+    """Return the array, or the value in a program being recorded, behind all other transformations."""
+    while isinstance(tracer, core.Tracer) and not isinstance(tracer, partial_eval.DynamicJaxprTracer):
+        tracer = getattr(tracer, "primal" if hasattr(tracer, "primal") else "val", None)
+    return tracer
+
+
+def record_on(tracer: Any, primitive: Any) -> None:
+    """Apply a primitive to a value in the program that defines it, so that no inner one closes over it."""
+    if isinstance(inner := innermost(tracer), core.Tracer) and is_live(inner):
+        with core.set_current_trace(inner._trace):
+            primitive.bind(inner)
 
 
 def is_library_function(program: Any) -> bool:
     """Whether a jaxpr is that of one of JAX's own jitted functions, such as `jax.numpy.mean`."""
-    source = source_of(program)
+    source = program.jaxpr.debug_info.func_filename
     return not source or source.startswith(os.path.dirname(jax.__file__) + os.sep)
 
 
-@functools.cache
-def intercept_calls(trace: Callable[..., Any], run: Callable[..., Any]) -> None:
-    """Wrap the two halves of a call of a jitted function that JAX has not cached in C++.
+def is_own_function(program: Any) -> bool:
+    """Whether a jaxpr is that of one of this plugin's functions."""
+    return (program.jaxpr.debug_info.func_filename or "").startswith(os.path.dirname(__file__) + os.sep)
 
-    `trace` gets a function that traces, and the arguments. `run` gets one that runs, the jaxpr and the flat
-    arguments. It returns that function's answer, and whether to keep the call out of the cache.
-    """
-    infer, call = pjit._infer_params, pjit._pjit_call_impl_python
 
-    def traced(function: Any, options: Any, args: Any, kwargs: Any) -> Any:
-        return trace(lambda: infer(function, options, args, kwargs), (args, kwargs))
+def cuts_into_shards(program: Any) -> bool:
+    """Whether a jaxpr is the one with which JAX spreads an array from one device over several."""
+    return bool(program.jaxpr.debug_info.func_name == "_multi_slice")
 
-    def called(*args: Any, **params: Any) -> Any:
-        answer, stays = run(lambda: call(*args, **params), params["jaxpr"], args)
-        return (answer[0], None, *answer[2:]) if stays else answer
 
-    pjit._infer_params, pjit._pjit_call_impl_python = traced, called
-    # JAX names the first frame outside its own files as the source of an operation.
-    source_info_util.register_exclusion(os.path.join(os.path.dirname(__file__), "guards"))
-    source_info_util.register_exclusion(__file__)
+def hide_from_source_lines(folder: str) -> None:
+    """Keep JAX, which names the first frame outside its own files, from naming these as an operation's."""
+    source_info_util.register_exclusion(folder)
 
 
 def forget_dispatches() -> None:
     """Have the next call of every jitted function go through Python. Nothing is compiled again."""
-    pjit._cpp_pjit_cache_fun_only.clear()
-    pjit._cpp_pjit_cache_explicit_attributes.clear()
+    for cache in patches.DISPATCH_CACHES:
+        cache.find().clear()
 
 
 def is_under_staging() -> bool:
     """Whether any enclosing transformation records a program, as `jax.jit` around `jax.grad` does."""
-    trace = core.trace_ctx.trace
-    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
-        trace = getattr(trace, "parent_trace", None)
-    return trace is not None
+    return any(isinstance(trace, partial_eval.DynamicJaxprTrace) for trace in _traces())
 
 
 def overwrite(kind: Any, variable: Any, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""The JAX backend."""
+"""The JAX backend, which assembles its `Cluster`, `Mesh`, `ShardingSpec`, `VarWrapper` and collectives."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -15,11 +15,11 @@ from distcore_jax import cluster
 from distcore_jax.collectives import ProcessEngine, connect
 from distcore_jax.devices import JaxDevices
 from distcore_jax.models import parameters
-from distcore_jax.models.creation import Blueprint
+from distcore_jax.models.sharded_init import ShardedInit
 from distcore_jax.sharding import JaxSharding
 from distcore_jax.tensors import JaxOps
 from distcore_jax.training import JaxTraining
-from distcore_jax.transport import failures, pending, visitors
+from distcore_jax.transport import failures, pending, threads
 
 _LINGER_SECONDS = 3.0
 
@@ -40,7 +40,7 @@ class JaxBackend(Backend):
         super().__init__(job)
         self._serves = job.cluster.rank == 0 and not jax.distributed.is_initialized()
         if job.cluster.world_size > 1:
-            visitors.keep_out()
+            threads.claim_caches()
         self._devices = cluster.start(job)
         own = self._devices[job.cluster.rank]
         self.device_type = own[0].platform
@@ -61,7 +61,7 @@ class JaxBackend(Backend):
             # Gloo gives a new group only 30 s to meet, so these two meet now, while the ranks are in step.
             connect(tuple(own[0] for own in self._devices))
             connect(tuple(devices))
-        if (world := network.world()).partly_shared:  # And so do those that join the hosts.
+        if (world := network.world()).partly_shared:  # So do the groups that join the hosts.
             Reduction().algorithm.all_reduce(world, [self.ops.from_numpy(np.zeros(1, np.int32))], "sum")
         self._training = JaxTraining(network, placement, self.ops, devices)
         return self._training
@@ -87,4 +87,4 @@ class JaxBackend(Backend):
 
     @classmethod
     def parameters_of(cls, factory: Callable[[], Any]) -> list[Parameter]:
-        return [parameter for parameter, _ in parameters.describe(Blueprint(factory).model)]
+        return [parameter for parameter, _ in parameters.describe(ShardedInit(factory).model)]

@@ -1,4 +1,4 @@
-"""Starting `jax.distributed`, and leaving it without waiting for the other ranks."""
+"""`Cluster` on JAX: starting `jax.distributed`, and leaving it without waiting for the other ranks."""
 
 import atexit
 import contextlib
@@ -19,7 +19,7 @@ TIMEOUT_OPTION = "xla_cpu_collective_timeout_seconds"
 
 _INIT_FIRST = "Call dc.init before anything that makes a JAX array or asks JAX for its devices."
 _HEARTBEAT_SECONDS = 10**8
-"""In effect none: a rank that JAX takes for dead is aborted, though it may only be paused."""
+"""This turns JAX's failure detector off, since it aborts a rank that is only paused."""
 
 
 def start(job: Job) -> list[list[jax.Device]]:

@@ -1,4 +1,4 @@
-"""XLA's collectives: along an axis in traced code, and eagerly between processes."""
+"""`AllReduceAlgorithm` on JAX: XLA's collectives, along an axis in traced code or eagerly between ranks."""
 
 import copy
 import functools
@@ -149,16 +149,16 @@ class ProcessEngine(Engine):
         self.all_reduce(jax.device_put(np.zeros(1, np.int32), self._device), "sum")
 
     def _run(self, collective: str, tensor: Tensor, *settings: Any) -> Tensor:
-        # Its programs would fall among the compiled ones of the job's thread, which nothing here can count.
+        # Another thread's programs would interleave with the owner thread's, differently on each rank.
         require_owner_thread("JAX's engine", "Other threads can use collectives that shared memory carries.")
         connect(self._devices)
-        (home,) = tensor.devices()
+        (source,) = tensor.devices()
         program = _program(self._sharding, self._timeout, collective, settings)
         # The members' tensors lie end to end in a global array, which costs no copy but needs a dimension.
         dimensions = tensor.ndim - (collective == "reduce_scatter")
         with jax.enable_x64(True), reporting(collective):
             mine = tensor if dimensions else tensor[..., None]
-            mine = mine if home == self._device else jax.device_put(mine, self._device)
+            mine = mine if source == self._device else jax.device_put(mine, self._device)
             shape = (len(self._devices) * mine.shape[0], *mine.shape[1:])
             joined = jax.make_array_from_single_device_arrays(shape, self._sharding, [mine])
             result = settle(program(joined).addressable_data(0))

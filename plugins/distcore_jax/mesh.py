@@ -1,4 +1,4 @@
-"""Per-device code: `jax.shard_map` over some or all axes of a mesh."""
+"""`Mesh` on JAX: per-device code, as `jax.shard_map` over some or all axes of a mesh."""
 
 import contextlib
 import operator
@@ -23,7 +23,7 @@ _id = operator.attrgetter("id")
 
 
 class DeviceProgram:
-    """A compiled body. Outputs for another mesh leave it as one row per device, which that mesh unstacks."""
+    """Compiled per-device code. An output for another mesh has a row per device, which that mesh unstacks."""
 
     def __init__(
         self,

@@ -56,7 +56,7 @@ def _name(device: jax.Device) -> DeviceName:
 
 
 def _call_on(device: jax.Device, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A computation runs where its operands are."""
+    """Call a layer on a device by moving its arguments there, since JAX computes where operands are."""
 
     def bring(leaf: Any) -> Any:
         return jax.device_put(leaf, device) if isinstance(leaf, jax.Array) else leaf

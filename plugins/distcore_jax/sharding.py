@@ -1,4 +1,4 @@
-"""Global tensors as `jax.Array`s with a `NamedSharding`, on meshes whose axes are all automatic."""
+"""`Mesh` and `ShardingSpec` on JAX: arrays with a `NamedSharding`, on meshes whose axes are automatic."""
 
 import weakref
 from collections.abc import Sequence
@@ -20,32 +20,7 @@ from distcore_jax.models import trees
 from distcore_jax.sharded import arrays
 from distcore_jax.sharded.region import MeshRegion
 
-
-def _rebuild_tiled(static: tuple[Any, Any], leaves: Any) -> Any:
-    tiled = Tiled(leaves[0], *static)
-    if isinstance(leaves[0], np.ndarray) and leaves[0].shape == tiled.shape and tiled.tiling.is_padded:
-        return leaves[0]  # A copy on the host has no padding, and is an ordinary array.
-    # Adafactor's state has this shape in place of each statistic that it does not keep.
-    if getattr(tiled.storage, "shape", None) == (1,) != tiled.tiling.storage_shape and tiled.tiling.is_padded:
-        raise ShardingError(
-            f"A tensor of shape {tiled.shape} is stored with padding, which an optimizer such as Adafactor "
-            "would average over. Pass the Optax transformation to rt.distribute as optimizer=, and use the "
-            "one that it returns."
-        )
-    return tiled
-
-
-def _open_tiled(tiled: Tiled) -> Any:
-    padded_storage.note_storage(tiled)
-    fixed = tiled.tiling, tiled.dtype if tiled.storage is None else None
-    return [(jax.tree_util.GetAttrKey("storage"), tiled.storage)], fixed
-
-
-jax.tree_util.register_pytree_with_keys(
-    Tiled,
-    _open_tiled,
-    _rebuild_tiled,
-)
+jax.tree_util.register_pytree_with_keys(Tiled, padded_storage.flatten, padded_storage.unflatten)
 
 
 class JaxSharding(Sharding):

@@ -1,4 +1,4 @@
-"""Training on global arrays: parameters laid out by a plan, batches split by rows."""
+"""Training on JAX: parameters laid out on a `Mesh` by their `ShardingSpec`s, and batches split by rows."""
 
 import functools
 import sys
@@ -18,15 +18,15 @@ from distcore_jax import _private
 from distcore_jax.collectives import line_mesh
 from distcore_jax.guards import dispatch, padded_rows
 from distcore_jax.guards.local_values import LocalValues, is_local
-from distcore_jax.models import deferral, replicas, stepping, structure, trees
-from distcore_jax.models.creation import Blueprint
+from distcore_jax.models import replicas, stepping, structure, trees
 from distcore_jax.models.exchange import Exchanges
-from distcore_jax.models.gradients import DATA, ShardedGradients
-from distcore_jax.models.rows import Inseparable
-from distcore_jax.models.stored import Stored, is_staged
+from distcore_jax.models.sharded_init import ShardedInit
+from distcore_jax.models.sharded_parameter import ParameterLayout, is_staged
 from distcore_jax.models.trees import Path
-from distcore_jax.parallel.data import warn_if_chosen
-from distcore_jax.parallel.fsdp import paced
+from distcore_jax.parallel.data import deferral, warn_if_chosen
+from distcore_jax.parallel.data.gradients import DATA, ShardedGradients
+from distcore_jax.parallel.data.rows import Inseparable
+from distcore_jax.parallel.fsdp import schedule_gathers
 from distcore_jax.parallel.model import JaxModel
 from distcore_jax.parallel.registry import Registry
 from distcore_jax.sharded import arrays
@@ -77,11 +77,11 @@ class JaxTraining(Training):
 
     def create(self, factory: Callable[[], Any], reduction: Reduction, plan: Plan) -> Any:
         if plan.splits_model:
-            blueprint = Blueprint(factory)
-            outline = self._handle(blueprint.model, None, reduction)
+            init = ShardedInit(factory)
+            outline = self._handle(init.model, None, reduction)
             outline.layout = self.lay_out(plan, outline.parameters())
             if outline.splitter is not None:
-                factory = functools.partial(blueprint.build, outline.splitter, self.network)
+                factory = functools.partial(init.build, outline.splitter, self.network)
         return self.distribute(factory(), None, reduction, plan)[0]
 
     def defers(self, model: Any) -> bool:
@@ -193,7 +193,7 @@ class JaxTraining(Training):
 
         return evaluate
 
-    def _differentiate(self, objective: structure.Objective, layouts: dict[Path, Stored]) -> Any:
+    def _differentiate(self, objective: structure.Objective, layouts: dict[Path, ParameterLayout]) -> Any:
         reduction = self._registry.reduction(objective.params)
         inputs = objective.params, objective.arguments, objective.state
         plain = jax.value_and_grad(objective, has_aux=True)
@@ -215,7 +215,7 @@ class JaxTraining(Training):
         }
         self._compare("value_and_grad", reduction.options, arrays_in)
         if layouts:
-            return paced(plain, layouts, self._exchanges(reduction), *inputs)
+            return schedule_gathers(plain, layouts, self._exchanges(reduction), *inputs)
         try:
             if not (_private.is_eager() or _private.is_staging()):
                 raise Inseparable("it runs under a transformation other than jax.jit")
@@ -227,14 +227,14 @@ class JaxTraining(Training):
         return by_compiler()
 
     def _exchanges(self, reduction: Reduction) -> Callable[..., Exchanges] | None:
-        """Return what takes a step's exchanges from XLA, unless the kernel cannot or may not."""
+        """Return what moves a step's collectives to the shared-memory kernel, or None if XLA keeps them."""
         exchanges = self._registry.exchanges
         if exchanges is None or reduction.transport == "native" or not self._registry.may_share_memory:
             return None
         return functools.partial(exchanges, self.network, self._batch_rows)
 
     def _compare(self, name: str, options: Any, tree: Any, *, always: bool = False) -> None:
-        """XLA takes on trust that all ranks run one program, on arrays of the same shapes."""
+        """Check that all ranks pass arrays of the same shapes, which XLA assumes."""
         if self.network.world_size > 1:
             found = [entry for entry in trees.entries(tree) if trees.is_tensor(entry.value)]
             kinds = [(".".join(e.path), (tuple(e.value.shape), str(e.value.dtype))) for e in found]

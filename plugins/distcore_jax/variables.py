@@ -1,4 +1,4 @@
-"""`jax.Ref` and Flax NNX variables. Flax is used only if the program has imported it."""
+"""`VarWrapper` on JAX: `jax.Ref` and NNX variables. Flax is used only if the program has imported it."""
 
 import contextlib
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The reference backend: one process, any number of simulated devices, no autodiff."""
+"""The reference backend: a `Cluster` of one process, any number of simulated devices, no autodiff."""
 
 from typing import ClassVar
 

@@ -1,4 +1,4 @@
-"""Collectives between simulated devices, each a thread: the obvious version, to read and to compare with."""
+"""`AllReduceAlgorithm` on NumPy: reference collectives between simulated devices, each of them a thread."""
 
 import collections
 import functools
@@ -14,7 +14,7 @@ from distcore.tensors import Tensor
 _COMBINE = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
-class Meeting:
+class Rendezvous:
     """Where the devices of one run leave values for each other."""
 
     def __init__(self) -> None:
@@ -54,8 +54,8 @@ class Meeting:
 class ThreadEngine(Engine):
     """Every member sees every value, and takes what the collective gives it."""
 
-    def __init__(self, meeting: Meeting, group: tuple[int, ...], device: int) -> None:
-        self._exchange = functools.partial(meeting.exchange, group, device)
+    def __init__(self, rendezvous: Rendezvous, group: tuple[int, ...], device: int) -> None:
+        self._exchange = functools.partial(rendezvous.exchange, group, device)
         self._index = group.index(device)
 
     def all_reduce(self, tensor: Tensor, op: str, *, overwrite: bool = False) -> Tensor:

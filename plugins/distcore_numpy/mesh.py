@@ -1,4 +1,4 @@
-"""Running a function on every simulated device of a mesh."""
+"""`Mesh` on NumPy: running a function on every simulated device."""
 
 import contextvars
 import threading
@@ -9,16 +9,16 @@ from distcore.allreduce import Peers
 from distcore.backend import Partition, Region
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor, TensorOps
-from distcore_numpy.collectives import Meeting, ThreadEngine
+from distcore_numpy.collectives import Rendezvous, ThreadEngine
 
 Result = TypeVar("Result")
 
 
 class ThreadRegion(Region):
-    def __init__(self, ops: TensorOps, meeting: Meeting, mesh: Mesh, device: int) -> None:
+    def __init__(self, ops: TensorOps, rendezvous: Rendezvous, mesh: Mesh, device: int) -> None:
         self.device = device
         self._ops = ops
-        self._meeting = meeting
+        self._rendezvous = rendezvous
         self._mesh = mesh
 
     def peers(self, axes: tuple[str, ...]) -> Peers:
@@ -30,7 +30,9 @@ class ThreadRegion(Region):
         def split(groups: Partition) -> Peers:
             return self._among(tuple(group[i] for i in next(g for g in groups if index in g)))
 
-        return ThreadEngine(self._meeting, group, self.device).as_peers(self._ops, len(group), index, split)
+        return ThreadEngine(self._rendezvous, group, self.device).as_peers(
+            self._ops, len(group), index, split
+        )
 
     def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         """Along the axes that are not manual, one thread holds the whole value."""
@@ -41,17 +43,17 @@ def run_on_devices(
     ops: TensorOps, mesh: Mesh, devices: Sequence[int], work: Callable[[ThreadRegion], Result]
 ) -> dict[int, Result]:
     """Return what `work` gives on each device, or raise the first error that any of them met."""
-    meeting = Meeting()
+    rendezvous = Rendezvous()
     results: dict[int, Result] = {}
     errors: list[BaseException] = []
 
     def run(device: int) -> None:
         try:
-            results[device] = work(ThreadRegion(ops, meeting, mesh, device))
+            results[device] = work(ThreadRegion(ops, rendezvous, mesh, device))
         except BaseException as error:
             errors.append(error)
         finally:
-            meeting.finish(device)
+            rendezvous.finish(device)
 
     threads = [
         threading.Thread(target=contextvars.copy_context().run, args=(run, i), daemon=True) for i in devices

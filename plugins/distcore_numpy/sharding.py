@@ -1,4 +1,4 @@
-"""Sharded arrays on simulated devices. It holds every layout, so nothing here is ever `Tiled`."""
+"""`Mesh` and `ShardingSpec` on NumPy: a `ShardedArray` holds any layout, so nothing here is `Tiled`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -98,7 +98,7 @@ class NumpySharding(Sharding):
 
 
 def _agreed(shards: dict[int, np.ndarray], spec: ShardingSpec) -> ShardedArray:
-    """Build a result, checking what the other backends take on trust: that copies are equal."""
+    """Build a result, checking that its replicas are equal, which the other backends assume."""
     unused = [axis for axis in spec.mesh.axis_names if axis not in spec.used_axes]
     for first, *others in spec.mesh.groups(unused):
         for other in others:

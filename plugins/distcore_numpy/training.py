@@ -1,4 +1,4 @@
-"""Training with simulated devices. The program computes any gradients by hand."""
+"""Training on a `Mesh` of simulated devices. The program computes any gradients by hand."""
 
 from typing import Any
 

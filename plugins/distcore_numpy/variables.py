@@ -1,4 +1,4 @@
-"""Arrays as variables."""
+"""`VarWrapper` on NumPy: arrays that are written in place."""
 
 from typing import Any
 

@@ -22,7 +22,7 @@ from distcore.cluster.address import several_free
 from distcore.sharding import default_mesh
 from distcore_numpy.array import ShardedArray
 from distcore_numpy.backend import NumpyBackend
-from distcore_numpy.collectives import Meeting, ThreadEngine
+from distcore_numpy.collectives import Rendezvous, ThreadEngine
 from distcore_numpy.sharding import NumpySharding
 from distcore_numpy.tensors import NumpyOps
 
@@ -43,7 +43,7 @@ class OneHost(NumpyBackend):
         self.ops = NumpyOps(1)
 
     def engine(self, partition, lane):
-        return ThreadEngine(Meeting(), (0,), 0)
+        return ThreadEngine(Rendezvous(), (0,), 0)
 
     def sharding(self, network):
         return Replicating(network)

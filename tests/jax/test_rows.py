@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from distcore_jax.models import rows
+from distcore_jax.parallel.data import rows
 
 SHARDS = 3
 BATCH = np.random.default_rng(0).normal(size=(6, 4, 6)).astype(np.float32)

@@ -1,1 +1,1 @@
-"""What JAX would take on trust, looked at when a compiled function is called."""
+"""Checks for what JAX would silently get wrong: a rank's own values, padded rows and padded parameters."""

@@ -1,26 +1,27 @@
-"""Bringing the calls of compiled functions before the guards.
+"""Passing compiled calls and gradients through the guards.
 
 JAX runs Python for a function's first call with some kind of arguments, and C++ alone for the later ones. The
 guards see the first, and can keep a function on that slower path.
 """
 
+import functools
+import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from distcore_jax import _private
-from distcore_jax.guards import padded_rows, padded_storage, read_numbers
-from distcore_jax.guards.local_values import LocalValues
+from distcore_jax import _private, patches
+from distcore_jax.guards import padded_operands, padded_rows, padded_storage, read_numbers
+from distcore_jax.guards.local_values import LocalValues, is_local
 
 _runtimes: weakref.WeakSet[LocalValues] = weakref.WeakSet()
 
 
 def watch(local_values: LocalValues) -> None:
     """Guard the calls of this process, for a runtime that has several devices."""
-    _private.intercept_calls(_trace, _run)
-    read_numbers.watch()
+    _install()
     _runtimes.add(local_values)
 
 
@@ -29,28 +30,99 @@ def unwatch(local_values: LocalValues) -> None:
     _runtimes.discard(local_values)
 
 
-def parameter_shapes() -> set[tuple[int, ...]]:
-    """Return the shapes of all distributed parameters."""
+@functools.cache
+def _install() -> None:
+    for patch, replacement in (
+        (patches.TRACE_CALL, _trace_call),
+        (patches.RUN_CALL, _run_call),
+        (patches.LOWER, _lower),
+        (patches.COMPILE, _compile),
+        (patches.RUN_EXECUTABLE, _run_executable),
+        (patches.DIFFERENTIATE, _differentiate),
+    ):
+        patch.install(functools.partial(_around, replacement))
+    read_numbers.watch(_parameter_shapes)
+    _private.hide_from_source_lines(os.path.dirname(__file__))
+
+
+def _around(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs))
+
+
+def _parameter_shapes() -> set[tuple[int, ...]]:
     return {shape for each in _runtimes for shape in each.parameter_shapes}
 
 
-def _trace(trace: Callable[[], Any], arguments: Any) -> Any:
+def _trace_call(original: Any, function: Any, options: Any, args: Any, kwargs: Any) -> Any:
+    def trace() -> Any:
+        try:
+            return original(function, options, args, kwargs)
+        except (
+            TypeError,
+            ValueError,
+        ):  # Perhaps `jax.numpy` got a padded leaf and an array of its true shape.
+            if not str(getattr(function, "__module__", "")).startswith("jax._src."):
+                raise
+            if (padded := padded_operands.padded_to_match((args, kwargs))) is None:
+                padded_operands.refuse_mismatch((args, kwargs))
+                raise
+        return original(function, options, *padded)
+
     traced = None if padded_rows.are_in_use() else trace()  # This may be where batch norm first shows.
     if not padded_rows.are_in_use():
         return trace() if traced is None else traced
-    values = [_private.value_behind(leaf) for leaf in jax.tree.leaves(arguments)]
-    with padded_rows.scope(padded_rows.real_rows(values, parameter_shapes())):
+    values = [_private.value_behind(leaf) for leaf in jax.tree.leaves((args, kwargs))]
+    with padded_rows.scope(padded_rows.real_rows(values, _parameter_shapes())):
         return trace()
 
 
-def _run(run: Callable[[], tuple[list[Any], Any]], program: Any, arguments: Any) -> tuple[Any, bool]:
-    """Return what `run` gives, and whether later calls must come here too."""
+def _run_call(original: Any, *args: Any, **params: Any) -> Any:
+    finish = _check(params["jaxpr"], args)
+    results, executable, *rest = original(*args, **params)
+    return results, None if finish(results) else executable, *rest  # With no executable, JAX caches nothing.
+
+
+def _check(program: Any, arguments: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+    """Check a call. Return a function that marks its results, and says whether to check later calls too."""
     runtimes = list(_runtimes)
-    stays = sum(each.check_call(program, arguments) for each in runtimes) > 0
+    has_local_rows = sum(each.check_call(program, arguments) for each in runtimes) > 0
     known = padded_storage.check(program, arguments)
-    answer = run()
-    if padded_storage.stored:
-        stays |= padded_storage.hand_on(program, known, arguments, answer[0])
-    if padded_rows.marks and not any(each.is_step(program) for each in runtimes):
-        padded_rows.hand_on(arguments, answer[0], parameter_shapes())
-    return answer, stays or padded_rows.are_in_use()
+
+    def finish(results: Sequence[Any]) -> bool:
+        has_padding = padded_storage.mark_results(program, known, arguments, results)
+        if padded_rows.marks and not any(each.is_step(program) for each in runtimes):
+            padded_rows.mark_results(arguments, results, _parameter_shapes())
+        return has_local_rows or has_padding or padded_rows.are_in_use()
+
+    return finish
+
+
+def _lower(original: Any, traced: Any, /, *args: Any, **kwargs: Any) -> Any:
+    lowered = original(traced, *args, **kwargs)
+    lowered.distcore_program = None if _private.is_own_function(traced.jaxpr) else traced.jaxpr
+    return lowered
+
+
+def _compile(original: Any, lowered: Any, /, *args: Any, **kwargs: Any) -> Any:
+    compiled = original(lowered, *args, **kwargs)
+    compiled.distcore_program, compiled.distcore_checks = getattr(lowered, "distcore_program", None), True
+    return compiled
+
+
+def _run_executable(original: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    program = getattr(compiled, "distcore_program", None)
+    arguments = [] if program is None else jax.tree.leaves((args, kwargs))
+    is_checked = program is not None and (compiled.distcore_checks or any(map(is_local, arguments)))
+    if not is_checked or len(arguments) != len(program.in_avals):  # type: ignore[union-attr]
+        return original(compiled, *args, **kwargs)
+    finish = _check(program, arguments)
+    results = original(compiled, *args, **kwargs)
+    compiled.distcore_checks = finish(jax.tree.leaves(results))
+    return results
+
+
+def _differentiate(original: Any, function: Any, *primals: Any, **options: Any) -> Any:
+    results = original(function, *primals, **options)
+    for each in list(_runtimes):
+        each.check_gradient(primals, *results[:2])
+    return results

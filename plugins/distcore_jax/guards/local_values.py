@@ -4,7 +4,6 @@ JAX takes such a value for a copy that all ranks have alike. Nothing is then red
 """
 
 import collections
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,8 +14,6 @@ from distcore import ArgumentError
 from distcore.backend import Training
 from distcore_jax import _private
 from distcore_jax.guards.marks import Marks
-
-_PLUGIN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 _REMEDY = (
     "JAX takes it for the same on all ranks, so nothing would be reduced. Pass the whole batch through "
@@ -45,7 +42,7 @@ class LocalValues:
         self._digests: Marks[int] = Marks()
 
     def add_model(self, parameters: Any) -> None:
-        """Note a distributed model, so that a function that returns its like counts as a training step."""
+        """Note a distributed model, so that a function that returns such parameters counts as a step."""
         leaves = [leaf for leaf in jax.tree.leaves(parameters) if isinstance(leaf, jax.Array)]
         shapes = collections.Counter(
             leaf.shape for leaf in leaves if jax.numpy.issubdtype(leaf.dtype, jax.numpy.floating)
@@ -59,10 +56,10 @@ class LocalValues:
         self._inputs_of_steps.update(_private.first_inputs())
 
     def is_step(self, program: Any) -> bool:
-        """Whether a program calls distcore on a batch, or returns all parameters or their gradients."""
+        """Whether a program calls distcore on a batch, differentiates parameters, or returns them all."""
         if not self._inputs_of_steps.isdisjoint(program.jaxpr.invars):
             return True
-        if _private.is_library_function(program) or _private.source_of(program).startswith(_PLUGIN):
+        if _private.is_library_function(program) or _private.is_own_function(program):
             return False
         taken, given = (
             collections.Counter(getattr(aval, "shape", None) for aval in avals)
@@ -100,6 +97,25 @@ class LocalValues:
             self._checked.add(key)
         return has_batch
 
+    def check_gradient(self, primals: Any, loss: Any, backward: Any) -> None:
+        """Check a call of `jax.grad`, if it differentiates distributed parameters.
+
+        An eager one may have closed over the batch, so the loss is compared, with what `backward` has saved.
+        """
+        arrays = (each for each in jax.tree.leaves(primals) if isinstance(each, jax.Array))
+        if not any(each.shape in self.parameter_shapes and _spans_processes(each) for each in arrays):
+            return
+        if _private.is_under_staging():
+            self.note_step()
+        elif self._peers.can_compare:
+            saved = [each for each in jax.tree.leaves(backward) if is_local(each) and _could_be_rows(each)]
+            self.require_same(
+                "jax.grad", {f"an input of shape {x.shape}, number {i}": x for i, x in enumerate(saved)}
+            )
+            value = _private.value_behind(loss)
+            if isinstance(value, jax.Array) and value.shape == ():
+                self.require_close("jax.grad", value)
+
     def require_same(self, caller: str, values: Mapping[str, Any]) -> None:
         """Raise on all ranks unless they have the same values."""
         if self._peers.size == 1:
@@ -125,6 +141,11 @@ class LocalValues:
         return digest
 
 
+def _spans_processes(array: jax.Array) -> bool:
+    value = _private.concrete_value(array)
+    return jax.typeof(array).sharding.mesh.size > 1 if value is None else not value.is_fully_addressable
+
+
 def _could_be_rows(value: Any) -> bool:
-    """Scalars and random keys are not."""
+    """Whether a value could be part of a batch, unlike a scalar or a random key."""
     return np.ndim(value) > 0 and not (value.dtype == np.uint32 and value.shape == (2,))

@@ -9,39 +9,43 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from distcore import ShardingError
 from distcore.sharding import Tiled
-from distcore_jax._private import ConcreteArray
-from distcore_jax.guards import _private, padded_sizes, padded_storage
-from distcore_jax.guards.imports import after_import
-from distcore_jax.guards.padding_rules import Padded
+from distcore_jax import patches
+from distcore_jax.guards import padded_sizes, padded_storage
+from distcore_jax.guards.imports import install_after_import
+from distcore_jax.guards.padding_rules import mark_of
 
 
-@functools.cache
 def watch() -> None:
     """Start guarding, for the rest of the process."""
-    to_numpy = ConcreteArray.__array__
+    to_numpy = patches.COPY_TO_HOST[0].find()
 
-    def on_true_values(name: str, convert: Callable[[np.ndarray], Any]) -> None:
-        original = getattr(ConcreteArray, name)
+    def on_true_values(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        convert = jnp.asarray if name in ("__reduce__", "__iter__") else np.asarray
 
         @functools.wraps(original)
         def method(array: Any, *args: Any, **kwargs: Any) -> Any:
-            if not isinstance(padded_storage.marks.get(array), Padded):
+            if not (mark := mark_of(array)):
                 return original(array, *args, **kwargs)
+            if not (array.is_fully_addressable or array.is_fully_replicated):
+                raise ShardingError(
+                    f"A parameter of shape {mark.of} is split between processes, so this one cannot read "
+                    "all of it. Call rt.gather on its tree, on every rank."
+                )
             return getattr(convert(_cut(array, to_numpy(array))), name)(*args, **kwargs)
 
-        setattr(ConcreteArray, name, method)
+        return method
 
-    for name in ("__array__", "tolist", "tobytes"):
-        on_true_values(name, np.asarray)
-    on_true_values("__reduce__", jnp.asarray)
+    for patch in patches.COPY_TO_HOST:
+        patch.install(functools.partial(on_true_values, patch.target.rpartition(".")[2]))
     copyreg.pickle(Tiled, _reduce_tiled)
-    after_import(_private.MULTIHOST_UTILS, _extend_allgather)
+    install_after_import(patches.ALLGATHER, lambda gather: lambda inp, tiled: _cut(inp, gather(inp, tiled)))
 
 
 def _cut(array: Any, values: np.ndarray) -> np.ndarray:
-    """The values may have one more dimension in front than the array."""
-    if not isinstance(mark := padded_storage.marks.get(array), Padded):
+    """Drop the padding from an array's values, which may have one more dimension in front."""
+    if not (mark := mark_of(array)):
         return values
     index: Any = (..., *map(slice, padded_sizes.true_shape(array, mark)))
     return np.ascontiguousarray(values[index])  # safetensors writes an array's memory as it lies.
@@ -53,15 +57,6 @@ def _reduce_tiled(tiled: Tiled) -> tuple[Any, ...]:
 
 
 def _restored(storage: Any, tiling: Any, dtype: Any) -> Any:
-    """A pickle has lost the padding, and gives an ordinary array. A copy has not."""
+    """Return an ordinary array from a pickle, which has no padding, and a `Tiled` from a copy."""
     is_true = isinstance(storage, jax.Array | np.ndarray) and storage.shape == tiling.shape
     return storage if is_true and tiling.is_padded else Tiled(storage, tiling, dtype)
-
-
-def _extend_allgather(module: Any) -> None:
-    gather = getattr(module, _private.GATHERING_A_LEAF)
-
-    def without_padding(leaf: Any, *args: Any, **kwargs: Any) -> np.ndarray:
-        return _cut(leaf, gather(leaf, *args, **kwargs))
-
-    setattr(module, _private.GATHERING_A_LEAF, without_padding)

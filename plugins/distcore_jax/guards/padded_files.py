@@ -6,7 +6,7 @@ the functions through which they save and restore are wrapped.
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -18,19 +18,21 @@ from jax.sharding import NamedSharding, PartitionSpec
 from distcore import ShardingError
 from distcore.backend import Tiling
 from distcore.sharding import Tiled
-from distcore_jax import _private
+from distcore_jax import patches
 from distcore_jax.guards import padded_copies, padded_storage
-from distcore_jax.guards.imports import after_import
+from distcore_jax.guards.imports import after_import, install_after_import
+from distcore_jax.guards.padding_rules import mark_of
 
 
 @functools.cache
 def watch() -> None:
     """Start guarding, for the rest of the process."""
     padded_copies.watch()
-    after_import(_private.ORBAX_PYTREES, _extend_orbax)
+    install_after_import(patches.ORBAX_SAVE, _saving_unpadded)
+    install_after_import(patches.ORBAX_RESTORE, _restoring_padded)
     after_import("flax.serialization", _extend_flax)
-    for name in _private.SAFETENSORS_INPUTS:
-        after_import(name, _guard_safetensors)
+    for patch in patches.SAFETENSORS:
+        install_after_import(patch, _refusing_storage)
 
 
 def _is_tiled(node: Any) -> bool:
@@ -42,7 +44,7 @@ def _map_tiled(function: Any, tree: Any) -> Any:
 
 
 def _unpadded_sharding(sharding: Any, tiling: Tiling) -> Any:
-    """JAX cannot split the dimensions that need padding."""
+    """Return a sharding without the splits that need padding, which JAX cannot make."""
     if not isinstance(sharding, NamedSharding):
         return sharding
     pairs = zip(sharding.spec, tiling.spec.padding(tiling.shape), strict=False)
@@ -83,34 +85,34 @@ def _resize(shape: tuple[int, ...], sharding: Any) -> Any:
 
 
 def _refuse_storage(name: str, value: Any) -> None:
-    """A copy of the storage is known by its shape, under the name that its key path gave it."""
-    mark = padded_storage.marks.get(value)
+    """Raise for a padded leaf. A copy of one is recognised by its shape and a name that ends in "storage"."""
+    mark = mark_of(value)
     if name.rstrip("']").endswith("storage"):
         mark = mark or padded_storage.of_storage_shape(getattr(value, "shape", None))
-    if isinstance(mark, padded_storage.Padded):
+    if mark:
         raise ShardingError(
             f"{name!r} is the storage of a tensor of shape {mark.of}, whose padding would end up in the "
             "file. Call rt.untile on the tree before you take it apart, or save with dc.checkpoint."
         )
 
 
-def _extend_orbax(module: Any) -> None:
-    handler = module.BasePyTreeCheckpointHandler
-    save, restore = handler.async_save, handler.restore
+def _without_padding(args: Any, *names: str) -> Any:
+    return dataclasses.replace(args, **{name: _map_tiled(_unpadded, getattr(args, name)) for name in names})
 
-    def without_padding(args: Any, *names: str) -> Any:
-        return dataclasses.replace(
-            args, **{name: _map_tiled(_unpadded, getattr(args, name)) for name in names}
-        )
 
+def _saving_unpadded(save: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(save)
     async def async_save(self: Any, directory: Any, args: Any) -> Any:
         if any(map(_is_tiled, jax.tree.leaves(args.item, is_leaf=_is_tiled))):
-            args = without_padding(args, "item", "save_args")
+            args = _without_padding(args, "item", "save_args")
         for path, leaf in jax.tree.leaves_with_path(args.item):
             _refuse_storage(jax.tree_util.keystr(path), leaf)
         return await save(self, directory, args)
 
+    return async_save
+
+
+def _restoring_padded(restore: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(restore)
     def restore_padded(self: Any, directory: Any, args: Any = None) -> Any:
         leaves = jax.tree.leaves_with_path(getattr(args, "item", None), is_leaf=_is_tiled)
@@ -118,10 +120,10 @@ def _extend_orbax(module: Any) -> None:
         if not targets:
             return restore(self, directory, args)
         outlines = dataclasses.replace(args, item=_map_tiled(_outline, args.item))
-        restored = restore(self, directory, without_padding(outlines, "item", "restore_args"))
+        restored = restore(self, directory, _without_padding(outlines, "item", "restore_args"))
         return jax.tree.map_with_path(lambda at, x: _padded(x, targets[at]) if at in targets else x, restored)
 
-    handler.async_save, handler.restore = async_save, restore_padded
+    return restore_padded
 
 
 def _outline(tiled: Tiled) -> Tiled:
@@ -141,13 +143,11 @@ def _extend_flax(serialization: Any) -> None:
     serialization.register_serialization_state(Tiled, state_of, lambda _, state: state)
 
 
-def _guard_safetensors(module: Any) -> None:
-    function = _private.SAFETENSORS_INPUTS[module.__name__]
-    original: Any = getattr(module, function, None)
-
+def _refusing_storage(save: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(save)
     def checked(tensors: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         for name, value in tensors.items():
             _refuse_storage(str(name), value)
-        return original(tensors, *args, **kwargs)
+        return save(tensors, *args, **kwargs)
 
-    setattr(module, function, checked)
+    return checked

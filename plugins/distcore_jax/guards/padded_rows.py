@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from distcore import UnsupportedError
-from distcore_jax import _private
+from distcore_jax import _private, patches
 from distcore_jax.guards.marks import Marks
 
 Real: TypeAlias = tuple[bool, ...]
@@ -23,7 +23,7 @@ Real: TypeAlias = tuple[bool, ...]
 
 marks: Marks[Real] = Marks()
 _context = jax.make_user_context()
-_extended: set[str] = set()
+_extended: set[Any] = set()
 
 
 class _Seen:
@@ -60,7 +60,7 @@ def real_rows(values: Sequence[Any], parameter_shapes: Collection[tuple[int, ...
     return () if any(each.ndim > 1 for each in others) else real
 
 
-def hand_on(arguments: Sequence[Any], results: Sequence[Any], parameter_shapes: Collection[Any]) -> None:
+def mark_results(arguments: Sequence[Any], results: Sequence[Any], parameter_shapes: Collection[Any]) -> None:
     """Mark what has been computed from a padded batch and still has its rows."""
     if real := next(filter(None, map(marks.get, arguments)), None):
         shapes = {each.shape for each in arguments if marks.get(each)}
@@ -77,10 +77,10 @@ def scope(real: Real | None) -> contextlib.AbstractContextManager[Any]:
 
 def extend_flax() -> None:
     """Wrap the batch-norm layers of whichever of Linen and NNX the program has imported."""
-    for name in ("flax.linen", "flax.nnx"):
-        if name not in _extended and (layer := getattr(sys.modules.get(name), "BatchNorm", None)):
-            _extended.add(name)
-            layer.__call__ = _masking(layer.__call__)
+    for patch in patches.BATCH_NORMS:
+        if patch not in _extended and hasattr(sys.modules.get(patch.target.partition(":")[0]), "BatchNorm"):
+            _extended.add(patch)
+            patch.install(_masking)
 
 
 def _has_rows(value: Any, real: Real, parameter_shapes: Collection[Any]) -> bool:

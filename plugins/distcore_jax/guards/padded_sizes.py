@@ -1,65 +1,29 @@
-"""Telling the program the true sizes of a parameter's padded storage. JAX itself needs the stored ones.
+"""Reporting the true sizes of a padded leaf to the program, while JAX itself gets the stored ones.
 
-A size is the true number, so whatever Python computes from it is one device's. Only where it goes back to JAX
-as part of a shape, as in ``jnp.zeros(leaf.shape)``, does it stand for the stored length.
+Under `jit` it is not yet known whether a value has padding, unless it is the leaf of a `Tiled`. So reading
+its size adds a `size_read` equation to the program, which is refused if the value turns out to have some.
 """
 
 import functools
 import math
-import os
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Self
+from typing import Any
 
-import jax
 from jax.core import Tracer
-from jax.extend.core import Var
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
-from distcore import ShardingError
 from distcore.backend import is_user_code
-from distcore_jax._private import ConcreteArray
-from distcore_jax.guards import _private
-from distcore_jax.guards.marks import Marks
-from distcore_jax.guards.padding_rules import Padded, Shape
+from distcore_jax import _private, patches
+from distcore_jax.guards.padding_rules import Padded, Shape, mark_of, may_be_padded, unknown_size
 
-_JAX = os.path.dirname(jax.__file__) + os.sep
-
-of_tracers: Marks[Padded] = Marks(Tracer)
-"""The traced leaves of `Tiled`s. Whether another tracer has padding shows only in the finished program."""
-measured: set[Var] = set()
-"""The variables behind those other tracers, if the program has asked for their sizes."""
-
-
-class Length(int):
-    """The true length of a padded dimension."""
-
-    stored: int
-    parameter: Shape
-
-    @classmethod
-    def of(cls, true: int, stored: int, parameter: Shape) -> Self:
-        length = cls(true)
-        length.stored, length.parameter = stored, parameter
-        return length
-
-    def __hash__(self) -> int:
-        """JAX's caches must not take a shape with this for the same shape without padding."""
-        is_jax = sys._getframe(1).f_code.co_filename.startswith(_JAX)
-        return hash((int(self), self.stored) if is_jax else int(self))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
-
-
-def unknown_size(shape: Shape) -> ShardingError:
-    """Return the error for a size that would include padding."""
-    return ShardingError(
-        f"A parameter of shape {shape} does not divide, so it is stored with padding. The program asks for "
-        "the shape or size of an array that has this padding, and would count it. Ask the parameter's own "
-        "leaf, or start with rt.untile(...). For an optimizer, pass the Optax transformation to "
-        "rt.distribute as optimizer=, and use the one that it returns."
-    )
+_FORWARDERS = ("shape", "size", "_nbytes_property", "prop", "__getattr__")
+"""Functions and properties that read a size on behalf of their caller, such as `jax.numpy.size`."""
+_TREE_MODULES = ("jax._src.tree", "jax._src.tree_util")
+_STORAGE_USERS = ("jax", "jaxlib", "orbax", "distcore", "distcore_jax")
+"""The packages that move the storage as it is."""
 
 
 def true_shape(array: Any, mark: Padded) -> Shape:
@@ -68,50 +32,64 @@ def true_shape(array: Any, mark: Padded) -> Shape:
     for dim, size in mark.sizes:
         if size is None:
             raise unknown_size(mark.of)
-        shape[dim] = Length.of(size, shape[dim], mark.of)
+        shape[dim] = size
     return tuple(shape)
 
 
-@functools.cache
-def watch(mark_of: Callable[[Any], Any]) -> None:
-    """Start telling true sizes, for the rest of the process. `mark_of` knows about concrete arrays."""
-
-    def mark_of_tracer(tracer: Tracer) -> Any:
-        if mark := of_tracers.get(tracer):
-            return mark
-        if isinstance(inner := _private.innermost(tracer), Var):
-            measured.add(inner)
-        elif isinstance(mark := mark_of(inner), Padded) and inner.ndim != tracer.ndim:  # Under `vmap`
-            raise unknown_size(mark.of)
-        return mark
-
-    def answering(stored: Callable[[Any], Any], from_shape: Callable[[Shape], Any]) -> Callable[[Any], Any]:
-        def answer(array: Any) -> Any:
-            if isinstance(array, Tracer):
-                mark = _wants_true_sizes(sys._getframe(1)) and mark_of_tracer(array)
-            elif isinstance(mark := mark_of(array), Padded) and not _wants_true_sizes(sys._getframe(1)):
-                mark = None
-            return from_shape(true_shape(array, mark)) if isinstance(mark, Padded) else stored(array)
-
-        return answer
-
-    for kind in (ConcreteArray, Tracer):
-        kind.shape = property(answering(kind.shape.fget, tuple))
-        kind.size = property(answering(kind.size.fget, math.prod))
-        kind.__len__ = answering(kind.__len__, lambda shape: shape[0])
-    read = getattr(*_private.READING_A_DIMENSION)
-    setattr(*_private.READING_A_DIMENSION, lambda n: n.stored if type(n) is Length else read(n))
-
-
-def _wants_true_sizes(frame: FrameType) -> bool:
-    while frame.f_code.co_name in ("shape", "size") and frame.f_back:  # As in ``jnp.size(leaf)``
-        if _computes_with_sizes(frame.f_code.co_filename):
-            return True
+def wants_true_sizes(frame: FrameType) -> bool:
+    """Whether the code in a frame, or the code on whose behalf it runs, takes a leaf for the parameter."""
+    while True:
+        module = frame.f_globals.get("__name__", "")
+        is_forwarder = frame.f_code.co_name in _FORWARDERS and module.startswith(("jax.", "numpy", "flax."))
+        if not (is_forwarder or module in _TREE_MODULES) or frame.f_back is None:
+            return not _uses_storage(module, frame.f_code.co_filename)
         frame = frame.f_back
-    return _computes_with_sizes(frame.f_code.co_filename)
 
 
 @functools.cache
-def _computes_with_sizes(path: str) -> bool:
-    """Other libraries, such as Orbax, move the storage as it is."""
-    return is_user_code(path) or "optax" in path.split(os.sep)
+def _uses_storage(module: str, path: str) -> bool:
+    package = module.partition(".")[0]
+    return package in _STORAGE_USERS and not (package == "distcore" and is_user_code(path))
+
+
+@functools.cache
+def watch() -> None:
+    """Start reporting true sizes, for the rest of the process."""
+    for patch in patches.SHAPES:
+        patch.install(lambda stored: property(_reporting(stored.fget, lambda _, shape: shape)))
+    for patch in patches.SIZES:
+        patch.install(lambda stored: property(_reporting(stored.fget, lambda _, shape: math.prod(shape))))
+    for patch in patches.LENGTHS:
+        patch.install(lambda stored: _reporting(stored, lambda _, shape: shape[0]))
+    patches.TYPEOF.install(lambda stored: _reporting(stored, lambda x, shape: x.aval.update(shape=shape)))
+    patches.DCE_RULES.find()[_size_read] = lambda *arguments: ([True], arguments[-1])
+
+
+def _reporting(stored: Callable[[Any], Any], from_shape: Callable[[Any, Shape], Any]) -> Callable[[Any], Any]:
+    def report(x: Any) -> Any:
+        if not (isinstance(x, Tracer) or mark_of(x)) or not wants_true_sizes(sys._getframe(1)):
+            return stored(x)
+        if mark := mark_of(x):
+            return from_shape(x, true_shape(x, mark))
+        if mark := mark_of(_private.innermost(x)):  # As under `vmap`, which hides a dimension.
+            raise unknown_size(mark.of)
+        if may_be_padded(getattr(x.aval, "shape", ())):
+            _private.record_on(x, _size_read)
+        return stored(x)
+
+    return report
+
+
+def _refuse_if_padded(array: Any) -> list[Any]:
+    if mark := mark_of(array):
+        raise unknown_size(mark.of)
+    return []
+
+
+_size_read = Primitive("size_read")
+_size_read.multiple_results = True
+_size_read.def_impl(_refuse_if_padded)
+_size_read.def_abstract_eval(lambda array: [])
+ad.primitive_jvps[_size_read] = lambda primals, tangents: (_size_read.bind(*primals), [])
+batching.primitive_batchers[_size_read] = lambda operands, dims: (_size_read.bind(*operands), [])
+mlir.register_lowering(_size_read, lambda context, array: [])

@@ -5,8 +5,9 @@ right on that, and most else is not. So the padding is followed through each pro
 storage, by the rules in `padding_rules`.
 """
 
+import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,38 +15,71 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import Literal
 
+from distcore import ShardingError
+from distcore.backend import Tiling
+from distcore.sharding import Tiled
 from distcore_jax import _private
-from distcore_jax.guards import padded_makers, padded_sizes, padding_rules
-from distcore_jax.guards._private import cuts_into_shards
-from distcore_jax.guards.marks import Marks
-from distcore_jax.guards.padding_rules import Padded, Total, shape_of, storages
+from distcore_jax.guards import padded_operands, padded_sizes, padding_rules
+from distcore_jax.guards.padding_rules import Padded, Total, marks, shape_of, storages, traced_marks
 
-marks: Marks[Padded | Total | float] = Marks()
-"""A number is the value of every element."""
-stored: dict[Any, Padded] = {}
-"""By the tiling of each padded parameter."""
+_writers: dict[Tiling, Callable[[jax.Array], Tiled]] = {}
+"""For each padded parameter, what pads an array of its true shape and lays it out."""
 _followed: weakref.WeakKeyDictionary[Any, tuple[list[Any], list[Any]]] = weakref.WeakKeyDictionary()
 _has_changed_padding = False
 
 
-def add(tiling: Any) -> None:
+def add(tiling: Tiling, write: Callable[[jax.Array], Tiled]) -> None:
     """Watch the storage of parameters with this tiling from now on."""
     if tiling.is_padded:
         sizes = tuple((dim, n) for dim, n in enumerate(tiling.shape) if n != tiling.storage_shape[dim])
-        stored[tiling] = storages[tiling.shape, tiling.storage_shape] = Padded(tiling.shape, sizes)
-        padded_sizes.watch(marks.get)
-        padded_makers.watch(marks)
+        storages[tiling.shape, tiling.storage_shape] = Padded(tiling.shape, sizes)
+        _writers[tiling] = write
+        padded_sizes.watch()
+        padded_operands.watch()
 
 
-def note_storage(tiled: Any) -> None:
+def flatten(tiled: Tiled) -> Any:
+    """Return the pytree leaf of a `Tiled`, with its key, and the rest of it."""
+    note_storage(tiled)
+    leaf, tiling = tiled.storage, tiled.tiling
+    is_abstract = isinstance(leaf, jax.ShapeDtypeStruct) and leaf.shape == tiling.storage_shape
+    if is_abstract and tiling in _writers and padded_sizes.wants_true_sizes(sys._getframe(1)):
+        leaf = leaf.update(shape=tiling.shape)  # type: ignore[union-attr]
+    return [(jax.tree_util.GetAttrKey("storage"), leaf)], (tiling, tiled.dtype if leaf is None else None)
+
+
+def unflatten(static: tuple[Tiling, Any], leaves: Any) -> Any:
+    """Undo `flatten`. A leaf of the true shape is padded, unless it is a copy on the host."""
+    (tiling, dtype), (leaf,) = static, leaves
+    shape = getattr(leaf, "shape", None)
+    if shape == tiling.shape and tiling.is_padded:
+        if isinstance(leaf, np.ndarray):
+            return leaf
+        is_shard = bool(jax.sharding.get_abstract_mesh().manual_axes)
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            leaf = leaf.update(shape=tiling.storage_shape)
+        elif isinstance(leaf, jax.Array) and tiling in _writers and not is_shard:
+            return _writers[tiling](leaf)
+    # Adafactor's state has this shape in place of each statistic that it does not keep.
+    elif shape == (1,) != tiling.storage_shape and tiling.is_padded:
+        raise ShardingError(
+            f"A tensor of shape {tiling.shape} is stored with padding, which an optimizer such as Adafactor "
+            "would average over. Pass the Optax transformation to rt.distribute as optimizer=, and use the "
+            "one that it returns."
+        )
+    return Tiled(leaf, tiling, dtype)
+
+
+def note_storage(tiled: Tiled) -> None:
     """Mark the leaf of a `Tiled`, unless more is known of it."""
-    mark, leaf = stored.get(tiled.tiling), tiled.storage
-    if mark is None or isinstance(marks.get(leaf), Padded) or not isinstance(leaf, jax.Array):
+    leaf = tiled.storage
+    if not isinstance(leaf, jax.Array) or isinstance(marks.get(leaf), Padded) or tiled.tiling not in _writers:
         return
     shape, storage_shape = leaf.shape, tiled.tiling.storage_shape
+    mark = storages[tiled.shape, storage_shape]
     lost = len(storage_shape) - len(shape)  # A scan takes the first dimension away, or adds one.
     if shape[max(-lost, 0) :] == storage_shape[max(lost, 0) :] and min(mark.dims) >= lost:
-        notes: Marks[Any] = padded_sizes.of_tracers if isinstance(leaf, Tracer) else marks
+        notes = traced_marks if isinstance(leaf, Tracer) else marks
         notes.put(leaf, mark.moved(lambda dim: dim - lost))
 
 
@@ -57,7 +91,7 @@ def of_storage_shape(shape: Any) -> Padded | None:
 def check(program: Any, arguments: Sequence[Any]) -> list[Any]:
     """Raise an error if a program would count padding. Return what is known of its results."""
     found = list(map(marks.get, arguments)) if marks else []
-    if all(mark is None for mark in found) or cuts_into_shards(program):
+    if all(mark is None for mark in found) or _private.cuts_into_shards(program):
         return []
     inputs = [_number(each) if mark is None else mark for mark, each in zip(found, arguments, strict=True)]
     if _followed.get(program.jaxpr, (None,))[0] != inputs:
@@ -65,9 +99,11 @@ def check(program: Any, arguments: Sequence[Any]) -> list[Any]:
     return _followed[program.jaxpr][1]
 
 
-def hand_on(program: Any, known: list[Any], arguments: Sequence[Any], results: Sequence[Any]) -> bool:
+def mark_results(program: Any, known: list[Any], arguments: Sequence[Any], results: Sequence[Any]) -> bool:
     """Mark a program's results, given what `check` found. Return whether its later calls need that too."""
     global _has_changed_padding
+    if not storages:
+        return False
     is_eager = _private.is_library_function(program)
     if not known:  # The same operation may be given storage next time.
         return is_eager and any(of_storage_shape(getattr(each, "shape", None)) for each in arguments)
@@ -93,11 +129,7 @@ def _follow(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
             results = list(map(_either, zip(*branches, strict=True)))
         else:
             results = padding_rules.apply(equation, operands)
-        for variable, result in zip(equation.outvars, results, strict=False):
-            known[variable] = padded_makers.made.get(variable, result)
-    for variable in padded_sizes.measured.intersection(known):
-        if isinstance(known[variable], Padded):
-            raise padded_sizes.unknown_size(known[variable].of)
+        known.update(zip(equation.outvars, results, strict=False))
     return list(map(read, jaxpr.outvars))
 
 

@@ -9,8 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.core import Tracer
 
 from distcore import ShardingError
+from distcore_jax import _private
+from distcore_jax.guards.marks import Marks
 
 Shape = tuple[int, ...]
 Sizes = tuple[tuple[int, int | None], ...]
@@ -44,7 +47,7 @@ class Padded(NamedTuple):
 
 
 class Total(NamedTuple):
-    """A sum of so many elements. Some were padding if it is `of` a parameter."""
+    """A sum of `summed` elements. If they included padding, `of` is the shape of its parameter."""
 
     of: Shape | None
     summed: int
@@ -52,6 +55,10 @@ class Total(NamedTuple):
 
 storages: dict[tuple[Shape, Shape], Padded] = {}
 """By the true and the stored shape of each padded parameter."""
+marks: Marks[Padded | Total | float] = Marks()
+"""What is known of concrete arrays. A number is the value of every element."""
+traced_marks: Marks[Padded] = Marks(Tracer)
+"""The traced leaves of `Tiled`s. Whether another tracer has padding shows only in the finished program."""
 
 CARRYING = frozenset(
     """convert_element_type copy copy_p device_put layout_constraint mesh_cast name optimization_barrier
@@ -89,6 +96,21 @@ _REDUCTIONS = {
 """What each is called, and the value that makes no difference to it."""
 
 
+def mark_of(array: Any) -> Padded | None:
+    """Return the padding that an array, traced or not, is known to have."""
+    if not isinstance(array, Tracer):
+        return mark if isinstance(mark := marks.get(array), Padded) else None
+    inner = _private.innermost(array)
+    is_same = inner is not array and hasattr(inner, "aval") and inner.aval.shape == array.aval.shape
+    return traced_marks.get(array) or (mark_of(inner) if is_same else None)
+
+
+def may_be_padded(shape: Shape) -> bool:
+    """Whether an array of this shape could come from a padded leaf. Any vector could hold flattened ones."""
+    padded = (stored[dim] for (_, stored), mark in storages.items() for dim in mark.dims)
+    return len(shape) == 1 or any(size % each == 0 for each in padded for size in shape)
+
+
 def shape_of(variable: Any) -> Any:
     """Return the shape of a program's variable, if it is an array."""
     return getattr(variable.aval, "shape", None)
@@ -103,11 +125,28 @@ def counted(what: str, shape: Shape) -> ShardingError:
     )
 
 
+def unknown_size(shape: Shape) -> ShardingError:
+    """Return the error for a size that would include padding."""
+    return ShardingError(
+        f"A parameter of shape {shape} does not divide, so it is stored with padding. The program asks for "
+        "the shape or size of an array that has this padding, and would count it. Ask the parameter's own "
+        "leaf, or start with rt.untile(...). For an optimizer, pass the Optax transformation to "
+        "rt.distribute as optimizer=, and use the one that it returns."
+    )
+
+
 def apply(equation: Any, operands: list[Any]) -> list[Any]:
     """Return what is known of an operation's results: a mark, the value of every element, or None."""
     name = equation.primitive.name
     if name in CARRYING or name.startswith("debug_"):
         return operands
+    if name == "padded_like":
+        mark, fill = operands[1], equation.params["fill"]
+        return [Padded(mark.of, mark.sizes, fill) if isinstance(mark, Padded) else operands[0]]
+    if name == "size_read":
+        if isinstance(operands[0], Padded):
+            raise unknown_size(operands[0].of)
+        return []
     _refuse_a_mean(name, operands)
     padded = next((each for each in operands if isinstance(each, Padded)), None)
     if padded is None:
@@ -215,7 +254,12 @@ def _reshape(equation: Any, padded: Padded) -> Padded:
     if any(size is None for _, size in padded.sizes):  # As when a flat vector is taken apart again.
         mark = next((mark for (_, stored), mark in storages.items() if stored == new), None)
         return mark._replace(fill=padded.fill) if mark else padded.scattered(len(new))
-    return padded.scattered(len(new)) if None in found.values() else padded.moved(found.__getitem__)  # type: ignore[arg-type]
+    if None not in found.values():
+        return padded.moved(found.__getitem__)  # type: ignore[arg-type]
+    # Dimensions may be merged. Cutting them anew would put other elements together than on one device.
+    if not {before for before, _ in places} <= {math.prod(old[:dim]) for dim in range(len(old) + 1)}:
+        raise counted("a reshape", padded.of)
+    return padded.scattered(len(new))
 
 
 def _slice(equation: Any, operands: list[Any], padded: Padded) -> list[Any]:
@@ -289,4 +333,4 @@ _OTHERS: dict[str, Callable[[Any, list[Any], Padded], list[Any]]] = {
     "split": _split,
     "dot_general": _product,
 }
-"""Each returns no results for a use that it cannot vouch for."""
+"""Each returns no results if the operation would count padding."""

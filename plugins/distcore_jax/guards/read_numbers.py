@@ -3,37 +3,37 @@
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from distcore.backend import is_user_code
 from distcore.tensors import Totals
-from distcore_jax._private import ConcreteArray
+from distcore_jax import patches
+
+_GUARDS = os.path.dirname(__file__)
+_is_user_code = functools.cache(is_user_code)
 
 
-@functools.cache
-def watch() -> None:
+def watch(parameter_shapes: Callable[[], Collection[tuple[int, ...]]]) -> None:
     """Start noting, for the rest of the process."""
-    for name in ("__float__", "__int__", "item", "tolist", "__array__"):
-        setattr(ConcreteArray, name, _noting(getattr(ConcreteArray, name)))
-    length = ConcreteArray.__len__
 
-    def count(array: Any) -> int:
-        rows: int = length(array)
-        is_split = not (array.is_fully_addressable or array.is_fully_replicated)
-        if is_split and _is_read_by_program():
-            Totals.note_rows(rows)
-        return rows
+    def note_rows(array: Any, _: Any) -> None:
+        shape = array.aval.shape
+        if shape[:1] != array.sharding.shard_shape(shape)[:1] and shape not in parameter_shapes():
+            Totals.note_rows(shape[0])
 
-    ConcreteArray.__len__ = count
+    for patch in patches.READ_VALUES:
+        patch.install(lambda method: _noting(method, lambda _, value: Totals.note_read(value)))
+    patches.READ_LENGTH.install(lambda method: _noting(method, note_rows))
+    patches.READ_SHAPE.install(lambda shape: property(_noting(shape.fget, note_rows)))
 
 
-def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
+def _noting(method: Callable[..., Any], note: Callable[[Any, Any], None]) -> Callable[..., Any]:
     @functools.wraps(method)
     def read(array: Any, *args: Any, **kwargs: Any) -> Any:
         value = method(array, *args, **kwargs)
         if not array.is_fully_addressable and _is_read_by_program():
-            Totals.note_read(value)
+            note(array, value)
         return value
 
     return read
@@ -41,6 +41,6 @@ def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _is_read_by_program() -> bool:
     frame = sys._getframe(1)
-    while os.path.dirname(frame.f_code.co_filename) == os.path.dirname(__file__) and frame.f_back:
+    while frame.f_code.co_filename.startswith(_GUARDS) and frame.f_back:
         frame = frame.f_back
-    return frame.f_code.co_name == "_device_get" or is_user_code(frame.f_code.co_filename)
+    return frame.f_code.co_name == "_device_get" or _is_user_code(frame.f_code.co_filename)

@@ -1,1 +1,1 @@
-"""What `training` and `checkpoints` are built of: models, their gradients and their optimizers."""
+"""What the techniques in `parallel` share: walking models, their layouts and their optimizers."""

@@ -17,7 +17,7 @@ from distcore.allreduce import Group
 from distcore.backend import Network
 from distcore.tensors import FLOATS
 from distcore_jax import _private
-from distcore_jax.models.stored import Stored
+from distcore_jax.models.sharded_parameter import ParameterLayout
 from distcore_jax.sharded.region import MeshRegion
 
 _SAME_DIMENSIONS = ("convert_element_type", "sharding_constraint")
@@ -40,7 +40,7 @@ class Exchanges:
         network: Network,
         batch_rows: Collection[int],
         jaxpr: Jaxpr,
-        parameters: Mapping[Any, Stored],
+        parameters: Mapping[Any, ParameterLayout],
         gradients: Collection[Any],
     ) -> None:
         """`parameters` and `gradients` are variables of the program. All lie on one mesh."""
@@ -53,7 +53,7 @@ class Exchanges:
         self._axes = tuple(axis for axis in mesh.axis_names if stored.mesh.shape[axis] > 1)
         self._batch_axes = tuple(axis for axis in self._axes if axis in stored.batch_axes)
         self._parameters = {key: each for key, each in parameters.items() if not each.tiling.is_padded}
-        self._gathers: dict[Any, Stored] = {}
+        self._gathers: dict[Any, ParameterLayout] = {}
         for equation in jaxpr.eqns:
             if equation.primitive.name in _SAME_DIMENSIONS and (known := self._layout(equation.invars[0])):
                 if known.is_gathered and equation.params.get("sharding") == known.in_use:
@@ -76,7 +76,7 @@ class Exchanges:
             result = self._gather(self._gathers[equation.outvars[0]], *operands)
         return _private.apply_equation(equation, operands) if result is None else [result]
 
-    def _gather(self, stored: Stored, shard: jax.Array) -> jax.Array | None:
+    def _gather(self, stored: ParameterLayout, shard: jax.Array) -> jax.Array | None:
         dim, *others = stored.gathered_dims
         axes = stored.axes_of(dim)
         if others or not set(axes) <= set(self._batch_axes):
@@ -129,5 +129,5 @@ class Exchanges:
             )
             return mapped(*operands)
 
-    def _layout(self, variable: Any) -> Stored | None:
+    def _layout(self, variable: Any) -> ParameterLayout | None:
         return None if isinstance(variable, Literal) else self._parameters.get(variable)

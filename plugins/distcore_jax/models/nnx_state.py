@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,25 +10,25 @@ import jax
 import jax.numpy as jnp
 
 from distcore.sharding import Tiled
-from distcore_jax import _private
+from distcore_jax import _private, patches
 from distcore_jax.models import trees
 from distcore_jax.models.optimizers import LaidOutTransformation, Layouts
-from distcore_jax.models.stored import Stored
+from distcore_jax.models.sharded_parameter import ParameterLayout
 from distcore_jax.models.structure import is_array
 
 _as_stored = contextvars.ContextVar("as_stored", default=False)
 
 
-def stored_of(leaf: Any) -> Stored | None:
+def layout_of(leaf: Any) -> ParameterLayout | None:
     """Return the layout of a variable that has been given one."""
-    return getattr(type(leaf), "distcore_stored", None)
+    return getattr(type(leaf), "distcore_layout", None)
 
 
-def give_layout(variable: Any, stored: Stored) -> None:
+def give_layout(variable: Any, stored: ParameterLayout) -> None:
     """Turn a variable into one of a subclass that has this layout. It stays the same object, and so tied."""
-    base = type(variable).__base__ if stored_of(variable) else type(variable)
+    _patch_flax()
+    base = type(variable).__base__ if layout_of(variable) else type(variable)
     object.__setattr__(variable, "__class__", _subclass(base, stored))
-    _extend_optimizer()
 
 
 @contextlib.contextmanager
@@ -42,10 +41,10 @@ def _reading_storage() -> Iterator[None]:
 
 
 @functools.cache
-def _subclass(base: Any, stored: Stored) -> type:
+def _subclass(base: Any, stored: ParameterLayout) -> type:
     class LaidOut(base):
         __slots__ = ()
-        distcore_stored = stored
+        distcore_layout = stored
 
         @property
         def shape(self) -> Any:
@@ -101,17 +100,20 @@ def _subclass(base: Any, stored: Stored) -> type:
 
 
 @functools.cache
-def _extend_optimizer() -> None:
+def _patch_flax() -> None:
+    patches.NNX_VARIABLE.find()
+    patches.NNX_OPTIMIZER.install(_splitting_state)
+
+
+def _splitting_state(original: Any) -> Any:
     """Have an `nnx.Optimizer` that is made for a laid-out model equal one that `distribute` was given.
 
     Flax offers no hook for this. Left alone, it would keep the state whole, as layers read the parameters.
     """
-    optimizer = sys.modules["flax.nnx"].Optimizer
-    original = optimizer.__init__
 
     @functools.wraps(original)
     def initialize(self: Any, model: Any, tx: Any, *args: Any, **kwargs: Any) -> None:
-        known = {entry.path: stored for entry in trees.entries(model) if (stored := stored_of(entry.leaf))}
+        known = {entry.path: stored for entry in trees.entries(model) if (stored := layout_of(entry.leaf))}
         if not known:
             return original(self, model, tx, *args, **kwargs)
         layouts = Layouts(known, next(iter(known.values())))
@@ -122,4 +124,4 @@ def _extend_optimizer() -> None:
             if trees.is_variable(entry.leaf) and isinstance(entry.value, Tiled):
                 give_layout(entry.leaf, layouts.find(entry.path, entry.value.shape))
 
-    optimizer.__init__ = initialize
+    return initialize

@@ -1,4 +1,4 @@
-"""Keeping Optax's state laid out like the parameters, and their padding out of its sight."""
+"""Keeping Optax's state laid out like the parameters, and hiding their padding from it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +9,14 @@ import jax
 from distcore.backend import Tiling
 from distcore.sharding import ShardingSpec
 from distcore_jax.models import trees
-from distcore_jax.models.stored import Stored
+from distcore_jax.models.sharded_parameter import ParameterLayout
 from distcore_jax.models.trees import Path
 
 
 class Layouts:
     """Finds the layout of a tensor in any tree that mirrors the parameters, or holds some that do."""
 
-    def __init__(self, parameters: Mapping[Path, Stored], scalar: Stored) -> None:
+    def __init__(self, parameters: Mapping[Path, ParameterLayout], scalar: ParameterLayout) -> None:
         """`scalar` is the layout of any tensor on the mesh."""
         self._scalar = scalar
         self._whole = {(path, stored.shape): stored for path, stored in parameters.items()}
@@ -27,7 +27,7 @@ class Layouts:
             for start in range(1, len(path))
         }
 
-    def find(self, path: Path, shape: tuple[int, ...]) -> Stored:
+    def find(self, path: Path, shape: tuple[int, ...]) -> ParameterLayout:
         """Return the layout of the parameter of this shape whose path ends most alike, or else no split."""
         for start in range(len(path) + 1):
             key = path[start:], tuple(shape)
@@ -35,7 +35,7 @@ class Layouts:
                 return stored
         return self.replicated(shape)
 
-    def replicated(self, shape: tuple[int, ...]) -> Stored:
+    def replicated(self, shape: tuple[int, ...]) -> ParameterLayout:
         """Return the layout in which every device has all of a tensor."""
         spec = ShardingSpec(self._scalar.tiling.spec.mesh, (None,) * len(shape))
         return attrs.evolve(self._scalar, tiling=Tiling(tuple(shape), spec))

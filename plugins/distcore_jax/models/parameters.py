@@ -17,7 +17,7 @@ _PROJECTIONS = ("query", "key", "value", "out")
 
 
 def describe(model: Any) -> list[tuple[Parameter, list[Entry]]]:
-    """Return each tensor of a model with the ways to it. Random state and an optimizer's are left out.
+    """Return each tensor of a model with its paths. Random state and an optimizer's are left out.
 
     Only an NNX variable can be tied: to JAX, an array at two places of a pytree is two parameters.
     """

@@ -12,26 +12,26 @@ from distcore.backend import Layout, Parameter, Tiling
 from distcore.sharding import ShardingSpec, Tiled
 from distcore_jax.models import nnx_state, structure, trees
 from distcore_jax.models.optimizers import LaidOutTransformation, Layouts
-from distcore_jax.models.stored import Stored
+from distcore_jax.models.sharded_parameter import ParameterLayout
 from distcore_jax.models.trees import Entry, Path
 
 
 class Splitter:
-    """One model's layout."""
+    """Knows the layout of each of a model's tensors, and applies it."""
 
     def __init__(self, layout: Layout, mesh: Mesh, described: list[tuple[Parameter, list[Entry]]]) -> None:
-        def stored(shape: tuple[int, ...], spec: ShardingSpec) -> Stored:
+        def stored(shape: tuple[int, ...], spec: ShardingSpec) -> ParameterLayout:
             spec = ShardingSpec(spec.mesh, (None,) * len(shape)) if 0 in shape else spec
-            return Stored(Tiling(shape, spec), mesh, layout.batch_axes)
+            return ParameterLayout(Tiling(shape, spec), mesh, layout.batch_axes)
 
-        self.parameters: dict[Path, Stored] = {
+        self.parameters: dict[Path, ParameterLayout] = {
             entry.path: stored(parameter.shape, layout.specs[parameter.path])
             for parameter, group in described
             for entry in group
         }
         self.layouts = Layouts(self.parameters, stored((), ShardingSpec.replicated(layout.mesh)))
 
-    def layout_of(self, entry: Entry) -> Stored:
+    def layout_of(self, entry: Entry) -> ParameterLayout:
         """Return how a tensor of the model or of its optimizer is stored."""
         if not trees.is_variable(entry.leaf) and any(map(structure.is_object, entry.owners)):
             return self.layouts.replicated(entry.value.shape)
@@ -52,7 +52,7 @@ class Splitter:
     def apply(self, tree: Any, from_rank_0: Callable[[Any], Any]) -> Any:
         """Lay out a model or an optimizer, one tensor at a time. What is laid out already stays."""
 
-        def place(value: Any, stored: Stored | None = None) -> Any:
+        def place(value: Any, stored: ParameterLayout | None = None) -> Any:
             if not trees.is_tensor(value):
                 return from_rank_0(value)
             stored = stored or self.layouts.replicated(value.shape)

@@ -38,7 +38,7 @@ def check_model(model: Any) -> None:
 
 
 def flatten(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """Return a pytree's leaves, and a function that builds its like. Ties in NNX objects are kept."""
+    """Return a pytree's leaves, and a function that rebuilds it around others. NNX ties are kept."""
     if not _has_objects(tree):
         leaves, structure = jax.tree.flatten(tree)
         return leaves, structure.unflatten

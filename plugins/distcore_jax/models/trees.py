@@ -14,7 +14,7 @@ Path = tuple[str, ...]
 
 
 class Entry(NamedTuple):
-    """One way to reach a leaf. A `Tiled`, an NNX variable and an Optax transformation are leaves."""
+    """A leaf and one path to it. A `Tiled`, an NNX variable and an Optax transformation are leaves."""
 
     path: Path
     leaf: Any
@@ -46,7 +46,7 @@ def is_transformation(value: Any) -> bool:
 
 
 def entries(tree: Any) -> list[Entry]:
-    """Return every way to every leaf, so a tied variable several times."""
+    """Return an entry for each path to a leaf, so a tied variable has several."""
     found: list[Entry] = []
 
     def note(entry: Entry) -> Any:

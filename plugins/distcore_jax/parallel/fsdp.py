@@ -21,7 +21,7 @@ from distcore.sharding import Tiled
 from distcore_jax import _private
 from distcore_jax.models import trees
 from distcore_jax.models.exchange import Exchanges
-from distcore_jax.models.stored import Stored
+from distcore_jax.models.sharded_parameter import ParameterLayout
 from distcore_jax.models.trees import Path
 from distcore_jax.parallel.model import JaxModel
 from distcore_jax.sharded.tracing import record
@@ -36,13 +36,13 @@ _VIEWS = frozenset(
 
 
 def apply(model: JaxModel) -> None:
-    """Have the shared-memory kernel gather the parameters, where it can. `paced` sees to the order."""
+    """Have the shared-memory kernel gather the parameters, where it can. `schedule_gathers` orders them."""
     model.registry.exchanges = Exchanges
 
 
-def paced(
+def schedule_gathers(
     step: Callable[..., Any],
-    layouts: dict[Path, Stored],
+    layouts: dict[Path, ParameterLayout],
     exchanges: Callable[..., Exchanges] | None,
     params: Any,
     *args: Any,
@@ -51,7 +51,7 @@ def paced(
 
     `exchanges` makes what evaluates the step, if the shared-memory kernel may take part.
     """
-    found: list[tuple[Stored | None, int]] = []
+    found: list[tuple[ParameterLayout | None, int]] = []
     trees.map_tensors(lambda path, tensor: found.append((layouts.get(path), _storage(tensor).ndim)), params)
     # An outer scan leaves only a slice of a parameter.
     known = {i: stored for i, (stored, ndim) in enumerate(found) if stored and len(stored.shape) == ndim}
@@ -69,15 +69,17 @@ def paced(
         evaluate = exchanges(jaxpr, parameters, _variables(gradients)).apply
     shards = {jaxpr.invars[i]: known[i] for i in gathered}
     awaited = _variables([gradients[i] for i in gathered])
-    return build(_Replay(jaxpr, [*program.consts, *leaves], shards, awaited, evaluate).run())
+    return build(_GatherScheduler(jaxpr, [*program.consts, *leaves], shards, awaited, evaluate).run())
 
 
-class _Replay:
+class _GatherScheduler:
+    """Replays a recorded step, in which each gather waits for the work before it."""
+
     def __init__(
         self,
         jaxpr: Jaxpr,
         values: Sequence[Any],
-        shards: Mapping[Any, Stored],
+        shards: Mapping[Any, ParameterLayout],
         gradients: Collection[Any],
         apply: Callable[[JaxprEqn, list[Any]], list[Any]],
     ) -> None:
@@ -107,6 +109,8 @@ class _Replay:
         for equation in rest:
             inputs = _variables(equation.invars)
             if any(each in self._deferred for each in inputs):
+                if equation.primitive.name == "size_read":  # It needs no values, and so no gather.
+                    continue
                 self._earlier += [self._known[each] for each in inputs if each not in self._deferred]
             self._evaluate(equation)
         return [self._read(each) for each in self._jaxpr.outvars]
@@ -135,7 +139,7 @@ class _Replay:
             return self._after(self._shards[variable], shard, earlier) if earlier else shard
         return self._apply(equation, [self._read(each) for each in equation.invars])[0]
 
-    def _after(self, stored: Stored, shard: jax.Array, earlier: list[jax.Array]) -> jax.Array:
+    def _after(self, stored: ParameterLayout, shard: jax.Array, earlier: list[jax.Array]) -> jax.Array:
         if stored.mesh.devices.flat[0].platform != "cpu":
             self._earlier = []
             return lax.optimization_barrier((shard, earlier))[0]
@@ -151,7 +155,7 @@ class _Replay:
         return jnp.where(keep, shard, jnp.zeros_like(shard))
 
 
-def _own_totals(stored: Stored, value: jax.Array) -> jax.Array:
+def _own_totals(stored: ParameterLayout, value: jax.Array) -> jax.Array:
     """Return a sum for each share of the batch. If the rows come first, that takes no exchange."""
     shares = math.prod(stored.mesh.shape[axis] for axis in stored.batch_axes)
     if value.size and value.ndim and not len(value) % shares:

@@ -13,7 +13,7 @@ from distcore.backend import Network, ParallelModel, Parameter
 from distcore.sharding import Mesh, Tiled
 from distcore_jax.guards import padded_storage
 from distcore_jax.models import parameters, replicas, structure, trees
-from distcore_jax.models.nnx_state import stored_of
+from distcore_jax.models.nnx_state import layout_of
 from distcore_jax.models.splitting import Splitter
 from distcore_jax.parallel.registry import Registry
 
@@ -51,7 +51,7 @@ class JaxModel(ParallelModel):
         if self.splitter is not None:
             for tree in both:
                 self.splitter.check(tree)
-        elif any(stored_of(entry.leaf) or isinstance(entry.value, Tiled) for entry in trees.entries(both)):
+        elif any(layout_of(entry.leaf) or isinstance(entry.value, Tiled) for entry in trees.entries(both)):
             raise ArgumentError(
                 "distribute: another plan has laid this model out. Pass that plan, or a new model."
             )
@@ -66,7 +66,7 @@ class JaxModel(ParallelModel):
                 splitter.apply(tree, lambda leaf: self._from_rank_0([leaf])[0]) for tree in both
             )
             for stored in splitter.parameters.values():
-                padded_storage.add(stored.tiling)
+                padded_storage.add(stored.tiling, stored.write)
         self.registry.add(self.model, splitter.parameters if splitter else {})
 
     def _from_rank_0(self, leaves: list[Any]) -> list[Any]:

@@ -14,7 +14,7 @@ from distcore.sharding import Tiled
 from distcore_jax import _private
 from distcore_jax.guards.local_values import LocalValues
 from distcore_jax.models import nnx_state, structure, trees
-from distcore_jax.models.stored import Stored, is_staged
+from distcore_jax.models.sharded_parameter import ParameterLayout, is_staged
 from distcore_jax.models.trees import Entry, Path
 
 
@@ -33,12 +33,12 @@ class Registry:
         self._reductions: dict[Any, Reduction] = {}
         self._deferring: set[Any] = set()
         """The models that have deferred since their last flush."""
-        self._models: dict[Any, dict[Path, Stored]] = {}
-        self._tilings: dict[Tiling, Stored] = {}
+        self._models: dict[Any, dict[Path, ParameterLayout]] = {}
+        self._tilings: dict[Tiling, ParameterLayout] = {}
         self._in_use: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """What `for_use` has returned, and must not gather a second time."""
 
-    def add(self, model: Any, parameters: dict[Path, Stored]) -> None:
+    def add(self, model: Any, parameters: dict[Path, ParameterLayout]) -> None:
         """Note a model's layout, in place of that of any earlier model with its paths, shapes and mesh."""
         self._tilings.update({stored.tiling: stored for stored in parameters.values()})
         if structure.is_object(model):
@@ -78,14 +78,14 @@ class Registry:
         """Note that the model's deferred gradients have been handed out."""
         self._deferring.discard(_shapes(params))
 
-    def layouts(self, params: Any) -> dict[Path, Stored]:
+    def layouts(self, params: Any) -> dict[Path, ParameterLayout]:
         """Return the known layouts of what a loss is differentiated by."""
         if not self._tilings:
             return {}
-        known = {e.path: stored for e in trees.entries(params) if (stored := nnx_state.stored_of(e.leaf))}
+        known = {e.path: stored for e in trees.entries(params) if (stored := nnx_state.layout_of(e.leaf))}
         return known or self._models.get(_signature(params), {})
 
-    def for_use(self, tree: Any, layouts: dict[Path, Stored]) -> Any:
+    def for_use(self, tree: Any, layouts: dict[Path, ParameterLayout]) -> Any:
         """Return a pytree as a model computes on it. NNX variables see to that themselves."""
 
         def read(entry: Entry) -> Any:

@@ -1,1 +1,1 @@
-"""What `cluster`, `tensors` and `collectives` are built of."""
+"""Connections, failures and the order of collectives, for `cluster`, `tensors` and `collectives`."""

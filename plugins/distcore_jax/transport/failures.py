@@ -1,4 +1,4 @@
-"""Where a failure of XLA's collectives surfaces, and what it becomes."""
+"""Turning failures of XLA's collectives into distcore's errors."""
 
 import contextlib
 import contextvars
@@ -34,7 +34,7 @@ def failure_behind(error: BaseException) -> CommunicationError | None:
 
 
 def is_engine_error(error: BaseException) -> bool:
-    """Whether XLA raised this for want of a peer. It has one type for all errors, so only the text tells."""
+    """Whether XLA raised this because a peer is gone. It has one error type, so only the text tells."""
     return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and bool(_ENGINES.search(str(error)))
 
 

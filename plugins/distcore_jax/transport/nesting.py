@@ -1,4 +1,4 @@
-"""Whether XLA keeps a program's calls of the kernel in one order.
+"""Telling whether XLA runs a program's calls of the shared-memory kernel in the same order on all ranks.
 
 It orders only the start of a loop or a branch. If one has a call inside, a later call beside it may come
 between any two of its turns, and between other ones on each rank. A traced function may be used again
@@ -16,14 +16,14 @@ from jax.interpreters import mlir
 from distcore_jax import _private
 
 _CONTROL_FLOW = ("cond", "scan", "while")
-_question = Primitive("keeps_order")
-_CALLS = (_question.name, "linear_map")
+_keeps_order = Primitive("keeps_order")
+_CALLS = (_keeps_order.name, "linear_map")
 """A linear map shows what it holds only as it is lowered."""
 
 
 def keeps_order() -> jax.Array:
-    """Return the answer as a constant of the compiled program. Each call of the kernel asks."""
-    return _question.bind()
+    """Return that as a constant of the compiled program. Each call of the kernel branches on it."""
+    return _keeps_order.bind()
 
 
 def _calls(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -50,6 +50,6 @@ def _answer(context: Any) -> list[Any]:
     return [mlir.ir_constant(np.array(program is not None and _is_ordered(program)))]
 
 
-_question.def_impl(lambda: np.False_)
-_question.def_abstract_eval(lambda: jax.core.ShapedArray((), np.bool_))
-mlir.register_lowering(_question, _answer)
+_keeps_order.def_impl(lambda: np.False_)
+_keeps_order.def_abstract_eval(lambda: jax.core.ShapedArray((), np.bool_))
+mlir.register_lowering(_keeps_order, _answer)

@@ -16,7 +16,7 @@ _increment = jax.jit(lambda x: x + 1)
 
 
 def finish() -> None:
-    """Wait for them all. Their errors belong to whoever reads the results."""
+    """Wait for all running programs. Their errors belong to whoever reads the results."""
     for wait in [*(array.block_until_ready for array in jax.live_arrays()), _wait_for_dropped]:
         with contextlib.suppress(RuntimeError, ValueError):
             wait()
@@ -24,12 +24,12 @@ def finish() -> None:
 
 @functools.cache
 def drain_at_exit() -> None:
-    """Give them a moment after an error too. A callback aborts the process once Python is shutting down."""
+    """Wait briefly for them at exit, since a callback aborts the process once Python is shutting down."""
     atexit.register(_drain, os.getpid())
 
 
 def _next_program() -> jax.Array:
-    """XLA runs a thread's programs in order, so this follows those whose results were dropped."""
+    """Start a program that ends after all earlier ones, since XLA runs a thread's programs in order."""
     with jax.disable_jit(False):
         return _increment(np.int32(0))
 

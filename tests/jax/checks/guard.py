@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+import types
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +37,8 @@ def check_own_rows_and_other_local_values_are_refused(case):
         rt.value_and_grad(loss),
         jax.jit(rt.value_and_grad(loss)),
         jax.jit(jax.value_and_grad(loss)),
+        jax.value_and_grad(loss),
+        lambda params, x: jax.jit(jax.value_and_grad(loss)).lower(params, x).compile()(params, x),
     ):
         for given in (rt.shard_batch(x), x, x):
             case.close(step(params, given), expected, atol=1e-6)
@@ -49,9 +52,14 @@ def check_own_rows_and_other_local_values_are_refused(case):
         lambda: jax.jit(lambda params, x: jax.grad(loss)(params, x + own))(params, rows),
         lambda: jax.jit(jax.grad(lambda p, x, key: loss(p, x * jax.random.normal(key))))(params, rows, key),
         lambda: jax.jit(rt.shard_batch)(own),
+        lambda: jax.grad(lambda b: (b * 0 + params["w"][0] * own.sum() + b).sum())(params["b"]),
+        lambda: jax.jit(lambda params, x: jax.grad(loss)(params, x)["b"])(params, own),
     ):
         with case.raises(dc.ArgumentError, "differs between rank 0 and rank 1"):
             call()
+    case.close(
+        jax.grad(loss, 1)(params, own), jax.grad(loss, 1)(plain, own), atol=1e-6
+    )  # By a rank's own input
     if rt.rank == 0:  # One rank may still compute alone on replicas.
         case.close(jax.jit(loss)(params, x), expected[0], atol=1e-6)
         halved = jax.jit(lambda tree, factor: jax.tree.map(lambda p: p * factor, tree))(params, 0.5)
@@ -123,6 +131,8 @@ def check_the_padding_of_a_parameter_is_never_counted(case):
     wrong = [
         lambda p: jnp.sum((p @ p.T - jnp.eye(p.shape[0])) ** 2),
         lambda p: jnp.sum(p == 0),
+        lambda p: jnp.ones_like(2 * p).sum(),
+        lambda p: (p.reshape(5, -1) ** 2).sum(1),
         lambda p: p[-1],
     ]
     wrong += [lambda p: jnp.abs(ravel_pytree([p, p])[0]).mean(), lambda p: jnp.sort(p, 0), jnp.cumsum]
@@ -154,12 +164,16 @@ def check_the_padding_of_a_parameter_is_never_counted(case):
 def check_the_sizes_of_a_padded_leaf_are_the_true_ones(case):
     plain = {"w": normal(case, 1031, 5)}
     params = case.rt.distribute(plain, FSDP)
+    library = types.ModuleType("library")
+    exec(compile("count = lambda leaf: leaf.size", "/site-packages/library.py", "exec"), vars(library))
 
     def numbers(tree):
         (p,) = jax.tree.leaves(tree)
         rows, columns = p.shape
         sizes = [np.prod(p.shape), math.prod(p.shape), rows * columns, p.size, jnp.size(p), len(p)]
-        sizes += [1.0 / rows, math.sqrt(rows), int(np.shape(p)[0]), optax.tree.size(tree)]
+        sizes += [1.0 / rows, math.sqrt(rows), int(np.shape(p)[0]), optax.tree.size(tree), p.nbytes]
+        sizes += [jax.typeof(p).size, *jax.tree.leaves(jax.tree.map(jnp.size, tree)), library.count(p)]
+        sizes += [jnp.ones(rows).sum(), jnp.eye(rows).sum()]
         moment = jnp.zeros(p.shape) + p.reshape(p.shape) / rows
         return jnp.array([*sizes, jnp.abs(p).sum() / p.size, jnp.sum(moment**2)])
 
@@ -169,22 +183,45 @@ def check_the_sizes_of_a_padded_leaf_are_the_true_ones(case):
     for run in (numbers, jax.jit(numbers), jax.jit(jax.grad(total))):
         case.close(run(params), run(plain), rtol=1e-5, atol=0)
     (leaf,) = jax.tree.leaves(params)
-    case.expect((2 * leaf).shape == (1031, 5) and pickle.loads(pickle.dumps(leaf.shape)) == (1031, 5))
+    case.expect((2 * leaf).shape == np.asarray(jnp.zeros(leaf.shape)).shape == (1031, 5))
+    abstract = jax.eval_shape(lambda tree: tree, params)
+    case.expect([each.shape for each in jax.tree.leaves(abstract)] == [(1031, 5)])
+    abstract = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, p.dtype, sharding=p.sharding), params)
+    case.close(jax.jit(total).lower(abstract).compile()(params), total(plain), rtol=1e-5)
+
+    def through(transform):
+        return jax.grad(lambda tree: transform(lambda p: (p**2).sum() / p.size)(2 * jax.tree.leaves(tree)[0]))
+
     for function, given in (
         (jax.jit(lambda tree: (2 * jax.tree.leaves(tree)[0]).shape[0]), params),
         (jax.jit(lambda p: p.size), leaf),
         (lambda tree: len(ravel_pytree(tree)[0]), params),
+        *(
+            (run(through(inner)), params)
+            for inner in (jax.jit, jax.checkpoint)
+            for run in (jax.jit, copy.copy)
+        ),
     ):
         with case.raises(dc.ShardingError, "asks for the shape or size.*rt.untile"):
             function(given)
-    for make in (jnp.ones_like, lambda p: jax.random.normal(jax.random.key(0), p.shape)):
 
-        def norm(tree, make=make):
-            return optax.tree.norm(jax.tree.map(make, tree))
 
-        for run in (norm, jax.jit(norm)):
-            with case.raises(dc.ShardingError, "a sum"):
-                run(params)
+def check_arrays_made_in_the_shape_of_a_padded_leaf_are_one_devices(case):
+    plain, key = {"w": normal(case, 5, 1031)}, jax.random.key(0)
+    params = case.rt.distribute(plain, FSDP)
+    case.expect(isinstance(params["w"], dc.Tiled))
+
+    def results(tree):
+        noise = jax.tree.map(lambda p: jax.nn.initializers.lecun_normal()(key, p.shape), tree)
+        noisy = jax.tree.map(lambda p, n: 0.9 * p + n + jax.random.normal(key, p.shape), tree, noise)
+        masked = jax.tree.map(
+            lambda p: jnp.where(jnp.arange(p.shape[1]) % 2, p, 0).ravel().reshape(p.shape), tree
+        )
+        (p,) = jax.tree.leaves(tree)
+        return noise, noisy, masked, optax.tree.norm(noisy), jnp.array_equal(0 * p, jnp.zeros(p.shape)) * 1.0
+
+    for run in (results, jax.jit(results)):
+        case.close(run(params), run(plain), rtol=1e-5, atol=1e-6)
 
 
 def check_copies_on_the_host_have_no_padding(case):
@@ -192,11 +229,15 @@ def check_copies_on_the_host_have_no_padding(case):
     params = case.rt.distribute({"w": values}, FSDP)
     (leaf,) = jax.tree.leaves(params)
     case.equal(process_allgather(leaf, tiled=True), values)
+    for copy_to_host in (np.asarray, jax.device_get, pickle.dumps, list):
+        with case.raises(dc.ShardingError, "split between processes.*rt.gather"):
+            copy_to_host(leaf)
     whole = jax.jit(lambda tree: tree, out_shardings=leaf.sharding.update(spec=jax.P()))(params)
     (leaf,), file = jax.tree.leaves(whole), io.BytesIO()
     np.savez(file, w=leaf)
     file.seek(0)
     copies = [np.load(file)["w"], np.asarray(leaf), jax.device_get(leaf), np.float32(leaf.tolist())]
+    case.expect(len(list(leaf)) == len(values))
     copies += [pickle.loads(pickle.dumps(leaf)), pickle.loads(pickle.dumps(whole))["w"]]
     copies += jax.tree.leaves(jax.device_get(whole))
     case.equal(list(map(np.asarray, copies)), [values] * 7)
@@ -206,13 +247,14 @@ def check_copies_on_the_host_have_no_padding(case):
 def check_numbers_of_the_whole_batch_are_not_summed_over_ranks(case):
     rt, rows = case.rt, 3 * len(case.rt.devices)
     totals.forget()  # Earlier checks had per-rank code.
-    loss = count = hits = 0
+    loss = count = hits = elements = 0
     for _ in range(3):
         x = rt.shard_batch(normal(case, rows))
         loss += float(x.mean()) * len(x)
         count += len(x)
+        elements += rt.shard_batch(normal(case, 11 * len(rt.devices), 2)).shape[0]
         hits += int((x > -1).sum())
-    for value in (loss, count, hits, x.std().item(), jax.device_get(x.max()), np.asarray(x.min())):
+    for value in (loss, count, hits, elements, x.std().item(), jax.device_get(x.max()), np.asarray(x.min())):
         with case.raises(dc.ArgumentError, "whole batch already"):
             rt.all_reduce(value)
     case.equal([rt.all_reduce(0.25), rt.all_reduce(count * (rt.rank == 0))], [rt.world_size / 4, count])

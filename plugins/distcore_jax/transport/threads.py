@@ -1,7 +1,7 @@
 """Keeping other threads out of compiled code that communicates.
 
-A compiled function runs no Python that could refuse them. So the thread that joins a job gets entries of its
-own in JAX's caches. Any other has to trace the function again, and is refused by distcore's calls in it.
+A compiled function runs no Python that could refuse them. So the owner thread, which joins a job, gets its
+own entries in JAX's caches. Any other must trace the function again, and distcore's calls in it then raise.
 """
 
 import threading
@@ -12,7 +12,7 @@ _owner = jax.make_user_context()
 _latest: threading.Thread | None = None
 
 
-def keep_out() -> None:
+def claim_caches() -> None:
     """Reserve what this thread compiles from now on, until another thread joins a job."""
     global _latest
     if _latest not in (None, threading.current_thread()):

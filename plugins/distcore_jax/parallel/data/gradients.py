@@ -16,8 +16,8 @@ from distcore.allreduce import Peers, Reduction, Topology
 from distcore.tensors import FLOATS, StateCell
 from distcore_jax import _private
 from distcore_jax.collectives import AxisEngine, axis_peers
-from distcore_jax.models import deferral, rows
 from distcore_jax.models.structure import Objective
+from distcore_jax.parallel.data import deferral, rows
 from distcore_jax.tensors import JaxOps
 
 DATA = "data"

@@ -1,4 +1,4 @@
-"""How one tensor of a model is stored under a plan, and the way from there to use and back."""
+"""How one tensor of a model is stored under a plan, gathered for use, and written back."""
 
 import functools
 from typing import Any
@@ -19,7 +19,7 @@ from distcore_jax.sharded import arrays
 
 
 @attrs.frozen(cache_hash=True)
-class Stored:
+class ParameterLayout:
     """A tensor's layout. Its methods also take what `scan` or `vmap` leave of it: the last dimensions."""
 
     tiling: Tiling
@@ -145,8 +145,8 @@ def is_staged(value: Any) -> bool:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
-def _read_now(stored: Stored, storage: jax.Array, gather: bool) -> jax.Array:
+def _read_now(stored: ParameterLayout, storage: jax.Array, gather: bool) -> jax.Array:
     return stored._read(storage, gather)
 
 
-_write_now = jax.jit(Stored.storage_of, static_argnums=0)
+_write_now = jax.jit(ParameterLayout.storage_of, static_argnums=0)

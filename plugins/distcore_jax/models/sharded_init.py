@@ -17,7 +17,7 @@ from distcore_jax.models.structure import is_object
 from distcore_jax.sharded.tracing import record
 
 
-class Blueprint:
+class ShardedInit:
     """A factory that has been traced.
 
     Attributes:
@@ -53,7 +53,7 @@ class Blueprint:
 
 
 def _with_arrays_as_data(model: Any) -> Any:
-    """NNX takes an attribute for a constant if the array that it was given was being traced."""
+    """Declare traced arrays in NNX attributes as data, which NNX would otherwise take for constants."""
     for path, leaf, owners in trees.entries(model):
         if isinstance(leaf, Tracer) and owners and is_object(owners[-1]):
             setattr(owners[-1], path[-1], sys.modules["flax.nnx"].data(leaf))
@@ -61,7 +61,7 @@ def _with_arrays_as_data(model: Any) -> Any:
 
 
 def _require_same(program: str, network: Network) -> None:
-    """Seeds are part of the program. With different ones, each rank would hold a piece of another model."""
+    """Refuse ranks whose programs differ, as by a seed, since each would hold a piece of another model."""
     if found := network.world().first_difference(
         "create", {"": hashlib.sha256(program.encode()).hexdigest()}
     ):

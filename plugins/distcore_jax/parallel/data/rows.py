@@ -181,7 +181,7 @@ def _keeps_rows(equation: JaxprEqn, inputs: list[int | None], output: Any) -> bo
 
 
 def _without_reshards(jaxpr: Jaxpr) -> Jaxpr:
-    """Drop the changes of layout, which JAX adds to a trace on global arrays and not to one on a shard."""
+    """Drop changes of layout and notes on padding, which a trace on a shard may lack."""
     sources: dict[Any, Any] = {}
 
     def resolve(variables: Sequence[Any]) -> list[Any]:
@@ -189,8 +189,8 @@ def _without_reshards(jaxpr: Jaxpr) -> Jaxpr:
 
     equations = []
     for equation in jaxpr.eqns:
-        if equation.primitive.name == "reshard":
-            sources.update(zip(equation.outvars, resolve(equation.invars), strict=True))
+        if equation.primitive.name in ("reshard", "padded_like", "size_read"):
+            sources.update(zip(equation.outvars, resolve(equation.invars), strict=False))
         else:
             equations.append(equation.replace(invars=resolve(equation.invars)))
     return jaxpr.replace(eqns=equations, outvars=resolve(jaxpr.outvars))
