@@ -25,7 +25,10 @@ def checked_sum(ops: TensorOps, tree: Any, ranks: int, add_up: Callable[[], Any]
     summed = nest.flatten(ops, result)[0] if given else []
     for place, values in given.items():
         if Totals.was_counted_again(values, _values(ops, summed[place]), ranks):
-            raise ArgumentError(f"all_reduce: a value {Totals.REFUSAL}")
+            raise ArgumentError(
+                f"all_reduce: a value {Totals.REFUSAL} If it is this rank's own, and only happens to equal a "
+                "number of the batch, add up the result of rt.all_gather."
+            )
     return result
 
 
