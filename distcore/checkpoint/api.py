@@ -13,10 +13,10 @@ from distcore.checkpoint import exporting, pending, store
 from distcore.checkpoint.pending import PendingSave
 from distcore.checkpoint.state import conversion, flattening, loading, names
 from distcore.checkpoint.state.names import Patterns, Rename
-from distcore.checkpoint.state.report import Report
+from distcore.checkpoint.state.report import LoadReport
 from distcore.checkpoint.state.saved import Saved
 from distcore.checkpoint.state.saving import contents_of
-from distcore.checkpoint.state.targets import Options, Transform
+from distcore.checkpoint.state.targets import LoadOptions, Transform
 from distcore.checkpoint.state.walk import Walk
 from distcore.checkpoint.store import CheckpointGroup, cleanup
 from distcore.checkpoint.store.files import Path, open_folder
@@ -96,7 +96,7 @@ def load(
     group, framework = enter(rt, "checkpoint.load")
     with contextlib.ExitStack() as resources:
 
-        def prepare() -> tuple[Saved, Walk, Report, Options]:
+        def prepare() -> tuple[Saved, Walk, LoadReport, LoadOptions]:
             may_lack = names.matcher(allow_missing, "allow_missing")
             may_leave = names.matcher(allow_extra, "allow_extra")
             options = _options(transform, cast, from_rank, flattened, transpose_kernel)
@@ -107,7 +107,7 @@ def load(
             if reader.format != "distcore":
                 reader = Translated(reader, renamer, walk, rt.backend.name)
                 renamer, may_lack = names.renamer(None), reader.or_optional(may_lack)
-            report = Report(may_lack, may_leave)
+            report = LoadReport(may_lack, may_leave)
             return Saved(reader, renamer, rt.backend.name), walk, report, options
 
         saved, walk, report, options = group.together(prepare)
@@ -143,7 +143,7 @@ def export_model(rt: Runtime, destination: Path, model: Any, **options: Any) -> 
     The options are those of `export`. A folder gets a model of transformers as `save_pretrained` writes it.
     """
     group, framework = enter(rt, "checkpoint.export_model")
-    chosen = group.together(lambda: exporting.Options(**options))
+    chosen = group.together(lambda: exporting.ExportOptions(**options))
     translator = group.together(lambda: translators_in(Walk(framework, model)).get(chosen.select.rstrip(".")))
     scratch = group.gather(lambda: _beside(destination))[0]
     try:
@@ -188,7 +188,7 @@ def _options(
     from_rank: int | None,
     flattened: Any,
     transpose_kernel: Any,
-) -> Options:
+) -> LoadOptions:
     functions = {} if transform is None else transform
     if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
         raise ArgumentError(f"transform is {transform!r:.100}. Give a dict from globs to functions.")
@@ -196,4 +196,4 @@ def _options(
         raise ArgumentError(f"from_rank is {from_rank!r:.40}. Give a rank of the job that saved.")
     transforms = [(names.matcher(glob, "A key of transform"), each) for glob, each in functions.items()]
     layouts = flattening.check_option(flattened), conversion.check_transpose_kernel(transpose_kernel)
-    return Options(transforms, bool(cast), from_rank, *layouts)
+    return LoadOptions(transforms, bool(cast), from_rank, *layouts)

@@ -12,7 +12,7 @@ from distcore.checkpoint import store
 from distcore.checkpoint.state import conversion, names, sources
 from distcore.checkpoint.state.conversion import Misfit, Side, TransposeKernel
 from distcore.checkpoint.state.flattening import Flattened, Flattening, check_option
-from distcore.checkpoint.state.meaning import Meaning, Summary, meaning_of
+from distcore.checkpoint.state.meaning import Meaning, StateSummary, meaning_of
 from distcore.checkpoint.state.names import Rename
 from distcore.checkpoint.store import exporting, files
 from distcore.checkpoint.store.exporting import DEFAULT_SHARD_BYTES
@@ -60,14 +60,14 @@ def export(
         flattened: As for `load`, with `layout`. Its globs match the exported names, before `rename`.
         transpose_kernel: Likewise.
     """
-    options = Options(
+    options = ExportOptions(
         select, rename, layout, dtype, max_shard_bytes, overwrite, progress, flattened, transpose_kernel
     )
     return write(path, destination, options)
 
 
 @attrs.frozen
-class Options:
+class ExportOptions:
     """The arguments of `export`."""
 
     select: str = ""
@@ -89,21 +89,23 @@ class Options:
             raise ArgumentError(f"dtype is {self.dtype!r:.40}. {offer(self.dtype, FLOATS)}")
 
 
-def write(path: Path, destination: Path, options: Options, translator: Translator | None = None) -> list[str]:
+def write(
+    path: Path, destination: Path, options: ExportOptions, translator: Translator | None = None
+) -> list[str]:
     """Export a checkpoint. With its model's translator, a folder becomes what that library saves."""
     if options.rename is not None or files.split(destination)[1].endswith(SUFFIX):
         translator = None
     with store.open_checkpoint(path) as reader:
         reader.check_files()
         _check_apart(reader, destination)
-        summary = Summary.of(reader)
+        summary = StateSummary.of(reader)
         noted = reader.meaning.get("format") if reader.format == "safetensors" else None
         kind = noted or _FORMATS.get(summary.framework or reader.framework or "")
         chosen = _chosen(reader, summary, options, converts=options.layout == "torch" and kind != "pt")
         documents = translator.documents(options.dtype) if translator else {}
         written = exporting.export(
             {
-                name: exporting.Source(source.shape, _dtype(source, options.dtype), source.read)
+                name: exporting.ExportedTensor(source.shape, _dtype(source, options.dtype), source.read)
                 for name, source in (translator.to_files(chosen) if translator else chosen).items()
             },
             destination,
@@ -120,7 +122,7 @@ def write(path: Path, destination: Path, options: Options, translator: Translato
 
 
 def _chosen(
-    reader: store.Reader, summary: Summary, options: Options, converts: bool
+    reader: store.Reader, summary: StateSummary, options: ExportOptions, converts: bool
 ) -> dict[str, sources.Source]:
     if converts and reader.format == "Keras":
         raise CheckpointError(
@@ -146,7 +148,10 @@ def _chosen(
 
 
 def _converted(
-    reader: store.Reader, found: Iterable[tuple[str, sources.Source, Meaning]], prefix: str, options: Options
+    reader: store.Reader,
+    found: Iterable[tuple[str, sources.Source, Meaning]],
+    prefix: str,
+    options: ExportOptions,
 ) -> Iterator[tuple[str, sources.Source]]:
     """Yield tensors under PyTorch's names, in its layouts, and with flattened images in its order."""
     tensors, pairs, doubts = [], [], {}
@@ -189,7 +194,7 @@ def _check_apart(reader: store.Reader, destination: Path) -> None:
 
 
 def _tensors(
-    reader: store.Reader, summary: Summary, prefix: str
+    reader: store.Reader, summary: StateSummary, prefix: str
 ) -> Iterator[tuple[str, sources.Source, Meaning]]:
     """Yield each tensor under a prefix, but for random state. Of tensors that differed, take rank 0's."""
     for key in (*reader.tensors, *reader.per_rank):

@@ -26,6 +26,7 @@ from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime import Runtime, data_workers
 from distcore.runtime.guards import Allow
 from distcore.runtime.parts import parts_of
+from distcore.runtime.training import positions
 
 
 class Manager:
@@ -123,6 +124,7 @@ class Manager:
             if self._save_on_sigterm:
                 self._termination.listen()
         self._claim(step)
+        positions.end_left_passes()
         due, self._seen = self._is_due(step), step
         if due:
             self.save(step, state)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from distcore.checkpoint import store
 from distcore.checkpoint.exporting import LAYOUTS, export
-from distcore.checkpoint.state.meaning import Summary, meaning_of
+from distcore.checkpoint.state.meaning import StateSummary, meaning_of
 from distcore.checkpoint.store.documents import encode_value
 from distcore.checkpoint.store.opening import checkpoints_at
 from distcore.checkpoint.store.problems import brief
@@ -86,7 +86,7 @@ def _show(arguments: argparse.Namespace) -> int:
 
 
 def _listing(reader: store.Reader) -> list[str]:
-    framework = Summary.of(reader).framework
+    framework = StateSummary.of(reader).framework
     origin = f"saved by {_counted(reader.world_size, 'rank')}{f' of {framework}' if framework else ''}"
     rows = {key: (key, "", "", "", "", f"= {brief(value)}") for key, value in reader.values.items()}
     rows |= {key: (key, "", "", "", "", "one for each rank") for key in reader.per_rank}

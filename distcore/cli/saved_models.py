@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from distcore.checkpoint import store
-from distcore.checkpoint.state.meaning import Summary, meaning_of
+from distcore.checkpoint.state.meaning import StateSummary, meaning_of
 from distcore.checkpoint.store import files, names
 from distcore.checkpoint.store.huggingface import read_config
 from distcore.checkpoint.store.problems import brief
@@ -44,7 +44,7 @@ def _shards_without_index(folder: Path) -> list[str]:
 def _weights(reader: store.Reader, select: str) -> dict[str, Weight]:
     """Our own checkpoints say which tensors belong to a model, an optimizer or a random generator."""
     prefix = select.removesuffix(".") + "." if select else ""
-    summary = Summary.of(reader)
+    summary = StateSummary.of(reader)
     meanings = {key: meaning_of(reader, key) for key in reader.tensors if key.startswith(prefix)}
     has_model = any(meaning.model for meaning in meanings.values())
     spellings = collections.defaultdict(list)

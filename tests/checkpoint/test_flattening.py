@@ -50,6 +50,26 @@ def test_a_layer_that_may_be_beside_an_image_is_not_guessed(rt, tmp_path, kernel
     assert all(array.all() for array in loaded.values())
 
 
+def test_a_norm_on_an_image_is_not_guessed(rt, tmp_path):
+    saved = {"Conv_0.kernel": np.ones((1, 1, 3, 4), "f"), "norm.scale": np.arange(12, dtype="f")}
+    safetensors.numpy.save_file(saved, tmp_path / "model.safetensors")
+    like = {"Conv_0.weight": np.zeros((4, 3, 1, 1), "f"), "norm.weight": np.zeros(12, "f")}
+    with pytest.raises(dc.CheckpointError, match=r"'norm\.weight' may .* flattened image"):
+        dc.checkpoint.load(rt, tmp_path, like)
+    loaded = dc.checkpoint.load(rt, tmp_path, like, flattened={"norm": {"out": 4}})
+    np.testing.assert_array_equal(loaded["norm.weight"], saved["norm.scale"].reshape(3, 4).T.ravel())
+
+
+def test_an_image_is_reordered_without_a_convolution(rt, tmp_path):
+    kernel = np.arange(4 * 3 * 7, dtype="f").reshape(4, 3, 7)
+    weight = kernel.transpose(2, 1, 0).reshape(7, 12)
+    states = {"fc.kernel": kernel.reshape(12, 7)}, {"fc.weight": weight}
+    for saved, wanted in itertools.permutations(states):
+        safetensors.numpy.save_file(saved, tmp_path / "model.safetensors")
+        like = {name: np.zeros_like(array) for name, array in wanted.items()}
+        np.testing.assert_equal(dc.checkpoint.load(rt, tmp_path, like, flattened={"fc": {"in": 3}}), wanted)
+
+
 @pytest.mark.parametrize("dims", [("data", None), (None, "data")])
 def test_features_are_reordered_into_any_shards(rt, tmp_path, dims):
     kernel = np.arange(4 * 5 * 2 * 7, dtype="f").reshape(4, 5, 2, 7)

@@ -92,6 +92,8 @@ def test_a_save_refuses_a_checkpoint_that_is_still_being_copied(rt, tmp_path, sa
         "step-00000005/model.pth",
         "best/model.safetensors",
         "300/_CHECKPOINT_METADATA",
+        "checkpoints/300/_CHECKPOINT_METADATA",
+        "params.npz",
         "dcp/__0_0.distcp",
         "inner/step-00000100/manifest.json",
         "step-00000005/.ckpt_dev-0-of-1.0123456789abcdef.0.safetensors.Xy12ab",

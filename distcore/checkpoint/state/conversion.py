@@ -48,7 +48,7 @@ def arranged(
     read: Callable[[Entry], Source],
     like: Item,
     shape: tuple[int, ...],
-    layouts: "Layouts",
+    layouts: "DimLabels",
 ) -> Source:
     """Return saved tensors in the layout of a cell. `read` may give a parameter's slot in its place."""
     if len(parts) > 1 and (not shape or shape[0] % len(parts)):
@@ -121,7 +121,7 @@ def transposed_doubt(name: str) -> str:
     )
 
 
-class Layouts:
+class DimLabels:
     """Works out what the dimensions of a load's tensors mean, where no layer says so."""
 
     def __init__(self, saved: Saved, transpose_kernel: TransposeKernel | None) -> None:

@@ -47,7 +47,9 @@ class Flattening:
         self._sides = {want.name: (have, want) for have, want in pairs}
         self._convolutions: list[_Layer] = []
         self._dense: list[_Layer] = []
-        self._to_channels_first = False
+        self._vectors: dict[str, int] = {}
+        self._to_channels_first: bool | None = None
+        """None unless one side is PyTorch's and the other is not."""
         for have, want in self._sides.values():
             self._sort(have, want)
         self.doubts: dict[str, str] = {}
@@ -55,7 +57,7 @@ class Flattening:
         self._channels: dict[str, Mapping[str, int]] = {}
         if self._convolutions and flattened is None:
             self._find_doubts()
-        for glob, sides in flattened.items() if self._convolutions and flattened else ():
+        for glob, sides in (flattened or {}).items() if self._to_channels_first is not None else ():
             if not (found := list(filter(names.matcher(glob, "A key of flattened"), self._sides))):
                 raise ArgumentError(f"flattened has {glob!r}, which matches no layer that is loaded.")
             self._channels |= dict.fromkeys(found, sides)
@@ -74,11 +76,15 @@ class Flattening:
         return source
 
     def _sort(self, have: Side, want: Side) -> None:
+        if len(want.shape) == 1:
+            self._vectors[want.name] = want.shape[0]
         if not (have.dims and want.dims and "out" in want.dims and len(want.shape) > 1):
             return
         if not want.is_convolution:
             is_table = any(side.last.startswith("embedding") for side in (have, want))
             self._dense.append(_Layer(want.name, 0 if is_table else _size(want, "in"), _size(want, "out")))
+            if self._to_channels_first is None and have.dims == want.dims[::-1]:
+                self._to_channels_first = want.dims[0] == "out"
         elif (have.dims[0] == "window0") != (want.dims[0] == "window0"):
             self._to_channels_first = have.dims[0] == "window0"
             pytorchs = want if self._to_channels_first else have
@@ -98,6 +104,10 @@ class Flattening:
                 )
             elif given:
                 self._doubt(name, "out", "give out", max(given, key=lambda n: (not width % n, n)))
+        widths = {each.outputs for each in (*self._convolutions, *self._dense)}
+        for name, size in {} if self.doubts else self._vectors.items():  # Such as a norm's on the image.
+            if size not in widths and (fitting := [n for n in outputs if size % n == 0 and size > n]):
+                self._doubt(name, "out", "belong to", max(fitting))
 
     def _doubt(self, name: str, label: str, verb: str, channels: int) -> None:
         example = {name.rpartition(".")[0]: {label: channels}}

@@ -16,17 +16,17 @@ import numpy as np
 from distcore.backend.checkpoints import Cell
 from distcore.checkpoint.state import sources, values
 from distcore.checkpoint.state.optimizers import OptimizerMatch
-from distcore.checkpoint.state.report import Report
+from distcore.checkpoint.state.report import LoadReport
 from distcore.checkpoint.state.saved import Part, Saved
 from distcore.checkpoint.state.saving import digest
-from distcore.checkpoint.state.targets import Options, Targets
+from distcore.checkpoint.state.targets import LoadOptions, Targets
 from distcore.checkpoint.state.undo import Undo, backup
 from distcore.checkpoint.state.walk import Item, Walk
 from distcore.checkpoint.store import CheckpointGroup
 from distcore.errors import ArgumentError
 
 
-def load(group: CheckpointGroup, saved: Saved, walk: Walk, report: Report, options: Options) -> Any:
+def load(group: CheckpointGroup, saved: Saved, walk: Walk, report: LoadReport, options: LoadOptions) -> Any:
     """Load a state. Every rank calls this, and an error on one is raised on all."""
     targets = Targets(group, walk, saved, report, options)
     if group.world_size > 1:

@@ -87,14 +87,14 @@ class OptimizerRecord:
 
 
 @attrs.frozen
-class Summary:
+class StateSummary:
     """The state as a whole."""
 
     framework: str | None = _text()
     optimizers: Mapping[str, OptimizerRecord] = attrs.field(factory=dict)
     keys: Mapping[str, Meaning] = attrs.field(factory=dict)
     """Of the keys that are not stored as tensors of their own: aliases, values and per-rank state."""
-    containers: Sequence[structure.Container] = ()
+    containers: Sequence[structure.SavedContainer] = ()
     """The last is the state itself. The first release recorded none."""
 
     def document(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from distcore.errors import CheckpointError
 _MAX_SHOWN = 20
 
 
-class Report:
+class LoadReport:
     """Collects the disagreements that the caller has not allowed."""
 
     def __init__(self, allow_missing: Callable[[str], bool], allow_extra: Callable[[str], bool]) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import attrs
 
 from distcore.checkpoint.state import names
-from distcore.checkpoint.state.meaning import Meaning, Summary, meaning_of
+from distcore.checkpoint.state.meaning import Meaning, StateSummary, meaning_of
 from distcore.checkpoint.state.walk import Item
 from distcore.checkpoint.store import Reader
 from distcore.errors import ArgumentError
@@ -39,7 +39,7 @@ class Saved:
     def __init__(self, reader: Reader, rename: Callable[[str], str | None], backend: str) -> None:
         self.reader = reader
         self.rename, self.backend = rename, backend
-        self.summary = Summary.of(reader)
+        self.summary = StateSummary.of(reader)
         self.is_native = self.summary.framework == backend
         """Whether the same framework saved it."""
         self.by_key: dict[str, Entry] = {}

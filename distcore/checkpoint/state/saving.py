@@ -9,7 +9,7 @@ import numpy as np
 
 from distcore.backend.checkpoints import Cell, Checkpoints, OptimizerState
 from distcore.checkpoint.state import values
-from distcore.checkpoint.state.meaning import Meaning, OptimizerRecord, Summary
+from distcore.checkpoint.state.meaning import Meaning, OptimizerRecord, StateSummary
 from distcore.checkpoint.state.walk import Item, Walk, describe
 from distcore.checkpoint.store import CheckpointGroup, Contents, Slices, TensorToSave
 from distcore.errors import ArgumentError, CheckpointError, UnsupportedError
@@ -109,7 +109,7 @@ class _Collector:
             {alias: name for alias, name in self._aliases.items() if alias not in per_rank},
             {name: value for name, value in self._values.items() if name not in per_rank},
             per_rank,
-            Summary(backend, self._optimizers, others, self._walk.structure).document(),
+            StateSummary(backend, self._optimizers, others, self._walk.structure).document(),
         )
 
     def _partitioned(self) -> dict[str, TensorToSave]:

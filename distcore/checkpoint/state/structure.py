@@ -23,7 +23,7 @@ _MAPPINGS: dict[str, Callable[[Any], Any]] = {
 _SEQUENCES: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple}
 
 
-class Container(NamedTuple):
+class SavedContainer(NamedTuple):
     """One container. A state has a list of them, in which each comes after those that it holds."""
 
     kind: str
@@ -32,19 +32,19 @@ class Container(NamedTuple):
     """For each key: a position in that list, one of `LEAVES`, or "object:" and the name of a class."""
 
 
-def describe(value: Any, names: Sequence[str], children: list[str | int]) -> Container:
+def describe(value: Any, names: Sequence[str], children: list[str | int]) -> SavedContainer:
     """Describe a container, given the names of its children."""
     kind, keys = type(value), list[str | int](names)
     if isinstance(value, dict) and all(type(key) in (str, int, bool) for key in value):
         own = {str(key): key for key in value}
         keys = [own.get(name, name) for name in names]
         if kind is collections.defaultdict:
-            return Container(f"defaultdict:{values.factory_name(value)}", keys, children)
+            return SavedContainer(f"defaultdict:{values.factory_name(value)}", keys, children)
         if kind in (dict, collections.OrderedDict, collections.Counter):
-            return Container(kind.__name__, keys, children)
+            return SavedContainer(kind.__name__, keys, children)
     if values.is_named_tuple(value):
-        return Container(f"namedtuple:{kind.__qualname__}", keys, children)
-    return Container(kind.__name__ if kind in (list, tuple) else object_kind(value), keys, children)
+        return SavedContainer(f"namedtuple:{kind.__qualname__}", keys, children)
+    return SavedContainer(kind.__name__ if kind in (list, tuple) else object_kind(value), keys, children)
 
 
 def object_kind(value: Any) -> str:
@@ -52,7 +52,7 @@ def object_kind(value: Any) -> str:
     return f"object:{type(value).__name__}"
 
 
-def builder(container: Container) -> Callable[[list[tuple[Any, Any]]], Any] | None:
+def builder(container: SavedContainer) -> Callable[[list[tuple[Any, Any]]], Any] | None:
     """Return what makes a container from its keys and children, unless that would run the program's code."""
     kind, _, detail = container.kind.partition(":")
     if kind in _SEQUENCES:
@@ -64,9 +64,9 @@ def builder(container: Container) -> Callable[[list[tuple[Any, Any]]], Any] | No
     return _MAPPINGS.get(kind)
 
 
-def parse(document: Any) -> list[Container]:
+def parse(document: Any) -> list[SavedContainer]:
     """Read the containers from a manifest. Anything but a tree raises `ValueError` or `TypeError`."""
-    containers = [Container(*each) for each in document]
+    containers = [SavedContainer(*each) for each in document]
     depths: dict[int, int] = {}
     for number, (kind, keys, children) in enumerate(containers):
         if type(kind) is not str or not (type(keys) is type(children) is list and len(keys) == len(children)):
@@ -80,7 +80,9 @@ def parse(document: Any) -> list[Container]:
     return containers
 
 
-def places(containers: Sequence[Container], node: str | int, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def places(
+    containers: Sequence[SavedContainer], node: str | int, path: Path = ()
+) -> Iterator[tuple[Path, Any]]:
     """Yield a node and all below it with their paths, outermost first."""
     yield path, node
     if isinstance(node, int):

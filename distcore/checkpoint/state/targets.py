@@ -15,7 +15,7 @@ from distcore.checkpoint.state import conversion, sources, structure, values
 from distcore.checkpoint.state.conversion import Misfit, Side
 from distcore.checkpoint.state.flattening import Flattened, Flattening
 from distcore.checkpoint.state.placeholders import Maker, Placeholders
-from distcore.checkpoint.state.report import Report
+from distcore.checkpoint.state.report import LoadReport
 from distcore.checkpoint.state.saved import Entry, Part, Saved
 from distcore.checkpoint.state.sources import Source
 from distcore.checkpoint.state.walk import Item, Walk
@@ -27,7 +27,7 @@ Transform = Callable[[np.ndarray], Any]
 
 
 @attrs.frozen
-class Options:
+class LoadOptions:
     """The arguments of a load that concern single tensors."""
 
     transforms: Sequence[tuple[Callable[[str], bool], Transform]]
@@ -45,7 +45,7 @@ class Targets:
     """The reads and the assignments that make up a load."""
 
     def __init__(
-        self, group: CheckpointGroup, walk: Walk, saved: Saved, report: Report, options: Options
+        self, group: CheckpointGroup, walk: Walk, saved: Saved, report: LoadReport, options: LoadOptions
     ) -> None:
         self.walk, self.saved, self.report = walk, saved, report
         self.reads: list[tuple[Item, Source]] = []
@@ -63,7 +63,7 @@ class Targets:
         # A cycle would keep the target's old tensors alive until the next garbage collection.
         self._placeholders = Placeholders(saved, functools.partial(Targets._leaf, weakref.proxy(self)))
         self._flattening = Flattening((), None)
-        self._layouts = conversion.Layouts(saved, options.transpose_kernel)
+        self._layouts = conversion.DimLabels(saved, options.transpose_kernel)
         self._is_foreign = not saved.is_native and saved.summary.framework is not None
 
     @contextlib.contextmanager

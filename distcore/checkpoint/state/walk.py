@@ -60,7 +60,7 @@ class Walk:
         """The cells by their identities."""
         self.containers: dict[str, Any] = {}
         """The outermost object that has parts under each name."""
-        self.structure: list[structure.Container] = []
+        self.structure: list[structure.SavedContainer] = []
         self.settlers: list[Callable[[], Any]] = []
         """See `Parts.settle`."""
         self._state = state

@@ -18,7 +18,7 @@ import xxhash
 from distcore.checkpoint.store import header
 from distcore.checkpoint.store.downloads import Download, Range, merged
 from distcore.checkpoint.store.folder import PART_BYTES, TRANSFERS, Folder, in_parallel
-from distcore.checkpoint.store.header import DTYPES, Entry
+from distcore.checkpoint.store.header import DTYPES, HeaderEntry
 from distcore.checkpoint.store.manifest import StoredFile
 from distcore.checkpoint.store.problems import DamagedError, Invalid, brief, error_context
 from distcore.checkpoint.store.slices import Box, view
@@ -54,7 +54,7 @@ class DataFile:
         self._table: bytes | None = None
         self._last_block = (-1, b"")
         """Neighbouring ranges and small arrays share blocks, which are read only once."""
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, HeaderEntry] = {}
         self._download: Download | None = None
         self.size = self._end = checked_size(folder, name, record)
         if has_header:
@@ -70,7 +70,7 @@ class DataFile:
         """Carry out what `plan` gave."""
         read_all([(self, list(moves))])
 
-    def plan(self, entry: Entry, box: Box, out: np.ndarray) -> Iterator[Move]:
+    def plan(self, entry: HeaderEntry, box: Box, out: np.ndarray) -> Iterator[Move]:
         """Yield the moves that copy a box of an array, which is not empty, to `out`."""
         dtype = DTYPES[entry.dtype]
         strides = [dtype.itemsize * math.prod(entry.shape[dim + 1 :]) for dim in range(len(box))]

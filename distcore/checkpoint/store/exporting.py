@@ -10,7 +10,7 @@ import numpy as np
 
 from distcore.checkpoint.store import documents, files, header, packing
 from distcore.checkpoint.store.files import Bytes, Folder, Path
-from distcore.checkpoint.store.header import DTYPES, METADATA, PACKED_BITS, Entry
+from distcore.checkpoint.store.header import DTYPES, METADATA, PACKED_BITS, HeaderEntry
 from distcore.checkpoint.store.huggingface import INDEX, SINGLE_FILE, SUFFIX
 from distcore.checkpoint.store.problems import Invalid
 from distcore.checkpoint.store.progress import Progress, counter
@@ -23,7 +23,7 @@ _CHUNK_BYTES = 16 << 20
 _SHARD = re.compile(r"model-[0-9]{5}-of-[0-9]{5}\.safetensors")
 
 
-class Source(NamedTuple):
+class ExportedTensor(NamedTuple):
     """A tensor to export."""
 
     shape: tuple[int, ...]
@@ -33,7 +33,7 @@ class Source(NamedTuple):
 
 
 def export(
-    sources: Mapping[str, Source],
+    sources: Mapping[str, ExportedTensor],
     destination: Path,
     *,
     max_shard_bytes: int,
@@ -52,7 +52,7 @@ def export(
         )
     if METADATA in sources:
         raise ArgumentError(f"A safetensors file cannot hold a tensor named {METADATA!r}. Rename it.")
-    entries = [Entry(name, source.dtype, source.shape) for name, source in sources.items()]
+    entries = [HeaderEntry(name, source.dtype, source.shape) for name, source in sources.items()]
     folder, name = files.split(destination)
     if name.endswith(SUFFIX):
         shards, existing = {name: entries}, [name] if folder.size(name) is not None else []
@@ -81,8 +81,8 @@ def export(
     return [folder.locate(name) for name in written]
 
 
-def _shards(entries: list[Entry], limit: int) -> dict[str, list[Entry]]:
-    groups: list[list[Entry]] = [[]]
+def _shards(entries: list[HeaderEntry], limit: int) -> dict[str, list[HeaderEntry]]:
+    groups: list[list[HeaderEntry]] = [[]]
     size = 0
     for entry in entries:
         if groups[-1] and size + entry.nbytes > limit:
@@ -107,8 +107,8 @@ def _undone_on_failure(folder: Folder, names: list[str]) -> Iterator[None]:
 
 
 def _stream(
-    entries: list[Entry],
-    sources: Mapping[str, Source],
+    entries: list[HeaderEntry],
+    sources: Mapping[str, ExportedTensor],
     metadata: Mapping[str, str],
     advance: Callable[[int], None],
 ) -> Iterator[Bytes]:
@@ -125,7 +125,7 @@ def _stream(
             advance(len(chunk))
 
 
-def _chunks(source: Source, buffer: memoryview) -> Iterator[memoryview]:
+def _chunks(source: ExportedTensor, buffer: memoryview) -> Iterator[memoryview]:
     dtype = DTYPES[source.dtype]
     for index in chunk_indices(source.shape, len(buffer) // dtype.itemsize):
         box = checked_box(index, source.shape)

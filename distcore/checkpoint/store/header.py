@@ -68,7 +68,7 @@ METADATA = "__metadata__"
 MAX_DIMENSIONS = 32
 
 
-class Entry(NamedTuple):
+class HeaderEntry(NamedTuple):
     """One array in a file."""
 
     name: str
@@ -89,7 +89,7 @@ def stored_bytes(dtype: str, elements: int) -> int:
     )
 
 
-def alignment_order(entry: Entry) -> int:
+def alignment_order(entry: HeaderEntry) -> int:
     """Sort by this, and every array in a file starts at a multiple of its element's size."""
     return -DTYPES[entry.dtype].itemsize
 
@@ -111,7 +111,7 @@ def checked_shape(value: Any, what: str) -> tuple[int, ...]:
     )
 
 
-def encode(entries: Iterable[Entry], metadata: Mapping[str, str], boundary: int = ALIGNMENT) -> bytes:
+def encode(entries: Iterable[HeaderEntry], metadata: Mapping[str, str], boundary: int = ALIGNMENT) -> bytes:
     """Return the start of a file in which these arrays follow, in order, from a multiple of `boundary`."""
     document: dict[str, Any] = {METADATA: dict(metadata)}
     start = 0
@@ -130,7 +130,7 @@ def encode(entries: Iterable[Entry], metadata: Mapping[str, str], boundary: int 
     return _LENGTH.pack(len(text)) + text
 
 
-def decode(read: Callable[[int, int], bytes], size: int) -> tuple[dict[str, Entry], dict[str, str]]:
+def decode(read: Callable[[int, int], bytes], size: int) -> tuple[dict[str, HeaderEntry], dict[str, str]]:
     """Return the arrays and metadata of a file of `size` bytes, given a function from a range to bytes."""
     if size < _LENGTH.size:
         raise Invalid(f"it has only {size} bytes")
@@ -165,7 +165,7 @@ def decode(read: Callable[[int, int], bytes], size: int) -> tuple[dict[str, Entr
     return entries, metadata
 
 
-def _entry(name: str, fields: Any, base: int) -> tuple[Entry, int]:
+def _entry(name: str, fields: Any, base: int) -> tuple[HeaderEntry, int]:
     if type(fields) is not dict:
         raise Invalid(f"{brief(name)} is {brief(fields)}, not a tensor")
     code, span = fields.get("dtype"), fields.get("data_offsets")
@@ -177,4 +177,4 @@ def _entry(name: str, fields: Any, base: int) -> tuple[Entry, int]:
     nbytes = stored_bytes(_NAMES[code], math.prod(shape))
     if not (type(span) is list and span and type(span[0]) is int and span == [span[0], span[0] + nbytes]):
         raise Invalid(f"{brief(name)} needs {nbytes} bytes, but its offsets are {brief(span)}")
-    return Entry(name, _NAMES[code], shape, base + span[0]), base + span[0] + nbytes
+    return HeaderEntry(name, _NAMES[code], shape, base + span[0]), base + span[0] + nbytes

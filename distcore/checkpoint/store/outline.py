@@ -11,7 +11,7 @@ import xxhash
 
 from distcore.checkpoint.store import documents, header, names
 from distcore.checkpoint.store.contents import Contents, TensorToSave
-from distcore.checkpoint.store.header import DTYPES, Entry, name_of
+from distcore.checkpoint.store.header import DTYPES, HeaderEntry, name_of
 from distcore.checkpoint.store.manifest import check_distinct, encode
 from distcore.checkpoint.store.planning import assign, item_size
 from distcore.checkpoint.store.problems import Invalid, brief
@@ -23,7 +23,7 @@ _FILE_ENTRY_BYTES = 200
 """About what each writer's file adds to the manifest."""
 
 
-class Part(NamedTuple):
+class OwnPart(NamedTuple):
     """One array in this rank's memory, and the pieces of it that this rank writes."""
 
     tensor: int
@@ -31,7 +31,7 @@ class Part(NamedTuple):
     key: str
     fetch: Callable[[], Sequence[np.ndarray]]
     """Returns the pieces."""
-    entries: Sequence[Entry]
+    entries: Sequence[HeaderEntry]
     cells: Sequence[int]
     """The position of each piece in its tensor's grid."""
 
@@ -80,7 +80,7 @@ class Outline:
         _check_size(len(shared) + len(documents.dumps(own)) + world_size * _FILE_ENTRY_BYTES)
 
         mine = [np.flatnonzero(ranks == rank).tolist() for ranks in plan.writers]
-        self.parts: list[Part] = []
+        self.parts: list[OwnPart] = []
         self.metadata: dict[str, str] = {}
         """This rank's own plain values."""
         for key, value in contents.per_rank.items():
@@ -129,7 +129,9 @@ class Outline:
             return
         array = np.asarray(value)
         item_size(key, array.dtype.name)
-        self.parts.append(Part(-1, key, [array].copy, [Entry(name, array.dtype.name, array.shape)], [0]))
+        self.parts.append(
+            OwnPart(-1, key, [array].copy, [HeaderEntry(name, array.dtype.name, array.shape)], [0])
+        )
 
 
 class _Meanings:
@@ -187,7 +189,7 @@ def _check_size(size: int) -> None:
         )
 
 
-def _parts(index: int, key: str, tensor: TensorToSave, pieces: list[tuple[int, Box]]) -> Iterator[Part]:
+def _parts(index: int, key: str, tensor: TensorToSave, pieces: list[tuple[int, Box]]) -> Iterator[OwnPart]:
     """Group a rank's pieces by the slice in memory that they come from."""
     slices: dict[int, tuple[Box, list[tuple[int, Box]]]] = {}
     for cell, box in pieces:
@@ -195,9 +197,9 @@ def _parts(index: int, key: str, tensor: TensorToSave, pieces: list[tuple[int, B
         slices.setdefault(parent, (held, []))[1].append((cell, box))
     for held, inside in slices.values():
         boxes = [box for _, box in inside]
-        entries = [Entry(names.slice_name(key, box), tensor.dtype, shape_of(box)) for box in boxes]
+        entries = [HeaderEntry(names.slice_name(key, box), tensor.dtype, shape_of(box)) for box in boxes]
         fetch = functools.partial(_fetch, key, tensor, held, boxes)
-        yield Part(index, key, fetch, entries, [cell for cell, _ in inside])
+        yield OwnPart(index, key, fetch, entries, [cell for cell, _ in inside])
 
 
 def _fetch(key: str, tensor: TensorToSave, held: Box, boxes: list[Box]) -> list[np.ndarray]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from distcore.checkpoint.store.datafile import DataFile
-from distcore.checkpoint.store.header import DTYPES, PACKED_BITS, Entry
+from distcore.checkpoint.store.header import DTYPES, PACKED_BITS, HeaderEntry
 from distcore.checkpoint.store.slices import Box, chunk_indices, view
 
 _ELEMENTS_AT_ONCE = 1 << 19
@@ -14,7 +14,7 @@ _GROUP = 4
 """So many elements fill whole bytes, whatever their width."""
 
 
-def read(file: DataFile, entry: Entry, box: Box, out: np.ndarray) -> None:
+def read(file: DataFile, entry: HeaderEntry, box: Box, out: np.ndarray) -> None:
     """Copy a box of a packed array, which is not empty, to `out`."""
     bits = PACKED_BITS[entry.dtype]
     strides = [math.prod(entry.shape[dim + 1 :]) for dim in range(len(box))]

@@ -23,7 +23,7 @@ _MIN_BAND_BYTES = 256 << 10
 _MIN_BAND_ROW_BYTES = 1 << 10
 
 
-class Placement(NamedTuple):
+class FilePlacement(NamedTuple):
     """How one tensor is stored."""
 
     grid: Grid
@@ -35,7 +35,7 @@ class Placement(NamedTuple):
 class Assignment(NamedTuple):
     """How all tensors are stored."""
 
-    placements: list[Placement]
+    placements: list[FilePlacement]
     writers: list[np.ndarray]
     """Distinct lists of the rank that writes each slice of a grid. Many tensors share each list."""
 
@@ -50,13 +50,13 @@ def assign(tensors: Sequence[tuple[Slices, int]], world_size: int) -> Assignment
     total = sum(size * len(slices.holders) for size, (slices, _) in zip(sizes, tensors, strict=True))
     grain = max(_MIN_SHARED_BYTES, total // (world_size * _PIECES_PER_WRITER))
     loads = np.zeros(world_size, np.int64)
-    placements: dict[int, Placement] = {}
+    placements: dict[int, FilePlacement] = {}
     tables = _Tables()
     for holders, members in sorted(_by_holders(tensors, world_size), key=lambda group: group[0].shape[1]):
         heap = [(load, copy) for copy, load in enumerate(loads[holders].max(axis=0, initial=0).tolist())]
         heapq.heapify(heap)
         added = [0] * len(heap)
-        known: dict[tuple[Any, ...], Placement] = {}
+        known: dict[tuple[Any, ...], FilePlacement] = {}
         for index in sorted(members, key=lambda index: -sizes[index]):
             slices, item = tensors[index]
             shares = max(1, min(len(heap), sizes[index] // grain))
@@ -71,7 +71,7 @@ def assign(tensors: Sequence[tuple[Slices, int]], world_size: int) -> Assignment
             choice = (slices.grid, factors, shared_dim, *copies)
             if choice not in known:
                 grid, writers = _refine(slices.grid, holders[:, copies], factors, shared_dim)
-                known[choice] = Placement(grid, tables.index(writers))
+                known[choice] = FilePlacement(grid, tables.index(writers))
             placements[index] = known[choice]
         np.add.at(loads, holders, np.broadcast_to(added, holders.shape))
     return Assignment([placements[index] for index in range(len(tensors))], tables.lists)

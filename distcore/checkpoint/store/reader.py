@@ -12,14 +12,14 @@ import numpy as np
 from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile, Move, check_all, read_all
 from distcore.checkpoint.store.files import Folder
-from distcore.checkpoint.store.header import DTYPES, Entry
+from distcore.checkpoint.store.header import DTYPES, HeaderEntry
 from distcore.checkpoint.store.problems import brief
 from distcore.checkpoint.store.progress import Progress, silent
 from distcore.checkpoint.store.slices import Box, checked_box, relative, shape_of, view
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.tensors.buffers import aligned_empty
 
-Piece = tuple[DataFile, Entry, Box]
+Piece = tuple[DataFile, HeaderEntry, Box]
 """A stored array, and the part of a tensor that it holds."""
 Fill = Callable[[np.ndarray], None]
 """Copies one box of a tensor into an array of its shape."""

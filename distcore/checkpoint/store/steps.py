@@ -19,7 +19,7 @@ _CHECKPOINT = re.compile(
     r"|.*ckpt_dev-[0-9]+-of-[0-9]+\..*\.safetensors.+"  # While rsync or the like is copying it.
 )
 """What distcore, PyTorch, Lightning, Hugging Face, DeepSpeed, Orbax, Keras and TensorFlow name their work."""
-_TENSORS = re.compile(r".+\.(pt|pth|pth\.tar|h5|hdf5|msgpack)")
+_TENSORS = re.compile(r".+\.(pt|pth|pth\.tar|h5|hdf5|msgpack|npz)")
 """These may as well be a data set, so they count only in the run's own directory and in a step's."""
 _REPORT = re.compile(r".+\.(png|jpe?g|gif|svg|pdf|mp4|wav|txt|log|csv|jsonl?|html|py|sh)")
 """Samples and logs are often named after a step too."""
@@ -120,7 +120,9 @@ class Series:
         if is_step and folder.is_link():  # What it points to may be on a disk that is not mounted.
             return folder.locate()
         try:
-            found = _work_among(sorted(folder.names()), _TENSORS if is_step else _CHECKPOINT)
+            found = _work_among(listed := sorted(folder.names()), _TENSORS if is_step else _CHECKPOINT)
+            if not found and (number := next(filter(str.isdecimal, listed), None)):  # As Orbax names a step.
+                found = number if folder.child(number).size("_CHECKPOINT_METADATA") is not None else None
         except CheckpointError:  # Such as lost+found, which only root may list.
             if is_step or folder.remote:
                 raise

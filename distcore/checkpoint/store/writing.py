@@ -12,8 +12,8 @@ from distcore.checkpoint.store.datafile import BLOCK_BYTES, DIGEST_BYTES, TABLE,
 from distcore.checkpoint.store.files import Bytes, Folder
 from distcore.checkpoint.store.finite import is_finite
 from distcore.checkpoint.store.group import CheckpointGroup
-from distcore.checkpoint.store.header import DTYPES, Entry
-from distcore.checkpoint.store.outline import Outline, Part
+from distcore.checkpoint.store.header import DTYPES, HeaderEntry
+from distcore.checkpoint.store.outline import Outline, OwnPart
 from distcore.checkpoint.store.problems import Invalid
 from distcore.checkpoint.store.slices import chunk_indices, view
 from distcore.errors import CheckpointError
@@ -66,9 +66,9 @@ def merge_results(results: Iterable[dict[str, Any]]) -> tuple[list[dict[str, Any
     return files, checksums.tolist(), sorted(nonfinite)
 
 
-def _share_out(parts: Sequence[Part]) -> list[list[Part]]:
+def _share_out(parts: Sequence[OwnPart]) -> list[list[OwnPart]]:
     """Group parts into files. The first file takes the per-rank state, and the first tensor with it."""
-    files: list[list[Part]] = []
+    files: list[list[OwnPart]] = []
     size = entries = 0
     for _, same in itertools.groupby(parts, lambda part: max(part.tensor, 0)):
         group = list(same)
@@ -81,7 +81,7 @@ def _share_out(parts: Sequence[Part]) -> list[list[Part]]:
     return files
 
 
-def _order(part: Part) -> tuple[bool, int]:
+def _order(part: OwnPart) -> tuple[bool, int]:
     """Arrays of whole blocks go first, where no other puts them out of step."""
     return any(entry.nbytes % BLOCK_BYTES for entry in part.entries), header.alignment_order(part.entries[0])
 
@@ -89,7 +89,7 @@ def _order(part: Part) -> tuple[bool, int]:
 class _Stream:
     """The bytes of one file, gathered into a small buffer and checksummed on their way out."""
 
-    def __init__(self, parts: Sequence[Part], metadata: Mapping[str, str], sums: list[int]) -> None:
+    def __init__(self, parts: Sequence[OwnPart], metadata: Mapping[str, str], sums: list[int]) -> None:
         self._parts = sorted(parts, key=_order)
         self._sums = sums
         self._buffer = aligned_empty([2 * _CHUNK_BYTES], DTYPES["uint8"]).data
@@ -103,7 +103,7 @@ class _Stream:
         blocks, needed = 0, data // BLOCK_BYTES + 1
         while blocks < needed:
             blocks = needed
-            table = Entry(TABLE, "uint8", (blocks, DIGEST_BYTES))
+            table = HeaderEntry(TABLE, "uint8", (blocks, DIGEST_BYTES))
             self._header = header.encode([*entries, table], metadata, boundary)
             needed = -(-(len(self._header) + data) // BLOCK_BYTES)
         self.size = len(self._header) + data + blocks * DIGEST_BYTES
@@ -115,7 +115,7 @@ class _Stream:
         yield self._checksummed(self._filled)
         yield bytes(self.table)
 
-    def _add_part(self, part: Part) -> Iterable[Bytes]:
+    def _add_part(self, part: OwnPart) -> Iterable[Bytes]:
         for array, entry, cell in zip(part.fetch(), part.entries, part.cells, strict=True):
             digest = xxhash.xxh3_64(seed=cell)
             yield from self._add(array, DTYPES[entry.dtype], digest, part.key)

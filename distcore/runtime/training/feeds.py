@@ -74,7 +74,7 @@ class GlobalFeed(Resumable, ShardedBatches):
         self.taken: int | None = None
         """The examples up to the end of the batch that a pipeline is about to give, if it counts them."""
 
-    def __iter__(self) -> Iterator[Any]:
+    def _one_pass(self) -> Iterator[Any]:
         position = self.position
         if not is_per_rank():
             self._training.align_generators()  # So that ranks shuffle alike, however they were seeded.
@@ -154,7 +154,7 @@ class NativeFeed(Resumable, ShardedBatches):
         return len(self._pipeline)
 
     def __iter__(self) -> Iterator[Any]:
-        return _HomeIterator(self._one_pass())
+        return _OwnerThreadIterator(super().__iter__())
 
     def _one_pass(self) -> Iterator[Any]:
         self._training.align_generators()
@@ -166,7 +166,7 @@ class NativeFeed(Resumable, ShardedBatches):
         self.position.end()
 
 
-class _HomeIterator(Iterator[Any]):
+class _OwnerThreadIterator(Iterator[Any]):
     """Ranks agree on each batch, which an input thread would do between other calls on each.
 
     The refusal is outside the generator, since an error inside would end the pass on this rank alone.
@@ -202,7 +202,7 @@ class OwnFeed(Resumable, ShardedBatches):
         self._readers = [shards.index(each) for each in sorted(set(shards))]
         """The first rank of each share."""
 
-    def __iter__(self) -> Iterator[Any]:
+    def _one_pass(self) -> Iterator[Any]:
         training, position = self._training, self.position
         parts = len(training.shards_of(training.network.rank))
         batches, taken, latest = self._start()

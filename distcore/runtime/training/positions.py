@@ -4,6 +4,8 @@ import contextlib
 import copy
 import functools
 import json
+import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +16,17 @@ from distcore.backend.checkpoints import Checkpoints, Opaque, Parts
 from distcore.backend.draws import Generator
 from distcore.backend.generators import global_generators
 from distcore.errors import CheckpointError
+
+_left: "weakref.WeakSet[Position]" = weakref.WeakSet()
+"""The positions of passes whose iterator the program has dropped."""
+
+
+def end_left_passes() -> None:
+    """Note that the training loop goes on, so that a pass which it has left is over and not interrupted."""
+    while _left:
+        position = _left.pop()
+        if position.batches and position.is_repeatable and not (position.is_stateful or position.is_resuming):
+            position.end_short()
 
 
 @attrs.define
@@ -69,6 +82,8 @@ class Position:
         self._lengths: list[int] = []
         """After how many batches the program left each of the last two passes; 0 if it took all."""
         self.continued: _Continued | None = None
+        self._latest: object = None
+        """Stands for the iterator that was started last."""
 
     @property
     def number(self) -> int:
@@ -109,6 +124,7 @@ class Position:
 
     def begin(self) -> int:
         """Note that a pass starts, and return how many batches to skip before `caught_up`."""
+        _left.discard(self)
         self.was_loaded = self.is_resuming and not self.is_stateful
         if self.was_loaded:
             for name, generator in self._generators.items():
@@ -155,6 +171,21 @@ class Position:
         self._close_pass()
         if self.continued and self.continued.passes == self.passes:
             self._check_continued(usual)
+
+    def end_short(self) -> None:
+        """Note that the program is done with a pass before its source is."""
+        self._note_leaving()
+        self._close_pass()
+
+    def following(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Yield the batches of one pass, and notice if the program drops the iterator before its end."""
+        self._latest = token = object()
+        try:
+            yield from batches
+        except GeneratorExit:
+            if self._latest is token:
+                _left.add(self)
+            raise
 
     @contextlib.contextmanager
     def keeping_generators(self, *, own: bool) -> Iterator[None]:
@@ -265,10 +296,22 @@ class Position:
         return global_generators(self._framework.shuffling_generators()) | dict(self._own)
 
 
-class Resumable:
+class Resumable(ABC):
     """A feed that may be part of a checkpoint's state."""
 
     position: Position
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.position.following(self._one_pass())
+
+    @property
+    def epoch(self) -> int:
+        """The number, from 0, of the pass that has begun or comes next. After a load, start the loop here."""
+        return self.position.number
+
+    @abstractmethod
+    def _one_pass(self) -> Iterator[Any]:
+        """Yield the rest of the current pass."""
 
     def end_pass(self) -> None:
         """Say, on every rank, that the loop is done with the current pass, so that no load continues it."""
@@ -277,5 +320,5 @@ class Resumable:
             position.continued = None
             if position.is_resuming:  # Bring the source, and its own generators, to where it was saved.
                 with position.keeping_generators(own=False):
-                    next(iter(self), None)  # type: ignore[call-overload]
+                    next(iter(self), None)
             position.end()

@@ -17,7 +17,7 @@ from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
 from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats.base import ForeignReader, checked_dtype, library
 from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window
-from distcore.checkpoint.store.header import DTYPES, Entry, checked_shape
+from distcore.checkpoint.store.header import DTYPES, HeaderEntry, checked_shape
 from distcore.checkpoint.store.huggingface import check_shard, weight_map
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief, error_context
 from distcore.checkpoint.store.reader import Fill, Pieces
@@ -43,7 +43,7 @@ class KerasReader(ForeignReader):
         super().__init__(folder, folder.locate(name))
         self.meaning: dict[str, str] = {}
         """The name of each layer, by its key."""
-        self._plain: dict[str, tuple[DataFile, Entry]] = {}
+        self._plain: dict[str, tuple[DataFile, HeaderEntry]] = {}
         self._encoded: dict[str, tuple[str, Any]] = {}
         self._opened = contextlib.ExitStack()
         with contextlib.ExitStack() as undo:
@@ -95,7 +95,7 @@ class KerasReader(ForeignReader):
             raise Invalid(f"{brief(key)} was not written whole")
         is_standard = is_bfloat16 or dataset.id.get_type() == library("h5py").h5t.py_create(DTYPES[dtype])
         if offset is not None and is_standard and size == info.nbytes:
-            self._plain[key] = data, Entry(key, dtype, info.shape, window.part(offset, size).start)
+            self._plain[key] = data, HeaderEntry(key, dtype, info.shape, window.part(offset, size).start)
         else:
             self._encoded[key] = self._folder.locate(window.file), dataset
 

@@ -26,7 +26,7 @@ class Name(NamedTuple):
 
 
 @attrs.define(eq=False, repr=False)
-class Call:
+class PickledCall:
     """The object that a call would return, and what the pickle goes on to put into it."""
 
     function: Any
@@ -56,7 +56,7 @@ _EMPTY: dict[str, Callable[[], Any]] = {
     "EMPTY_TUPLE": tuple,
     "EMPTY_LIST": list,
     "EMPTY_DICT": dict,
-    "EMPTY_SET": lambda: Call(Name("builtins", "set"), ()),
+    "EMPTY_SET": lambda: PickledCall(Name("builtins", "set"), ()),
 }
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
@@ -118,10 +118,10 @@ class _Machine:
                 function, arguments, *_ = self._pop(3 if opcode == "NEWOBJ_EX" else 2)
                 if type(arguments) is not tuple:
                     raise TypeError("arguments are not a tuple")
-                stack.append(Call(function, arguments, opcode != "REDUCE"))
+                stack.append(PickledCall(function, arguments, opcode != "REDUCE"))
             case "BUILD":
                 state = stack.pop()
-                if type(stack[-1]) is not Call:
+                if type(stack[-1]) is not PickledCall:
                     raise TypeError("a state belongs to no object")
                 stack[-1].state = state
             case "BINPERSID" if self._persistent:
@@ -145,7 +145,7 @@ class _Machine:
 
 def _container(opcode: str, parts: list[Any]) -> Any:
     if opcode == "FROZENSET":
-        return Call(Name("builtins", "frozenset"), (parts,))
+        return PickledCall(Name("builtins", "frozenset"), (parts,))
     return as_dict(parts) if opcode == "DICT" else tuple(parts) if opcode == "TUPLE" else parts
 
 

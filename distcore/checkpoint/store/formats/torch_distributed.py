@@ -18,7 +18,7 @@ from distcore.checkpoint.store.documents import count
 from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats import pickles
 from distcore.checkpoint.store.formats.base import checked_dtype
-from distcore.checkpoint.store.formats.pickles import Call
+from distcore.checkpoint.store.formats.pickles import PickledCall
 from distcore.checkpoint.store.formats.streams import Window
 from distcore.checkpoint.store.formats.torch_file import TorchFile
 from distcore.checkpoint.store.formats.torch_objects import Tensor
@@ -169,13 +169,13 @@ class TorchDistributedReader(PickledReader):
 
 def _fields(node: Any, kind: str) -> dict[str, Any]:
     """Return the attributes of one of PyTorch's dataclasses."""
-    if type(node) is not Call or not node.name.endswith(f".{kind}") or type(node.state) is not dict:
+    if type(node) is not PickledCall or not node.name.endswith(f".{kind}") or type(node.state) is not dict:
         raise TypeError(f"{brief(node)} is no {kind}")
     return node.state
 
 
 def _sizes(node: Any, key: str) -> tuple[int, ...]:
-    return checked_shape(list(node.arguments[0] if type(node) is Call else node), key)
+    return checked_shape(list(node.arguments[0] if type(node) is PickledCall else node), key)
 
 
 def _text(key: Any) -> str:

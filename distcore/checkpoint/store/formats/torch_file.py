@@ -12,8 +12,8 @@ from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
 from distcore.checkpoint.store.formats import pickles
 from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window
-from distcore.checkpoint.store.formats.torch_objects import Builder, Storage, Tensor, storage_of
-from distcore.checkpoint.store.header import DTYPES, Entry
+from distcore.checkpoint.store.formats.torch_objects import Builder, PickledStorage, Tensor, storage_of
+from distcore.checkpoint.store.header import DTYPES, HeaderEntry
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief
 from distcore.checkpoint.store.reader import Piece
 from distcore.checkpoint.store.slices import Box, shape_of
@@ -58,7 +58,7 @@ class TorchFile:
         in_order = (n == 1 or tensor.strides[d] == math.prod(shape[d + 1 :]) for d, n in enumerate(shape))
         if not all(in_order) or tensor.is_conjugated or tensor.is_negated:
             return None
-        return self._file, Entry("", tensor.dtype, shape, start), stored
+        return self._file, HeaderEntry("", tensor.dtype, shape, start), stored
 
     def read(self, tensor: Tensor, box: Box, out: np.ndarray) -> None:
         """Copy a box of a tensor, which is not empty."""
@@ -86,7 +86,7 @@ class TorchFile:
         strides = [*(tensor.strides[d] for d in dims), 1]
         nested = list(zip(strides, strides[1:], out.shape[1:], strict=False))
         if all(inner and outer % inner == 0 and outer // inner >= size for outer, inner, size in nested):
-            entry = Entry(
+            entry = HeaderEntry(
                 "", tensor.dtype, (len(out), *(outer // inner for outer, inner, _ in nested)), start
             )
             self._file.read(self._file.plan(entry, tuple(slice(0, size) for size in out.shape), out))
@@ -116,9 +116,9 @@ class TorchFile:
 
     def _unstream(self) -> Any:
         """Nothing says where the pickles end, so more and more of the file is tried."""
-        storages: dict[str, Storage] = {}
+        storages: dict[str, PickledStorage] = {}
 
-        def note(identifier: Any) -> Storage:
+        def note(identifier: Any) -> PickledStorage:
             storage = storage_of(identifier)
             return storages.setdefault(storage.key, storage)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from distcore.checkpoint.store.documents import count
 from distcore.checkpoint.store.formats.base import MAX_NAME_LENGTH, checked_dtype
-from distcore.checkpoint.store.formats.pickles import Call, Name, as_dict
+from distcore.checkpoint.store.formats.pickles import Name, PickledCall, as_dict
 from distcore.checkpoint.store.header import DTYPES, checked_shape
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief
 
@@ -40,7 +40,7 @@ _SCALARS = (type(None), bool, int, float, str, bytes)
 
 
 @attrs.frozen
-class Storage:
+class PickledStorage:
     """A block of memory that tensors view."""
 
     key: str
@@ -56,7 +56,7 @@ class Storage:
 class Tensor:
     """A view of a storage. The offset and the strides count elements."""
 
-    storage: Storage
+    storage: PickledStorage
     dtype: str
     offset: int
     shape: tuple[int, ...]
@@ -76,7 +76,7 @@ class Skipped(NamedTuple):
     kind: str
 
 
-def storage_of(identifier: Any) -> Storage:
+def storage_of(identifier: Any) -> PickledStorage:
     """Return what a persistent id stands for."""
     if type(identifier) is tuple and identifier[:1] == ("module",):
         raise Unsupported("it holds a whole model, which is code. Save its state_dict() instead")
@@ -89,8 +89,8 @@ def storage_of(identifier: Any) -> Storage:
             elements,
             None,
         ):
-            kind = name.removesuffix("Storage")
-            return Storage(key, _STORAGES.get(kind, kind), count(elements, "the size of a storage"))
+            kind = name.removesuffix("PickledStorage")
+            return PickledStorage(key, _STORAGES.get(kind, kind), count(elements, "the size of a storage"))
     raise Invalid(f"it refers to {brief(identifier)}, which is no storage")
 
 
@@ -118,14 +118,14 @@ class Builder:
             if all(type(name) in _SCALARS and _is_short(name) for name in node):
                 return {name: inner(child, name) for name, child in node.items()}
             return self._skip(node, "a dict with objects as keys", key)
-        if type(node) is not Call:
+        if type(node) is not PickledCall:
             return self._skip(node, str(node) if type(node) is Name else "a storage", key)
         try:
             return self._call(node, key, inner)
         except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
             raise Invalid(f"{brief(key)} is not a valid {node.name:.100} ({str(error)[:100]!r})") from None
 
-    def _call(self, call: Call, key: str, inner: Callable[[Any], Any]) -> Any:
+    def _call(self, call: PickledCall, key: str, inner: Callable[[Any], Any]) -> Any:
         name, arguments = call.name, call.arguments
         if _TENSOR.fullmatch(name):
             return _tensor(call, key)
@@ -134,7 +134,7 @@ class Builder:
         if name == "torch._tensor._rebuild_from_type_v2":  # A subclass, or a tensor with attributes.
             function, kind, own, _ = arguments
             if type(kind) is Name and kind.module in ("torch", "torch.nn.parameter"):
-                return inner(Call(function, tuple(own)))
+                return inner(PickledCall(function, tuple(own)))
             raise Unsupported(
                 f"{brief(key)} is a {brief(kind.name)}, which may be only one process's part of a tensor. "
                 "Save whole, ordinary tensors, or use torch.distributed.checkpoint"
@@ -171,7 +171,7 @@ class Builder:
             "Save only tensors and plain values, such as a model's state_dict()"
         )
 
-    def _mapping(self, call: Call, inner: Callable[[Any], Any]) -> Any:
+    def _mapping(self, call: PickledCall, inner: Callable[[Any], Any]) -> Any:
         given = call.arguments[0] if call.arguments and "default" not in call.name else {}
         self._spend(len(given))
         start = (
@@ -180,7 +180,7 @@ class Builder:
         built = inner(start | call.items)
         return collections.Counter(built) if "Counter" in call.name and type(built) is dict else built
 
-    def _array(self, call: Call, key: str, inner: Callable[[Any], Any]) -> Any:
+    def _array(self, call: PickledCall, key: str, inner: Callable[[Any], Any]) -> Any:
         is_scalar = call.name.endswith("scalar")
         shape, kind, is_fortran, data = (
             ((), call.arguments[0], False, call.arguments[1]) if is_scalar else call.state[1:]
@@ -198,14 +198,14 @@ class Builder:
         seen, pending = set(), [node]
         while pending:
             self._spend(1)
-            if type(each := pending.pop()) is Storage:
+            if type(each := pending.pop()) is PickledStorage:
                 raise Unsupported(
                     f"{brief(key) if key else 'it'} is {brief(kind)}, which has tensors that only its own "
                     "code could take out, and no code from a file is run. Save its state_dict() instead"
                 )
-            if type(each) in (Call, dict, list, tuple) and id(each) not in seen:
+            if type(each) in (PickledCall, dict, list, tuple) and id(each) not in seen:
                 seen.add(id(each))
-                if type(each) is Call:
+                if type(each) is PickledCall:
                     pending += (each.arguments, each.state, each.items, each.elements)
                 else:
                     pending += (*each, *each.values()) if type(each) is dict else each
@@ -223,9 +223,9 @@ def _is_short(name: Any) -> bool:
     return not isinstance(name, str | bytes) or len(name) <= MAX_NAME_LENGTH
 
 
-def _tensor(call: Call, key: str) -> Tensor:
+def _tensor(call: PickledCall, key: str) -> Tensor:
     storage, offset, shape, strides, *rest = call.arguments
-    if type(storage) is not Storage or len(shape) != len(strides):
+    if type(storage) is not PickledStorage or len(shape) != len(strides):
         raise ValueError("it lacks a storage or strides")
     dtype = rest.pop(2).name if call.name.endswith("v3") else storage.dtype
     flags = (rest[2] if rest[2:] else None) or {}
