@@ -1,4 +1,14 @@
-"""One distribution layer for PyTorch, JAX and TensorFlow. Importing it imports none of them."""
+"""One distribution layer for PyTorch, JAX and TensorFlow. Importing it imports none of them.
+
+There are five core interfaces. The core defines each, and a backend connects it to its framework through an
+adapter from `distcore.backend`:
+
+- `Cluster`, the processes of a job: through `Backend`, which is given it in a `Job`.
+- `Mesh`, devices arranged along named axes: through `Sharding`.
+- `ShardingSpec`, how a tensor is split over a mesh: through `Sharding`.
+- `VarWrapper`, a variable, sharded or not: through `Storage`.
+- `AllReduceAlgorithm`, a way to combine the ranks' tensors: through `Engine`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

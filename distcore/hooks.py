@@ -72,7 +72,7 @@ def factories(answer: Any) -> Mapping[str, Callable[..., Any]]:
 
 
 def _call(plugin: object, hook: str) -> list[Any]:
-    # A manager for each plugin, so that a failing or misspelt hook is laid at the right door.
+    # A manager for each plugin, so that the error for a failing or misspelt hook names its plugin.
     manager = pluggy.PluginManager(PROJECT)
     manager.add_hookspecs(sys.modules[__name__])
     manager.register(plugin)

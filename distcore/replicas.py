@@ -35,7 +35,7 @@ class DriftError(DistcoreError):
         self.ranks = dict(ranks or {})
 
 
-class _Copy(NamedTuple):
+class _Replica(NamedTuple):
     part: str
     """Equal for the copies that should be. Tensors that are split over the same axes have the same parts."""
     device: int | None
@@ -60,12 +60,14 @@ def check_replicas(rt: Runtime, state: Any, *, ignore: names.Patterns = False) -
         ignore: Globs for the names of what may differ.
     """
     group, framework = enter(rt, "check_replicas")
-    reader = _Reader(framework)
+    reader = _Checksummer(framework)
     listed = group.together(lambda: reader.open(state, names.matcher(ignore, "ignore")))
     if len(set(group.exchange(digest(listed)))) > 1:
         # Reading a sharded tensor may take all ranks, so nothing is read while some of them lack one.
         held = [set(each) for each in group.exchange(listed)]
-        presence = {name: [[_Copy("", None, str(name in own))] for own in held] for name in set.union(*held)}
+        presence = {
+            name: [[_Replica("", None, str(name in own))] for own in held] for name in set.union(*held)
+        }
         drifts = {name: _compare(copies) for name, copies in sorted(presence.items())}
         _raise("Only some ranks have", drifts)
     copies = group.together(lambda: {name: reader.copies(name) for name in listed})
@@ -73,7 +75,7 @@ def check_replicas(rt: Runtime, state: Any, *, ignore: names.Patterns = False) -
         _raise("The copies differ for", dict(_each_compared(group, len(rt.devices), copies)))
 
 
-class _Reader:
+class _Checksummer:
     """Takes the checksums of what this rank holds of a state."""
 
     _walk: Walk
@@ -95,32 +97,32 @@ class _Reader:
         self._items = {item.name: item for item in items if not item.node.random and not ignored(item.name)}
         return sorted(self._items)
 
-    def copies(self, name: str) -> list[_Copy]:
+    def copies(self, name: str) -> list[_Replica]:
         node = self._items[name].node
         if isinstance(node, Cell):
             return self._of_tensor(node.get())
-        inner: list[_Copy] = []
+        inner: list[_Replica] = []
 
         def add(path: str, value: Any) -> str:
             if (cell := self._walk.cell(value)) is not None:
                 inner.extend(self._of_tensor(cell.get()))
             return type(value).__name__
 
-        return [_Copy("", None, digest(values.encode(node.get(), add))), *inner]
+        return [_Replica("", None, digest(values.encode(node.get(), add))), *inner]
 
-    def _of_tensor(self, value: Any) -> list[_Copy]:
+    def _of_tensor(self, value: Any) -> list[_Replica]:
         if isinstance(value, np.ndarray):
-            return [_Copy("", None, _checksum(value))]
+            return [_Replica("", None, _checksum(value))]
         framework = self._framework
         native, tiling = framework.unpack(value)
         if native is not None and framework.ops.is_traced(native):
             raise ArgumentError("Traced tensors have no values to check. Call check_replicas outside.")
         if tiling is None:
-            return [_Copy("", None, _checksum(framework.host(native)))]
+            return [_Replica("", None, _checksum(framework.host(native)))]
         devices = framework.sharding.local_ids(tiling.spec.mesh)
         several = len(framework.sharding.network.local_devices) > 1
         return [
-            _Copy(
+            _Replica(
                 self._part(tiling.spec, device), device if several else None, _checksum(framework.host(shard))
             )
             for device, shard in zip(
@@ -141,21 +143,21 @@ def _checksum(array: np.ndarray) -> str:
     return checksum.hexdigest()
 
 
-def _merged(copies: Sequence[_Copy]) -> list[_Copy]:
+def _merged(copies: Sequence[_Replica]) -> list[_Replica]:
     """Return one copy for each part on each device."""
     checksums = defaultdict(list)
     for part, device, checksum in copies:
         checksums[part, device].append(checksum)
-    return [_Copy(*place, digest(found)) for place, found in checksums.items()]
+    return [_Replica(*place, digest(found)) for place, found in checksums.items()]
 
 
-def _combined(copies: Mapping[str, Sequence[_Copy]]) -> list[_Copy]:
-    """Return so few checksums that a healthy job of any size exchanges next to nothing."""
+def _combined(copies: Mapping[str, Sequence[_Replica]]) -> list[_Replica]:
+    """Merge the checksums of all tensors, so that a job with no drift exchanges only a few."""
     return _merged([copy for each in copies.values() for copy in each])
 
 
 def _each_compared(
-    group: CheckpointGroup, devices: int, copies: Mapping[str, Sequence[_Copy]]
+    group: CheckpointGroup, devices: int, copies: Mapping[str, Sequence[_Replica]]
 ) -> Iterator[tuple[str, _Drift | None]]:
     listed, step = list(copies), max(_COPIES_AT_ONCE // devices, 1)
     for first in range(0, len(listed), step):

@@ -14,7 +14,11 @@ from distcore.tensors import Tensor
 
 
 class AllReduceAlgorithm(ABC):
-    """A way to combine the peers' tensors so that all end with the same bits."""
+    """A way to combine the peers' tensors so that all end with the same bits.
+
+    This is one of the five core interfaces. Each algorithm is written once, in the core. A backend runs all
+    of them by implementing `Engine`.
+    """
 
     @abstractmethod
     def all_reduce(

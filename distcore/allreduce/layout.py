@@ -22,7 +22,7 @@ class Pack:
 
 
 @attrs.frozen
-class Layout:
+class PackLayout:
     """The pieces of all packs travel first, and then the tensors that are in none, as they are."""
 
     kinds: tuple[Kind, ...]
@@ -35,7 +35,7 @@ class Layout:
         return tuple(position for position in range(len(self.kinds)) if position not in packed)
 
     @classmethod
-    def split(cls, kinds: Sequence[Kind], num_splits: int) -> "Layout":
+    def split(cls, kinds: Sequence[Kind], num_splits: int) -> "PackLayout":
         """Join all tensors of each dtype and cut them into equal pieces, the last taking the remainder."""
         packs = []
         for positions in group_indices(dtype for _, dtype in kinds).values() if num_splits else ():
@@ -44,7 +44,7 @@ class Layout:
         return cls(tuple(kinds), tuple(packs))
 
     @classmethod
-    def aggregate(cls, kinds: Sequence[Kind], max_bytes: int, max_group: int) -> "Layout":
+    def aggregate(cls, kinds: Sequence[Kind], max_bytes: int, max_group: int) -> "PackLayout":
         """Join adjacent float32 tensors of at most `max_bytes`, up to `max_group` at a time."""
         runs: list[list[int]] = []
         for position, (shape, dtype) in enumerate(kinds if max_bytes and max_group else ()):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from distcore.allreduce.layout import Kind, Layout
+from distcore.allreduce.layout import Kind, PackLayout
 from distcore.allreduce.reduction import Reduction
 from distcore.comm.group import Peers
 from distcore.tensors import Tensor, TensorOps
@@ -27,8 +27,8 @@ class Pipeline:
         self, reduction: Reduction, kinds: Sequence[Kind], num_splits: int, max_bytes: int, max_group: int
     ) -> None:
         self.reduction = attrs.evolve(reduction, memory={})
-        self._split = Layout.split(kinds, num_splits)
-        self._small = Layout.aggregate(self._split.travelling, max_bytes, max_group)
+        self._split = PackLayout.split(kinds, num_splits)
+        self._small = PackLayout.aggregate(self._split.travelling, max_bytes, max_group)
         self._all_compacted = all(reduction.compresses(dtype) for _, dtype in kinds)
         self._spares: list[list[Tensor]] = []
 

@@ -12,7 +12,7 @@ from distcore.allreduce.schedule import Collective, Kind, Round, Schedule, Step
 from distcore.errors import ArgumentError
 
 MAX_CELLS = 1 << 25
-"""The most devices times chunks."""
+"""The limit on the number of devices times the number of chunks."""
 _WORDS_AT_ONCE = 1 << 22
 """Contributions are followed a block at a time, so that memory stays near 32 MiB."""
 _SPENT = -1

@@ -51,12 +51,12 @@ def window(count: int) -> Dims:
 
 @attrs.frozen(eq=False)
 class Cell:
-    """The place of one tensor."""
+    """How a checkpoint reads and replaces one tensor of a model or an optimizer."""
 
     get: Callable[[], Any]
     """Returns the tensor or `Tiled` as it is stored, if possible without copying it."""
     put: Callable[[Any], Any]
-    """Takes a value that is laid out as `get`'s, and returns what stands in the nest from then on."""
+    """Takes a value that is laid out as `get`'s, and returns the object to put in the loaded nest."""
     identity: Hashable | None = None
     """Equal for cells that are tied. Optimizers name their parameters by it."""
     in_place: bool = False
@@ -73,7 +73,7 @@ class Cell:
     local: bool = False
     """Whether it means nothing to other frameworks."""
     any_shape: "Opaque | None" = None
-    """If it can take its size from a checkpoint: what is given a saved tensor of another shape."""
+    """Receives a saved tensor of another shape, if the cell can take its size from a checkpoint."""
     backup: Backup | None = None
     """For a cell that has no values yet. The core keeps those of any other."""
 
@@ -89,7 +89,7 @@ class Opaque:
 
     get: Callable[[], Any]
     put: Callable[[Any], Any]
-    """Returns what stands in the nest from then on."""
+    """Returns the object to put in the loaded nest."""
     kind: str | None = None
     """If set, only state of the same kind is loaded into it."""
     random: bool = False
@@ -107,7 +107,7 @@ class Parts:
     children: Mapping[str, Any]
     """By their dotted paths within it. An empty path adds nothing to the name."""
     rebuild: Callable[[dict[str, Any]], Any]
-    """From the loaded children to what stands in the nest from then on. It must not fail."""
+    """Takes the loaded children, and returns the object to put in the loaded nest. It must not fail."""
     settle: Callable[[], Any] | None = None
     """Called after all `put`s, for what needs several children or the loaded tensors."""
 
@@ -146,7 +146,7 @@ class Past:
 
 
 class OptimizerState(ABC):
-    """One optimizer, for the length of one save or load."""
+    """Access to one optimizer's state during one save or load."""
 
     kind: str
     """The name of its class."""
@@ -190,7 +190,7 @@ class OptimizerState(ABC):
 
     @abstractmethod
     def finish(self) -> Any:
-        """Return what stands in the nest, after `put` has been called on all that was loaded."""
+        """Return the object to put in the loaded nest, after `put` has been called on all that was loaded."""
 
 
 Node: TypeAlias = Cell | Opaque | Parts | OptimizerState

@@ -88,7 +88,7 @@ class Backend(ABC):
         return pkgutil.resolve_name(cls.parts[name])
 
     def running_collective(self) -> Hashable | None:
-        """Return something that stands for the collective that compiled code is in, if that can be known.
+        """Return a key for the collective that compiled code is running, if that can be known.
 
         The watchdog's thread asks twice a second.
         """
@@ -105,7 +105,7 @@ class Backend(ABC):
         return None
 
     def finish(self) -> None:  # noqa: B027
-        """Wait for the work that runs behind the program, as this rank ends well. Others may need it."""
+        """Wait for background work when this rank exits without an error, as other ranks may need it."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the backend holds. Never waits for a rank that may have failed."""

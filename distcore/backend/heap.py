@@ -33,7 +33,7 @@ def _set_thresholds(mapped: int, trimmed: int) -> bool:
 
 
 class Heap:
-    """The memory of this process on the host."""
+    """Allocates host memory, and tunes when this process gives it back to the system."""
 
     def __init__(self) -> None:
         self._needed = 0
@@ -52,7 +52,7 @@ class Heap:
     def keep_freed_memory() -> None:
         """Keep up to 2 GiB of freed memory for reuse from now on, unless the user has tuned malloc.
 
-        A step frees what the next allocates again, and a fresh page costs several times its filling.
+        A step frees what the next allocates again, and a page fault costs more than filling the page.
         """
         _set_thresholds(_LARGEST_BLOCK_BYTES, _KEPT_BYTES)
 
@@ -72,7 +72,7 @@ class Heap:
 
     @staticmethod
     def trim_after(nbytes: int) -> None:
-        """Release the heap's free pages, if a temporary of this size and its like will have left many."""
+        """Release the heap's free pages, if temporaries of this size are likely to have left many."""
         if _IS_GLIBC and nbytes >= _WORTH_A_TRIM_BYTES:
             _LIBRARY.malloc_trim(0)
 

@@ -1,4 +1,4 @@
-"""What a backend is told when it starts, and its place on this machine."""
+"""The description of the job that a backend gets when it starts."""
 
 import os
 import socket
@@ -36,7 +36,7 @@ class OnHost:
 
 @attrs.frozen(kw_only=True)
 class Job(OnHost):
-    """What a backend is told when it starts."""
+    """What a backend needs to connect its framework: the cluster, a timeout and an exchange of values."""
 
     cluster: Cluster
     devices_per_process: int
@@ -52,7 +52,7 @@ class Job(OnHost):
     """Raises `CommunicationError` if a rank has died or is out of reach. Any thread may call it."""
 
     def own_gpus(self, visible: int | None = None) -> range:
-        """Return this process's places among the GPUs that it sees, which are counted if not given."""
+        """Return the indices of this process's GPUs among the visible ones, which are counted if not given."""
         visible = gpus.count(os.environ) if visible is None else visible
         return gpus.own(visible, self.cluster.local_rank, self.devices_per_process)
 

@@ -1,4 +1,4 @@
-"""What a rank does on its way out of a job, before its connections close."""
+"""Reporting how a rank's program ended, before its connections close."""
 
 import contextlib
 import sys
@@ -28,7 +28,7 @@ class Ending:
 
 
 class Leaving(contextlib.AbstractContextManager["Leaving"]):
-    """Tells the others how this rank has ended, and diagnoses an error straight from a framework."""
+    """Tells the others how this rank has ended, and explains a communication error from the framework."""
 
     def __init__(self, watchdog: Watchdog, backend: Backend | None = None) -> None:
         self._watchdog = watchdog

@@ -1,4 +1,4 @@
-"""The groups of processes in a job."""
+"""The registry of a job's process groups."""
 
 import contextlib
 import enum
@@ -32,7 +32,7 @@ _KEPT_PARTITIONS = 256
 
 
 class Lane(enum.IntEnum):
-    """Collectives keep their order within a lane. The lanes run independently of each other."""
+    """An ordered queue of collectives, like a CUDA stream. Lanes run independently of each other."""
 
     CALLER = 0
     """Those that the program calls and waits for."""
@@ -50,7 +50,7 @@ _FIRST_USE = {Lane.BACKGROUND: "the first gradient reduction", Lane.ASYNC: "the 
 
 
 class Network:
-    """Makes each group of processes once, on the framework's engine and on shared memory."""
+    """Creates and caches each process group, on the framework's engine and on shared memory."""
 
     def __init__(
         self,

@@ -49,7 +49,7 @@ class Team(OnHost):
 
 
 class Servers(ABC):
-    """The optional part "servers" of a backend: one task's share in its engine for parameter servers.
+    """The optional part "servers" of a backend: this task's end of the framework's parameter servers.
 
     All tasks construct it together, from a `Team` and the backend's `Roles`. A server's then answers workers
     on threads of its own. Only workers call the methods between `check_start` and `close`.

@@ -228,7 +228,7 @@ class Training(ABC):
         return value if self.ops.is_tensor(value) else self.ops.from_numpy(value)
 
     def fingerprint(self, tensor: Tensor) -> Any:
-        """Return arrays that tell a batch's tensor from others. Little of it may leave an accelerator."""
+        """Return an array by which ranks compare a batch's tensor: only a sample, if it is on a GPU."""
         ops = self.ops
         if not ops.on_cpu(tensor):
             return ops.to_numpy(self.sample(tensor))
@@ -354,7 +354,7 @@ class Training(ABC):
         return [each for parcel in arrived.values() for each in parcels.unpack(ops, parcel)]
 
     def parcels_of_shares(self, parcel: np.ndarray, sizes: Sequence[int]) -> dict[int, np.ndarray]:
-        """Return the parcel of the first rank with each share of the rows. `sizes` are those of all ranks."""
+        """Gather packed examples from one rank per batch shard. `sizes` are all ranks' byte counts."""
         senders = sorted(set(self.first_ranks()))
         mine = Operands(self.ops, "shard_batches", parcel if self.network.rank in senders else parcel[:0])
         joined = collectives.all_gather(self.network.world(), mine, Auto(), 0)

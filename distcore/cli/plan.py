@@ -13,7 +13,7 @@ from distcore.parallel import Layout
 from distcore.parallel.keys import UNSPLIT
 from distcore.parameters import Parameter
 from distcore.plans import Plan
-from distcore.plans.memory import OPTIMIZER_SLOTS, Memory, memory_of
+from distcore.plans.memory import OPTIMIZER_SLOTS, MemoryEstimate, memory_of
 from distcore.plans.suggestion import enough_devices, suggest
 from distcore.sharding.mesh import MAX_DEVICES
 
@@ -147,7 +147,7 @@ def _rows(parameters: Sequence[Parameter], layout: Layout) -> Iterator[tuple[str
         )
 
 
-def _memory_rows(memory: Memory, optimizer: str) -> list[tuple[str, ...]]:
+def _memory_rows(memory: MemoryEstimate, optimizer: str) -> list[tuple[str, ...]]:
     rows = [
         ("parameters", memory.parameters, ""),
         ("gradients", memory.gradients, ""),

@@ -9,19 +9,22 @@ from collections.abc import Callable, Iterator, Sequence
 from tqdm import tqdm
 
 from distcore.errors import DistcoreError
-from distcore.launch.lines import harmless
+from distcore.launch.lines import escape_controls
 from distcore.tables import aligned
 
 
 def print_lines(lines: Sequence[str]) -> None:
-    """Print lines as harmless text, whatever the output's encoding."""
+    """Print lines as escape_controls text, whatever the output's encoding."""
     encoding = sys.stdout.encoding or "ascii"
-    print("\n".join(map(harmless, lines)).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(
+        "\n".join(map(escape_controls, lines)).encode(encoding, "backslashreplace").decode(encoding),
+        flush=True,
+    )
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Return rows as lines with aligned columns."""
-    return aligned([[harmless(cell) for cell in row] for row in rows])
+    return aligned([[escape_controls(cell) for cell in row] for row in rows])
 
 
 def guarded(command: Callable[[], int]) -> int:
@@ -29,7 +32,7 @@ def guarded(command: Callable[[], int]) -> int:
     try:
         return command()
     except DistcoreError as error:
-        error.args = (harmless(str(error)),)
+        error.args = (escape_controls(str(error)),)
         raise
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -12,7 +12,7 @@ from distcore.cluster import environment as env
 from distcore.cluster.address import Address
 from distcore.cluster.device_names import parse_device_string
 from distcore.cluster.job_spec import JobSpec
-from distcore.cluster.layout import Layout
+from distcore.cluster.layout import ClusterLayout
 from distcore.cluster.placers import VarPlacer, make_placer
 from distcore.cluster.schedulers.choice import choose
 from distcore.cluster.tasks import check_startable, own_processes
@@ -79,8 +79,11 @@ class Task:
 
 
 @attrs.frozen(kw_only=True, repr=False)
-class Cluster(Layout):
+class Cluster(ClusterLayout):
     """The jobs of a cluster, and the task that this process is. The default is one worker, on its own.
+
+    This is one of the five core interfaces. A backend needs no adapter for it: its `Backend` reads the
+    cluster from the `Job` that it is given.
 
     `rank` and `world_size` count the workers, in both modes: a worker's rank is its `task`, so asynchronous
     workers, which share no collectives, can still share out the input. Every other task, such as a parameter

@@ -46,7 +46,7 @@ class Event(NamedTuple):
     line: str = ""
 
 
-class Region:
+class JournalRegion:
     """One process's part of a journal. A failed write is passed over, since the job matters more."""
 
     def __init__(self, descriptor: int, offset: int, capacity: int) -> None:
@@ -113,28 +113,28 @@ class Journal:
             with tempfile.TemporaryFile() as file:
                 self.descriptor = os.dup(file.fileno())
         size = (1 + capacity) * _SLOT_BYTES
-        self.regions: Sequence[Region] = [
-            Region(self.descriptor, index * size, capacity) for index in range(processes)
+        self.regions: Sequence[JournalRegion] = [
+            JournalRegion(self.descriptor, index * size, capacity) for index in range(processes)
         ]
 
     def close(self) -> None:
         os.close(self.descriptor)
 
 
-def own() -> Region | None:
+def own() -> JournalRegion | None:
     """Return this process's region, if `distcore run` started it."""
     region, process = _inherited()
     return region if process == os.getpid() else None
 
 
 @functools.cache
-def _inherited() -> tuple[Region | None, int]:
+def _inherited() -> tuple[JournalRegion | None, int]:
     # A process's own children get the variable without the file, and may have another under its number.
     with contextlib.suppress(ValueError, OverflowError, OSError):
         descriptor, device, inode, offset, capacity = map(int, os.environ.get(env.JOURNAL, "").split(":"))
         status = os.fstat(descriptor)
         if (status.st_dev, status.st_ino) == (device, inode):
-            return Region(descriptor, offset, capacity), os.getpid()
+            return JournalRegion(descriptor, offset, capacity), os.getpid()
     return None, 0
 
 

@@ -12,7 +12,7 @@ DeviceTable = tuple[tuple[str, ...], ...]
 """Device strings, with a row for each task."""
 
 
-class Layout:
+class ClusterLayout:
     """The values that `Cluster` derives from these fields of its own."""
 
     __slots__ = ()
@@ -21,6 +21,7 @@ class Layout:
     job: str
     task: int
     worker: JobSpec
+    ps: JobSpec
     input: JobSpec
     split_id: int
     eager: bool

@@ -4,14 +4,12 @@ import abc
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from distcore.cluster import checks
+from distcore.cluster.layout import ClusterLayout
 from distcore.errors import ClusterError, offer
 from distcore.reading import brief
-
-if TYPE_CHECKING:
-    from distcore.cluster.cluster import Cluster
 
 UNKNOWN_ELEMENTS = 10 << 20
 """The size that is assumed of a variable whose shape is not fully known."""
@@ -25,7 +23,7 @@ class VarPlacer(abc.ABC):
     Every worker has a placer of its own, so a strategy must answer the same calls in the same way.
     """
 
-    def __init__(self, cluster: "Cluster") -> None:
+    def __init__(self, cluster: ClusterLayout) -> None:
         self.cluster = cluster
 
     @functools.cached_property
@@ -73,7 +71,7 @@ class VarPlacer(abc.ABC):
 class LeastLoadedPlacer(VarPlacer):
     """Puts each variable on the device that holds the fewest bytes so far; of equals, on the earliest."""
 
-    def __init__(self, cluster: "Cluster") -> None:
+    def __init__(self, cluster: ClusterLayout) -> None:
         super().__init__(cluster)
         self._loads = dict.fromkeys(self.devices, 0)
 
@@ -95,7 +93,7 @@ class LocalPlacer(VarPlacer):
         return self.local_device
 
 
-def make_placer(cluster: "Cluster", strategy: str | None) -> VarPlacer:
+def make_placer(cluster: ClusterLayout, strategy: str | None) -> VarPlacer:
     """Return a fresh placer. Plugins are loaded only for a strategy that is not built in."""
     if cluster.is_evaluator:
         return LocalPlacer(cluster)

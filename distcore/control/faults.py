@@ -20,7 +20,7 @@ class Status:
     last: str = ""
     """The last collective that it finished, with the source line."""
     awaited: Sequence[int] | None = None
-    """If it waits, the ranks of the call, or nothing for all."""
+    """The ranks of the call that it waits in, where empty means all. None if it is not waiting."""
     seconds: float = 0.0
     """For how long it has waited."""
     left: bool = False
@@ -123,15 +123,15 @@ class Snapshot:
         return all(rank >= self.rank or status.seconds < seconds for rank, status in self.answers.items())
 
     def describe(self, seconds: float) -> str:
-        """Say who keeps this rank waiting."""
+        """Return a message that says which ranks this one waits for, and where they are."""
         opening = f"Rank {self.rank} has waited {seconds:g} s in {self.answers[self.rank].place}"
         if stragglers := self.stragglers():
-            return " ".join([f"{opening}, for {_name(stragglers).lower()}.", *self._whereabouts(stragglers)])
+            return " ".join([f"{opening}, for {_name(stragglers).lower()}.", *self._location(stragglers)])
         others = [rank for rank in self.involved() if rank != self.rank]
-        return " ".join([f"{opening}, and no rank is on its way.", *self._whereabouts(others)])
+        return " ".join([f"{opening}, and no rank is on its way.", *self._location(others)])
 
     def timeout_fault(self, seconds: float) -> Fault:
-        """Return the fault, now that the time is up."""
+        """Return the fault for a wait that has timed out."""
         if stragglers := self.stragglers():
             remedy = "If it is only slow, give dc.init a longer timeout."
             return Fault(
@@ -144,14 +144,14 @@ class Snapshot:
         remedy = "Check that all make the same calls in the same order."
         return Fault(f"The ranks wait for each other. {self.describe(seconds)} {remedy}", late=True)
 
-    def _whereabouts(self, ranks: Iterable[int]) -> list[str]:
+    def _location(self, ranks: Iterable[int]) -> list[str]:
         alike: dict[str, list[int]] = {}
         for rank in ranks:
-            alike.setdefault(_whereabouts(self.answers.get(rank)), []).append(rank)
+            alike.setdefault(_location(self.answers.get(rank)), []).append(rank)
         return [f"{_name(some)}: {text}." for text, some in list(alike.items())[:_MAX_LISTED]]
 
 
-def _whereabouts(status: Status | None) -> str:
+def _location(status: Status | None) -> str:
     if status is None:
         return "no answer, so stopped, out of reach, or in a long call that holds the GIL"
     now = (

@@ -1,4 +1,4 @@
-"""What another thread can find out about the main one, and about whether the process computes."""
+"""Inspecting the main thread from the watchdog's, to tell a blocked process from a busy one."""
 
 import contextlib
 import ctypes
@@ -22,7 +22,7 @@ def frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
-def is_still_for() -> float:
+def seconds_without_python() -> float:
     """Return for how many seconds the main thread has run no Python, counting from an earlier call.
 
     Its source line would not tell, since a healthy loop can be on the same one in every sample. Instead, this
@@ -37,7 +37,7 @@ def is_still_for() -> float:
     return 0.0
 
 
-def is_parked() -> bool:
+def waits_for_a_thread() -> bool:
     """Whether the main thread waits for another thread, and not for input, a disk or a timer. Needs Linux."""
     path = f"/proc/self/task/{os.getpid()}/syscall"
     with contextlib.suppress(OSError), open(path, encoding="ascii") as file:
@@ -50,7 +50,7 @@ def is_in_native_wait() -> bool:
     top = frame()
     if top is None or str(top.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
         return False
-    return is_parked() and not _calls_a_lock(top)
+    return waits_for_a_thread() and not _calls_a_lock(top)
 
 
 def _calls_a_lock(frame: FrameType) -> bool:

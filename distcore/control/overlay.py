@@ -118,7 +118,7 @@ class Requests:
         return replies
 
     def on_message(self, message: list[Any]) -> None:
-        """Pass on, answer or take in a message that `ask` has caused."""
+        """Forward or answer a request from `ask`, or forward or record a reply."""
         kind, serial, path, *content = message
         if kind == "all":
             if serial > self._last_seen.get(path[0], 0):

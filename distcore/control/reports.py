@@ -31,7 +31,7 @@ def _ranks(ranks: Iterable[int]) -> tuple[int, ...]:
 
 
 @attrs.frozen
-class Report:
+class FailureReport:
     """How one rank has failed."""
 
     rank: int = attrs.field(validator=instance_of(int))
@@ -77,9 +77,9 @@ class Inbox:
         """Return the descriptor that is readable when `read` has something."""
         return self._socket.fileno()
 
-    def read(self) -> list[Report]:
+    def read(self) -> list[FailureReport]:
         """Return the reports that have come since the last call, in the order in which they were sent."""
-        reports: list[Report] = []
+        reports: list[FailureReport] = []
         while True:
             try:
                 data, senders, *_ = self._socket.recvmsg(_MAX_BYTES, socket.CMSG_SPACE(_CREDENTIALS.size))
@@ -87,7 +87,7 @@ class Inbox:
                 return reports
             if all(_CREDENTIALS.unpack(sender)[1] == os.getuid() for *_, sender in senders):
                 with contextlib.suppress(TypeError, ValueError, RecursionError):
-                    reports.append(Report(*json.loads(data)))
+                    reports.append(FailureReport(*json.loads(data)))
 
     def close(self) -> None:
         """Stop listening."""

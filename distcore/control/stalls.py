@@ -15,13 +15,13 @@ FRAMEWORK = "a call of the framework"
 
 @attrs.frozen(kw_only=True)
 class Wait:
-    """One wait, as one sample saw it."""
+    """A wait for other ranks, at the moment when the stall detector sampled it."""
 
     key: Hashable
     """The same in every sample of this wait."""
     place: str
     ranks: Sequence[int] = ()
-    """Those of the call, or nothing for all."""
+    """The ranks that take part in the call. Empty means all."""
     seconds: float = 0.0
     certain: bool = True
     """Whether it is surely for other ranks. A native wait may be for an input pipeline instead."""
@@ -99,7 +99,9 @@ class StallDetector:
 
     def _idle_seconds(self) -> float:
         """Return for how long nothing has computed, since the main thread last ran Python."""
-        if not main_thread.is_still_for() or not (self.starting or main_thread.is_parked()):
+        if not main_thread.seconds_without_python() or not (
+            self.starting or main_thread.waits_for_a_thread()
+        ):
             self._meter = None
         elif self._meter is None:
             self._meter, self._stillness = main_thread.IdleMeter(), object()

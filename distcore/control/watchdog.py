@@ -17,7 +17,7 @@ from distcore.control.faults import Fault, Snapshot, Status
 from distcore.control.membership import Membership
 from distcore.control.messenger import Messenger
 from distcore.control.overlay import connect_neighbours
-from distcore.control.reports import Report
+from distcore.control.reports import FailureReport
 from distcore.control.stalls import FRAMEWORK, StallDetector, Wait
 from distcore.control.store import Store
 from distcore.errors import CommunicationError, MismatchError
@@ -30,7 +30,7 @@ Abort = Callable[[CommunicationError], None]
 WARNING_SECONDS = 60.0
 """A wait is first logged after this long, or after half the timeout if that is less."""
 GRACE_SECONDS = 3.0
-"""How long a call has to return, once it has been told to."""
+"""How long an aborted call has to return before the process is ended."""
 
 _TICK_SECONDS = 0.5
 _EARLY_EXIT_SECONDS = 2.0
@@ -38,7 +38,7 @@ _EXPLANATION_SECONDS = 3.0
 """How long an engine's error waits for a fault or a departure that explains it. A poll takes less."""
 
 _open: list["Watchdog"] = []
-"""Oldest first. The oldest looks after the waits that may belong to any runtime."""
+"""Oldest first. The oldest watches the waits that cannot be assigned to one runtime."""
 _reported: set[int] = set()
 """The ranks under which this process has told the launcher of an error."""
 if hasattr(os, "register_at_fork"):
@@ -80,7 +80,7 @@ class Watchdog:
         self._thread.start()
 
     def exchange(self, value: Any) -> list[Any]:
-        """Do what `Store.exchange` does, under watch."""
+        """Run `Store.exchange`, with stall detection and a diagnosis if it fails."""
         threads.require_owner_thread("This exchange between ranks")
         with self.stalls.inside(wait := Wait.here("an exchange")):
             try:
@@ -126,7 +126,7 @@ class Watchdog:
             if (fault := self.membership.fault) and (secondary or self._explained):
                 self._report(fault, trace)
             else:
-                _send(Report(self._rank, os.getpid(), False, (), faults.summary(error), trace))
+                _send(FailureReport(self._rank, os.getpid(), False, (), faults.summary(error), trace))
                 self.membership.declare(faults.failed(self._rank, error))
         self.membership.leave()
 
@@ -153,7 +153,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):
-            with _surviving():
+            with _logging_errors():
                 wait = self.stalls.sample(whole_process=_open[0] is self)
                 if wait and not self.membership.fault and not self._leaving:
                     self._investigate(wait)
@@ -162,12 +162,12 @@ class Watchdog:
                 if _open[0] is not self:
                     self._release()
 
-    def _patience(self) -> float:
+    def _longest_timeout(self) -> float:
         return max(each._timeout for each in _open.copy()) if _open[0] is self else self._timeout
 
     def _investigate(self, wait: Wait) -> None:
         """Find out who keeps this rank waiting, if a warning or an error is due."""
-        membership, timeout, now = self.membership, self._patience(), time.monotonic()
+        membership, timeout, now = self.membership, self._longest_timeout(), time.monotonic()
         if self._warning[0] != wait.key:
             self._warning = wait.key, min(WARNING_SECONDS, timeout / 2)
         warning = self._warning[1]
@@ -240,22 +240,24 @@ class Watchdog:
         return {rank: gone[rank] for rank in ranks or gone if rank in gone}
 
     def _enforce(self, fault: Fault, wait: Wait | None) -> None:
-        """Get the fault to the program: as an error if it waits, else in the log, else by ending it."""
-        now, still = time.monotonic(), main_thread.is_still_for()
+        """Deliver a fault: abort the waiting calls, log it, and exit if a call still does not return."""
+        now, still = time.monotonic(), main_thread.seconds_without_python()
         self._noticed = self._noticed or now
         if wait and not self._aborted and wait.seconds >= _TICK_SECONDS:
             self._aborted = now
             self._store.interrupt()
             for abort in (self.abort_own, self.abort_framework):
-                with _surviving():
+                with _logging_errors():
                     abort(self._diagnosis(fault, wait))
         if not self._told and now - self._noticed > _TICK_SECONDS:
             self.log_fault()
-        if not wait or not self._aborted or not (wait.on_main_thread or main_thread.is_parked()):
+        if not wait or not self._aborted or not (wait.on_main_thread or main_thread.waits_for_a_thread()):
             return
         # A program that has caught an error may be saving its work.
         saving = not self._leaving and (self._told or main_thread.handles_an_error())
-        if min(now - self._aborted, still, wait.seconds) > (self._patience() if saving else GRACE_SECONDS):
+        if min(now - self._aborted, still, wait.seconds) > (
+            self._longest_timeout() if saving else GRACE_SECONDS
+        ):
             self._end_process(fault, wait)
 
     def _end_process(self, fault: Fault, wait: Wait) -> NoReturn:
@@ -275,10 +277,10 @@ class Watchdog:
         return fault.error("" if own else f"Rank {self._rank} was in {wait.place}.")
 
     def _report(self, fault: Fault, trace: str) -> None:
-        _send(Report(self._rank, os.getpid(), True, fault.culprits, fault.text, trace))
+        _send(FailureReport(self._rank, os.getpid(), True, fault.culprits, fault.text, trace))
 
 
-def _send(report: Report) -> None:
+def _send(report: FailureReport) -> None:
     _reported.add(report.rank)
     report.send()
 
@@ -286,11 +288,11 @@ def _send(report: Report) -> None:
 def _withdraw_reports() -> None:
     """Tell the launcher to forget earlier errors. All ranks have joined again, so they survived them."""
     while _reported:
-        Report(_reported.pop(), os.getpid(), False, (), "", withdrawn=True).send()
+        FailureReport(_reported.pop(), os.getpid(), False, (), "", withdrawn=True).send()
 
 
 @contextlib.contextmanager
-def _surviving() -> Iterator[None]:
+def _logging_errors() -> Iterator[None]:
     """Log any error and go on. The watchdog must survive whatever a failed framework raises."""
     try:
         yield

@@ -10,7 +10,7 @@ import attrs
 
 from distcore.launch.causes import RootCause
 from distcore.launch.group import WorkerGroup
-from distcore.launch.lines import harmless
+from distcore.launch.lines import escape_controls
 from distcore.launch.nodes import NodeStore
 from distcore.launch.outcome import Outcome
 from distcore.launch.output import Relay
@@ -27,7 +27,7 @@ _DRAIN_SECONDS = 5.0
 
 
 class AttemptMonitor:
-    """Lasts as long as the launcher, and ends the job for the reasons that its supervisor cannot see."""
+    """Follows each attempt, and ends the job on a signal, a timeout, lost output or a failed node."""
 
     def __init__(self, nodes: NodeStore, stderr: BinaryIO, deadline: float) -> None:
         self._nodes = nodes
@@ -101,11 +101,11 @@ class AttemptMonitor:
         if lines:
             relay = Relay(self._stderr)
             relay.start()
-            text = "".join(f"{harmless(line)}\n" for line in lines)
+            text = "".join(f"{escape_controls(line)}\n" for line in lines)
             self._drain(relay, text.encode(errors="replace"), hurry)
 
     def _exchange_progress(self, group: WorkerGroup, causes: RootCause, running: bool) -> Outcome | None:
-        """Tell the other nodes how this one fares and hear how they do. Return why it must end, if so."""
+        """Send this node's progress and read the others'. Return why the attempt must end, if it must."""
         causes.examine(group.exits, not self.stopped() and (running or self._nodes.size > 1))
         if failure := causes.failure or self.stopped():
             self._nodes.fail(failure)
@@ -130,7 +130,7 @@ class AttemptMonitor:
         return failure
 
     def _drain(self, relay: Relay, closing: bytes, hurry: bool) -> None:
-        """Wait for the rest of the output: after a success, for as long as its reader likes."""
+        """Wait until the remaining output is written. After a success there is no time limit."""
         relay.finish(closing)
         give_up_at = math.inf
         while relay.is_alive() and time.monotonic() < give_up_at:

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from distcore.control.reports import Inbox, Report
-from distcore.launch.job import Part
+from distcore.control.reports import FailureReport, Inbox
+from distcore.launch.job import ProcessRole
 from distcore.launch.outcome import Outcome
 
 SECONDARY_SECONDS = 8.0
@@ -28,14 +28,14 @@ _IGNORED = re.compile("^Exception ignored ")
 class RootCause:
     """Searches the reports and exits of this node's processes for the first failure that is not secondary."""
 
-    def __init__(self, parts: Sequence[Part], inbox: Inbox) -> None:
+    def __init__(self, parts: Sequence[ProcessRole], inbox: Inbox) -> None:
         self.failure: Outcome | None = None
         self._parts = {part.name: part for part in parts}
         self._names = {part.rank: part.name for part in parts}
         self._inbox = inbox
-        self._reports: dict[str, Report] = {}
+        self._reports: dict[str, FailureReport] = {}
         self._suspects: dict[str, None] = {}
-        """Those that raised an error of their own or failed without a report, earliest first."""
+        """Possible root causes, earliest first: they raised their own error, or failed with no report."""
         self._give_up_at = math.inf
         self._evidence_from = ""
 
@@ -75,7 +75,7 @@ class RootCause:
         heading = f"distcore: the first failure, on {self._evidence_from}:"
         return [heading, *(f"    {line}" for line in _shorten(found))] if any(found) else []
 
-    def _note(self, name: str, report: Report) -> None:
+    def _note(self, name: str, report: FailureReport) -> None:
         # A process that reports again has survived its earlier error.
         self._reports.pop(name, None)
         self._suspects.pop(name, None)

@@ -30,7 +30,7 @@ def available(topology: Path = Path("/sys/devices/system/cpu")) -> list[tuple[in
 
 
 def share_out(cores: Sequence[tuple[int, ...]], ranks: int) -> list[tuple[int, ...]]:
-    """Give each rank its own CPUs: whole cores if they go round, else hardware threads, else none."""
+    """Give each rank its own CPUs: whole cores if there are enough, else hardware threads, else none."""
     units = cores if len(cores) >= ranks else [(cpu,) for core in cores for cpu in core]
     if not 0 < ranks <= len(units):
         return [()] * ranks

@@ -17,14 +17,14 @@ from distcore.cluster.journal import Journal
 from distcore.control.reports import Inbox
 from distcore.errors import ArgumentError
 from distcore.launch import supervisor
-from distcore.launch.job import Worker
+from distcore.launch.job import WorkerSpec
 from distcore.launch.outcome import Outcome
 
 
 class WorkerGroup:
     """Workers under a supervisor process. Closing the group ends every process of the job."""
 
-    def __init__(self, workers: Sequence[Worker], events: int, grace: float) -> None:
+    def __init__(self, workers: Sequence[WorkerSpec], events: int, grace: float) -> None:
         """Start the workers. The journal keeps that many `events` of each."""
         self.stdout: dict[str, int] = {}
         """For each label, the descriptor from which its standard output is read. The reader closes it."""
@@ -133,7 +133,7 @@ class WorkerGroup:
             self._control.sendall(data)
 
 
-def _describe(worker: Worker) -> dict[str, Any]:
+def _describe(worker: WorkerSpec) -> dict[str, Any]:
     return {
         "name": worker.part.name,
         "reads_input": worker.part.reads_input,

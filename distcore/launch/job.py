@@ -1,4 +1,4 @@
-"""What to run, and where."""
+"""The description of a job to launch, and of each of its processes."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -141,7 +141,7 @@ class LocalJob:
 
 
 @attrs.frozen
-class Part:
+class ProcessRole:
     """One process's role in a job."""
 
     label: str
@@ -158,10 +158,10 @@ class Part:
 
 
 @attrs.frozen
-class Worker:
+class WorkerSpec:
     """One process to start."""
 
-    part: Part
+    part: ProcessRole
     command: tuple[str, ...]
     environ: Mapping[str, str] = attrs.field(repr=False, hash=False)
     cpus: tuple[int, ...]

@@ -17,7 +17,7 @@ from distcore.errors import ArgumentError, CommunicationTimeoutError, DistcoreEr
 from distcore.launch.attempts import OUTPUT_CLOSED, TIMED_OUT, AttemptMonitor
 from distcore.launch.causes import RootCause
 from distcore.launch.group import WorkerGroup
-from distcore.launch.job import LocalJob, Worker
+from distcore.launch.job import LocalJob, WorkerSpec
 from distcore.launch.nodes import NodeStore
 from distcore.launch.outcome import Outcome
 from distcore.launch.output import start_relays
@@ -136,7 +136,7 @@ class _Launcher:
                 self._trace.add(parts, group.journal.regions, group.ends, ending)
         return outcome
 
-    def _start(self, workers: Sequence[Worker]) -> WorkerGroup:
+    def _start(self, workers: Sequence[WorkerSpec]) -> WorkerGroup:
         count = len(workers)
         try:
             return WorkerGroup(workers, MAX_EVENTS if self._trace else 0, self._job.grace)

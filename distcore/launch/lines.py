@@ -6,14 +6,14 @@ MAX_HELD_BYTES = 1 << 20
 """An unfinished line is held back up to this size, and then passed on in pieces."""
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Return text that cannot control a terminal or start another line."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 @attrs.define(eq=False)
-class Source:
-    """One of the streams."""
+class OutputStream:
+    """The standard output or error of one process."""
 
     prefix: bytes
     held: bytearray = attrs.Factory(bytearray)
@@ -22,13 +22,13 @@ class Source:
 
 
 class LineMerger:
-    """Turns what the sources write into what the reader sees. No line holds text from two sources."""
+    """Merges streams into labelled lines. No line holds text from two streams."""
 
     def __init__(self) -> None:
-        self._owner: Source | None = None  # Whose text is on the current line.
+        self._owner: OutputStream | None = None  # Whose text is on the current line.
         self._at_margin = True
 
-    def feed(self, source: Source, data: bytes) -> bytes:
+    def feed(self, source: OutputStream, data: bytes) -> bytes:
         """Take some bytes, and return the lines that they complete. A carriage return completes one too."""
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         source.held += data[:end]
@@ -36,7 +36,7 @@ class LineMerger:
         source.held += data[end:]
         return merged + self.release(source) if len(source.held) > MAX_HELD_BYTES else merged
 
-    def release(self, source: Source) -> bytes:
+    def release(self, source: OutputStream) -> bytes:
         """Return all that is held for a source, finished or not."""
         merged = b"".join(
             self._place(source, piece) for piece in bytes(source.held).splitlines(keepends=True)
@@ -45,12 +45,12 @@ class LineMerger:
         return merged
 
     def end_line(self) -> bytes:
-        """Return what it takes to get to the start of an empty line."""
+        """Return a newline if the current line has text on it, and otherwise nothing."""
         ending = b"" if self._owner is None else b"\n"
         self._owner, self._at_margin = None, True
         return ending
 
-    def _place(self, source: Source, piece: bytes) -> bytes:
+    def _place(self, source: OutputStream, piece: bytes) -> bytes:
         if piece == b"\r" or (source.unfinished and piece in (b"\n", b"\r\n")):
             # A lone line ending belongs to this source's earlier text, which may already have been ended.
             if self._owner is not source:

@@ -1,4 +1,4 @@
-"""The store of the launchers of a job on several hosts. Node 0 hears the others and tells them all."""
+"""The store of the launchers of a job on several hosts. Every message goes through node 0."""
 
 import logging
 import os
@@ -202,4 +202,4 @@ class NodeStore(Store):
 
     def _send(self, members: Iterable[int], *message: Any) -> None:
         for number in self._monitor.send(members, message, _SILENCE_SECONDS):
-            self._connections[number].interrupt()  # It takes nothing, so the next read finds it lost.
+            self._connections[number].interrupt()  # It is not reading. The next poll reports it as lost.

@@ -12,7 +12,7 @@ import time
 from collections.abc import Mapping
 from typing import BinaryIO
 
-from distcore.launch.lines import LineMerger, Source
+from distcore.launch.lines import LineMerger, OutputStream
 
 _CHUNK_BYTES = 1 << 16
 _TAIL_BYTES = 1 << 16
@@ -39,12 +39,12 @@ class Relay(threading.Thread):
         """Why the destination takes no more output. From then on, output is read and dropped."""
         self._sink = sink
         self._merger = LineMerger()
-        self._sources: dict[int, Source] = {}
+        self._sources: dict[int, OutputStream] = {}
         # To a person, seeing a prompt or a progress bar matters more than keeping a slow line whole.
         self._watched: set[int] = set()
         for by_label in pipes:
             for index, (label, pipe) in enumerate(by_label.items()):
-                self._sources[pipe] = Source(f"[{label}] ".encode())
+                self._sources[pipe] = OutputStream(f"[{label}] ".encode())
                 if len(by_label) == 1 or sink.isatty() or (index == 0 and os.isatty(0)):
                     self._watched.add(pipe)
         self._labels = {pipe: label for label, pipe in pipes[-1].items()} if pipes else {}

@@ -1,4 +1,4 @@
-"""What each process of this node is given."""
+"""Choosing the rank, environment and cores of each process on this node."""
 
 import logging
 import os
@@ -8,14 +8,14 @@ from distcore.cluster import Address, Cluster, gpus
 from distcore.cluster import environment as env
 from distcore.errors import ArgumentError
 from distcore.launch import cores, tasks
-from distcore.launch.job import LocalJob, Part, Worker
+from distcore.launch.job import LocalJob, ProcessRole, WorkerSpec
 from distcore.launch.nodes import NodeStore
 from distcore.launch.restarts import Attempt
 
 logger = logging.getLogger("distcore")
 
 
-def plan_workers(job: LocalJob, nodes: NodeStore, attempt: Attempt) -> list[Worker]:
+def plan_workers(job: LocalJob, nodes: NodeStore, attempt: Attempt) -> list[WorkerSpec]:
     """Share this machine out for one attempt, with new ports and a new token. All nodes call this."""
     common = {"PYTHONUNBUFFERED": "1", **os.environ, **job.environ, env.TOKEN: nodes.new_token()}
     for name, value in [
@@ -51,19 +51,19 @@ def plan_workers(job: LocalJob, nodes: NodeStore, attempt: Attempt) -> list[Work
     workers = []
     for part, share in zip(parts, cores.share_out(cores.available(), len(parts)), strict=True):
         environ = common | cores.thread_limits(len(share) or 1, common) | dict(part.environ)
-        workers.append(Worker(part, job.command, environ, share if job.pin else ()))
+        workers.append(WorkerSpec(part, job.command, environ, share if job.pin else ()))
         logger.debug("%s gets the CPUs %s", part.name, workers[-1].cpus or "of the launcher")
     logger.info("attempt %d starts %s", attempt.number, _listing(parts) or "nothing on this node")
     return workers
 
 
-def _listing(parts: Sequence[Part]) -> str:
+def _listing(parts: Sequence[ProcessRole]) -> str:
     if len(parts) > 1 and all(part.name == f"rank {part.rank}" for part in parts):
         return f"ranks {parts[0].rank} to {parts[-1].rank}"
     return ", ".join(part.name for part in parts[:8]) + " and more" * (len(parts) > 8)
 
 
-def _ranks(attempt: Attempt, nodes: NodeStore) -> list[Part]:
+def _ranks(attempt: Attempt, nodes: NodeStore) -> list[ProcessRole]:
     coordinators = dict(nodes.exchange([nodes.number, str(Address.free(nodes.host))]))
     first, processes = attempt.first_rank(nodes.number), len(attempt.slots[nodes.number])
     parts = []
@@ -75,5 +75,7 @@ def _ranks(attempt: Attempt, nodes: NodeStore) -> list[Part]:
             local_world_size=processes,
             coordinator=coordinators[attempt.nodes[0]],
         )
-        parts.append(Part(str(rank), f"rank {rank}", cluster.to_environ(), reads_input=rank == 0, rank=rank))
+        parts.append(
+            ProcessRole(str(rank), f"rank {rank}", cluster.to_environ(), reads_input=rank == 0, rank=rank)
+        )
     return parts

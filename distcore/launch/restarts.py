@@ -12,7 +12,7 @@ from distcore.launch.nodes import NodeStore
 from distcore.launch.outcome import Outcome
 
 HEALTHY_SECONDS = 3600.0
-"""The failure of an attempt that lasted this long has nothing to do with the one before."""
+"""If an attempt fails after this long, that does not count as a repeat of the previous failure."""
 
 _PAUSE_SECONDS = 1.0
 """Between attempts. A scheduler's signal may reach the ranks before the launcher, and then still counts."""

@@ -1,8 +1,11 @@
 """The closing table of a traced job: who spent how long communicating, and for whom the others waited."""
 
+from collections import defaultdict
+
 import attrs
 
 from distcore.cluster.journal import MAX_EVENTS, Event
+from distcore.tables import aligned
 
 _MAX_ROWS = 32
 _HEADINGS = ("", "collectives", "MiB", "communicating", "of its time", "waiting", "kept others waiting")
@@ -23,21 +26,21 @@ class _Totals:
     waiting_until: int = 0
 
 
-class Summary:
+class TraceSummary:
     """Sums up the events of each process, which come in the order of their starts."""
 
     def __init__(self) -> None:
-        self._totals: dict[str, _Totals] = {}
+        self._totals: dict[str, _Totals] = defaultdict(_Totals)
         self._order: dict[str, None] = {}
         self._cut = False
 
     def begin(self, name: str) -> None:
         """Start on a process's events of one attempt."""
         self._order[name] = None
-        self._of(name).active_until = 0
+        self._totals[name].active_until = 0
 
     def count(self, name: str, event: Event, end: int) -> None:
-        totals = self._of(name)
+        totals = self._totals[name]
         self._cut |= event.number > MAX_EVENTS
         totals.active += max(end - (totals.active_until or event.start), 0)
         totals.active_until = max(totals.active_until, end)
@@ -48,11 +51,11 @@ class Summary:
             totals.busy_until = max(totals.busy_until, end)
 
     def count_wait(self, name: str, awaited: str, start: int, end: int) -> None:
-        totals = self._of(name)
+        totals = self._totals[name]
         nanoseconds = max(end - max(totals.waiting_until, start), 0)
         totals.waiting_until = max(totals.waiting_until, end)
         totals.waiting += nanoseconds
-        self._of(awaited).awaited += nanoseconds
+        self._totals[awaited].awaited += nanoseconds
 
     def lines(self) -> list[str]:
         """Return the table and its conclusion. Of many processes, it lists those most waited for."""
@@ -60,10 +63,7 @@ class Summary:
             return ["distcore: no collective was recorded; those that a framework compiles are not seen"]
         ranking = sorted(self._order, key=lambda name: -self._totals[name].awaited)
         rows = [_HEADINGS, *(self._row(name) for name in self._order if name in ranking[:_MAX_ROWS])]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            f"    {row[0]:{widths[0]}}  " + "  ".join(map(str.rjust, row[1:], widths[1:])) for row in rows
-        ]
+        lines = aligned(rows, indent=4, numbers=True)
         if len(ranking) > _MAX_ROWS:
             lines.append(f"    and {len(ranking) - _MAX_ROWS} more, for which the others waited less")
         if self._cut:
@@ -75,9 +75,6 @@ class Summary:
                 f"{most / waiting:.0%} of all waiting"
             )
         return lines
-
-    def _of(self, name: str) -> _Totals:
-        return self._totals.get(name) or self._totals.setdefault(name, _Totals())
 
     def _row(self, name: str) -> tuple[str, ...]:
         totals = self._totals[name]

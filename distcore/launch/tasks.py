@@ -9,7 +9,7 @@ import attrs
 from distcore.cluster import Address, Cluster, Task, gpus, interfaces
 from distcore.cluster.address import numeric_hosts, several_free
 from distcore.errors import ClusterError
-from distcore.launch.job import MAX_PROCESSES, Part
+from distcore.launch.job import MAX_PROCESSES, ProcessRole
 from distcore.launch.nodes import NodeStore
 
 _SERVERS = ("ps", "input")
@@ -19,7 +19,7 @@ _ADDRESSED = ("worker", "ps")
 
 def own_parts(
     cluster: Cluster, nodes: NodeStore, taken: Address | None, environ: Mapping[str, str]
-) -> list[Part]:
+) -> list[ProcessRole]:
     """Return the parts that this node plays. The launchers hold the address `taken`. All nodes call this."""
     _check_same(cluster, nodes)
     tasks = cluster.tasks()
@@ -35,7 +35,7 @@ def own_parts(
         if trains:  # They come first.
             view = attrs.evolve(view, local_rank=index, local_world_size=workers)
         parts.append(
-            Part(
+            ProcessRole(
                 label=str(task),
                 name=str(task),
                 environ=view.to_environ() | {gpus.VISIBLE_DEVICES: devices},

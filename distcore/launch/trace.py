@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
-from distcore.cluster.journal import Event, Region
+from distcore.cluster.journal import Event, JournalRegion
 from distcore.errors import ArgumentError
 from distcore.launch.arrivals import Arrivals
-from distcore.launch.job import Part
+from distcore.launch.job import ProcessRole
 from distcore.launch.nodes import NodeStore
-from distcore.launch.summary import Summary
+from distcore.launch.summary import TraceSummary
 
 _EVENTS_IN_A_PIECE = 2000
 _OPENING = '{"displayTimeUnit":"ms","traceEvents":[\n'
@@ -31,7 +31,7 @@ class Trace:
     """
 
     def __init__(self, path: str, nodes: NodeStore) -> None:
-        self.summary = Summary()
+        self.summary = TraceSummary()
         self.error: OSError | None = None
         """Why the file is incomplete."""
         self._nodes = nodes
@@ -59,7 +59,11 @@ class Trace:
         self._readings = self._nodes.read_clocks()
 
     def add(
-        self, parts: Sequence[Part], regions: Sequence[Region], ends: Mapping[str, int], ending: str
+        self,
+        parts: Sequence[ProcessRole],
+        regions: Sequence[JournalRegion],
+        ends: Mapping[str, int],
+        ending: str,
     ) -> None:
         """Add an attempt, given when each of this node's processes ended and, if it failed, why."""
         now = time.monotonic_ns()
@@ -167,7 +171,9 @@ class Trace:
             self.error = self.error or error
 
 
-def _pieces(parts: Sequence[Part], regions: Sequence[Region], ends: Mapping[str, int]) -> Iterator[Any]:
+def _pieces(
+    parts: Sequence[ProcessRole], regions: Sequence[JournalRegion], ends: Mapping[str, int]
+) -> Iterator[Any]:
     for part, region in zip(parts, regions, strict=True):
         events = region.events()
         for first in range(0, len(events) or 1, _EVENTS_IN_A_PIECE):

@@ -18,7 +18,7 @@ OPTIMIZER_SLOTS = {"adam": 2, "momentum": 1, "sgd": 0}
 
 
 @attrs.frozen
-class Memory:
+class MemoryEstimate:
     """Bytes on the fullest device, with padding."""
 
     parameters: int
@@ -37,7 +37,7 @@ class Memory:
         return self.stored + max(self.gathered.values(), default=0)
 
 
-def memory_of(plan: Plan, parameters: Sequence[Parameter], layout: Layout, optimizer: str) -> Memory:
+def memory_of(plan: Plan, parameters: Sequence[Parameter], layout: Layout, optimizer: str) -> MemoryEstimate:
     """Return the memory of ``layout``, which is ``plan`` applied to ``parameters``."""
     ruled = layout
     if plan.fsdp is not None and plan.fsdp not in layout.batch_axes:
@@ -52,7 +52,7 @@ def memory_of(plan: Plan, parameters: Sequence[Parameter], layout: Layout, optim
         gradients += shard * parameter.trainable
         if in_use > shard:
             gathered[layer_of(parameter)] += in_use * (1 + parameter.trainable)
-    return Memory(stored, gradients, gradients * OPTIMIZER_SLOTS[optimizer], gathered)
+    return MemoryEstimate(stored, gradients, gradients * OPTIMIZER_SLOTS[optimizer], gathered)
 
 
 def layer_of(parameter: Parameter) -> str:

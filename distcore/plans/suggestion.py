@@ -10,7 +10,7 @@ from distcore.errors import PlanError
 from distcore.parallel.fsdp import FSDP_MIN_ELEMENTS
 from distcore.parallel.keys import UNSPLIT
 from distcore.parameters import Parameter, neutral_name, projection_role
-from distcore.plans.memory import Memory, layer_of, memory_of
+from distcore.plans.memory import MemoryEstimate, layer_of, memory_of
 from distcore.plans.plan import Plan
 from distcore.sharding.mesh import MAX_DEVICES
 
@@ -24,7 +24,7 @@ _SPLIT_BY_INPUT = re.compile(r"down.*|fc_?2|fc_out|w2|wo|linear_?2|dense_4h_to_h
 def suggest(parameters: Sequence[Parameter], devices: int, budget: int, optimizer: str) -> Plan | None:
     """Return the plan with the least splitting that needs at most ``budget`` bytes a device, if any does."""
 
-    def memory(plan: Plan) -> Memory:
+    def memory(plan: Plan) -> MemoryEstimate:
         return memory_of(plan, parameters, plan.apply(parameters, devices), optimizer)
 
     for plan in (Plan(), Plan(fsdp="data")):

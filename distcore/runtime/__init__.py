@@ -1,4 +1,4 @@
-"""The live side of a job."""
+"""The `Runtime` that `init` returns, which holds a job's connections, and the calls on it."""
 
 from distcore.runtime.batch import BatchAllReduce
 from distcore.runtime.handles import Handle

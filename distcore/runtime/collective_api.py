@@ -192,7 +192,7 @@ class CollectiveApi(RuntimeBase):
         return index_tensor(peers) if peers.uniform else peers.index
 
     def _begin(self, collective: str, axis: Axes) -> tuple[Call, Options]:
-        """Return the scope of a call, and the options that say among whom it is."""
+        """Return the scope of a call, and the options that identify its process group."""
         if (scope := current_scope()) is not None:
             return scope.call(collective, axis)
         checker = self._everyone

@@ -1,4 +1,4 @@
-"""The commonest call, without the layers that it does not need.
+"""A fast path for the most common collective, which skips the layers that it does not need.
 
 That is an eager all-reduce among all ranks, through shared memory, of plain tensors of one dtype that need
 no gradient. The other ranks see the same call and the same bytes as by the general route, so each rank
@@ -26,7 +26,7 @@ _NAME = "all_reduce"
 
 
 class FastPath:
-    """The short route of one job, which looks its checker and its channel up once."""
+    """Runs eligible all-reduces directly on the job's shared-memory channel."""
 
     def __init__(self, network: Network) -> None:
         self._ops = network.ops

@@ -70,7 +70,7 @@ class Background:
 
     @contextlib.contextmanager
     def preparing(self, name: str, peers: Callable[[Lane], Peers], started: bool = True) -> Iterator[None]:
-        """Return a scope whose error about an argument takes the reduction's turn, and so reaches all."""
+        """Return a scope that queues an argument error in place of the reduction, so all ranks get it."""
         try:
             yield
         except ArgumentError as error:

@@ -62,7 +62,7 @@ class Mean:
             return formula(add_up, values, *weights)
 
     def _size_alone(self, values: Any) -> int | None:
-        """Return a tensor's size if the job has one device. On a GPU every operation saved shows."""
+        """Return a tensor's size if the job has one device. The mean then launches fewer GPU kernels."""
         is_alone = len(self._training.network.devices) == 1 and self._ops.is_tensor(values)
         return static_size(self._ops, values) if is_alone else None
 

@@ -32,7 +32,7 @@ class RuntimeBase:
 
 
 @attrs.frozen
-class Parts:
+class RuntimeParts:
     """The live objects behind a runtime."""
 
     network: Network
@@ -42,9 +42,9 @@ class Parts:
     """Closed when the runtime is, last in first out."""
 
 
-def parts_of(rt: object, action: str, allowed: Allow = Allow.NOTHING) -> Parts:
+def parts_of(rt: object, action: str, allowed: Allow = Allow.NOTHING) -> RuntimeParts:
     """Return the parts of what a user passed as the runtime, if the action may run here and now."""
     if not isinstance(rt, RuntimeBase):
         raise ArgumentError(f"{action} takes the runtime from dc.init first, not a {type(rt).__name__}.")
     guard_for(action, allowed)(rt)
-    return Parts(rt._network, rt._sharder, rt._background, rt._resources)
+    return RuntimeParts(rt._network, rt._sharder, rt._background, rt._resources)

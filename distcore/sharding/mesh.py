@@ -32,6 +32,9 @@ Axes = Axis | Sequence[Axis]
 class Mesh:
     """An array of device ids whose axes have names, such as ``Mesh({"data": 4, "model": 2})``.
 
+    This is one of the five core interfaces. A backend implements it in `Sharding.make_mesh`, which returns
+    the framework's own mesh.
+
     ``device_ids`` is flat or shaped like the mesh, and may be any of the job's devices in any order. It
     defaults to 0, 1, 2 and so on.
     """

@@ -23,6 +23,9 @@ _MAX_TITLE = 300
 class ShardingSpec:
     """The mesh axes that split each dimension of a tensor, such as ``ShardingSpec(mesh, ("data", None))``.
 
+    This is one of the five core interfaces. A backend implements it in `Sharding.to_native` and
+    `Sharding.from_native`.
+
     Dimensions past the last entry are unsplit, so ``("data",)`` and ``("data", None)`` are equal. Devices
     that differ only along unused axes hold copies.
     """

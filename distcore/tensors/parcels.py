@@ -38,7 +38,7 @@ def pack(ops: TensorOps, value: Any) -> np.ndarray:
 def unpack(ops: TensorOps, parcel: np.ndarray) -> Any:
     """Undo `pack`."""
     end = _HEAD + int.from_bytes(parcel[:_HEAD].tobytes())
-    return _Reader(ops, parcel[end:]).build(json.loads(parcel[_HEAD:end].tobytes()))
+    return _ParcelReader(ops, parcel[end:]).build(json.loads(parcel[_HEAD:end].tobytes()))
 
 
 def _find_class(module: str, name: str) -> Any:
@@ -104,7 +104,7 @@ class _Writer:
         return [array.dtype.name if is_named else array.dtype.str, array.shape, array.nbytes]
 
 
-class _Reader:
+class _ParcelReader:
     def __init__(self, ops: TensorOps, raw: np.ndarray) -> None:
         self._ops = ops
         self._raw = raw

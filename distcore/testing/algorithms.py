@@ -28,7 +28,7 @@ def every_algorithm(devices: int) -> dict[str, AllReduceAlgorithm]:
 
 
 @attrs.define(eq=False)
-class Recorded(AllReduceAlgorithm):
+class RecordingAlgorithm(AllReduceAlgorithm):
     """Runs an algorithm, and notes each call that it makes on a group: name, tensor shape and argument."""
 
     inner: AllReduceAlgorithm

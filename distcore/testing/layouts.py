@@ -13,7 +13,7 @@ SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 13)
 
 
 def draws(case: Case, count: int) -> range:
-    """Count a check's random draws. Real processes, which are far dearer, take the first half."""
+    """Count a check's random draws. Real processes, which cost far more, take the first half."""
     return range(count if case.rt.world_size == 1 else (count + 1) // 2)
 
 

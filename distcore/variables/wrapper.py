@@ -47,6 +47,9 @@ def _operator(function: Callable[..., Any], *, reflected: bool = False) -> Calla
 class VarWrapper(ABC):
     """A variable of any framework, sharded or not.
 
+    This is one of the five core interfaces. A backend implements it through `Storage`, which reads and writes
+    the framework's own variable.
+
     In arithmetic and in the framework's functions it stands for its value. Attributes that it lacks are
     looked up on the native variable.
     """

@@ -57,7 +57,7 @@ def test_a_missing_framework_gives_the_command_that_installs_it(python_with):
 def test_doctor_shows_what_works_and_what_does_not(python_with):
     done = python_with(offering("name='mine', factory='absent:Backend'"), "-m", "distcore", "doctor")
     rows = {line.split()[0]: line for line in done.stdout.splitlines()}
-    assert done.returncode == 1
+    assert done.code == 1
     assert "devices: cpu" in rows["numpy"]
     assert "broken" in rows["mine"]
     assert "No module named 'absent'" in rows["mine"]

@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors
+from launching import output_of
 from safetensors.numpy import load_file, save_file
 from store_ranks import assert_holds, data_files, flip, random_array, save
 
@@ -225,7 +225,7 @@ from distcore.cli import main
 codes = [main(["checkpoint", *line.split()]) for line in ("show c", "verify c", "export c out")]
 assert codes == [0, 0, 0] and not {"torch", "jax", "tensorflow", "keras"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, timeout=60)
+    output_of(sys.executable, "-c", script, timeout=60)
 
 
 def test_an_export_reorders_a_dense_layer_after_a_flattened_image_or_refuses(tmp_path):

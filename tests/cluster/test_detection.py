@@ -3,10 +3,10 @@
 import json
 import random
 import socket
-import subprocess
 
 import pytest
 from launcher_runs import on_this_host
+from launching import run
 
 from distcore.cluster import Address, Cluster, detection
 from distcore.errors import ClusterError
@@ -209,7 +209,7 @@ def test_real_mpiexec_jobs_have_a_socket_each_also_behind_wrapper_scripts():
     command = [*mpiexec, "sh", "-c", '"$0" -m distcore doctor --job; true', python]
     places = []
     for _ in range(2):
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
+        done = run(*command, timeout=120)
         first, second = (line for line in done.stdout.splitlines() if "the local socket" in line)
         assert first == second
         places.append(first)

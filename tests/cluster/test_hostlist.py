@@ -1,11 +1,10 @@
 """Host lists, against Slurm's own `scontrol show hostnames` from Debian's slurm-client."""
 
-import os
 import random
 import shutil
-import subprocess
 
 import pytest
+from launching import run
 
 from distcore.cluster.schedulers.hostlist import expand_counts, expand_hosts
 from distcore.errors import ClusterError
@@ -27,9 +26,9 @@ def scontrol(tmp_path_factory):
     configuration.write_text("ClusterName=test\nSlurmctldHost=localhost\n")  # No controller is contacted.
 
     def show(text):
-        environ = os.environ | {"SLURM_CONF": str(configuration)}
-        command = ["scontrol", "show", "hostnames", text]
-        done = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=30)
+        done = run(
+            "scontrol", "show", "hostnames", text, environ={"SLURM_CONF": str(configuration)}, timeout=30
+        )
         return None if "Invalid hostlist" in done.stderr else done.stdout.split()
 
     return show

@@ -2,11 +2,11 @@
 
 import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from launching import output_of
 
 PROGRAM = Path(__file__).with_name("harmless_jobs.py")
 NAMES = re.findall(r"^def (\w+)\(rank\):", PROGRAM.read_text(), re.MULTILINE)
@@ -15,7 +15,7 @@ NAMES = re.findall(r"^def (\w+)\(rank\):", PROGRAM.read_text(), re.MULTILINE)
 @pytest.fixture(scope="module")
 def endings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("harmless")
-    statuses = json.loads(subprocess.check_output([sys.executable, PROGRAM], cwd=folder, timeout=240))
+    statuses = json.loads(output_of(sys.executable, PROGRAM, cwd=folder, timeout=240))
     assert list(statuses) == NAMES
     return {name: (own, (folder / name).read_text()) for name, own in statuses.items()}
 

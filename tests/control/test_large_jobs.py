@@ -1,10 +1,10 @@
 """Twenty real processes, in which polls, departures and the deadlock search pass through other ranks."""
 
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from launching import run
 
 
 @pytest.mark.full
@@ -18,6 +18,6 @@ import pytest
 )
 def test_every_rank_gets_the_diagnosis(name, error, count, warnings):
     command = [sys.executable, Path(__file__).with_name("large_jobs.py"), name]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert done.stdout.count(error) >= count, done.stdout + done.stderr
+    done = run(*command, timeout=200)
+    assert done.stdout.count(error) >= count, done.output
     assert done.stderr.count("has waited 8 s") == warnings, done.stderr

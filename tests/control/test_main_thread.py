@@ -32,9 +32,9 @@ def test_only_a_library_is_a_native_wait(wait):
     lock, box, seen = threading.Lock(), queue.SimpleQueue(), []
 
     def look():
-        while main_thread.frame().f_code is not wait.__code__ or main_thread.is_still_for() < 0.05:
+        while main_thread.frame().f_code is not wait.__code__ or main_thread.seconds_without_python() < 0.05:
             time.sleep(0.01)
-        while not main_thread.is_parked():
+        while not main_thread.waits_for_a_thread():
             time.sleep(0.01)
         seen.append(main_thread.is_in_native_wait())
         lock.release()

@@ -1,12 +1,12 @@
 """The control channel of an asynchronous job, over real sockets, with a thread for each task."""
 
 import contextlib
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from launching import run
 
 import distcore as dc
 from distcore.control.listener import Endpoint
@@ -127,6 +127,6 @@ time.sleep(100)
 
 
 def test_a_process_that_is_stuck_after_a_failure_is_ended():
-    done = subprocess.run([sys.executable, "-c", STUCK], capture_output=True, text=True, timeout=60)
-    assert done.returncode == 1
+    done = run(sys.executable, "-c", STUCK, timeout=60)
+    assert done.code == 1
     assert "Server 0 has left the job" in done.stderr

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from distcore.control.reports import Inbox, Report
+from distcore.control.reports import FailureReport, Inbox
 
 
 @pytest.fixture
@@ -14,14 +14,17 @@ def inbox(monkeypatch):
 
 
 def test_reports_arrive_in_order(inbox):
-    reports = [Report(1, 11, False, (), "KeyError: 'é'", "Traceback"), Report(0, 10, True, (1,), "Rank 1")]
+    reports = [
+        FailureReport(1, 11, False, (), "KeyError: 'é'", "Traceback"),
+        FailureReport(0, 10, True, (1,), "Rank 1"),
+    ]
     for report in reports:
         report.send()
     assert (inbox.read(), inbox.read()) == (reports, [])
 
 
 def test_a_long_traceback_keeps_its_end(inbox):
-    Report(0, 1, False, (), "\0" * 10**6, "\0" * 10**6 + "\udc80the end").send()
+    FailureReport(0, 1, False, (), "\0" * 10**6, "\0" * 10**6 + "\udc80the end").send()
     assert inbox.read()[0].traceback.endswith("the end")
 
 

@@ -1,11 +1,11 @@
 """distcore is quiet unless it is asked."""
 
 import ast
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from launching import run
 
 import distcore
 from distcore.cli import main
@@ -35,7 +35,7 @@ def test_the_programs_own_handlers_get_each_record_once():
         "import logging; from distcore import logs; logs.configure('info'); "
         "logging.basicConfig(format='mine: %(message)s'); logging.getLogger('distcore').info('hello')"
     )
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True).stderr == b"mine: hello\n"
+    assert run(sys.executable, "-c", program).stderr == "mine: hello\n"
 
 
 def test_an_unknown_level_is_refused(jobs, capsys, monkeypatch):

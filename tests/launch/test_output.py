@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from distcore.launch.lines import MAX_HELD_BYTES, LineMerger, Source
+from distcore.launch.lines import MAX_HELD_BYTES, LineMerger, OutputStream
 
 
 def lines_of(output, rank):
@@ -108,12 +108,12 @@ def test_prompts_and_ctrl_c_work_on_a_terminal(jobs):
     ],
 )
 def test_carriage_returns(writes, expected):
-    merger, sources = LineMerger(), [Source(b"[0] "), Source(b"[1] ")]
+    merger, sources = LineMerger(), [OutputStream(b"[0] "), OutputStream(b"[1] ")]
     assert b"".join(merger.feed(sources[rank], data) for rank, data in writes) == expected
 
 
 def test_an_endless_line_is_not_held():
-    merger, source = LineMerger(), Source(b"[0] ")
+    merger, source = LineMerger(), OutputStream(b"[0] ")
     passed = sum(len(merger.feed(source, bytes(1 << 16))) for _ in range(100))
     assert passed >= (100 << 16) - MAX_HELD_BYTES
 
@@ -122,7 +122,7 @@ def test_an_endless_line_is_not_held():
 def test_any_chunking_gives_each_source_its_own_lines(seed):
     rng = random.Random(seed)
     texts = [bytes(rng.choices(b"ab\xff\n", k=500)) + b"\n" for _ in range(3)]
-    merger, sources = LineMerger(), [Source(b"[%d] " % rank) for rank in range(3)]
+    merger, sources = LineMerger(), [OutputStream(b"[%d] " % rank) for rank in range(3)]
     left, output = list(texts), b""
     while any(left):
         rank, size = rng.randrange(3), rng.randrange(1, 12)

@@ -2,26 +2,26 @@
 
 import pytest
 
-from distcore.control.reports import Inbox, Report
+from distcore.control.reports import FailureReport, Inbox
 from distcore.launch import causes
 from distcore.launch.causes import RootCause
-from distcore.launch.job import Part
+from distcore.launch.job import ProcessRole
 
 # Rank 1 fails and is slow to exit. The others notice, report secondary failures, and exit before it.
 SLOW_CULPRIT = """
 import traceback
-from distcore.control.reports import Report
+from distcore.control.reports import FailureReport
 if RANK == 1:
     try:
         {}["mine"]
     except KeyError:
-        Report(RANK, os.getpid(), False, (), "KeyError: 'mine'", traceback.format_exc()).send()
+        FailureReport(RANK, os.getpid(), False, (), "KeyError: 'mine'", traceback.format_exc()).send()
     mark("raised")
     await_marks("echoed")
     time.sleep(0.5)
     sys.exit(7)
 await_marks("raised")
-Report(RANK, os.getpid(), True, (1,), "Rank 1 has failed.").send()
+FailureReport(RANK, os.getpid(), True, (1,), "Rank 1 has failed.").send()
 print("an echo", file=sys.stderr)
 mark("echoed")
 os._exit(1)
@@ -94,12 +94,12 @@ def test_ranks_that_have_joined_get_time_to_notice_a_failure(jobs):
 def judge(monkeypatch):
     inbox = Inbox()
     monkeypatch.setenv("DISTCORE_REPORTS", inbox.address)
-    yield RootCause([Part(str(rank), f"rank {rank}", {}, rank=rank) for rank in range(3)], inbox)
+    yield RootCause([ProcessRole(str(rank), f"rank {rank}", {}, rank=rank) for rank in range(3)], inbox)
     inbox.close()
 
 
-OWN = Report(1, 0, False, (), "KeyError", "Traceback\nKeyError")
-SECONDARY = Report(0, 0, True, (1,), "Rank 1 is gone.")
+OWN = FailureReport(1, 0, False, (), "KeyError", "Traceback\nKeyError")
+SECONDARY = FailureReport(0, 0, True, (1,), "Rank 1 is gone.")
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ SECONDARY = Report(0, 0, True, (1,), "Rank 1 is gone.")
         ([SECONDARY], {0: 1, 1: -9}, False, 137, "rank 1 was killed by SIGKILL"),
         ([SECONDARY], {1: 0, 0: 4}, False, 4, "rank 1 left early, so rank 0 exited with code 4"),
         ([SECONDARY], {0: 4}, True, 4, "rank 1 was late or gone, so rank 0 exited with code 4"),
-        ([Report(0, 0, True, (), "A deadlock.")], {0: 1}, False, 1, "rank 0 exited with code 1"),
+        ([FailureReport(0, 0, True, (), "A deadlock.")], {0: 1}, False, 1, "rank 0 exited with code 1"),
         ([OWN, SECONDARY], {0: 4}, True, 1, "rank 1 raised an error and did not exit"),
         ([OWN], {2: -6, 1: 5}, False, 5, "rank 1 exited with code 5"),
         ([OWN], {1: 0, 2: 6}, False, 6, "rank 2 exited with code 6"),
@@ -139,7 +139,7 @@ def test_what_a_killed_rank_last_wrote_is_no_evidence(judge):
 
 
 def test_an_error_that_a_rank_survived_is_no_cause(judge):
-    for report in (Report(0, 0, False, (), "MemoryError"), OWN, SECONDARY):
+    for report in (FailureReport(0, 0, False, (), "MemoryError"), OWN, SECONDARY):
         report.send()
     judge.examine({"rank 0": 4, "rank 1": 5}, more_may_come=True)
     assert judge.failure.reason == "rank 1 exited with code 5"

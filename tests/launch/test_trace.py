@@ -12,7 +12,7 @@ from distcore.cli import main
 from distcore.cluster import Address, journal
 from distcore.cluster.journal import Event, Journal
 from distcore.launch.arrivals import Arrivals
-from distcore.launch.summary import Summary
+from distcore.launch.summary import TraceSummary
 from distcore.launch.trace import _clock
 
 RANKS = """
@@ -153,7 +153,7 @@ def test_a_ranks_own_child_does_not_write_into_another_file(jobs):
 
 
 def test_the_summary_counts_overlapping_collectives_once():
-    summary, second = Summary(), 10**9
+    summary, second = TraceSummary(), 10**9
     summary.begin("rank 0")
     for number, (start, end) in enumerate([(1, 4), (2, 3), (3, 6), (10, 11)], journal.MAX_EVENTS):
         summary.count("rank 0", Event(number, start * second, 0, 2**20, turn=1), end * second)
@@ -162,7 +162,7 @@ def test_the_summary_counts_overlapping_collectives_once():
 
 
 def test_the_summary_counts_overlapping_waits_once():
-    summary, second = Summary(), 10**9
+    summary, second = TraceSummary(), 10**9
     summary.begin("rank 0")
     summary.begin("rank 1")
     for start, end in [(1, 5), (2, 5), (4, 6)]:

@@ -1,11 +1,11 @@
 import pickle
 import random
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from launching import output_of
 
 from distcore.cluster import Device
 from distcore.errors import PlanError
@@ -189,4 +189,4 @@ def test_the_mesh_fits_the_devices(read):
 
 def test_importing_plans_loads_no_parser():
     code = "import sys, distcore.plans, distcore.cli; print({'tomllib', 'safetensors'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60) == "set()\n"
+    assert output_of(sys.executable, "-c", code, timeout=60) == "set()\n"

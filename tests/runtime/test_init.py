@@ -1,8 +1,8 @@
-import subprocess
 import sys
 
 import numpy as np
 import pytest
+from launching import distcore_run, output_of, run
 
 import distcore as dc
 
@@ -43,22 +43,18 @@ def test_bad_arguments(options, message):
 def test_a_job_that_cannot_start_says_why(tmp_path, arguments, message):
     script = tmp_path / "job.py"
     script.write_text(f"import distcore as dc; dc.init({arguments})")
-    command = [sys.executable, "-m", "distcore", "run", "-n", "2", "--backend", "numpy", script]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert done.returncode == 1
+    done = run(*distcore_run("-n", "2", "--backend", "numpy", script), timeout=60)
+    assert done.code == 1
     assert message in done.stderr
 
 
 def test_importing_distcore_loads_no_framework_plugin_or_command():
     code = "import sys; from distcore import *; print(*sys.modules)"
-    modules = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    ).stdout.split()
+    modules = output_of(sys.executable, "-c", code).split()
     heavy = ("torch", "jax", "tensorflow", "distcore_", "distcore.cli", "distcore.launch", "ml_dtypes")
     assert [name for name in modules if name.startswith(heavy)] == []
 
 
 def test_public_names_load_on_first_use():
     code = "import sys, distcore as dc; print('numpy' in sys.modules, 'init' in dir(dc), hasattr(dc, 'nit'))"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert done.stdout.split() == ["False", "True", "False"]
+    assert output_of(sys.executable, "-c", code).split() == ["False", "True", "False"]

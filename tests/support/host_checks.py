@@ -3,13 +3,13 @@
 import numpy as np
 
 from distcore.allreduce.transports import Auto
-from distcore.testing.algorithms import Recorded
+from distcore.testing.algorithms import RecordingAlgorithm
 
 
 def check_auto_takes_shared_memory_within_hosts_and_the_engine_between(case):
     rt, inputs = case.rt, case.per_rank((12,))
     hosts = [device.host for device in rt.devices]
-    seen = Recorded(Auto())
+    seen = RecordingAlgorithm(Auto())
     case.equal(rt.all_reduce(case.mine(inputs), algorithm=seen), inputs.sum(0))
     if hosts == [0, 0, 1, 1]:
         wanted = [("shared", "reduce_scatter"), ("native", "all_reduce"), ("shared", "all_gather")]

@@ -33,10 +33,6 @@ class Ending(NamedTuple):
     def output(self):
         return self.stdout + self.stderr
 
-    @property
-    def returncode(self):
-        return self.code
-
     def __str__(self):
         return f"code {self.code}\n{self.stdout[-4000:]}{self.stderr[-6000:]}"
 

@@ -4,7 +4,7 @@ import numpy as np
 
 import distcore as dc
 from distcore.allreduce import CopyToDevice, HierarchicalCopy
-from distcore.allreduce.layout import Layout
+from distcore.allreduce.layout import PackLayout
 
 
 def kinds(given):
@@ -15,7 +15,7 @@ def kinds(given):
 def consecutive_ranges(given):
     indices = given["indices"]
     small = [((1 if i in indices else 2,), "float32") for i in range(max(indices, default=0) + 1)]
-    layout = Layout.aggregate(small, 4, len(small))
+    layout = PackLayout.aggregate(small, 4, len(small))
     return {
         "ranges": [[pack.positions[0], pack.positions[-1]] for pack in layout.packs],
         "singles": [i for i in layout.loose if i in indices],
@@ -23,7 +23,7 @@ def consecutive_ranges(given):
 
 
 def small_tensor_grouping(given):
-    layout = Layout.aggregate(kinds(given), given["max_bytes"], given["max_group"])
+    layout = PackLayout.aggregate(kinds(given), given["max_bytes"], given["max_group"])
     return {
         "groups": [pack.positions for pack in layout.packs] + [[i] for i in layout.loose],
         "packed_shapes": [shape for shape, _ in layout.travelling],
@@ -31,7 +31,9 @@ def small_tensor_grouping(given):
 
 
 def pack_split_sizes(given):
-    return [int(np.prod(shape)) for shape, _ in Layout.split(kinds(given), given["num_splits"]).travelling]
+    return [
+        int(np.prod(shape)) for shape, _ in PackLayout.split(kinds(given), given["num_splits"]).travelling
+    ]
 
 
 def make(rt, given):

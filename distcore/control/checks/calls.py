@@ -31,7 +31,7 @@ SHARED, NATIVE = "shared memory", "native"
 
 _UNDESCRIBED = describe("")
 _REFUSAL_SECONDS = 1.0
-"""How long an error is held back for the others to hear of it, in case it ends the process."""
+"""How long a rank delays its own error so that the others get it first, in case the process exits."""
 _SECOND_TRY_SECONDS = 5.0
 
 
@@ -47,7 +47,7 @@ class Checker(Protocol):
 
 
 class Call:
-    """Holds a lane from the first look at the arguments until the results exist.
+    """One collective call. It holds a lane from the check of its arguments until the results exist.
 
     Ranks compare the call just before its first data moves, in `settle`, or else at its end. An invalid
     argument is found before that. The error is then compared in place of the call, which tells the others.
@@ -180,7 +180,7 @@ class Call:
             lanes.release(lane)
 
     def _refuse(self, error: BaseException) -> None:
-        """Show the group an error in place of the call. A thread waits for them, so it is not delayed."""
+        """Send the group an error in place of the call. Another thread waits for them, so this can raise."""
         checker, told = self.checker, threading.Event()
         self._site, self.blocks_the_program = self._site or activity.calling_site(), False
         self.description = Description(self.name, ((REFUSED, f"{type(error).__name__}: {error}"),), None, ())
@@ -199,7 +199,7 @@ class Call:
 
         try:
             threading.Thread(target=tell, name="distcore-refusal", daemon=True).start()
-        except RuntimeError:  # Python is exiting, and the others will hear of that.
+        except RuntimeError:  # Python is exiting, which the other ranks will detect.
             self._end(None)
         else:
             told.wait(_REFUSAL_SECONDS)
@@ -224,7 +224,7 @@ class _Inner(Call):
 INNER = _Inner()
 
 
-class Recorded(_Inner):
+class RecordedCall(_Inner):
     """A collective in per-device code, which is compared as a part of its function."""
 
     def __init__(self, ops: TensorOps, name: str, record: list[Description]) -> None:

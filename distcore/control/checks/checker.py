@@ -1,4 +1,4 @@
-"""Comparing the calls of one group."""
+"""Checking that all ranks of a process group make the same collective call."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Comparing batches on input threads, which must not wait for the other ranks."""
+"""Checking that ranks read the same batches, on input threads, which must not block on a collective."""
 
 import collections
 import re

@@ -97,7 +97,7 @@ class Lanes(Generic[C]):
             self._close_lane(lane)
 
     def fail(self, error: CommunicationError) -> None:
-        """Refuse further calls on every lane. The first error stands."""
+        """Refuse further calls on every lane. Only the first error is kept."""
         self.failure = self.failure or error
         self.failed.set()
 

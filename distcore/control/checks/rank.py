@@ -23,7 +23,7 @@ CHECKS = "DISTCORE_CHECKS"
 _BLOCKED_SECONDS = 0.5
 
 
-class Memory(Protocol):
+class SharedChannels(Protocol):
     """What the checks use of `SharedMemory`."""
 
     def channel(self, ranks: Sequence[int], lane: int) -> Any: ...
@@ -37,7 +37,7 @@ class RankChecks:
     def __init__(
         self,
         ops: TensorOps,
-        memory: Memory,
+        memory: SharedChannels,
         messenger: Messenger,
         requests: Requests,
         exchange: Callable[[Any], list[Any]],

@@ -51,7 +51,7 @@ class MemoryRounds:
 class SocketRounds:
     """For any processes, by dissemination (Hensgen, Finkel and Manber, 1988).
 
-    In each step a member tells three others all that it has heard, so n members take log4(n) steps.
+    In each step a member sends three others all that it has received, so n members take log4(n) steps.
     """
 
     def __init__(

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from distcore.tables import aligned
+
 MAX_ROWS = 8
 REFUSED = "refused"
 """The option under which a rank that raised an error of its own shows it."""
@@ -47,7 +49,7 @@ def report(rows: Sequence[Row], advice: str) -> str:
         columns[key] = _clipped([call["options"].get(key, "-") for call in calls])
     columns["line"] = [_clip_start(row.line, _LINE) or "-" for row in shown]
     lines = [f"Ranks disagree on {'the ' + ' and the '.join(subjects) if subjects else 'a call'}:"]
-    lines += _aligned([list(columns), *zip(*columns.values(), strict=True)])
+    lines += aligned([list(columns), *zip(*columns.values(), strict=True)], indent=4)
     if rest := sum(len(row.ranks) for row in rows) - sum(len(row.ranks) for row in shown):
         lines.append(f"    and {rest} more rank{'s' * (rest > 1)}")
     for row, call in zip(shown, calls, strict=True):
@@ -96,11 +98,6 @@ def _clip(text: str, most: int) -> str:
 
 def _clip_start(text: str, most: int) -> str:
     return text if len(text) <= most else f"...{text[3 - most :]}"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [f"    {'  '.join(map(str.ljust, cells, widths))}".rstrip() for cells in rows]
 
 
 def _printable(text: str) -> str:

@@ -30,7 +30,7 @@ class SparseKind(NamedTuple):
 
 @attrs.frozen(cache_hash=True)
 class Form:
-    """What a batch looks like. Ranks must agree on it, and a plan is made for each."""
+    """The shapes and dtypes of a batch. Ranks must agree on it, and a plan is made for each."""
 
     length: int
     dense: tuple[tuple[int, Kind], ...]
@@ -76,7 +76,7 @@ class Form:
         return tensors
 
 
-class Batch:
+class ReductionInputs:
     """One call's tensors, each on its device.
 
     A position is sparse if all of this process's tensors there are, and missing if all are None. Otherwise it

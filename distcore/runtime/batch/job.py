@@ -1,4 +1,4 @@
-"""One batch, from the moment it is packed until its sums exist."""
+"""One call of `BatchAllReduce`, from packing its tensors to returning their sums."""
 
 import contextlib
 import itertools
@@ -10,18 +10,18 @@ from distcore.allreduce.pipeline import Pipeline
 from distcore.backend import gather_entries
 from distcore.control.checks import Description
 from distcore.runtime.batch import sparse
-from distcore.runtime.batch.inputs import CALLER, Batch
+from distcore.runtime.batch.inputs import CALLER, ReductionInputs
 from distcore.tensors import Tensor
 
 
-class Job:
+class BatchReduction:
     """Packs when it is made, and communicates only in `run`, which another thread may call."""
 
     def __init__(
         self,
         devices: Peers,
         pipeline: Pipeline,
-        batch: Batch,
+        batch: ReductionInputs,
         description: Description,
         *,
         overwrite: bool,

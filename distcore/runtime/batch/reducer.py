@@ -1,4 +1,4 @@
-"""The public class."""
+"""`BatchAllReduce`, which sums a list of tensors over all devices."""
 
 import functools
 import numbers
@@ -12,8 +12,8 @@ from distcore.backend import Lane
 from distcore.collectives import reducing
 from distcore.control.checks import Description
 from distcore.errors import ArgumentError, UnsupportedError
-from distcore.runtime.batch.inputs import CALLER, Batch, Form
-from distcore.runtime.batch.job import Job
+from distcore.runtime.batch.inputs import CALLER, Form, ReductionInputs
+from distcore.runtime.batch.job import BatchReduction
 from distcore.runtime.guards import Allow, guard_for
 from distcore.runtime.handles import Handle
 from distcore.runtime.parts import parts_of
@@ -31,7 +31,7 @@ Lists = Sequence[Sequence[Any]]
 
 class _Deferred(NamedTuple):
     form: Form
-    running: tuple[Job, Handle] | None = None
+    running: tuple[BatchReduction, Handle] | None = None
     """Without it, the batch waits in its pipeline's cells, where traced code can reach it."""
 
 
@@ -123,7 +123,7 @@ class BatchAllReduce:
         self._deferred = None
         return deferred.form.rows(deferred.running[1].wait())
 
-    def _admit(self, tensors: Lists, inplace: bool, started: bool) -> tuple[Batch, bool]:
+    def _admit(self, tensors: Lists, inplace: bool, started: bool) -> tuple[ReductionInputs, bool]:
         self._guard()
         per_device, reduction = current_scope() is not None, self._reduction
         if per_device and reduction.is_stateful:
@@ -134,7 +134,7 @@ class BatchAllReduce:
         devices = [None] if per_device else self._ops.devices.given
         keep_sparse = not per_device and not (reduction.defer and self._defers_in_cells())
         with self._background.preparing(CALLER, self._network.world, started):
-            batch = Batch(
+            batch = ReductionInputs(
                 self._ops, tensors, devices, per_device=per_device, keep_sparse=keep_sparse, inplace=inplace
             )
             batch.operands.check_summable(reduction.op, self._network.world_size)
@@ -147,7 +147,7 @@ class BatchAllReduce:
     def _defers_in_cells(self) -> bool:
         return self._ops.is_tracing() or (self._deferred is not None and self._deferred.running is None)
 
-    def _defer(self, batch: Batch, inplace: bool) -> list[list[Any]]:
+    def _defer(self, batch: ReductionInputs, inplace: bool) -> list[list[Any]]:
         before, in_cells = self._deferred, self._defers_in_cells()
         if before is not None and (before.form != batch.form or (in_cells and before.running)):
             change = "was not traced" if before.form == batch.form else "had other shapes or dtypes"
@@ -165,13 +165,15 @@ class BatchAllReduce:
             return batch.results(batch.form.zeros(self._ops, self._reduction.op), inplace)
         return _finish(earlier[0], batch, sums, inplace)
 
-    def _snapshot(self, batch: Batch) -> tuple[Job, Lane]:
+    def _snapshot(self, batch: ReductionInputs) -> tuple[BatchReduction, Lane]:
         one_device = len(batch.form.devices) == 1
         tensors = [*batch.operands.tensors, *(parts[0].values for parts in batch.sparse)]
         lane = self._background.lane(self._reduction.algorithm, tensors, one_device)
         return self._job(batch, lane, snapshot=True), lane
 
-    def _job(self, batch: Batch, lane: Lane, *, overwrite: bool = False, snapshot: bool = False) -> Job:
+    def _job(
+        self, batch: ReductionInputs, lane: Lane, *, overwrite: bool = False, snapshot: bool = False
+    ) -> BatchReduction:
         scope = current_scope()
         devices = self._network.all_devices(lane) if scope is None else scope.peers(None)
         plan = self._plans.pop(batch.form, None)
@@ -186,10 +188,12 @@ class BatchAllReduce:
             scope.calls.append(description)
         if len(self._plans) > _KEPT_PLANS:
             self._plans.pop(next(iter(self._plans)))
-        return Job(devices, pipeline, batch, description, overwrite=overwrite, snapshot=snapshot)
+        return BatchReduction(devices, pipeline, batch, description, overwrite=overwrite, snapshot=snapshot)
 
 
-def _finish(job: Job, batch: Batch, sums: Sequence[Any], inplace: bool) -> list[list[Any]]:
+def _finish(
+    job: BatchReduction, batch: ReductionInputs, sums: Sequence[Any], inplace: bool
+) -> list[list[Any]]:
     results = batch.results(sums, inplace)
     job.release(copied=inplace and not batch.has_gaps)
     return results

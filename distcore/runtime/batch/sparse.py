@@ -1,4 +1,4 @@
-"""Summing sparse tensors, which is putting their entries end to end."""
+"""Summing sparse tensors, by concatenating their indices and values."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Telling what a value is, and converting between sharded values and the even storage of backends."""
+"""Finding a value's layout, and converting between sharded values and a backend's equal-sized shards."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from distcore.tensors.dtypes import ITEM_SIZES, host_array
 from distcore.variables import VarWrapper
 
 
-class Layouts:
+class ShardLayouts:
     """A *sharded value* is a native global tensor where the backend holds its layout, and else `Tiled`."""
 
     def __init__(self, backend: Sharding) -> None:

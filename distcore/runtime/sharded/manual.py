@@ -13,7 +13,7 @@ from distcore.control.checks import Description, Options
 from distcore.control.checks.description import describe, outline_of, row
 from distcore.errors import ShardingError
 from distcore.runtime.sharded.blocks import zero_padding
-from distcore.runtime.sharded.layouts import Layouts
+from distcore.runtime.sharded.layouts import ShardLayouts
 from distcore.runtime.sharded.placing import Placer
 from distcore.runtime.sharded.scope import ManualScope, check_automatic
 from distcore.sharding import ShardingSpec, Tiled
@@ -58,7 +58,7 @@ class ManualFunction:
 
     def __init__(
         self,
-        layouts: Layouts,
+        layouts: ShardLayouts,
         placer: Placer,
         function: Callable[..., Any],
         in_specs: Any,
@@ -186,7 +186,7 @@ class ManualFunction:
 
 
 class _Trace:
-    """The program for one signature, and what running its body reveals about the results."""
+    """The program for one signature, and the layouts of its results, which tracing finds."""
 
     def __init__(self, owner: ManualFunction, signature: Signature) -> None:
         self._owner = owner

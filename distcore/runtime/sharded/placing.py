@@ -11,7 +11,7 @@ from distcore.backend.sharding import Program, Region
 from distcore.control import threads
 from distcore.errors import ShardingError
 from distcore.runtime.sharded.blocks import apply_moves
-from distcore.runtime.sharded.layouts import Layouts
+from distcore.runtime.sharded.layouts import ShardLayouts
 from distcore.sharding import ShardingSpec, Tiled
 from distcore.sharding.moves import plan_moves
 from distcore.sharding.tiled import Tiling
@@ -24,7 +24,7 @@ _KEPT_PROGRAMS = 1024
 class Placer:
     """Shards and reshards. Gradients go back by the opposite reshard."""
 
-    def __init__(self, layouts: Layouts) -> None:
+    def __init__(self, layouts: ShardLayouts) -> None:
         self._layouts = layouts
         self._backend = layouts.backend
         self._ops = layouts.ops

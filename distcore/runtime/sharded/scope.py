@@ -11,7 +11,7 @@ from distcore.cluster import Device
 from distcore.comm.differentiable import differentiable
 from distcore.comm.topology import Topology
 from distcore.control.checks import Call, Description, Options
-from distcore.control.checks.calls import Recorded
+from distcore.control.checks.calls import RecordedCall
 from distcore.errors import ShardingError
 from distcore.sharding import Mesh, default_mesh, manual_axes
 from distcore.tensors import Tensor
@@ -41,7 +41,7 @@ class ManualScope:
         """Return the scope of a collective, and the options that say among whom it is."""
         names, peers = self.axes if axis is None else self.mesh.names_of(axis), self.peers(axis)
         recorded = peers.checker is None
-        return Recorded(peers.ops, name, self.calls) if recorded else peers.call(name), (("axis", names),)
+        return RecordedCall(peers.ops, name, self.calls) if recorded else peers.call(name), (("axis", names),)
 
     def peers(self, axis: str | Sequence[str] | None) -> Peers:
         """Return the devices along some manual axes, by default all, with differentiable collectives."""

@@ -10,7 +10,7 @@ from distcore.backend.sharding import Sharding
 from distcore.control import threads
 from distcore.errors import ShardingError
 from distcore.runtime.sharded import shards
-from distcore.runtime.sharded.layouts import Layouts
+from distcore.runtime.sharded.layouts import ShardLayouts
 from distcore.runtime.sharded.manual import ManualFunction, Shapes, is_whole
 from distcore.runtime.sharded.manual_tensor import ManualTensor
 from distcore.runtime.sharded.placing import Placer
@@ -26,13 +26,13 @@ from distcore.variables.storage import Write
 _KEPT_CONVERSIONS = 256
 
 
-class Sharder(Layouts):
+class Sharder(ShardLayouts):
     """Joins placing, gathering and manual functions, and is the `Placement` of variables."""
 
     def __init__(self, backend: Sharding, exchange: Callable[[Any], list[Any]]) -> None:
         super().__init__(backend)
         self._placer = Placer(self)
-        backend.place = Placer(Layouts(backend)).place
+        backend.place = Placer(ShardLayouts(backend)).place
         self._exchange = exchange
         self._conversion = functools.lru_cache(_KEPT_CONVERSIONS)(self._build_conversion)
 

@@ -11,7 +11,7 @@ from distcore.allreduce.transports import Auto
 from distcore.collectives.operands import Operands
 from distcore.control.checks.description import LEAF, describe
 from distcore.errors import ShardingError
-from distcore.runtime.sharded.layouts import Layouts
+from distcore.runtime.sharded.layouts import ShardLayouts
 from distcore.runtime.sharded.placing import Placer
 from distcore.sharding import ShardingSpec
 from distcore.sharding.tiled import Tiling
@@ -19,7 +19,7 @@ from distcore.tensors import Tensor
 from distcore.tensors.dtypes import numpy_dtype
 
 
-def read_layout(layouts: Layouts, value: Any, call: str) -> tuple[Tensor, Tiling | None]:
+def read_layout(layouts: ShardLayouts, value: Any, call: str) -> tuple[Tensor, Tiling | None]:
     """Unpack a value for a call that works only outside traced code."""
     value = layouts.ops.own_rows(value) if layouts.ops.is_tensor(value) else value
     native, tiling = layouts.unpack(layouts.admit(value, f"{call}: the value"))
@@ -30,7 +30,7 @@ def read_layout(layouts: Layouts, value: Any, call: str) -> tuple[Tensor, Tiling
     return native, tiling
 
 
-def local_shards(layouts: Layouts, value: Any) -> list[Tensor]:
+def local_shards(layouts: ShardLayouts, value: Any) -> list[Tensor]:
     """See `Runtime.local_shards`."""
     ops, backend = layouts.ops, layouts.backend
     native, tiling = read_layout(layouts, value, "local_shards")
@@ -48,7 +48,7 @@ def local_shards(layouts: Layouts, value: Any) -> list[Tensor]:
     return shards
 
 
-def gather(layouts: Layouts, value: Any, *, alone: bool = False) -> np.ndarray:
+def gather(layouts: ShardLayouts, value: Any, *, alone: bool = False) -> np.ndarray:
     """See `Runtime.gather`. Each distinct shard is sent once, and not at all if every process has it.
 
     With `alone`, nothing is sent, and a tensor that this process lacks a part of is an error.
@@ -88,7 +88,7 @@ def gather(layouts: Layouts, value: Any, *, alone: bool = False) -> np.ndarray:
 
 
 def from_local_shards(
-    layouts: Layouts,
+    layouts: ShardLayouts,
     placer: Placer,
     exchange: Callable[[Any], list[Any]],
     shards: Any,

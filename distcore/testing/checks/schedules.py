@@ -13,7 +13,7 @@ from distcore.errors import ArgumentError, ShardingError, UnsupportedError
 from distcore.plans import Plan
 from distcore.sharding import ShardingSpec
 from distcore.testing import Case
-from distcore.testing.algorithms import Recorded, every_algorithm
+from distcore.testing.algorithms import RecordingAlgorithm, every_algorithm
 
 
 def check_every_algorithm_between_processes(case: Case) -> None:
@@ -59,7 +59,9 @@ def check_the_transfers_are_the_schedules(case: Case) -> None:
     for spec in ("xring#2", "rechd", "psgpu#2") if rt.world_size > 1 else ():
         algorithm: Any = find_algorithm(spec)
         schedule, inputs = algorithm.schedule(Topology.regular(1, rt.world_size)), case.per_rank((size,))
-        case.equal(rt.all_reduce(case.mine(inputs), algorithm=(seen := Recorded(algorithm))), inputs.sum(0))
+        case.equal(
+            rt.all_reduce(case.mine(inputs), algorithm=(seen := RecordingAlgorithm(algorithm))), inputs.sum(0)
+        )
         case.expect(seen.calls == _transfers(schedule, size), f"{spec}: {seen.calls}")
 
 
@@ -71,7 +73,7 @@ def check_schedules_in_per_device_code(case: Case) -> None:
     if rt.backend.traces_collectives:  # All were traced above, so one of each kind of step will do.
         algorithms = {name: each for name, each in algorithms.items() if name in ("rechd", "nccl/pscpu")}
     ring: Any = find_algorithm("xring")
-    seen = algorithms["recorded"] = Recorded(ring)
+    seen = algorithms["recorded"] = RecordingAlgorithm(ring)
 
     def reduce(row: Any) -> Any:
         return [rt.all_reduce(row, algorithm=algorithm) for algorithm in algorithms.values()]
@@ -102,7 +104,7 @@ def check_training_with_a_schedule_compression_and_deferral(case: Case) -> None:
         return
     batches = case.random((4, 2 * len(rt.devices), 3)) / 8
     exact = [rows.mean(0) / 3 for rows in batches]
-    ring = Recorded(find_algorithm("xring"))
+    ring = RecordingAlgorithm(find_algorithm("xring"))
     for options in ({"algorithm": ring}, {"compression": "fp16", "error_feedback": True}, {}):
         defer = "algorithm" not in options
         model = rt.distribute({"w": rt.tensor(np.ones(3, np.float32))}, **options, defer=defer)
