@@ -39,8 +39,8 @@ class Span:
     Attributes:
         sequence: Its number on its lane in this process, from 1.
         nbytes: What this rank contributes.
-        ranks: Those who take part, or nothing for all.
-        start, end: By `time.monotonic`. The end is None until it comes.
+        ranks: The ranks that take part. Empty means all.
+        start, end: By `time.monotonic`. The end is None while it runs.
         waited: The seconds until the last rank arrived, or None while that is not known.
     """
 
@@ -93,7 +93,7 @@ class Span:
 
 
 def latest() -> list[Span | None]:
-    """Return what each lane is in, or last finished. Any thread may ask."""
+    """Return each lane's running span, or else its last one. Any thread may call this."""
     return _latest.copy()
 
 

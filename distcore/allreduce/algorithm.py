@@ -29,7 +29,7 @@ class AllReduceAlgorithm(ABC):
     def all_reduce_packed(
         self, peers: Peers, tensors: Sequence[Tensor], op: str, *, overwrite: bool = False
     ) -> list[Tensor]:
-        """Do the same for tensors that the caller has packed as it wants them to travel."""
+        """Do the same for tensors that the caller has already bucketed, without joining any."""
         return self.all_reduce(peers, tensors, op, overwrite=overwrite)
 
     def check(self, topology: Topology) -> None:  # noqa: B027
@@ -41,7 +41,7 @@ class AllReduceAlgorithm(ABC):
 
 
 class ScheduledAlgorithm(AllReduceAlgorithm):
-    """An algorithm that only writes a schedule. It must be hashable, as its schedules are kept."""
+    """An algorithm given as a `Schedule` of transfers. It must be hashable, as schedules are cached."""
 
     @abstractmethod
     def schedule(self, topology: Topology, turn: int = 0) -> Schedule:

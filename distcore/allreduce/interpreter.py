@@ -1,7 +1,7 @@
 """Running a schedule, on any backend.
 
 Code that knows which devices it runs for does only their transfers. Per-device code is the same for every
-device, so there each looks its part in a step up in a table.
+device, so each device finds its part of a step in a lookup table.
 """
 
 import functools
@@ -22,7 +22,7 @@ from distcore.tensors import Tensor
 from distcore.tensors.shapes import look_up
 
 _MOST_DEVICES_PROVED = 64
-"""Beyond this, a proof takes longer than anyone would wait at the first step."""
+"""Larger schedules are not verified, because that would delay the first step too long."""
 
 
 class _Transfers(NamedTuple):
@@ -63,7 +63,9 @@ class Program:
         if isinstance(rows, Bundle):
             rows = Bundle(rows.ops, self._run_as_owner(rows.ops.link, rows.parts, op))
         elif peers.uniform or not isinstance(peers.index, int):
-            rows = _AnyDevice(peers, rows, self.chunks, op).run(self._for_any_device(peers.split is not None))
+            rows = _PerDeviceRun(peers, rows, self.chunks, op).run(
+                self._for_any_device(peers.split is not None)
+            )
         else:
             link = Link(peers, [ops.devices.of(tensor)])
             (rows,) = self._run_as_owner(link, [rows], op)
@@ -73,7 +75,9 @@ class Program:
 
     def _run_as_owner(self, link: Link, tensors: Sequence[Tensor], op: str) -> list[Tensor]:
         can_split = link.processes.split is not None or link.processes.size == 1
-        return _Owner(link, tensors, self.chunks, op).run(self._for_owner(tuple(link.devices), can_split))
+        return _ProcessRun(link, tensors, self.chunks, op).run(
+            self._for_owner(tuple(link.devices), can_split)
+        )
 
     def _owner_steps(self, members: tuple[int, ...], can_split: bool) -> list[Collective | _Transfers]:
         def can_call(step: Collective) -> bool:
@@ -106,8 +110,8 @@ class Program:
         return steps
 
 
-class _Owner:
-    """One run, for the devices of one process. Chunks are never written to, so they may share memory."""
+class _ProcessRun:
+    """Runs a schedule for one process's devices. Chunks are never written to, so they may share memory."""
 
     def __init__(self, link: Link, tensors: Sequence[Tensor], chunks: int, op: str) -> None:
         self._link = link
@@ -163,8 +167,8 @@ class _Owner:
         self._chunks[member][start : start + width] = chunks
 
 
-class _AnyDevice:
-    """One run, in code that all devices share. Such code has no host memory, so `on_cpu` means nothing."""
+class _PerDeviceRun:
+    """Runs a schedule in code that all devices share. It has no host memory, so ignores `on_cpu`."""
 
     def __init__(self, peers: Peers, rows: Tensor, chunks: int, op: str) -> None:
         self._peers = peers

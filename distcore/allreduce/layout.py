@@ -1,4 +1,4 @@
-"""Which tensors of a batch travel together, and in which pieces."""
+"""Bucketing: which tensors of a batch are joined for an all-reduce, and how they are cut up."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Pack:
 
 @attrs.frozen
 class PackLayout:
-    """The pieces of all packs travel first, and then the tensors that are in none, as they are."""
+    """How a batch is packed. The pieces of all packs are sent first, and then the unpacked tensors."""
 
     kinds: tuple[Kind, ...]
     packs: tuple[Pack, ...]
@@ -67,7 +67,7 @@ class PackLayout:
         return list(map(ops.concat_into, vectors, spares) if spares else map(ops.concat, vectors))
 
     def cut(self, ops: TensorOps, joined: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Return what travels."""
+        """Return the tensors to send: the pieces of each pack, and then the unpacked tensors."""
         pieces = [
             piece
             for pack, vector in zip(self.packs, joined, strict=True)

@@ -15,7 +15,7 @@ Values = dict[int, Tensor]
 
 
 class Link:
-    """Copies between this process's devices, and the transports between processes for everything else.
+    """Moves data between devices: by copies within this process, and by its transports to others.
 
     Those transports serve a process's first device, so data for another process passes through it.
 

@@ -1,4 +1,4 @@
-"""A batch of dense tensors on its way through packing, compaction and an algorithm."""
+"""Packing a batch of dense tensors, compressing it, and reducing it with an algorithm."""
 
 import operator
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from distcore.tensors import Tensor, TensorOps
 
 @attrs.frozen
 class Packed:
-    """A batch that is ready to travel."""
+    """A batch that is packed and ready to be reduced."""
 
     joined: list[Tensor]
     pieces: list[Tensor]

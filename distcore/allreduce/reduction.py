@@ -1,4 +1,4 @@
-"""What an all-reduce means for each dtype, whatever carries it."""
+"""The options of an all-reduce and its result for each dtype, which are the same on every transport."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
@@ -64,7 +64,7 @@ class Reduction:
     defer: bool = attrs.field(default=False, kw_only=True)
     """Asks whoever calls this to hand out each result one call later."""
     packed: bool = attrs.field(default=False, kw_only=True)
-    """Whether the tensors are to travel as they are given."""
+    """Whether the tensors are already bucketed, so that the algorithm must not join them."""
     memory: dict[Any, Any] = attrs.field(factory=dict, kw_only=True, eq=False, repr=False)
     """What passes from one call to the next, by `STORED` or `RESIDUAL` and the key of a tensor."""
 
@@ -111,7 +111,7 @@ class Reduction:
         return result_dtype(dtype, op)
 
     def stateless(self) -> "Reduction":
-        """Return the same for tensors that do not come again."""
+        """Return a copy without deferral or error feedback, for tensors that are reduced only once."""
         return attrs.evolve(self, defer=False, error_feedback=False, memory={})
 
     def for_scalars(self, op: str) -> "Reduction":

@@ -52,7 +52,7 @@ class Job(OnHost):
     """Raises `CommunicationError` if a rank has died or is out of reach. Any thread may call it."""
 
     def own_gpus(self, visible: int | None = None) -> range:
-        """Return the indices of this process's GPUs among the visible ones, which are counted if not given."""
+        """Return the indices of this process's GPUs among the visible ones, counted if not given."""
         visible = gpus.count(os.environ) if visible is None else visible
         return gpus.own(visible, self.cluster.local_rank, self.devices_per_process)
 

@@ -66,8 +66,8 @@ class Serving:
         for path, device in servers.items():
             if device.job is None:
                 raise ClusterError(
-                    f"The placer chose {places.spell(device)} for {path}, where the other workers cannot reach "
-                    "it. Have it choose among the servers' devices."
+                    f"The placer chose {places.spell(device)} for {path}, where the other workers cannot "
+                    "reach it. Have it choose among the servers' devices."
                 )
         described = [(each.shape, each.dtype, servers[each.path]) for each in variables]
         self._agree(described, optimizers)

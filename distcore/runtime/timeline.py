@@ -38,7 +38,7 @@ def follow() -> None:
         activity.listen(_recorder().note)
 
 
-def _traced() -> journal.Region | None:
+def _traced() -> journal.JournalRegion | None:
     region = journal.own()
     return region if region and region.capacity else None
 

@@ -43,7 +43,7 @@ def as_devices(devices: Iterable[int]) -> tuple[int, ...]:
 
 
 def as_groups(groups: Iterable[Iterable[int]]) -> Groups:
-    """Convert an explicit lower level."""
+    """Convert the groups of a two-level algorithm, which must hold every device once."""
     converted = tuple(map(as_devices, groups)) if isinstance(groups, Iterable) else ()
     members = sorted(device for group in converted for device in group)
     if not members or members != list(range(len(members))):
@@ -78,7 +78,7 @@ def starting_at(members: Sequence[int], place: int) -> tuple[int, ...]:
 
 
 def star(groups: Sequence[Sequence[int]], *, add: bool, width: int = 1, on_cpu: bool = False) -> list[Round]:
-    """Return rounds in which each group's first member adds up the others in order, or else serves them."""
+    """Return rounds in which each group's first member adds up the others in order, or sends to each."""
     rounds = []
     for place in range(1, max(map(len, groups))):
         hubs, spokes = zip(*((group[0], group[place]) for group in groups if place < len(group)), strict=True)

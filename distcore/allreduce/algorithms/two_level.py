@@ -25,7 +25,7 @@ COMBINATIONS = ("nccl/xring", "nccl/rechd", "nccl/pscpu", "pscpu/pscpu")
 
 @attrs.frozen
 class TwoLevel(BuiltIn):
-    """Each worker sums its devices, the workers' first devices all-reduce, and each serves its worker.
+    """Each worker sums its devices, the workers' first devices all-reduce, and broadcast the result.
 
     Only one device of each worker sends to other workers (Goyal et al., arXiv:1706.02677).
     """
