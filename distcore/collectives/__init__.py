@@ -14,7 +14,7 @@ from distcore.allreduce.reduction import Reduction, check_op, result_dtype
 from distcore.allreduce.transports import Transport
 from distcore.collectives.adjoints import around, matches, sending, stretches, to_winners
 from distcore.collectives.operands import Adjoint, Gradients, Operands
-from distcore.comm.group import Group, Peers, batches
+from distcore.comm.group import Group, Peers, map_batches
 from distcore.comm.packing import map_fused
 from distcore.errors import ArgumentError
 from distcore.tensors import Tensor, TensorOps
@@ -79,13 +79,12 @@ def broadcast(peers: Peers, operands: Operands, transport: Transport, root: int,
     if not isinstance(root, numbers.Integral) or not 0 <= root < peers.size:
         raise ArgumentError(f"broadcast: root is {root!r}. Use one from 0 to {peers.size - 1}.")
     overwrite = inplace and operands.may_overwrite()
-    results = list(operands.tensors)
+
+    def send(some: list[Tensor]) -> list[Tensor]:
+        return transport.group(peers, some).broadcast(some, int(root), overwrite=overwrite)
+
     with operands.exact():
-        for batch in batches(peers.ops, results):
-            tensors = [results[i] for i in batch]
-            sent = transport.group(peers, tensors).broadcast(tensors, int(root), overwrite=overwrite)
-            for i, tensor in zip(batch, sent, strict=True):
-                results[i] = tensor
+        results = map_batches(peers.ops, send, operands.tensors)
         adjoint = reducing(peers, operands, Reduction("sum", transport)) if operands.tracked else None
         if adjoint and peers.index != root:
             adjoint = around(adjoint, after=lambda place, total: peers.ops.xp.zeros_like(total))
@@ -186,21 +185,17 @@ def all_to_all(peers: Peers, operands: Operands, transport: Transport, dim: int,
 def permute(peers: Peers, operands: Operands, pairs: list[tuple[int, int]]) -> Any:
     """See `Runtime.permute`."""
     _check_pairs(pairs, peers.size)
-    ops, results = peers.ops, list(operands.tensors)
+
+    def send(some: list[Tensor]) -> list[Tensor]:
+        group = peers.fastest(some)
+        return map_fused(peers.ops, lambda tensor, _: group.permute(tensor, pairs), some)
+
     with operands.exact():
-        for batch in batches(ops, results):
-            tensors = [results[i] for i in batch]
-            send = functools.partial(_permute, peers.fastest(tensors), pairs)
-            for i, tensor in zip(batch, map_fused(ops, send, tensors), strict=True):
-                results[i] = tensor
+        results = map_batches(peers.ops, send, operands.tensors)
         back = [(target, source) for source, target in pairs]
         return operands.results(
             results, adjoint=sending(peers, operands, lambda each: permute(peers, each, back))
         )
-
-
-def _permute(group: Group, pairs: list[tuple[int, int]], tensor: Tensor, packed: bool) -> Tensor:
-    return group.permute(tensor, pairs)
 
 
 def read_pairs(pairs: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -70,7 +70,7 @@ def matches(first: Tensor, second: Tensor) -> Tensor:
 
 
 def stretches(ops: TensorOps, whole: Tensor, dim: int, lengths: Sequence[Any], longest: Any) -> Tensor:
-    """Stack the ranks' stretches of a gathered dimension, each padded to the longest."""
+    """Stack the ranks' slices of a gathered dimension, each padded to the longest."""
     if not all(isinstance(length, int) and length == longest for length in lengths):
         pieces, start = [], 0
         for length in lengths:

@@ -10,7 +10,7 @@ from distcore.tensors import Tensor, TensorOps
 
 
 class CheckedGroup(Group):
-    """Every group of processes is one, so nothing reaches a transport unchecked.
+    """Wraps the transport of every process group, so that no collective runs unchecked.
 
     A collective that is part of a larger call, such as a step of a ring, leaves the comparison to that one.
     """

@@ -1,4 +1,4 @@
-"""A set of participants and the transports that connect them."""
+"""Process groups (`Peers`), and the communicators (`Group`) that run their collectives."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -92,7 +92,7 @@ class SoloGroup(Group):
 
 @attrs.frozen(eq=False)
 class Peers:
-    """Those with whom this participant runs a collective, and the ways to reach them."""
+    """A process group: the ranks or devices that run a collective together, and their transports."""
 
     ops: TensorOps
     size: int
@@ -192,18 +192,24 @@ class Peers:
         if what and self.checker:
             kinds = tuple((tuple(tensor.shape), self.ops.dtype(tensor)) for tensor in tensors)
             self.checker.check(describe(f"copying the {what}", (), row(len(kinds)), kinds), always=True)
-        results = list(tensors)
-        for batch in batches(self.ops, tensors):
-            together = [tensors[i] for i in batch]
-            for i, tensor in zip(batch, self.fastest(together).broadcast(together, 0), strict=True):
-                results[i] = tensor
-        return results
+        return map_batches(self.ops, lambda some: self.fastest(some).broadcast(some, 0), tensors)
 
 
 def batches(ops: TensorOps, tensors: Sequence[Tensor]) -> list[list[int]]:
-    """Return the positions of tensors that can travel together. Empty tensors need not travel."""
+    """Return the positions of tensors that one collective can carry together, leaving out empty ones."""
     keys = [None if static_size(ops, t) == 0 else (ops.dtype(t), ops.on_cpu(t)) for t in tensors]
     return [indices for key, indices in group_indices(keys).items() if key is not None]
+
+
+def map_batches(
+    ops: TensorOps, collective: Callable[[list[Tensor]], list[Tensor]], tensors: Sequence[Tensor]
+) -> list[Tensor]:
+    """Run a collective on each of the `batches`, and return the results in the order of the tensors."""
+    results = list(tensors)
+    for batch in batches(ops, tensors):
+        for i, tensor in zip(batch, collective([tensors[i] for i in batch]), strict=True):
+            results[i] = tensor
+    return results
 
 
 def first_difference(said: Sequence[Mapping[str, Any]]) -> tuple[str, int] | None:

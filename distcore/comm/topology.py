@@ -15,12 +15,12 @@ Groups: TypeAlias = tuple[tuple[int, ...], ...]
 MAX_DEVICES = 1 << 16
 
 
-def _renumbered(labels: Iterable[int]) -> tuple[int, ...]:
+def renumbered(labels: Iterable[int]) -> tuple[int, ...]:
     numbers: dict[int, int] = {}
     return tuple(numbers.setdefault(label, len(numbers)) for label in labels)
 
 
-def _grouped(labels: Iterable[int]) -> Groups:
+def grouped(labels: Iterable[int]) -> Groups:
     return tuple(map(tuple, group_indices(labels).values()))
 
 
@@ -28,8 +28,8 @@ def _grouped(labels: Iterable[int]) -> Groups:
 class Topology:
     """The host and the process of each device. Devices are numbered by their place in the all-reduce."""
 
-    hosts: tuple[int, ...] = attrs.field(converter=_renumbered)
-    processes: tuple[int, ...] = attrs.field(converter=_renumbered)
+    hosts: tuple[int, ...] = attrs.field(converter=renumbered)
+    processes: tuple[int, ...] = attrs.field(converter=renumbered)
 
     def __attrs_post_init__(self) -> None:
         places = set(zip(self.processes, self.hosts, strict=False))
@@ -66,15 +66,15 @@ class Topology:
     @property
     def by_host(self) -> Groups:
         """The devices of each host."""
-        return _grouped(self.hosts)
+        return grouped(self.hosts)
 
     @property
     def by_process(self) -> Groups:
         """The devices of each process."""
-        return _grouped(self.processes)
+        return grouped(self.processes)
 
     @property
     def workers(self) -> Groups:
-        """The lower of two levels: the hosts or, on one host, the processes if they have several devices."""
+        """The groups of a two-level all-reduce: hosts or, on one host, processes with several devices."""
         hosts, processes = self.by_host, self.by_process
         return processes if len(hosts) == 1 and len(processes) < self.size else hosts

@@ -1,4 +1,4 @@
-"""Means, NaN in min and max, and every dtype, from something that can only add and compare a few."""
+"""Adding means, NaN in min and max, and all dtypes to a transport that supports only a few dtypes."""
 
 from collections.abc import Callable, Collection
 
@@ -13,7 +13,7 @@ Combine = Callable[[Tensor, str], Tensor]
 
 
 class Widening:
-    """`dtypes` are those that can travel: at least float32, float64, int32 and int64."""
+    """Casts tensors to and from a transport's `dtypes`: at least float32, float64, int32 and int64."""
 
     def __init__(self, ops: TensorOps, dtypes: Collection[str], members: int) -> None:
         self._ops = ops

@@ -13,7 +13,7 @@ _HEADINGS = ("", "collectives", "MiB", "communicating", "of its time", "waiting"
 
 @attrs.define
 class _Totals:
-    """One process's, in nanoseconds. Collectives that overlap count once."""
+    """One process's totals, with times in nanoseconds. Collectives that overlap count once."""
 
     collectives: int = 0
     nbytes: int = 0

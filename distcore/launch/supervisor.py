@@ -1,4 +1,4 @@
-"""The parent of a job's workers, which sees to it that no process of the job outlives it.
+"""The parent of a job's workers, which makes sure that no process of the job outlives it.
 
 It is a program of its own, in a session of its own, so that it survives whatever kills the launcher and is
 never held up by output. It imports only the standard library, and so starts quickly.

@@ -1,4 +1,4 @@
-"""From the device strings of a cluster to the devices that are really there."""
+"""Resolving a cluster's device strings to the devices that this task can use."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Carrying out what a placer, or the program, chooses."""
+"""Moving variables to the devices that a placer or the program has chosen."""
 
 import functools
 import weakref
@@ -29,7 +29,7 @@ class Placing:
         device = self.places.find(text)
         if device.job is None:
             self.roles.compute_on(model, self.places.natives[device])
-        is_layer = device.job is None and callable(model)  # Which may have nothing but its calls to place.
+        is_layer = device.job is None and callable(model)  # A layer need not have variables.
         variables = self.roles.variables(model) if is_layer else self.variables(model, "place")
         return self._put(model, {variable.path: device for variable in variables})
 
@@ -53,7 +53,7 @@ class Placing:
         )
 
     def choose(self, variables: Sequence[Variable], strategy: str | None = None) -> dict[str, DeviceName]:
-        """Return each variable's device, by path. With servers, only a server's device is already one."""
+        """Return each variable's device, by path. With servers, only a placement on one is kept."""
         if strategy is not None and not isinstance(strategy, str):
             raise ArgumentError(f"strategy is a {type(strategy).__name__}. Give the name of one.")
         key = DEFAULT_STRATEGY if strategy is None else strategy

@@ -108,7 +108,7 @@ class Serving:
         self.engine.synchronize()
 
     def close(self) -> None:
-        """Leave with the others if the program is ending well, and else tell them why not."""
+        """Leave together with the other tasks or, if the program has failed, send them the error."""
         error, channel, together = self._ending.error(), self._channel, False
         try:
             if error is not None and self.engine.is_lost_connection(error):

@@ -22,7 +22,7 @@ _READERS: dict[str, Callable[[Variables], Claim | str | None]] = {
     "TF_CONFIG": tf_config.tf_config,
     "Kubernetes": launchers.kubernetes,
 }
-"""Each of these may be started by one further down, whose variables it passes on. So the first one counts."""
+"""In order of priority. A launcher may be started by a later one, and inherit that one's variables."""
 
 C = TypeVar("C")
 """The type of a cluster."""

@@ -1,4 +1,4 @@
-"""What a launcher says of a process, and the checks that all launchers' variables share."""
+"""The rank and job that a launcher's environment variables describe, and the checks that all launchers' variables share."""
 
 import hashlib
 import ipaddress

@@ -88,6 +88,6 @@ class SharedMemoryGroup(Group):
         *,
         overwrite: bool = False,
     ) -> list[Tensor]:
-        # A second trip from traced code to the host would cost far more than the check that it makes.
+        # The check shares this host callback, since a second callback would cost far more than the check.
         kernel = call.hosted(kernel) if (call := self._current.call) else kernel
         return self._ops.on_host(kernel, tensors, result_shape, overwrite=overwrite)

@@ -1,4 +1,4 @@
-"""Making a nameless file in shared memory, and handing it to the other processes of the host.
+"""Making an anonymous file in shared memory, and handing it to the other processes of the host.
 
 The sockets are in Linux's abstract namespace, so they leave nothing behind either. That namespace has
 no permissions, hence both ends check who the other is.

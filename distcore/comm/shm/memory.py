@@ -6,13 +6,14 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from distcore.cluster.environment import SHARED_MEMORY, read_count
 from distcore.comm.shm import handover
 from distcore.comm.shm.channel import Channel
 from distcore.comm.shm.cores import Cores, own_cores, short_of_cores
+from distcore.comm.topology import grouped, renumbered
 from distcore.errors import ArgumentError, ClusterError
 
 try:
@@ -60,11 +61,11 @@ class SharedMemory:
         reason: str | None = None,
     ) -> None:
         self.host_of = host_of
-        self.hosts = _group(range(len(host_of)) if segment is None else host_of)
+        self.hosts = grouped(range(len(host_of)) if segment is None else host_of)
         self.reason = reason
         self.disabled = reason is not None and reason.endswith(_SWITCHED_OFF)
         self._segment = segment
-        self._indices = {peer: index for index, peer in enumerate(_group(host_of)[host_of[rank]])}
+        self._indices = {peer: index for index, peer in enumerate(grouped(host_of)[host_of[rank]])}
 
     @classmethod
     def connect(cls, rank: int, world_size: int, exchange: Exchange, timeout: float) -> SharedMemory:
@@ -80,11 +81,10 @@ class SharedMemory:
             setup = _Setup(rank, timeout, cleanup)
             names = exchange(setup.listen(world_size))
             leaders = exchange(setup.find_leader(names))
-            numbers = {leader: number for number, leader in enumerate(dict.fromkeys(leaders))}
-            host_of = tuple(numbers[leader] for leader in leaders)
+            host_of = renumbered(leaders)
             try:
                 cores = _agree(exchange, setup.offer)
-                _agree(exchange, lambda: setup.attach(_group(host_of)[host_of[rank]], cores))
+                _agree(exchange, lambda: setup.attach(grouped(host_of)[host_of[rank]], cores))
             except _Unavailable as problem:
                 return cls(rank, host_of, None, str(problem))
             return cls(rank, host_of, setup.keep_segment())
@@ -162,13 +162,6 @@ class _Setup:
                 yield
         except _Unavailable as problem:
             self._problem = problem
-
-
-def _group(host_of: Iterable[int]) -> tuple[tuple[int, ...], ...]:
-    hosts: dict[int, list[int]] = {}
-    for rank, host in enumerate(host_of):
-        hosts.setdefault(host, []).append(rank)
-    return tuple(map(tuple, hosts.values()))
 
 
 def _agree(exchange: Exchange, step: Callable[[], Any]) -> list[Any]:
