@@ -20,7 +20,7 @@ _ADDRESSED = ("worker", "ps")
 def own_parts(
     cluster: Cluster, nodes: NodeStore, taken: Address | None, environ: Mapping[str, str]
 ) -> list[ProcessRole]:
-    """Return the roles of this node's processes. The launchers use the address `taken`. All nodes call this."""
+    """Return the roles of this node's processes. The launchers use `taken`. All nodes call this."""
     _check_same(cluster, nodes)
     tasks = cluster.tasks()
     hosts = dict.fromkeys(task.address.host for task in tasks if task.address)

@@ -1,4 +1,4 @@
-"""The rank and job that a launcher's environment variables describe, and the checks that all launchers' variables share."""
+"""The rank and job that a launcher's variables describe, and the checks that all launchers share."""
 
 import hashlib
 import ipaddress
