@@ -1,70 +1,39 @@
-"""Every use of TensorFlow's and Keras's private APIs, but for those in `rows/_private.py`."""
+"""Every use of TensorFlow's private API, other than those in `_private_ops` and the targets in `patches`."""
 
 import contextlib
+import ctypes
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from keras.src.backend.common import global_state
-from keras.src.saving import keras_saveable, saving_lib
-from keras.src.trainers.data_adapters import data_adapter
-from keras.src.utils import naming
 from tensorflow.core.function import trace_type
-from tensorflow.core.function.polymorphism import function_type
 from tensorflow.core.protobuf import error_codes_pb2
 from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
-from tensorflow.python.data.ops import from_tensor_slices_op
-from tensorflow.python.eager import cancellation, context, execute, record
-from tensorflow.python.eager.polymorphic_function.atomic_function import (
-    AtomicFunction,
-    InterpolateRuntimeError,
-)
-from tensorflow.python.framework import auto_control_deps_utils, op_def_registry, ops
+from tensorflow.python.data.ops import shard_op, structured_function
+from tensorflow.python.eager import cancellation, context, record
+from tensorflow.python.framework import auto_control_deps_utils, func_graph, op_def_registry, ops
 from tensorflow.python.ops import (
     control_flow_util,
-    gen_array_ops,
+    custom_gradient,
     gen_math_ops,
-    gen_nn_ops,
     handle_data_util,
     resource_variable_ops,
-    while_v2,
 )
+from tensorflow.python.util import tf_decorator
 
-BUILD_METHODS = ("build", "_maybe_build")
-"""The methods of a Keras layer inside which its variables come to exist."""
-END_OF_PASS_METHOD = "_get_metrics_result_or_logs"
-"""The method that a Keras model calls once after the last batch of an epoch or of an evaluation."""
-ALL_VARIABLES = "_variables"
-"""The attribute in which a Keras optimizer lists its own."""
-BOOKKEEPING_PREFIX = "_self_"
-"""Of the attributes with which a `tf.Module` tracks the others."""
-FIRST_EPOCH = "_initial_epoch"
-"""The attribute of a Keras model by which a callback has `fit` begin at a later epoch."""
-MOMENTS_METHOD = "_moments"
-"""The method from which a Keras batch normalization has the mean and the variance of its inputs."""
+from distcore import BackendError
+from distcore_tensorflow import patches
 
-RUNNING_AN_OP = execute, "execute"
-"""Takes an eager op or a function, the number of its results, its inputs, and more."""
-REFUSING_AN_OP = ops, "raise_from_not_ok_status"
-"""Takes the status of an op's fast path, and a name. If it returns, the op goes on to `RUNNING_AN_OP`."""
-TYPING_AN_ARGUMENT = function_type, "_make_validated_mono_param"
-"""Takes the name, value and kind of a `tf.function`'s argument, a tracing context, and a constraint."""
-RUNNING_A_FUNCTION = AtomicFunction, "call_flat"
-"""Takes a traced function, then the tensors among its arguments and those that it has captured."""
-FEEDING_A_LOOPS_GRADIENT = while_v2, "_resolve_grad_captures"
-"""Returns the tensors that the gradient of a loop takes from outside."""
-STARTING_DTENSOR = dtensor_api, "reset_dtensor_device"
-"""Takes `is_async`, and makes the device that runs all ops on DTensors."""
-FUNCTION_SCOPE = InterpolateRuntimeError
-"""The context manager inside which every `tf.function` runs."""
-
-DataAdapter = data_adapter.DataAdapter
-EagerTensor = ops._EagerTensorBase
+EagerTensor = ops.EagerTensor
+decorating = tf_decorator.make_decorator
+may_record = record.could_possibly_record
+"""Whether a gradient tape is active."""
+is_watched = record.should_record_backprop
+"""Whether an active tape would record an operation on a list of tensors."""
 CancellationManager = cancellation.CancellationManager
 stop_recording = record.stop_recording
 recording_is_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped
@@ -105,12 +74,9 @@ def abort_collectives(message: str) -> None:
     context.context().abort_collective_ops(error_codes_pb2.DEADLINE_EXCEEDED, message)
 
 
-def exempt_from_autograph(package: str) -> None:
-    """Have AutoGraph call a package's functions as they are."""
-    autograph_config.CONVERSION_RULES = (
-        autograph_config.DoNotConvert(package),
-        *autograph_config.CONVERSION_RULES,
-    )
+def exempt_from_autograph(*packages: str) -> None:
+    """Have AutoGraph call the functions of some packages as they are."""
+    patches.AUTOGRAPH_RULES.install(lambda rules: (*map(autograph_config.DoNotConvert, packages), *rules))
 
 
 def keep_from_autograph(kind: Any) -> None:
@@ -152,11 +118,6 @@ def _stands_for(tensor: tf.Tensor, handle: tf.Tensor) -> bool:
     )
 
 
-def may_record() -> bool:
-    """Whether a gradient tape is active."""
-    return record.could_possibly_record()
-
-
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
     """Undo any enclosing `stop_recording`, so that new tapes work."""
@@ -174,11 +135,6 @@ def container_type(container: Any, tracing_context: Any) -> Any:
     metadata, parts = container.__tf_flatten__()
     types = tuple(trace_type.from_value(part, tracing_context) for part in parts)
     return trace_type.custom_nest_trace_type.CustomNestTraceType(type(container), metadata, types)
-
-
-def is_watched(tensors: Sequence[tf.Tensor]) -> bool:
-    """Whether an active tape would record an operation on these tensors."""
-    return record.should_record_backprop(tensors)
 
 
 def record_operation(
@@ -199,13 +155,8 @@ def ops_in_functions(graph: tf.Graph) -> set[str]:
 
 
 def definitions_in(function: Any) -> list[Any]:
-    """Return the `FunctionDef` of what `RUNNING_A_FUNCTION` takes, and of each function that it may call."""
+    """Return the `FunctionDef` of a compiled function, and of each function that it may call."""
     return [each.cached_definition for each in (function, *function.graph._functions.values())]
-
-
-def module_of_op(name: str) -> ModuleType:
-    """Return the module through which TensorFlow's own code calls an op, by its Python name."""
-    return next(each for each in (gen_array_ops, gen_math_ops, gen_nn_ops) if hasattr(each, name))
 
 
 def skip_graph_optimizer() -> None:
@@ -221,24 +172,14 @@ def alias(tensor: tf.Tensor) -> np.ndarray:
     return np.asarray(tensor._numpy_internal())
 
 
-def backing_variable(variable: Any) -> tf.Variable | None:
-    """Return the `tf.Variable` behind a Keras variable, or None if Keras has put off creating it."""
-    return variable._value
-
-
-def set_backing_variable(variable: Any, backing: tf.Variable) -> None:
-    """Put another `tf.Variable` behind a Keras variable."""
-    variable._value = backing
-
-
-def layers_within(layer: Any) -> list[Any]:
-    """Return a Keras layer and all those below it."""
-    return layer._flatten_layers()
-
-
 def members(module: tf.Module, kinds: Any) -> list[Any]:
     """Return the objects of some types that a module and its submodules hold, in a fixed order."""
     return list(module._flatten(predicate=lambda member: isinstance(member, kinds)))
+
+
+def attributes_of(module: tf.Module) -> dict[str, Any]:
+    """Return a module's attributes, without those in which it tracks the others."""
+    return {name: value for name, value in vars(module).items() if not name.startswith("_self_")}
 
 
 def stateless_ops() -> list[str]:
@@ -257,7 +198,7 @@ _written: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary(
 
 
 def written_inputs(function: Any) -> list[int]:
-    """Return the positions of the resources that what `RUNNING_A_FUNCTION` takes may change."""
+    """Return the positions of the resources that a compiled function may change."""
     if (graph := function.graph) not in _written:
         read = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
         _written[graph] = [i for i, t in enumerate(graph.inputs) if t.dtype == tf.resource and i not in read]
@@ -270,23 +211,8 @@ def dtype_behind(handle: tf.Tensor) -> tf.DType | None:
     return tf.as_dtype(known[0].dtype) if known else None
 
 
-def symbolic_build(model: Any, batch: Any) -> None:
-    """Have a compiled Keras model make the variables of its metrics and its optimizer."""
-    model._symbolic_build(data_batch=batch)
-
-
-def variables_of(optimizer: Any) -> list[Any]:
-    """Return the variables that a built Keras optimizer updates, in the order of its lists of slots."""
-    return list(optimizer._trainable_variables)
-
-
-def reduction_dims(normalization: Any) -> list[int]:
-    """Return the dimensions over which a Keras batch normalization takes its statistics."""
-    return list(normalization._reduction_axes)
-
-
 def select_by_slow_path(condition: Any, t: Any, e: Any, name: str | None) -> tf.Tensor:
-    """Run `tf.where` eagerly, through `RUNNING_AN_OP`."""
+    """Run `tf.where` eagerly, through `patches.RUNNING_AN_OP`."""
     return gen_math_ops.select_v2_eager_fallback(condition, t, e, name, context.context())
 
 
@@ -334,6 +260,7 @@ def named_handle(name: str, like: tf.Variable) -> Any:
 
 def set_handle(variable: tf.Variable, handle: Any, shape: Any = None) -> None:
     """Give a variable other storage, and leave the old as it is for those who share it."""
+    patches.READING_A_VARIABLE.find()
     variable._handle = handle
     if shape is not None:
         variable._shape = tf.TensorShape(shape)
@@ -350,90 +277,106 @@ def standing_for(variable: tf.Variable, other: tf.Variable) -> Iterator[None]:
         variable.__class__, variable._handle = before
 
 
-def saves_after(callback: Any, batch: int) -> bool:
-    """Whether a Keras callback that saves every few batches would now. It counts the batch."""
-    return bool(callback._should_save_on_batch(batch))
-
-
-def parts_of_dataset(dataset: Any) -> list[Any]:
-    """Return a dataset and all that it is made from. A reader of files is made from their names."""
-    names = getattr(dataset, "_filenames", None)
-    inputs = [names] if isinstance(names, tf.data.Dataset) else dataset._inputs()
-    return [dataset, *(part for each in inputs for part in parts_of_dataset(each))]
-
-
-def slices_in(dataset: Any) -> list[tf.Tensor] | None:
-    """Return the tensors of a dataset from `from_tensor_slices`, no tensors for a step, and else None."""
-    if isinstance(dataset, from_tensor_slices_op._TensorSliceDataset):
-        return list(dataset._tensors)
-    return (
-        [] if dataset._inputs() or isinstance(getattr(dataset, "_filenames", None), tf.data.Dataset) else None
-    )
-
-
 def forget_traces(function: tf.types.experimental.PolymorphicFunction) -> None:
     """Have a `tf.function` traced anew."""
     function._function_cache.clear()
 
 
-def contents_of(layer: Any) -> tuple[list[Any], list[Any]]:
-    """Return a Keras layer's own weights, and the layers directly below it."""
-    inner = layer.layers if hasattr(layer, "_functional") else layer._flatten_layers(False, False)
-    return [*layer._trainable_variables, *layer._non_trainable_variables], list(inner)
+def graphs_being_traced() -> Iterator[tf.Graph]:
+    """Yield the graph of the function being traced, and of those that it is traced within."""
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    while isinstance(graph, func_graph.FuncGraph):
+        yield graph
+        graph = graph.outer_graph
 
 
-def global_seed_generator() -> Any:
-    """Return the generator of Keras's unseeded random functions, or None if none has been called."""
-    return global_state.get_global_attribute("global_seed_generator")
+def without_signature(function: Any) -> Any:
+    """Return a `tf.function` like this one that takes any arguments, and is seldom traced again."""
+    return tf.function(
+        function.python_function,
+        autograph=function._autograph,
+        jit_compile=function._jit_compile,
+        reduce_retracing=True,
+    )
 
 
-def set_global_seed_generator(generator: Any) -> None:
-    """Replace that generator."""
-    global_state.set_global_attribute("global_seed_generator", generator)
+def shape_behind(handle: tf.Tensor) -> tf.TensorShape:
+    """Return the shape of the variable that has this handle."""
+    known = handle_data_util.get_handle_data(handle).shape_and_type
+    return tf.TensorShape(known[0].shape if known else None)
 
 
-def rate_of(optimizer: Any) -> Any:
-    """Return an optimizer's learning rate as it holds it: a variable, a schedule or a function."""
-    return optimizer._learning_rate
+def is_a_share(dataset: Any) -> bool:
+    """Whether a dataset comes from one on which `shard` was called."""
+    if not isinstance(dataset, tf.data.Dataset):
+        return False
+    return isinstance(dataset, shard_op._ShardDataset) or any(map(is_a_share, inputs_of(dataset)))
 
 
-def counter_of(optimizer: Any) -> Any:
-    """Return the variable that counts an optimizer's calls."""
-    return optimizer._iterations
+def is_recomputation(function: Any) -> bool:
+    """Whether `tf.recompute_grad` made this function with a custom gradient."""
+    return getattr(function, "__module__", None) == custom_gradient.__name__
 
 
-Saveable: Any = keras_saveable.KerasSaveable
-"""What has a group of its own in a Keras weight file."""
+_GetBuffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
+_BUFFER_SLOT = 20 * ctypes.sizeof(ctypes.c_void_p)
+"""Where a type object points to its functions for the buffer protocol."""
+_kept: list[Any] = []
 
 
-def saved_attributes(saveable: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the attributes in which Keras looks for more to save, in its order."""
-    return saving_lib._walk_saveable(saveable)
+@contextlib.contextmanager
+def withholding_buffers(is_withheld: Callable[[tf.Tensor], bool]) -> Iterator[None]:
+    """Have NumPy ask some eager tensors for their values, instead of reading their memory.
+
+    A type that is written in C offers no way to do that from Python, so its slot is replaced.
+    """
+    patches.TENSOR_BUFFER.find()
+    get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
+        ("PyType_GetSlot", ctypes.pythonapi)
+    )
+    getter, releaser = get_slot(EagerTensor, 1), get_slot(EagerTensor, 2)
+    slot = ctypes.c_void_p.from_address(id(EagerTensor) + _BUFFER_SLOT)
+    before = slot.value
+    if getter is None:
+        yield
+        return
+    if before is None or ctypes.c_void_p.from_address(before).value != getter:
+        raise BackendError("distcore does not know this Python's type objects. Use a release that it lists.")
+    original = _GetBuffer(getter)
+
+    def get(tensor: tf.Tensor, view: int, flags: int) -> int:
+        try:
+            return -1 if is_withheld(tensor) else original(tensor, view, flags)
+        except Exception:  # No exception can leave a callback, and NumPy goes on to `__array__`.
+            return -1
+
+    callback = _GetBuffer(get)
+    functions = (ctypes.c_void_p * 2)(ctypes.cast(callback, ctypes.c_void_p), releaser)
+    _kept.append((callback, functions))  # Another thread may be inside when the scope ends.
+    slot.value = ctypes.addressof(functions)
+    try:
+        yield
+    finally:
+        slot.value = before
 
 
-def snake_case(name: str) -> str:
-    """Return the name of a class as a Keras weight file spells it."""
-    return naming.to_snake_case(name)
+def without_sizes(spec: tf.TypeSpec) -> tf.TypeSpec:
+    """Return the spec of a dense, ragged or sparse tensor that has as many dimensions, of any sizes."""
+    return spec._with_tensor_ranks_only()
 
 
-def unbuilt_state(optimizer: Any) -> Any:
-    """Return a function that takes an optimizer back to before it was built."""
-    tracker, names = optimizer._tracker, dict(vars(optimizer))
-    stores = {name: list(store) for name, (_, store) in tracker.config.items()}
-    held = [(x, list(x.items())) for x in names.values() if isinstance(x, dict)]
+def settings_of(dataset: tf.data.Dataset) -> dict[str, Any]:
+    """Return what the last step of a dataset was given, mostly by the names of its arguments."""
+    return {name.lstrip("_"): value for name, value in vars(dataset).items() if "variant" not in name}
 
-    def restore() -> None:
-        if not optimizer.built:
-            return
-        tracker.unlock()
-        for name, (_, store) in tracker.config.items():
-            for variable in list(store)[len(stores[name]) :]:
-                tracker.untrack(variable)
-        for name in vars(optimizer).keys() - names.keys():
-            delattr(optimizer, name)
-        vars(optimizer).update(names)
-        for mapping, items in held:
-            for key in mapping.keys() - dict(items).keys():
-                del mapping[key]
 
-    return restore
+def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """Return the datasets that one is made from. A reader of files is made from a dataset of their names."""
+    held = (leaf for value in vars(dataset).values() for leaf in tf.nest.flatten(value))
+    return list({id(each): each for each in held if isinstance(each, tf.data.Dataset)}.values())
+
+
+def functions_of(dataset: tf.data.Dataset) -> list[Any]:
+    """Return the concrete functions of the last step of a dataset."""
+    wrapper = structured_function.StructuredFunctionWrapper
+    return [value.function for value in vars(dataset).values() if isinstance(value, wrapper)]

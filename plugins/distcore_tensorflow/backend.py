@@ -1,4 +1,4 @@
-"""The TensorFlow backend."""
+"""The TensorFlow backend, which starts a `Cluster` and hands out what serves the other four interfaces."""
 
 import contextlib
 from collections.abc import Callable, Hashable
@@ -10,27 +10,26 @@ from distcore import CommunicationError, DistcoreError
 from distcore.allreduce import Engine
 from distcore.backend import Backend, Job, Lane, Network, Parameter, Partition, Placement
 from distcore.tensors import nest
+from distcore_keras.layers import check_built
 from distcore_tensorflow import _private, cluster
 from distcore_tensorflow.collectives import TensorFlowEngine
 from distcore_tensorflow.devices import TensorFlowDevices
-from distcore_tensorflow.models.creation import hollowing
-from distcore_tensorflow.models.parameters import describe
-from distcore_tensorflow.parallel.sharded_models import check_built
+from distcore_tensorflow.models.sharded_init import meta_init
+from distcore_tensorflow.models.structure import STRUCTURE
 from distcore_tensorflow.sharded.launching import Launcher
 from distcore_tensorflow.sharded.layouts import noting_arguments
 from distcore_tensorflow.sharded.placing import Placer
-from distcore_tensorflow.sharded.workarounds import running_in_step
+from distcore_tensorflow.sharded.workarounds import running_synchronously
 from distcore_tensorflow.sharding import TensorFlowSharding
 from distcore_tensorflow.tensors import TensorFlowOps
 from distcore_tensorflow.training import TensorFlowTraining
-from distcore_tensorflow.transport import visitors
+from distcore_tensorflow.transport import threads
 from distcore_tensorflow.transport.failures import failure_behind
 from distcore_tensorflow.transport.ordering import Sequencer
 
 _LINGER_SECONDS = 2.0
 
-_private.exempt_from_autograph("distcore")
-_private.exempt_from_autograph("distcore_tensorflow")
+_private.exempt_from_autograph("distcore", "distcore_keras", "distcore_tensorflow")
 _private.keep_from_autograph(DistcoreError)
 
 
@@ -62,9 +61,9 @@ class TensorFlowBackend(Backend):
         launcher = Launcher(self.job.devices_per_process, self._sequencer)
         self._resources.callback(launcher.close)
         self._resources.enter_context(noting_arguments())
-        self._resources.enter_context(running_in_step())
+        self._resources.enter_context(running_synchronously())
         if self._sequencer:
-            self._resources.enter_context(visitors.keep_out(self._sequencer))
+            self._resources.enter_context(threads.only_on_owner_thread(self._sequencer))
             self._resources.enter_context(self._sequencer.ordering_loops())
         self._placer = Placer(network, launcher)
         return TensorFlowSharding(network, self._placer)
@@ -76,10 +75,10 @@ class TensorFlowBackend(Backend):
 
     @classmethod
     def parameters_of(cls, factory: Callable[[], Any]) -> list[Parameter]:
-        with hollowing():
+        with meta_init():
             model = factory()
         check_built(nest.flatten(None, model)[0])
-        return [each.parameter for each in describe(model)]
+        return [each.parameter for each in STRUCTURE.describe(model)]
 
     def running_collective(self) -> Hashable | None:
         return self._sequencer.running() if self._sequencer else None

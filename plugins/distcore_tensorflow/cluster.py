@@ -1,4 +1,4 @@
-"""Starting TensorFlow, which a process can do only once.
+"""`Cluster`: starting TensorFlow as one of its tasks, which a process can do only once.
 
 TensorFlow's coordination service stays off: it takes over SIGTERM, and ends a process whose peer has failed
 before that process can say why. The job's own rendezvous does the little that is needed of it.

@@ -1,4 +1,4 @@
-"""TensorFlow's collective ops as an engine.
+"""`AllReduceAlgorithm`: TensorFlow's collective ops, as the engine that every algorithm runs on.
 
 TensorFlow pairs up the ops of different processes by a group key and an instance key, and remembers every
 pair of keys with its operation and shape for good. Here the group key stands for the members and the kind of
@@ -111,7 +111,7 @@ class TensorFlowEngine(Engine):
         # TensorFlow keeps int32 in host memory, out of NCCL's reach.
         on_cpu = self._ops.on_cpu(tensor) or tensor.dtype is tf.int32
         flat = tf.reshape(tensor, [-1])
-        # A traced op runs after its call has left the lane, and so perhaps beside a visitor's.
+        # A traced op runs after its call has left the lane, and so perhaps beside another thread's.
         stream = self._lane, acts_for_owner()
 
         def send() -> Tensor:

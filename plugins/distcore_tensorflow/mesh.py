@@ -1,4 +1,4 @@
-"""A DTensor mesh, and the values that its devices hold."""
+"""`Mesh`: a DTensor mesh, and the values that its devices hold."""
 
 import functools
 import math

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from distcore import ArgumentError
@@ -12,22 +11,23 @@ from distcore.backend import Backend
 from distcore.backend.roles import Roles, Variable
 from distcore.cluster import DeviceName, parse_device_string
 from distcore.tensors import Tensor
+from distcore_keras import Layer, storage
+from distcore_keras.layers import layers_among
+from distcore_keras.patches import BUILD, CALL, ObjectPatches
 from distcore_tensorflow import _private
-from distcore_tensorflow.models.parameters import describe
 from distcore_tensorflow.models.redirected import rehouse
-from distcore_tensorflow.models.structure import forget_traces, layers_in
-from distcore_tensorflow.models.wrapping import Patches
-from distcore_tensorflow.tensors import VARIABLES, storage
+from distcore_tensorflow.models.structure import STRUCTURE, forget_traces
+from distcore_tensorflow.tensors import VARIABLES
 
 
 class TensorFlowRoles(Roles):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
-        self._placed_layers = Patches()
+        self._placed_layers = ObjectPatches()
 
     def variables(self, model: Any) -> list[Variable]:
         found = []
-        for variable, parameter, _ in describe(model):
+        for variable, parameter, _ in STRUCTURE.describe(model):
             if not isinstance(variable, VARIABLES) or storage(variable) is None:
                 raise ArgumentError(
                     f"{parameter.path or 'The model'} is not a variable with a value. Pass tf.Variables, or "
@@ -36,7 +36,8 @@ class TensorFlowRoles(Roles):
             held = storage(variable)
             found.append(Variable(parameter.path, parameter.shape, parameter.dtype, held.dtype.size, held))
         # Keras's own order, which is that of creation, decides what a placer sees first.
-        listed = dict.fromkeys(id(storage(weight)) for layer in layers_in(model) for weight in layer.weights)
+        layers = layers_among(STRUCTURE.modules_in(model))
+        listed = dict.fromkeys(id(storage(weight)) for layer in layers for weight in layer.weights)
         order = {key: position for position, key in enumerate(listed)}
         return sorted(found, key=lambda variable: order.get(id(variable.native), len(order)))
 
@@ -60,11 +61,11 @@ class TensorFlowRoles(Roles):
             return tf.identity(tensor)
 
     def compute_on(self, layer: Any, device: str) -> None:
-        if isinstance(layer, keras.Layer):
+        if isinstance(layer, Layer):
             self._placed_layers.restore(layer)
             # Building too, so that the variables of a layer that has none yet are made there.
-            for method in ("call", *_private.BUILD_METHODS):
-                self._placed_layers.wrap(layer, method, functools.partial(_call_on, device))
+            for patch in (CALL, *BUILD):
+                self._placed_layers.wrap(layer, patch, functools.partial(_call_on, device))
         elif isinstance(layer, tf.Module) and callable(layer):
             Roles.route_calls(layer, _call_on, device)
 

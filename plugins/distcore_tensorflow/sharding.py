@@ -1,4 +1,4 @@
-"""Sharded tensors as DTensors."""
+"""`ShardingSpec`: sharded tensors as DTensors."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -10,11 +10,12 @@ from distcore import ArgumentError
 from distcore.backend import Body, Network, Program, Sharding, Storage, Tiling
 from distcore.sharding import Mesh, ShardingSpec, Tiled
 from distcore.tensors import Tensor
+from distcore_keras import storage
 from distcore_tensorflow import _private
-from distcore_tensorflow.models.stored import ShardedStorage, is_sharded
+from distcore_tensorflow.models.sharded_parameter import ShardedStorage, is_sharded
 from distcore_tensorflow.sharded.layouts import layout_of, outside_graphs
 from distcore_tensorflow.sharded.placing import Placer
-from distcore_tensorflow.tensors import VARIABLES, dense, storage
+from distcore_tensorflow.tensors import VARIABLES, dense
 from distcore_tensorflow.variables import VariableStorage, make_variable
 
 

@@ -6,30 +6,25 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from distcore import ArgumentError
 from distcore.backend import Entries, LocalDevices, is_user_code
 from distcore.tensors import ITEM_SIZES, HostKernel, Shape, ShapeRule, StateCell, Tensor, TensorOps
+from distcore_keras import Variable, storage
 from distcore_tensorflow import _private
 from distcore_tensorflow.rows import tags
-from distcore_tensorflow.rows.moves import all_rows
+from distcore_tensorflow.rows.comm import all_rows
 from distcore_tensorflow.sharded import workarounds
 from distcore_tensorflow.sharded.layouts import is_dtensor, layout_of, mesh_of, noted
 from distcore_tensorflow.transport import memory
 from distcore_tensorflow.transport.failures import passing_errors_out
 from distcore_tensorflow.transport.ordering import Sequencer
 
-VARIABLES = (tf.Variable, keras.Variable)
+VARIABLES = (tf.Variable, Variable)
 _TENSORS = (tf.Tensor, *VARIABLES, tf.IndexedSlices)
 _DTYPES = frozenset(map(tf.as_dtype, ITEM_SIZES))
-
-
-def storage(value: Any) -> Any:
-    """Return the `tf.Variable` behind a Keras variable, and anything else as it is."""
-    return _private.backing_variable(value) if isinstance(value, keras.Variable) else value
 
 
 def dense(value: Any) -> tf.Tensor:
@@ -160,7 +155,7 @@ class TensorFlowOps(TensorOps):
         return self._only_cpus or "CPU:" in (storage(tensor).device or "")
 
     def dtype(self, tensor: Tensor) -> str:
-        return tensor.dtype if isinstance(tensor, keras.Variable) else tensor.dtype.name
+        return tensor.dtype if isinstance(tensor, Variable) else tensor.dtype.name
 
     def shape(self, tensor: Tensor) -> Shape:
         sizes = tuple(tensor.shape)
@@ -206,7 +201,7 @@ class TensorFlowOps(TensorOps):
             return None
         tensor = dense(tensor) if tags.rows_of(tensor) is None else self.own_rows(tensor)
         if vars(tensor).get("distcore_was_whole") and _private.is_watched([tensor]):
-            tags.state.idiom.has_sent_rows = True
+            tags.state.step.has_sent_rows = True
         return tensor
 
     def entries(self, tensor: Tensor) -> Entries | None:

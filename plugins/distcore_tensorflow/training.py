@@ -1,4 +1,4 @@
-"""Training: a replica on ordinary variables in each process, or DTensors if the plan needs them."""
+"""`VarWrapper` and `AllReduceAlgorithm` in training: replicas in each process, or DTensors under a plan."""
 
 import contextlib
 import functools
@@ -12,27 +12,25 @@ from distcore import ArgumentError, Plan
 from distcore.allreduce import Reduction
 from distcore.backend import Heap, Layout, Network, Parameter, Placement, Step, Training
 from distcore.tensors import Tensor, nest
+from distcore_keras import storage
+from distcore_keras.fitting import Fitting
 from distcore_tensorflow import _private
-from distcore_tensorflow.models.batch_norm import sharing_statistics
-from distcore_tensorflow.models.creation import parking, unpark
-from distcore_tensorflow.models.feeding import Feeding
-from distcore_tensorflow.models.fitting import Fitting
-from distcore_tensorflow.models.gradients import flush
-from distcore_tensorflow.models.parameters import MODELS, as_source, describe
-from distcore_tensorflow.models.replicas import Replicas
-from distcore_tensorflow.models.stored import fit_gradient, is_sharded
-from distcore_tensorflow.models.tapes import differentiate, local_gradients, tapes
+from distcore_tensorflow.keras_adapter import TensorFlowAdapter
+from distcore_tensorflow.models.sharded_init import gather_unplaced, sharded_init
+from distcore_tensorflow.models.sharded_models import ShardedModels, rows_under
+from distcore_tensorflow.models.sharded_parameter import fit_gradient, is_sharded
+from distcore_tensorflow.models.structure import MODELS, STRUCTURE, as_source
+from distcore_tensorflow.parallel.data.batch_norm import sharing_statistics
+from distcore_tensorflow.parallel.data.gradients import flush
+from distcore_tensorflow.parallel.data.replicas import Replicas
+from distcore_tensorflow.parallel.data.tapes import differentiate, local_gradients, tapes
 from distcore_tensorflow.parallel.model import Models, TensorFlowModel
-from distcore_tensorflow.parallel.sharded_models import (
-    ShardedModels,
-    rows_under,
-)
 from distcore_tensorflow.rows import tags
 from distcore_tensorflow.rows.batches import as_rows, heeding_tags, terms_of_mean, with_padding
+from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.draws import as_seeded
-from distcore_tensorflow.rows.moves import Moves
 from distcore_tensorflow.sharded.placing import Placer
-from distcore_tensorflow.tensors import dense, storage
+from distcore_tensorflow.tensors import dense
 
 _MEAN = Reduction("mean")
 
@@ -45,20 +43,18 @@ class TensorFlowTraining(Training):
         self._placer = placer
         self._peers = network.world()
         self._replicas = Replicas(self._peers)
-        self._moves = Moves(self._peers, self._replicas.holds)
-        feeding = Feeding(self, self._moves, self._replicas)
-        sharded = ShardedModels(self, placer, self._replicas, feeding)
-        self._models = Models(
-            network, self._replicas, sharded, feeding, Fitting(feeding), self._wrap_framework
-        )
+        self._comm = BatchComm(self._peers, self._replicas.holds)
+        sharded = ShardedModels(self, placer, self._comm)
+        fitting = Fitting(TensorFlowAdapter(self, self._comm, self._replicas, sharded))
+        self._models = Models(network, self._replicas, sharded, fitting, self._patch_framework)
         self._stepped_paths: list[str] = []
-        self._wrappers: contextlib.ExitStack | None = None
+        self._patches: contextlib.ExitStack | None = None
 
     def close(self) -> None:
         """Leave tapes and models as they were before any was distributed."""
         self._models.close()
-        if self._wrappers:
-            self._wrappers.close()
+        if self._patches:
+            self._patches.close()
 
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
         handle = TensorFlowModel(self._models, model, optimizer, reduction, plan.splits_model)
@@ -75,10 +71,10 @@ class TensorFlowTraining(Training):
             return self.distribute(factory(), None, reduction, plan)[0]
         if plan.fsdp:
             Heap.release_large_blocks()
-        with parking(self._peers) as parked:
+        with sharded_init(self._peers) as created:
             model = factory()
         model, _ = self.distribute(model, None, reduction, plan)
-        unpark(parked)
+        gather_unplaced(created)
         Heap.free_idle()  # DTensor would never use the buffers of the broadcasts again.
         return model
 
@@ -87,7 +83,7 @@ class TensorFlowTraining(Training):
     ) -> Callable[[Any], Step]:
         def weights() -> dict[str, Any]:
             # Keras numbers unnamed layers through the whole process, so the twin's paths may differ.
-            described = describe(model)
+            described = STRUCTURE.describe(model)
             if distributed or len(described) != len(self._stepped_paths):
                 self._stepped_paths = [each.parameter.path for each in described]
             return dict(zip(self._stepped_paths, (each.variable for each in described), strict=True))
@@ -130,7 +126,7 @@ class TensorFlowTraining(Training):
                     gradients = list(map(self._laid_out, sources, tape.gradient(loss, stores)))
                 return value, rebuild(tf.nest.pack_sequence_as(wanted, gradients))
             reductions = [found or _MEAN for found in self._replicas.reductions(sources)]
-            gradients = differentiate(self._moves, reductions, tape.gradient, loss, stores, None)
+            gradients = differentiate(self._comm, reductions, tape.gradient, loss, stores, None)
             value = self.average_scalars(value, self._is_own_scalar)
             return value, rebuild(tf.nest.pack_sequence_as(wanted, gradients))
 
@@ -157,7 +153,7 @@ class TensorFlowTraining(Training):
 
     def terms_of_mean(self, values: Any, weight: Any) -> tuple[Callable[[Tensor], Tensor], Any, Any]:
         if any(isinstance(tags.seen_tag(each), tags.Rows) for each in (values, weight)):
-            return terms_of_mean(self._moves, values, weight)
+            return terms_of_mean(self._comm, values, weight)
         return self.sum_over_batch, values, weight
 
     def sum_over_batch(self, partial: Tensor) -> Tensor:
@@ -192,21 +188,21 @@ class TensorFlowTraining(Training):
     def _looking_whole(self, own: Tensor) -> Tensor:
         if self.rows is not None or self._peers.size == 1 or not own.shape.rank:
             return own
-        self._wrap_framework()
-        return as_rows(self._moves, own, [own.shape[0]] * self._peers.size)
+        self._patch_framework()
+        return as_rows(self._comm, own, [own.shape[0]] * self._peers.size)
 
     def _laid_out(self, source: Any, gradient: Any) -> Any:
         if gradient is None or is_sharded(source):
             return fit_gradient(source, gradient)
         return self._placer.lay_out_like(dense(gradient), dense(source))
 
-    def _wrap_framework(self) -> None:
-        if self._wrappers is None:
-            self._wrappers = contextlib.ExitStack()
-            self._wrappers.enter_context(tapes.averaging(self._moves, self._replicas))
+    def _patch_framework(self) -> None:
+        if self._patches is None:
+            self._patches = contextlib.ExitStack()
+            self._patches.enter_context(tapes.averaging(self._comm, self._replicas))
             if self._peers.size > 1:
-                self._wrappers.enter_context(sharing_statistics(self._moves, self._replicas.__contains__))
-                self._wrappers.enter_context(heeding_tags(self._moves))
+                self._patches.enter_context(sharing_statistics(self._comm, self._replicas.__contains__))
+                self._patches.enter_context(heeding_tags(self._comm))
 
     def _is_own_scalar(self, leaf: Any) -> bool:
         return _is_float_scalar(leaf) and not self.ops.is_total(leaf)

@@ -1,18 +1,17 @@
-"""TensorFlow's, DTensor's and Keras's variables."""
+"""`VarWrapper`: the storage of TensorFlow's, DTensor's and Keras's variables."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from distcore.backend import Storage, Write
 from distcore.tensors import Tensor
-from distcore_tensorflow import _private
+from distcore_keras import Variable, set_storage, storage
 from distcore_tensorflow.sharded.layouts import layout_of, mesh_of, noted
 from distcore_tensorflow.sharded.placing import Placer
-from distcore_tensorflow.tensors import dense, storage
+from distcore_tensorflow.tensors import dense
 
 _METHODS = {"assign": "assign", "add": "assign_add", "subtract": "assign_sub"}
 
@@ -43,8 +42,8 @@ class VariableStorage(Storage):
     def replace(self, value: Tensor) -> None:
         old = storage(self.raw)
         new = make_variable(value, old.trainable, old.name.partition(":")[0])
-        if isinstance(self.raw, keras.Variable) and new.shape == old.shape:
-            _private.set_backing_variable(self.raw, new)
+        if isinstance(self.raw, Variable) and new.shape == old.shape:
+            set_storage(self.raw, new)
         else:
             self.raw = new
 

@@ -13,16 +13,14 @@ from tensorflow.experimental import dtensor
 from distcore import ShardingError, UnsupportedError
 from distcore.backend import Placement
 from distcore.sharding import ShardingSpec
-from distcore_tensorflow import _private
+from distcore_tensorflow import _private, patches
 from distcore_tensorflow.models import miscompiled
-from distcore_tensorflow.models.replicas import is_same_everywhere
-from distcore_tensorflow.models.wrapping import routing, wrapping
-from distcore_tensorflow.rows import _private as intercepted
-from distcore_tensorflow.rows.moves import Moves
+from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.tags import plain
 from distcore_tensorflow.sharded.layouts import is_dtensor, layout_of, mesh_of, outside_graphs
 from distcore_tensorflow.sharded.placing import Placer
 from distcore_tensorflow.sharded.programs import GlobalCode
+from distcore_tensorflow.transport.comparing import is_same_everywhere
 
 _COMPILERS_ERROR = re.compile(r"error: (?:loc\(.*?\): )?(.*)(?s:.*)(?:see current operation|dtensor/mlir)")
 _OP_BY_OP = "%s: DTensor cannot compile this tf.function, so it runs eagerly, which is slower. %s"
@@ -37,8 +35,8 @@ class _NotCompiled(UnsupportedError):
 class Fallbacks:
     """All ranks compile the same programs, so they fall back together."""
 
-    def __init__(self, moves: Moves, placement: Placement, placer: Placer) -> None:
-        self._moves = moves
+    def __init__(self, comm: BatchComm, placement: Placement, placer: Placer) -> None:
+        self._comm = comm
         self._placement = placement
         self._placer = placer
         self._eager: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -48,11 +46,11 @@ class Fallbacks:
     def in_force(self) -> Iterator[None]:
         """Return the scope in which ops and functions fall back, and Python can read a split tensor."""
         with (
-            routing(*_private.REFUSING_AN_OP, _refuse_unless_uncompiled),
-            routing(*_private.RUNNING_AN_OP, self._run_op),
-            wrapping(*_private.RUNNING_A_FUNCTION, self._run_function),
-            wrapping(*intercepted.CALLING_A_FUNCTION, self._call_function),
-            wrapping(intercepted.EagerTensor, intercepted.VALUES_METHOD, self._values),
+            patches.wrapping(patches.REFUSING_AN_OP, _refuse_unless_uncompiled),
+            patches.wrapping(patches.RUNNING_AN_OP, self._run_op),
+            patches.wrapping(patches.RUNNING_A_FUNCTION, self._run_function),
+            patches.wrapping(patches.CALLING_A_FUNCTION, self._call_function),
+            patches.wrapping(patches.EAGER_TENSOR["_numpy"], self._values),
         ):
             yield
 
@@ -72,13 +70,13 @@ class Fallbacks:
         grid = self._placer.grid_of(next(filter(None, map(mesh_of, inputs))))
         results = run(list(map(self.ordinary, inputs))) or []
         with plain():
-            if is_random and grid.spans_job and self._moves.peers.size > 1:
-                results = self._moves.peers.from_first(results, "random draw")
+            if is_random and grid.spans_job and self._comm.peers.size > 1:
+                results = self._comm.peers.from_first(results, "random draw")
             whole = ShardingSpec.replicated(grid.mesh)
             return [grid.pack(dict.fromkeys(grid.local_ids, result), whole) for result in results]
 
     def _values(self, original: Callable[[tf.Tensor], np.ndarray], tensor: tf.Tensor) -> np.ndarray:
-        """A trace tries to read each tensor that it captures, and one rank may trace alone."""
+        """Gather a split tensor that Python reads, but not while tracing, which one rank may do alone."""
         if not tf.executing_eagerly():
             return original(tensor)
         is_split = is_dtensor(tensor) and not layout_of(tensor).is_fully_replicated()  # type: ignore[union-attr]
@@ -105,8 +103,8 @@ class Fallbacks:
         return run(function, *inputs)
 
     def _compare_ordinary_variables(self, function: Any, inputs: tuple[tf.Tensor, ...]) -> None:
-        """DTensor takes those that a step only reads, such as a teacher's, for the same on all ranks."""
-        peers, written = self._moves.peers, _private.written_inputs(function)
+        """DTensor assumes that the ordinary variables that a step reads are the same on all ranks."""
+        peers, written = self._comm.peers, _private.written_inputs(function)
         read = [each for i, each in enumerate(inputs) if each.dtype == tf.resource and i not in written]
         kinds = [(handle, _private.dtype_behind(handle)) for handle in read if not is_dtensor(handle)]
         floats = [(handle, dtype) for handle, dtype in kinds if dtype and dtype.is_floating]
@@ -114,15 +112,15 @@ class Fallbacks:
             return
         with _private.stop_recording(), plain():
             values = [tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype).numpy() for h, dtype in floats]
-            if not is_same_everywhere(peers, list(map(np.asarray, values))):
+            if not is_same_everywhere(peers, values):
                 raise ShardingError(
-                    f"{self._moves.line()}: This function has sharded tensors, and reads an ordinary "
+                    f"{self._comm.line()}: This function has sharded tensors, and reads an ordinary "
                     "variable that differs between ranks. Pass the variable or its model to rt.distribute."
                 )
 
     def _refusal(self, reason: str) -> _NotCompiled:
         refusal = _NotCompiled(
-            f"{self._moves.line()}: DTensor cannot compile this for a plan that splits: {reason}. "
+            f"{self._comm.line()}: DTensor cannot compile this for a plan that splits: {reason}. "
             "Run it eagerly, or put the tape and the call into one tf.function."
         )
         refusal.reason = reason
@@ -137,7 +135,7 @@ class Fallbacks:
             except _NotCompiled as refusal:
                 if isinstance(getattr(function.python_function, "__self__", None), GlobalCode):
                     raise  # Its tensors differ between devices in ways that eager ops would not see.
-                self._moves.log_once(_OP_BY_OP, refusal.reason)
+                self._comm.log_once(_OP_BY_OP, refusal.reason)
             self._eager.add(function)
         args, kwargs = tf.nest.map_structure(_converting(np.ndarray), (args, kwargs))
         return tf.nest.map_structure(_converting(tf.Variable), function.python_function(*args, **kwargs))

@@ -15,37 +15,28 @@ from distcore import ShardingError
 from distcore.allreduce import Peers
 from distcore.backend import Region, Training
 from distcore.sharding import ShardingSpec
-from distcore_tensorflow import _private
+from distcore_tensorflow import _private, patches
 from distcore_tensorflow.models.fallbacks import Fallbacks
 from distcore_tensorflow.models.op_layouts import guiding_ops
 from distcore_tensorflow.models.ordinary_variables import updating_once
-from distcore_tensorflow.models.replicas import is_same_everywhere
-from distcore_tensorflow.models.stored import pin
-from distcore_tensorflow.models.wrapping import routing, wrapping
-from distcore_tensorflow.rows.moves import Moves
+from distcore_tensorflow.models.sharded_parameter import pin
+from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.sharded import workarounds
 from distcore_tensorflow.sharded.layouts import mesh_of
 from distcore_tensorflow.sharded.placing import Placer
 from distcore_tensorflow.tensors import linear_map
+from distcore_tensorflow.transport.comparing import is_same_everywhere
 
 _ORDINARY_INPUT = re.compile(r"got a regular tensor for input (\d+)")
-_WINDOW_OPS = (
-    "conv2d",
-    "conv3d",
-    "depthwise_conv2d_native",
-    "max_pool",
-    "max_pool3d",
-    "avg_pool",
-    "avg_pool3d",
-)
+_WINDOW_OPS = [name for name in patches.DTENSOR_OPS if "conv" in name or "pool" in name]
 
 
 @contextlib.contextmanager
-def right_results(training: Training, placer: Placer, moves: Moves) -> Iterator[None]:
+def right_results(training: Training, placer: Placer, comm: BatchComm) -> Iterator[None]:
     """Keep DTensor from what it gets wrong, and run in another way what it cannot compile."""
     for op in _private.stateless_ops():
         workarounds.allow_op(op)
-    fallbacks = Fallbacks(moves, training.placement, placer)
+    fallbacks = Fallbacks(comm, training.placement, placer)
     with workarounds.avoiding_crashes(), fallbacks.in_force(), guiding_ops(fallbacks), updating_once(placer):
         yield
 
@@ -53,12 +44,12 @@ def right_results(training: Training, placer: Placer, moves: Moves) -> Iterator[
 @contextlib.contextmanager
 def ordinary_code(training: Training, placer: Placer) -> Iterator[None]:
     """Replicate the ordinary tensors that meet DTensors, and give ops layouts that DTensor has rules for."""
-    cure = functools.partial(_replicate_input, training.network.world(), placer)
+    replicate = functools.partial(_replicate_input, training.network.world(), placer)
     by_rows = functools.partial(_by_rows, training, placer)
     with (
-        wrapping(_private.EagerTensor, "__format__", _format),
-        routing(*_private.REFUSING_AN_OP, _refuse_unless_curable),
-        routing(*_private.RUNNING_AN_OP, functools.partial(_run_until_cured, cure)),
+        patches.wrapping(patches.FORMATTING, _format),
+        patches.wrapping(patches.REFUSING_AN_OP, _refuse_unless_ordinary),
+        patches.wrapping(patches.RUNNING_AN_OP, functools.partial(_run_replicating, replicate)),
         workarounds.wrapping_ops(**dict.fromkeys(_WINDOW_OPS, by_rows)),
         workarounds.wrapping_ops(split=_split_evenly, split_v=_split, batch_mat_mul_v2=_batch_matmul),
     ):
@@ -71,13 +62,13 @@ def _format(original: Callable[..., str], tensor: tf.Tensor, spec: str) -> str:
     return format(tensor.numpy(), spec) if is_number else original(tensor, spec)
 
 
-def _refuse_unless_curable(refuse: Callable[..., None], status: Any, name: Any) -> None:
+def _refuse_unless_ordinary(refuse: Callable[..., None], status: Any, name: Any) -> None:
     if not _ORDINARY_INPUT.search(status.message):
         refuse(status, name)
 
 
-def _run_until_cured(
-    cure: Callable[[str, list[tf.Tensor]], list[tf.Tensor]],
+def _run_replicating(
+    replicate: Callable[[str, list[tf.Tensor]], list[tf.Tensor]],
     run: Callable[..., Any],
     op: Any,
     /,
@@ -92,7 +83,7 @@ def _run_until_cured(
         except tf.errors.OpError as error:
             if not _ORDINARY_INPUT.search(message := error.message):
                 raise
-        inputs = cure(message, list(inputs))
+        inputs = replicate(message, list(inputs))
 
 
 def _replicate_input(peers: Peers, placer: Placer, message: str, inputs: list[tf.Tensor]) -> list[tf.Tensor]:

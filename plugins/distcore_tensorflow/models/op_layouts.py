@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,10 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from distcore.backend import Region
+from distcore_tensorflow import _private, _private_ops
 from distcore_tensorflow.models.fallbacks import Fallbacks
-from distcore_tensorflow.models.stored import pin
-from distcore_tensorflow.models.wrapping import replacing
-from distcore_tensorflow.rows import _private, draws
+from distcore_tensorflow.models.sharded_parameter import pin
+from distcore_tensorflow.rows import draws
 from distcore_tensorflow.rows.calls import WRITING
 from distcore_tensorflow.rows.tags import rows_of
 from distcore_tensorflow.sharded.layouts import is_dtensor, layout_of, mesh_of, noted
@@ -28,52 +28,42 @@ _DRAWING = draws.STATEFUL | draws.STATELESS
 _in_a_rule = contextvars.ContextVar("in_a_rule", default=False)
 
 
-@contextlib.contextmanager
-def guiding_ops(fallbacks: Fallbacks) -> Iterator[None]:
+def guiding_ops(fallbacks: Fallbacks) -> contextlib.AbstractContextManager[None]:
     """Stand between TensorFlow's Python functions and the ops that DTensor refuses or gets wrong."""
 
-    def apply(rule: Rule, op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> Results:
+    def apply(op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> Results:
+        rule = write if op.startswith(WRITING) else draw if op in _DRAWING else _RULES[op]
         token = _in_a_rule.set(True)
         try:
-            return rule(op, _private.convert_inputs(op, inputs), attrs, name)
+            return rule(op, _private_ops.convert_inputs(op, inputs), attrs, name)
         finally:
             _in_a_rule.reset(token)
 
     def write(op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> Results:
-        """Each of a process's devices would change an ordinary variable."""
-        return _private.call_op(op, list(map(fallbacks.ordinary, inputs)), attrs, name)
+        """Change an ordinary variable once, and not once from each of the process's devices."""
+        return _private_ops.call_op(op, list(map(fallbacks.ordinary, inputs)), attrs, name)
 
     def draw(op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> Results:
         with _private.stop_recording():
-            return fallbacks.on_whole(lambda whole: _private.call_op(op, whole, attrs, name), inputs, True)
+            return fallbacks.on_whole(
+                lambda whole: _private_ops.call_op(op, whole, attrs, name), inputs, True
+            )
 
-    def eager_rule(op: str, arguments: tuple[Any, ...]) -> Rule | None:
-        if op.startswith(WRITING):
-            return None if _is_sharded(arguments[0]) else write
-        if op in _DRAWING:  # The seeds of a sharded model's layers are sharded too.
-            return draw if op in draws.STATEFUL or not _is_sharded(arguments[draws.seed_place(op)]) else None
-        return _RULES.get(op)
+    return _private_ops.intercepting(_needs_a_rule, apply)
 
-    def eager(original: Callable[..., Any]) -> Callable[..., Any]:
-        def run(context: Any, op: str, name: Any, *arguments: Any) -> Any:
-            rule = None if _in_a_rule.get() else eager_rule(op, arguments)
-            if rule is None or not any(map(_is_sharded, tf.nest.flatten(arguments))):
-                return original(context, op, name, *arguments)
-            return _private.eager_results(op, apply(rule, op, *_private.eager_arguments(op, arguments), name))
 
-        return run
-
-    def traced(original: Callable[..., Any]) -> Callable[..., Any]:
-        def add(op: str, /, name: Any = None, **keywords: Any) -> Any:
-            if op not in _RULES or _in_a_rule.get() or any(map(rows_of, keywords.values())):
-                return original(op, name, **keywords)
-            inputs, attrs = _private.traced_arguments(op, keywords)
-            return _private.traced_results(apply(_RULES[op], op, inputs, attrs, name))
-
-        return add
-
-    with replacing(*_private.RUNNING_AN_OP_FAST, eager), replacing(*_private.TRACING_AN_OP, traced):
-        yield
+def _needs_a_rule(op: str, arguments: Any) -> bool:
+    if _in_a_rule.get():
+        return False
+    if not isinstance(arguments, tuple):  # It is being traced.
+        return op in _RULES and not any(map(rows_of, arguments))
+    if op.startswith(WRITING):
+        has_rule = not _is_sharded(arguments[0])
+    elif op in draws.STATELESS:  # The seeds of a sharded model's layers are sharded too.
+        has_rule = not _is_sharded(arguments[draws.seed_place(op)])
+    else:
+        has_rule = op in _RULES or op in draws.STATEFUL
+    return has_rule and any(map(_is_sharded, tf.nest.flatten(arguments)))
 
 
 def _is_sharded(value: Any) -> bool:
@@ -84,7 +74,7 @@ def _along_whole_dims(op: str, inputs: list[Any], attrs: dict[str, Any], name: A
     """Gather the dimensions that are padded or tiled. Rows stay split if they are not among them."""
     tensor, mesh, amounts = inputs[0], mesh_of(inputs[0]), tf.get_static_value(inputs[1])
     if mesh is None or amounts is None:
-        return _private.call_op(op, inputs, attrs, name)
+        return _private_ops.call_op(op, inputs, attrs, name)
     changed = amounts != 1 if op == "Tile" else amounts.any(-1)
     held = layout_of(tensor)
     # A layout can leave only one dimension as it is.
@@ -93,21 +83,21 @@ def _along_whole_dims(op: str, inputs: list[Any], attrs: dict[str, Any], name: A
     if held is not None:
         may_be_split = [axis != dtensor.UNSHARDED for axis in kept]
     if not (changed & np.array(may_be_split, bool)).any():
-        return _private.call_op(op, inputs, attrs, name)
+        return _private_ops.call_op(op, inputs, attrs, name)
     axes = [dtensor.UNSHARDED if whole else axis for whole, axis in zip(changed, kept, strict=True)]
 
     def hold(value: tf.Tensor) -> tf.Tensor:
         return noted(dtensor.relayout(value, dtensor.Layout(axes, mesh)), None, mesh)
 
     fence = functools.partial(linear_map, hold, hold)
-    return list(map(fence, _private.call_op(op, [fence(tensor), *inputs[1:]], attrs, name)))
+    return list(map(fence, _private_ops.call_op(op, [fence(tensor), *inputs[1:]], attrs, name)))
 
 
 def _scatter(op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> Results:
     """DTensor's own `ScatterNd` takes an index into the whole result for one into each shard."""
     indices, updates, shape = inputs
     if not updates.dtype.is_numeric or Region.is_entered():
-        return _private.call_op(op, inputs, attrs, name)
+        return _private_ops.call_op(op, inputs, attrs, name)
     return [tf.tensor_scatter_nd_add(tf.zeros(shape, updates.dtype), indices, updates, name)]
 
 
@@ -116,9 +106,9 @@ def _where(op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> Resu
     (condition,), mesh = inputs, mesh_of(inputs[0])
     if mesh is None or condition.shape.rank is None:
         # It may be split all the same. DTensor has no rule for reversing, and so gathers.
-        return _private.call_op(op, [tf.reverse(condition, tf.zeros(0, tf.int32))], attrs, name)
+        return _private_ops.call_op(op, [tf.reverse(condition, tf.zeros(0, tf.int32))], attrs, name)
     whole = dtensor.relayout(condition, dtensor.Layout.replicated(mesh, condition.shape.rank))
-    return [pin(_private.call_op(op, [whole], attrs, name)[0], dtensor.Layout.replicated(mesh, 2))]
+    return [pin(_private_ops.call_op(op, [whole], attrs, name)[0], dtensor.Layout.replicated(mesh, 2))]
 
 
 def _matmul(op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> Results:
@@ -129,14 +119,14 @@ def _matmul(op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> Res
     is_whole = mesh_of(right) is None or (theirs is not None and theirs.is_fully_replicated())
     if attrs.get("transpose_b") and not (is_apart or is_whole):
         inputs, attrs = [left, tf.transpose(right)], attrs | {"transpose_b": False}
-    return _private.call_op(op, inputs, attrs, name)
+    return _private_ops.call_op(op, inputs, attrs, name)
 
 
 def _element_shape(op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> Results:
     """The gradient of a recurrent layer's input makes a list, whose shape DTensor has to know."""
     shape = _private.shape_behind(inputs[0])
     if not shape.is_fully_defined():
-        return _private.call_op(op, inputs, attrs, name)
+        return _private_ops.call_op(op, inputs, attrs, name)
     return [tf.constant(shape.as_list(), attrs["shape_type"], [shape.rank])]
 
 

@@ -4,26 +4,21 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from distcore_tensorflow import _private
-from distcore_tensorflow.models.optimizer_state import owned_slots
-from distcore_tensorflow.models.stored import Holding, adopt, is_sharded, updating
-from distcore_tensorflow.models.wrapping import wrapping
-from distcore_tensorflow.tensors import storage
+from distcore_keras import storage
+from distcore_keras.optimizers import around_updates, creating_slots, owned_slots
+from distcore_tensorflow.models.sharded_parameter import ParameterLayout, adopt, is_sharded, updating
 
-Adopt = Callable[[Sequence[tuple[Any, Holding]]], None]
+Adopt = Callable[[Sequence[tuple[Any, ParameterLayout]]], None]
 """Shards variables, with rank 0's values."""
 
-_UNIFORM = (keras.initializers.Zeros, keras.initializers.Ones, keras.initializers.Constant)
 
-
-def holdings_of(optimizer: keras.Optimizer, example: Holding) -> list[tuple[Any, Holding]]:
-    """Pair each variable with its parameter's holding if it is a slot, and else replicate it."""
+def state_layouts(optimizer: Any, example: ParameterLayout) -> list[tuple[Any, ParameterLayout]]:
+    """Pair each variable with its parameter's layout if it is a slot, and else replicate it."""
     owners = {
-        id(slot): storage(owner).holding
+        id(slot): storage(owner).layouts
         for slot, owner in owned_slots(optimizer)
         if is_sharded(owner) and slot.shape == owner.shape
     }
@@ -34,48 +29,25 @@ def holdings_of(optimizer: keras.Optimizer, example: Holding) -> list[tuple[Any,
 def following_parameters(adopt_all: Adopt) -> Iterator[None]:
     """Have every optimizer that meets a sharded variable shard its own."""
 
-    def apply(
-        original: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None
-    ) -> Any:
-        given = None if trainable_variables is None else list(trainable_variables)
-        example = next(filter(is_sharded, given or _private.variables_of(optimizer)), None)
-        if example is None:
-            return original(optimizer, grads, given)
+    def prepare(optimizer: Any, variables: list[Any]) -> contextlib.AbstractContextManager[None]:
+        if (example := next(filter(is_sharded, variables), None)) is None:
+            return contextlib.nullcontext()
         if not optimizer.built or not all(map(is_sharded, optimizer.variables)):
             with tf.init_scope():
                 if not optimizer.built:
-                    optimizer.build(given)
-                adopt_all(holdings_of(optimizer, storage(example).holding))
-        with updating():
-            return original(optimizer, grads, given)
+                    optimizer.build(variables)
+                adopt_all(state_layouts(optimizer, storage(example).layouts))
+        return updating()
 
-    with (
-        wrapping(keras.Optimizer, "apply", apply),
-        wrapping(keras.optimizers.LossScaleOptimizer, "apply", apply),
-        wrapping(keras.Optimizer, "add_variable_from_reference", _add_slot),
-    ):
+    with around_updates(prepare), creating_slots(is_sharded, _create_slot):
         yield
 
 
-def _add_slot(
-    original: Callable[..., Any],
-    optimizer: Any,
-    reference_variable: Any,
-    name: str | None = None,
-    initializer: Any = "zeros",
-) -> Any:
-    owner = storage(reference_variable)
-    if not is_sharded(owner):
-        return original(optimizer, reference_variable, name, initializer)
-    make, shape = keras.initializers.get(initializer), tuple(owner.shape)
-    path = getattr(reference_variable, "path", owner.name).replace("/", "_").replace(":", "_")
+def _create_slot(parameter: Any, initial_value: Callable[[], np.ndarray], add: Callable[[], Any]) -> Any:
     with tf.init_scope():
-        # One number stands for a uniform slot, so that only its shards ever take memory.
-        uniform = isinstance(make, _UNIFORM) and not np.ndim(getattr(make, "value", 0))
-        value = np.broadcast_to(make(() if uniform else shape, owner.dtype.name).numpy(), shape)
         with tf.variable_creator_scope(_create_empty):
-            slot = optimizer.add_variable(shape, dtype=owner.dtype.name, name=f"{path}_{name or 'var'}")
-        adopt(storage(slot), owner.holding, value)
+            slot = add()
+        adopt(storage(slot), storage(parameter).layouts, initial_value())
     return slot
 
 

@@ -8,8 +8,7 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from distcore.sharding import ShardingSpec
-from distcore_tensorflow import _private
-from distcore_tensorflow.models.wrapping import wrapping
+from distcore_tensorflow import _private, patches
 from distcore_tensorflow.sharded.layouts import is_dtensor, mesh_of
 from distcore_tensorflow.sharded.placing import Placer
 
@@ -35,4 +34,4 @@ def updating_once(placer: Placer) -> contextlib.AbstractContextManager[None]:
                 tf.raw_ops.AssignVariableOp(resource=inputs[index], value=value)
         return results
 
-    return wrapping(*_private.RUNNING_A_FUNCTION, run)
+    return patches.wrapping(patches.RUNNING_A_FUNCTION, run)

@@ -7,5 +7,5 @@ from distcore_tensorflow.parallel.model import TensorFlowModel
 def apply(model: TensorFlowModel) -> None:
     """Have the model read its variables whole along the batch axes."""
     Heap.release_large_blocks()
-    for holding in model.holdings.values():
-        holding.gather_on_use(model.layout.axes("fsdp"))
+    for layouts in model.parameter_layouts.values():
+        layouts.gather_on_use(model.layout.axes("fsdp"))

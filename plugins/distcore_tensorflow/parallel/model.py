@@ -4,24 +4,32 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
-import keras
 import tensorflow as tf
 
 from distcore import ArgumentError, UnsupportedError
 from distcore.allreduce import Reduction
 from distcore.backend import Network, ParallelModel, Parameter
 from distcore.tensors import nest
-from distcore_tensorflow.models.feeding import Feeding
-from distcore_tensorflow.models.fitting import Fitting
-from distcore_tensorflow.models.optimizer_state import state_of
-from distcore_tensorflow.models.parameters import MODELS, Described, as_source, describe
+from distcore_keras import Model, storage
+from distcore_keras.fitting import Fitting
+from distcore_keras.layers import check_built, variables_in
+from distcore_keras.optimizers import state_of
+from distcore_keras.parameters import Described
 from distcore_tensorflow.models.redirected import Redirected
-from distcore_tensorflow.models.replicas import Replicas, gather
-from distcore_tensorflow.models.stored import Holding, is_sharded
-from distcore_tensorflow.models.structure import forget_traces, parts_of, trainable_in, variables_in
-from distcore_tensorflow.parallel.sharded_models import ShardedModels, check_built, check_reduction
+from distcore_tensorflow.models.sharded_models import ShardedModels, check_reduction
+from distcore_tensorflow.models.sharded_parameter import ParameterLayout, is_sharded
+from distcore_tensorflow.models.structure import (
+    MODELS,
+    STRUCTURE,
+    as_source,
+    forget_traces,
+    parts_of,
+    trainable_in,
+)
+from distcore_tensorflow.parallel.data.replicas import Replicas
 from distcore_tensorflow.rows.batches import note_dtensors
-from distcore_tensorflow.tensors import VARIABLES, storage
+from distcore_tensorflow.tensors import VARIABLES
+from distcore_tensorflow.transport.comparing import copy_from_first, gather
 
 
 @attrs.frozen
@@ -31,13 +39,12 @@ class Models:
     network: Network
     replicas: Replicas
     sharded: ShardedModels
-    feeding: Feeding
     fitting: Fitting
     patch_framework: Callable[[], None]
 
     def close(self) -> None:
         """Leave the models as they were before they were distributed."""
-        for part in (self.replicas, self.feeding, self.fitting, self.sharded):
+        for part in (self.replicas, self.fitting, self.sharded):
             part.close()
 
 
@@ -56,7 +63,7 @@ class TensorFlowModel(ParallelModel):
         self._leaves = [self._as_model(model, leaf) for leaf in leaves]
         self.model = rebuild(self._leaves)
         self._parts = [part for each in self._leaves for part in parts_of(each)]
-        self.keras_models = [part for part in self._parts if isinstance(part, keras.Model)]
+        self.keras_models = [part for part in self._parts if isinstance(part, Model)]
         self._given, _ = nest.flatten(models.network.ops, optimizer)
         for each in self._given:
             if not hasattr(each, "variables"):
@@ -67,8 +74,8 @@ class TensorFlowModel(ParallelModel):
         """Empty unless the plan may split the model, which then has to be built."""
         if may_split:
             check_built(self._parts)
-            self.described = describe(self.model)
-        self.holdings: dict[str, Holding] = {}
+            self.described = STRUCTURE.describe(self.model)
+        self.parameter_layouts: dict[str, ParameterLayout] = {}
         """The layouts of the described variables by path, if they are DTensors."""
 
     def parameters(self) -> list[Parameter]:
@@ -83,19 +90,17 @@ class TensorFlowModel(ParallelModel):
         models, is_replica = self.models, self.layout.is_data_parallel
         models.patch_framework()
         optimizers = self._optimizers_built_alike()
-        for each in self.keras_models:
-            models.fitting.remove(each)
         if not is_replica or any(isinstance(storage(each), Redirected) for each in variables_in(self._parts)):
             forget_traces(self._leaves)
         if is_replica:
             models.sharded.remove(self._parts, optimizers)
             models.replicas.add(self._leaves, self._reduction)
             for optimizer in optimizers:
-                models.replicas.copy_from_first(state_of(optimizer), "optimizer")
+                copy_from_first(models.network.world(), state_of(optimizer), "optimizer")
         else:
             note_dtensors()
             models.replicas.remove(self._leaves)
-            self.holdings = models.sharded.add(self._parts, optimizers, self.described, self.layout)
+            self.parameter_layouts = models.sharded.add(self._parts, optimizers, self.described, self.layout)
 
     def _as_model(self, tree: Any, leaf: Any) -> Any:
         ops = self.models.network.ops

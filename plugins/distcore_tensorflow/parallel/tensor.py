@@ -7,4 +7,4 @@ def apply(model: TensorFlowModel) -> None:
     """Have convolutions read their weights whole, since DTensor cannot split them by channels."""
     for each in model.described:
         if each.is_convolved:
-            model.holdings[each.parameter.path].gather_on_use(model.layout.axes("tensor"))
+            model.parameter_layouts[each.parameter.path].gather_on_use(model.layout.axes("tensor"))

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from distcore.backend import is_user_code
 from distcore.tensors import Totals
-from distcore_tensorflow.models.wrapping import replacing
-from distcore_tensorflow.rows import _private, draws, idiom
-from distcore_tensorflow.rows.moves import Moves
+from distcore_tensorflow import _private, patches
+from distcore_tensorflow.rows import draws, step
+from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.shaping import whole_sizes
 from distcore_tensorflow.rows.tags import Mark, Mode, Rows, begin_step, plain, seen_tag, state, tagged
 from distcore_tensorflow.sharded.layouts import outside_graphs
@@ -26,16 +26,16 @@ def _cut(tensor: tf.Tensor) -> Rows | None:
 
 
 @contextlib.contextmanager
-def looking_whole(moves: Callable[[], Moves]) -> Iterator[None]:
+def looking_whole(comm: Callable[[], BatchComm]) -> Iterator[None]:
     """Change the methods of tensors that do not go through an op."""
 
     def as_read(tensor: tf.Tensor) -> tf.Tensor:
         tag = seen_tag(tensor)
-        is_choice = tag is Mark.CHOICE and moves().has_batches and tensor.shape.num_elements() == 1
+        is_choice = tag is Mark.CHOICE and comm().has_batches and tensor.shape.num_elements() == 1
         if not (isinstance(tag, Rows) or is_choice):
             return tensor if tag is None else draws.as_seeded(tensor)
         with plain(), outside_graphs(), _private.stop_recording():
-            return moves().whole(tensor, asked=True)
+            return comm().whole(tensor, asked=True)
 
     def values(original: Method) -> Method:
         def read(tensor: tf.Tensor) -> Any:
@@ -52,7 +52,7 @@ def looking_whole(moves: Callable[[], Moves]) -> Iterator[None]:
         def iterate(tensor: tf.Tensor) -> Any:
             if (rows := _cut(tensor)) and rows.dim == 0 and tf.executing_eagerly():
                 with plain():
-                    tensor = moves().whole(tensor)  # Once, and not for each row.
+                    tensor = comm().whole(tensor)  # Once, and not for each row.
             return original(tensor)
 
         return iterate
@@ -61,36 +61,36 @@ def looking_whole(moves: Callable[[], Moves]) -> Iterator[None]:
         def count(tensor: tf.Tensor) -> int:
             if not (_cut(tensor) and is_user_code(sys._getframe(1).f_code.co_filename)):
                 return original(tensor)
-            if not state.idiom.has_sent_rows:
+            if not state.step.has_sent_rows:
                 Totals.note_rows(original(tensor))
                 return original(tensor)
-            if state.idiom.has_summed:
+            if state.step.has_summed:
                 begin_step()
-                moves().refuse(idiom.AMBIGUOUS, idiom.REMEDY)
-            moves().log_once(idiom.NOTICE, idiom.REMEDY)
+                comm().refuse(step.AMBIGUOUS, step.REMEDY)
+            comm().log_once(step.NOTICE, step.REMEDY)
             Totals.note_per_rank_code()
-            state.mode, state.idiom.is_per_rank = Mode.PER_RANK, True
+            state.mode, state.step.is_per_rank = Mode.PER_RANK, True
             return original(tensor)
 
         return count
 
-    eager, symbolic = _private.EagerTensor, _private.SymbolicTensor
+    methods = {
+        "shape": _shape,
+        "_shape_tuple": _shape_tuple,
+        "_numpy": values,
+        "_copy": _copy,
+        "__array__": _array,
+        "__len__": length,
+        "__iter__": iteration,
+        "__repr__": _text,
+        "__str__": _text,
+    }
     with contextlib.ExitStack() as stack:
-        for owner, name, make in (
-            (eager, "shape", _shape),
-            (symbolic, "shape", _shape),
-            (symbolic, "set_shape", _set_shape),
-            (eager, _private.SHAPE_METHOD, _shape_tuple),
-            (eager, _private.VALUES_METHOD, values),
-            (eager, _private.COPY_METHOD, _copy),
-            (eager, "__array__", _array),
-            (eager, "__len__", length),
-            (eager, "__iter__", iteration),
-            (eager, "__repr__", _text),
-            (eager, "__str__", _text),
-            (*_private.TAKING_A_SHAPE, _taking_a_shape),
-        ):
-            stack.enter_context(replacing(owner, name, make))
+        for name, make in methods.items():
+            stack.enter_context(patches.EAGER_TENSOR[name].installed(make))
+        stack.enter_context(patches.TRACED_SHAPE.installed(_shape))
+        stack.enter_context(patches.SETTING_A_SHAPE.installed(_set_shape))
+        stack.enter_context(patches.TAKING_A_SHAPE.installed(_taking_a_shape))
         stack.enter_context(_private.withholding_buffers(lambda t: seen_tag(t) not in (None, Mark.TOTAL)))
         yield
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from distcore_tensorflow.rows import _private
+from distcore_tensorflow import _private
 from distcore_tensorflow.rows.calls import Call, Results, constant, dims, need, rule
 from distcore_tensorflow.rows.tags import Mark, Rows, rows_of, state, tagged
 
@@ -51,9 +51,9 @@ def _by_element(call: Call) -> Results:
     own, dim, parts = lead.shape[rows.dim], rows.dim + rank - lead.shape.rank, []
     for tensor in tensors:
         if (its := dim - rank + tensor.shape.rank) < 0:
-            parts.append(call.moves.whole(tensor))
+            parts.append(call.comm.whole(tensor))
         else:
-            parts.append(call.moves.cut(tensor, rows.at(its), own, broadcasts=True))
+            parts.append(call.comm.cut(tensor, rows.at(its), own, broadcasts=True))
     padded = next((each for each in map(rows_of, parts) if each and each.real is not None), rows)
     return call.run([parts] if is_list else parts, padded.at(dim))
 
@@ -101,7 +101,7 @@ def _by_pairs_of_rows(call: Call) -> Results:
 def _transform_images(call: Call) -> Results:
     images, rows = call.first()
     need(rows.dim == 0)
-    transforms = call.moves.cut(call.inputs[1], rows, images.shape[0], broadcasts=True)
+    transforms = call.comm.cut(call.inputs[1], rows, images.shape[0], broadcasts=True)
     return call.run_whole_but({0: images, 1: transforms}, rows)
 
 
@@ -139,14 +139,14 @@ def _reduce(call: Call) -> Results:
         return call.run(call.inputs, rows if keeps else rows.at(rows.dim - sum(a < rows.dim for a in axes)))
     need(not call.op.startswith("Arg"))
     if call.op == "Sum":
-        state.idiom.has_summed = True
-        return [call.moves.total(call.run(call.inputs, None)[0])]
+        state.step.has_summed = True
+        return [call.comm.total(call.run(call.inputs, None)[0])]
     if call.op == "Mean":
         need(not tensor.dtype.is_integer)
         weight = rows.shares[rows.rank] / sum(rows.shares)
-        return [call.moves.total(call.run(call.inputs, None)[0] * weight)]
+        return [call.comm.total(call.run(call.inputs, None)[0] * weight)]
     (partial,) = call.run(call.inputs, Rows.of([1] * len(rows.shares), rows.rank, rows.dim), keep_dims=True)
-    (result,) = call.run([call.moves.whole(partial), call.inputs[1]], None, keep_dims=True)
+    (result,) = call.run([call.comm.whole(partial), call.inputs[1]], None, keep_dims=True)
     if call.op in ("Max", "Min") and tensor.dtype.is_floating and _private.is_watched([tensor]):
         result = _shared_by_ties(call, tensor, tf.stop_gradient(result), axes)
     return [tagged(result if keeps or not axes else tf.squeeze(result, axes), Mark.TOTAL)]
@@ -157,12 +157,12 @@ def _shared_by_ties(call: Call, tensor: tf.Tensor, extreme: tf.Tensor, axes: lis
     ties = tf.equal(tensor, extreme) & tf.math.is_finite(tensor)
     zeros = tf.where(ties, tensor - tf.stop_gradient(tensor), tf.zeros_like(tensor))
     both = tf.stack([tf.reduce_sum(t, axes, keepdims=True) for t in (zeros, tf.cast(ties, tensor.dtype))])
-    return extreme + tf.math.divide_no_nan(*tf.unstack(call.moves.total(both), 2))
+    return extreme + tf.math.divide_no_nan(*tf.unstack(call.comm.total(both), 2))
 
 
 @rule("L2Loss")
 def _half_of_squares(call: Call) -> Results:
-    return [call.moves.total(call.run(call.inputs, None)[0])]
+    return [call.comm.total(call.run(call.inputs, None)[0])]
 
 
 @rule("ScatterNd UnsortedSegmentSum")
@@ -171,7 +171,7 @@ def _sum_segments(call: Call) -> Results:
     is_scatter = call.op == "ScatterNd"  # Its indices come first, and their last dimension is a position.
     need(need(call.inputs[not is_scatter].shape.rank) > is_scatter)
     parts, _ = call.cut_alike(call.inputs[:2])
-    return [call.moves.total(call.run_whole_but(dict(enumerate(parts)), None)[0])]
+    return [call.comm.total(call.run_whole_but(dict(enumerate(parts)), None)[0])]
 
 
 @rule("BatchMatMul BatchMatMulV2 BatchMatMulV3 MatMul")
@@ -199,14 +199,14 @@ def _contract(call: Call, tensors: list[tf.Tensor], equation: str, as_inputs: An
     label, rows, own = next((cut for cut in cuts if cut[0] in result), cuts[0])
     need(all(labels.count(label) < 2 for labels in (*operands, result)))
     parts = [
-        call.moves.cut(tensor, rows.at(labels.index(label)), own, broadcasts=label not in equation)
+        call.comm.cut(tensor, rows.at(labels.index(label)), own, broadcasts=label not in equation)
         if label in labels
-        else call.moves.whole(tensor)
+        else call.comm.whole(tensor)
         for labels, tensor in zip(operands, tensors, strict=True)
     ]
     if label in result:
         return call.run(as_inputs(parts), rows.at(result.index(label)))
-    return [call.moves.total(call.run(as_inputs(parts), None)[0])]
+    return [call.comm.total(call.run(as_inputs(parts), None)[0])]
 
 
 def _spell_out(equation: str, ranks: list[int]) -> tuple[list[str], str]:

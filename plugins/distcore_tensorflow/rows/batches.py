@@ -12,22 +12,22 @@ import tensorflow as tf
 from distcore.allreduce import Peers
 from distcore_tensorflow.rows.appearance import looking_whole
 from distcore_tensorflow.rows.calls import need
+from distcore_tensorflow.rows.comm import BatchComm, in_use
 from distcore_tensorflow.rows.control_flow import through_control_flow
 from distcore_tensorflow.rows.derivatives import through_custom_gradients
 from distcore_tensorflow.rows.dispatch import intercepting
 from distcore_tensorflow.rows.draws import following_generators
 from distcore_tensorflow.rows.functions import across_functions
 from distcore_tensorflow.rows.mapping import mapping_by_row
-from distcore_tensorflow.rows.moves import Moves, in_use
 from distcore_tensorflow.rows.tags import Mark, Padded, Rows, begin_step, plain, retagged, rows_of, tagged
 
 _wrappers = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
-def heeding_tags(moves: Moves) -> Iterator[None]:
+def heeding_tags(comm: BatchComm) -> Iterator[None]:
     """Return a scope in which TensorFlow heeds tags. Such scopes may end in any order."""
-    in_use.append(moves)
+    in_use.append(comm)
     if len(in_use) == 1:
         for wrap in (
             intercepting,
@@ -44,12 +44,12 @@ def heeding_tags(moves: Moves) -> Iterator[None]:
     finally:
         if len(in_use) == 1:
             _wrappers.close()
-        in_use.remove(moves)
+        in_use.remove(comm)
 
 
-def as_rows(moves: Moves, own: tf.Tensor, counts: Sequence[int]) -> tf.Tensor:
+def as_rows(comm: BatchComm, own: tf.Tensor, counts: Sequence[int]) -> tf.Tensor:
     """Return this rank's rows as a tensor of the batch, given every rank's number of rows."""
-    rows = Rows.of(counts if any(counts) else [1] * len(counts), moves.peers.index)
+    rows = Rows.of(counts if any(counts) else [1] * len(counts), comm.peers.index)
     for each in in_use:
         each.batch = sum(counts), rows
     begin_step()
@@ -69,7 +69,7 @@ def as_whole(tensor: tf.Tensor) -> tf.Tensor:
     return retagged(tensor, Mark.TOTAL)
 
 
-def terms_of_mean(moves: Moves, values: Any, weight: Any) -> tuple[Any, Any, Any]:
+def terms_of_mean(comm: BatchComm, values: Any, weight: Any) -> tuple[Any, Any, Any]:
     """See `Training.terms_of_mean`. The values or the weight, which has their leading dimensions, are cut."""
     lead = values if rows_of(values) else weight
     rows = need(rows_of(lead))
@@ -77,12 +77,12 @@ def terms_of_mean(moves: Moves, values: Any, weight: Any) -> tuple[Any, Any, Any
     def own(value: Any) -> tf.Tensor:
         tensor = tf.convert_to_tensor(value)
         if tensor.shape.rank <= rows.dim:
-            return moves.whole(tensor)
-        return retagged(moves.cut(tensor, rows, lead.shape[rows.dim], broadcasts=True), Mark.OWN)
+            return comm.whole(tensor)
+        return retagged(comm.cut(tensor, rows, lead.shape[rows.dim], broadcasts=True), Mark.OWN)
 
     def add_up(partial: tf.Tensor) -> tf.Tensor:
         with plain():
-            return moves.total(partial)
+            return comm.total(partial)
 
     with plain():
         return add_up, own(values), None if weight is None else own(weight)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from distcore_tensorflow.rows import _private
-from distcore_tensorflow.rows.moves import Moves
+from distcore_tensorflow import _private_ops
+from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.tags import Mode, Rows, Tag, rows_of, state, tagged
 
 Results = list[tf.Tensor]
@@ -19,9 +19,9 @@ WRITING = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply", 
 class Call:
     """An op with its inputs, each a tensor or a list of them, and its attributes."""
 
-    def __init__(self, moves: Moves, op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> None:
+    def __init__(self, comm: BatchComm, op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> None:
         self.is_per_rank = state.mode is Mode.PER_RANK or state.within_a_row
-        self.moves = moves
+        self.comm = comm
         self.op = op
         self.inputs = inputs
         self.attrs = attrs
@@ -29,13 +29,13 @@ class Call:
 
     def run(self, inputs: Iterable[Any], tag: Tag, **changed: Any) -> Results:
         """Apply the op to what this rank holds, and tag the results."""
-        results = _private.apply_op(self.op, list(inputs), self.attrs | changed, self._name)
+        results = _private_ops.apply_op(self.op, list(inputs), self.attrs | changed, self._name)
         return [tagged(result, tag) for result in results]
 
     def run_whole_but(self, kept: dict[int, Any], tag: Tag, **changed: Any) -> Results:
         """Apply the op to the inputs given by position, and to the whole of the others."""
         inputs = [
-            kept[i] if i in kept else tf.nest.map_structure(self.moves.whole, value)
+            kept[i] if i in kept else tf.nest.map_structure(self.comm.whole, value)
             for i, value in enumerate(self.inputs)
         ]
         return self.run(inputs, tag, **changed)
@@ -48,7 +48,7 @@ class Call:
         """Cut tensors of one rank as the first that is cut already."""
         lead = need(next(filter(rows_of, tensors), None))
         rows = need(rows_of(lead))
-        return [self.moves.cut(tensor, rows, lead.shape[rows.dim]) for tensor in tensors], rows
+        return [self.comm.cut(tensor, rows, lead.shape[rows.dim]) for tensor in tensors], rows
 
 
 Rule = Callable[[Call], Results]
@@ -101,7 +101,7 @@ def known_sizes(shape: tf.Tensor) -> list[int | None]:
 
 
 def own_sizes(shape: tf.Tensor, rows: Rows) -> tf.Tensor:
-    """Return a vector of sizes for this rank's stretch. A negative size stays."""
+    """Return a vector of sizes for this rank's part. A negative size stays."""
     if (value := tf.get_static_value(shape)) is not None:
         sizes = np.array(value)
         if sizes.ndim and sizes[rows.dim] >= 0:

@@ -6,10 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from distcore_tensorflow.models.wrapping import routing
-from distcore_tensorflow.rows import _private
+from distcore_tensorflow import patches
+from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.functions import leaves_of
-from distcore_tensorflow.rows.moves import Moves
 from distcore_tensorflow.rows.tags import (
     RANDOM,
     Mark,
@@ -30,18 +29,19 @@ class _Retrace(Exception):
     """A loop's body gives rows or draws for a variable that did not start as such."""
 
 
-def _conformed(moves: Moves, tree: Any, tags: list[Tag]) -> Any:
+def _conformed(comm: BatchComm, tree: Any, tags: list[Tag]) -> Any:
     leaves = leaves_of(tree)
     if len(leaves) != len(tags) or not any(isinstance(tag, Rows) for tag in (*tags, *map(tag_of, leaves))):
         return tree
     conformed = [
-        None if leaf is None else moves.conformed(leaf, tag) for leaf, tag in zip(leaves, tags, strict=True)
+        None if leaf is None else comm.conformed(leaf, tag) for leaf, tag in zip(leaves, tags, strict=True)
     ]
     return tf.nest.pack_sequence_as(tree, conformed, expand_composites=True)
 
 
-def _decided(moves: Moves, choice: Any) -> Any:
-    return moves.whole(choice) if tracing_a_step() else choice
+def _decided(comm: BatchComm, choice: Any) -> Any:
+    """A condition without a tag may differ between ranks on purpose."""
+    return comm.whole(choice) if tag_of(choice) and tracing_a_step() else choice
 
 
 def _merged(first: Tag, second: Tag) -> Tag:
@@ -55,7 +55,7 @@ def _merged(first: Tag, second: Tag) -> Tag:
     )
 
 
-def _branch(moves: Moves, choice: Any, branches: list[Any], build: Callable[[Any, list[Any]], Any]) -> Any:
+def _branch(comm: BatchComm, choice: Any, branches: list[Any], build: Callable[[Any, list[Any]], Any]) -> Any:
     tags: list[Tag] = []
 
     def followed(branch: Callable[[], Any]) -> Callable[[], Any]:
@@ -64,12 +64,12 @@ def _branch(moves: Moves, choice: Any, branches: list[Any], build: Callable[[Any
                 results = branch()
             found = list(map(tag_of, leaves_of(results)))
             tags[:] = map(_merged, tags, found) if tags else found
-            return _conformed(moves, results, tags)
+            return _conformed(comm, results, tags)
 
         return run
 
     with plain():
-        choice = _decided(moves, choice)
+        choice = _decided(comm, choice)
         results = build(choice, list(map(followed, branches)))
     for leaf, tag in zip(leaves_of(results), tags, strict=False):
         tagged(leaf, tag if isinstance(tag, Rows) or tag is Mark.EMPTY else joined([tag, tag_of(choice)]))
@@ -77,7 +77,7 @@ def _branch(moves: Moves, choice: Any, branches: list[Any], build: Callable[[Any
 
 
 def _loop(
-    moves: Moves, original: Callable[..., Any], cond: Any, body: Any, loop_vars: Any, **options: Any
+    comm: BatchComm, original: Callable[..., Any], cond: Any, body: Any, loop_vars: Any, **options: Any
 ) -> Any:
     tags = list(map(tag_of, leaves_of(loop_vars)))
     last: list[Tag] = []
@@ -99,16 +99,16 @@ def _loop(
         if len(needed) == len(tags) and needed != tags:
             tags[:] = needed
             raise _Retrace
-        return _conformed(moves, results, tags)
+        return _conformed(comm, results, tags)
 
     invariants = options.pop("shape_invariants", None)
     with plain():
         while True:
             with contextlib.suppress(_Retrace):
                 results = original(
-                    lambda *variables: _decided(moves, entered(cond, variables)),
+                    lambda *variables: _decided(comm, entered(cond, variables)),
                     step,
-                    _conformed(moves, loop_vars, tags),
+                    _conformed(comm, loop_vars, tags),
                     shape_invariants=_own_invariants(invariants, tags),
                     **options,
                 )
@@ -130,27 +130,27 @@ def _own_invariants(invariants: Any, tags: list[Tag]) -> Any:
 
 
 @contextlib.contextmanager
-def through_control_flow(moves: Callable[[], Moves]) -> Iterator[None]:
+def through_control_flow(comm: Callable[[], BatchComm]) -> Iterator[None]:
     """Follow the tags in `tf.cond`, `tf.switch_case` and `tf.while_loop`."""
 
     def cond(original: Callable[..., Any], pred: Any, true_fn: Any, false_fn: Any, name: Any = "cond") -> Any:
         if state.mode is not Mode.GLOBAL:
             return original(pred, true_fn, false_fn, name)
-        return _branch(moves(), pred, [true_fn, false_fn], lambda pred, both: original(pred, *both, name))
+        return _branch(comm(), pred, [true_fn, false_fn], lambda pred, both: original(pred, *both, name))
 
     def case(original: Callable[..., Any], index: Any, branches: Any, *args: Any, **kwargs: Any) -> Any:
         if state.mode is not Mode.GLOBAL:
             return original(index, branches, *args, **kwargs)
-        return _branch(moves(), index, branches, lambda *chosen: original(*chosen, *args, **kwargs))
+        return _branch(comm(), index, branches, lambda *chosen: original(*chosen, *args, **kwargs))
 
     def loop(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
         if state.mode is not Mode.GLOBAL:
             return original(*args, **options)
-        return _loop(moves(), original, *args, **options)
+        return _loop(comm(), original, *args, **options)
 
     with (
-        routing(*_private.TRACING_A_COND, cond),
-        routing(*_private.TRACING_A_CASE, case),
-        routing(*_private.TRACING_A_LOOP, loop),
+        patches.wrapping(patches.TRACING_A_COND, cond),
+        patches.wrapping(patches.TRACING_A_CASE, case),
+        patches.wrapping(patches.TRACING_A_LOOP, loop),
     ):
         yield

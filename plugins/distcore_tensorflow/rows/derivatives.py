@@ -6,10 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from distcore_tensorflow.models.wrapping import routing, wrapping
-from distcore_tensorflow.rows import _private
+from distcore_tensorflow import _private, patches
+from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.functions import leaves_of
-from distcore_tensorflow.rows.moves import Moves
 from distcore_tensorflow.rows.tags import (
     Mark,
     Mode,
@@ -33,41 +32,39 @@ def comes_from_a_batch(target: Any) -> bool:
     return any(is_collective(seen_tag(leaf)) for leaf in leaves_of(target))
 
 
-def seeds_for(moves: Moves, targets: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+def seeds_for(comm: BatchComm, targets: Sequence[Any], given: Sequence[Any]) -> list[Any]:
     """Return what is to flow back from each target, given what would on one device or None for ones."""
     seeds = []
     for target, seed in zip(targets, given, strict=True):
         if (rows := rows_of(target)) is None:
-            seeds.append(tf.ones_like(target) if seed is None else moves.whole(seed))
+            seeds.append(tf.ones_like(target) if seed is None else comm.whole(seed))
         elif seed is None:
-            seeds.append(tf.ones_like(target) * moves.peers.size)
+            seeds.append(tf.ones_like(target) * comm.peers.size)
         else:
             seed = tf.convert_to_tensor(seed, target.dtype)
-            seed = moves.cut(seed, rows, target.shape[rows.dim]) if seed.shape.rank else seed
-            seeds.append(seed * moves.peers.size)
+            seed = comm.cut(seed, rows, target.shape[rows.dim]) if seed.shape.rank else seed
+            seeds.append(seed * comm.peers.size)
     return seeds
 
 
-def of_rows(moves: Moves, gradient: Any, rows: Any) -> Any:
+def of_rows(comm: BatchComm, gradient: Any, rows: Any) -> Any:
     """Return one device's gradient for a tensor that is cut, from what has flowed back to it."""
-    return None if gradient is None else tagged(dense(gradient) / moves.peers.size, rows)
+    return None if gradient is None else tagged(dense(gradient) / comm.peers.size, rows)
 
 
-def _as_on_one_device(moves: Moves, backward: Any, sources: list[Any], results: list[Any]) -> Any:
+def _as_on_one_device(comm: BatchComm, backward: Any, sources: list[Any], results: list[Any]) -> Any:
     """Have the program's own gradient function see the gradients of one device, and give such."""
-    size, of_sources, of_results = moves.peers.size, list(map(tag_of, sources)), list(map(tag_of, results))
+    size, of_sources, of_results = comm.peers.size, list(map(tag_of, sources)), list(map(tag_of, results))
 
     def arriving(cotangent: Any, tag: Any) -> Any:
         if cotangent is None or not is_collective(tag) or not cotangent.dtype.is_floating:
             return cotangent
-        return (
-            of_rows(moves, cotangent, tag) if isinstance(tag, Rows) else moves.total(dense(cotangent) / size)
-        )
+        return of_rows(comm, cotangent, tag) if isinstance(tag, Rows) else comm.total(dense(cotangent) / size)
 
     def leaving(gradient: Any, tag: Any) -> Any:
         if gradient is None or not isinstance(tag, Rows):
-            return moves.whole(gradient)
-        return moves.cut(dense(gradient), tag) * size
+            return comm.whole(gradient)
+        return comm.cut(dense(gradient), tag) * size
 
     def wrapper(*cotangents: Any, **kwargs: Any) -> Any:
         with plain():
@@ -96,7 +93,7 @@ def _recomputing(backward: Any) -> Any:
 
 
 @contextlib.contextmanager
-def through_custom_gradients(moves: Callable[[], Moves]) -> Iterator[None]:
+def through_custom_gradients(comm: Callable[[], BatchComm]) -> Iterator[None]:
     """Carry tags through `tf.custom_gradient`, and refuse the derivatives that would lose them."""
 
     def apply(original: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
@@ -114,7 +111,7 @@ def through_custom_gradients(moves: Callable[[], Moves]) -> Iterator[None]:
             is_own = (getattr(function, "__module__", None) or "").startswith(_OWN_MODULES)
             if is_own or not any(map(is_collective, tags)):
                 return result, backward
-            return result, _as_on_one_device(moves(), backward, leaves_of(args), results)
+            return result, _as_on_one_device(comm(), backward, leaves_of(args), results)
 
         with plain():
             result = original(_private.decorating(function, forward), args, kwargs)
@@ -134,15 +131,16 @@ def through_custom_gradients(moves: Callable[[], Moves]) -> Iterator[None]:
 
     def forward_mode(original: Callable[..., Any], accumulator: Any, primals: Any, **options: Any) -> Any:
         if comes_from_a_batch(primals):
-            moves().refuse("Forward-mode derivatives of a sharded batch are not supported.")
+            comm().refuse("Forward-mode derivatives of a sharded batch are not supported.")
         return original(accumulator, primals, **options)
 
-    with contextlib.ExitStack() as stack:
-        for owner, name in _private.CUSTOM_GRADIENTS:
-            stack.enter_context(routing(owner, name, apply))
-        stack.enter_context(wrapping(*_private.STARTING_A_TAPE, start))
-        stack.enter_context(wrapping(*_private.STOPPING_A_TAPE, stop))
-        stack.enter_context(wrapping(tf.autodiff.ForwardAccumulator, "jvp", forward_mode))
+    with (
+        patches.wrapping(patches.CUSTOM_GRADIENTS[0], apply),
+        patches.wrapping(patches.CUSTOM_GRADIENTS[1], apply),
+        patches.wrapping(patches.STARTING_A_TAPE, start),
+        patches.wrapping(patches.STOPPING_A_TAPE, stop),
+        patches.wrapping(patches.FORWARD_MODE, forward_mode),
+    ):
         yield
 
 

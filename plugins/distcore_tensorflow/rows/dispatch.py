@@ -1,15 +1,15 @@
 """Sending each op whose inputs have tags to its rule."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from distcore_tensorflow.models.wrapping import replacing
-from distcore_tensorflow.rows import _private, arithmetic, draws, lists, shaping  # noqa: F401
+from distcore_tensorflow import _private, _private_ops
+from distcore_tensorflow.rows import arithmetic, draws, lists, shaping  # noqa: F401
 from distcore_tensorflow.rows.calls import RULES, WRITING, Call, NeedsWhole, Results
-from distcore_tensorflow.rows.moves import Moves
+from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.tags import (
     RANDOM,
     Mark,
@@ -32,9 +32,8 @@ _REARRANGING = frozenset(("ConcatV2", "GatherV2", "ReverseV2", "Roll", "Split", 
 """Ops whose results are rows again, so that the work on them can be shared again."""
 
 
-@contextlib.contextmanager
-def intercepting(moves: Callable[[], Moves]) -> Iterator[None]:
-    """Stand between TensorFlow's Python functions and its ops."""
+def intercepting(comm: Callable[[], BatchComm]) -> contextlib.AbstractContextManager[None]:
+    """Return the scope in which ops go to their rules."""
 
     def is_ours(op: str, inputs: Any) -> bool:
         if state.mode is Mode.GLOBAL:
@@ -42,28 +41,11 @@ def intercepting(moves: Callable[[], Moves]) -> Iterator[None]:
         return state.mode is Mode.PER_RANK and op in _RANDOM_OPS
 
     def apply(op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> Results:
-        call = Call(moves(), op, _private.convert_inputs(op, inputs), attrs, name)
+        call = Call(comm(), op, _private_ops.convert_inputs(op, inputs), attrs, name)
         with plain():
             return _apply(call)
 
-    def eager(original: Callable[..., Any]) -> Callable[..., Any]:
-        def run(context: Any, op: str, name: Any, *arguments: Any) -> Any:
-            if not is_ours(op, arguments):
-                return original(context, op, name, *arguments)
-            return _private.eager_results(op, apply(op, *_private.eager_arguments(op, arguments), name))
-
-        return run
-
-    def traced(original: Callable[..., Any]) -> Callable[..., Any]:
-        def add(op: str, /, name: Any = None, **keywords: Any) -> Any:
-            if not is_ours(op, keywords.values()):
-                return original(op, name, **keywords)
-            return _private.traced_results(apply(op, *_private.traced_arguments(op, keywords), name))
-
-        return add
-
-    with replacing(*_private.RUNNING_AN_OP_FAST, eager), replacing(*_private.TRACING_AN_OP, traced):
-        yield
+    return _private_ops.intercepting(is_ours, apply)
 
 
 def _has_tag(values: Any) -> bool:
@@ -96,17 +78,20 @@ def _apply(call: Call) -> Results:
     results = call.run_whole_but({}, None if any(map(mesh_of, tensors)) else Mark.TOTAL)
     if call.op in _REARRANGING:
         rank = next(filter(rows_of, tensors)).shape.rank
-        return [call.moves.cut(t, rows) if _has_rows(t, rows, rank) else t for t in results]
+        return [call.comm.cut(t, rows) if _has_rows(t, rows, rank) else t for t in results]
     return results
 
 
 def _apply_to_whole(call: Call, tensors: list[tf.Tensor], tags: list[Any]) -> Results:
     if call.op == "IdentityN":
         return list(map(tagged, call.run(call.inputs, None), tags))
+    if None in tags and Mark.TOTAL in tags and _private.is_watched(tensors):  # It is part of a loss.
+        for tensor in (tensor for tensor in tensors if tag_of(tensor) is None):
+            call.comm.constants.note(tensor)
     if any(tag in RANDOM for tag in tags):
-        changes_a_replica = call.op.startswith(WRITING) and call.moves.is_replica(tensors[0])
+        changes_a_replica = call.op.startswith(WRITING) and call.comm.is_replica(tensors[0])
         if tf.executing_eagerly() and any(map(is_dtensor, tensors)):
-            agreed = tf.nest.map_structure(call.moves.whole, call.inputs)
+            agreed = tf.nest.map_structure(call.comm.whole, call.inputs)
             return _keeping_padding(call.run(agreed, None), tags)
         if changes_a_replica or (Mark.TOTAL in tags and Mark.OWN not in tags):
             return call.run_whole_but({}, Mark.TOTAL)

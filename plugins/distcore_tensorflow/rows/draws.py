@@ -9,15 +9,14 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from distcore.cluster import current_infeed
-from distcore_tensorflow._private import is_stateless_op
-from distcore_tensorflow.models.wrapping import wrapping
-from distcore_tensorflow.rows import _private
+from distcore_keras import storage
+from distcore_keras.patches import NEW_SEED_GENERATOR, NEXT_SEED
+from distcore_tensorflow import _private, patches
 from distcore_tensorflow.rows.calls import Call, NeedsWhole, Results, known_sizes, own_sizes
-from distcore_tensorflow.rows.moves import Moves
+from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.tags import (
     RANDOM,
     Mark,
@@ -35,7 +34,7 @@ from distcore_tensorflow.rows.tags import (
     tracing_a_step,
 )
 from distcore_tensorflow.sharded.layouts import is_dtensor, runs_on_mesh
-from distcore_tensorflow.tensors import creating_now, storage
+from distcore_tensorflow.tensors import creating_now
 
 _STRIDE = 1_000_003
 _STATEFUL_BY_SHAPE = """ParameterizedTruncatedNormal RandomGamma RandomPoissonV2 RandomStandardNormal
@@ -58,8 +57,8 @@ GENERATOR = "RngReadAndSkip"
 def seeds_of_generator(call: Call) -> Results:
     """Mark what a `tf.random.Generator` reads, so that the draws from it are known to be random."""
     if call.is_per_rank:
-        return [call.run(call.inputs, None)[0] + call.moves.peers.index * _STRIDE]
-    _agree_on_a_mesh(call.moves, call.inputs[0], tf.int64)
+        return [call.run(call.inputs, None)[0] + call.comm.peers.index * _STRIDE]
+    _agree_on_a_mesh(call.comm, call.inputs[0], tf.int64)
     return call.run(call.inputs, Mark.CHOICE)
 
 
@@ -67,12 +66,12 @@ def _tracing_on_a_mesh() -> bool:
     return any(map(runs_on_mesh, _private.graphs_being_traced()))
 
 
-def _agree_on_a_mesh(moves: Moves, handle: tf.Tensor, dtype: Any) -> None:
+def _agree_on_a_mesh(comm: BatchComm, handle: tf.Tensor, dtype: Any) -> None:
     """Give a generator rank 0's state now, since DTensor's functions cannot ask for its draws later."""
     if _tracing_on_a_mesh() and not tf.is_symbolic_tensor(handle) and not is_dtensor(handle):
         with tf.init_scope(), plain():
             own = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
-            tf.raw_ops.AssignVariableOp(resource=handle, value=moves.agreed(own))
+            tf.raw_ops.AssignVariableOp(resource=handle, value=comm.agreed(own))
 
 
 def is_draw(call: Call) -> bool:
@@ -84,27 +83,27 @@ def is_draw(call: Call) -> bool:
 
 def draw(call: Call) -> Results:
     """Apply a random op."""
-    moves = call.moves
+    comm = call.comm
     if call.is_per_rank:
         return _draw_own(call, call.inputs, None)
     with contextlib.suppress(NeedsWhole):
         if (results := _draw_rows(call)) is not None:
             return results
     if call.op in STATEFUL and _tracing_on_a_mesh():
-        moves.refuse(
+        comm.refuse(
             "Under a plan that splits, ranks would not agree on this random draw in a tf.function.",
             "Use keras.random or tf.random.stateless_*.",
         )
     collective = tracing_a_step() or any(map(is_collective, map(tag_of, call.inputs)))
-    inputs = [moves.whole(each) if rows_of(each) else each for each in call.inputs]
+    inputs = [comm.whole(each) if rows_of(each) else each for each in call.inputs]
     if collective:
-        return [moves.agreed(result) for result in call.run(inputs, None)]
+        return [comm.agreed(result) for result in call.run(inputs, None)]
     is_single = call.op in _BY_SHAPE and inputs[0].shape.num_elements() == 0
-    if moves.has_batches or is_single or call.op not in _BY_SHAPE:
+    if comm.has_batches or is_single or call.op not in _BY_SHAPE:
         return [_marked(result) for result in call.run(inputs, None)]
     # A program that shards no batch feeds each rank rows of its own, and this may be noise for them.
     (own,) = map(_marked, _draw_own(call, inputs, None))
-    if tf.executing_eagerly() and not _private.may_record() and moves.peers.index:
+    if tf.executing_eagerly() and not _private.may_record() and comm.peers.index:
         (own.distcore_as_seeded,) = map(_marked, call.run(inputs, None))
     return [own]
 
@@ -122,7 +121,7 @@ def run_on_both_draws(call: Call, tag: Tag | None) -> Results | None:
     if all(map(operator.is_, tf.nest.flatten(seeded), tf.nest.flatten(call.inputs))):
         return None
     results = call.run(seeded, tag)
-    if call.moves.has_batches or not is_stateless_op(call.op):
+    if call.comm.has_batches or not _private.is_stateless_op(call.op):
         return results
     owns = call.run(call.inputs, tag)
     for own, result in zip(owns, results, strict=True):
@@ -143,22 +142,22 @@ def _draw_rows(call: Call) -> Results | None:
     settings = [each for i, each in enumerate(call.inputs[1:], 1) if i != seed and each.dtype != tf.uint64]
     if call.op not in _BY_SHAPE or rows_of(first) or any(each.shape.rank != 0 for each in settings):
         return None
-    if (rows := _rows_of_shape(call.moves, first)) is None:
+    if (rows := _rows_of_shape(call.comm, first)) is None:
         return None
     inputs = [own_sizes(first, rows)]
-    inputs += [call.moves.whole(t) if any(t is each for each in settings) else t for t in call.inputs[1:]]
+    inputs += [call.comm.whole(t) if any(t is each for each in settings) else t for t in call.inputs[1:]]
     (result,) = _draw_own(call, inputs, rows)
     result.set_shape(rows.own_shape(tf.TensorShape(known_sizes(first))))
     return [result]
 
 
-def _rows_of_shape(moves: Moves, shape: tf.Tensor) -> Rows | None:
+def _rows_of_shape(comm: BatchComm, shape: tf.Tensor) -> Rows | None:
     """Say how to cut a draw. Any cut gives the right result, and that of the batch saves work."""
     if (rows := vars(shape).get("distcore_shape_of")) is not None:
         return rows
-    if moves.batch is None or not (_private.may_record() if tf.executing_eagerly() else tracing_a_step()):
+    if comm.batch is None or not (_private.may_record() if tf.executing_eagerly() else tracing_a_step()):
         return None
-    count, rows = moves.batch
+    count, rows = comm.batch
     sizes = known_sizes(shape)
     if sizes and (sizes[0] == count or (len(sizes) > 2 and sizes[0] and sizes[0] % count == 0)):
         return rows
@@ -174,7 +173,7 @@ def _is_a_count_of_rows(shape: tf.Tensor, rows: Rows) -> bool:
 
 
 def _draw_own(call: Call, inputs: list[Any], tag: Rows | None) -> Results:
-    offset = call.moves.peers.index * _STRIDE
+    offset = call.comm.peers.index * _STRIDE
     if call.op in STATEFUL:
         seeds = call.attrs.get("seed") or 0, call.attrs.get("seed2") or 0
         return call.run(inputs, tag, **({"seed2": seeds[1] + offset} if any(seeds) else {}))
@@ -190,17 +189,17 @@ def seed_place(op: str) -> int:
 
 
 @contextlib.contextmanager
-def following_generators(moves: Callable[[], Moves]) -> Iterator[None]:
+def following_generators(comm: Callable[[], BatchComm]) -> Iterator[None]:
     """Tell seeds from Keras's generators from the program's own, and give datasets their modes."""
 
     def next_seed(original: Callable[..., Any], generator: Any, *args: Any, **kwargs: Any) -> Any:
         if (stored := storage(generator.state)) is not None and hasattr(stored, "handle"):
-            _agree_on_a_mesh(moves(), stored.handle, stored.dtype)
+            _agree_on_a_mesh(comm(), stored.handle, stored.dtype)
         seed = original(generator, *args, **kwargs)
-        if _tracing_on_a_mesh() or (stored is not None and moves().peers.ops.is_global(stored)):
+        if _tracing_on_a_mesh() or (stored is not None and comm().peers.ops.is_global(stored)):
             return seed
         if state.mode is Mode.PER_RANK:
-            return seed + moves().peers.index * _STRIDE
+            return seed + comm().peers.index * _STRIDE
         return retagged(seed, Mark.CHOICE) if state.mode is Mode.GLOBAL else seed
 
     def make(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -214,8 +213,8 @@ def following_generators(moves: Callable[[], Moves]) -> Iterator[None]:
             return original(*args, **kwargs)
 
     with (
-        wrapping(keras.random.SeedGenerator, "__init__", make),
-        wrapping(keras.random.SeedGenerator, "next", next_seed),
-        wrapping(*_private.TRACING_FOR_A_DATASET, trace_for_dataset),
+        patches.wrapping(NEW_SEED_GENERATOR, make),
+        patches.wrapping(NEXT_SEED, next_seed),
+        patches.wrapping(patches.TRACING_FOR_A_DATASET, trace_for_dataset),
     ):
         yield

@@ -8,9 +8,8 @@ from typing import Any
 import attrs
 import tensorflow as tf
 
-from distcore_tensorflow.models.wrapping import replacing, routing, wrapping
-from distcore_tensorflow.rows import _private
-from distcore_tensorflow.rows.moves import Moves
+from distcore_tensorflow import _private, patches
+from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.tags import (
     RANDOM,
     Mark,
@@ -110,7 +109,7 @@ def _capture(original: Callable[..., Any], graph: Any, tensor: Any, *args: Any, 
 
 
 @contextlib.contextmanager
-def across_functions(moves: Callable[[], Moves]) -> Iterator[None]:
+def across_functions(comm: Callable[[], BatchComm]) -> Iterator[None]:
     """Trace a function for the tags of its arguments, and tag its results as they were while it was traced.
 
     A function that was traced without tags, such as a loaded one, gets whole tensors.
@@ -129,35 +128,39 @@ def across_functions(moves: Callable[[], Moves]) -> Iterator[None]:
                 and any(tag in RANDOM for tag in tags)
                 and _runs_on_a_mesh(tensor_inputs + captured_inputs)
             ):
-                tensor_inputs = list(map(moves().whole, tensor_inputs))
+                tensor_inputs = list(map(comm().whole, tensor_inputs))
             elif heeded and tags != wanted:
                 default = Mark.TOTAL if any(map(is_collective, tags)) else None
                 tensor_inputs = [
-                    moves().conformed(tensor, tag or default)
+                    comm().conformed(tensor, tag or default)
                     for tensor, tag in zip(tensor_inputs, wanted, strict=True)
                 ]
+            comm().constants.before_trace_runs(graph, tensor_inputs)
             results = original(function, tensor_inputs, captured_inputs)
         if heeded and (tags := getattr(graph, "distcore_result_tags", [])):
             list(map(tagged, leaves_of(results), tags))
         return results
 
     def call(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """An input_signature has no room for tags, so rows go to a twin of the function without one."""
+        """An input_signature has no room for tags, so rows go to a copy of the function without one."""
         if function.input_signature is not None and state.mode is Mode.GLOBAL:
             leaves = tf.nest.flatten((args, kwargs))
             if any(map(rows_of, leaves)) and _fits(args, function.input_signature) and not kwargs:
                 if function not in twins:
                     twins[function] = _private.without_signature(function)
                 return twins[function](*args)
-        return original(function, *args, **kwargs)
+        constants = comm().constants
+        clock, results = constants.clock, original(function, *args, **kwargs)
+        constants.after_call(function, clock)
+        return results
 
     with (
-        replacing(tf.Tensor, "__tf_tracing_type__", _with_tags),
-        routing(*_private.FINDING_OR_TRACING, _find_or_trace),
-        routing(*_private.TRACING_A_FUNCTION, _trace),
-        wrapping(*_private.CAPTURING, _capture),
-        wrapping(*_private.CALLING_A_TRACE, run),
-        wrapping(*_private.CALLING_A_FUNCTION, call),
+        patches.TRACING_TYPE.installed(_with_tags),
+        patches.wrapping(patches.FINDING_OR_TRACING, _find_or_trace),
+        patches.wrapping(patches.TRACING_A_FUNCTION, _trace),
+        patches.wrapping(patches.CAPTURING, _capture),
+        patches.wrapping(patches.CALLING_A_TRACE, run),
+        patches.wrapping(patches.CALLING_A_FUNCTION, call),
     ):
         yield
 

@@ -38,4 +38,4 @@ def _read(call: Call) -> Results:
 def _write(call: Call) -> Results:
     handle, item = call.inputs[0], call.inputs[-1]
     rows: Rows = need(rows_of(item) if tag_of(handle) is Mark.EMPTY else rows_of(handle))
-    return call.run_whole_but({0: handle, len(call.inputs) - 1: call.moves.cut(item, rows)}, rows)
+    return call.run_whole_but({0: handle, len(call.inputs) - 1: call.comm.cut(item, rows)}, rows)

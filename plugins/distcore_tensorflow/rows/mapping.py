@@ -6,13 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from distcore_tensorflow.models.wrapping import routing
-from distcore_tensorflow.rows.moves import Moves
+from distcore_tensorflow import patches
+from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.tags import Mark, Mode, NotByRow, plain, retagged, rows_of, state
 
 
 @contextlib.contextmanager
-def mapping_by_row(moves: Callable[[], Moves]) -> Iterator[None]:
+def mapping_by_row(comm: Callable[[], BatchComm]) -> Iterator[None]:
     """Run `tf.map_fn` and `tf.vectorized_map` on this rank's rows, if the function keeps to its row."""
 
     def apply(original: Callable[..., Any], fn: Any, elems: Any, *args: Any, **kwargs: Any) -> Any:
@@ -22,7 +22,7 @@ def mapping_by_row(moves: Callable[[], Moves]) -> Iterator[None]:
             return original(fn, elems, *args, **kwargs)
         if rows.dim == 0 and all(isinstance(leaf, tf.Tensor) and leaf.shape[0] != 1 for leaf in leaves):
             with plain():
-                own = tf.nest.map_structure(lambda leaf: retagged(moves().cut(leaf, rows), Mark.OWN), elems)
+                own = tf.nest.map_structure(lambda leaf: retagged(comm().cut(leaf, rows), Mark.OWN), elems)
             scope = tf.compat.v1.get_variable_scope()
             caching, state.within_a_row = scope.caching_device, True
             try:
@@ -36,8 +36,8 @@ def mapping_by_row(moves: Callable[[], Moves]) -> Iterator[None]:
             finally:
                 state.within_a_row = False
         with plain():
-            whole = tf.nest.map_structure(moves().whole, elems)
+            whole = tf.nest.map_structure(comm().whole, elems)
         return original(fn, whole, *args, **kwargs)
 
-    with routing(tf, "map_fn", apply), routing(tf, "vectorized_map", apply):
+    with patches.wrapping(patches.MAP_FN, apply), patches.wrapping(patches.VECTORIZED_MAP, apply):
         yield

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from distcore_tensorflow.rows import _private
+from distcore_tensorflow import _private
 from distcore_tensorflow.rows.calls import Call, Results, constant, dims, known_sizes, need, own_sizes, rule
-from distcore_tensorflow.rows.moves import size_of
+from distcore_tensorflow.rows.comm import size_of
 from distcore_tensorflow.rows.tags import Rows, rows_of, tag_of, tagged
 
 
@@ -57,7 +57,7 @@ def _ensure_shape(call: Call) -> Results:
 @rule("Reshape")
 def _reshape(call: Call) -> Results:
     """The rows stay cut if a dimension begins where theirs does, and can be cut in the same ratio."""
-    (tensor, rows), shape = call.first(), call.moves.whole(call.inputs[1])
+    (tensor, rows), shape = call.first(), call.comm.whole(call.inputs[1])
     before = rows.whole_shape(tensor.shape)
     after = _reshaped(before, shape)
     ahead = math.prod(map(need, before[: rows.dim]))
@@ -67,7 +67,7 @@ def _reshape(call: Call) -> Results:
     if after[dim] is not None:
         need(rows.divides(after[dim]))
     elif (value := tf.get_static_value(shape)) is None:
-        message = f"{call.moves.line()}: this shape cuts through the rows of the batch. Give it known sizes."
+        message = f"{call.comm.line()}: this shape cuts through the rows of the batch. Give it known sizes."
         fits = (shape[dim] < 0) | tf.equal(shape[dim] % sum(rows.shares), 0)
         checks = [tf.raw_ops.Assert(condition=fits, data=[message])]
     else:
@@ -119,7 +119,7 @@ def _transpose(call: Call) -> Results:
 
 @rule("BroadcastTo")
 def _broadcast(call: Call) -> Results:
-    (tensor, rows), shape = call.first(), call.moves.whole(call.inputs[1])
+    (tensor, rows), shape = call.first(), call.comm.whole(call.inputs[1])
     sizes = known_sizes(shape)
     rows = rows.at(rows.dim + len(sizes) - need(tensor.shape.rank))
     (result,) = call.run([tensor, own_sizes(shape, rows)], rows)
@@ -153,7 +153,7 @@ def _roll(call: Call) -> Results:
 def _reverse_sequences(call: Call) -> Results:
     tensor, rows = call.first()
     need(rows.dim == (call.attrs.get("batch_dim") or 0))
-    return call.run([tensor, call.moves.cut(call.inputs[1], rows.at(0), tensor.shape[rows.dim])], rows)
+    return call.run([tensor, call.comm.cut(call.inputs[1], rows.at(0), tensor.shape[rows.dim])], rows)
 
 
 @rule("ConcatV2")
@@ -199,7 +199,7 @@ def _one_hot(call: Call) -> Results:
 @rule("Slice")
 def _slice(call: Call) -> Results:
     tensor, rows = call.first()
-    begin, size = map(call.moves.whole, call.inputs[1:])
+    begin, size = map(call.comm.whole, call.inputs[1:])
     length = need(tf.get_static_value(size, partial=True))[rows.dim]
     need(known_sizes(begin)[rows.dim] == 0 and need(length) in (-1, rows.whole_shape(tensor.shape)[rows.dim]))
     return call.run([tensor, begin, own_sizes(size, rows)], rows)
@@ -253,7 +253,7 @@ def _gather(call: Call) -> Results:
     if of_indices:
         shape = _private.shape_behind(table) if is_stored else table.shape
         if shape.rank is not None:
-            call.moves.looked_up.add(tuple(shape))
+            call.comm.looked_up.add(tuple(shape))
         return call.run_whole_but({1: indices}, of_indices.at(axis + of_indices.dim - shared))
     rows = need(of_table)
     need(rows.dim != axis)
@@ -273,6 +273,6 @@ def _transposed_convolution(call: Call) -> Results:
     shape, _, tensor = call.inputs
     rows: Rows = need(rows_of(tensor))
     need(rows.dim == 0 and shape.shape.num_elements() == tensor.shape.rank)
-    (result,) = call.run_whole_but({0: own_sizes(call.moves.whole(shape), rows), 2: tensor}, rows)
+    (result,) = call.run_whole_but({0: own_sizes(call.comm.whole(shape), rows), 2: tensor}, rows)
     result.set_shape([tensor.shape[0], *known_sizes(shape)[1:]])
     return [result]

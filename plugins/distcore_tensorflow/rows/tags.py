@@ -1,4 +1,4 @@
-"""What is known about a tensor beyond its value, and the modes in which a thread heeds that."""
+"""Tags, which say how a tensor relates to the batch, and the modes in which a thread heeds them."""
 
 import enum
 import math
@@ -10,24 +10,24 @@ from typing import Any
 import attrs
 import tensorflow as tf
 
-from distcore_tensorflow.rows import _private
-from distcore_tensorflow.rows.idiom import Idiom
+from distcore_tensorflow import _private
+from distcore_tensorflow.rows.step import StepState
 
 
 @attrs.frozen
 class Rows:
-    """The tensor is this rank's stretch of one dimension. The stretches follow each other by rank."""
+    """The tensor is this rank's part of one dimension. The parts follow each other by rank."""
 
     dim: int
     shares: tuple[int, ...]
     """The ratio of the ranks' lengths, in lowest terms."""
     rank: int
     real: Fraction | None = None
-    """If the batch is padded, the part of this rank's stretch that comes before the padding."""
+    """If the batch is padded, the fraction of this rank's part that comes before the padding."""
 
     @classmethod
     def of(cls, counts: Sequence[int], rank: int, dim: int = 0) -> "Rows":
-        """Describe stretches of these lengths."""
+        """Describe parts of these lengths."""
         unit = math.gcd(*counts)
         return cls(dim, tuple(count // unit for count in counts), rank)
 
@@ -48,7 +48,7 @@ class Rows:
         return size // sum(self.shares) * self.shares[self.rank]
 
     def start(self, size: Any) -> Any:
-        """Return where this rank's stretch begins, given the whole length."""
+        """Return where this rank's part begins, given the whole length."""
         return size // sum(self.shares) * sum(self.shares[: self.rank])
 
     def whole(self, size: Any) -> Any:
@@ -56,7 +56,7 @@ class Rows:
         return size // self.shares[self.rank] * sum(self.shares)
 
     def own_shape(self, shape: tf.TensorShape) -> tf.TensorShape:
-        """Return the static shape of this rank's stretch."""
+        """Return the static shape of this rank's part."""
         return self._resized(shape, self.own)
 
     def whole_shape(self, shape: tf.TensorShape) -> tf.TensorShape:
@@ -108,11 +108,13 @@ class _State(threading.local):
     """The mode in which TensorFlow's machinery, which is running, is to call the program back."""
     within_a_row = False
     """Whether a function is being mapped over this rank's rows."""
+    local_gradients = False
+    """Whether tapes give this rank's own gradients, without averaging them."""
     recomputing = False
     """Whether `tf.recompute_grad` is in its backward pass."""
 
     def __init__(self) -> None:
-        self.idiom = Idiom()
+        self.step = StepState()
 
 
 state = _State()
@@ -139,9 +141,9 @@ def plain() -> in_mode:
 
 def begin_step() -> None:
     """Forget what the thread's step has done, after its gradient or for a new batch."""
-    if state.idiom.is_per_rank and state.mode is Mode.PER_RANK:
+    if state.step.is_per_rank and state.mode is Mode.PER_RANK:
         state.mode = Mode.GLOBAL
-    state.idiom = Idiom()
+    state.step = StepState()
 
 
 def tag_of(value: Any) -> Any:

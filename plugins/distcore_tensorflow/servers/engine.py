@@ -9,25 +9,19 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from distcore import ArgumentError, BackendError
 from distcore.backend.roles import Roles, Servers, Team, Variable
 from distcore.cluster import Address, Cluster, DeviceName, parse_device_string
 from distcore.tensors import nest
-from distcore_tensorflow import _private, cluster
-from distcore_tensorflow.models.optimizer_state import owned_slots, with_inner
+from distcore_keras import Optimizer, storage
+from distcore_keras.layers import random_states, vary_seed
+from distcore_keras.optimizers import around_updates, owned_slots, variables_of, with_inner
+from distcore_keras.patches import ASSIGN_ADD, UPDATE_STEP, ObjectPatches
+from distcore_tensorflow import _private, cluster, patches
 from distcore_tensorflow.models.redirected import transform
-from distcore_tensorflow.models.structure import (
-    forget_traces,
-    layers_in,
-    random_states,
-    trainable_in,
-    vary_seed,
-)
-from distcore_tensorflow.models.wrapping import Patches, wrapping
-from distcore_tensorflow.tensors import storage
+from distcore_tensorflow.models.structure import STRUCTURE, forget_traces, trainable_in
 
 _LOST = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
 
@@ -48,7 +42,7 @@ class TensorFlowServers(Servers):
         self._state: set[int] = set()
         """Those of the shared variables that are an optimizer's."""
         self._models: list[Any] = []
-        self._optimizers = Patches()
+        self._optimizers = ObjectPatches()
         self._wrappers = contextlib.ExitStack()
         described, own = team.cluster, Address.free(team.host)
         job = described.job_spec.bare_name
@@ -68,47 +62,47 @@ class TensorFlowServers(Servers):
                     raise BackendError(f"TensorFlow could not serve on {own}: {error.message}") from error
                 team.restrict(own)  # TensorFlow listens on every address, whichever it is given.
             team.exchange(None)
-        self._wrappers.enter_context(wrapping(keras.Optimizer, "apply", self._refuse_stranger))
-        self._wrappers.enter_context(wrapping(keras.Variable, "assign_add", self._add_in_one_op))
+        self._wrappers.enter_context(around_updates(self._check_update))
+        self._wrappers.enter_context(patches.wrapping(ASSIGN_ADD, self._add_in_one_op))
 
     def check(self, model: Any, optimizers: Sequence[Any]) -> None:
         if not tf.executing_eagerly():
             raise ArgumentError("distribute cannot be traced. Call it outside tf.function.")
         for optimizer in optimizers:
-            if not isinstance(optimizer, keras.Optimizer):
+            if not isinstance(optimizer, Optimizer):
                 raise ArgumentError(
                     f"distribute: the optimizer is a {type(optimizer).__name__}. Pass a Keras optimizer."
                 )
         known = self._shared.keys() | {id(each.native) for each in self._roles.variables(model)}
         for optimizer in _with_compiled(model, optimizers):
-            if not all(id(storage(each)) in known for each in _private.variables_of(optimizer)):
+            if not all(id(storage(each)) in known for each in variables_of(optimizer)):
                 raise ArgumentError(
                     "distribute: the optimizer is built for a variable that is not in the model. Pass "
                     "everything that it updates; a list of models is a model too."
                 )
 
-    def share(self, model: Any, optimizers: Sequence[Any], homes: Mapping[str, DeviceName]) -> Any:
+    def share(self, model: Any, optimizers: Sequence[Any], owners: Mapping[str, DeviceName]) -> Any:
         variables = self._roles.variables(model)
         optimizers = _with_compiled(model, optimizers)
         for optimizer in optimizers:
             if not optimizer.built:
                 optimizer.build(trainable_in(nest.flatten(None, model)[0]))
         for variable in variables:
-            self._serve(variable.native, _spell(homes[variable.path]))
+            self._serve(variable.native, _spell(owners[variable.path]))
         for optimizer in optimizers:
-            self._adopt(optimizer, _spell(homes[variables[0].path]))
+            self._adopt(optimizer, _spell(owners[variables[0].path]))
         self._models.append(model)
         forget_traces(model)
         self._vary_dropout(model)
         return model
 
     def locate(self, variables: Sequence[Variable]) -> list[DeviceName | None]:
-        return [_home(each.native) if id(each.native) in self._shared else None for each in variables]
+        return [_owner(each.native) if id(each.native) in self._shared else None for each in variables]
 
     def locate_state(self, optimizer: Any) -> dict[str, DeviceName] | None:
-        if not isinstance(optimizer, keras.Optimizer) or optimizer not in self._optimizers:
+        if not isinstance(optimizer, Optimizer) or optimizer not in self._optimizers:
             return None
-        return {variable.path: _home(storage(variable)) for variable in optimizer.variables}
+        return {variable.path: _owner(storage(variable)) for variable in optimizer.variables}
 
     def withdraw(self) -> None:
         device = next(iter(self._roles.devices().values()))
@@ -153,27 +147,24 @@ class TensorFlowServers(Servers):
         transform(variable, type(variable), handle)
         self._shared[id(variable)] = variable
 
-    def _adopt(self, optimizer: keras.Optimizer, default: str) -> None:
-        owners = {id(slot): storage(parameter).device for slot, parameter in owned_slots(optimizer)}
+    def _adopt(self, optimizer: Optimizer, default: str) -> None:
+        devices = {id(slot): storage(parameter).device for slot, parameter in owned_slots(optimizer)}
         for variable in optimizer.variables:
-            self._serve(storage(variable), owners.get(id(variable), default))
+            self._serve(storage(variable), devices.get(id(variable), default))
             self._state.add(id(storage(variable)))
         for each in with_inner(optimizer):
             if each not in self._optimizers:
-                self._optimizers.wrap(each, "update_step", _beside_variable)
+                self._optimizers.wrap(each, UPDATE_STEP, _beside_variable)
 
-    def _refuse_stranger(
-        self, apply: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None
-    ) -> Any:
-        given = None if trainable_variables is None else list(trainable_variables)
-        updated = given or _private.variables_of(optimizer)
+    @contextlib.contextmanager
+    def _check_update(self, optimizer: Any, updated: list[Any]) -> Iterator[None]:
         if optimizer not in self._optimizers and any(id(storage(each)) in self._shared for each in updated):
             raise ArgumentError(
                 f"This {type(optimizer).__name__} would keep its state on this worker alone. Pass it to "
                 "rt.distribute as optimizer=, or compile the model before that."
             )
         self._team.check()
-        return apply(optimizer, grads, given)
+        yield
 
     def _add_in_one_op(self, add: Callable[..., Any], variable: Any, value: Any) -> Any:
         """Keras reads, adds and assigns, and would lose the steps that other workers count meanwhile."""
@@ -183,7 +174,7 @@ class TensorFlowServers(Servers):
 
     def _vary_dropout(self, model: Any) -> None:
         """Workers that seed alike would otherwise drop the same units. Random states are not shared."""
-        for state in random_states(layers_in(model)):
+        for state in random_states(STRUCTURE.modules_in(model)):
             vary_seed(state, self._team.cluster.task)
 
     @contextlib.contextmanager
@@ -198,7 +189,7 @@ def _spell(name: DeviceName) -> str:
     return tf.DeviceSpec(name.job, name.replica, name.task, name.type, name.index).to_string()
 
 
-def _home(variable: tf.Variable) -> DeviceName:
+def _owner(variable: tf.Variable) -> DeviceName:
     return parse_device_string(variable.device)
 
 
@@ -210,5 +201,5 @@ def _beside_variable(update: Callable[..., Any], gradient: Any, variable: Any, l
 
 def _with_compiled(model: Any, optimizers: Sequence[Any]) -> list[Any]:
     compiled = (getattr(leaf, "optimizer", None) for leaf in nest.flatten(None, model)[0])
-    found = [*optimizers, *(each for each in compiled if isinstance(each, keras.Optimizer))]
+    found = [*optimizers, *(each for each in compiled if isinstance(each, Optimizer))]
     return list({id(each): each for each in found}.values())

@@ -14,8 +14,8 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from distcore import VarWrapper
-from distcore_tensorflow import _private
-from distcore_tensorflow.models.wrapping import replacing, routing
+from distcore_keras import storage
+from distcore_tensorflow import _private, patches
 
 
 @attrs.define
@@ -139,8 +139,7 @@ class _Wrapper(tf.types.experimental.TraceType):
 
 
 def _wrapper_type(wrapper: VarWrapper, context: Any) -> _Wrapper:
-    raw = wrapper.raw_var
-    return _Wrapper(wrapper, raw if isinstance(raw, tf.Variable) else _private.backing_variable(raw))
+    return _Wrapper(wrapper, storage(wrapper.raw_var))
 
 
 VarWrapper.__tf_tracing_type__ = _wrapper_type  # type: ignore[attr-defined]
@@ -150,8 +149,8 @@ VarWrapper.__tf_tracing_type__ = _wrapper_type  # type: ignore[attr-defined]
 def noting_arguments() -> Iterator[None]:
     """Have `tf.function` trace once for each layout of its arguments, as DTensor compiles once for each."""
     with (
-        replacing(tf.Tensor, "__tf_tracing_type__", _with_layouts),
-        routing(*_private.TYPING_AN_ARGUMENT, _mark),
+        patches.TRACING_TYPE.installed(_with_layouts),
+        patches.wrapping(patches.TYPING_AN_ARGUMENT, _mark),
     ):
         yield
 

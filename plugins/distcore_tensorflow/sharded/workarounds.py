@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from distcore_tensorflow import _private
-from distcore_tensorflow.models.wrapping import routing
+from distcore_tensorflow import _private, patches
 from distcore_tensorflow.sharded.layouts import is_dtensor
 
 _ops_seen: weakref.WeakKeyDictionary[tf.Graph, int] = weakref.WeakKeyDictionary()
@@ -36,24 +35,22 @@ def wrapping_ops(**wrappers: Callable[..., Any]) -> Iterator[None]:
     """Route ops, by their Python names, through functions that take the original op first."""
     with contextlib.ExitStack() as stack:
         for name, wrapper in wrappers.items():
-            stack.enter_context(routing(_private.module_of_op(name), name, wrapper))
+            stack.enter_context(patches.wrapping(patches.DTENSOR_OPS[name], wrapper))
         yield
 
 
-@contextlib.contextmanager
-def avoiding_crashes() -> Iterator[None]:
-    """Trace two everyday expressions in other words, because DTensor crashes on them or gets them wrong."""
-    with wrapping_ops(select_v2=_select, strided_slice=_strided_slice):
-        yield
+def avoiding_crashes() -> contextlib.AbstractContextManager[None]:
+    """Return a scope that rewrites the uses of `tf.where` and of indexing that DTensor gets wrong."""
+    return wrapping_ops(select_v2=_select, strided_slice=_strided_slice)
 
 
-def running_in_step() -> contextlib.AbstractContextManager[None]:
+def running_synchronously() -> contextlib.AbstractContextManager[None]:
     """Return a scope in which DTensor starts so that a call returns when it is done.
 
-    Left to run behind the program, it races with Python for ordinary variables, and an error surfaces in
+    Run asynchronously, it races with Python for ordinary variables, and an error surfaces in
     some later op and cancels all that follow.
     """
-    return routing(*_private.STARTING_DTENSOR, lambda original, is_async: original(is_async=False))
+    return patches.wrapping(patches.STARTING_DTENSOR, lambda original, is_async: original(is_async=False))
 
 
 def _select(original: Callable[..., Any], condition: Any, t: Any, e: Any, name: str | None = None) -> Any:

@@ -9,10 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from distcore import CommunicationError
-from distcore_tensorflow import _private
+from distcore_tensorflow import patches
 
 _raised: collections.deque[CommunicationError] = collections.deque(maxlen=8)
-_leave_function = _private.FUNCTION_SCOPE.__exit__
 _LOST = (tf.errors.DeadlineExceededError, tf.errors.UnavailableError, tf.errors.AbortedError)
 
 
@@ -41,12 +40,13 @@ def passing_errors_out() -> Iterator[None]:
         raise
 
 
-def _recover(scope: Any, kind: Any, failure: BaseException | None, trace: Any) -> bool:
+def _recover(leave: Any, scope: Any, kind: Any, failure: BaseException | None, trace: Any) -> bool:
+    """Raise distcore's own error again where TensorFlow reports only its text."""
     for error in reversed(_raised.copy()) if isinstance(failure, tf.errors.OpError) else ():
         if f"{type(error).__name__}: {error}"[:200] in str(failure):
             _raised.remove(error)
             raise error from None
-    return bool(_leave_function(scope, kind, failure, trace))
+    return bool(leave(scope, kind, failure, trace))
 
 
-_private.FUNCTION_SCOPE.__exit__ = _recover
+patches.LEAVING_A_FUNCTION.install(lambda leave: lambda *arguments: _recover(leave, *arguments))

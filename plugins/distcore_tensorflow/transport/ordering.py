@@ -9,8 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from distcore import UnsupportedError
-from distcore_tensorflow import _private
-from distcore_tensorflow.models.wrapping import routing
+from distcore_tensorflow import _private, patches
 from distcore_tensorflow.sharded.layouts import runs_on_mesh
 
 Collective = Callable[[], list[tf.Tensor]]
@@ -52,7 +51,7 @@ class Sequencer:
         def inputs(original: Callable[..., list[tf.Tensor]], *args: Any) -> list[tf.Tensor]:
             return [_private.before_loop(each, self._traced_count.handle) for each in original(*args)]
 
-        return routing(*_private.FEEDING_A_LOOPS_GRADIENT, inputs)
+        return patches.wrapping(patches.FEEDING_A_LOOPS_GRADIENT, inputs)
 
     def run(self, collective: Collective, inputs: Sequence[tf.Tensor], *, timed: bool) -> list[tf.Tensor]:
         """Run or trace a collective. Without `timed`, it has to keep the timeout itself."""

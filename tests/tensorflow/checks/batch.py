@@ -1,6 +1,7 @@
 """Hand-written steps on a sharded batch, against the same code on the whole batch without distcore."""
 
 import logging
+from unittest import mock
 
 import keras
 import numpy as np
@@ -10,6 +11,7 @@ from keras import layers
 import distcore as dc
 from distcore.errors import ShardingError, UnsupportedError
 from distcore.tensors import totals
+from distcore_tensorflow.rows import constants
 
 ROWS, WIDTH = 6, 4
 TOLERANCE = {"rtol": 2e-4, "atol": 2e-5}
@@ -262,6 +264,45 @@ def check_draws_before_the_first_batch_serve_as_own_noise_and_as_common_data(cas
         data = tf.random.normal((ROWS, 2), stddev=3) + 1
         wanted = data.numpy()
         case.equal(rt.gather(rt.shard_batch(data)), wanted)
+
+
+def check_a_constant_that_differs_between_ranks_is_refused(case):
+    def gradient(x, project, *arguments):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(project(x @ weight, *arguments) ** 2)
+        return tape.gradient(loss, weight)
+
+    def steady(h):
+        return h @ common
+
+    values, common = case.random((ROWS, WIDTH)), case.random((WIDTH, WIDTH))
+    own = np.random.default_rng(case.rt.rank).normal(size=(WIDTH, WIDTH)).astype("f")
+    tensor, variable, differs = tf.constant(own), tf.Variable(own), r"batch.py:\d+: .* differs between ranks"
+    uses = [
+        (lambda h: h @ own,),
+        (lambda h: h * tf.nn.softmax(tensor[:1]),),
+        (lambda h: h @ variable,),
+        (lambda h: tf.reduce_mean(h, 0) - own[0],),
+        (lambda h, given: h @ given, tensor),
+    ]
+    weight = tf.Variable(common)
+    expected = gradient(tf.constant(values), steady)
+    with dc.init("tensorflow") as rt:
+        rt.distribute(weight)
+        with case.raises(ShardingError, differs):
+            tf.reduce_sum(rt.shard_batch(values) @ own)
+        for run in case.modes(gradient):
+            for _ in range(3):
+                x = rt.shard_batch(values)
+                if rt.rank == 0:
+                    steady(x @ own)  # Work on rows alone is no collective.
+                with mock.patch.object(constants, "gather", wraps=constants.gather) as exchange:
+                    case.close(run(x, steady), expected, **TOLERANCE)
+            case.expect(not exchange.called, "a steady step compares nothing")
+        for use in uses:
+            for run in case.modes(gradient):
+                with case.raises(ShardingError, differs):
+                    run(rt.shard_batch(values), *use)
 
 
 ALONG = [

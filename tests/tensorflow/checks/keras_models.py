@@ -12,6 +12,7 @@ from keras import layers, ops
 
 from distcore import Plan
 from distcore.errors import ArgumentError, UnsupportedError
+from distcore.tensors import totals
 
 TOLERANCE = {"rtol": 5e-4, "atol": 2e-5}
 FSDP = Plan(fsdp="data")
@@ -155,50 +156,100 @@ class Counting(keras.metrics.Sum):
         super().update_state(y)
 
 
-def check_batches_that_differ_are_shares_only_if_the_input_shows_it(case):
-    def noisy(rows):
-        return rows + tf.random.normal(tf.shape(rows), seed=rt.rank), rows
+def counting_model(rt):
+    """Its metric is the sum of the labels that it has seen."""
+    model = rt.distribute(keras.Sequential([keras.Input((3,)), layers.Dense(3)]))
+    model.compile("sgd", "mse", metrics=[Counting(name="counting")], run_eagerly=True)
+    return model
 
+
+def noisy(rows):
+    return rows + tf.random.normal(tf.shape(rows)), rows
+
+
+def check_batches_that_differ_are_refused_unless_proved_to_be_shares(case):
     def generated(rows):
-        rng = np.random.default_rng(rt.rank)
         for batch in np.split(rows, len(rows) // 6):
-            yield batch + rng.normal(size=(6, 3)).astype("f"), batch
+            yield batch + own_rng.normal(size=(6, 3)).astype("f"), batch
 
-    def sliced():
-        for batch in np.split(x[rt.rank :: rt.world_size], 2):
-            yield batch, batch
-
-    def from_generator(function):
+    def from_generator(rows):
         specs = (tf.TensorSpec((None, 3)),) * 2
-        return tf.data.Dataset.from_generator(function, output_signature=specs)
+        return tf.data.Dataset.from_generator(lambda: generated(rows), output_signature=specs)
 
     rt, x = case.rt, case.rng.normal(size=(36, 3)).astype("f")
-    rank, size, share = rt.rank, rt.world_size, 36 // rt.world_size
-    own, shuffled = x[rank::size], np.random.default_rng(rank).permutation(x)
+    rank, size, own_rng = rt.rank, rt.world_size, np.random.default_rng(rt.rank)
+    model, shuffled = counting_model(rt), own_rng.permutation(x)
     rows, numbers = tf.data.Dataset.from_tensor_slices(x), tf.data.Dataset.range(36)
-    model = rt.distribute(keras.Sequential([keras.Input((3,)), layers.Dense(3)]))
-    model.compile("sgd", "mse", metrics=[Counting()], run_eagerly=True)
-    repeated = [
-        Augmenting(x, rank),
-        Augmenting(shuffled, 0),
-        generated(x),
-        from_generator(lambda: generated(x)),
+    tf.random.set_seed(None)
+    datasets = [
+        rows.shuffle(36, seed=rank).shard(size, rank),
+        rows.shuffle(36).shard(size, rank),
+        rows.filter(lambda _: tf.random.uniform(()) < 0.9).shard(size, rank),
+        tf.data.Dataset.from_tensor_slices(shuffled).shard(size, rank),
+        rows.shard(size, rank).concatenate(rows),
+        # These are shares, of which rank 0's batches would be only a part.
+        rows.skip(6 * rank),
+        numbers.filter(lambda i: i % size == rank).map(lambda i: tf.gather(x, i)),
+        numbers.take(6).map(lambda i: tf.gather(x, 6 * rank + i)),
     ]
-    repeated += [
-        rows.shuffle(36, seed=rank).skip(6).batch(6).map(noisy),
-        rows.shard(1, 0).batch(6).map(noisy),
-    ]
-    for data in repeated:
-        with case.raises(ArgumentError, "nothing shows.*rt.shard_batches"):
-            model.fit(data, verbose=0, shuffle=False)
-    parts = [rows.shard(size, rank), rows.skip(rank * share).take(share)]
-    parts += [numbers.filter(lambda i: i % size == rank).map(lambda i: tf.gather(x, i))]
-    shares = [Augmenting(own, rank), generated(own), sliced(), from_generator(sliced)]
-    shares += [part.batch(6).map(noisy) for part in parts]
+    inputs = [(each.batch(6).map(noisy),) for each in datasets]
+    inputs += [(Augmenting(x, rank),), (generated(x),), (from_generator(x),)]
+    inputs += [(shuffled[:24] / 2, shuffled[:24]), (x + own_rng.normal(size=x.shape).astype("f"), x)]
+    for data in inputs:
+        with case.raises(ArgumentError, "nothing proves.*seed.*rt.shard_batches"):
+            model.fit(*data, verbose=0, shuffle=False)
+    shares = [rows.shard(size, rank).shuffle(36), rows.shuffle(36, seed=1).shard(size, rank)]
+    shares += [rows.map(noisy).shard(size, rank).enumerate().map(lambda _, pair: pair[1])]
     for index, data in enumerate(shares):
-        case.close(model.evaluate(data, verbose=0)[1], x.sum(), f"share {index}", **TOLERANCE)
-    declared = rt.shard_batches(lambda _: Augmenting(x, rank))
-    case.close(model.evaluate(declared, verbose=0)[1], size * x.sum(), **TOLERANCE)
+        case.close(model.evaluate(data.batch(6).map(noisy), verbose=0)[1], x.sum(), str(index), **TOLERANCE)
+    declared = rt.shard_batches(lambda _: Augmenting(x[rank::size], rank))
+    case.close(model.evaluate(declared, verbose=0)[1], x.sum(), **TOLERANCE)
+
+
+def check_a_dataset_that_all_ranks_have_gives_the_batches_of_rank_0(case):
+    def parsed(line):
+        return tf.strings.to_number(tf.strings.split(line)), line
+
+    rt, x = case.rt, case.rng.normal(size=(36, 3)).astype("f")
+    keras.utils.set_random_seed(rt.rank)
+    model, noise = counting_model(rt), layers.GaussianNoise(1.0)
+    rows = tf.data.Dataset.from_tensor_slices(x)
+    for data in (rows.map(lambda x: x / 2).map(noisy), rows.map(lambda x: (noise(x, training=True), x / 2))):
+        history = model.fit(data.shuffle(36).batch(8), epochs=2, verbose=0, shuffle=False).history
+        case.close(history["counting"], [x.sum() / 2] * 2, **TOLERANCE)
+
+    class Reading(keras.Model):
+        def test_step(self, data):
+            seen.append((data[0].to_list(), data[1].numpy().tolist()))
+            return {}
+
+    lines, seen = [" ".join(["1"] * count).encode() for count in range(1, 13)], []
+    reader = rt.distribute(Reading())
+    reader.compile(run_eagerly=True)
+    reader.evaluate(tf.data.Dataset.from_tensor_slices(lines).shuffle(12).batch(4).map(parsed), verbose=0)
+    found = [(len(values), line) for batch in seen for values, line in zip(*batch, strict=True)]
+    case.expect(sorted(found) == list(enumerate(lines, 1)), str(found))
+
+
+def check_the_numbers_in_logs_are_not_summed_over_ranks(case):
+    def refused(value):
+        with case.raises(ArgumentError, "whole batch already"):
+            rt.all_reduce(value)
+
+    def hook(_, logs):
+        refused(logs["loss"])
+
+    rt, x = case.rt, case.rng.normal(size=(12, 3)).astype("f")
+    model = counting_model(rt)
+    history = model.fit(
+        x, x, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=hook)]
+    ).history
+    refused(model.train_on_batch(x, x)[0])
+    loss = model.evaluate(x, x, verbose=0)[0]
+    totals.forget()  # As after many more steps
+    for value in (history["loss"][0], loss * 12):
+        refused(value)
+    case.close(rt.all_reduce(loss, "mean"), loss)
 
 
 def check_weights_that_come_late(case):

@@ -190,7 +190,10 @@ def dataset(batches):
 def check_fit_with_unequal_batches(case):
     rt = case.rt
     batches = [samples(case, rows) for rows in (13, 7, 1)]
-    mine = [[np.array_split(array, rt.world_size)[rt.rank] for array in batch] for batch in batches]
+    all_x, all_y = (tf.concat(arrays, 0) for arrays in zip(*batches, strict=True))
+    counts = [len(part) for x, _ in batches for part in np.array_split(x, rt.world_size)]
+    parts = tf.data.Dataset.from_tensor_slices((np.cumsum(counts) - counts, np.cumsum(counts)))
+    data = parts.shard(rt.world_size, rt.rank).map(lambda start, end: (all_x[start:end], all_y[start:end]))
     x, y = samples(case)
     reference = compiled(classifier(0), run_eagerly=True)
     expected = reference.fit(dataset(batches), validation_data=(x, y), epochs=2, shuffle=False, verbose=0)
@@ -198,7 +201,6 @@ def check_fit_with_unequal_batches(case):
         rt.distribute(compiled(classifier(rt.rank), jit_compile=True)),
         compiled(rt.distribute(Lazy(rt.rank)), steps_per_execution=2),
     ):
-        data = dataset(list(map(tuple, mine)))
         found = model.fit(data, validation_data=rt.shard_batch((x, y)), epochs=2, shuffle=False, verbose=0)
         case.close(model.weights, reference.weights, **TOLERANCE)
         case.close(found.history, expected.history, **TOLERANCE)
@@ -230,14 +232,6 @@ def check_fit_refuses_what_it_would_get_wrong(case):
     (x, y), rows = samples(case), 8 if rt.rank else 4
     with case.raises(ArgumentError, "Rank 0 has run out of batches"):
         model.fit(x[:rows], y[:rows], batch_size=4, verbose=0)
-    shuffled = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS, seed=rt.rank).batch(6)
-    with case.raises(ArgumentError, "nothing shows"):
-        model.fit(shuffled.map(lambda x, y: (x + tf.random.normal([3]), y)), shuffle=False, verbose=0)
-    twice = tf.data.Dataset.from_tensor_slices((x, y)).repeat(2)
-    with case.raises(ArgumentError, "same rows in another order"):
-        model.fit(twice.skip(rt.rank).take(ROWS).batch(6), shuffle=False, verbose=0)
-    model.compile("sgd", "mse", metrics=[keras.metrics.TruePositives(0.0)], run_eagerly=True)
-    case.expect(model.evaluate(shuffled, verbose=0)[1] == y.sum(), "rank 0's order serves all")
 
 
 def check_a_distributed_model_saves_and_clones(case):

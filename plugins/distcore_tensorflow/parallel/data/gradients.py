@@ -1,6 +1,6 @@
 """Averaging gradients over the ranks."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -8,7 +8,9 @@ import tensorflow as tf
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import gather_uneven, group_indices, require_owner_thread
 from distcore.tensors import Tensor
-from distcore_tensorflow.tensors import dense, storage
+from distcore_keras import storage
+from distcore_tensorflow.rows.comm import BatchComm
+from distcore_tensorflow.tensors import dense
 
 _NONE, _SPARSE, _DENSE = range(3)
 
@@ -18,12 +20,9 @@ def average(
     sources: Sequence[Any],
     gradients: Sequence[Any],
     reductions: Sequence[Reduction | None],
-    looked_up: Container[tuple[int, ...]] | None = None,
+    comm: BatchComm | None = None,
 ) -> list[Any]:
-    """Average the gradient of each floating source that has a reduction.
-
-    `looked_up` has the shapes of the tables that rows have indexed, if the gradients come from a batch.
-    """
+    """Average the gradient of each floating source that has a reduction. `comm` is that of their batch."""
     results = list(gradients)
     keys = [
         id(r) if r and storage(s).dtype.is_floating else None
@@ -32,10 +31,10 @@ def average(
     for key, indices in group_indices(keys).items():
         if key is None or not (reduction := reductions[indices[0]]):
             continue
-        sparse = _sparse_everywhere(peers, reduction, [gradients[i] for i in indices])
+        sparse = _sparse_everywhere(peers, reduction, [gradients[i] for i in indices], comm)
         for i in (i for i, is_sparse in zip(indices, sparse, strict=True) if is_sparse):
             source = storage(sources[i])
-            is_shared = looked_up is not None and tuple(source.shape) not in looked_up
+            is_shared = comm is not None and tuple(source.shape) not in comm.looked_up
             results[i] = _average_slices(peers, source, gradients[i], is_shared)
         if rest := [i for i, is_sparse in zip(indices, sparse, strict=True) if not is_sparse]:
             means = _average(peers, reduction, [sources[i] for i in rest], [gradients[i] for i in rest])
@@ -44,8 +43,10 @@ def average(
     return results
 
 
-def _sparse_everywhere(peers: Peers, reduction: Reduction, gradients: list[Any]) -> list[bool]:
-    """Say which gradients stay slices. Ranks that trace the same function need not ask each other."""
+def _sparse_everywhere(
+    peers: Peers, reduction: Reduction, gradients: list[Any], comm: BatchComm | None
+) -> list[bool]:
+    """Say which gradients stay slices. Traced code needs no exchange, since all ranks trace the same."""
     if reduction.is_stateful or reduction.compression:
         return [False] * len(gradients)
     kinds = [
@@ -53,8 +54,12 @@ def _sparse_everywhere(peers: Peers, reduction: Reduction, gradients: list[Any])
     ]
     if tf.executing_eagerly() and peers.size > 1:
         require_owner_thread("Training")
+        # The same exchange says whether any rank has met new constants, so a steady step needs no other.
         with tf.device("CPU:0"):
-            kinds = Reduction("max")(peers, [tf.constant(kinds)])[0].numpy().tolist()
+            mine = tf.constant([*kinds, int(bool(comm and comm.constants.pending))])
+            *kinds, has_constants = Reduction("max")(peers, [mine])[0].numpy().tolist()
+        if comm and has_constants:
+            comm.constants.compare()
     return [kind == _SPARSE for kind in kinds]
 
 

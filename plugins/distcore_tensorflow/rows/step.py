@@ -1,4 +1,4 @@
-"""Horovod's way to write a contrastive loss, which is code for one rank.
+"""Recognizing a step that is written for one rank, as a contrastive loss is with Horovod.
 
 Such a step hands rows to `Runtime.all_gather` under a tape, and then makes labels from its rank and
 ``len(x)``, by which it means its own rows. From there to its gradient, the step runs per rank.
@@ -15,7 +15,7 @@ REMEDY = "Leave out the collective, since the batch is whole already, or use `wi
 
 
 @attrs.define
-class Idiom:
+class StepState:
     """What a thread's step has done so far."""
 
     has_sent_rows: bool = False

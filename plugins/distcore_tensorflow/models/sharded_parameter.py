@@ -16,11 +16,12 @@ from tensorflow.experimental import dtensor
 from distcore import ArgumentError, UnsupportedError
 from distcore.backend import Placement, Tiling, Update, Write, require_owner_thread
 from distcore.sharding import ShardingSpec
+from distcore_keras import storage
 from distcore_tensorflow import _private
 from distcore_tensorflow.models.redirected import Redirected, transform
 from distcore_tensorflow.sharded.layouts import layout_of, noted
 from distcore_tensorflow.sharded.placing import Placer
-from distcore_tensorflow.tensors import dense, storage
+from distcore_tensorflow.tensors import dense
 from distcore_tensorflow.variables import VariableStorage
 
 _WRITES = {
@@ -41,7 +42,7 @@ def updating() -> Iterator[None]:
         _updating.reset(token)
 
 
-class Holding:
+class ParameterLayout:
     """The layouts of one variable."""
 
     def __init__(
@@ -66,9 +67,11 @@ class Holding:
         self._used = ShardingSpec(self._used.mesh, [None if a in axes else a for a in self._used.dims])
         self.in_use = self._grid.layout(self._used, len(self.tiling.shape))
 
-    def whole(self, shape: Sequence[int]) -> "Holding":
+    def whole(self, shape: Sequence[int]) -> "ParameterLayout":
         """Return the layouts of a variable that is replicated on the same mesh."""
-        return Holding(self.placement, self._placer, shape, ShardingSpec.replicated(self.tiling.spec.mesh))
+        return ParameterLayout(
+            self.placement, self._placer, shape, ShardingSpec.replicated(self.tiling.spec.mesh)
+        )
 
     def as_slices(self, gradient: Any) -> tf.IndexedSlices | None:
         """Lay out a sparse gradient, if DTensor can. Keras's optimizers square each slice on its own."""
@@ -116,25 +119,25 @@ def pin(tensor: tf.Tensor, layout: dtensor.Layout) -> tf.Tensor:
 class ShardedVariable(Redirected):
     """A variable of a distributed model, or of its optimizer or metrics."""
 
-    holding: Holding
+    layouts: ParameterLayout
 
     @property
     def layout(self) -> dtensor.Layout:
         """Of what a read gives."""
-        return self.holding.resting if _updating.get() else self.holding.in_use
+        return self.layouts.resting if _updating.get() else self.layouts.in_use
 
     def read(self) -> tf.Tensor:
         require_owner_thread("A model under a plan that splits")
-        holding, layout = self.holding, self.layout
-        stored = noted(self.read_storage(), holding.stored)
+        layouts, layout = self.layouts, self.layout
+        stored = noted(self.read_storage(), layouts.stored)
         with _private.stop_recording():
-            value = pin(holding.unpad(stored), layout)
+            value = pin(layouts.unpad(stored), layout)
 
         def backward(gradient: Any) -> list[Any]:
-            if (slices := holding.as_slices(gradient)) is not None:
+            if (slices := layouts.as_slices(gradient)) is not None:
                 return [slices]
             # Without the first step the stored layout spreads into the op before, which may refuse it.
-            return [pin(pin(dense(gradient), layout), holding.resting)]
+            return [pin(pin(dense(gradient), layout), layouts.resting)]
 
         _private.record_operation([value], [self.handle], backward)
         return value
@@ -147,28 +150,28 @@ class ShardedVariable(Redirected):
 
     def read_padded(self) -> tf.Tensor:
         """Return the storage, differentiably."""
-        stored = noted(self.read_storage(), self.holding.stored)
-        _private.record_operation([stored], [self.handle], lambda g: [self.holding.unpad(dense(g))])
+        stored = noted(self.read_storage(), self.layouts.stored)
+        _private.record_operation([stored], [self.handle], lambda g: [self.layouts.unpad(dense(g))])
         return stored
 
     def as_stored(self) -> Any:
         """Return the value as the plan splits it, which may take a `Tiled`."""
-        return self.holding.placement.pack(self.read_padded(), self.holding.tiling)
+        return self.layouts.placement.pack(self.read_padded(), self.layouts.tiling)
 
     def write(self, update: Update, value: tf.Tensor) -> None:
         ordinary = tf.executing_eagerly() and layout_of(value) is None
-        self.write_padded(update, self.holding.place(value.numpy()) if ordinary else self.holding.pad(value))
+        self.write_padded(update, self.layouts.place(value.numpy()) if ordinary else self.layouts.pad(value))
 
     def write_padded(self, update: Update, stored: tf.Tensor) -> Any:
         """Change the storage."""
-        return _WRITES[update](resource=self.handle, value=pin(stored, self.holding.stored))
+        return _WRITES[update](resource=self.handle, value=pin(stored, self.layouts.stored))
 
     def numpy(self) -> Any:
         """Return the whole value. If it is split, every rank calls this."""
         if not tf.executing_eagerly():
             raise ArgumentError(f"{self.name!r} has no value while tf.function traces. Read it outside.")
         with _private.stop_recording():
-            return self.holding.placement.gather(self.as_stored())[()]
+            return self.layouts.placement.gather(self.as_stored())[()]
 
 
 class ShardedStorage(VariableStorage):
@@ -191,12 +194,12 @@ def is_sharded(variable: Any) -> bool:
     return isinstance(storage(variable), ShardedVariable)
 
 
-def adopt(variable: tf.Variable, holding: Holding, value: np.ndarray | None = None) -> None:
+def adopt(variable: tf.Variable, layouts: ParameterLayout, value: np.ndarray | None = None) -> None:
     """Shard a variable in place. Its value, which is the default, is the same in every process."""
-    if not (isinstance(variable, ShardedVariable) and variable.holding.tiling == holding.tiling):
-        stored = holding.place(np.asarray(variable.numpy()) if value is None else value)
-        transform(variable, ShardedVariable, dtensor.DVariable(stored).handle, holding.tiling.shape)
-    variable.holding = holding
+    if not (isinstance(variable, ShardedVariable) and variable.layouts.tiling == layouts.tiling):
+        stored = layouts.place(np.asarray(variable.numpy()) if value is None else value)
+        transform(variable, ShardedVariable, dtensor.DVariable(stored).handle, layouts.tiling.shape)
+    variable.layouts = layouts
 
 
 def fit_gradient(source: Any, gradient: Any) -> Any:
@@ -213,8 +216,8 @@ def fit_gradient(source: Any, gradient: Any) -> Any:
             f"The variable {variable.name!r} is trained with a sharded model but is not distributed, so "
             "ranks may differ in it. Make it before rt.distribute, as part of the model."
         )
-    if (slices := variable.holding.as_slices(gradient)) is not None:
+    if (slices := variable.layouts.as_slices(gradient)) is not None:
         return slices
-    holding, gradient = variable.holding, dense(gradient)
-    is_stored = tuple(gradient.shape) == holding.tiling.storage_shape
-    return holding.unpad(gradient) if is_stored else pin(gradient, holding.resting)
+    layouts, gradient = variable.layouts, dense(gradient)
+    is_stored = tuple(gradient.shape) == layouts.tiling.storage_shape
+    return layouts.unpad(gradient) if is_stored else pin(gradient, layouts.resting)

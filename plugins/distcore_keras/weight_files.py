@@ -8,8 +8,8 @@ from typing import Any
 import keras
 
 from distcore.checkpoint.translators import Origin, Source, Translator
-from distcore_tensorflow import _private
-from distcore_tensorflow.models.parameters import appearances
+from distcore_keras import _private
+from distcore_keras.parameters import Structure
 
 _OPTIMIZER = re.compile(r"(.*\.)?optimizer\.(inner_optimizer\.)?vars\.[0-9]+")
 
@@ -17,13 +17,13 @@ _OPTIMIZER = re.compile(r"(.*\.)?optimizer\.(inner_optimizer\.)?vars\.[0-9]+")
 class KerasWeights(Translator):
     """Finds each variable where `load_weights` would."""
 
-    def __init__(self, model: keras.Layer) -> None:
-        self._model = model
+    def __init__(self, model: keras.Layer, structure: Structure) -> None:
+        self._model, self._structure = model, structure
 
     def from_files(self, tensors: Mapping[str, Source], origin: Origin) -> Mapping[str, Source]:
         if origin.format != "Keras":
             return tensors
-        paths = {id(owners[-1][1]): path for path, owners in reversed(appearances(self._model))}
+        paths = {id(route[-1].node): route[-1].path for route in self._structure.routes(self._model)[::-1]}
         names: dict[str, str | None] = {}
         for prefix, saveable in _saveables("", self._model, set()):
             if isinstance(saveable, keras.Layer):

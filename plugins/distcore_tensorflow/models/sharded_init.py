@@ -1,4 +1,4 @@
-"""Running a model's factory without holding what it makes.
+"""Sharded initialization: running a model's factory without ever holding the whole model.
 
 A plan can place a variable only once the finished model has given it a path. Until then each large variable
 is cut evenly between the processes, and gathered whenever the factory reads it.
@@ -19,7 +19,7 @@ from distcore_tensorflow.models.redirected import Redirected, make_ordinary, tra
 Create = Callable[..., tf.Variable]
 
 
-class Parked(Redirected):
+class ShardedInitVariable(Redirected):
     """Stores this process's piece of the flattened value."""
 
     peers: Peers
@@ -37,7 +37,7 @@ class Parked(Redirected):
         )
 
 
-class Hollow(Redirected):
+class MetaVariable(Redirected):
     """Stores nothing, and reads as zeros."""
 
     def read(self) -> tf.Tensor:
@@ -48,9 +48,9 @@ class Hollow(Redirected):
 
 
 @contextlib.contextmanager
-def parking(peers: Peers) -> Iterator[list[tf.Variable]]:
-    """Park rank 0's value of each large variable that is made in the scope, and list those variables."""
-    parked: list[tf.Variable] = []
+def sharded_init(peers: Peers) -> Iterator[list[tf.Variable]]:
+    """Cut up rank 0's value of each large variable that is made in the scope, and list those variables."""
+    created: list[tf.Variable] = []
 
     def creator(create: Create, **options: Any) -> tf.Variable:
         with tf.init_scope():
@@ -58,23 +58,23 @@ def parking(peers: Peers) -> Iterator[list[tf.Variable]]:
             if peers.size > 1 and _is_large(variable.shape, variable.dtype):
                 piece = _piece(peers, peers.from_first([variable.value()], "model")[0])
                 backing = create(**options | {"initial_value": piece, "shape": None})
-                transform(variable, Parked, backing.handle)
+                transform(variable, ShardedInitVariable, backing.handle)
                 variable.peers = peers
-                parked.append(variable)
+                created.append(variable)
         return variable
 
     with tf.variable_creator_scope(creator):
-        yield parked
+        yield created
 
 
-def unpark(variables: list[tf.Variable]) -> None:
-    """Make whole again those that no plan has placed."""
+def gather_unplaced(variables: list[tf.Variable]) -> None:
+    """Make whole again the variables that no plan has placed."""
     for variable in variables:
-        if isinstance(variable, Parked):
+        if isinstance(variable, ShardedInitVariable):
             make_ordinary(variable)
 
 
-def hollowing() -> contextlib.AbstractContextManager[None]:
+def meta_init() -> contextlib.AbstractContextManager[None]:
     """Return a scope in which large variables get no memory and, if they can do without, no initial value."""
 
     def creator(create: Create, **options: Any) -> tf.Variable:
@@ -87,7 +87,7 @@ def hollowing() -> contextlib.AbstractContextManager[None]:
                 if not _is_large(shape, dtype):
                     return variable
             variable = create(**options | {"initial_value": tf.zeros((), dtype), "shape": None})
-            transform(variable, Hollow, variable.handle, shape)
+            transform(variable, MetaVariable, variable.handle, shape)
             return variable
 
     return tf.variable_creator_scope(creator)

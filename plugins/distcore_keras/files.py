@@ -3,24 +3,17 @@
 Each file has one writer: the first rank that was given its name. The others take part where that needs them.
 """
 
-import contextlib
 import copy
 import functools
 import os
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
-import tensorflow as tf
 
-from distcore.allreduce import Peers
-from distcore_tensorflow import _private
-from distcore_tensorflow.models.replicas import gather
-from distcore_tensorflow.models.stored import is_sharded
-from distcore_tensorflow.models.structure import forget_traces
-from distcore_tensorflow.rows.tags import plain
-from distcore_tensorflow.tensors import storage
+from distcore_keras import _private
+from distcore_keras.adapter import Adapter
 
 
 class _Kind(NamedTuple):
@@ -45,8 +38,8 @@ _HOOKS = [
 ]
 
 
-def with_one_writer(peers: Peers, callbacks: Any) -> list[Any]:
-    """Return a rank's callbacks with a stand-in, in the same place, for each that any rank has for a file."""
+def with_one_writer(adapter: Adapter, callbacks: Any) -> list[Any]:
+    """Return a rank's callbacks with a proxy, in the same place, for each that any rank has for a file."""
     others: list[Any] = []
     mine: dict[tuple[int, ...], Any] = {}
     for callback in keras.tree.flatten(callbacks) if callbacks else []:
@@ -57,55 +50,49 @@ def with_one_writer(peers: Peers, callbacks: Any) -> list[Any]:
             by_batch = getattr(callback, "save_freq", "epoch") != "epoch"
             name = _name_of(getattr(callback, _KINDS[kind].path))
             mine[kind, name, sum(key[:2] == (kind, name) for key in mine), by_batch, len(others)] = callback
-    most = max(count for (count,) in gather(peers, [len(mine)]))
+    most = max(count for (count,) in adapter.gather([len(mine)]))
     numbers = [number for key in mine for number in key] + [-1] * 5 * (most - len(mine))
-    stand_ins: dict[tuple[int, ...], tuple[int, _StandIn]] = {}
-    for rank, theirs in enumerate(gather(peers, numbers) if most else []):
+    proxies: dict[tuple[int, ...], tuple[int, _Proxy]] = {}
+    for rank, theirs in enumerate(adapter.gather(numbers) if most else []):
         for key in (tuple(theirs[start : start + 5]) for start in range(0, len(theirs), 5)):
-            if key[0] >= 0 and key[:3] not in stand_ins:
-                callback = mine[key] if rank == peers.index else None
-                stand_ins[key[:3]] = key[4], _StandIn(peers, rank, _KINDS[key[0]], bool(key[3]), callback)
-    for place, stand_in in sorted(stand_ins.values(), key=lambda each: each[0])[::-1]:
-        others.insert(place, stand_in)
+            if key[0] >= 0 and key[:3] not in proxies:
+                callback = mine[key] if rank == adapter.peers.index else None
+                proxies[key[:3]] = key[4], _Proxy(adapter, rank, _KINDS[key[0]], bool(key[3]), callback)
+    for place, proxy in sorted(proxies.values(), key=lambda each: each[0])[::-1]:
+        others.insert(place, proxy)
     return others
 
 
 def export(
-    peers: Peers, model: keras.Model, original: Callable[..., Any], filepath: Any, *args: Any, **kwargs: Any
+    adapter: Adapter,
+    model: keras.Model,
+    original: Callable[..., Any],
+    filepath: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """Export a sharded model with whole, ordinary variables, so that TensorFlow alone can serve it."""
-    names = gather(peers, [_name_of(filepath)])
-    writes = names.index(names[peers.index]) == peers.index
-    forget_traces(model)
+    """Export a sharded model with whole, ordinary variables, so that the framework alone can serve it."""
+    names = adapter.gather([_name_of(filepath)])
+    writes = names.index(names[adapter.peers.index]) == adapter.peers.index
+    adapter.forget_traces(model)
     try:
-        with plain(), _made_whole(model.variables, writes):
+        with adapter.unsharded(model.variables, writes):
             return original(filepath, *args, **kwargs) if writes else None
     finally:
-        forget_traces(model)
-        gather(peers, [0])  # Any rank may go on to read the files.
+        adapter.forget_traces(model)
+        adapter.gather([0])  # Any rank may go on to read the files.
 
 
 def _name_of(path: Any) -> int:
     return zlib.crc32(os.fsencode(os.path.abspath(path)))
 
 
-@contextlib.contextmanager
-def _made_whole(variables: Sequence[Any], keep: bool) -> Iterator[None]:
-    """Gather the sharded variables. A rank that is to `keep` them has ordinary ones for a while."""
-    with contextlib.ExitStack() as stack:
-        for variable in {id(store): store for store in map(storage, filter(is_sharded, variables))}.values():
-            value = variable.numpy()
-            if keep:
-                stack.enter_context(_private.standing_for(variable, tf.Variable(value, dtype=variable.dtype)))
-        yield
-
-
-class _StandIn(keras.callbacks.Callback):
+class _Proxy(keras.callbacks.Callback):
     """Runs a callback on the rank that writes its file."""
 
-    def __init__(self, peers: Peers, writer: int, kind: _Kind, by_batch: bool, callback: Any) -> None:
+    def __init__(self, adapter: Adapter, writer: int, kind: _Kind, by_batch: bool, callback: Any) -> None:
         super().__init__()
-        self._peers, self._writer, self._kind = peers, writer, kind
+        self._adapter, self._writer, self._kind = adapter, writer, kind
         self._by_batch, self._callback = by_batch, callback
 
     def set_model(self, model: keras.Model) -> None:
@@ -126,16 +113,18 @@ class _StandIn(keras.callbacks.Callback):
         if restores and model.built and optimizer is not None and not optimizer.built:
             optimizer.build(model.trainable_variables)
         state, restored = [], []
-        if restores or (any(map(is_sharded, model.weights)) and self._reads(hook, *args)):
+        if restores or (any(map(self._adapter.is_sharded, model.weights)) and self._reads(hook, *args)):
             state = [*model.weights, *getattr(optimizer, "variables", [])]
-        with _made_whole(state and [*state, *model.variables, *model.metrics_variables], bool(callback)):
+        with self._adapter.unsharded(
+            state and [*state, *model.variables, *model.metrics_variables], bool(callback)
+        ):
             if callback:
                 getattr(callback, hook)(*args, **kwargs)
-                restored = [tf.identity(storage(variable)) for variable in state if restores]
+                restored = [self._adapter.peers.ops.operand(variable) for variable in state if restores]
         if restores:
             self._share(state, restored)
         elif hook in ("on_epoch_end", "on_train_end"):
-            gather(self._peers, [0])  # Any rank may go on to read the file.
+            self._adapter.gather([0])  # Any rank may go on to read the file.
 
     def _reads(self, hook: str, batch: Any = None, *_: Any) -> bool:
         if hook != "on_train_batch_end" or hook not in self._kind.readers:
@@ -143,17 +132,17 @@ class _StandIn(keras.callbacks.Callback):
         if not self._by_batch:
             return False
         saves = bool(self._callback) and _private.saves_after(copy.copy(self._callback), batch)
-        return bool(gather(self._peers, [int(saves)])[self._writer][0])
+        return bool(self._adapter.gather([int(saves)])[self._writer][0])
 
-    def _share(self, state: list[Any], restored: list[tf.Tensor]) -> None:
+    def _share(self, state: list[Any], restored: list[Any]) -> None:
         """Give all ranks what the writer has restored."""
         for index, variable in enumerate(state):
-            value = restored[index] if restored else tf.zeros(variable.shape, variable.dtype)
-            if value.shape.num_elements():
-                storage(variable).assign(self._peers.fastest([value]).broadcast([value], self._writer)[0])
+            value = restored[index] if restored else keras.ops.zeros(variable.shape, variable.dtype)
+            if 0 not in variable.shape:
+                variable.assign(self._adapter.peers.fastest([value]).broadcast([value], self._writer)[0])
         epoch = getattr(self.model, _private.FIRST_EPOCH) or 0
-        setattr(self.model, _private.FIRST_EPOCH, gather(self._peers, [epoch])[self._writer][0] or None)
+        setattr(self.model, _private.FIRST_EPOCH, self._adapter.gather([epoch])[self._writer][0] or None)
 
 
 for _hook in _HOOKS:
-    setattr(_StandIn, _hook, functools.partialmethod(_StandIn.run, _hook))
+    setattr(_Proxy, _hook, functools.partialmethod(_Proxy.run, _hook))

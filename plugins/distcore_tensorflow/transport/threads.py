@@ -11,14 +11,13 @@ from typing import Any
 import tensorflow as tf
 
 from distcore.backend import acts_for_owner, require_owner_thread
-from distcore_tensorflow import _private
-from distcore_tensorflow.models.wrapping import replacing
+from distcore_tensorflow import patches
 from distcore_tensorflow.sharded.layouts import is_dtensor
 from distcore_tensorflow.transport.ordering import Sequencer
 
 
-def keep_out(sequencer: Sequencer) -> contextlib.AbstractContextManager[None]:
-    """Return a scope in which only the job's own thread may run such a function."""
+def only_on_owner_thread(sequencer: Sequencer) -> contextlib.AbstractContextManager[None]:
+    """Return a scope in which only the owner thread may run such a function."""
 
     def communicates(inputs: tuple[tf.Tensor, ...]) -> bool:
         return tf.executing_eagerly() and any(sequencer.owns(each) or is_dtensor(each) for each in inputs)
@@ -31,4 +30,4 @@ def keep_out(sequencer: Sequencer) -> contextlib.AbstractContextManager[None]:
 
         return run
 
-    return replacing(*_private.RUNNING_A_FUNCTION, guard)
+    return patches.RUNNING_A_FUNCTION.installed(guard)

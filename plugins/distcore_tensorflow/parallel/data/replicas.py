@@ -2,45 +2,19 @@
 
 import functools
 import weakref
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
-import numpy as np
 import tensorflow as tf
 
 from distcore import ArgumentError
 from distcore.allreduce import Peers, Reduction
-from distcore.tensors import ITEM_SIZES
-from distcore_tensorflow import _private
-from distcore_tensorflow.models.structure import parts_of, random_states, variables_in, vary_seed
-from distcore_tensorflow.models.wrapping import Patches
+from distcore_keras import Layer, storage
+from distcore_keras.layers import UnbuiltLayers, layers_among, random_states, variables_in, vary_seed
+from distcore_tensorflow.models.structure import parts_of
 from distcore_tensorflow.rows.tags import plain
-from distcore_tensorflow.tensors import VARIABLES, creating_now, storage
-
-
-def gather(peers: Peers, numbers: Sequence[int]) -> list[list[int]]:
-    """Return a few integers from each rank."""
-    with tf.device("CPU:0"):
-        mine = tf.constant(numbers, tf.int64)
-    return peers.fastest([mine]).all_gather(mine).numpy().tolist()
-
-
-def checksum(arrays: Sequence[np.ndarray]) -> int:
-    """Return 32 bits that depend on the shapes and the contents of arrays."""
-    total = zlib.crc32(repr([array.shape for array in arrays]).encode())
-    for array in arrays:
-        total = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, total)
-    return total
-
-
-def is_same_everywhere(peers: Peers, arrays: Sequence[np.ndarray]) -> bool:
-    """Whether all ranks have these very arrays."""
-    if peers.size == 1:
-        return True
-    mine = [checksum(arrays)]
-    return all(theirs == mine for theirs in gather(peers, mine))
+from distcore_tensorflow.tensors import VARIABLES, creating_now
+from distcore_tensorflow.transport.comparing import copy_from_first, is_same_everywhere
 
 
 class Replicas:
@@ -51,10 +25,10 @@ class Replicas:
         # By identity, because variables compare elementwise. An entry goes when its variable does.
         self._reductions: dict[int, tuple[weakref.ref[Any], Reduction]] = {}
         self._modules: weakref.WeakSet[tf.Module] = weakref.WeakSet()
-        self._layers: weakref.WeakKeyDictionary[keras.Layer, Reduction] = weakref.WeakKeyDictionary()
+        self._layers: weakref.WeakKeyDictionary[Layer, Reduction] = weakref.WeakKeyDictionary()
         self._alike: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
         """The variables that are not distributed, and were found to be the same on all ranks."""
-        self._unbuilt = Patches()
+        self._unbuilt = UnbuiltLayers()
 
     def __contains__(self, variable: Any) -> bool:
         return id(storage(variable)) in self._reductions
@@ -73,10 +47,10 @@ class Replicas:
         """Give layers, modules and variables rank 0's values, now or as soon as they are built."""
         parts = [part for model in models for part in parts_of(model)]
         self._modules.update(model for model in models if isinstance(model, tf.Module))
-        self._layers.update((part, reduction) for part in parts if isinstance(part, keras.Layer))
+        self._layers.update((part, reduction) for part in layers_among(parts))
         self._admit(parts, reduction, again=True)
 
-    def take_in(self, layer: keras.Layer) -> None:
+    def take_in(self, layer: Layer) -> None:
         """Give rank 0's values to the weights that a distributed layer has gained since."""
         if layer in self._layers:
             with tf.init_scope(), plain():
@@ -99,11 +73,9 @@ class Replicas:
         self._modules.difference_update(model for model in models if isinstance(model, tf.Module))
         for variable in variables_in(parts):
             self._reductions.pop(id(storage(variable)), None)
-        for part in parts:
-            if isinstance(part, keras.Layer):
-                self._layers.pop(part, None)
-            for layer in _private.layers_within(part) if isinstance(part, keras.Layer) else ():
-                self._unbuilt.restore(layer)
+        for layer in layers_among(parts):
+            self._layers.pop(layer, None)
+        self._unbuilt.forget(parts)
 
     def reductions(self, sources: Sequence[Any]) -> list[Reduction | None]:
         """Return the reduction of each source that is a distributed variable."""
@@ -133,21 +105,11 @@ class Replicas:
                     )
         return found
 
-    def copy_from_first(self, variables: Sequence[Any], what: str) -> None:
-        """Give variables rank 0's values."""
-        peers, ops = self._peers, self._peers.ops
-        if peers.size == 1:
-            return
-        stores = [storage(variable) for variable in variables if ops.dtype(variable) in ITEM_SIZES]
-        for store, value in zip(stores, peers.from_first(list(map(ops.operand, stores)), what), strict=True):
-            store.assign(value)
-
     def _is_alike(self, stores: Sequence[tf.Variable]) -> bool:
         with tf.init_scope(), plain():
-            return is_same_everywhere(self._peers, [np.asarray(store.numpy()) for store in stores])
+            return is_same_everywhere(self._peers, [store.numpy() for store in stores])
 
     def _admit(self, parts: Sequence[Any], reduction: Reduction, *, again: bool) -> None:
-        layers = [part for part in parts if isinstance(part, keras.Layer)]
         stores = {id(store): store for store in map(storage, variables_in(parts)) if store is not None}
         fresh = {key: store for key, store in stores.items() if again or key not in self._reductions}
         for store in fresh.values():
@@ -155,29 +117,21 @@ class Replicas:
                 kind = "complex" if store.dtype.is_complex else "sharded already"
                 raise ArgumentError(f"distribute: {store.name!r} is {kind}. Use ordinary, real variables.")
         if fresh or again:
-            self.copy_from_first(list(fresh.values()), "model")
+            copy_from_first(self._peers, list(fresh.values()), "model")
         for key, store in fresh.items():
             self._reductions[key] = (
                 weakref.ref(store, functools.partial(self._reductions.pop, key)),
                 reduction,
             )
-        for state in random_states(layers):
+        for state in random_states(parts):
             if id(state) in fresh:
                 vary_seed(state, self._peers.index)
-        for layer in layers:
-            self._follow(layer, reduction)
-
-    def _follow(self, root: Any, reduction: Reduction) -> None:
-        """Admit the variables of unbuilt layers between their creation and their first use."""
-        for layer in _private.layers_within(root):
-            self._unbuilt.restore(layer)
-            if not layer.built or any(storage(variable) is None for variable in layer.variables):
-                for name in _private.BUILD_METHODS:
-                    self._unbuilt.wrap(layer, name, functools.partial(self._build, layer, reduction))
+        self._unbuilt.follow(parts, functools.partial(self._build, reduction))
 
     def _build(
-        self, layer: Any, reduction: Reduction, build: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, reduction: Reduction, layer: Any, build: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
+        """Distribute a late layer's variables between their creation and their first use."""
         with creating_now():
             result = build(*args, **kwargs)
         with tf.init_scope(), plain():

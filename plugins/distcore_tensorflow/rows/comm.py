@@ -10,6 +10,8 @@ import tensorflow as tf
 from distcore import ShardingError, UnsupportedError
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import calling_line
+from distcore_tensorflow import _private
+from distcore_tensorflow.rows.constants import Constants
 from distcore_tensorflow.rows.tags import (
     RANDOM,
     Mark,
@@ -29,8 +31,8 @@ _SUM = Reduction("sum")
 _QUIET_BYTES = 4 << 20
 PER_RANK = "Code that is meant for each rank's own rows goes inside `with rt.per_rank():`."
 
-in_use: list["Moves"] = []
-"""Those of each runtime that heeds tags. They have the same ranks, so the latest serves all."""
+in_use: list["BatchComm"] = []
+"""That of each runtime that heeds tags. They have the same ranks, so the latest serves all."""
 
 
 def all_rows(tensor: Any) -> Any:
@@ -51,8 +53,8 @@ def stretch(tensor: tf.Tensor, dim: int, start: Any, length: Any) -> tf.Tensor:
     return tensor[(*[slice(None)] * dim, slice(start, start + length))]
 
 
-class Moves:
-    """One job's exchanges."""
+class BatchComm:
+    """One runtime's collectives on batches."""
 
     def __init__(self, peers: Peers, is_replica: Callable[[tf.Tensor], bool]) -> None:
         """`is_replica` takes the handle of a variable."""
@@ -63,6 +65,7 @@ class Moves:
         self.has_dtensors = False
         self.looked_up: set[tuple[int, ...]] = set()
         """The shapes of the tables in which the rows of a batch have looked something up."""
+        self.constants = Constants(peers, is_replica, self.line)
         self._logged: set[str] = set()
 
     @property
@@ -87,6 +90,7 @@ class Moves:
 
     def total(self, partial: tf.Tensor) -> tf.Tensor:
         """Add up the ranks' tensors."""
+        self._before_collective(partial)
         if partial.dtype.is_complex:
             summed = tf.complex(
                 *tf.unstack(self.total(tf.stack([tf.math.real(partial), tf.math.imag(partial)])))
@@ -107,6 +111,8 @@ class Moves:
     def whole(self, tensor: Any, asked: bool = False) -> Any:
         """Return any tensor as one device would have it."""
         tag = tag_of(tensor)
+        if tag is None:
+            self.constants.note(tensor)
         if not isinstance(tag, Rows):
             return self.agreed(tensor) if tag in RANDOM else tensor
         if tensor.dtype == tf.variant or tensor.shape.rank is None:
@@ -114,8 +120,7 @@ class Moves:
                 "This needs all rows of a tf.TensorArray, or of a tensor of unknown rank.",
                 "Stack the array, or use tf.ensure_shape, first.",
             )
-        if state.within_a_row:
-            raise NotByRow
+        self._before_collective(tensor)
         if not asked:
             self._log_gather(tensor, tag)
         gathered = self._gather_any(tensor, tag)
@@ -124,7 +129,7 @@ class Moves:
         return tagged(gathered, Mark.TOTAL)
 
     def cut(self, tensor: Any, rows: Rows, own: int | None = None, *, broadcasts: bool = False) -> tf.Tensor:
-        """Return this rank's stretch of any tensor. `own` is the length that it should have, if known.
+        """Return this rank's part of any tensor. `own` is the length that it should have, if known.
 
         If it `broadcasts`, a dimension of size 1 stays. A tensor of the length `own` is taken as cut already:
         one device would refuse it, so it was made for this rank.
@@ -133,10 +138,11 @@ class Moves:
             return tensor
         if own is not None and rows_of(tensor) is None and tensor.shape[rows.dim] == own != 1:
             return tensor
-        tensor = self.whole(tensor)
+        # An ordinary tensor may differ between ranks here, since each uses only its own rows of it.
+        tensor = tensor if tag_of(tensor) is None else self.whole(tensor)
         size = size_of(tensor, rows.dim)
         if (
-            state.idiom.has_sent_rows
+            state.step.has_sent_rows
             and tensor.dtype != tf.string
             and not (broadcasts and tensor.shape[rows.dim] == 1)
         ):
@@ -147,7 +153,7 @@ class Moves:
                 length = tf.where(tf.equal(size, 1), 1, length)
             return tagged(stretch(tensor, rows.dim, start, length), None if broadcasts else rows)
         if size == 1 and (broadcasts or own == 1):
-            return tensor
+            return self.whole(tensor)
         if not rows.divides(size) or own not in (None, rows.own(size)):
             raise ShardingError(
                 f"{self.line()}: a tensor of shape {tensor.shape} has {size} rows where the batch has "
@@ -168,6 +174,11 @@ class Moves:
         if isinstance(value, tf.TensorArray):
             return self.whole(value.flow) if isinstance(tag, Rows) else value
         return self.whole(value) if isinstance(tag, Rows) or wanted is Mark.TOTAL else value
+
+    def _before_collective(self, tensor: tf.Tensor) -> None:
+        if state.within_a_row:
+            raise NotByRow
+        self.constants.before_collective((_private.may_record(), tensor.shape.rank))
 
     def _require_alike(self, tensor: tf.Tensor) -> None:
         """Refuse labels that were made from the size of the whole batch and from the rank."""

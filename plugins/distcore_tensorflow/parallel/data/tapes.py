@@ -6,19 +6,18 @@ updates with. TensorFlow has no hook there, so the tape's methods are wrapped wh
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from distcore.allreduce import Reduction
-from distcore_tensorflow.models.gradients import average
-from distcore_tensorflow.models.replicas import Replicas
-from distcore_tensorflow.models.stored import fit_gradient, is_sharded
-from distcore_tensorflow.models.wrapping import routing, wrapping
+from distcore_tensorflow import patches
+from distcore_tensorflow.models.sharded_parameter import fit_gradient, is_sharded
+from distcore_tensorflow.parallel.data.gradients import average
+from distcore_tensorflow.parallel.data.replicas import Replicas
+from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.derivatives import as_total, comes_from_a_batch, of_rows, seeds_for
-from distcore_tensorflow.rows.moves import Moves
 from distcore_tensorflow.rows.tags import Mark, begin_step, plain, rows_of, state, tag_of, tagged
 from distcore_tensorflow.tensors import VARIABLES
 
@@ -28,26 +27,19 @@ Backward = Callable[[list[Any], list[Any], Any], list[Any]]
 _MEAN = Reduction("mean")
 
 
-class _Scope(threading.local):
-    local = False
-
-
-_scope = _Scope()
-
-
 @contextlib.contextmanager
 def local_gradients() -> Iterator[None]:
     """Return a scope in which tapes give this rank's own gradients."""
-    before, _scope.local = _scope.local, True
+    before, state.local_gradients = state.local_gradients, True
     try:
         with plain():
             yield
     finally:
-        _scope.local = before
+        state.local_gradients = before
 
 
 def differentiate(
-    moves: Moves,
+    comm: BatchComm,
     reductions: Sequence[Reduction | None],
     backward: Backward,
     target: Any,
@@ -63,15 +55,16 @@ def differentiate(
     # Tapes inside custom gradients, such as tf.recompute_grad's, feed this one.
     with local_gradients():
         if not is_global:
-            return average(moves.peers, sources, backward(target, sources, seeds), reductions)
+            return average(comm.peers, sources, backward(target, sources, seeds), reductions)
+        comm.constants.before_collective("gradient")
         targets = tf.nest.flatten(target)
         given = [None] * len(targets) if seeds is None else tf.nest.flatten(seeds)
-        gradients = backward(targets, sources, seeds_for(moves, targets, given))
+        gradients = backward(targets, sources, seeds_for(comm, targets, given))
         is_whole = [rows_of(source) is None and tag_of(source) is not Mark.OWN for source in sources]
         reductions = [(r or _MEAN) if whole else None for r, whole in zip(reductions, is_whole, strict=True)]
-        gradients = average(moves.peers, sources, gradients, reductions, moves.looked_up)
+        gradients = average(comm.peers, sources, gradients, reductions, comm)
         return [
-            as_total(gradient) if whole else of_rows(moves, gradient, tag_of(source))
+            as_total(gradient) if whole else of_rows(comm, gradient, tag_of(source))
             for source, gradient, whole in zip(sources, gradients, is_whole, strict=True)
         ]
 
@@ -80,22 +73,21 @@ class _Tapes:
     """The wrappers on `tf.GradientTape`, which all runtimes of the process share."""
 
     def __init__(self) -> None:
-        self._clients: list[tuple[Moves, Replicas]] = []
+        self._clients: list[tuple[BatchComm, Replicas]] = []
         self._wrappers = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def averaging(self, moves: Moves, replicas: Replicas) -> Iterator[None]:
+    def averaging(self, comm: BatchComm, replicas: Replicas) -> Iterator[None]:
         """Have every tape average the gradients of replicas, and of whatever a batch has met."""
         if not self._clients:
-            for wrapper in (
-                wrapping(tf.GradientTape, "gradient", self._of_tape),
-                wrapping(tf.GradientTape, "jacobian", self._jacobian),
-                wrapping(tf.GradientTape, "batch_jacobian", self._batch_jacobian),
-                routing(tf, "gradients", self._of_graph),
-                routing(tf.compat.v1, "gradients", self._of_graph),
-            ):
-                self._wrappers.enter_context(wrapper)
-        client = moves, replicas
+            arounds: dict[Any, Any] = {
+                patches.GRADIENT: self._of_tape,
+                patches.JACOBIAN: self._jacobian,
+                patches.BATCH_JACOBIAN: self._batch_jacobian,
+            }
+            for patch, around in (arounds | dict.fromkeys(patches.GRAPH_GRADIENTS, self._of_graph)).items():
+                self._wrappers.enter_context(patches.wrapping(patch, around))
+        client = comm, replicas
         self._clients.append(client)
         try:
             yield
@@ -114,7 +106,7 @@ class _Tapes:
         unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
     ) -> Any:
         backward = functools.partial(method, tape, unconnected_gradients=unconnected_gradients)
-        if _scope.local or state.recomputing or target is None:
+        if state.local_gradients or state.recomputing or target is None:
             return backward(target, sources, output_gradients)
         if state.within_a_row:  # The gradient of one example.
             with local_gradients():
@@ -128,7 +120,7 @@ class _Tapes:
         def backward(targets: Any, sources: Any, seeds: Any) -> Any:
             return original(targets, sources, seeds, *args, **kwargs)
 
-        if _scope.local:
+        if state.local_gradients:
             return backward(ys, xs, grad_ys)
         return self._gradients(backward, ys, tf.nest.flatten(xs), grad_ys)
 
@@ -137,14 +129,14 @@ class _Tapes:
             with plain():
                 return list(map(fit_gradient, sources, backward(target, sources, seeds)))
         found = [(*client, client[1].reductions(sources)) for client in reversed(self._clients)]
-        moves, replicas, reductions = next((each for each in found if any(each[2])), found[0])
+        comm, replicas, reductions = next((each for each in found if any(each[2])), found[0])
         if comes_from_a_batch(target):
             pairs = zip(sources, reductions, strict=True)
             replicas.require_alike([s for s, r in pairs if not r and isinstance(s, VARIABLES)])
-        return differentiate(moves, reductions, backward, target, sources, seeds)
+        return differentiate(comm, reductions, backward, target, sources, seeds)
 
     def _jacobian(self, method: Callable[..., Any], tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _scope.local and comes_from_a_batch(target):
+        if not state.local_gradients and comes_from_a_batch(target):
             self._clients[-1][0].refuse(
                 "The Jacobian of what was computed on a sharded batch is not supported."
             )
@@ -154,7 +146,7 @@ class _Tapes:
     def _batch_jacobian(
         self, method: Callable[..., Any], tape: Any, target: Any, source: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        rows = rows_of(source) if not _scope.local and comes_from_a_batch(target) else None
+        rows = rows_of(source) if not state.local_gradients and comes_from_a_batch(target) else None
         if comes_from_a_batch(target) and not (rows and rows.dim == 0 and rows.matches(rows_of(target))):
             self._clients[-1][0].refuse(
                 "batch_jacobian needs a target and a source with the batch's rows first."

@@ -1,50 +1,18 @@
-"""A Keras optimizer's state: which parameter each variable belongs to, and how checkpoints see it."""
+"""A Keras optimizer's state as checkpoints see it."""
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import keras
-import tensorflow as tf
 
 from distcore.backend.checkpoints import Cell, Moment, Opaque, OptimizerState, Past, Slot
-from distcore_tensorflow import _private
+from distcore_keras import _private
+from distcore_keras.optimizers import slots_of, with_inner
 
 _ADAM: dict[str, Moment] = {"momentums": "first", "velocities": "second", "velocity_hats": "max_second"}
 _SCHEDULE = keras.optimizers.schedules.LearningRateSchedule
-
-
-def state_of(optimizer: Any) -> list[Any]:
-    """Return an optimizer's variables, for which older ones have a method."""
-    return list(optimizer.variables() if callable(optimizer.variables) else optimizer.variables)
-
-
-def slots_of(optimizer: keras.Optimizer) -> Iterator[tuple[str, int, Any]]:
-    """Yield each slot's name, the index of its parameter, and its variable.
-
-    Optimizers keep them in lists in the order of the parameters, or by their paths.
-    """
-    parameters = _private.variables_of(optimizer)
-    own = {id(variable) for variable in optimizer.variables}
-    for name, held in vars(optimizer).items():
-        if isinstance(held, Mapping):
-            held = [held.get(getattr(parameter, "path", None)) for parameter in parameters]
-        if isinstance(held, list) and len(held) == len(parameters) and name != _private.ALL_VARIABLES:
-            yield from ((name.strip("_"), i, slot) for i, slot in enumerate(held) if id(slot) in own)
-
-
-def with_inner(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    """Return an optimizer and those that it wraps."""
-    inner = [each for each in vars(optimizer).values() if isinstance(each, keras.Optimizer)]
-    return [optimizer, *(deeper for each in inner for deeper in with_inner(each))]
-
-
-def owned_slots(optimizer: keras.Optimizer) -> Iterator[tuple[Any, Any]]:
-    """Yield each slot of an optimizer, and of those that it wraps, with its parameter."""
-    for each in with_inner(optimizer):
-        parameters = _private.variables_of(each)
-        yield from ((slot, parameters[index]) for _, index, slot in slots_of(each))
 
 
 @attrs.frozen
@@ -112,7 +80,7 @@ class KerasOptimizer(OptimizerState):
         rate = _private.rate_of(self._optimizer)
         if isinstance(rate, _SCHEDULE):
             calls = int(self._counter.numpy()) if steps is None else steps
-            rate = rate(tf.constant(max(calls - 1, 0), tf.int64))
+            rate = rate(keras.ops.convert_to_tensor(max(calls - 1, 0), "int64"))
         elif not isinstance(rate, keras.Variable):
             rate = rate()
         return -float(rate.numpy() if hasattr(rate, "numpy") else rate)

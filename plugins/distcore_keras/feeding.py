@@ -1,0 +1,165 @@
+"""Turning whatever Keras's `fit` and `evaluate` read on each rank into one global batch for each step.
+
+Batches that differ between ranks may be shares of a dataset, or the same examples after each rank has
+shuffled or augmented them. Their values cannot tell which, so only the structure of the input counts.
+"""
+
+import contextlib
+import enum
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from distcore import ArgumentError
+from distcore.backend import ShardedBatches
+from distcore.sharding import ShardingSpec
+from distcore_keras import _private
+from distcore_keras.adapter import Adapter, Evidence
+
+_BESIDE_X = ("y", "sample_weight", "class_weight")
+_FINISHED = -1
+"""Stands for the number of rows on a rank that has no batch left."""
+_DIFFERS = (
+    "The batch differs between ranks, and {}. If all ranks read the same examples, seed their shuffling, "
+    "splitting and random changes alike. If each has its own share, say so with "
+    "rt.shard_batches(lambda _: share)."
+)
+
+
+class Origin(enum.Enum):
+    """What is proved about the ranks' inputs."""
+
+    SAME = "They hold the same examples, so rank 0's batches are those of one device."
+    SHARES = "Each holds its own share, so their batches are the parts of a global one."
+    UNKNOWN = "Nothing, so their batches have to be equal."
+
+
+class DatasetInput(_private.DataAdapter):
+    """An input for `fit` that hands a dataset to Keras's loop as it is."""
+
+    num_batches = None
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def get_tf_dataset(self) -> Any:
+        return self._dataset
+
+
+class Feeding:
+    """The input of one runtime's Keras models."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+        self._training = adapter.training
+        self.origin = Origin.UNKNOWN
+        """Of the input of the innermost running `fit` or `evaluate`."""
+
+    @contextlib.contextmanager
+    def reading(self, given: dict[str, Any]) -> Iterator[None]:
+        """Return the scope of a call of `fit` or `evaluate`, and change its arguments to what Keras reads."""
+        if isinstance(given.get("x"), ShardedBatches) and any(given.get(n) is not None for n in _BESIDE_X):
+            raise ArgumentError(
+                "With rt.shard_batches, each batch is (x, y) or (x, y, sample_weight). "
+                f"Leave out {', '.join(_BESIDE_X)}."
+            )
+        for name in ("x", "y", "sample_weight", "validation_data"):
+            if isinstance(given.get(name), ShardedBatches):
+                given[name] = self._adapter.as_input(functools.partial(self._without_padding, given[name]))
+            elif name in given:
+                given[name] = self.gathered(given[name])  # Keras cuts batches of its own.
+        before, self.origin = self.origin, self._origin_of(given)
+        try:
+            yield
+        finally:
+            self.origin = before
+
+    def gathered(self, data: Any) -> Any:
+        """Return a nest with whole arrays in place of the tensors of a sharded batch."""
+
+        def whole(leaf: Any) -> Any:
+            if not self._adapter.is_sharded(leaf):
+                return leaf
+            is_global = self._training.ops.is_global(leaf)
+            return self._training.placement.gather(leaf) if is_global else np.asarray(leaf)
+
+        return map_tensors(whole, data) if any(map(self._adapter.is_sharded, tensors_in(data))) else data
+
+    def global_batch(self, given: Any, rows: ShardingSpec | None, origin: Origin) -> Any:
+        """Return what a rank has read for one step as a sharded batch. `rows` is as `Training.rows`."""
+        batch, checksum = self._adapter.as_batch(given)
+        leaves = tensors_in(batch)
+        if any(map(self._adapter.is_sharded, leaves)):
+            is_for_this_plan = any(map(self._training.ops.is_global, leaves)) == (rows is not None)
+            return batch if is_for_this_plan else self._sharded(self.gathered(batch), rows)
+        counts, checksums = self._from_all(next((t.shape[0] for t in leaves if len(t.shape)), 0), checksum)
+        if origin is Origin.SHARES and rows is None:
+            return self._adapter.shard(batch, counts)
+        if origin is Origin.SHARES or (len(set(checksums)) > 1 and origin is Origin.UNKNOWN):
+            unproved = "nothing proves that they hold different examples, so each might count several times"
+            raise ArgumentError(_DIFFERS.format(unproved if rows is None else "this plan needs global ones"))
+        return self._sharded(self._adapter.from_first(batch) if len(set(checksums)) > 1 else batch, rows)
+
+    def end_pass(self) -> None:
+        """Check that all ranks have come to the end of their input."""
+        self._from_all(_FINISHED, 0)
+
+    def _origin_of(self, given: dict[str, Any]) -> Origin:
+        if self._adapter.peers.size == 1:
+            return Origin.UNKNOWN
+        leaves = tensors_in([given.get(name) for name in ("x", "y", "sample_weight")])
+        if all(hasattr(leaf, "__array__") and hasattr(leaf, "shape") for leaf in leaves):
+            settings = [given.get(name) for name in ("batch_size", "validation_split")]
+            mine = Evidence(whole=self._training.digest([*map(np.asarray, leaves), *settings]))
+        else:
+            mine = self._adapter.evidence(given.get("x"))
+        found = zip(*self._adapter.gather([-1 if each is None else each >> 1 for each in mine]), strict=True)
+        is_same, are_shares = (min(checksums) == max(checksums) >= 0 for checksums in found)
+        return Origin.SHARES if are_shares else Origin.SAME if is_same else Origin.UNKNOWN
+
+    def _from_all(self, rows: int, checksum: int) -> tuple[list[int], list[int]]:
+        counts, checksums = map(list, zip(*self._adapter.gather([rows, checksum >> 1]), strict=True))
+        if min(counts) == _FINISHED != max(counts):
+            raise ArgumentError(
+                f"Rank {counts.index(_FINISHED)} has run out of batches while rank "
+                f"{counts.index(max(counts))} has more. Give every rank the same number of batches, as "
+                "rt.shard_batch does, or set steps_per_epoch."
+            )
+        return counts, checksums
+
+    def _without_padding(self, feed: ShardedBatches) -> Iterator[Any]:
+        """Keras would count padding in its means, whatever its weight."""
+        for item in feed:
+            batch, mask = item if feed.remainder == "pad" else (item, None)
+            if mask is not None and not (real := self._training.placement.gather(mask) > 0).all():
+                keep = functools.partial(self._take_rows, np.flatnonzero(real))
+                batch = self._sharded(map_tensors(keep, self.gathered(batch)), self._training.rows)
+            yield batch
+
+    def _take_rows(self, indices: np.ndarray, tensor: Any) -> Any:
+        return self._training.ops.take(tensor, indices, 0) if len(tensor.shape) else tensor
+
+    def _sharded(self, batch: Any, rows: ShardingSpec | None) -> Any:
+        """Shard a global batch. Under a plan that splits, one whose rows do not divide is replicated."""
+        if rows is None:
+            return self._adapter.shard(batch) if self._adapter.peers.size > 1 else batch
+
+        def place(value: Any) -> Any:
+            divides = len(value.shape) and value.shape[0] % rows.parts(0) == 0
+            spec = rows if divides else ShardingSpec.replicated(rows.mesh)
+            return self._training.placement.shard(np.asarray(value), spec)
+
+        return map_tensors(place, batch)
+
+
+def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Apply a function to the leaves of a batch that are not None."""
+    return keras.tree.map_structure(lambda leaf: None if leaf is None else function(leaf), batch)
+
+
+def tensors_in(batch: Any) -> list[Any]:
+    """Return the leaves of a batch that are not None."""
+    return [leaf for leaf in keras.tree.flatten(batch) if leaf is not None]
