@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from distcore import ShardingError
 from distcore.allreduce import Peers
+from distcore.backend import acts_for_owner
 from distcore_tensorflow import _private
 from distcore_tensorflow.rows.tags import plain, state
 from distcore_tensorflow.sharded.layouts import mesh_of
@@ -70,7 +71,7 @@ class Constants:
 
     def before_trace_runs(self, graph: tf.Graph, inputs: list[tf.Tensor]) -> None:
         """Note the arguments that meet a batch in a traced function, when it is first given any."""
-        if lines := vars(graph).get("distcore_arguments"):
+        if lines := getattr(graph, "distcore_arguments", None):
             for inner, outer in zip(graph.inputs, inputs, strict=False):
                 if inner.name in lines and outer.distcore_tag is None:
                     self._note_sources(outer, lines[inner.name])
@@ -83,7 +84,8 @@ class Constants:
 
     def after_call(self, function: Any, clock_before: int) -> None:
         """Compare after the first call of a `tf.function` with a collective, which all ranks make."""
-        if self.clock != clock_before and tf.executing_eagerly() and function not in self._compared_functions:
+        has_communicated = self.clock != clock_before and tf.executing_eagerly() and acts_for_owner()
+        if has_communicated and function not in self._compared_functions:
             self._compared_functions.add(function)
             self.compare()
 
@@ -130,7 +132,8 @@ class Constants:
             elif outer := [outer for outer, inner in getattr(last.graph, "captures", ()) if inner is last]:
                 waiting += outer
             else:
-                vars(last.graph).setdefault("distcore_arguments", {})[last.name] = line = line or self._line()
+                known, line = getattr(last.graph, "distcore_arguments", {}), line or self._line()
+                last.graph.distcore_arguments = known | {last.name: line}
 
     def _summarize(self, tensor: tf.Tensor, line: str) -> None:
         if mesh_of(tensor) is not None or (values := _values(tensor)) is None:
