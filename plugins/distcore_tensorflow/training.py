@@ -59,6 +59,7 @@ class TensorFlowTraining(Training):
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
         handle = TensorFlowModel(self._models, model, optimizer, reduction, plan.splits_model)
         self.parallelize(handle, plan)
+        self._comm.constants.start_again()
         return handle.model, optimizer
 
     def lay_out(self, plan: Plan, parameters: Sequence[Parameter]) -> Layout:

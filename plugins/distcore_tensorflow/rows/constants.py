@@ -49,6 +49,11 @@ class Constants:
         self._quiet: collections.Counter[Any] = collections.Counter()
         self._compared_functions: weakref.WeakSet[Any] = weakref.WeakSet()
 
+    def start_again(self) -> None:
+        """Forget what lines have used, because a model has been distributed."""
+        for record in (self.pending, self._first_steps, self._quiet):
+            record.clear()
+
     def note(self, tensor: Any) -> None:
         """Note a value without a tag that meets a batch."""
         if not isinstance(tensor, tf.Tensor):

@@ -273,7 +273,7 @@ def check_weights_that_come_late(case):
     case.close(trained(distributed[0]), trained(make()), **TOLERANCE)
     model = changed(distributed[1])
     with tf.GradientTape() as tape:
-        loss = tf.reduce_sum(model(rt.shard_batch(x)))
+        loss = model(rt.shard_batch(x))
     with case.raises(ArgumentError, "has gained the weight"):
         tape.gradient(loss, model.trainable_variables)
 
