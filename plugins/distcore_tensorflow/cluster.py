@@ -18,7 +18,7 @@ from distcore_tensorflow import _private
 _JOB_NAME = "worker"
 
 _CHUNK_BYTES = 1 << 20
-"""Of the strings that a message is cut into. The default makes too many, and a long one is paged in anew."""
+"""The size of a message's chunks. The default makes too many, and a larger one causes page faults."""
 
 _DTENSOR_SETTINGS = {
     # With this pass, a read that follows an update in a tf.function can return the old value.

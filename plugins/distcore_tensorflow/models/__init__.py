@@ -1,1 +1,1 @@
-"""What `training` and `checkpoints` are built of: models, their gradients and their optimizers."""
+"""What the techniques share: a model's structure, its sharded variables, and running its code on DTensors."""

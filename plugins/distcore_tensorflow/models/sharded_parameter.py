@@ -58,7 +58,7 @@ class ParameterLayout:
         ]
         self.stored = grid.layout(self.tiling.storage_spec, len(self.tiling.storage_shape))
         self.resting = grid.layout(ShardingSpec(spec.mesh, even), ndim)
-        """As much of the spec as a tensor of the true shape can have. Gradients have this layout."""
+        """The layout without padding, which splits only the dimensions that divide. Gradients have it."""
         self._used = ShardingSpec(spec.mesh, even)
         self.gather_on_use([axis for axis, size in spec.mesh.axes.items() if size == 1])
 
@@ -123,7 +123,7 @@ class ShardedVariable(Redirected):
 
     @property
     def layout(self) -> dtensor.Layout:
-        """Of what a read gives."""
+        """The layout of the tensor that a read gives."""
         return self.layouts.resting if _updating.get() else self.layouts.in_use
 
     def read(self) -> tf.Tensor:

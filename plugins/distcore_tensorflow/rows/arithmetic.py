@@ -189,7 +189,7 @@ def _einsum(call: Call) -> Results:
 
 
 def _contract(call: Call, tensors: list[tf.Tensor], equation: str, as_inputs: Any) -> Results:
-    """Keep one label cut, if possible one of the result. Otherwise the ranks hold terms of the result."""
+    """Keep one index split, if possible one of the result. Otherwise ranks add up their partial results."""
     operands, result = _spell_out(equation, [need(tensor.shape.rank) for tensor in tensors])
     cuts = [
         (labels[rows.dim], rows, tensor.shape[rows.dim])

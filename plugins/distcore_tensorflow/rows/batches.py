@@ -1,4 +1,4 @@
-"""Making batches that look whole, and switching all that they need on and off."""
+"""Making sharded batches, and installing the patches through which they act like the global batch."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

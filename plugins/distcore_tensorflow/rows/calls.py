@@ -41,11 +41,11 @@ class Call:
         return self.run(inputs, tag, **changed)
 
     def first(self) -> tuple[tf.Tensor, Rows]:
-        """Return the first input, which a rule needs to be cut."""
+        """Return the first input and its rows, or give up on the rule if it is not split."""
         return self.inputs[0], need(rows_of(self.inputs[0]))
 
     def cut_alike(self, tensors: list[tf.Tensor]) -> tuple[list[tf.Tensor], Rows]:
-        """Cut tensors of one rank as the first that is cut already."""
+        """Split tensors of equally many dimensions like the first of them that is split already."""
         lead = need(next(filter(rows_of, tensors), None))
         rows = need(rows_of(lead))
         return [self.comm.cut(tensor, rows, lead.shape[rows.dim]) for tensor in tensors], rows

@@ -1,4 +1,4 @@
-"""The exchanges between ranks that rules are made of. All are differentiable, and run in the plain mode."""
+"""The collectives that the rules for ops are made of. All are differentiable, and run in the plain mode."""
 
 import logging
 import math
@@ -181,7 +181,7 @@ class BatchComm:
         self.constants.before_collective((_private.may_record(), tensor.shape.rank))
 
     def _require_alike(self, tensor: tf.Tensor) -> None:
-        """Refuse labels that were made from the size of the whole batch and from the rank."""
+        """Refuse per-rank labels, such as ``rank * n + range(n)``, where `n` is the whole batch's size."""
         values = tf.reshape(tf.cast(tensor, tf.float64), [-1])
         digest = tf.reduce_sum(values * tf.cast(tf.range(tf.size(values)) + 1, tf.float64))
         most, least = tf.unstack(

@@ -33,7 +33,7 @@ def comes_from_a_batch(target: Any) -> bool:
 
 
 def seeds_for(comm: BatchComm, targets: Sequence[Any], given: Sequence[Any]) -> list[Any]:
-    """Return what is to flow back from each target, given what would on one device or None for ones."""
+    """Return this rank's output gradient for each target, given one device's, or None for ones."""
     seeds = []
     for target, seed in zip(targets, given, strict=True):
         if (rows := rows_of(target)) is None:
@@ -48,7 +48,7 @@ def seeds_for(comm: BatchComm, targets: Sequence[Any], given: Sequence[Any]) -> 
 
 
 def of_rows(comm: BatchComm, gradient: Any, rows: Any) -> Any:
-    """Return one device's gradient for a tensor that is cut, from what has flowed back to it."""
+    """Return one device's gradient for a split tensor, from this rank's, which is scaled by the ranks."""
     return None if gradient is None else tagged(dense(gradient) / comm.peers.size, rows)
 
 

@@ -75,7 +75,7 @@ def _agree_on_a_mesh(comm: BatchComm, handle: tf.Tensor, dtype: Any) -> None:
 
 
 def is_draw(call: Call) -> bool:
-    """Whether an op's result is not decided by the program."""
+    """Whether an op is random, and not a pure function of a seed that the program gave."""
     if call.op in STATELESS:
         return tag_of(call.inputs[seed_place(call.op)]) in RANDOM
     return call.op in STATEFUL
@@ -109,7 +109,10 @@ def draw(call: Call) -> Results:
 
 
 def as_seeded(tensor: Any) -> Any:
-    """Outside a step, return the draw that the program's seed gives: it may be data for all ranks."""
+    """Return the draw that the seed alone gives, in place of this rank's own, unless a tape is recording.
+
+    Before the first batch, a draw may be noise for this rank's rows or data for all ranks, so both are kept.
+    """
     if tag_of(tensor) not in RANDOM or _private.may_record():
         return tensor
     return vars(tensor).get("distcore_as_seeded", tensor)
@@ -190,7 +193,7 @@ def seed_place(op: str) -> int:
 
 @contextlib.contextmanager
 def following_generators(comm: Callable[[], BatchComm]) -> Iterator[None]:
-    """Tell seeds from Keras's generators from the program's own, and give datasets their modes."""
+    """Mark the seeds of Keras's generators as random, and have a rank's own dataset draw its own numbers."""
 
     def next_seed(original: Callable[..., Any], generator: Any, *args: Any, **kwargs: Any) -> Any:
         if (stored := storage(generator.state)) is not None and hasattr(stored, "handle"):

@@ -32,7 +32,7 @@ class Rows:
         return cls(dim, tuple(count // unit for count in counts), rank)
 
     def at(self, dim: int) -> "Rows":
-        """Return the same cut in another dimension."""
+        """Return the same split along another dimension."""
         return self if dim == self.dim else Rows(dim, self.shares, self.rank, self.real)
 
     def matches(self, other: Any) -> bool:
@@ -105,7 +105,7 @@ class NotByRow(Exception):
 class _State(threading.local):
     mode = Mode.GLOBAL
     resumed: Mode | None = None
-    """The mode in which TensorFlow's machinery, which is running, is to call the program back."""
+    """While TensorFlow's own code runs, the mode to restore when it calls the program's function."""
     within_a_row = False
     """Whether a function is being mapped over this rank's rows."""
     local_gradients = False
@@ -169,7 +169,7 @@ def is_collective(tag: Tag) -> bool:
 
 
 def tagged(tensor: Any, tag: Tag) -> Any:
-    """Tag a tensor that nobody else has seen yet, and return it."""
+    """Tag a new tensor in place, and return it. `retagged` is for one that other code has too."""
     if isinstance(tensor, tf.TensorArray):
         tagged(tensor.flow, tag)
     elif tag is not None and isinstance(tensor, tf.Tensor) and tensor.dtype != tf.resource:

@@ -54,7 +54,7 @@ class LocalCode:
 
     @functools.cached_property
     def gradient(self) -> "LocalCode":
-        """From the shards and the floating results' cotangents to those of the floating shards."""
+        """The backward pass: from the shards and the results' gradients to the shards' gradients."""
         if self._is_gradient:
             raise UnsupportedError(
                 "A second derivative through rt.manual needs both tapes, and the call, in one tf.function."

@@ -1,1 +1,1 @@
-"""What `cluster`, `tensors` and `collectives` are built of."""
+"""Helpers for communication: ordering, failures, shared memory and TensorFlow's collective ops."""

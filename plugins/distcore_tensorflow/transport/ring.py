@@ -1,4 +1,4 @@
-"""TensorFlow's collective ops, as the three kinds of group use them."""
+"""Keys and options of TensorFlow's collective ops, for groups of devices, on meshes and of processes."""
 
 import hashlib
 from typing import Any

@@ -22,7 +22,7 @@ from distcore_tensorflow.rows.tags import Mark, begin_step, plain, rows_of, stat
 from distcore_tensorflow.tensors import VARIABLES
 
 Backward = Callable[[list[Any], list[Any], Any], list[Any]]
-"""From targets, sources and what flows back from the targets, to this rank's gradients."""
+"""Takes targets, sources and output gradients, and returns this rank's gradients."""
 
 _MEAN = Reduction("mean")
 
