@@ -74,6 +74,12 @@ class Constants:
                 self._quiet[kind] = 0 if self.compare() else self._quiet[kind] + 1
             self.clock += 1
 
+    def before_gradient(self) -> None:
+        """End those comparisons. From here on, the exchange of gradients says when one is due."""
+        self.before_collective("gradient")
+        if tf.executing_eagerly():
+            self._quiet = collections.Counter(dict.fromkeys(self._quiet, _QUIET))
+
     def before_trace_runs(self, graph: tf.Graph, inputs: list[tf.Tensor]) -> None:
         """Note the arguments that meet a batch in a traced function, when it is first given any."""
         if lines := getattr(graph, "distcore_arguments", None):

@@ -292,7 +292,7 @@ def check_a_constant_that_differs_between_ranks_is_refused(case):
         with case.raises(ShardingError, differs):
             tf.reduce_sum(rt.shard_batch(values) @ own)
         for run in case.modes(gradient):
-            for _ in range(3):
+            for _ in range(2):
                 x = rt.shard_batch(values)
                 if rt.rank == 0:
                     steady(x @ own)  # Work on rows alone is no collective.

@@ -229,9 +229,9 @@ def check_fit_refuses_what_it_would_get_wrong(case):
     rt = case.rt
     model = rt.distribute(classifier(0))
     model.compile("sgd", "mse", run_eagerly=True)
-    (x, y), rows = samples(case), 8 if rt.rank else 4
+    share = tf.data.Dataset.from_tensor_slices(samples(case)).shard(rt.world_size, rt.rank)
     with case.raises(ArgumentError, "Rank 0 has run out of batches"):
-        model.fit(x[:rows], y[:rows], batch_size=4, verbose=0)
+        model.fit(share.take(4 if rt.rank else 2).batch(2), shuffle=False, verbose=0)
 
 
 def check_a_distributed_model_saves_and_clones(case):

@@ -56,7 +56,7 @@ def differentiate(
     with local_gradients():
         if not is_global:
             return average(comm.peers, sources, backward(target, sources, seeds), reductions)
-        comm.constants.before_collective("gradient")
+        comm.constants.before_gradient()
         targets = tf.nest.flatten(target)
         given = [None] * len(targets) if seeds is None else tf.nest.flatten(seeds)
         gradients = backward(targets, sources, seeds_for(comm, targets, given))
