@@ -57,7 +57,9 @@ class Flattening:
         self._channels: dict[str, Mapping[str, int]] = {}
         if self._convolutions and flattened is None:
             self._find_doubts()
-        for glob, sides in (flattened or {}).items() if self._to_channels_first is not None else ():
+        if flattened is None or self._to_channels_first is None:
+            return
+        for glob, sides in flattened.items():
             if not (found := list(filter(names.matcher(glob, "A key of flattened"), self._sides))):
                 raise ArgumentError(f"flattened has {glob!r}, which matches no layer that is loaded.")
             self._channels |= dict.fromkeys(found, sides)

@@ -89,7 +89,7 @@ def storage_of(identifier: Any) -> PickledStorage:
             elements,
             None,
         ):
-            kind = name.removesuffix("PickledStorage")
+            kind = name.removesuffix("Storage")
             return PickledStorage(key, _STORAGES.get(kind, kind), count(elements, "the size of a storage"))
     raise Invalid(f"it refers to {brief(identifier)}, which is no storage")
 
