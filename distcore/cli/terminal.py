@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from tqdm import tqdm
 
@@ -14,7 +15,7 @@ from distcore.tables import aligned
 
 
 def print_lines(lines: Sequence[str]) -> None:
-    """Print lines as escape_controls text, whatever the output's encoding."""
+    """Print lines with control characters escaped, whatever the output's encoding."""
     encoding = sys.stdout.encoding or "ascii"
     print(
         "\n".join(map(escape_controls, lines)).encode(encoding, "backslashreplace").decode(encoding),
@@ -39,15 +40,23 @@ def guarded(command: Callable[[], int]) -> int:
         return 1
 
 
+class _LoggedBar(tqdm):
+    """A progress bar for a file or a pipe: it writes a line for each update, with no carriage returns."""
+
+    @staticmethod
+    def status_printer(file: Any) -> Callable[[str], None]:
+        return functools.partial(print, file=file, flush=True)
+
+
 @contextlib.contextmanager
 def progress_bar(label: str, *, quiet: bool = False) -> Iterator[Callable[[int, int], None]]:
     """Return a function that shows the bytes done, and the bytes in all, on standard error."""
-    seconds = 0.1 if sys.stderr.isatty() else 5.0
+    kind, seconds = (tqdm, 0.1) if sys.stderr.isatty() else (_LoggedBar, 5.0)
     units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
     with contextlib.ExitStack() as stack:
         bar = functools.cache(
             lambda total: stack.enter_context(
-                tqdm(desc=label, total=total, disable=quiet, mininterval=seconds, **units)
+                kind(desc=label, total=total, disable=quiet, mininterval=seconds, **units)
             )
         )
         yield lambda done, total: bar(total).update(done - bar(total).n)

@@ -150,7 +150,7 @@ def test_joining_again_withdraws_an_error(jobs):
         from distcore.cluster import Cluster
         from distcore.control.messenger import Messenger
         from distcore.control.store import RankStore
-        from distcore.watch import Watchdog
+        from distcore.control.watchdog import Watchdog
 
         def join():
             store = RankStore(Cluster.detect(), 50, os.environ["DISTCORE_TOKEN"])
