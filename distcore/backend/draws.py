@@ -23,10 +23,30 @@ import numpy as np
 import xxhash
 
 from distcore import activity
+from distcore.control import threads
 from distcore.control.checks import CollectiveChecker
+from distcore.errors import UnsupportedError
+from distcore.tensors import examples
 
 _READING = frozenset({"put", "append", "next", "random"})
 """Names that the code of a thread which prepares batches is likely to use."""
+_DRAWS = {
+    "python": [name for name in random.__all__ if name.islower() and "state" not in name],
+    "numpy": [
+        name for name in np.random.__all__ if hasattr(np.random.RandomState, name) and "state" not in name
+    ],
+}
+"""The functions of each module that use its generator."""
+
+
+class _Swapped(threading.local):
+    streams: tuple["ShareStream | None", ...] = ()
+    """An entry for each scope in which this thread runs input code on other states, innermost last."""
+
+
+_swapped = _Swapped()
+_guards = {key: contextlib.ExitStack() for key in _DRAWS}
+"""Closing one gives its module the ordinary functions back."""
 
 
 class Generator(NamedTuple):
@@ -52,15 +72,23 @@ class Generator(NamedTuple):
         return xxhash.xxh32_intdigest(repr(parts).encode())
 
     @staticmethod
+    def shuffle_alike(key: str, shuffle: Callable[[int], Any], length: int) -> Any:
+        """Call a function that shuffles so many examples. In a per-process source all ranks get one order."""
+        stream = _swapped.streams[-1] if _swapped.streams else None
+        return stream.shuffle(key, shuffle, length) if stream else shuffle(length)
+
+    @staticmethod
     @contextlib.contextmanager
     def seeded(generators: "Generators", seeds: Mapping[str, int], *place: Any) -> Iterator[None]:
         """Return a scope whose draws depend only on the seeds and a place, and which leaves no trace."""
         outer = {key: generator.get() for key, generator in generators.items() if key in seeds}
+        _swapped.streams += (None,)
         try:
             for key in outer:
                 generators[key].seed(Generator.derive_seed(seeds[key], key, *place))
             yield
         finally:
+            _swapped.streams = _swapped.streams[:-1]
             for key, state in outer.items():
                 generators[key].put(state)
 
@@ -117,6 +145,8 @@ class Alignment:
         """Return every rank's JSON value, or None if they are equal. Only the owner thread may call this."""
         if self._checker is None:
             return None
+        for guard in _guards.values():
+            guard.close()
         generators = self._generators()
         states = {key: generator.get() for key, generator in generators.items()}
         marks = {key: xxhash.xxh3_64_intdigest(state) for key, state in states.items()}
@@ -126,7 +156,9 @@ class Alignment:
         apart = [key for key in said[0][0][1] if len({each[0][1].get(key) for each in said}) > 1]
         if any(each[1] for each in said):
             # Such a thread is at another draw on each rank, and would lose its place.
-            apart = [key for key in apart if key not in HOST]
+            for key in HOST.keys() & apart:
+                apart.remove(key)
+                self._guard(key)
         if apart:
             is_first = self._checker.lanes.rank == 0
             sent = self._checker.poll(name, {key: states[key].hex() for key in apart} if is_first else None)
@@ -134,6 +166,27 @@ class Alignment:
                 if key in generators:
                     generators[key].put(bytes.fromhex(state))
         return values if any(each != values[0] for each in values) else None
+
+    def _guard(self, key: str) -> None:
+        """Until the next poll, refuse the loop's draws from a generator that could not be aligned."""
+        module = HOST[key].module
+        for name in _DRAWS[key]:
+            original = getattr(module, name)
+            setattr(module, name, functools.partial(self._guarded, key, name, original))
+            _guards[key].callback(setattr, module, name, original)
+
+    def _guarded(self, key: str, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_loop = threads.is_owner_thread() and not (_swapped.streams or examples.is_per_rank())
+        if is_loop and activity.is_user_code(sys._getframe(1).f_code.co_filename):
+            if name != "seed" and self._draws_elsewhere():
+                raise UnsupportedError(
+                    f"{HOST[key].module.__name__}.{name} would give each rank another number. The "
+                    "generator cannot be aligned while another thread reads batches ahead, since that "
+                    "thread may be drawing from it. Draw from a generator object that all ranks seed alike, "
+                    "such as random.Random(0)."
+                )
+            _guards[key].close()
+        return original(*args, **kwargs)
 
     def _draws_elsewhere(self) -> bool:
         """Whether another thread seems to be reading ahead."""
@@ -172,8 +225,10 @@ class ShareStream:
         with contextlib.ExitStack() as undo:
             self._swap()
             undo.callback(self._swap)
+            undo.callback(setattr, _swapped, "streams", _swapped.streams)
+            _swapped.streams += (self,)
             for key, generator in self._generators.items():
-                wrappers = dict.fromkeys(generator.shuffles, self._shuffle) | {generator.seeder: self._reseed}
+                wrappers = dict.fromkeys(generator.shuffles, self.shuffle) | {generator.seeder: self._reseed}
                 for name, wrapper in wrappers.items() if generator.module else ():
                     original = getattr(generator.module, name)
                     setattr(generator.module, name, functools.partial(wrapper, key, original))
@@ -189,7 +244,8 @@ class ShareStream:
         self._reseeded.add(key)
         return original(*args, **kwargs)
 
-    def _shuffle(self, key: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def shuffle(self, key: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function that shuffles its first argument, on draws that all shares have in common."""
         if key in self._reseeded or not args:
             return original(*args, **kwargs)
         # Counted by length, since shares may also shuffle within rows, and have different numbers of those.

@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private names."""
+"""The private names of PyTorch that distcore calls. What it changes is listed in `patches`."""
 
 import datetime
 import functools
@@ -9,21 +9,28 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed import rpc
+from torch.nn.modules import module as modules
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from distcore_torch import patches
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def untraced(function: Function) -> Function:
-    """Keep torch.compile out of a function and all that it calls.
+_frames = torch._C._dynamo.eval_frame
 
-    `torch.compiler.disable` would import the compiler, which takes seconds, and add time to every call.
-    """
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+def untraced(function: Function) -> Function:
+    """Keep torch.compile out of a function and all that it calls."""
     vars(function)["_torchdynamo_disable"] = True
+    return uncompiled(function, _frames._FrameAction.SKIP)
+
+
+def uncompiled(function: Function, callees: Any = _frames._FrameAction.DEFAULT) -> Function:
+    """Have torch.compile skip a function, and start with the functions that it calls."""
+    strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, callees)
+    patches.SKIP_FRAMES.find()(function.__code__, strategy)
     return function
 
 
@@ -91,7 +98,7 @@ def register_group(
     group._set_default_backend(kinds["cuda" if "cuda" in backends else "cpu"])
     group._set_group_name(c10d.GroupName(name))
     config = "cpu:gloo,cuda:nccl" if "cuda" in backends else "gloo"
-    world = c10d._world
+    world = patches.PROCESS_GROUPS.find()
     world.pg_map[group] = config, store
     world.pg_names[group] = group.group_name
     world.pg_backend_config[group] = str(dist.BackendConfig(dist.Backend(config)))
@@ -102,24 +109,6 @@ def register_group(
     return group
 
 
-def intercept_collectives(**kernels: Callable[..., torch.Tensor | None]) -> object:
-    """Give functional collectives CPU kernels, by name. PyTorch's own runs if one returns None."""
-
-    # PyTorch's kernel serves every key that has none of its own. The handle from `torch.library.get_kernel`
-    # would call it with the GIL held, and so deadlock with a gloo thread that is dropping a tensor.
-    no_keys = torch.DispatchKeySet(torch.DispatchKey.Undefined)
-
-    def run(kernel: Any, operator: Any, *args: Any) -> Any:
-        result = kernel(*args)
-        return operator.redispatch(no_keys, *args) if result is None else result
-
-    library = torch.library.Library("_c10d_functional", "IMPL")
-    for name, kernel in kernels.items():
-        operator = getattr(torch.ops._c10d_functional, name).default
-        library.impl(name, functools.partial(run, kernel, operator), "CPU")
-    return library
-
-
 def rpc_options(**options: Any) -> Any:
     """Return options for plain TCP. TensorPipe's shared memory keeps a core spinning in every process."""
     return rpc.TensorPipeRpcBackendOptions(_transports=["uv"], _channels=["basic"], **options)
@@ -127,6 +116,7 @@ def rpc_options(**options: Any) -> Any:
 
 def set_apart(mesh: Any, label: str) -> None:
     """Make a new DeviceMesh unequal to those without this label. DTensor's caches mix up equal meshes."""
+    patches.MESH_EQUALITY.find()
     mesh._thread_id = label
 
 
@@ -144,7 +134,10 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 ITEM = "_local_scalar_dense"
 may_hook_saved_tensors = torch._C._autograd._saved_tensors_hooks_is_enabled
-map_only = pytree.tree_map_only
+map_only, map_leaves = pytree.tree_map_only, pytree.tree_map
+wrapper_subclass, as_subclass = torch.Tensor._make_wrapper_subclass, torch.Tensor._make_subclass
+"""Make a tensor of a subclass: without values of its own, or over another's memory but not as a view."""
+FUNCTION_APPLY = vars(torch._C._FunctionBase)["apply"]
 
 
 def flatten(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
@@ -153,23 +146,23 @@ def flatten(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     return leaves, structure.unflatten
 
 
+def outline_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a meta tensor with the same shape, strides and offset."""
+    shape, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
+    extent = offset + sum(size * stride for size, stride in zip(shape, strides, strict=True)) + 1
+    return torch.empty(extent, dtype=tensor.dtype, device="meta").as_strided(shape, strides, offset)
+
+
 def without_memory(kind: Any, outline: torch.Tensor, device: torch.device) -> Any:
     """Return a tensor of a subclass that is laid out like a meta tensor, and has no values of its own."""
-    return torch.Tensor._make_wrapper_subclass(
-        kind, outline.shape, outline.stride(), outline.storage_offset(), dtype=outline.dtype, device=device
-    )
+    geometry = outline.shape, outline.stride(), outline.storage_offset()
+    return wrapper_subclass(kind, *geometry, dtype=outline.dtype, device=device)
 
 
 def without_torch_dispatch(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """Run an operator as if its tensors were ordinary."""
     with torch._C._DisableTorchDispatch():
         return operator(*args, **kwargs)
-
-
-def writes_first_argument(operator: Any) -> bool:
-    """Whether an operator works in place."""
-    alias = operator._schema.arguments[0].alias_info
-    return alias is not None and alias.is_write
 
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -230,36 +223,6 @@ def set_dtensor_data(tensor: Any, source: Any) -> None:
     tensor._local_tensor, tensor._spec = source._local_tensor, source._spec
 
 
-def guard_data_assignments(check: Callable[[Any, Any], None]) -> object:
-    """Call a function with `a` and `b` before ``a.data = b``, if either defines `__torch_dispatch__`.
-
-    PyTorch asks neither of them. It gives an ordinary `a` the null pointer of a wrapper, and crashes later.
-    """
-    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
-
-    def kernel(target: Any, source: Any) -> bool:
-        check(target, source)
-        return bool(operator.decompose(target, source))
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(operator, kernel, "PythonTLSSnapshot")
-    return library
-
-
-def allow_foreach(*kinds: type) -> None:
-    """Let optimizers and gradient clipping pass whole lists of these tensors to one operator."""
-    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
-    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
-
-    for_optimizers.extend(kinds)
-    for_clipping.extend(kinds)
-
-
-def as_subclass(kind: Any, tensor: torch.Tensor) -> Any:
-    """Return a tensor of a subclass over the same memory, which autograd does not know as a view."""
-    return torch.Tensor._make_subclass(kind, tensor)
-
-
 def hook_tables(tensor: torch.Tensor) -> tuple[Any, Any]:
     """Return a leaf's hooks for before and for after accumulation, each a dict or None."""
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
@@ -267,7 +230,8 @@ def hook_tables(tensor: torch.Tensor) -> tuple[Any, Any]:
 
 def set_hook_tables(tensor: torch.Tensor, before: Any, after: Any) -> None:
     """Replace those dicts."""
-    tensor._backward_hooks, tensor._post_accumulate_grad_hooks = before, after
+    for patch, table in zip(patches.TENSOR_HOOKS, (before, after), strict=True):
+        patch.find().__set__(tensor, table)
 
 
 def is_capturing() -> bool:
@@ -300,17 +264,13 @@ def parameter_table(module: torch.nn.Module) -> Any:
 
 def set_parameter_table(module: torch.nn.Module, table: dict[str, Any]) -> None:
     """Replace that dict."""
+    patches.PARAMETER_TABLE.find()
     module._parameters = table
 
 
 def argument_names(operator: Any) -> list[str]:
     """Return the names of the arguments of an operator that a `DispatchMode` is given."""
     return [argument.name for argument in operator._schema.arguments]
-
-
-def writes_operand(operator: Any) -> bool:
-    """Whether such an operator changes one of its arguments."""
-    return bool(operator._schema.is_mutable)
 
 
 def plain_path(path: str) -> str:
@@ -330,7 +290,7 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def version(tensor: torch.Tensor) -> int:
     """Return how many times a tensor has been changed in place, other than through ``data``."""
-    return int(tensor._version)
+    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def nccl_all_reduce(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], op: str) -> None:
@@ -357,14 +317,71 @@ def with_versions(state: Any, versions: Any) -> Any:
     return state
 
 
-def map_leaves(function: Any, tree: Any) -> Any:
-    """Apply a function to the leaves of Python's containers."""
-    return torch.utils._pytree.tree_map(function, tree)
-
-
 def set_workers_running(loader: Any, running: bool) -> None:
     """Start or stop the persistent workers of a loader."""
+    patches.LOADER_WORKERS.find()
     if not running:
         loader._iterator = None
     elif loader._iterator is None:
         iter(loader)
+
+
+# Batches
+
+set_compiler = _frames.set_eval_frame
+"""Install the hook through which torch.compile sees Python's calls, or None, and return the one before."""
+legacy_reduction = torch.nn._reduction.legacy_get_string
+outside_transforms = torch._C._DisableFuncTorch
+is_in_transform = torch._C._are_functorch_transforms_active
+
+
+def count_as_compiled() -> None:
+    """Keep ``fullgraph=True`` from reporting that a call compiled nothing."""
+    if (count := getattr(_frames, "set_fullgraph_compiled_frame_count", None)) and (before := count(-1)) >= 0:
+        count(before + 1)
+
+
+def constant_node(value: int) -> Any:
+    """Return what a `torch.SymInt` holds to stand for a known number."""
+    from torch.fx.experimental._constant_symnode import ConstantIntNode
+
+    return ConstantIntNode(value)
+
+
+def innermost_mode() -> Any:
+    """Return the function mode that was entered last, if there is one."""
+    depth = torch._C._len_torch_function_stack()
+    return torch._C._get_function_stack_at(depth - 1) if depth else None
+
+
+def module_hook_tables(module: torch.nn.Module | None) -> list[dict[int, Any]]:
+    """Return the dicts with the hooks around a module's calls or, for None, around every module's."""
+    names = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    return [
+        getattr(module, f"_{name}") if module is not None else getattr(modules, f"_global_{name}")
+        for name in names
+    ]
+
+
+_EMPTY_MODULE = frozenset(vars(torch.nn.Module()))
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether every module has an attribute of this name."""
+    return name in _EMPTY_MODULE
+
+
+def has_setup_context(function: Any) -> bool:
+    """Whether a custom autograd function's ``forward`` goes without the context."""
+    return bool(torch.autograd.function._is_setup_context_defined(function.setup_context))
+
+
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors are views of the same values."""
+    return bool(torch._C._is_alias_of(first, second))
+
+
+unseen = torch._C.DisableTorchFunction
+"""A scope in which neither function modes nor subclasses see calls."""
+without_mode = torch.overrides._pop_mode_temporarily
+"""A scope without the function mode that was entered last."""

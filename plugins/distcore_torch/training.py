@@ -17,7 +17,7 @@ from distcore_torch._private import shard_of, untraced
 from distcore_torch.models import feeding
 from distcore_torch.models.buckets import Averaging
 from distcore_torch.models.creation import Parking
-from distcore_torch.models.generators import default_generators
+from distcore_torch.models.generators import default_generators, share_sampler_order
 from distcore_torch.models.parameters import describe
 from distcore_torch.models.reducer import Reducers
 from distcore_torch.models.structure import Model
@@ -51,6 +51,8 @@ class TorchTraining(Training):
         self._reduction = _MEAN
         self._number = next(_numbers)
         compiling.TOTALS[self._number] = self._total
+        if network.world_size > 1:
+            share_sampler_order()
 
     def close(self) -> None:
         """Make distributed models ordinary again, unless they are sharded."""
@@ -159,7 +161,9 @@ class TorchTraining(Training):
         return gradient
 
     def shard_rows(self, rows: Tensor | np.ndarray) -> Tensor:
-        return self.batches.looking_whole(super().shard_rows(rows).to(self._device), self._axes(), True)
+        # As a view, a batch that is changed in place would change only this rank's rows of its source.
+        own = super().shard_rows(rows).to(self._device, copy=torch.is_tensor(rows))
+        return self.batches.looking_whole(own, self._axes(), True)
 
     def join_rows(self, own: Tensor | np.ndarray) -> Tensor:
         return self.batches.looking_whole(super().join_rows(own).to(self._device), self._axes(), False)

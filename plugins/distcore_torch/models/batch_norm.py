@@ -10,9 +10,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from distcore_torch import _private
-from distcore_torch._private import untraced
+from distcore_torch._private import uncompiled, untraced
 from distcore_torch.rows import streams
-from distcore_torch.rows._private import uncompiled
 from distcore_torch.rows.scope import mixes_rows, now
 from distcore_torch.rows.tensor import rows_in
 

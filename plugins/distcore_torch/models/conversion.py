@@ -11,8 +11,9 @@ from torch import nn
 from distcore import UnsupportedError
 from distcore.allreduce import Reduction
 from distcore.backend import Heap, Layout
+from distcore_torch.memory import byte_span, storage_id
 from distcore_torch.models import optimizers, replicas, shard_rules  # noqa: F401  (It gives `Sharded` its rules.)
-from distcore_torch.models.creation import Parking, memory_of
+from distcore_torch.models.creation import Parking
 from distcore_torch.models.hooks import Gate
 from distcore_torch.models.parameters import Held
 from distcore_torch.models.retired import retire
@@ -69,7 +70,7 @@ def _twins(tensors: Mapping[str, torch.Tensor], layout: Layout) -> dict[str, str
     by_memory = defaultdict(list)
     twins: dict[str, str] = {}
     for path, tensor in tensors.items():
-        if (memory := memory_of(tensor)) and tensor.numel():
+        if (memory := storage_id(tensor)) and tensor.numel():
             by_memory[memory].append(path)
     for paths in by_memory.values():
         for first, second in itertools.combinations(paths, 2):
@@ -91,7 +92,7 @@ def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors over one storage have an element in common."""
-    (a_start, a_stop), (b_start, b_stop) = _extent(a), _extent(b)
+    (a_start, a_stop), (b_start, b_stop) = byte_span(a), byte_span(b)
     if a_stop <= b_start or b_stop <= a_start:
         return False
     if a.dtype != b.dtype or (a.is_contiguous() and b.is_contiguous()):
@@ -99,8 +100,3 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     marks = torch.zeros(max(a_stop, b_stop) // a.itemsize, dtype=torch.bool, device="cpu")
     marks.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
     return bool(marks.as_strided(b.shape, b.stride(), b.storage_offset()).any())
-
-
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.storage_offset() * tensor.itemsize, (tensor.storage_offset() + last + 1) * tensor.itemsize

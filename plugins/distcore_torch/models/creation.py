@@ -16,8 +16,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from distcore.allreduce import Peers
 from distcore.backend import Heap
 from distcore_torch import _private
+from distcore_torch.memory import storage_id
 from distcore_torch.models.cuts import Cut
-from distcore_torch.transport.agreement import agree
+from distcore_torch.transport.checks import on_any, require_all
 
 _SMALLEST_BYTES = 4096
 _RESIDENT = 2
@@ -54,26 +55,26 @@ class Parking(_private.DispatchMode):
         """Return the factory's model. Use `fetch` before reading a parameter, and `finish` at the end."""
         with register_module_parameter_registration_hook(self._registered), self:
             model = factory()
-        agree(self._peers, "finish building the model", _SAME_FACTORY)
+        require_all(self._peers, "finish building the model", _SAME_FACTORY)
         return model
 
     def fetch(self, tensor: torch.Tensor) -> None:
         """Give a tensor its memory back for good."""
-        if entry := self._entries.pop(memory_of(tensor), None):
+        if entry := self._entries.pop(storage_id(tensor), None):
             self._restore(entry)
 
     def finish(self) -> None:
         """Give memory back to all other tensors that still exist."""
         entries, self._entries, self._resident = list(self._entries.values()), {}, {}
         used = [_private.is_in_use(entry.storage) for entry in entries]
-        for entry, anywhere in zip(entries, agree(self._peers, "finish", _SAME_FACTORY, used), strict=True):
+        for entry, anywhere in zip(entries, on_any(self._peers, used), strict=True):
             if anywhere:
                 self._restore(entry)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._busy:
             return func(*args, **kwargs or {})
-        keys = map(memory_of, _private.flatten((args, kwargs))[0])
+        keys = map(storage_id, _private.flatten((args, kwargs))[0])
         if needed := [self._entries[key] for key in keys if key in self._entries]:
             self._make_room_for(needed)
         result = func(*args, **kwargs or {})
@@ -86,7 +87,7 @@ class Parking(_private.DispatchMode):
             self._make_room_for([entry])
 
     def _track(self, tensor: torch.Tensor) -> _Entry | None:
-        if not (key := memory_of(tensor)) or key in self._entries:
+        if not (key := storage_id(tensor)) or key in self._entries:
             return None
         storage = tensor.untyped_storage()
         if (size := storage.nbytes()) < _SMALLEST_BYTES:
@@ -113,7 +114,8 @@ class Parking(_private.DispatchMode):
     def _park(self, entry: _Entry) -> None:
         # Memory that belongs to NumPy or to a mapped file cannot be freed.
         action = f"set aside parameter {entry.number}, of {entry.cut.size} bytes"
-        if not agree(self._peers, action, _SAME_FACTORY, [not entry.storage.resizable()])[0]:
+        require_all(self._peers, action, _SAME_FACTORY)
+        if not on_any(self._peers, [not entry.storage.resizable()])[0]:
             whole = entry.whole()
             entry.share = entry.cut.own(
                 self._peers.fastest([whole]).broadcast([whole], 0, overwrite=True)[0], 0
@@ -123,18 +125,7 @@ class Parking(_private.DispatchMode):
 
     def _restore(self, entry: _Entry) -> None:
         if entry.share is not None:
-            agree(self._peers, f"fetch parameter {entry.number}", _SAME_FACTORY)
+            require_all(self._peers, f"fetch parameter {entry.number}", _SAME_FACTORY)
             values, entry.share = entry.cut.joined(entry.share, 0), None
             entry.storage.resize_(entry.cut.size)
             entry.whole().copy_(values)
-
-
-def memory_of(value: Any) -> int:
-    """Return what identifies an ordinary tensor's memory, or 0."""
-    if (
-        type(value) not in (torch.Tensor, torch.nn.Parameter)
-        or value.is_meta
-        or value.layout != torch.strided
-    ):
-        return 0
-    return id(value.untyped_storage())

@@ -6,7 +6,7 @@ import attrs
 import torch
 
 from distcore.allreduce import Peers, Reduction
-from distcore.tensors import ITEM_SIZES
+from distcore_torch.memory import sendable
 
 _SUM = Reduction("sum")
 
@@ -79,14 +79,6 @@ class Cut:
         if term.is_complex():
             return torch.view_as_complex(self._added(sendable(term))).clone()
         return _SUM(self.peers, [self.peers.ops.operand(term)])[0].detach()
-
-
-def sendable(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a view in a dtype that collectives take: pairs for complex numbers, bytes for 8-bit floats."""
-    if tensor.is_complex():
-        return torch.view_as_real(tensor.resolve_conj())
-    is_known = tensor.itemsize > 1 or str(tensor.dtype).removeprefix("torch.") in ITEM_SIZES
-    return tensor if is_known else tensor.view(torch.uint8)
 
 
 def _same(tensor: torch.Tensor) -> torch.Tensor:

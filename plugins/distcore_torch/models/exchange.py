@@ -13,10 +13,11 @@ import torch
 
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import Heap, group_indices
-from distcore_torch.models.cuts import Cut, sendable
+from distcore_torch.memory import sendable
+from distcore_torch.models.cuts import Cut
 from distcore_torch.models.shards import Sharded
 from distcore_torch.models.stored import SAME_PATH
-from distcore_torch.transport.agreement import agree
+from distcore_torch.transport.checks import on_any, require_all
 
 UNPACKED_BYTES = 256 << 10
 """From this much of a block on each rank, packing costs more than the collectives that it saves."""
@@ -35,15 +36,16 @@ class Exchange:
     heap: Heap = attrs.field(factory=Heap)
     unpacked_bytes: int = attrs.field(factory=lambda: UNPACKED_BYTES)
 
-    def agree(self, action: str, members: Sequence[Sharded], flags: Sequence[bool] = ()) -> list[bool]:
+    def begin(self, action: str, members: Sequence[Sharded], flags: Sequence[bool] = ()) -> list[bool]:
         """Make sure that all ranks are at this block. Return which flags are set on any."""
         if members[0].shard.is_cpu:
             self.heap.trim()
-        return agree(self.batch, f"{action} the block with {members[0].stored.path}", SAME_PATH, flags)
+        require_all(self.batch, f"{action} the block with {members[0].stored.path}", SAME_PATH)
+        return on_any(self.batch, flags)
 
     def gather(self, members: Sequence[Sharded]) -> list[torch.Tensor]:
         """Return each member's part, in memory of its own."""
-        self.agree("gather", members)
+        self.begin("gather", members)
         parts = [member.shard.new_empty(part_shape(member)) for member in members]
         run = self._gather_unpacked if self._is_large(members) else self._gather_packed
         for group in _by_dtype(members):

@@ -1,8 +1,14 @@
 """PyTorch's default generators, as the core keeps them alike on all ranks."""
 
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import torch
 
 from distcore.backend import Generator
+from distcore_torch import patches
 
 
 def default_generators(device: torch.device) -> dict[str, Generator]:
@@ -23,3 +29,18 @@ def _wrap(generator: torch.Generator) -> Generator:
         lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
         generator.manual_seed,
     )
+
+
+@functools.cache
+def share_sampler_order() -> None:
+    """Give a shuffling DataLoader in a per-process source the same order on all ranks, as `randperm` has."""
+    patches.RANDOM_SAMPLER.install(lambda native: functools.partialmethod(_shuffled_alike, native))
+
+
+def _shuffled_alike(sampler: Any, native: Callable[[Any], Iterator[int]]) -> Iterator[int]:
+    indices = native(sampler)
+    if sampler.generator is None and not sampler.replacement:  # It draws its seed with the first index.
+        yield from Generator.shuffle_alike(
+            "torch", lambda _: list(itertools.islice(indices, 1)), len(sampler)
+        )
+    yield from indices

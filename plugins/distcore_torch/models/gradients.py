@@ -7,19 +7,13 @@ import torch
 
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import Entries, gather_entries
-from distcore_torch.models.cuts import sendable
-from distcore_torch.transport.agreement import agree
+from distcore_torch.memory import memory_order, sendable
+from distcore_torch.transport.checks import require_all
 
 _ON_EVERY_RANK = (
     "This gradient is needed at once, so every rank must run the same blocks in the same order, with the "
     "same hooks on their parameters."
 )
-
-
-def memory_order(tensor: torch.Tensor) -> list[int]:
-    """Return the dimensions from the one with the largest stride to the one with the smallest."""
-    dims = list(range(tensor.ndim))
-    return dims if tensor.is_contiguous() else sorted(dims, key=tensor.stride, reverse=True)
 
 
 def average_dense(
@@ -51,7 +45,7 @@ def average(
 
 def mean_gradient(batch: Peers, reduction: Reduction, name: str, gradient: torch.Tensor) -> torch.Tensor:
     """Return one gradient's mean over the shards of the batch, dense, in the middle of a backward pass."""
-    agree(batch, f"reduce the gradient of {name}", _ON_EVERY_RANK)
+    require_all(batch, f"reduce the gradient of {name}", _ON_EVERY_RANK)
     result = gradient.detach().to_dense().resolve_conj().clone(memory_format=torch.contiguous_format)
     sent = sendable(result)
     batch.ops.write(sent, reduction(batch, [sent], overwrite=True)[0])

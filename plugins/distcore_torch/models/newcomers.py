@@ -11,11 +11,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from distcore import UnsupportedError
 from distcore_torch import _private
-from distcore_torch._private import untraced
+from distcore_torch._private import uncompiled, untraced
 from distcore_torch.models import wrapping
 from distcore_torch.models.slots import SLOTS
 from distcore_torch.models.structure import callable_in
-from distcore_torch.rows._private import uncompiled
 
 _watches: weakref.WeakSet["Watch"] = weakref.WeakSet()
 
@@ -120,7 +119,7 @@ class Watch:
 
 
 def _versions(root: nn.Module) -> dict[int, int]:
-    return {id(p): 0 if p.is_inference() else _private.version(p) for p in root.parameters()}
+    return {id(p): _private.version(p) for p in root.parameters()}
 
 
 @functools.cache

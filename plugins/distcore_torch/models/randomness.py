@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from distcore_torch.rows import _private, streams
+from distcore_torch import _private
+from distcore_torch.rows import streams
 
 
 @_private.uncompiled

@@ -9,7 +9,7 @@ import torch
 from distcore.allreduce import Peers
 from distcore.backend import broadcast_in_place
 from distcore.tensors import ITEM_SIZES
-from distcore_torch.models.gradients import memory_order
+from distcore_torch.memory import memory_order
 
 
 def check_same(peers: Peers, tensors: Mapping[str, torch.Tensor]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distcore_torch import _private
+from distcore_torch import _private, patches
 
 
 class Retired(nn.Parameter):
@@ -30,6 +30,7 @@ class Retired(nn.Parameter):
 
 def retire(parameter: torch.Tensor, successor: torch.Tensor) -> None:
     """Free a parameter, and make it stand for another."""
+    patches.TENSOR_CLASS.find()
     parameter.grad = None
     parameter.data = parameter.new_empty(0)
     parameter.__dict__ = {"successor": successor}

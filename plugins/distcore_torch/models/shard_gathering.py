@@ -12,7 +12,7 @@ from distcore_torch import _private
 from distcore_torch.models.shards import Sharded, View, Whole, is_parameter_memory, values_of
 from distcore_torch.models.stored import Stored, from_first
 from distcore_torch.rows.group import log_gather
-from distcore_torch.transport.agreement import agree
+from distcore_torch.transport.checks import on_any
 
 
 def on_wholes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -86,7 +86,7 @@ def alike(target: Sharded, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     firsts = from_first(stored.everyone, operands)
     if not is_parameter_memory(target.shard):
         same = all(((a == b.to_dense()) | (a != a)).all() for a, b in zip(firsts, operands, strict=True))
-        if agree(stored.everyone, f"compare what is written to {stored.path}", "", [not same])[0]:
+        if on_any(stored.everyone, [not same])[0]:
             raise UnsupportedError(
                 f"The ranks write different values to a tensor that is sharded like {stored.path}, so each "
                 "would keep only a piece of its own. Start from that parameter's full_tensor()."

@@ -16,11 +16,11 @@ from torch.distributed.tensor import DTensor
 from distcore import UnsupportedError
 from distcore.allreduce import Reduction
 from distcore_torch import _private
+from distcore_torch._private import outline_of
 from distcore_torch.models import shard_reductions
 from distcore_torch.models.gradients import mean_gradient
 from distcore_torch.models.shard_gathering import alike, is_random, on_wholes
 from distcore_torch.models.shards import Sharded, View, Whole, shard_in, values_of
-from distcore_torch.models.split import outline_of
 from distcore_torch.models.stored import Stored
 
 Rule = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
@@ -54,7 +54,7 @@ def _rule_for(operator: Any) -> Rule:
         return _for_each
     is_elementwise = torch.Tag.pointwise in operator.tags or name in _ALSO_ELEMENTWISE
     if is_elementwise and name != "equal" and not is_random(operator):
-        return functools.partial(_elementwise, _private.writes_first_argument(operator))
+        return functools.partial(_elementwise, name.endswith("_"))
     return on_wholes
 
 

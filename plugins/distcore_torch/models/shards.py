@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from distcore import UnsupportedError
-from distcore_torch import _private
+from distcore_torch import _private, patches
 from distcore_torch._private import untraced
 from distcore_torch.models.gradients import mean_gradient
 from distcore_torch.models.hooks import Gate
@@ -291,13 +291,17 @@ def _copied(tensor: Sharded) -> torch.Tensor:
     return values if type(tensor) is Sharded and tensor.stored.cuts else values.clone()
 
 
-def _check_assignment(target: torch.Tensor, source: torch.Tensor) -> None:
+def _may_assign(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Runs before ``target.data = source``, which would give an ordinary target a null pointer."""
     if type(source) in (Sharded, View) and not isinstance(target, Sharded):
         raise UnsupportedError(
             f"An ordinary tensor's .data cannot be set to a tensor that comes from {source.stored.path}, "
             "which is sharded. Assign its full_tensor(), or use data.copy_()."
         )
+    return bool(patches.DATA_ASSIGNMENT.find().decompose(target, source))
 
 
-_GUARD = _private.guard_data_assignments(_check_assignment)
-_private.allow_foreach(Sharded, Whole)
+_LIBRARY = torch.library.Library("aten", "IMPL")
+_LIBRARY.impl(patches.DATA_ASSIGNMENT.find(), _may_assign, "PythonTLSSnapshot")
+for _patch in patches.FOREACH_TYPES:
+    _patch.find().extend((Sharded, Whole))

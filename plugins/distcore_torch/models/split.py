@@ -13,6 +13,7 @@ import torch
 
 from distcore import UnsupportedError
 from distcore_torch import _private
+from distcore_torch._private import outline_of
 from distcore_torch.models.cuts import Cut
 from distcore_torch.rows.tensor import Rows
 
@@ -103,7 +104,9 @@ class Split(torch.Tensor):
                 return _private.without_torch_dispatch(func, *args, **kwargs)
             if func in _STRIDED_VIEWS:
                 return _around(first.memory, func(outline_of(first), *args[1:], **kwargs), first.device)
-            if first.memory.parameter and _private.writes_first_argument(func):
+            if first.memory.parameter and any(
+                x is first for x in _private.written_arguments(func, args, kwargs)
+            ):
                 raise UnsupportedError(
                     f"The model changes {first.memory.parameter} while it runs, with {func}, but the plan "
                     "splits that parameter. Leave it unsplit, or change it outside the model."
@@ -138,13 +141,6 @@ def ordinary(value: Any) -> Any:
     if in_parts(value):
         return value.cut.gather(value.part, value.cut_dim)
     return value.clone() if isinstance(value, Split) else value
-
-
-def outline_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a meta tensor with the same shape, strides and offset."""
-    shape, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
-    extent = offset + sum(size * stride for size, stride in zip(shape, strides, strict=True)) + 1
-    return torch.empty(extent, dtype=tensor.dtype, device="meta").as_strided(shape, strides, offset)
 
 
 def map_outputs(function: Callable[[torch.Tensor], torch.Tensor], output: Any) -> Any:

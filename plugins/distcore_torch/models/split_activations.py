@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distcore_torch._private import outline_of
 from distcore_torch.models.cuts import Cut
-from distcore_torch.models.split import RULES, Split, in_parts, ordinary, outline_of
+from distcore_torch.models.split import RULES, Split, in_parts, ordinary
 from distcore_torch.models.split_layers import part_of, product
 
 _ELEMENTWISE = """

@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 
-from distcore import CommunicationError, UnsupportedError
+from distcore import UnsupportedError
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import Layout, require_owner_thread
 from distcore.sharding import ShardingSpec
 from distcore_torch import _private
-from distcore_torch.models.cuts import Cut, sendable
+from distcore_torch.memory import sendable
+from distcore_torch.models.cuts import Cut
 from distcore_torch.models.gradients import mean_gradient
 from distcore_torch.models.parameters import Held
 from distcore_torch.sharded.layouts import holds, placements_of
 from distcore_torch.sharding import TorchSharding
-from distcore_torch.transport.agreement import agree
+from distcore_torch.transport.checks import require_all
 
 SAME_PATH = "With sharded parameters, every rank must run the same blocks in the same order."
 TO_WRITE = (
@@ -97,13 +98,8 @@ class Stored:
     def meet(self, action: str) -> None:
         """Raise unless all ranks are here. The program, unlike a model's call, may be on one rank only."""
         require_owner_thread("An operation on a sharded parameter")
-        try:
-            self.everyone.compare(f"{action} {self.path}", always=True)
-        except CommunicationError as error:
-            raise type(error)(
-                f"{error}\nThis rank was about to {action} {self.path}. Each rank has only a shard of it, so "
-                f"every rank must run this line. {TO_WRITE}"
-            ) from None
+        remedy = f"Each rank has only a shard of it, so every rank must run this line. {TO_WRITE}"
+        require_all(self.everyone, f"{action} {self.path}", remedy)
 
     def own(self, whole: torch.Tensor) -> torch.Tensor:
         """Return a view of this rank's elements of a tensor that broadcasts to the parameter's shape."""
@@ -125,7 +121,7 @@ class Stored:
     def part(self, shard: torch.Tensor) -> torch.Tensor:
         """Gather a shard along the batch axes."""
         if self.batch_cuts:
-            agree(self.batch, f"gather {self.path}", SAME_PATH)
+            require_all(self.batch, f"gather {self.path}", SAME_PATH)
         for dim, cut in self.batch_cuts.items():
             shard = cut.joined(shard, dim)
         return shard

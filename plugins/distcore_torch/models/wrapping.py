@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from distcore_torch.rows._private import uncompiled
+from distcore_torch import patches
+from distcore_torch._private import uncompiled
 
 Around = Callable[..., Any]
 """Takes the module, its forward function and the arguments of a call."""
@@ -15,7 +16,7 @@ Around = Callable[..., Any]
 
 def wrap(module: nn.Module, around: Around) -> None:
     """Send the module's calls through a function. Copies and pickles of the module are ordinary again."""
-    if isinstance(module, torch.jit.ScriptModule) or module.forward == nn.Module.forward.__get__(module):
+    if isinstance(module, torch.jit.ScriptModule) or module.forward == patches.FORWARD.find().__get__(module):
         return
     if "__getstate__" not in vars(module):
         vars(module)["__getstate__"] = functools.partial(_state, module, vars(module).get("forward"))

@@ -107,7 +107,7 @@ class Unit:
         if id(self.members[0]) in self._shelf:
             self._shelf.clear()
         here = [gradient is not None for gradient in gradients]
-        anywhere = self._exchange.agree("reduce the gradients of", self.members, here)
+        anywhere = self._exchange.begin("reduce the gradients of", self.members, here)
         members = [member for member, wanted in zip(self.members, anywhere, strict=True) if wanted]
         terms = [
             member.shard.new_zeros(part_shape(member)) if gradient is None else gradient

@@ -10,7 +10,8 @@ import torch
 
 from distcore import CheckpointError
 from distcore.checkpoint.translators import Source, Translator
-from distcore_torch._private import DispatchMode, argument_names, writes_operand
+from distcore_torch._private import DispatchMode, argument_names, written_arguments
+from distcore_torch.memory import dtype_name
 
 Conversion = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 
@@ -91,7 +92,7 @@ class _Trace(DispatchMode):
         groups = [self._known[id(each)][2] for each in operands if id(each) in self._known] or [_Group()]
         for group in groups:
             groups[0].root.absorb(group.root)
-        groups[0].root.is_written |= writes_operand(func)
+        groups[0].root.is_written |= bool(written_arguments(func, args, kwargs or {}))
         sources: list[Any] = list(map(self.source, operands))
         views = None
         if sources and all(sources) and all(each.numel() for each in operands):
@@ -126,7 +127,7 @@ def _views(
             else [Translator.reshaped(x, (*shape[:dim], 1, *shape[dim + 1 :])) for x in sources]
         )
         is_uniform = len({each.dtype for each in sources}) == 1
-        return [Translator.joined(parts, dim, source.dtype if is_uniform else _dtype(results[0]))]
+        return [Translator.joined(parts, dim, source.dtype if is_uniform else dtype_name(results[0]))]
     if not (ndim := len(source.shape)):
         return None
     if name in ("permute", "transpose", "t"):
@@ -153,7 +154,7 @@ def _views(
 
 class _Computed:
     def __init__(self, like: torch.Tensor, name: str, compute: Callable[[], Mapping[str, Any]]) -> None:
-        self.shape, self.dtype = tuple(like.shape), _dtype(like)
+        self.shape, self.dtype = tuple(like.shape), dtype_name(like)
         self._name, self._compute = name, compute
 
     def read(self, box: tuple[slice, ...], out: np.ndarray) -> None:
@@ -161,11 +162,7 @@ class _Computed:
         if result is None or tuple(result.shape) != self.shape:
             raise CheckpointError(f"{self._name!r} cannot be converted apart from the rest of the model.")
         part = result[box].contiguous()
-        out[...] = part.reshape(-1).view(torch.uint8).numpy().view(_dtype(part)).reshape(part.shape)
-
-
-def _dtype(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+        out[...] = part.reshape(-1).view(torch.uint8).numpy().view(dtype_name(part)).reshape(part.shape)
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:

@@ -34,12 +34,14 @@ def leader(values: Any) -> Rows | None:
     return max(batches, key=lambda rows: torch.Size(rows.sizes()).numel())
 
 
-def whole_of(value: Any, owners: Ownership) -> Any:
+def whole_of(value: Any, owners: Ownership, unchecked: bool = False) -> Any:
     """Return a value as every rank needs it to compute on its own rows."""
     if type(value) is Rows:
         return value.whole()
     if isinstance(value, Tensor):
         leaves.adopt(value, owners.group)
+        if not unchecked:
+            owners.group.operands.check(value)
     return value
 
 
@@ -49,18 +51,20 @@ def own(value: Any, dim: int, owners: Ownership) -> Any:
     A negative dimension is one that the value lacks. A tensor with as many rows as this rank holds, which one
     device would refuse, is taken for those rows.
     """
+    is_gathered = False
     if type(value) is Rows:
         if value.row_dim == dim and value.owners.matches(owners):
             return value.part
-        value = value.whole()
+        value, is_gathered = value.whole(), True
     elif not isinstance(value, Tensor):
         return value
     size = value.shape[dim] if 0 <= dim < value.ndim else None
+    unchecked = is_gathered or size in owners.counts  # It may have some rank's own rows.
     if size is None or (size == 1 and owners.size != 1):
-        return whole_of(value, owners)
+        return whole_of(value, owners, unchecked)
     mixes_rows()
     if size == owners.size:
-        return owners.take(whole_of(value, owners), dim)
+        return owners.take(whole_of(value, owners, unchecked), dim)
     if size != owners.count:
         raise RuntimeError(
             f"The size of a batch ({owners.size}) must match the size of the other tensor ({size}) at "

@@ -14,31 +14,46 @@ import torch
 from torch import Tensor
 
 from distcore import UnsupportedError
-from distcore_torch.rows import _private
+from distcore_torch import _private
+from distcore_torch.memory import byte_span
 
 _FEWEST_PRUNED = 64
 
 
 class _Copy:
-    """The gathered rows behind one array. It keeps neither the array nor the batch's memory alive."""
+    """Gathered rows of a batch, which arrays may show. It keeps neither those nor the batch's memory alive.
 
-    def __init__(self, rows: Any, whole: Tensor, array: np.ndarray, view: Tensor | None = None) -> None:
-        """The array shows all of `whole`, or else a `view` of it."""
-        self.array, self.whole, self.view = weakref.ref(array), whole, view
-        self.owners, self.dim = rows.owners, rows.row_dim
-        self.layout = _layout_of(rows)
-        self.start, self.end = _span(rows.part)
-        self.seen = self.own().clone()
-        """This rank's rows of the array, when they last equalled the batch's."""
+    Attributes:
+        whole: The gathered rows. A view such as ``x[0]`` has them only while this rank has an array of it.
+        seen: This rank's rows of them, when they last equalled the batch's.
+        arrays: A weak reference to each array, with the view of `whole` that it shows.
+    """
+
+    whole: Any = None
+    seen: Any = None
+    has_followed = False
+    """Whether a change of the batch has been written to `whole`."""
+
+    def __init__(self, rows: Any, whole: Tensor, is_view: bool) -> None:
+        self.owners, self.dim, self.is_view = rows.owners, rows.row_dim, is_view
+        self.layout, self.span = _layout_of(rows), byte_span(rows.part)
+        self.storage = weakref.ref(whole.untyped_storage())
+        self.arrays: list[tuple[Any, Tensor]] = []
+
+    def has_array(self) -> bool:
+        return any(array() is not None for array, _ in self.arrays)
+
+    def overlaps(self, span: tuple[int, int]) -> bool:
+        return self.span[0] < span[1] and span[0] < self.span[1]
 
     def own(self) -> Tensor:
         return self.owners.take(self.whole, self.dim)
 
     def part(self, memory: Any) -> Tensor:
-        return self.whole.new_empty(0).set_(memory, *self.layout[:3])
+        return torch.empty(0, dtype=self.layout[3], device="cpu").set_(memory, *self.layout[:3])
 
     def take_back(self, memory: Any) -> bool:
-        """Give the batch what was written to the array, if anything. A rank needs only its own copy."""
+        """Give the batch what was written to the arrays, if anything. A rank needs only its own copy."""
         changed = _differ(own := self.own(), self.seen)
         if has_changed := bool(changed.any()):
             part = self.part(memory)
@@ -46,22 +61,33 @@ class _Copy:
             self.seen = own.clone()
         return has_changed
 
+    def gather_again(self, memory: Any) -> None:
+        """Give the arrays the batch's values. Ranks without one take part too."""
+        values = self.owners.group.gather(self.part(memory), self.dim, self.owners, True)
+        if self.whole is not None:
+            self.has_followed |= bool(_differ(self.whole, values).any())
+            self.whole.data.copy_(values)
+            self.seen = self.own().clone()
+
     def is_stale(self, memory: Any) -> bool:
-        """Whether the array differs from this rank's rows of the batch."""
+        """Whether an array differs from this rank's rows of the batch, or may."""
+        if self.whole is None:
+            return True
         stale = _differ(self.own(), self.part(memory))
-        if self.view is not None and stale.any():
+        if self.is_view and stale.any():
             shown = torch.zeros_like(self.whole, dtype=torch.bool)
-            shown.as_strided(self.view.shape, self.view.stride(), self.view.storage_offset()).fill_(True)
+            for _, view in self.arrays:
+                shown.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(True)
             stale &= self.owners.take(shown, self.dim)
         return bool(stale.any())
 
 
 @dataclasses.dataclass(eq=False)
 class _Copies:
-    """Those of one storage, which all the batches that are slices of one tensor share."""
+    """The copies of one storage, which a batch shares with its views."""
 
     common: list[_Copy] = dataclasses.field(default_factory=list)
-    """Those that all ranks made together, in order. One is forgotten when no rank has its array."""
+    """Those that all ranks made together, in order. One is forgotten when no rank uses it."""
     live: list[_Copy] = dataclasses.field(default_factory=list)
     """Those to whose arrays this rank may have written."""
     limit: int = _FEWEST_PRUNED
@@ -74,83 +100,86 @@ def memory_for(rows: Any, whole: Tensor) -> Tensor:
     """Return the tensor of a new array: an earlier array's if that shows the same, or else `whole`."""
     with _private.unseen():
         for _, copies in _copies_of([rows]):
-            layout = _layout_of(rows)
             for copy in copies.live:
-                if copy.view is None and copy.layout == layout:
+                if not copy.is_view and copy.layout == _layout_of(rows):
                     return copy.whole.copy_(whole)
     return whole
 
 
-def add(rows: Any, whole: Tensor, array: np.ndarray) -> None:
-    """Follow an array of a batch. All ranks call this together."""
-    copies = _add(rows, copy := _Copy(rows, whole, array))
-    copies.common.append(copy)
-    if len(copies.common) > copies.limit:
+def track(rows: Any, whole: Tensor, is_view: bool) -> _Copy:
+    """Note gathered rows of which some rank may make an array. All ranks call this together."""
+    copies: _Copies = vars(rows.part.untyped_storage()).setdefault("distcore_arrays", _Copies())
+    in_use.add(copies)
+    if len(copies.common) >= copies.limit:
         follow([rows])
         copies.limit = max(2 * len(copies.common), _FEWEST_PRUNED)
+    copies.common.append(copy := _Copy(rows, whole, is_view))
+    return copy
 
 
-def add_view(rows: Any, whole: Tensor, view: Tensor, array: np.ndarray) -> None:
-    """Follow an array of a view such as ``x[0]``. One rank may make it alone, so it is not gathered again."""
-    _add(rows, _Copy(rows, whole, array, view))
+def add(rows: Any, copy: _Copy, whole: Tensor, view: Tensor, array: np.ndarray) -> None:
+    """Note an array that shows a view of tracked rows. One rank may call this alone."""
+    if not copy.arrays:
+        copy.whole = whole
+        copy.seen = copy.own().clone()
+        rows.part.untyped_storage().distcore_arrays.live.append(copy)
+    copy.arrays.append((weakref.ref(array), view))
 
 
 def take_back(batches: Iterable[Any]) -> None:
     """Give batches what the program has written to their arrays."""
     with _private.unseen():
         for rows, copies in _copies_of(batches):
-            start, end = _span(rows.part)
-            near = [copy for copy in copies.live if copy.start < end and start < copy.end]
-            _take_back(rows.part.untyped_storage(), copies, near)
+            span = byte_span(rows.part)
+            _take_back(rows.part.untyped_storage(), copies, [c for c in copies.live if c.overlaps(span)])
 
 
-def follow(batches: Iterable[Any]) -> None:
-    """Give arrays what may have been written to their batches. All ranks call this together."""
+def follow(batches: Iterable[Any], has_changed: bool = True) -> None:
+    """Give arrays what may have been written to their batches. All ranks call this together.
+
+    Unless a change is known, views alone are no reason for an exchange.
+    """
     with _private.unseen():
         for rows, copies in _copies_of(batches):
-            memory, (start, end) = rows.part.untyped_storage(), _span(rows.part)
-            _take_back(memory, copies, [copy for copy in copies.live if copy.array() is None])
-            if copies.common:
+            memory, span = rows.part.untyped_storage(), byte_span(rows.part)
+            _take_back(memory, copies, [copy for copy in copies.live if not copy.has_array()])
+            if any(has_changed or not copy.is_view for copy in copies.common):
                 mine = [
                     (
-                        copy.array() is not None,
-                        copy.start < end and start < copy.end and copy.is_stale(memory),
+                        c.is_view and c.storage() is not None,
+                        c.has_array(),
+                        c.overlaps(span) and c.is_stale(memory),
                     )
-                    for copy in copies.common
+                    for c in copies.common
                 ]
                 flags = rows.owners.group.reduce(torch.tensor(mine, dtype=torch.int32, device="cpu"), "max")
-                pairs = [pair for pair in zip(copies.common, flags.tolist(), strict=True) if pair[1][0]]
-                copies.common = [copy for copy, _ in pairs]
-                for copy in (copy for copy, (_, is_stale) in pairs if is_stale):
-                    copy.whole.copy_(copy.owners.group.gather(copy.part(memory), copy.dim, copy.owners, True))
-                    copy.seen = copy.own().clone()
-            views = [c for c in copies.live if c.view is not None and c.start < end and start < c.end]
-            _refuse_stale(memory, views)
+                for copy, (has_view, has_array, is_stale) in zip(
+                    list(copies.common), flags.tolist(), strict=True
+                ):
+                    if has_array and is_stale:
+                        copy.gather_again(memory)
+                    elif not (has_view or has_array):
+                        copies.common.remove(copy)
+            _refuse_stale(memory, [copy for copy in copies.live if copy.is_view], span)
 
 
 def _take_back(memory: Any, copies: _Copies, chosen: list[_Copy]) -> None:
-    dead = {copy for copy in chosen if copy.array() is None}
+    unused = [copy for copy in chosen if not copy.has_array()]
     written = [copy for copy in chosen if copy.take_back(memory)]
-    if dead:
-        copies.live = [copy for copy in copies.live if copy not in dead]
+    for copy in unused:
+        copies.live.remove(copy)
+        copy.arrays, copy.whole = [], None if copy.is_view else copy.whole
     for source in written:
-        _refuse_stale(memory, [c for c in copies.live if c.start < source.end and source.start < c.end])
+        _refuse_stale(memory, copies.live, source.span)
 
 
-def _refuse_stale(memory: Any, copies: list[_Copy]) -> None:
-    if any(copy.array() is not None and copy.is_stale(memory) for copy in copies):
+def _refuse_stale(memory: Any, copies: list[_Copy], span: tuple[int, int]) -> None:
+    if any(copy.overlaps(span) and copy.has_array() and copy.is_stale(memory) for copy in copies):
         raise UnsupportedError(
-            "A batch has changed, and a NumPy array of it cannot follow as it would on one device: the array "
-            "is of a view such as batch[0], or the change came through another array. Take the array after "
-            "the change, or copy it with .numpy().copy()."
+            "A batch has changed, and a NumPy array of it cannot follow as it would on one device, as when "
+            "the change came through another array. Take the array after the change, or copy it with "
+            ".numpy().copy()."
         )
-
-
-def _add(rows: Any, copy: _Copy) -> _Copies:
-    copies: _Copies = vars(rows.part.untyped_storage()).setdefault("distcore_arrays", _Copies())
-    in_use.add(copies)
-    copies.live.append(copy)
-    return copies
 
 
 def _copies_of(batches: Iterable[Any]) -> list[tuple[Any, _Copies]]:
@@ -164,12 +193,6 @@ def _copies_of(batches: Iterable[Any]) -> list[tuple[Any, _Copies]]:
 def _layout_of(rows: Any) -> tuple[Any, ...]:
     part = rows.part
     return part.storage_offset(), part.shape, part.stride(), part.dtype, rows.row_dim, rows.owners
-
-
-def _span(part: Tensor) -> tuple[int, int]:
-    """Return where a tensor's bytes begin and end in its storage."""
-    last = sum((size - 1) * stride for size, stride in zip(part.shape, part.stride(), strict=True))
-    return part.storage_offset() * part.itemsize, (part.storage_offset() + last + 1) * part.itemsize
 
 
 def _differ(first: Tensor, second: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from distcore.allreduce import Peers
 from distcore.backend import Network
 from distcore.sharding import Mesh
 from distcore.tensors import TotalNumber, Totals
-from distcore_torch.rows import _private, compiling, functions, leaves, objects, rules
+from distcore_torch import _private, patches
+from distcore_torch.rows import compiling, functions, leaves, objects, rules
 from distcore_torch.rows.group import RowGroup
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import now
@@ -56,7 +57,7 @@ class Batches:
             self._groups[peers] = RowGroup.latest = RowGroup(peers, copies, self._on_backward)
             for group in self._groups.values():
                 group.has_rivals = len(self._groups) > 1
-            _patch()
+            _install_patches()
         return self._groups[peers]
 
     def looking_whole(self, own: Tensor, axes: BatchAxes, is_slice: bool) -> Tensor:
@@ -90,27 +91,35 @@ def with_padding(value: Any, real: np.ndarray) -> Any:
 
 
 @functools.cache
-def _patch() -> None:
-    _private.intercept_functions(functions.apply_function)
-    _private.intercept_backward_hooks(functions.note_hooked_values)
-    _private.intercept_checkpoints(functions.prepare_recomputation)
-    _private.intercept_compiler(compiling.has_whole_batches)
-    _private.intercept_scripts(_call_script)
+def _install_patches() -> None:
+    patches.TENSOR_CLASS.find()
+    patches.FUNCTION_APPLY.install(lambda _: classmethod(functions.apply_function))
+    patches.BACKWARD_HOOKS.install(lambda native: functools.partialmethod(functions.apply_hooks, native))
+    patches.CHECKPOINT.install(lambda native: functools.partial(functions.start_checkpoint, native))
+    patches.SAVE.install(lambda native: functools.partial(_save, native))
+    for patch in patches.SCRIPT_CALLS:
+        patch.install(_gathering_rows)
+    patches.ALL_REDUCE.install(rules.collectives.refusing_totals)
+    patches.REDUCE.install(rules.collectives.refusing_totals)
+    compiling.install_patch()
     TotalNumber.__torch_function__ = classmethod(on_numbers)  # type: ignore[attr-defined]
-    rules.collectives.watch_sums()
     Totals.teach_yaml()
-    _private.intercept_saving(_loadable)
 
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 
 
-def _call_script(script: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return dispatch(script, args, kwargs) if rows_in((args, kwargs)) else script(*args, **kwargs)
+def _gathering_rows(native: Callable[..., Any]) -> Callable[..., Any]:
+    @_private.uncompiled
+    def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(native, script)
+        return dispatch(run, args, kwargs) if rows_in((args, kwargs)) else run(*args, **kwargs)
+
+    return call
 
 
-def _loadable(value: Any) -> Any:
-    """By default ``torch.load`` refuses any subclass of a number."""
-    marked = objects.search(value, TotalNumber)
-    return objects.replace(value, dict.fromkeys(marked, Totals.unmarked), in_place=False)
+def _save(native: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Save marked numbers as plain ones. By default ``torch.load`` refuses any subclass of a number."""
+    changes = dict.fromkeys(objects.search(value, TotalNumber), Totals.unmarked)
+    return native(objects.replace(value, changes, in_place=False), *args, **kwargs)

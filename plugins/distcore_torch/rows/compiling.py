@@ -4,18 +4,45 @@ Python code that has whole batches runs eagerly around them.
 """
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
 
-from distcore_torch.rows import _private, objects, streams
+from distcore_torch import _private, patches
+from distcore_torch.rows import objects, streams
 from distcore_torch.rows.scope import now
 from distcore_torch.rows.tensor import Rows, Total
 
 
-def has_whole_batches(variables: Iterable[Any]) -> bool:
+def install_patch() -> None:
+    """Patch the compiler now if it has been imported, and otherwise when the program first compiles."""
+    patch = functools.cache(lambda: patches.COMPILE_FRAME.install(_skipping_whole_batches))
+
+    def patch_first(native: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(native)(lambda *args, **kwargs: patch() or native(*args, **kwargs))
+
+    if "torch._dynamo.convert_frame" in sys.modules:
+        patch()
+    else:
+        patches.COMPILE.install(patch_first)
+
+
+def _skipping_whole_batches(native: Callable[..., Any]) -> Callable[..., Any]:
+    from torch._dynamo import convert_frame
+
+    def convert(self: Any, frame: Any, *args: Any) -> Any:
+        if convert_frame.trace_rules.check(frame.f_code) or not _has_whole_batches(frame.f_locals.values()):
+            return native(self, frame, *args)
+        _private.count_as_compiled()
+        return convert_frame.ConvertFrameReturn(apply_to_code=False)
+
+    return convert
+
+
+def _has_whole_batches(variables: Iterable[Any]) -> bool:
     """Whether a function with these local variables must run eagerly."""
     if now.local:
         return False

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from distcore.tensors import TotalInt, TotalNumber, Totals
-from distcore_torch.rows import _private
+from distcore_torch import _private
 from distcore_torch.rows.ownership import Ownership, merged, unmerged
 from distcore_torch.rows.scope import mixes_rows, now
 
@@ -21,7 +21,7 @@ class Count(TotalNumber):
     """The size of a dimension whose positions have these owners."""
 
     plain = int
-    __torch_function__ = _private.no_torch_function
+    __torch_function__ = _private.NO_TORCH_FUNCTION
     owners: Ownership
 
     def __hash__(self) -> int:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
+from distcore_torch import _private
 from distcore_torch._private import untraced
-from distcore_torch.rows import _private, leaves
+from distcore_torch.rows import leaves
 from distcore_torch.rows.guards import is_bookkeeping
 from distcore_torch.rows.mode import in_this_scope
 from distcore_torch.rows.rules.gradients import Place, carried, place_of, shown
@@ -17,8 +18,9 @@ from distcore_torch.rows.tensor import Rows, as_total, part_of
 
 
 @_private.uncompiled
-def apply_function(apply: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def apply_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stand in for ``function.apply``."""
+    apply = _private.FUNCTION_APPLY.__get__(None, function)
     if function is CheckpointFunction and (now.local or now.in_model):
         args = in_this_scope(args[0]), *args[1:]
     if Rows not in map(type, args):
@@ -124,26 +126,27 @@ class _OnBatches(torch.autograd.Function):
         return None, *map(carried, results, call.inputs)
 
 
-def prepare_recomputation(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-    """Have a checkpoint save the parts of its batches, and run its function on whole ones again."""
-    places = list(map(place_of, args))
+def start_checkpoint(native: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Have a non-reentrant checkpoint save this rank's rows, and recompute its function on whole batches."""
+    settings = native.__code__.co_argcount - 1
+    places = list(map(place_of, args[settings:]))
 
     @_private.uncompiled
     def run(*saved: Any, **kwargs: Any) -> Any:
         return function(*_placed(saved, places), **kwargs)
 
-    return in_this_scope(run), tuple(map(part_of, args))
+    return native(in_this_scope(run), *map(part_of, args), **kwargs)
 
 
-def note_hooked_values(runner: Any, values: tuple[Any, ...]) -> None:
-    """Note where a call's inputs and then its outputs have their rows, for its backward hooks."""
-    if now.local:
-        return
-    places = runner.__dict__.setdefault("places", [])
-    places.append(list(map(place_of, values)))
-    if len(places) == 2 and any(any(each) for each in places):
-        runner.user_hooks = [_on_batches(hook, *places) for hook in runner.user_hooks]
-        runner.user_pre_hooks = [_on_batches(hook, places[1]) for hook in runner.user_pre_hooks]
+def apply_hooks(runner: Any, native: Any, register: Any, values: tuple[Any, ...]) -> Any:
+    """Note where a call's inputs and then its outputs have their rows, for its module's backward hooks."""
+    if not now.local:
+        places = runner.__dict__.setdefault("places", [])
+        places.append(list(map(place_of, values)))
+        if len(places) == 2 and any(any(each) for each in places):
+            runner.user_hooks = [_on_batches(hook, *places) for hook in runner.user_hooks]
+            runner.user_pre_hooks = [_on_batches(hook, places[1]) for hook in runner.user_pre_hooks]
+    return native(runner, register, values)
 
 
 def _on_batches(hook: Callable[..., Any], *places: list[Place]) -> Callable[..., Any]:

@@ -18,6 +18,7 @@ from torch import Tensor
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import calling_line
 from distcore.tensors import ITEM_SIZES
+from distcore_torch.rows.operands import Operands
 from distcore_torch.rows.ownership import Ownership
 
 EXCHANGE = "distcore exchange"
@@ -43,6 +44,7 @@ class RowGroup:
         self.peers, self.copies = peers, copies
         self.size: int = peers.size
         self.index: int = peers.index
+        self.operands = Operands(peers, copies)
         self.has_rivals = False
         self.batches_split = 0
         self.is_closed = False

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distcore_torch.rows import _private
+from distcore_torch import _private
 from distcore_torch.rows.counts import KINDS
 from distcore_torch.rows.objects import OPAQUE, PRIMITIVE
 from distcore_torch.rows.tensor import Rows
@@ -73,7 +73,7 @@ def describe(value: Any, sizes: list[int], depth: int = 0) -> Any:
 def is_hooked(module: nn.Module) -> bool:
     """Whether the program has a hook inside a module, which must see whole batches."""
     inner = [None, *itertools.islice(module.modules(), 1, None)] if next(module.children(), None) else []
-    hooks = (hook for each in inner for table in _private.hook_tables(each) for hook in table.values())
+    hooks = (hook for each in inner for table in _private.module_hook_tables(each) for hook in table.values())
     return not all(map(is_bookkeeping, hooks))
 
 
@@ -97,7 +97,7 @@ class Settings:
 
     def __init__(self, module: nn.Module) -> None:
         self.is_opaque = False
-        self._views: list[Any] = [table.values() for table in _private.hook_tables(None)]
+        self._views: list[Any] = [table.values() for table in _private.module_hook_tables(None)]
         self._named: dict[tuple[int, str], Any] = {}
         self._cells: list[types.CellType] = []
         self._seen: set[int] = set(map(id, module.modules()))
@@ -110,7 +110,7 @@ class Settings:
         self._far: list[tuple[Mapping[Any, Any], int]] = []
         self._attributes = [(vars(each), dict(vars(each))) for each in module.modules()]
         for each in module.modules():
-            tables: list[Any] = [_private.children_table(each), *_private.hook_tables(each)]
+            tables: list[Any] = [_private.child_table(each), *_private.module_hook_tables(each)]
             self._views += [table.values() for table in tables]
             self._add_class(type(each))
             for name, value in vars(each).items():

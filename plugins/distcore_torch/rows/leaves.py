@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distcore import ArgumentError
 from distcore_torch.models.differentiation import is_managed
+from distcore_torch.rows import operands
 from distcore_torch.rows.group import EXCHANGE, RowGroup
 from distcore_torch.rows.scope import now
 
@@ -23,6 +23,10 @@ REDUCED = WeakIdKeyDictionary()
 """The leaves that need nothing more. A hook makes their gradient the true one, or another library does."""
 
 _SEEN = "distcore seen"
+_NOT_DISTRIBUTED = (
+    "A parameter of shape {} is used with a batch, but was not distributed and differs between the ranks. "
+    "Pass its module to rt.distribute."
+)
 
 
 def adopt(whole: Tensor, group: RowGroup) -> None:
@@ -34,7 +38,7 @@ def adopt(whole: Tensor, group: RowGroup) -> None:
         if (is_parameter and now.in_model) or leaf in REDUCED or is_managed(leaf):
             continue
         if is_parameter:
-            _check_same(leaf, group)
+            operands.compare(group.peers, leaf, _NOT_DISTRIBUTED)
         REDUCED[leaf] = True
         leaf.register_hook(unserializable_hook(functools.partial(_averaged, weakref.ref(leaf), group)))
 
@@ -63,15 +67,3 @@ def _leaves(tensor: Tensor) -> Iterator[Tensor]:
         elif node is not None and _SEEN not in node.metadata and EXCHANGE not in node.metadata:
             node.metadata[_SEEN] = True
             pending += [following for following, _ in node.next_functions]
-
-
-def _check_same(parameter: Tensor, group: RowGroup) -> None:
-    values = parameter.detach().to_dense().flatten()
-    values = (torch.view_as_real(values) if values.is_complex() else values).double().nan_to_num()
-    mine = torch.stack([values.sum(), values.square().sum()])
-    largest, negated_smallest = group.reduce(torch.stack([mine, -mine]), "max")
-    if not torch.allclose(largest, -negated_smallest, rtol=1e-9, atol=1e-9):
-        raise ArgumentError(
-            f"A parameter of shape {tuple(parameter.shape)} is used with a batch, but was not distributed "
-            "and differs between the ranks. Pass its module to rt.distribute."
-        )

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from distcore import UnsupportedError
+from distcore_torch import _private
 from distcore_torch._private import version
-from distcore_torch.rows import _private, arrays
+from distcore_torch.rows import arrays
 
 
 @dataclasses.dataclass(eq=False)
@@ -23,6 +24,8 @@ class _Source:
 
     rows: Any
     seen: int
+    copy: Any
+    """What `arrays` knows of it, if NumPy can show its memory."""
 
 
 sources: "weakref.WeakSet[_Source]" = weakref.WeakSet()
@@ -30,7 +33,9 @@ sources: "weakref.WeakSet[_Source]" = weakref.WeakSet()
 
 def view_of(rows: Any, whole: Tensor, view: Any) -> Any:
     """Return a view of gathered rows, which from now on stays equal to the batch."""
-    source = whole.untyped_storage().gathered_from = _Source(rows, _version(rows.part))
+    is_plain = type(rows.part) is Tensor and rows.part.layout is torch.strided
+    copy = arrays.track(rows, whole, is_view=True) if is_plain and whole.is_cpu else None
+    source = whole.untyped_storage().gathered_from = _Source(rows, version(rows.part), copy)
     sources.add(source)
     return view
 
@@ -42,13 +47,16 @@ def refresh(tensors: Iterable[Tensor]) -> None:
     for view, source in stale:
         rows = source.rows
         arrays.take_back([rows])
-        if _version(rows.part) == source.seen:
+        if version(rows.part) == source.seen:
             continue
-        source.seen = _version(rows.part)
+        source.seen = version(rows.part)
         with _private.unseen():
             before = view.detach().clone()
-            _whole_of(view.data, rows).copy_(rows.owners.group.gather(rows.part.detach(), *_place(rows)))
-            if rows.part.requires_grad and not torch.allclose(before, view.detach(), 0, 0, equal_nan=True):
+            _whole_of(view.data, rows).copy_(
+                rows.owners.group.gather(rows.part.detach(), rows.row_dim, rows.owners)
+            )
+            is_same = torch.allclose(before, view.detach(), 0, 0, equal_nan=True)
+            if rows.part.requires_grad and (not is_same or (source.copy and source.copy.has_followed)):
                 raise UnsupportedError(
                     "This is a view of some rows of a batch, such as batch[0], and they have been changed in "
                     "place since. Take the view again, so that its gradient follows the change."
@@ -60,18 +68,14 @@ def write_through(view: Tensor) -> None:
     if (source := _source_of(view)) is not None:
         rows = source.rows
         rows.part.copy_(rows.owners.take(_whole_of(view, rows), rows.row_dim))
-        source.seen = _version(rows.part)
+        source.seen = version(rows.part)
         arrays.follow([rows])
 
 
 def export(view: Tensor, array: Any) -> None:
     """Follow an array that shares the memory of a tensor, if that is a view of a batch."""
-    if (source := _source_of(view)) is not None:
-        arrays.add_view(source.rows, _whole_of(view.detach(), source.rows), view.detach(), array)
-
-
-def _place(rows: Any) -> tuple[int, Any]:
-    return rows.row_dim, rows.owners
+    if (source := _source_of(view)) is not None and source.copy is not None:
+        arrays.add(source.rows, source.copy, _whole_of(view.detach(), source.rows), view.detach(), array)
 
 
 def _source_of(view: Tensor) -> _Source | None:
@@ -82,7 +86,3 @@ def _source_of(view: Tensor) -> _Source | None:
 
 def _whole_of(view: Tensor, rows: Any) -> Tensor:
     return view.as_strided(rows.sizes(), torch.empty(rows.sizes(), device="meta").stride(), 0)
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else version(tensor)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from distcore_torch import _private
 from distcore_torch._private import untraced
-from distcore_torch.rows import _private, counts, streams
+from distcore_torch.rows import counts, streams
 from distcore_torch.rows.scope import mixes_rows, now
 from distcore_torch.rows.tensor import Rows, dispatch, found_in
 

@@ -12,8 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from distcore import ArgumentError
 from distcore.tensors import Totals
+from distcore_torch import _private
 from distcore_torch._private import BatchNorm, untraced
-from distcore_torch.rows import DECLARED, _private, arrays, compiling, leaves, objects, streams
+from distcore_torch.rows import DECLARED, arrays, compiling, leaves, objects, streams
 from distcore_torch.rows.aligning import own
 from distcore_torch.rows.batches import Batches
 from distcore_torch.rows.group import RowGroup
@@ -104,9 +105,11 @@ class ModelCalls:
         return not Totals.has_per_rank_code() if self._was_common is None else self._was_common
 
     def _on_batches(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any) -> Any:
+        batches = [] if now.local else rows_in((args, kwargs))
+        versions = [_private.version(rows.part) for rows in batches]
         output = self._quickest(run, module, args, kwargs)
-        if arrays.in_use and not now.local:  # The module may have changed its rows in place.
-            arrays.follow(rows_in((args, kwargs)))
+        for rows, before in zip(batches, versions, strict=True) if arrays.in_use else ():
+            arrays.follow([rows], _private.version(rows.part) != before)  # The module may work in place.
         return output
 
     def _quickest(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any) -> Any:

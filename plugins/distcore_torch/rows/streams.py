@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distcore_torch import _private
 from distcore_torch._private import untraced
-from distcore_torch.rows import _private
 from distcore_torch.rows.scope import mixes_rows
 
 WHOLE_BATCH, OWN_ROWS, COMMON = 0x5D15, 0x5D16, 0x5D17

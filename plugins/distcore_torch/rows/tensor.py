@@ -17,8 +17,9 @@ from torch import Tensor
 from distcore import UnsupportedError
 from distcore.backend import is_user_code
 from distcore.tensors import Totals
+from distcore_torch import _private
 from distcore_torch._private import untraced, without_torch_function
-from distcore_torch.rows import _private, arrays, counts, mirrors, streams
+from distcore_torch.rows import arrays, counts, mirrors, streams
 from distcore_torch.rows.ownership import Ownership, merged
 from distcore_torch.rows.scope import mixes_rows, now
 
@@ -79,7 +80,7 @@ class Rows(Tensor):
                     f"dimension {row_dim}. Does a module that is taken to treat each row alone mix them?"
                 )
             shape[row_dim] = owners.size
-            rows = _private.holder(Rows, shape, part)
+            rows = _private.wrapper_subclass(Rows, shape, dtype=part.dtype, device=part.device)
         rows.part, rows.row_dim, rows.owners = part, row_dim, owners
         if now.watch is not None:
             now.watch.made.append(weakref.ref(rows))
@@ -169,7 +170,7 @@ class Rows(Tensor):
             )
         if now.local:
             return func(*parts(args), **parts(kwargs))
-        changed = [kwargs.get(at) if isinstance(at, str) else args[at] for at in _private.writes(func)]
+        changed = _private.written_arguments(func, args, kwargs)
         wholes = {id(rows): rows.whole() for rows in rows_in((args, kwargs))}
         result = func(*_replace(args, wholes), **_replace(kwargs, wholes))
         for rows in rows_in(changed):
@@ -358,9 +359,14 @@ def on_whole(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Gather the rows and run a call on every rank. A result that seems to have the rows is split again."""
     args, kwargs = without_counts((args, kwargs))
     batches = {id(rows): rows for rows in rows_in((args, kwargs))}
+    target = changed_by(func, args, kwargs)
+    for rows in list(batches.values())[:1]:
+        for tensor in found_in((args, kwargs), (Tensor, torch.nn.Parameter), []):
+            if tensor is not target:
+                rows.owners.group.operands.check(tensor)
     wholes = {key: rows.whole() for key, rows in batches.items()}
     result = streams.call_on_whole(func, *_replace(args, wholes), **_replace(kwargs, wholes))
-    if (target := changed_by(func, args, kwargs)) is not None:
+    if target is not None:
         for rows in rows_in([target]):
             rows.part.copy_(rows.owners.take(wholes[id(rows)], rows.row_dim))
         for whole in found_in([target], (Total,), []):

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distcore_torch.rows import _private, counts, guards, objects
+from distcore_torch import _private
+from distcore_torch.rows import counts, guards, objects
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import Watch, mixes_rows, now
 from distcore_torch.rows.tensor import Rows, found_in, rows_in

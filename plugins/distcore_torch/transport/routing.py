@@ -13,7 +13,7 @@ import torch
 from distcore.allreduce import Group, Reduction
 from distcore.backend import Network, require_owner_thread
 from distcore.tensors import ITEM_SIZES, TensorOps
-from distcore_torch import _private
+from distcore_torch import patches
 from distcore_torch._private import untraced
 
 _OPS = {"sum": "sum", "avg": "mean", "min": "min", "max": "max"}
@@ -42,13 +42,23 @@ def drop_routes(network: Network) -> None:
 
 @functools.cache
 def _install() -> object:
-    """The kernels last as long as the result does."""
-    return _private.intercept_collectives(
-        all_reduce=_all_reduce,
-        all_reduce_=_all_reduce_in_place,
-        all_gather_into_tensor=_all_gather,
-        reduce_scatter_tensor=_reduce_scatter,
-    )
+    """Register the kernels, which last as long as the result does."""
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    kernels = _all_reduce, _all_reduce_in_place, _all_gather, _reduce_scatter
+    for (name, patch), kernel in zip(patches.CPU_COLLECTIVES.items(), kernels, strict=True):
+        library.impl(name, functools.partial(_or_native, kernel, patch.find()), "CPU")
+    return library
+
+
+def _or_native(kernel: Callable[..., Any], operator: Any, *args: Any) -> Any:
+    """Run a kernel and, if it returns None, PyTorch's own, which serves every key without one.
+
+    The handle from `torch.library.get_kernel` would call that with the GIL held, and so deadlock with a gloo
+    thread that is dropping a tensor.
+    """
+    result = kernel(*args)
+    no_keys = torch.DispatchKeySet(torch.DispatchKey.Undefined)
+    return operator.redispatch(no_keys, *args) if result is None else result
 
 
 def _all_reduce(tensor: torch.Tensor, op: str, group: Any) -> torch.Tensor | None:

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 import distcore as dc
 from distcore.tensors import totals
+from distcore_torch.rows import operands
 
 X, LABELS = BATCHES[0]
 
@@ -105,6 +106,28 @@ def check_counts_and_running_sums_are_recognized(case):
     case.equal(rt.all_reduce(len(rt.local(rt.shard_batch(X)))), 12)
 
 
+def check_totals_of_arrays_and_a_reduce_are_recognized(case):
+    rt = case.rt
+    totals.forget()
+    listed, hits, loss = [], 0, 0.0
+    for rows in (12, 12, 6):
+        x = rt.shard_batch(X[:rows])
+        listed += x.argmax(1).tolist()
+        hits += int((x > 0).numpy().sum())
+        loss += x.std().item()
+    for value in (len(listed), hits):
+        with case.raises(dc.ArgumentError, "whole batch already"):
+            rt.all_reduce(value)
+    try:
+        dist.reduce(torch.tensor(loss), 0)
+        case.expect(rt.rank != 0, "reduce counted the loss again")
+    except dc.ArgumentError as error:
+        case.expect("whole batch already" in str(error))
+    dist.reduce(mine := torch.tensor(0.3 + rt.rank), dst=0)
+    if rt.rank == 0:
+        case.close(mine, sum(0.3 + rank for rank in range(rt.world_size)))
+
+
 def check_gathering_into_tensors_made_like_the_batch(case):
     x = case.rt.shard_batch(X)
     pieces = [torch.zeros_like(x) for _ in range(case.rt.world_size)]
@@ -155,13 +178,85 @@ def check_every_array_follows_its_batch_and_writes_to_it(case):
     x = case.rt.shard_batch(X.clone())
     x.numpy()[:] = 1
     case.equal(case.rt.all_gather(x), torch.ones_like(X))
-    first = x[0].numpy()
-    if case.rt.rank == 0:
-        with case.raises(dc.UnsupportedError, "cannot follow"):
-            x += 1
-    else:
-        x += 1
-    del first
+
+
+def check_an_array_of_one_row_follows_its_batch(case):
+    def program(x, holder):
+        first, last = x[0], x[11]
+        arrays = [first.numpy(), last.numpy()] if holder else []
+        x.clamp_(-0.5, 0.5)
+        seen = [array.copy() for array in arrays]
+        for _ in range(2):  # The second call gets ordinary tensors.
+            x *= 8
+            clip(x)
+            seen += [array.copy() for array in arrays]
+        return [*seen, x.sum(), first.clone()]
+
+    clip = case.rt.distribute(nn.Sequential(nn.Hardtanh(inplace=True), nn.Linear(32, 1)))
+    for holder in (True, case.rt.rank == 0, case.rt.rank == 1):
+        case.close(program(case.rt.shard_batch(X), holder), program(X.clone(), holder), atol=1e-4)
+
+
+def check_changing_a_batch_leaves_its_source_alone(case):
+    source = X.clone()
+    x = case.rt.shard_batch(source)
+    x.mul_(2)
+    x.numpy()[:] *= 2
+    case.equal([case.rt.gather(x), source], [4 * X, X])
+
+
+class Projecting(nn.Module):
+    def __init__(self, matrix):
+        super().__init__()
+        self.layer, self.matrix = nn.Linear(32, 32), matrix
+
+    def forward(self, x):
+        return self.layer(x) @ self.matrix
+
+
+def check_a_tensor_that_differs_between_ranks_is_refused(case):
+    rt = case.rt
+    model = rt.distribute(Projecting(matrix := randn(32, 12 // rt.world_size, seed=rt.rank)))
+    x, order = rt.shard_batch(X), torch.arange(32).roll(rt.rank)
+    uses = [
+        lambda: model(x),
+        lambda: x @ matrix,
+        lambda: F.linear(x, matrix.T),
+        lambda: x @ F.normalize(matrix),
+        lambda: x[:, order],
+        lambda: x * randn(12, 1, seed=rt.rank),
+        lambda: torch.kron(x, matrix),
+    ]
+    for use in uses:
+        with case.raises(dc.ArgumentError, "differs between the ranks.*rt.broadcast"):
+            use()
+    same = rt.broadcast(matrix)
+    with case.raises(dc.ArgumentError, "differs between the ranks"):
+        for step in range(4):
+            case.close(x @ same, X @ same, atol=1e-5)
+            if step == 2:
+                same += rt.rank
+    weights = randn(12, 1)
+    case.close(x * own(rt, weights), X * weights)
+    with rt.per_rank():
+        case.close(x @ matrix, own(rt, X) @ matrix, atol=1e-5)
+
+
+def check_a_steady_step_compares_no_tensors(case):
+    kept, changing, counts = randn(32, 32), torch.zeros(32), []
+
+    def counting(*args, compare=operands.compare):
+        counts[-1] += 1
+        return compare(*args)
+
+    for step in range(5):
+        x, fresh = case.rt.shard_batch(X), torch.full((32,), float(step))
+        changing += 1
+        counts.append(0)
+        with mock.patch.object(operands, "compare", counting):
+            y = (x @ kept.T + fresh) * fresh - changing
+        case.close(y, (X @ kept.T + fresh) * fresh - changing, atol=1e-4)
+    case.expect(counts[0] > 0 and counts[2:] == [0, 0, 0], str(counts))
 
 
 def check_per_rank_code_on_purpose(case):

@@ -1,6 +1,9 @@
 """A DataLoader whose rows are loaded by several ranks, against the same loader on its own."""
 
+import itertools
+import queue
 import random
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -127,6 +130,43 @@ def check_draws_for_rows_differ_and_resume(case):
         values = rt.all_gather(torch.cat([own(case, batch) for batch in drawn + rest]))
         case.expect(len(values.unique()) == 3 * 72 and (values.floor() == workers).all(), str(values))
         case.expect(len(rt.all_gather(torch.rand(())).unique()) == 1)
+
+
+def check_shares_of_a_shuffling_loader_do_not_overlap(case):
+    rt, size = case.rt, case.rt.world_size
+    rt.distribute(nn.Linear(1, 1))
+    torch.manual_seed(rt.rank)
+
+    class Share:
+        def __init__(self, context):
+            self.index = context.infeed_host_index
+
+        def __iter__(self):
+            return itertools.islice(DataLoader(range(8 * size), 2, shuffle=True), self.index, None, size)
+
+    feed = rt.shard_batches(Share)
+    passes = [[row for batch in feed for row in batch.tolist()] for _ in range(2)]
+    case.expect(all(sorted(each) == list(range(8 * size)) for each in passes), str(passes))
+    case.expect(passes[0] != passes[1], "both passes have one order")
+
+
+def check_draws_that_cannot_be_aligned_are_refused(case):
+    rt, batches = case.rt, queue.Queue(1)
+
+    def read_ahead():
+        for _ in range(3):
+            batches.put(torch.ones(rt.world_size))
+
+    random.seed(0), np.random.seed(rt.rank)
+    (reader := threading.Thread(target=read_ahead, daemon=True)).start()
+    rt.shard_batch(batches.get())
+    case.equal(random.random(), random.Random(0).random())
+    with case.raises(dc.UnsupportedError, "numpy.random.beta.*reads batches ahead"):
+        np.random.beta(1, 1)
+    last = [batches.get(), batches.get()]
+    reader.join()
+    rt.shard_batch(last[-1])
+    case.equal(np.random.beta(1, 1), np.random.RandomState(0).beta(1, 1))
 
 
 def check_the_sum_of_bits_notices_any_element(case):

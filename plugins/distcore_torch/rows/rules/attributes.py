@@ -65,20 +65,29 @@ def _set_data(func: Any, x: Any, value: Tensor) -> None:
 RULES[Tensor.data.__set__] = _set_data
 
 
+def _read(x: Rows) -> Tensor:
+    """Gather a batch for Python code, and remember the totals that such code is likeliest to compute."""
+    whole = x.like(x.part.detach()).whole(asked=True)
+    Totals.note_rows(len(whole))
+    if whole.is_cpu and whole.dtype in (torch.bool, torch.int32, torch.int64, torch.float32, torch.float64):
+        Totals.note_read(whole.sum().item())
+    return whole
+
+
 @rule("numpy __array__ __dlpack__ __reduce_ex__", Tensor)
 def _exported(func: Any, x: Rows, /, *args: Any, **kwargs: Any) -> Any:
-    whole = x.like(x.part.detach()).whole(asked=True)
+    whole = _read(x)
     if is_shared := whole.is_cpu and func in (Tensor.numpy, Tensor.__array__):
         whole = arrays.memory_for(x, whole)
     result = func(whole.detach().requires_grad_(x.part.requires_grad), *args, **kwargs)
     if is_shared and result.ctypes.data == whole.data_ptr():
-        arrays.add(x, whole, result)
+        arrays.add(x, arrays.track(x, whole, is_view=False), whole, whole, result)
     return result
 
 
 @rule("item tolist", Tensor)
 def _listed(func: Any, x: Rows) -> Any:
-    return Totals.marked(func(x.like(x.part.detach()).whole(asked=True)))
+    return Totals.marked(func(_read(x)))
 
 
 @rule("__deepcopy__", Tensor)

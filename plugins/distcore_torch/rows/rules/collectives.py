@@ -1,7 +1,9 @@
 """The collectives of ``torch.distributed``, which take this rank's rows of a batch, as distcore's do."""
 
 import functools
+import inspect
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -62,21 +64,23 @@ def among_pieces(tensors: list[Any]) -> list[Any]:
     return [part_of(tensor) if vars(tensor).get(_GATHERED_FROM) in sources else tensor for tensor in tensors]
 
 
-def watch_sums() -> None:
-    """Have ``torch.distributed.all_reduce`` notice numbers of the whole batch in an ordinary tensor."""
-    native = dist.all_reduce
+def refusing_totals(native: Callable[..., Any]) -> Callable[..., Any]:
+    """Return an ``all_reduce`` or ``reduce`` that notices the whole batch's numbers in an ordinary tensor.
+
+    Only the sum shows that all ranks gave the same numbers, so ``reduce`` raises only where the sum arrives.
+    """
+    signature = inspect.signature(native)
 
     @functools.wraps(native)
-    def all_reduce(
-        tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
-    ) -> Any:
-        is_plain_sum = type(tensor) is Tensor and op == dist.ReduceOp.SUM and not (async_op or now.local)
-        if torch.compiler.is_compiling() or not is_plain_sum or not Totals.may_be_copied(tensor.numel()):
-            return native(tensor, op, group, async_op)
-        before = tensor.tolist()
-        native(tensor, op, group)
-        if Totals.was_counted_again(before, tensor.tolist(), dist.get_world_size(group)):
-            raise ArgumentError(f"torch.distributed.all_reduce: the value {Totals.REFUSAL}")
-        return None
+    def reduce(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        is_skipped = torch.compiler.is_compiling() or now.local or type(tensor) is not Tensor
+        if is_skipped or not Totals.may_be_copied(tensor.numel()):
+            return native(tensor, *args, **kwargs)
+        given, before = signature.bind(tensor, *args, **kwargs).arguments, tensor.tolist()
+        work, group = native(tensor, *args, **kwargs), given.get("group")
+        is_sum = given.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM and not given.get("async_op")
+        if is_sum and Totals.was_counted_again(before, tensor.tolist(), dist.get_world_size(group)):
+            raise ArgumentError(f"torch.distributed.{native.__name__}: the value {Totals.REFUSAL}")
+        return work
 
-    dist.all_reduce = all_reduce
+    return reduce

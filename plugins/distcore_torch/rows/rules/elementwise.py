@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from distcore_torch.rows import leaves
-from distcore_torch.rows.aligning import argument, leader, on_parts, results, sizes_of
+from distcore_torch.rows.aligning import argument, leader, on_parts, results, sizes_of, whole_of
 from distcore_torch.rows.tensor import OPERATORS, RULES, Rows, changed_by, rule
 
 _MATHEMATICS = """
@@ -108,7 +108,7 @@ def _as_tensor(func: Any, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
 def _looked_up(func: Any, x: Any, table: Any = None, /, **kwargs: Any) -> Any:
     if type(x) is not Rows or table is None or type(table) is Rows:
         return NotImplemented
-    return x.like(func(x.part, table, **kwargs))
+    return x.like(func(x.part, whole_of(table, x.owners), **kwargs))
 
 
 @rule("one_hot", functional)

@@ -119,7 +119,7 @@ def _localize(x: Any, items: list[Any], is_writing: bool) -> _Local | None:
             items[at] = _as_index(places, x, is_view=True)
             if not isinstance(items[at], slice) and len(found_in(items, (Tensor, Rows), [])) > 1:
                 return None
-        others = [each if i == at else _whole_index(each) for i, each in enumerate(items)]
+        others = [each if i == at else whole_of(each, x.owners) for i, each in enumerate(items)]
         local = _Local(x.part, [_ALL if i == at else each for i, each in enumerate(others)], owners, at)
         local.index = tuple(others)
         return local
@@ -142,7 +142,7 @@ def _localize(x: Any, items: list[Any], is_writing: bool) -> _Local | None:
         items[at] = places.expand(item.part.shape)
     else:
         mixes_rows()
-        item = _whole_index(item)
+        item = whole_of(item, x.owners)
         varying = [dim for dim, size in enumerate(item.shape) if size != 1]
         if len(varying) != 1 or ((item < -owners.size) | (item >= owners.size)).any():
             return None
@@ -150,10 +150,6 @@ def _localize(x: Any, items: list[Any], is_writing: bool) -> _Local | None:
         owners, picked = owners.pick(item.flatten().cpu().numpy().astype(np.int64) % owners.size)
         items[at] = torch.from_numpy(picked).to(x.device).view(*item.shape[:-back], -1, *[1] * (back - 1))
     return _Local(x.part, _along(items, at, back, owners), owners, at, back)
-
-
-def _whole_index(item: Any) -> Any:
-    return item.whole() if type(item) is Rows else item
 
 
 def _along(items: list[Any], at: int, back: int, owners: Ownership) -> list[Any]:
@@ -206,7 +202,7 @@ def _one_row(x: Rows, items: list[Any], at: int) -> Tensor:
     row = range(x.owners.size)[items[at]]
     rows = pick(x, np.array([row]), is_view=True)
     whole = rows.whole()
-    picked = whole[tuple(0 if i == at else _whole_index(item) for i, item in enumerate(items))]
+    picked = whole[tuple(0 if i == at else whole_of(item, x.owners) for i, item in enumerate(items))]
     return as_total(view_of(rows, whole, picked))
 
 
@@ -230,7 +226,9 @@ def _set(func: Any, x: Any, index: Any, value: Any, *, accumulate: bool = False)
         # The ranks without the row write to a spare one, so that all record the same graph.
         spare = rows.part.new_zeros(rows.sizes()).narrow(x.row_dim, 0, 1 - rows.owners.count)
         row = torch.cat([rows.part, spare], x.row_dim)
-        row[tuple(0 if i == at else _whole_index(e) for i, e in enumerate(items))] = whole_of(value, x.owners)
+        row[tuple(0 if i == at else whole_of(e, x.owners) for i, e in enumerate(items))] = whole_of(
+            value, x.owners
+        )
         rows.part.copy_(row.narrow(x.row_dim, 0, rows.owners.count))
         return None
     if (local := _localize(x, items, is_writing=True)) is None:
@@ -260,7 +258,7 @@ def index_into(func: Any, x: Any, dim: int, index: Tensor, source: Tensor, **kwa
     """The rule for writing slices into a batch."""
     if type(x) is not Rows or index.ndim != 1:
         return NotImplemented
-    index, owners = _whole_index(index), x.owners
+    index, owners = whole_of(index, x.owners), x.owners
     if dim % x.ndim == x.row_dim:
         if ((index < 0) | (index >= owners.size)).any():
             return NotImplemented

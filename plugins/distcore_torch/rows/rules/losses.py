@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distcore_torch.rows import _private
+from distcore_torch import _private
 from distcore_torch.rows.aligning import leader, on_parts, own, whole_of
 from distcore_torch.rows.rules.reductions import total
 from distcore_torch.rows.scope import mixes_rows
