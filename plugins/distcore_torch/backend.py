@@ -1,4 +1,4 @@
-"""The PyTorch backend."""
+"""The PyTorch backend, which builds the parts that serve all five interfaces."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -12,10 +12,10 @@ from distcore_torch._private import untraced
 from distcore_torch.cluster import ProcessGroups, choose_devices, failure, is_engine_error
 from distcore_torch.collectives import TorchEngine
 from distcore_torch.mesh import Meshes
-from distcore_torch.models.deferral import Deferral
 from distcore_torch.models.parameters import describe
-from distcore_torch.models.reducer import Reducers
 from distcore_torch.models.structure import Model
+from distcore_torch.parallel.data.deferral import Deferral
+from distcore_torch.parallel.data.reducer import Reducers
 from distcore_torch.sharding import TorchSharding
 from distcore_torch.tensors import TorchOps
 from distcore_torch.training import TorchTraining
@@ -74,7 +74,7 @@ class TorchBackend(Backend):
         except (RuntimeError, TypeError):  # The factory reads values, which meta tensors lack.
             model = factory()
         leaves = Model(TorchOps(torch.device("cpu")), model, "plan").by_path()
-        return [held.description for held in describe(leaves)]
+        return [ref.description for ref in describe(leaves)]
 
     def keep_untraced(self, functions: Sequence[Callable[..., Any]]) -> None:
         for function in functions:

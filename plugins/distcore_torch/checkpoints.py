@@ -14,13 +14,12 @@ from distcore.backend import Tiling
 from distcore.backend.checkpoints import Cell, Checkpoints, Dims, Node, Opaque, Parts, window
 from distcore.tensors import Tensor
 from distcore_torch._private import arrived, plain_path, set_workers_running, shard_of
+from distcore_torch.input.generators import wrap
 from distcore_torch.models.extra_state import Extras, may_resize
 from distcore_torch.models.optimizer_state import open_optimizer
+from distcore_torch.models.parameters import TRANSPOSED, weight_dims
 from distcore_torch.pretrained.translator import translators
 from distcore_torch.sharding import TorchSharding
-
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 class TorchCheckpoints(Checkpoints):
@@ -133,7 +132,7 @@ class TorchCheckpoints(Checkpoints):
                 children[path] = attrs.evolve(
                     self._cell(value),
                     dims=_dims(layer, name, value.ndim),
-                    flipped=name == "weight" and isinstance(layer, _TRANSPOSED),
+                    flipped=name == "weight" and isinstance(layer, TRANSPOSED),
                     local=name == "num_batches_tracked",
                     any_shape=extras.buffer(key, value) if may_resize(layer, value) else None,
                 )
@@ -149,20 +148,10 @@ def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
 def _dims(layer: nn.Module | None, name: str, ndim: int) -> Dims | None:
     if isinstance(layer, nn.MultiheadAttention) and name.endswith("_proj_weight"):
         return "out", "in"
-    if name != "weight":
-        return None
-    if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)):
-        return "out", "in", *window(ndim - 2)
-    # Conv1D is the dense layer of GPT-2 and its relatives in transformers.
-    if isinstance(layer, (nn.Embedding, nn.EmbeddingBag, *_TRANSPOSED)) or type(layer).__name__ == "Conv1D":
-        return "in", "out", *window(ndim - 2)
-    return None
+    order = weight_dims(layer) if name == "weight" else None
+    return order and (*order, *window(ndim - 2))
 
 
 def _generator(generator: torch.Generator) -> Opaque:
-    def put(state: bytes) -> torch.Generator:
-        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-        return generator
-
-    kind = f"torch.Generator({generator.device.type})"
-    return Opaque(lambda: generator.get_state().numpy().tobytes(), put, kind, random=True, local=True)
+    wrapped, kind = wrap(generator), f"torch.Generator({generator.device.type})"
+    return Opaque(wrapped.get, wrapped.put, kind, random=True, local=True)

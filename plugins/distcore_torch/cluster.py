@@ -1,4 +1,4 @@
-"""Choosing this process's devices, and starting PyTorch's process groups."""
+"""`Cluster`: choosing this process's devices, and starting PyTorch's process groups."""
 
 import contextlib
 import datetime
@@ -40,6 +40,14 @@ def is_engine_error(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and "gloo/transport/" in str(error)
 
 
+def serve_store(job: Any) -> tuple[dist.Store, int]:
+    """Start a store on the address of a `Job` or `Team`. Left to itself, it would listen on every address."""
+    listener, timeout = job.listen(), datetime.timedelta(seconds=job.timeout)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(job.host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
+    return store, port
+
+
 class ProcessGroups:
     """Makes the groups of one runtime, and keeps PyTorch's default group alive for DeviceMesh and DDP.
 
@@ -59,7 +67,7 @@ class ProcessGroups:
             self._resources = resources
             self._choose_interface()
             # Every rank serves a store, so that no group depends on the life of a rank outside it.
-            store, port = self._serve()
+            store, port = serve_store(job) if job.cluster.world_size > 1 else (dist.HashStore(), 0)
             self._stores = {job.cluster.rank: store}
             resources.callback(self._stores.clear)
             self._addresses = job.exchange([job.host, port])
@@ -124,18 +132,6 @@ class ProcessGroups:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if self._cuda:
             self._job.direct_nccl()
-
-    def _serve(self) -> tuple[dist.Store, int]:
-        if self._job.cluster.world_size == 1:
-            return dist.HashStore(), 0
-        # Left to itself, a store listens on every address.
-        host = self._job.host
-        listener = self._job.listen()
-        port = listener.getsockname()[1]
-        store = dist.TCPStore(
-            host, port, is_master=True, timeout=self._timeout, master_listen_fd=listener.detach()
-        )
-        return store, port
 
     def _store(self, rank: int) -> dist.Store:
         if rank not in self._stores:

@@ -1,4 +1,4 @@
-"""Collectives on gloo, for CPU tensors, and on NCCL, for CUDA tensors."""
+"""`AllReduceAlgorithm`: the collectives that algorithms run on, over gloo for CPUs and NCCL for GPUs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -33,7 +33,7 @@ class TorchEngine(Engine):
         result = _writable(tensor, overwrite)
         options = dist.AllreduceOptions()
         options.reduceOp = _OPS[op]
-        self._run("all_reduce", tensor.device.type, lambda group: group.allreduce([_wire(result)], options))
+        self._run("all_reduce", tensor, lambda group: group.allreduce([_wire(result)], options))
         return result
 
     @untraced
@@ -41,16 +41,14 @@ class TorchEngine(Engine):
         result = _writable(tensor, overwrite)
         options = dist.BroadcastOptions()
         options.rootRank = root
-        self._run("broadcast", tensor.device.type, lambda group: group.broadcast([_wire(result)], options))
+        self._run("broadcast", tensor, lambda group: group.broadcast([_wire(result)], options))
         return result
 
     @untraced
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         result = tensor.new_empty((self._size, *tensor.shape))
         self._run(
-            "all_gather",
-            tensor.device.type,
-            lambda group: _private.all_gather_into(group, _wire(result), _wire(tensor)),
+            "all_gather", tensor, lambda group: _private.all_gather_into(group, _wire(result), _wire(tensor))
         )
         return result
 
@@ -65,7 +63,7 @@ class TorchEngine(Engine):
         result = stacked.new_empty(stacked.shape[1:])
         self._run(
             "reduce_scatter",
-            stacked.device.type,
+            stacked,
             lambda group: _private.reduce_scatter_into(group, _wire(result), _wire(stacked), _OPS[op]),
         )
         return result
@@ -84,25 +82,26 @@ class TorchEngine(Engine):
         output, source = _wire(result)[: sum(receives)], _wire(tensor)[: sum(sends)]
         self._run(
             "permute",
-            tensor.device.type,
+            tensor,
             lambda group: group.alltoall_base(output, source, receives, sends, dist.AllToAllOptions()),
         )
         return result
 
     @untraced
     def barrier(self) -> None:
-        self._run("barrier", "cpu", lambda group: group.barrier(dist.BarrierOptions()))
+        self._run("barrier", None, lambda group: group.barrier(dist.BarrierOptions()))
 
     def _trade(self, name: str, stacked: torch.Tensor) -> torch.Tensor:
         result = stacked.new_empty(stacked.shape)
         self._run(
             name,
-            stacked.device.type,
+            stacked,
             lambda group: group.alltoall_base(_wire(result), _wire(stacked), [], [], dist.AllToAllOptions()),
         )
         return result
 
-    def _run(self, name: str, device_type: str, start: Callable[[Any], dist.Work]) -> None:
+    def _run(self, name: str, tensor: torch.Tensor | None, start: Callable[[Any], dist.Work]) -> None:
+        device_type = "cpu" if tensor is None else tensor.device.type
         if not self._groups:
             raise CommunicationError(f"{name}: this runtime is closed. Call dc.init again.")
         if device_type not in self._groups:

@@ -1,4 +1,4 @@
-"""Meshes as PyTorch's `DeviceMesh`. A device's id is its process's rank."""
+"""`Mesh`: converting to and from PyTorch's `DeviceMesh`. A device's id is its process's rank."""
 
 from collections.abc import Sequence
 

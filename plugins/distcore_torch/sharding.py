@@ -1,4 +1,4 @@
-"""Sharded tensors as DTensors.
+"""`ShardingSpec`: sharded tensors as DTensors.
 
 `torch.distributed.tensor` is slow to import, so the modules that need it are imported at their first use.
 """

@@ -1,4 +1,4 @@
-"""Training with an ordinary backward and an ordinary optimizer."""
+"""Training with an ordinary backward and optimizer, on a `Mesh` and through an `AllReduceAlgorithm`."""
 
 import contextlib
 import itertools
@@ -14,13 +14,13 @@ from distcore.allreduce import Reduction
 from distcore.backend import Feed, Generator, Network, Placement, Step, Training
 from distcore.tensors import Tensor, nest
 from distcore_torch._private import shard_of, untraced
-from distcore_torch.models import feeding
-from distcore_torch.models.buckets import Averaging
-from distcore_torch.models.creation import Parking
-from distcore_torch.models.generators import default_generators, share_sampler_order
+from distcore_torch.input import feeding
+from distcore_torch.input.generators import default_generators, share_sampler_order
 from distcore_torch.models.parameters import describe
-from distcore_torch.models.reducer import Reducers
+from distcore_torch.models.sharded_init import ShardedInit
 from distcore_torch.models.structure import Model
+from distcore_torch.parallel.data.buckets import Averaging
+from distcore_torch.parallel.data.reducer import Reducers
 from distcore_torch.parallel.model import Models, NewModel
 from distcore_torch.rows import scope
 from distcore_torch.rows.batches import BatchAxes, Batches, with_padding
@@ -65,14 +65,16 @@ class TorchTraining(Training):
         return self._distribute(Model(self.ops, model, "distribute"), optimizer, reduction, plan), optimizer
 
     def create(self, factory: Callable[[], Any], reduction: Reduction, plan: Plan) -> Any:
-        parking = Parking(self.network.world()) if self.network.world_size > 1 and plan.splits_model else None
-        model = factory() if parking is None else parking.build(factory)
-        return self._distribute(Model(self.ops, model, "create"), None, reduction, plan, parking)
+        init = (
+            ShardedInit(self.network.world()) if self.network.world_size > 1 and plan.splits_model else None
+        )
+        model = factory() if init is None else init.build(factory)
+        return self._distribute(Model(self.ops, model, "create"), None, reduction, plan, init)
 
     def _distribute(
-        self, model: Model, optimizer: Any, reduction: Reduction, plan: Plan, parking: Parking | None = None
+        self, model: Model, optimizer: Any, reduction: Reduction, plan: Plan, init: ShardedInit | None = None
     ) -> Any:
-        self.parallelize(NewModel(self._models, model, reduction, optimizer, parking), plan)
+        self.parallelize(NewModel(self._models, model, reduction, optimizer, init), plan)
         self._reduction = reduction.stateless()
         return model.value
 

@@ -1,4 +1,4 @@
-"""Parameters, buffers and other leaf tensors as variables."""
+"""`VarWrapper`: parameters, buffers and other leaf tensors as variables."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""What `training` and `checkpoints` are built of: models, their gradients and their optimizers."""
+"""What several techniques and `checkpoints` share: models, sharded parameters and their gradients."""

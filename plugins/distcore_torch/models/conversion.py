@@ -12,14 +12,14 @@ from distcore import UnsupportedError
 from distcore.allreduce import Reduction
 from distcore.backend import Heap, Layout
 from distcore_torch.memory import byte_span, storage_id
-from distcore_torch.models import optimizers, replicas, shard_rules  # noqa: F401  (It gives `Sharded` its rules.)
-from distcore_torch.models.creation import Parking
-from distcore_torch.models.hooks import Gate
-from distcore_torch.models.parameters import Held
+from distcore_torch.models import replicas, shard_rules  # noqa: F401  (It gives `Sharded` its rules.)
+from distcore_torch.models.hooks import GradientHooks
+from distcore_torch.models.parameters import ParameterRef
 from distcore_torch.models.retired import retire
-from distcore_torch.models.shards import Sharded, keep_as_parameter
+from distcore_torch.models.sharded_init import ShardedInit
+from distcore_torch.models.sharded_parameter import ParameterLayout, check_storable
+from distcore_torch.models.sharded_tensor import Sharded, keep_as_parameter
 from distcore_torch.models.slots import SLOTS
-from distcore_torch.models.stored import Stored, check_storable
 from distcore_torch.sharding import TorchSharding
 
 
@@ -28,37 +28,36 @@ class Conversion:
 
     def __init__(
         self,
-        held: Sequence[Held],
+        refs: Sequence[ParameterRef],
         buffers: Mapping[str, torch.Tensor],
         layout: Layout,
         sharding: TorchSharding,
         reduction: Reduction,
     ) -> None:
-        for each in held:
+        for each in refs:
             check_storable(each, layout.specs[each.path])
-        self._held = [each for each in held if each.homes]
-        self._twins = _twins({each.path: each.tensor for each in self._held} | dict(buffers), layout)
-        self._stored = [Stored(each, layout, sharding, reduction) for each in self._held]
+        self._refs = [each for each in refs if each.owners]
+        self._twins = _twins({each.path: each.tensor for each in self._refs} | dict(buffers), layout)
+        self._stored = [ParameterLayout(each, layout, sharding, reduction) for each in self._refs]
         self._world = sharding.network.world()
 
-    def run(self, parking: Parking | None) -> list[Stored]:
+    def run(self, init: ShardedInit | None) -> list[ParameterLayout]:
         """Give every rank its shard of rank 0's parameters, one after another."""
-        optimizers.watch_steps()
         shards: dict[str, torch.Tensor] = {}
-        for held, stored in zip(self._held, self._stored, strict=True):
-            whole = held.tensor
-            if (first := self._twins.get(held.path, held.path)) not in shards:
-                if parking is not None:
-                    parking.fetch(whole)
+        for ref, stored in zip(self._refs, self._stored, strict=True):
+            whole = ref.tensor
+            if (first := self._twins.get(ref.path, ref.path)) not in shards:
+                if init is not None:
+                    init.fetch(whole)
                 replicas.broadcast_tensors(self._world, [whole])
                 shards[first] = keep_as_parameter(stored.shard(whole))
             sharded: Any = nn.Parameter(Sharded.of(stored, shards[first]), requires_grad=False)
             vars(sharded).update(vars(whole))
             if whole in SLOTS:
                 SLOTS[whole].release()
-            Gate(sharded, replaces=whole)
+            GradientHooks(sharded, replaces=whole)
             sharded.requires_grad_(whole.requires_grad)
-            for module, name in held.homes:
+            for module, name in ref.owners:
                 setattr(module, name, sharded)
             Heap.trim_after(whole.nbytes)
             retire(whole, sharded)

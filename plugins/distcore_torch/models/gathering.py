@@ -14,7 +14,7 @@ import torch
 
 from distcore_torch import _private
 from distcore_torch._private import untraced
-from distcore_torch.models.shards import Sharded
+from distcore_torch.models.sharded_tensor import Sharded
 
 Fetch = Callable[[Sharded], torch.Tensor]
 """Returns a parameter's part, outside autograd."""
@@ -46,7 +46,7 @@ class Gathered(torch.Tensor):
                 parameter.shard.copy_(parameter.stored.shard_of_part(self.detach()))
 
 
-def hand_out(parameter: Sharded, part: torch.Tensor, fetch: Fetch) -> Gathered:
+def as_gathered(parameter: Sharded, part: torch.Tensor, fetch: Fetch) -> Gathered:
     """Return a part for the model's use, outside autograd."""
     tensor = _private.as_subclass(Gathered, part)
     tensor.parameter, tensor.fetch, tensor.seen = parameter, fetch, _private.version(tensor)
@@ -89,7 +89,7 @@ class _Gathering(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: Sharded, fetch: Fetch) -> Gathered:
         ctx.parameter = parameter
-        return hand_out(parameter, fetch(parameter), fetch)
+        return as_gathered(parameter, fetch(parameter), fetch)
 
     @staticmethod
     @untraced

@@ -1,4 +1,4 @@
-"""A program's hooks on a parameter, which must see one device's gradient and not this rank's term of it."""
+"""Autograd hooks on distributed parameters. The program's own must get the gradient after averaging."""
 
 import weakref
 from collections import OrderedDict
@@ -13,16 +13,16 @@ from distcore_torch import _private
 from distcore_torch._private import untraced
 
 _OWN = -1
-"""PyTorch numbers its hooks from 0."""
+"""The key of distcore's own hook in a table. PyTorch numbers the others from 0."""
 
 
 @attrs.frozen(eq=False)
-class _Held:
-    """Stands in autograd's table for one of the program's hooks, which the gate calls when the time comes."""
+class _UserHook:
+    """Takes the place of one of the program's hooks, so that `GradientHooks` decides when it runs."""
 
     hook: Callable[[Any], Any]
     key: int
-    home: Callable[[], Mapping[int, Any]]
+    registry: Callable[[], Mapping[int, Any]]
     """The table from which the hook's handle removes it."""
     table: Callable[[], Any]
 
@@ -30,7 +30,7 @@ class _Held:
         return None if _OWN in self.table() else self.run(value)
 
     def run(self, value: Any) -> Any:
-        return self.hook(value) if self.key in self.home() else None
+        return self.hook(value) if self.key in self.registry() else None
 
 
 class _Table(OrderedDict[int, Any]):
@@ -42,17 +42,17 @@ class _Table(OrderedDict[int, Any]):
         super().__setitem__(_OWN, own)
         for key, hook in (earlier or {}).items():
             call = hook if argument is None else lambda _, hook=hook: hook(argument())
-            super().__setitem__(key, _Held(call, key, lambda: earlier, weakref.ref(self)))
+            super().__setitem__(key, _UserHook(call, key, lambda: earlier, weakref.ref(self)))
 
     def __setitem__(self, key: int, hook: Any) -> None:
         this: Any = weakref.ref(self)
-        super().__setitem__(key, _Held(hook, key, this, this))
+        super().__setitem__(key, _UserHook(hook, key, this, this))
 
-    def held(self) -> list[_Held]:
-        return [hook for key, hook in self.items() if key != _OWN and key in hook.home()]
+    def user_hooks(self) -> list[_UserHook]:
+        return [hook for key, hook in self.items() if key != _OWN and key in hook.registry()]
 
 
-class Gate:
+class GradientHooks:
     """The only hooks that autograd runs on a distributed parameter.
 
     The program's hooks run at once on a gradient that arrives reduced. Otherwise they wait for the end of the
@@ -60,7 +60,7 @@ class Gate:
     """
 
     def __init__(self, parameter: torch.Tensor, replaces: torch.Tensor | None = None) -> None:
-        """The hooks of a parameter that this one `replaces` still get that object, which may be a key."""
+        """Hooks of a parameter that this one `replaces` still get the old object: it may be a dict key."""
         self.slot: Any = None
         """The parameter's `slots.Slot`, while a reducer averages its gradient."""
         self._parameter: Callable[[], Any] = weakref.ref(parameter)
@@ -74,10 +74,12 @@ class Gate:
         _private.set_hook_tables(parameter, self._before, self._after)
 
     @staticmethod
-    def of(parameter: torch.Tensor) -> "Gate":
-        """Return a leaf's gate, which is made if there is none."""
+    def of(parameter: torch.Tensor) -> "GradientHooks":
+        """Return a leaf's hooks, which are installed if it has none."""
         table = _private.hook_tables(parameter)[0]
-        return table[_OWN].__self__ if isinstance(table, _Table) and _OWN in table else Gate(parameter)
+        return (
+            table[_OWN].__self__ if isinstance(table, _Table) and _OWN in table else GradientHooks(parameter)
+        )
 
     def leave_slot(self) -> None:
         """Give the hooks back to autograd, unless the parameter is sharded."""
@@ -88,23 +90,25 @@ class Gate:
     @property
     def has_hooks(self) -> bool:
         """Whether the program has any."""
-        return len(self._before) + len(self._after) > 2 and bool(self._before.held() or self._after.held())
+        return len(self._before) + len(self._after) > 2 and bool(
+            self._before.user_hooks() or self._after.user_hooks()
+        )
 
     @property
     def edits(self) -> bool:
         """Whether the program has any that get a gradient before it is accumulated."""
-        return bool(self._before.held())
+        return bool(self._before.user_hooks())
 
     def edited(self, gradient: torch.Tensor) -> torch.Tensor:
         """Return what those hooks make of a gradient."""
-        for hook in self._before.held():
+        for hook in self._before.user_hooks():
             if (result := hook.run(gradient)) is not None:
                 gradient = self._parameter().like(result) if self._is_sharded else result
         return gradient
 
-    def announce(self) -> None:
+    def run_post_accumulate(self) -> None:
         """Run the hooks for after accumulation."""
-        for hook in self._after.held():
+        for hook in self._after.user_hooks():
             hook.run(self._parameter())
 
     @unserializable_hook
@@ -132,6 +136,6 @@ class Gate:
     def _accumulated(self, parameter: torch.Tensor) -> None:
         if self._is_due:
             self._is_due = False
-            self.announce()
+            self.run_post_accumulate()
         elif self.slot is not None and self._has_arrived:
             self.slot.reducer.after_gradient(self.slot, parameter)

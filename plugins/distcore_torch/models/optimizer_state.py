@@ -11,7 +11,7 @@ import torch
 
 from distcore import ArgumentError, CheckpointError
 from distcore.backend.checkpoints import Cell, Moment, Opaque, OptimizerState, Parts, Past, Slot
-from distcore_torch.models.optimizers import repoint
+from distcore_torch.models.retired import repoint
 
 _ADAM: dict[str, Moment] = {"exp_avg": "first", "exp_avg_sq": "second", "max_exp_avg_sq": "max_second"}
 _NOT_SETTINGS = ("params", "param_names")
@@ -30,7 +30,7 @@ def open_optimizer(optimizer: torch.optim.Optimizer, cell: Callable[[torch.Tenso
 
 
 def _is_zero(optimizer: torch.optim.Optimizer) -> bool:
-    """Importing its module is slow, and a program that has none has not."""
+    """Whether this is a ZeroRedundancyOptimizer. Its module is slow to import, so this does not."""
     module = sys.modules.get("torch.distributed.optim")
     return isinstance(optimizer, getattr(module, "ZeroRedundancyOptimizer", ()))
 

@@ -9,18 +9,18 @@ from torch import nn
 
 from distcore.backend import Parameter, Use, head_size_of, projection_role, use_by_name
 from distcore_torch import _private
+from distcore_torch.memory import dtype_name
 
-_OUT_FIRST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_IN_FIRST = (nn.Embedding, nn.EmbeddingBag, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 @attrs.frozen(eq=False)
-class Held:
+class ParameterRef:
     """One parameter, and where the model keeps it."""
 
     tensor: torch.Tensor
     description: Parameter
-    homes: tuple[tuple[nn.Module, str], ...]
+    owners: tuple[tuple[nn.Module, str], ...]
     """Each module that has it, and under which name. A bare tensor in a nest has none."""
 
     @property
@@ -28,16 +28,18 @@ class Held:
         return self.description.path
 
 
-def describe(leaves: Mapping[str, Any]) -> list[Held]:
+def describe(leaves: Mapping[str, Any]) -> list[ParameterRef]:
     """Return each parameter once, given a model's modules and bare tensors by path."""
-    found: dict[int, Held] = {}
-    for tensor, uses, head, homes in _appearances(leaves):
+    found: dict[int, ParameterRef] = {}
+    for tensor, uses, head, owners in _appearances(leaves):
         if known := found.get(id(tensor)):
             uses, head = known.description.uses + uses, known.description.head or head
-            homes = tuple(dict.fromkeys(known.homes + homes))
-        dtype = str(tensor.dtype).removeprefix("torch.")
+            owners = tuple(dict.fromkeys(known.owners + owners))
+        dtype = dtype_name(tensor)
         trainable = tensor.requires_grad if isinstance(tensor, nn.Parameter) else tensor.is_floating_point()
-        found[id(tensor)] = Held(tensor, Parameter(tuple(tensor.shape), dtype, uses, trainable, head), homes)
+        found[id(tensor)] = ParameterRef(
+            tensor, Parameter(tuple(tensor.shape), dtype, uses, trainable, head), owners
+        )
     return list(found.values())
 
 
@@ -78,9 +80,19 @@ def _uses(
 
 
 def _use(module: nn.Module, layer: str, name: str, shape: torch.Size) -> Use:
-    if name == "weight" and isinstance(module, _OUT_FIRST):
-        return Use(layer, name, in_dim=1, out_dim=0)
-    # Conv1D is the dense layer of GPT-2 and its relatives in transformers.
-    if name == "weight" and (isinstance(module, _IN_FIRST) or type(module).__name__.endswith("Conv1D")):
-        return Use(layer, name, in_dim=0, out_dim=1)
+    is_like_gpt2 = type(module).__name__.endswith("Conv1D")
+    if name == "weight" and (dims := weight_dims(module) or (is_like_gpt2 and ("in", "out"))):
+        return Use(layer, name, in_dim=dims.index("in"), out_dim=dims.index("out"))
     return use_by_name(layer, name, shape, weight_is_out_first=True)
+
+
+def weight_dims(layer: nn.Module | None) -> Any:
+    """Return the names of the first two dimensions of a layer's weight, or None if they are unknown."""
+    if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return "out", "in"
+    is_gpt2_dense = type(layer).__name__ == "Conv1D"
+    return (
+        ("in", "out")
+        if is_gpt2_dense or isinstance(layer, (nn.Embedding, nn.EmbeddingBag, *TRANSPOSED))
+        else None
+    )

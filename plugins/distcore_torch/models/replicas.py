@@ -1,6 +1,5 @@
 """Giving every rank the model and the optimizer state of rank 0."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,26 +8,27 @@ import torch
 from distcore.allreduce import Peers
 from distcore.backend import broadcast_in_place
 from distcore.tensors import ITEM_SIZES
-from distcore_torch.memory import memory_order
+from distcore_torch.memory import dtype_name, memory_order
 
 
 def check_same(peers: Peers, tensors: Mapping[str, torch.Tensor]) -> None:
     """Raise on every rank unless all have tensors of the same names, shapes, types and memory orders."""
-    kinds = ((path, (tuple(tensor.shape), _kind(peers, tensor))) for path, tensor in tensors.items())
+    kinds = ((path, (tuple(tensor.shape), _kind(tensor))) for path, tensor in tensors.items())
     peers.compare("distribute", kinds, always=True)
 
 
-def broadcast_tensors(peers: Peers, tensors: list[torch.Tensor]) -> None:
+def broadcast_tensors(peers: Peers, tensors: list[torch.Tensor], name: str = "distribute") -> None:
     """Overwrite dense tensors with rank 0's."""
-    views = [_sendable(peers, tensor) for tensor in tensors if tensor.layout is torch.strided]
-    broadcast_in_place(peers, views, "distribute")
+    views = [_sendable(tensor) for tensor in tensors if tensor.layout is torch.strided]
+    broadcast_in_place(peers, views, name)
 
 
 def broadcast_optimizer(peers: Peers, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
     """Give the optimizer rank 0's state and settings, even if only rank 0 has loaded a checkpoint."""
     saved = optimizer.state_dict()
     tensors: list[torch.Tensor] = []
-    description = from_rank(peers, 0, _describe(saved, tensors))
+    own = _describe(saved, tensors)
+    description = (peers.poll("distribute", own) or [own])[0]
     if peers.index != 0:
         tensors = []
         saved = _build(description, saved, tensors, device)
@@ -38,31 +38,19 @@ def broadcast_optimizer(peers: Peers, optimizer: torch.optim.Optimizer, device: 
         optimizer.load_state_dict(saved)
 
 
-def _kind(peers: Peers, tensor: torch.Tensor) -> str:
-    dtype = peers.ops.dtype(tensor)
+def _kind(tensor: torch.Tensor) -> str:
+    dtype = dtype_name(tensor)
     if tensor.layout is not torch.strided:
         return f"{dtype} sparse"
     return dtype if tensor.is_contiguous() else f"{dtype} in memory order {memory_order(tensor)}"
 
 
-def _sendable(peers: Peers, tensor: torch.Tensor) -> torch.Tensor:
+def _sendable(tensor: torch.Tensor) -> torch.Tensor:
     view = tensor.detach()
     if not view.is_contiguous():  # An expanded buffer stores its repeated elements once.
         view = view[tuple(slice(None if stride else 1) for stride in view.stride())]
-    if view.is_complex():
-        view = torch.view_as_real(view)
-    return view if peers.ops.dtype(view) in ITEM_SIZES else view.view(torch.uint8)
-
-
-def from_rank(peers: Peers, root: int, value: Any) -> Any:
-    """Return one rank's JSON value."""
-
-    def send(tensor: torch.Tensor) -> torch.Tensor:
-        return peers.fastest([tensor]).broadcast([tensor], root)[0]
-
-    text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-    length = int(send(torch.tensor(len(text), device="cpu")))
-    return json.loads(send(text if peers.index == root else text.new_empty(length)).numpy().tobytes())
+    view = torch.view_as_real(view) if view.is_complex() else view
+    return view if dtype_name(view) in ITEM_SIZES else view.view(torch.uint8)
 
 
 def _describe(node: Any, tensors: list[torch.Tensor]) -> list[Any]:
@@ -92,3 +80,11 @@ def _build(description: list[Any], own: Any, tensors: list[torch.Tensor], device
         values = [_build(value, known.get(i), tensors, device) for i, value in enumerate(content)]
         return values if kind == "list" else tuple(values)
     return content if kind == "value" else own
+
+
+def move_state(optimizer: torch.optim.Optimizer) -> None:
+    """Put what an optimizer keeps for a parameter on its device. Counters stay where they are."""
+    for parameter, values in optimizer.state.items():
+        for name, value in values.items():
+            if isinstance(value, torch.Tensor) and value.ndim and value.device != parameter.device:
+                values[name] = value.to(parameter.device)

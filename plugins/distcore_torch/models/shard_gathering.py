@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from distcore import UnsupportedError
 from distcore_torch import _private
-from distcore_torch.models.shards import Sharded, View, Whole, is_parameter_memory, values_of
-from distcore_torch.models.stored import Stored, from_first
+from distcore_torch.models.sharded_parameter import ParameterLayout
+from distcore_torch.models.sharded_tensor import Sharded, View, Whole, is_parameter_memory, values_of
 from distcore_torch.rows.group import log_gather
 from distcore_torch.transport.checks import on_any
 
@@ -71,10 +71,10 @@ def is_random(operator: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in operator.tags
 
 
-def _drawn(stored: Stored, values: torch.Tensor) -> torch.Tensor:
+def _drawn(stored: ParameterLayout, values: torch.Tensor) -> torch.Tensor:
     """All ranks draw the whole, so that their generators move as one device's would. Rank 0's counts."""
-    stored.meet("draw random numbers for")
-    return from_first(stored.everyone, [values])[0]
+    stored.require_all_ranks("draw random numbers for")
+    return stored.from_rank_0([values])[0]
 
 
 def alike(target: Sharded, operands: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -82,8 +82,10 @@ def alike(target: Sharded, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     if not any(each.ndim for each in operands):
         return operands
     stored = target.stored
-    stored.meet(f"write {' and '.join(str(math.prod(each.shape)) for each in operands)} values to")
-    firsts = from_first(stored.everyone, operands)
+    stored.require_all_ranks(
+        f"write {' and '.join(str(math.prod(each.shape)) for each in operands)} values to"
+    )
+    firsts = stored.from_rank_0(operands)
     if not is_parameter_memory(target.shard):
         same = all(((a == b.to_dense()) | (a != a)).all() for a, b in zip(firsts, operands, strict=True))
         if on_any(stored.everyone, [not same])[0]:

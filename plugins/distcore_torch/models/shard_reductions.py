@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from distcore_torch import _private
-from distcore_torch.models.shards import Sharded, Whole
+from distcore_torch.models.sharded_tensor import Sharded, Whole
 
 
 def _has_terms(tensor: Any) -> bool:
-    """An empty shard has no largest element."""
+    """Whether every rank can reduce its shard. An empty one has no largest element."""
     return type(tensor) is Sharded and not any(cut.leaves_out_a_peer for cut in tensor.stored.cuts.values())
 
 
 def _terms(tensor: Sharded, own: torch.Tensor) -> torch.Tensor:
     if tensor.stored.cuts:
-        tensor.stored.meet("reduce")
+        tensor.stored.require_all_ranks("reduce")
     return tensor.stored.terms(own)
 
 

@@ -20,8 +20,8 @@ from distcore_torch._private import outline_of
 from distcore_torch.models import shard_reductions
 from distcore_torch.models.gradients import mean_gradient
 from distcore_torch.models.shard_gathering import alike, is_random, on_wholes
-from distcore_torch.models.shards import Sharded, View, Whole, shard_in, values_of
-from distcore_torch.models.stored import Stored
+from distcore_torch.models.sharded_parameter import ParameterLayout
+from distcore_torch.models.sharded_tensor import Sharded, View, Whole, shard_in, values_of
 
 Rule = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
@@ -122,7 +122,7 @@ def _reshaped_in_place(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
 
 
 def _new(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Only autograd's copy of a gradient keeps the layout. A program wants the dtype and the device."""
+    """``new_zeros`` and the like give ordinary tensors, except when autograd copies a gradient."""
     tensor = args[0]
     if _private.name_of(func) == "new_empty_strided" and type(tensor) is Sharded and _is_accumulating():
         return tensor.holding(torch.empty_like(tensor.shard, dtype=kwargs.get("dtype")))
@@ -169,7 +169,7 @@ def _keeps_layout(lead: Sharded, kwargs: dict[str, Any]) -> bool:
     return stays and not any(isinstance(each, torch.Tensor) for each in kwargs.values())
 
 
-def _fits(stored: Stored, tensor: torch.Tensor) -> bool:
+def _fits(stored: ParameterLayout, tensor: torch.Tensor) -> bool:
     sizes = zip(reversed(tensor.shape), reversed(stored.shape), strict=False)
     is_dense = tensor.layout is torch.strided
     return is_dense and tensor.ndim <= len(stored.shape) and all(a in (1, b) for a, b in sizes)
@@ -214,7 +214,7 @@ def _for_each(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             own.append(values_of(argument))
     results = func(*own[: len(args)], **dict(zip(kwargs, own[len(args) :], strict=True)))
     if _private.name_of(func).startswith("_amp_") and (stored := next(filter(None, layouts), None)):
-        stored.meet("look for infinities in the gradient of")
+        stored.require_all_ranks("look for infinities in the gradient of")
         own[1].copy_(stored.everyone.fastest([own[1]]).all_reduce([own[1]], "max")[0])
     if results is None:
         return None
@@ -223,7 +223,7 @@ def _for_each(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     ]
 
 
-def _beside(stored: Stored | None, tensor: torch.Tensor) -> torch.Tensor | None:
+def _beside(stored: ParameterLayout | None, tensor: torch.Tensor) -> torch.Tensor | None:
     if not isinstance(tensor, DTensor):
         return tensor if stored is None or tensor.ndim == 0 else None
     if type(tensor) is Whole and (stored is None or tensor.ndim == 0):

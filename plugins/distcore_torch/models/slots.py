@@ -1,4 +1,4 @@
-"""What a reducer keeps for each parameter."""
+"""Each distributed parameter's entry in the reducer that averages its gradient."""
 
 import functools
 import weakref
@@ -12,7 +12,7 @@ from distcore import ArgumentError
 from distcore.allreduce import Reduction
 from distcore_torch import _private
 from distcore_torch.models.gradients import average_sparse, mean_gradient
-from distcore_torch.models.hooks import Gate
+from distcore_torch.models.hooks import GradientHooks
 
 SLOTS = WeakIdKeyDictionary()
 """The slot of each distributed parameter. A parameter has one, however many runtimes are open."""
@@ -29,7 +29,7 @@ class Slot:
         self.position = -1
         self.changed = False
         """Whether the gradient holds something that is not averaged yet."""
-        self.gate: Gate | None = None
+        self.hooks: GradientHooks | None = None
         self._delivered: tuple[Callable[[], Any], int] | None = None
 
     def deliver(self, gradient: torch.Tensor) -> None:
@@ -54,8 +54,8 @@ class Slot:
             )
 
     def attach(self, parameter: torch.Tensor) -> None:
-        self.gate = Gate.of(parameter)
-        self.gate.slot = self
+        self.hooks = GradientHooks.of(parameter)
+        self.hooks.slot = self
 
     def average(self, gradient: torch.Tensor) -> torch.Tensor:
         """Return the mean of an ordinary parameter's gradient now, differentiably."""
@@ -66,8 +66,8 @@ class Slot:
         return peers.ops.linear(mean, mean, gradient)
 
     def release(self) -> None:
-        if self.gate is not None:
-            self.gate.leave_slot()
-            self.gate = None
+        if self.hooks is not None:
+            self.hooks.leave_slot()
+            self.hooks = None
         if (parameter := self.parameter()) is not None and SLOTS.get(parameter) is self:
             del SLOTS[parameter]

@@ -159,3 +159,8 @@ def _gradients(leaf: Any) -> Any:
     if isinstance(leaf, torch.nn.Module):
         return {name: p.grad for name, p in leaf.named_parameters() if p.requires_grad}
     return leaf.grad if isinstance(leaf, torch.Tensor) and leaf.requires_grad else None
+
+
+def is_scattered(parameter: torch.Tensor) -> bool:
+    """Whether a reduce-scatter averages the parameter's gradient."""
+    return bool(getattr(parameter, "is_scattered", False))

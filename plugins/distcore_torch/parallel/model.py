@@ -16,33 +16,34 @@ from distcore import ArgumentError, UnsupportedError
 from distcore.allreduce import Reduction
 from distcore.backend import Heap, Layout, ParallelModel, Parameter
 from distcore_torch import _private
-from distcore_torch.models import optimizers, replicas, wrapping
+from distcore_torch.models import replicas, wrapping
 from distcore_torch.models.copies import Copies
-from distcore_torch.models.creation import Parking
-from distcore_torch.models.newcomers import Watch
-from distcore_torch.models.parameters import Held, describe
-from distcore_torch.models.reducer import Reducers
-from distcore_torch.models.structure import Model, check_values
+from distcore_torch.models.new_layers import NewLayerWatch
+from distcore_torch.models.parameters import ParameterRef, describe
+from distcore_torch.models.retired import repoint
+from distcore_torch.models.sharded_init import ShardedInit
+from distcore_torch.models.structure import Model, check_values, is_scattered
 from distcore_torch.rows.batches import Batches
 from distcore_torch.sharding import TorchSharding
 
 if TYPE_CHECKING:
-    from distcore_torch.models.stored import Stored
+    from distcore_torch.models.sharded_parameter import ParameterLayout
 
 
 class Models:
     """What the distributed models of one runtime have in common."""
 
     def __init__(
-        self, sharding: TorchSharding, reducers: Reducers, batches: Batches, device: torch.device
+        self, sharding: TorchSharding, reducers: Any, batches: Batches, device: torch.device
     ) -> None:
+        """`reducers` is data parallelism's `Reducers`, whose package builds on this module."""
         self.sharding, self.reducers, self.batches, self.device = sharding, reducers, batches, device
         self.world = sharding.network.world()
         self.unsharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+        self._watches: weakref.WeakSet[NewLayerWatch] = weakref.WeakSet()
         self._copies: Copies | None = None
 
-    def follow(self, root: nn.Module, watch: Watch) -> None:
+    def follow(self, root: nn.Module, watch: NewLayerWatch) -> None:
         """Notice a model's new layers and its deep copies until the runtime closes."""
         self._watches.add(watch)
         self._copies = self._copies or Copies(self.world)
@@ -66,7 +67,7 @@ class TorchModel(ParallelModel):
     def __init__(self, models: Models, model: Model, reduction: Reduction) -> None:
         self.models, self.model, self.reduction = models, model, reduction
         self.modules = list(dict.fromkeys(each for root in model.modules() for each in root.modules()))
-        self.stored: Sequence[Stored] = ()
+        self.stored: Sequence[ParameterLayout] = ()
         """The layouts of the parameters that are DTensors."""
         self.new_parameters: Sequence[torch.Tensor] = ()
         """Those that `store` has just dealt with."""
@@ -74,7 +75,7 @@ class TorchModel(ParallelModel):
         """What runs around each module's ``forward``, innermost first."""
         self.units: dict[nn.Module, Any] = {}
         """The fsdp units, by the module whose call gathers each."""
-        self.on_use: list[Callable[[torch.Tensor, Stored], torch.Tensor]] = []
+        self.on_use: list[Callable[[torch.Tensor, ParameterLayout], torch.Tensor]] = []
         """What happens to a gathered parameter before the model's code gets it."""
 
     def finish(self) -> None:
@@ -85,35 +86,35 @@ class TorchModel(ParallelModel):
             for around in self.wrappers[module]:
                 wrapping.wrap(module, around)
         if self.stored:
-            from distcore_torch.models.splitting import install  # DTensor is slow to import.
+            from distcore_torch.models.sharded_modules import install  # DTensor is slow to import.
 
             install(self.modules, self.units, self.on_use)
         else:
             self.models.unsharded.update(self.modules)
         for root in self.model.modules():
             take_in = functools.partial(_take_in, self.models, root, self.reduction, self.stored, self.layout)
-            self.models.follow(root, Watch(root, take_in, always=bool(self.stored)))
+            self.models.follow(root, NewLayerWatch(root, take_in, always=bool(self.stored)))
 
     def _ordinary(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {name: each for name, each in tensors.items() if not self.models.world.ops.is_global(each)}
 
 
 class NewModel(TorchModel):
-    """A model that `distribute` was given or, with the `parking` that has its memory, that `create` built."""
+    """A model that `distribute` was given or, with the `init` that has its memory, that `create` built."""
 
     def __init__(
-        self, models: Models, model: Model, reduction: Reduction, optimizer: Any, parking: Parking | None
+        self, models: Models, model: Model, reduction: Reduction, optimizer: Any, init: ShardedInit | None
     ) -> None:
         model.check_distributable()
         model.require_gradients(in_place=True)
         super().__init__(models, model, reduction)
-        self._optimizer, self._parking = optimizer, parking
-        self._held = describe(model.by_path())
-        self._kept = [each for each in self._held if models.world.ops.is_global(each.tensor)]
+        self._optimizer, self._init = optimizer, init
+        self._refs = describe(model.by_path())
+        self._kept = [each for each in self._refs if models.world.ops.is_global(each.tensor)]
         self._conversion: Any = None
 
     def parameters(self) -> list[Parameter]:
-        return [each.description for each in self._held]
+        return [each.description for each in self._refs]
 
     def check(self) -> None:
         if self._optimizer is not None:
@@ -122,7 +123,7 @@ class NewModel(TorchModel):
         if self.layout.split_axes:
             from distcore_torch.models.conversion import Conversion  # DTensor is slow to import.
 
-            fresh = [each for each in self._held if not self.models.world.ops.is_global(each.tensor)]
+            fresh = [each for each in self._refs if not self.models.world.ops.is_global(each.tensor)]
             buffers, sharding = self.model.buffers(), self.models.sharding
             self._conversion = Conversion(fresh, buffers, self.layout, sharding, self.reduction)
         replicas.check_same(self.models.world, self._ordinary(self.model.state()))
@@ -136,24 +137,24 @@ class NewModel(TorchModel):
         if optimizer is not None and not self._kept:
             replicas.broadcast_optimizer(world, optimizer, device)
         if self._conversion is not None:
-            self.stored = [*self.stored, *self._conversion.run(self._parking)]
-        if self._parking is not None:
-            self._parking.finish()
+            self.stored = [*self.stored, *self._conversion.run(self._init)]
+        if self._init is not None:
+            self._init.finish()
         self.model.move(device)
         replicas.broadcast_tensors(world, list(self._ordinary(self.model.state()).values()))
         if optimizer is not None:
-            optimizers.repoint(optimizer)
-            optimizers.move_state(optimizer)
+            repoint(optimizer)
+            replicas.move_state(optimizer)
         if device.type == "cpu":
             Heap.keep_freed_memory()
         self.new_parameters = self.model.parameters()
 
-    def _layout_of_sharded(self, held: Held) -> "Stored":
+    def _layout_of_sharded(self, ref: ParameterRef) -> "ParameterLayout":
         """Accept a parameter that has this layout already."""
-        known = getattr(held.tensor, "stored", None)
-        if known is None or not known.is_under(self.layout, held.path, self.models.sharding):
+        known = getattr(ref.tensor, "stored", None)
+        if known is None or not known.is_under(self.layout, ref.path, self.models.sharding):
             raise UnsupportedError(
-                f"distribute: {held.path} is a DTensor that this plan and runtime did not make. "
+                f"distribute: {ref.path} is a DTensor that this plan and runtime did not make. "
                 "Pass the model before it is sharded."
             )
         return known
@@ -163,7 +164,7 @@ class NewModel(TorchModel):
             raise ArgumentError(
                 f"distribute: the optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer."
             )
-        optimizers.repoint(optimizer)
+        repoint(optimizer)
         own = set(map(id, self.model.parameters()))
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         if foreign := [p for p in held if id(p) not in own and not self.models.reducers.covers(p)]:
@@ -177,36 +178,31 @@ class NewModel(TorchModel):
 class _GrownModel(TorchModel):
     """A distributed model that the program has given new layers. Their tensors stay whole."""
 
-    newcomers: Mapping[str, torch.Tensor]
+    new_tensors: Mapping[str, torch.Tensor]
 
     def parameters(self) -> list[Parameter]:
         return [each.description for each in describe(self.model.by_path())]
 
     def check(self) -> None:
-        check_values(ordinary := self._ordinary(self.newcomers))
+        check_values(ordinary := self._ordinary(self.new_tensors))
         replicas.check_same(self.models.world, ordinary)
 
     def store(self) -> None:
         self.model.move(self.models.device)
         # Through `data`, since a graph may have saved them.
-        values = [tensor.data for tensor in self._ordinary(self.newcomers).values()]
+        values = [tensor.data for tensor in self._ordinary(self.new_tensors).values()]
         replicas.broadcast_tensors(self.models.world, values)
-        self.new_parameters = [each for each in self.newcomers.values() if isinstance(each, nn.Parameter)]
+        self.new_parameters = [each for each in self.new_tensors.values() if isinstance(each, nn.Parameter)]
 
 
 def _take_in(
     models: Models,
     root: nn.Module,
     reduction: Reduction,
-    stored: Sequence["Stored"],
+    stored: Sequence["ParameterLayout"],
     layout: Layout,
-    newcomers: Mapping[str, torch.Tensor],
+    new_tensors: Mapping[str, torch.Tensor],
 ) -> None:
     grown = _GrownModel(models, Model(models.world.ops, root, "distribute"), reduction)
-    grown.stored, grown.newcomers = stored, newcomers
+    grown.stored, grown.new_tensors = stored, new_tensors
     grown.apply(layout)
-
-
-def is_scattered(parameter: torch.Tensor) -> bool:
-    """Whether a reduce-scatter averages the parameter's gradient."""
-    return bool(getattr(parameter, "is_scattered", False))

@@ -24,7 +24,7 @@ BatchAxes = tuple[Mesh, tuple[str, ...]] | None
 
 
 class Batches:
-    """See the module.
+    """Makes the groups of ranks that share a batch, and the `Rows` tensors.
 
     Args:
         on_backward: Is called whenever a backward pass goes through an exchange.
@@ -56,7 +56,7 @@ class Batches:
                 copies = network.along(axes[0], [axis for axis in axes[0].axis_names if axis not in axes[1]])
             self._groups[peers] = RowGroup.latest = RowGroup(peers, copies, self._on_backward)
             for group in self._groups.values():
-                group.has_rivals = len(self._groups) > 1
+                group.has_other_layouts = len(self._groups) > 1
             _install_patches()
         return self._groups[peers]
 
@@ -73,12 +73,10 @@ class Batches:
         """Whether all ranks have the same tensors. If so, they get the same generators too."""
         values = [each.detach() for each in tensors if type(each) in (Tensor, Total) and _is_dense(each)]
         with _private.unseen():
-            mine = self._digest(values) >> 1
-            extremes = group.reduce(torch.tensor([mine, -mine], device="cpu"), "max")
-            largest, negated_smallest = extremes.tolist()
-        if largest == -negated_smallest:
+            is_common = not group.peers.poll("comparing a model's input", self._digest(values))
+        if is_common:
             self.align_generators()
-        return largest == -negated_smallest
+        return is_common
 
     def close(self) -> None:
         for group in self._groups.values():

@@ -75,5 +75,5 @@ def _enter(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 @functools.lru_cache(1024)
 def _entry_of(kind: str) -> Callable[..., Any]:
-    """torch.compile starts in no function of PyTorch's own, and compiles each function only a few times."""
+    """Copy `_enter` for a class: torch.compile skips PyTorch's code, and limits recompiles per function."""
     return types.FunctionType(_enter.__code__.replace(co_name=kind), globals())

@@ -40,7 +40,7 @@ class _Integer(Count, TotalInt):
 
 
 class _Watched(Count, torch.SymInt):
-    """Python reads an int's value without asking, as in ``1.0 / count``. This kind hears of every use."""
+    """A count that reports every use. An int subclass cannot: ``1.0 / count`` calls none of its methods."""
 
     def __index__(self) -> int:
         mixes_rows()

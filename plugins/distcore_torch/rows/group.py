@@ -33,8 +33,8 @@ class RowGroup:
     """`peers` have the other rows, and `copies` the same rows as this rank.
 
     Attributes:
-        has_rivals: Whether the runtime also splits batches in another way. A gradient may then come from rows
-            that lie differently, and differ between copies, which must average it.
+        has_other_layouts: Whether the runtime also splits batches in another way. A gradient may then come
+            from rows that lie differently, and differ between copies, which must average it.
     """
 
     latest: "RowGroup | None" = None
@@ -45,7 +45,7 @@ class RowGroup:
         self.size: int = peers.size
         self.index: int = peers.index
         self.operands = Operands(peers, copies)
-        self.has_rivals = False
+        self.has_other_layouts = False
         self.batches_split = 0
         self.is_closed = False
         self._on_backward = on_backward
@@ -63,13 +63,13 @@ class RowGroup:
 
         def average(value: Tensor) -> Tensor:
             mean = self.reduce(value, "mean")
-            return _reduce(self.copies, mean, "mean") if self.has_rivals else mean
+            return _reduce(self.copies, mean, "mean") if self.has_other_layouts else mean
 
         return self._linear(average, average, tensor)
 
     def share(self, whole: Tensor) -> Tensor:
         """Return a tensor whose gradient will be the same on all copies, whichever rows it meets."""
-        return self._linear(torch.clone, self._settle, whole) if self.has_rivals else whole
+        return self._linear(torch.clone, self._settle, whole) if self.has_other_layouts else whole
 
     def gather(self, part: Tensor, dim: int, owners: Ownership, asked: bool = False) -> Tensor:
         """Return the whole tensor, contiguous and in memory of its own."""
@@ -91,7 +91,7 @@ class RowGroup:
 
     def _settle(self, gradient: Tensor) -> Tensor:
         self._on_backward()
-        return _reduce(self.copies, gradient, "mean") if self.has_rivals else gradient
+        return _reduce(self.copies, gradient, "mean") if self.has_other_layouts else gradient
 
     def _join(self, part: Tensor, dim: int, owners: Ownership) -> Tensor:
         shape = (*part.shape[:dim], owners.size, *part.shape[dim + 1 :])

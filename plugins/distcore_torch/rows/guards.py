@@ -79,8 +79,8 @@ def is_hooked(module: nn.Module) -> bool:
 
 def is_bookkeeping(code: Any) -> bool:
     """Whether a hook or an autograd function only follows the passes, as FSDP2's do."""
-    home = getattr(getattr(code, "func", code), "__module__", None) or ""
-    return home.startswith(
+    namespace = getattr(getattr(code, "func", code), "__module__", None) or ""
+    return namespace.startswith(
         ("torch.distributed.", "torch.nn.modules.", "torch.utils.", "distcore.", "distcore_torch.")
     )
 
@@ -156,7 +156,7 @@ class Settings:
             self._names_of[id(value)].add(name if isinstance(name, str) else "")
         if type(value) in PRIMITIVE or isinstance(value, Tensor):
             return
-        if isinstance(name, str) and name and _home(value) in _OUTSIDE:
+        if isinstance(name, str) and name and _package(value) in _OUTSIDE:
             self._outside.add(name)
         if id(value) in self._seen:
             return
@@ -259,7 +259,7 @@ def _parts_of_callable(value: Any) -> list[Any] | None:
     return [value.fget] if isinstance(value, property) else None
 
 
-def _home(value: Any) -> str:
+def _package(value: Any) -> str:
     """Return the name of the package that a Python module, function, class or object comes from."""
     if isinstance(value, types.ModuleType):
         return value.__name__.partition(".")[0]
@@ -274,7 +274,7 @@ def _is_installed(module: types.ModuleType) -> bool:
 
 
 def _is_library(code: Any) -> bool:
-    """These keep a model's settings in its modules, and much that changes elsewhere."""
+    """Whether code is from a library that keeps a model's settings in its modules, not in globals."""
     package = (code.__module__ or "").partition(".")[0]
     if package in sys.stdlib_module_names:
         return package not in ("argparse", "types", "collections", "builtins") or not isinstance(code, type)

@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distcore_torch.models.differentiation import is_managed
+from distcore_torch import _private
+from distcore_torch.models.retired import successor_of
+from distcore_torch.models.slots import SLOTS
 from distcore_torch.rows import operands
 from distcore_torch.rows.group import EXCHANGE, RowGroup
 from distcore_torch.rows.scope import now
@@ -35,7 +37,7 @@ def adopt(whole: Tensor, group: RowGroup) -> None:
         return
     for leaf in _leaves(whole):
         is_parameter = isinstance(leaf, torch.nn.Parameter)
-        if (is_parameter and now.in_model) or leaf in REDUCED or is_managed(leaf):
+        if (is_parameter and now.in_model) or leaf in REDUCED or _is_managed(leaf):
             continue
         if is_parameter:
             operands.compare(group.peers, leaf, _NOT_DISTRIBUTED)
@@ -43,9 +45,15 @@ def adopt(whole: Tensor, group: RowGroup) -> None:
         leaf.register_hook(unserializable_hook(functools.partial(_averaged, weakref.ref(leaf), group)))
 
 
+def _is_managed(leaf: torch.Tensor) -> bool:
+    """Whether `backward` already reduces the gradient of this leaf."""
+    leaf = successor_of(leaf)
+    return leaf in SLOTS or _private.shard_of(leaf) is not leaf
+
+
 def _averaged(leaf: Callable[[], Any], group: RowGroup, gradient: Tensor) -> Tensor:
     """The leaf may have been distributed since, and the runtime closed."""
-    return gradient if group.is_closed or is_managed(leaf()) else group.mean(gradient)
+    return gradient if group.is_closed or _is_managed(leaf()) else group.mean(gradient)
 
 
 def scale_gradient(part: Tensor, group: RowGroup) -> None:

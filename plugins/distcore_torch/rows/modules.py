@@ -14,6 +14,7 @@ from distcore import ArgumentError
 from distcore.tensors import Totals
 from distcore_torch import _private
 from distcore_torch._private import BatchNorm, untraced
+from distcore_torch.models.outputs import map_outputs, ordinary
 from distcore_torch.rows import DECLARED, arrays, compiling, leaves, objects, streams
 from distcore_torch.rows.aligning import own
 from distcore_torch.rows.batches import Batches
@@ -32,7 +33,7 @@ class ModelCalls:
     """
 
     def __init__(self, group: RowGroup, batches: Batches, drops_out: bool, is_split: bool) -> None:
-        """`is_split` says that the copies compute together, and so meet in every call anyway."""
+        """`is_split` means tensor parallelism, under which copies communicate in every call anyway."""
         self._group = group
         self._batches = batches
         self._batches_before = group.batches_split
@@ -128,7 +129,7 @@ class ModelCalls:
     def _laid_out(self, args: Any, kwargs: Any, found: list[Rows], balance: bool) -> tuple[Any, Any]:
         """Move rows that were split for another plan, or that slicing has left with a few ranks."""
 
-        def is_astray(rows: Rows) -> bool:
+        def is_misplaced(rows: Rows) -> bool:
             counts = rows.owners.counts
             return rows.owners.group is not self._group or (balance and max(counts) > 1 + 2 * min(counts))
 
@@ -140,16 +141,14 @@ class ModelCalls:
             return moved.setdefault(id(rows), Rows.of(part.clone(), rows.row_dim, owners))
 
         moved: dict[int, Rows] = {}
-        if not any(map(is_astray, found)):
+        if not any(map(is_misplaced, found)):
             return args, kwargs
-        paths = [path for path, rows in objects.search((args, kwargs)).items() if is_astray(rows)]
+        paths = [path for path, rows in objects.search((args, kwargs)).items() if is_misplaced(rows)]
         return objects.replace((args, kwargs), dict.fromkeys(paths, move), in_place=False)
 
     def _shared(self, output: Any) -> Any:
-        if not (self._group.has_rivals and torch.is_grad_enabled()):
+        if not (self._group.has_other_layouts and torch.is_grad_enabled()):
             return output
-        from distcore_torch.models.split import map_outputs, ordinary
-
         return map_outputs(lambda t: self._group.share(ordinary(t)) if t.requires_grad else t, output)
 
     def _agreeing_on_draws(self, module: nn.Module) -> contextlib.AbstractContextManager[Any]:
@@ -279,7 +278,5 @@ def _call_declared(run: _Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
             f"{type(module).__name__} is declared row-wise, but returns shape {tuple(value.shape)} for "
             f"{owners.count} rows. Declare only the modules within it that return a result for each row."
         )
-
-    from distcore_torch.models.split import map_outputs
 
     return map_outputs(wrap, run.on_own_rows(*_each_argument(aligned, args, kwargs)))

@@ -38,10 +38,10 @@ _LAYERS = {
     *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
 }
 DRAWS = {*FACTORIES, *DROPOUTS, *_LAYERS} | {
-    getattr(home, name)
+    getattr(namespace, name)
     for name in _SAMPLERS.split()
-    for home in (torch, Tensor, functional, torch.nn.init)
-    if hasattr(home, name)
+    for namespace in (torch, Tensor, functional, torch.nn.init)
+    if hasattr(namespace, name)
 }
 """The functions that may draw."""
 
@@ -49,11 +49,6 @@ DRAWS = {*FACTORIES, *DROPOUTS, *_LAYERS} | {
 def mark() -> int:
     """Return the top bits of the current seed."""
     return int(torch.default_generator.initial_seed() >> 48)
-
-
-def is_for_rows() -> bool:
-    """Whether the generators hold a stream of this rank's rows."""
-    return mark() in (WHOLE_BATCH, OWN_ROWS)
 
 
 def is_in_model() -> bool:
@@ -86,32 +81,21 @@ class RowStream:
             torch.default_generator.set_state(self._moved_on)
 
 
-@untraced
-def open_stream(kind: int, shard: int) -> RowStream | None:
-    """Open a stream unless the generators hold one."""
-    return None if is_for_rows() else RowStream(kind, shard)
-
-
-@untraced
-def close_stream(stream: RowStream | None, drew: bool = False) -> None:
-    """Close what `open_stream` returned."""
-    if stream is not None:
-        stream.close(drew)
-
-
 def drops_out(module: torch.nn.Module) -> bool:
     """Whether this is a dropout layer that does something."""
     return "Dropout" in type(module).__name__ and bool(getattr(module, "p", True))
 
 
 @contextlib.contextmanager
-def for_rows(shard: int) -> Iterator[None]:
-    """Return a scope that draws for this rank's rows. A rank with none moves on with the others."""
-    stream = open_stream(WHOLE_BATCH, shard)
+@untraced
+def for_rows(shard: int, kind: int = WHOLE_BATCH, drew: bool = True) -> Iterator[None]:
+    """Return a scope that draws for this rank's rows. With `drew`, a rank without any moves on too."""
+    stream = None if mark() in (WHOLE_BATCH, OWN_ROWS) else RowStream(kind, shard)
     try:
         yield
     finally:
-        close_stream(stream, drew=True)
+        if stream is not None:
+            stream.close(drew)
 
 
 def call_on_whole(func: Any, /, *args: Any, **kwargs: Any) -> Any:

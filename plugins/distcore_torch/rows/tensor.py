@@ -34,13 +34,13 @@ TOTAL_RULES: dict[Any, Rule] = {}
 """For the calls on a `Total` that do more than mark their results."""
 
 
-def rule(names: str, *homes: Any, table: dict[Any, Rule] = RULES) -> Callable[[Rule], Rule]:
+def rule(names: str, *namespaces: Any, table: dict[Any, Rule] = RULES) -> Callable[[Rule], Rule]:
     """Register a rule for the functions of these names, by default in `torch` and as methods."""
 
     def register(function: Rule) -> Rule:
         for name in names.split():
-            for home in homes or (torch, Tensor):
-                if callable(known := getattr(home, name, None)):
+            for namespace in namespaces or (torch, Tensor):
+                if callable(known := getattr(namespace, name, None)):
                     table[known] = function
                 elif hasattr(known, "__get__"):  # A property
                     table[known.__get__] = function  # type: ignore[union-attr]
@@ -54,7 +54,7 @@ def _from_part(name: str) -> Any:
 
 
 class Rows(Tensor):
-    """See the module. All autograd history is that of the part.
+    """A tensor with the whole batch's shape, of which this rank holds `part`. That has the autograd history.
 
     Attributes:
         row_dim: The dimension in which the ranks hold different positions.
@@ -91,11 +91,6 @@ class Rows(Tensor):
         if part is self.part and row_dim in (None, self.row_dim):
             return self
         return Rows.of(part, self.row_dim if row_dim is None else row_dim, self.owners)
-
-    def rearranged(self, row_dim: int) -> "Rows":
-        """Return this batch, after a call that has changed the shape of its part in place, or left it."""
-        self.row_dim = row_dim
-        return self
 
     def whole(self, asked: bool = False) -> Tensor:
         """Gather all rows, differentiably."""

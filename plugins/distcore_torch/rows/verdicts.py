@@ -88,8 +88,8 @@ def _watch(
     module: nn.Module, run: Any, args: Any, kwargs: Any, sizes: list[int]
 ) -> tuple[Any, RowWise | None]:
     batches = rows_in((args, kwargs))
-    is_hopeless = any(0 in rows.owners.counts or rows.numbers for rows in batches)
-    if is_hopeless or found_in((args, kwargs), counts.KINDS, []) or guards.is_hooked(module):
+    needs_whole = any(0 in rows.owners.counts or rows.numbers for rows in batches)
+    if needs_whole or found_in((args, kwargs), counts.KINDS, []) or guards.is_hooked(module):
         return run.on_whole_batches(args, kwargs, None), None
     settings, streams, watch = guards.Settings(module), _python_streams(), Watch(module)
     watch.row_wise = not settings.is_opaque

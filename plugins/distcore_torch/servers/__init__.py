@@ -1,1 +1,1 @@
-"""What `roles` is built of: parameter servers."""
+"""Asynchronous training with parameter servers."""

@@ -20,11 +20,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from distcore import ArgumentError, BackendError, UnsupportedError
 from distcore.backend.roles import Roles, Servers, Team, Variable
 from distcore.cluster import Cluster, DeviceName, parse_device_string
+from distcore_torch._private import uncompiled
 from distcore_torch.backend import TorchBackend
 from distcore_torch.models import wrapping
-from distcore_torch.models.randomness import in_own_stream
 from distcore_torch.models.structure import Model
-from distcore_torch.servers import shelf
+from distcore_torch.rows import streams
+from distcore_torch.servers import store
 from distcore_torch.servers.rpc import Connection
 from distcore_torch.servers.state import Copy, ServedState, State, state_of
 
@@ -70,10 +71,12 @@ class TorchServers(Servers):
         self._served: dict[int, _Served] = {}
         self._hooks = contextlib.ExitStack()
         if team.cluster.is_parameter_server:
-            shelf.Shelf.current = shelf.Shelf({_spell(n): each for n, each in devices.items()})
+            store.ParameterStore.current = store.ParameterStore(
+                {_spell(n): each for n, each in devices.items()}
+            )
         self._connection = Connection(team)
         if team.cluster.is_worker:
-            self._hooks.callback(register_optimizer_step_pre_hook(self._refuse_stranger).remove)
+            self._hooks.callback(register_optimizer_step_pre_hook(self._refuse_unshared_optimizer).remove)
 
     def check(self, model: Any, optimizers: Sequence[Any]) -> None:
         own = set(map(id, state_of(self._parts(model)).values()))
@@ -91,7 +94,7 @@ class TorchServers(Servers):
                 if not all(id(each) in own or id(each) in self._copies for each in group["params"]):
                     raise _unshared()
 
-    def share(self, model: Any, optimizers: Sequence[Any], homes: Mapping[str, DeviceName]) -> Any:
+    def share(self, model: Any, optimizers: Sequence[Any], devices: Mapping[str, DeviceName]) -> Any:
         parts, is_first = self._parts(model), self._team.cluster.task == 0
         parts.require_gradients(in_place=True)
         buffers = set(map(id, parts.buffers().values()))
@@ -99,8 +102,8 @@ class TorchServers(Servers):
         for path, tensor in state_of(parts).items():
             if id(tensor) not in self._copies:
                 key = f"{len(self._shared)}:{path}"
-                copy = Copy(key, homes[path].task or 0, tensor, is_buffer=id(tensor) in buffers)
-                self._copies[id(tensor)], created[copy] = copy, _spell(homes[path])
+                copy = Copy(key, devices[path].task or 0, tensor, is_buffer=id(tensor) in buffers)
+                self._copies[id(tensor)], created[copy] = copy, _spell(devices[path])
             shared.copies[path] = self._copies[id(tensor)]
         self._shared.append(shared)
         for optimizer in optimizers:
@@ -184,7 +187,7 @@ class TorchServers(Servers):
         steps: defaultdict[int, dict[str, Any]] = defaultdict(
             lambda: {
                 "name": served.name,
-                "kind": shelf.class_name(type(optimizer)),
+                "kind": store.class_name(type(optimizer)),
                 "defaults": _options(optimizer.defaults),
                 "groups": [],
                 "gradients": {},
@@ -212,7 +215,7 @@ class TorchServers(Servers):
         found = (
             (parameter, states.get(self._copies[id(parameter)].key)) for parameter in served.parameters()
         )
-        return {p: shelf.states_on(state, p.device) for p, state in found if state}
+        return {p: store.states_on(state, p.device) for p, state in found if state}
 
     def _changed_state(self, served: _Served) -> Mapping[torch.Tensor, State]:
         changed, state = served.state.release(), served.optimizer.state
@@ -221,7 +224,7 @@ class TorchServers(Servers):
             served.optimizer.state = served.state
         return changed
 
-    def _refuse_stranger(self, optimizer: Optimizer, *_: Any) -> None:
+    def _refuse_unshared_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         held = (parameter for group in optimizer.param_groups for parameter in group["params"])
         if id(optimizer) not in self._served and any(id(parameter) in self._copies for parameter in held):
             raise ArgumentError(
@@ -259,7 +262,7 @@ class TorchServers(Servers):
                 )
         for server, step in (steps or {}).items():
             requests[server]["step"] = step
-        answers = self._connection.call(shelf.answer, {i: (each,) for i, each in requests.items()})
+        answers = self._connection.call(store.answer, {i: (each,) for i, each in requests.items()})
         for copy in copies:
             if found := answers[copy.server]["values"].pop(copy.key, None):
                 copy.renew(*found)
@@ -276,7 +279,7 @@ class TorchServers(Servers):
 
     def _inventories(self) -> dict[int, Any]:
         servers = range(self._team.cluster.ps.replicas)
-        return self._connection.call(shelf.inventory, dict.fromkeys(servers, ()))
+        return self._connection.call(store.inventory, dict.fromkeys(servers, ()))
 
     def _device(self, server: int, device: str) -> DeviceName:
         return parse_device_string(f"{self._team.cluster.ps.name}/replica:0/task:{server}/{device}")
@@ -288,8 +291,14 @@ class TorchServers(Servers):
         """Workers that seed alike would otherwise drop the same units."""
         if self._team.cluster.world_size > 1:
             for root in model.modules():
-                wrapping.wrap(root, functools.partial(in_own_stream, self._team.cluster.rank))
+                wrapping.wrap(root, functools.partial(_in_own_stream, self._team.cluster.rank))
                 self._hooks.callback(wrapping.unwrap, root)
+
+
+@uncompiled
+def _in_own_stream(worker: int, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with streams.for_rows(worker, streams.OWN_ROWS, drew=False):
+        return forward(*args, **kwargs)
 
 
 def _spell(device: DeviceName) -> str:

@@ -14,6 +14,7 @@ from torch.distributed import rpc
 from distcore import BackendError, DistcoreError
 from distcore.backend.roles import Team
 from distcore_torch import _private
+from distcore_torch.cluster import serve_store
 
 _SCHEME = "distcore"
 _THREADS = 8
@@ -76,15 +77,9 @@ def _address() -> str:
 
 
 def _open_store(team: Team) -> dist.Store:
-    """Left to itself, a store listens on every address."""
-    timeout = datetime.timedelta(seconds=team.timeout)
     if team.number:
-        return dist.TCPStore(*team.exchange(None)[0], timeout=timeout)
-    listener = team.listen()
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        team.host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach()
-    )
+        return dist.TCPStore(*team.exchange(None)[0], timeout=datetime.timedelta(seconds=team.timeout))
+    store, port = serve_store(team)
     team.exchange([team.host, port])
     return store
 

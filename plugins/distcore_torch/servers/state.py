@@ -17,7 +17,7 @@ State = dict[str, Any]
 def state_of(model: Model) -> dict[str, torch.Tensor]:
     """Return each parameter, and each buffer that a `state_dict` would have, once and by path."""
     leaves = model.by_path()
-    found = {id(held.tensor): (held.path, held.tensor) for held in describe(leaves)}
+    found = {id(ref.tensor): (ref.path, ref.tensor) for ref in describe(leaves)}
     for prefix, root in leaves.items():
         for layer, module in root.named_modules(prefix=prefix) if isinstance(root, torch.nn.Module) else ():
             for name, buffer in module.named_buffers(recurse=False):

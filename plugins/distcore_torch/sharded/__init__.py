@@ -1,1 +1,1 @@
-"""What `mesh`, `sharding` and `variables` are built of: layouts and per-device code."""
+"""DTensor layouts and per-device code, for `sharding` and `variables`."""

@@ -5,14 +5,11 @@ leave some ranks waiting for the others, or pair up the wrong collectives.
 """
 
 import functools
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-import torch
-
 from distcore import ShardingError
-from distcore.allreduce import Peers, Reduction
+from distcore.allreduce import Peers
 from distcore.tensors import Tensor
 from distcore_torch.tensors import TorchOps
 
@@ -32,13 +29,11 @@ class WatchingOps(TorchOps):
         self._nodes.append(result.grad_fn)
         return result
 
-    def agree(self, peers: Peers, outputs: Sequence[Tensor]) -> bool:
+    def is_alike(self, peers: Peers, outputs: Sequence[Tensor]) -> bool:
         """Whether the outputs depend on the same inputs and collectives on all peers. This is collective."""
         reached = _nodes_between(self._inputs, outputs)
         flags = [node in reached for node in self._nodes] + [output.requires_grad for output in outputs]
-        digest = zlib.crc32(bytes(flags))
-        (bounds,) = Reduction("max")(peers, [torch.tensor([digest, -digest], device="cpu")])
-        return bool(bounds.sum() == 0)
+        return not peers.poll("manual", flags)
 
 
 def guard_captured(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:

@@ -14,11 +14,9 @@ from distcore.allreduce import Group, Peers
 from distcore.backend import Body, Region
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor, TensorOps, nest
+from distcore_torch.rows.tensor import changed_by
 from distcore_torch.sharded.dtensors import DTensors
 from distcore_torch.sharded.lockstep import WatchingOps, guard_captured, refuse_gradient
-
-_IN_PLACE = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__")
-"""Python's other in-place operators arrive under names such as `add_`."""
 
 
 class TorchRegion(Region):
@@ -73,7 +71,9 @@ class PerDevice:
         with contextlib.nullcontext() if inner is None else _Mixing(dtensors, inner):
             groups = self._body(TorchRegion(dtensors, mesh, inner, watcher or dtensors.ops), shards)
         if watcher is not None:
-            if watcher.agree(dtensors.network.along(mesh, mesh.axis_names), list(itertools.chain(*groups))):
+            if watcher.is_alike(
+                dtensors.network.along(mesh, mesh.axis_names), list(itertools.chain(*groups))
+            ):
                 self._in_step.add(wanted)
             else:
                 groups = [[dtensors.ops.linear(torch.detach, refuse_gradient, x) for x in g] for g in groups]
@@ -149,7 +149,7 @@ class _Mixing(TorchFunctionMode):
         leaves, rebuild = nest.flatten(None, (args, kwargs))
         if any(map(_is_ordinary, leaves)) and any(isinstance(leaf, DTensor) for leaf in leaves):
             dtensors = self._dtensors
-            if _is_ordinary(_target(function, args, kwargs)):  # It cannot turn into a DTensor.
+            if _is_ordinary(changed_by(function, args, kwargs)):  # It cannot turn into a DTensor.
                 leaves = [dtensors.whole(x) if isinstance(x, DTensor) else x for x in leaves]
             else:
                 leaves = [dtensors.join(x, self._whole) if _is_ordinary(x) else x for x in leaves]
@@ -180,13 +180,6 @@ class _Mixing(TorchFunctionMode):
 
 def _is_ordinary(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
-
-
-def _target(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Return the argument that a call writes to, or None."""
-    name = getattr(function, "__name__", "")
-    in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-    return args[0] if in_place and args else kwargs.get("out")
 
 
 class _ShardwiseGroup(Group):

@@ -1,1 +1,1 @@
-"""What `cluster`, `tensors` and `collectives` are built of."""
+"""Helpers for communication: checks, a background worker, and collectives in DTensor and torch.compile."""

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, get_worker_info
 import distcore as dc
 from distcore.checkpoint import load, save
 from distcore.testing.checks.checkpoints import shared_folder
-from distcore_torch.models.feeding import sum_of_bits
+from distcore_torch.input.feeding import sum_of_bits
 
 
 class Example(NamedTuple):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import distcore as dc
-from distcore_torch.models import exchange
+from distcore_torch.parallel.fsdp import exchange
 
 
 def gradients(model):

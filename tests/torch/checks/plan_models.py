@@ -10,8 +10,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import distcore as dc
-from distcore_torch.models import exchange
-from distcore_torch.models.cuts import Cut
+from distcore_torch.models.sharded_dim import ShardedDim
+from distcore_torch.parallel.fsdp import exchange
 
 VOCABULARY = 67
 TOKENS = list(torch.randint(VOCABULARY, (3, 4, 7), generator=torch.Generator().manual_seed(0)))
@@ -51,7 +51,7 @@ def check_llama(case):
 def check_nothing_is_gathered_between_an_out_and_an_in_layer(case):
     for attention in ("sdpa", "eager"):
         model = case.rt.distribute(llama(attention), tensor(LLAMA))
-        with mock.patch.object(Cut, "joined", autospec=True, side_effect=Cut.joined) as gather:
+        with mock.patch.object(ShardedDim, "joined", autospec=True, side_effect=ShardedDim.joined) as gather:
             logits = model(TOKENS[0]).logits
             logits.sum().backward()
         case.expect(type(logits) is torch.Tensor and logits.shape[-1] == VOCABULARY)

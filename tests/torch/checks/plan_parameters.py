@@ -12,7 +12,7 @@ from torch.optim import swa_utils
 
 import distcore as dc
 from distcore.logs import logger
-from distcore_torch.models.stored import Stored
+from distcore_torch.models.sharded_parameter import ParameterLayout
 
 
 def check_assigning_to_data_and_to_slices(case):
@@ -237,7 +237,9 @@ def check_using_parameters_outside_forward(case):
 
 def check_penalties_clipping_and_steps_gather_no_parameter(case):
     model = case.rt.distribute(wide(), FSDP)
-    with mock.patch.object(Stored, "whole", autospec=True, side_effect=Stored.whole) as gather:
+    with mock.patch.object(
+        ParameterLayout, "whole", autospec=True, side_effect=ParameterLayout.whole
+    ) as gather:
         penalty = sum(p.square().mean() + torch.norm(p) + (p * p).abs().sum() for p in model.parameters())
         (loss_of(case.rt, model) + penalty).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from distcore_torch.models import exchange
+from distcore_torch.parallel.fsdp import exchange
 
 
 def _fail(*_):

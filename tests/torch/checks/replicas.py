@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from distcore_torch.models import rounds
+from distcore_torch.parallel.data import rounds
 
 
 def mlp():

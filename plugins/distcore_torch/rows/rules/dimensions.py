@@ -15,7 +15,7 @@ from distcore_torch.rows.scope import mixes_rows
 from distcore_torch.rows.tensor import Rows, Rule, changed_by, map_nested, rows_in, rule
 
 ALL: Any = None
-"""As a default dimension."""
+"""The default of a function that works along all dimensions."""
 
 
 def dims_of(x: Tensor, dims: Any) -> list[int]:
@@ -68,9 +68,10 @@ def _same_rows(lead: Rows, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 def _moving_rows(func: Any, x: Rows, dims: list[int], args: Any, kwargs: dict[str, Any]) -> Any:
     """Learn which rows a function picks from a stand-in that numbers them, and leave each where it is."""
-    if len(dims) != 1 or (
-        func.__name__ in ("roll", "repeat_interleave") and x.ndim > 1 and _is_flat(args, kwargs)
-    ):
+    flattens = (
+        func.__name__ in ("roll", "repeat_interleave") and argument(args, kwargs, 2, "dim dims") is None
+    )
+    if len(dims) != 1 or (flattens and x.ndim > 1):
         return NotImplemented
     shape = [x.owners.size if dim == x.row_dim else 1 for dim in range(x.ndim)]
 
@@ -83,10 +84,6 @@ def _moving_rows(func: Any, x: Rows, dims: list[int], args: Any, kwargs: dict[st
         return NotImplemented if func.__name__ == "unbind" else x[(slice(None),) * x.row_dim + (int(picked),)]
     is_view = func.__name__ not in ("roll", "flip", "index_select", "repeat_interleave")
     return map_nested(lambda rows: pick(x, rows.flatten().numpy(), is_view), picked)
-
-
-def _is_flat(args: Any, kwargs: dict[str, Any]) -> bool:
-    return argument(args, kwargs, 2, "dim dims") is None
 
 
 def _interleaved(func: Any, x: Rows, dims: list[int], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -153,7 +150,7 @@ def _cat(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _own_rows(lead: Rows, tensors: Sequence[Tensor]) -> bool:
-    """See `own`."""
+    """Whether the ordinary tensors have this rank's number of rows, and so count as its own."""
     plain = [tensor for tensor in tensors if type(tensor) is not Rows]
     return bool(plain) and all(
         t.ndim == lead.ndim and t.shape[lead.row_dim] == lead.owners.count for t in plain

@@ -31,24 +31,12 @@ def _made(func: Any, before: Any, asked: list[Any], after: Any, kwargs: dict[str
     return Rows.of(part, dim, owners)
 
 
-@rule("zeros ones empty rand randn", torch)
+@rule("zeros ones empty rand randn full", torch)
+@rule("new_zeros new_ones new_empty new_full", Tensor)
 def _of_shape(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _made(func, (), size_list(args, kwargs), (), kwargs)
-
-
-@rule("new_zeros new_ones new_empty", Tensor)
-def _new_of_shape(func: Any, like: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _made(func, (part_of(like),), size_list(args, kwargs), (), kwargs)
-
-
-@rule("full", torch)
-def _full(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _made(func, (), size_list(args[:1], kwargs), args[1:], kwargs)
-
-
-@rule("new_full", Tensor)
-def _new_full(func: Any, like: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _made(func, (part_of(like),), size_list(args[:1], kwargs), args[1:], kwargs)
+    like, args = ((part_of(args[0]),), args[1:]) if func.__name__.startswith("new_") else ((), args)
+    shape, value = (args[:1], args[1:]) if func.__name__.endswith("full") else (args, ())
+    return _made(func, like, size_list(shape, kwargs), value, kwargs)
 
 
 @rule("new new_tensor", Tensor)
@@ -77,4 +65,4 @@ def _arange(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return rows
 
 
-READS_COUNTS.update((_of_shape, _new_of_shape, _full, _new_full, _drawn, _arange))
+READS_COUNTS.update((_of_shape, _drawn, _arange))

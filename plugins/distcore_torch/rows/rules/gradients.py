@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from distcore_torch._private import untraced
-from distcore_torch.models import differentiation
 from distcore_torch.rows import leaves
 from distcore_torch.rows.aligning import own
 from distcore_torch.rows.group import RowGroup
@@ -181,7 +180,7 @@ def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **opti
     outputs, seeds = _seeds(outputs, grad_outputs)
     sources = list(map(part_of, inputs))
     with _as_ordinary(outputs, sources):
-        gradients = differentiation.grad(outputs, sources, seeds, **options)
+        gradients = func(outputs, sources, seeds, **options)
 
     def true(source: Any, gradient: Any) -> Any:
         if gradient is None:
@@ -190,6 +189,8 @@ def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **opti
             return (
                 source.like(gradient) if source.part in leaves.REDUCED else shown(gradient, place_of(source))
             )
+        if hasattr(source, "passed_on"):  # It is sharded. Only a leaf has a hook that reduces its gradient.
+            return source.passed_on(gradient)
         if group is None or group.is_closed or group.peers.ops.is_global(source):
             return gradient
         return as_total(group.mean(gradient))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distcore_torch.models import batch_norm
+from distcore_torch.rows import batch_norm
 from distcore_torch.rows.aligning import argument, leader, on_parts, own, results, run, whole_of
 from distcore_torch.rows.ownership import merged
 from distcore_torch.rows.rules.elementwise import broadcasting
@@ -80,18 +80,13 @@ def _pad(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     return x.like(func(x.part, *args, **kwargs))
 
 
-@rule("embedding", functional)
+@rule("embedding embedding_bag", functional)
 def _embedding(func: Any, indices: Any, weight: Any, /, **kwargs: Any) -> Any:
     if kwargs.get("max_norm") is not None or kwargs.get("scale_grad_by_freq"):
         return NotImplemented
-    return leading(0)(func, indices, weight, **kwargs)
-
-
-@rule("embedding_bag", functional)
-def _embedding_bag(func: Any, indices: Any, weight: Any, /, **kwargs: Any) -> Any:
+    if func is functional.embedding:
+        return leading(0)(func, indices, weight, **kwargs)
     if indices.ndim != 2 or type(indices) is not Rows or indices.row_dim:
-        return NotImplemented
-    if kwargs.get("max_norm") is not None or kwargs.get("scale_grad_by_freq"):
         return NotImplemented
     kwargs["per_sample_weights"] = own(kwargs.get("per_sample_weights"), 0, indices.owners)
     return indices.like(func(indices.part, whole_of(weight, indices.owners), **kwargs))

@@ -33,8 +33,9 @@ def plain_sizes(shape: Sequence[Any]) -> list[int]:
 
 def view(x: Rows, part: Tensor, dim: int, owners: Ownership | None = None) -> Rows:
     """Return a batch with the values of another, in another arrangement."""
-    if part is x.part:
-        return x.rearranged(dim)
+    if part is x.part:  # The call worked in place, or changed nothing.
+        x.row_dim = dim
+        return x
     rows = Rows.of(part, dim, owners or x.owners)
     rows.numbers = x.numbers
     return rows

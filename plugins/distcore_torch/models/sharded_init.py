@@ -1,8 +1,8 @@
-"""Building a model of which no rank holds more than a share and the layer at hand.
+"""Sharded initialisation: building a model of which no rank holds more than its shards and one layer.
 
-The factory runs as it is, on every rank, so it draws the weights that one device would. Once it has moved on
-from a parameter, the ranks divide rank 0's bytes between them and free the memory. If it comes back, as
-initialisers that walk the finished model do, they gather the bytes again.
+The factory runs unchanged on every rank, so it draws the weights that one device would. Once it has moved on
+from a parameter, the ranks shard rank 0's bytes and free the memory. If it uses the parameter again, as
+initialisers that walk the finished model do, they gather the bytes back.
 """
 
 import threading
@@ -17,12 +17,12 @@ from distcore.allreduce import Peers
 from distcore.backend import Heap
 from distcore_torch import _private
 from distcore_torch.memory import storage_id
-from distcore_torch.models.cuts import Cut
+from distcore_torch.models.sharded_dim import ShardedDim
 from distcore_torch.transport.checks import on_any, require_all
 
 _SMALLEST_BYTES = 4096
 _RESIDENT = 2
-"""A layer's weight and bias are made, and then initialised."""
+"""How many parameters stay whole: a layer makes its weight and bias before it initialises them."""
 _COPIES = (torch.ops.aten.clone.default, _private.CONVERT)
 _SAME_FACTORY = "The factory given to create must build the same model in the same way on every rank."
 
@@ -31,7 +31,7 @@ _SAME_FACTORY = "The factory given to create must build the same model in the sa
 class _Entry:
     number: int
     storage: torch.UntypedStorage
-    cut: Cut
+    cut: ShardedDim
     share: torch.Tensor | None = None
     """This rank's bytes, while the storage is empty."""
 
@@ -39,15 +39,15 @@ class _Entry:
         return torch.empty(0, dtype=torch.uint8, device=self.storage.device).set_(self.storage)
 
 
-class Parking(_private.DispatchMode):
-    """See the module. Every step depends only on the factory's calls, so the ranks stay in step."""
+class ShardedInit(_private.DispatchMode):
+    """Shards parameters while a factory runs. Only its calls decide when, so the ranks stay in step."""
 
     def __init__(self, peers: Peers) -> None:
         super().__init__()
         self._peers = peers
         self._entries: dict[int, _Entry] = {}
         self._resident: dict[_Entry, None] = {}
-        """From the least recently used on."""
+        """The parameters that are whole, least recently used first."""
         self._busy = False
         self._thread = threading.current_thread()
 
@@ -92,7 +92,7 @@ class Parking(_private.DispatchMode):
         storage = tensor.untyped_storage()
         if (size := storage.nbytes()) < _SMALLEST_BYTES:
             return None
-        cut = Cut(self._peers, size, -(-size // self._peers.size))
+        cut = ShardedDim(self._peers, size, -(-size // self._peers.size))
         entry = self._entries[key] = _Entry(len(self._entries), storage, cut)
         self._resident[entry] = None
         return entry
@@ -105,15 +105,15 @@ class Parking(_private.DispatchMode):
                 self._resident[entry] = None
             for entry in list(self._resident)[: -max(_RESIDENT, len(needed))]:
                 del self._resident[entry]
-                self._park(entry)
+                self._shard(entry)
             for entry in needed:
                 self._restore(entry)
         finally:
             self._busy = False
 
-    def _park(self, entry: _Entry) -> None:
+    def _shard(self, entry: _Entry) -> None:
         # Memory that belongs to NumPy or to a mapped file cannot be freed.
-        action = f"set aside parameter {entry.number}, of {entry.cut.size} bytes"
+        action = f"shard parameter {entry.number}, of {entry.cut.size} bytes"
         require_all(self._peers, action, _SAME_FACTORY)
         if not on_any(self._peers, [not entry.storage.resizable()])[0]:
             whole = entry.whole()

@@ -1,4 +1,4 @@
-"""Handing the gradients of one backward to the worker, and back to their parameters."""
+"""One backward pass: filling buckets for the background thread, and storing the averaged gradients."""
 
 import functools
 from typing import Any
@@ -8,10 +8,10 @@ import torch
 from distcore.allreduce import Peers
 from distcore.backend import Lane, Worker
 from distcore_torch import _private
-from distcore_torch.models.buckets import Averaging
-from distcore_torch.models.deferral import Deferral
 from distcore_torch.models.drift import DriftWatch
 from distcore_torch.models.slots import Slot
+from distcore_torch.parallel.data.buckets import Averaging
+from distcore_torch.parallel.data.deferral import Deferral
 from distcore_torch.rows.tensor import as_total
 
 BUCKET_BYTES = 8 << 20
@@ -48,11 +48,11 @@ class Round:
         self._slots = slots
         parameters: list[Any] = [slot.parameter() for slot in slots]
         self._originals = parameters
-        self._hooked = {i: slot.gate for i, slot in enumerate(slots) if slot.gate and slot.gate.has_hooks}
+        self._hooked = {i: slot.hooks for i, slot in enumerate(slots) if slot.hooks and slot.hooks.has_hooks}
         self._earlier = {
             i: gradient.detach().clone()
-            for i, gate in self._hooked.items()
-            if gate.edits and (gradient := getattr(parameters[i], "grad", None)) is not None
+            for i, hooks in self._hooked.items()
+            if hooks.edits and (gradient := getattr(parameters[i], "grad", None)) is not None
         }
         """What was in `grad` before, since hooks get only what this pass adds."""
         self._shards = list(map(_private.shard_of, parameters))
@@ -62,24 +62,24 @@ class Round:
         self._averaging = self._new_pass()
         self._ready: list[int] = []
         self._ready_bytes = 0
-        self._lent: dict[int, torch.Tensor] = {}
+        self._submitted: dict[int, torch.Tensor] = {}
 
     def protect(self, position: int) -> None:
         """Keep autograd from adding to a gradient that the worker has; it then starts a new one.
 
         This happens when reentrant checkpoints share a parameter.
         """
-        if position in self._lent and self._parameters[position].grad is self._lent[position]:
+        if position in self._submitted and self._parameters[position].grad is self._submitted[position]:
             self._parameters[position].grad = None
 
     def add(self, position: int, gradient: torch.Tensor) -> None:
-        if position in self._lent:
+        if position in self._submitted:
             return
         self._ready.append(position)
         self._ready_bytes += 0 if gradient.is_sparse else gradient.nbytes
         if self._ready_bytes >= BUCKET_BYTES:
             bucket = {i: g for i in self._ready if (g := self._parameters[i].grad) is not None}
-            self._lent.update(bucket)
+            self._submitted.update(bucket)
             self._ready, self._ready_bytes = [], 0
             self._worker.submit(functools.partial(self._averaging.offer, bucket))
 
@@ -88,9 +88,9 @@ class Round:
         rest, late = {}, {}
         for i, parameter in enumerate(self._parameters):
             if parameter is not None and (gradient := parameter.grad) is not None:
-                if i not in self._lent:
+                if i not in self._submitted:
                     rest[i] = gradient
-                elif gradient is not self._lent[i]:
+                elif gradient is not self._submitted[i]:
                     late[i] = gradient
         graphs: list[Any] = (
             [getattr(parameter, "grad", None) for parameter in self._originals] if makes_graph else []
@@ -125,7 +125,7 @@ class Round:
     def _keep_graph(self, position: int, own: torch.Tensor) -> None:
         """After ``create_graph=True``, make the mean a function of this rank's gradient.
 
-        Its mark has ``torch.autograd.grad`` average the second derivatives too.
+        It becomes a `Total`, so that ``torch.autograd.grad`` averages the second derivatives too.
         """
         parameter = self._originals[position]
         mean, average = parameter.grad.detach(), getattr(parameter, "average", self._slots[position].average)
@@ -135,14 +135,14 @@ class Round:
     def _run_hooks(self, positions: list[int], makes_graph: bool) -> None:
         with torch.set_grad_enabled(makes_graph):
             for i in positions:
-                parameter, gate, earlier = self._originals[i], self._hooked[i], self._earlier.get(i)
-                if gate.edits:
+                parameter, hooks, earlier = self._originals[i], self._hooked[i], self._earlier.get(i)
+                if hooks.edits:
                     added = parameter.grad if earlier is None else parameter.grad - earlier
                     version = _private.version(added)
-                    edited = gate.edited(added)
+                    edited = hooks.edited(added)
                     if edited is not added or _private.version(added) != version:
                         parameter.grad = edited.clone() if earlier is None else earlier + edited
-                gate.announce()
+                hooks.run_post_accumulate()
 
     def abandon(self) -> None:
         self._averaging.abandon()

@@ -1,4 +1,4 @@
-"""One dimension cut between ranks that compute on the same rows, and the differentiable moves around it."""
+"""One dimension of a tensor that is sharded over some ranks, and the differentiable collectives on it."""
 
 import functools
 
@@ -12,7 +12,7 @@ _SUM = Reduction("sum")
 
 
 @attrs.frozen
-class Cut:
+class ShardedDim:
     """Peer i holds the elements of a dimension from ``i * step`` on. The last peers may have fewer.
 
     All peers have the same copy of a whole tensor, and so of its gradient.

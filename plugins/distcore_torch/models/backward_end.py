@@ -1,4 +1,4 @@
-"""Learning how the running backward pass ends."""
+"""Callbacks for the end of the running backward pass, whether it succeeds or fails."""
 
 from collections.abc import Callable
 

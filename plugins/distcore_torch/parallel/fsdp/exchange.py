@@ -1,7 +1,7 @@
 """The collectives of one block under fsdp, over distcore's transports.
 
 A block is packed into one buffer for each collective. Shared memory is as quick as that packing, so there
-the parameters of a large block travel from where they lie.
+the parameters of a large block are sent without packing.
 """
 
 import math
@@ -14,9 +14,9 @@ import torch
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import Heap, group_indices
 from distcore_torch.memory import sendable
-from distcore_torch.models.cuts import Cut
-from distcore_torch.models.shards import Sharded
-from distcore_torch.models.stored import SAME_PATH
+from distcore_torch.models.sharded_dim import ShardedDim
+from distcore_torch.models.sharded_parameter import SAME_PATH
+from distcore_torch.models.sharded_tensor import Sharded
 from distcore_torch.transport.checks import on_any, require_all
 
 UNPACKED_BYTES = 256 << 10
@@ -77,7 +77,7 @@ class Exchange:
         sizes = [math.prod(part_shape(each)) * each.shard.itemsize for each in members]
         return all(sizes) and sum(sizes) >= self.unpacked_bytes * self.sharers.size
 
-    def _gather_packed(self, moves: Sequence[tuple[torch.Tensor, torch.Tensor, int, Cut]]) -> None:
+    def _gather_packed(self, moves: Sequence[tuple[torch.Tensor, torch.Tensor, int, ShardedDim]]) -> None:
         ops, size = self.sharers.ops, self.sharers.size
         padded = [ops.pad_to(shard, dim, cut.step) for shard, _, dim, cut in moves]
         sent = torch.cat([each.reshape(-1) for each in padded])
@@ -85,8 +85,8 @@ class Exchange:
         for piece, shard, (_, part, dim, cut) in zip(pieces, padded, moves, strict=True):
             part.copy_(ops.join(piece.view(size, *shard.shape), dim).narrow(dim, 0, cut.size))
 
-    def _gather_unpacked(self, moves: Sequence[tuple[torch.Tensor, torch.Tensor, int, Cut]]) -> None:
-        """An all-gather would make new tensors."""
+    def _gather_unpacked(self, moves: Sequence[tuple[torch.Tensor, torch.Tensor, int, ShardedDim]]) -> None:
+        """Broadcast each shard into its place, since an all-gather would allocate new tensors."""
         sharers = self.sharers
         for shard, part, dim, cut in moves:
             part.narrow(dim, cut.start, cut.length).copy_(shard)
@@ -115,7 +115,7 @@ def part_shape(member: Sharded) -> list[int]:
     return shape
 
 
-def _cut(member: Sharded) -> tuple[int, Cut]:
+def _cut(member: Sharded) -> tuple[int, ShardedDim]:
     return next(iter(member.stored.batch_cuts.items()))
 
 

@@ -25,10 +25,10 @@ def class_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-class Shelf:
+class ParameterStore:
     """Variables and optimizers by key. Requests take effect one at a time, in the order that they arrive."""
 
-    current: "Shelf"
+    current: "ParameterStore"
 
     def __init__(self, devices: Mapping[str, torch.device]) -> None:
         self.lock = threading.Lock()
@@ -132,17 +132,17 @@ class Shelf:
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
     """Serve a request. An error goes back as text, which tells it from a lost connection."""
-    with Shelf.current.lock:
+    with ParameterStore.current.lock:
         try:
-            return Shelf.current.answer(request)
+            return ParameterStore.current.answer(request)
         except Exception as error:
             return {"error": "".join(traceback.format_exception_only(error)).strip()}
 
 
 def inventory() -> dict[str, Any]:
-    """See `Shelf.inventory`."""
-    with Shelf.current.lock:
-        return Shelf.current.inventory()
+    """See `ParameterStore.inventory`."""
+    with ParameterStore.current.lock:
+        return ParameterStore.current.inventory()
 
 
 def states_on(state: Mapping[str, Any], device: torch.device) -> dict[str, Any]:

@@ -16,8 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from distcore import ArgumentError
 from distcore.backend import Feed, Generator, Training
-from distcore_torch.models.loading import CPU, Loading, Order, as_it_is
-from distcore_torch.models.replicas import from_rank
+from distcore_torch.input.loading import CPU, Loading, Order, as_it_is
 from distcore_torch.tensors import TorchOps
 
 _SETTINGS = ("num_workers", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")
@@ -88,7 +87,10 @@ class _Orders:
         if source.drop_last and type(picker) is BatchSampler:  # After a load, batches may be cut elsewhere.
             picker = BatchSampler(picker.sampler, picker.batch_size, drop_last=False)
         batches = iter(picker)
-        while (indices := from_rank(world, 0, _as_json(next(batches, None)))) is not None:
+        while True:
+            own = _as_json(next(batches, None))
+            if (indices := (world.poll("shard_batches", own) or [own])[0]) is None:
+                return
             yield indices
 
     def _load(self, indices: list[Any]) -> Any:

@@ -17,8 +17,8 @@ from distcore import UnsupportedError
 from distcore_torch import _private, patches
 from distcore_torch._private import untraced
 from distcore_torch.models.gradients import mean_gradient
-from distcore_torch.models.hooks import Gate
-from distcore_torch.models.stored import TO_WRITE, Stored, from_first
+from distcore_torch.models.hooks import GradientHooks
+from distcore_torch.models.sharded_parameter import TO_WRITE, ParameterLayout
 
 _OWN = ("stored", "shard")
 
@@ -28,15 +28,15 @@ class Sharded(DTensor):
 
     rule_for: ClassVar[Callable[[Any], Callable[..., Any]]]
     """Gives the function that runs an operator. `shard_rules`, which builds on this module, sets it."""
-    stored: Stored
+    stored: ParameterLayout
     shard: torch.Tensor
     """The memory that this rank has. Tensors that are aliases of each other have the same object."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """DTensor's own only keeps the compiler out, and takes longer than a small operation."""
+        """Skip DTensor's constructor, which only disables the compiler and is slow."""
 
     @staticmethod
-    def of(stored: Stored, shard: torch.Tensor) -> "Sharded":
+    def of(stored: ParameterLayout, shard: torch.Tensor) -> "Sharded":
         """Return the tensor of which this rank has this shard."""
         tensor = Sharded(shard, stored.native(shard.dtype), requires_grad=False)
         tensor.stored, tensor.shard = stored, shard
@@ -49,7 +49,7 @@ class Sharded(DTensor):
 
     @property
     def __tensor_flatten__(self) -> Any:
-        """Without it `Module.to` assigns to `data`. With it, it would swap the tensor and lose its hooks."""
+        """Hidden, so that `Module.to` assigns to `data`. Swapping the tensor would lose its hooks."""
         raise AttributeError("__tensor_flatten__")
 
     def values_here(self) -> torch.Tensor:
@@ -100,7 +100,7 @@ class Sharded(DTensor):
         return stored.batch.ops.linear(mean, mean, gradient)
 
     def passed_on(self, gradient: torch.Tensor) -> torch.Tensor:
-        """Return a gradient that autograd may go on with. Only a leaf's is averaged later."""
+        """Return a gradient in this tensor's layout. It is averaged now, unless a leaf's hook will."""
         gradient = self.settle(gradient)
         return gradient if self.is_leaf or self.is_reduced else self.average(gradient)
 
@@ -111,7 +111,7 @@ class Sharded(DTensor):
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         torch.Tensor.requires_grad_(self, requires_grad)
         if requires_grad and self.is_leaf:
-            Gate.of(self)
+            GradientHooks.of(self)
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -140,8 +140,8 @@ class Sharded(DTensor):
                     f"{stored.path} cannot share the memory of {value.stored.path}, which is laid out "
                     "differently. Give both modules one nn.Parameter before distribute, or use data.copy_()."
                 )
-            stored.meet("assign to")
-            shard = stored.shard(from_first(stored.everyone, [values_of(value)])[0])
+            stored.require_all_ranks("assign to")
+            shard = stored.shard(stored.from_rank_0([values_of(value)])[0])
         if isinstance(self, nn.Parameter):
             keep_as_parameter(shard)
         _private.set_dtensor_data(self, Sharded.of(stored, shard))
@@ -195,7 +195,7 @@ class Whole(Sharded):
     """A result that every rank has in full, such as a norm. `stored` is that of a tensor it came from."""
 
     @staticmethod
-    def of(stored: Stored, shard: torch.Tensor) -> "Whole":
+    def of(stored: ParameterLayout, shard: torch.Tensor) -> "Whole":
         tensor = _private.as_subclass(Whole, shard)  # With memory, for ``torch.tensor([norm, ...])``.
         tensor.stored, tensor.shard = stored, shard
         return tensor
@@ -261,7 +261,7 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor:
     return _private.arrived(tensor.detach().full_tensor()) if isinstance(tensor, DTensor) else tensor
 
 
-def shard_in(stored: Stored, tensor: Any) -> torch.Tensor | None:
+def shard_in(stored: ParameterLayout, tensor: Any) -> torch.Tensor | None:
     """Return a tensor's shard, if it has this layout."""
     if type(tensor) is Sharded:
         return tensor.shard if tensor.stored is stored or tensor.stored.is_like(stored) else None

@@ -1,10 +1,10 @@
-"""How ranks agree on which gradients to average next, where backward makes them one by one.
+"""Gradient-ready negotiation, as in Horovod: how ranks agree on which gradients to average next.
 
 Each rank offers its gradients in buckets, in the order in which backward makes them. After every offer the
-ranks combine a small table, and then all average the gradients that no rank is still waiting for. So they
-run the same collectives in the same order even if they used different parameters, and an unused or frozen
-parameter holds up nothing. A rank's k-th table depends only on its first k offers and never on timing, so
-results repeat from run to run.
+ranks all-reduce a small table, and then average the gradients that are ready on all of them. So they run the
+same collectives in the same order even if they used different parameters, and an unused or frozen parameter
+holds up nothing. A rank's k-th table depends only on its first k offers and never on timing, so results
+repeat from run to run.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,7 +22,7 @@ DENSE = 1000
 """A sparse layout is its number of sparse dimensions, so a dense gradient on any rank wins."""
 
 
-class Verdict(NamedTuple):
+class Agreed(NamedTuple):
     """What all ranks learn from one table."""
 
     due: dict[int, int]
@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
     """Whether any rank asks for another pass."""
 
 
-class Offers:
+class Negotiation:
     """One rank's offers in one pass. `maximum` combines a table over the ranks."""
 
     def __init__(self, parameters: int, maximum: Callable[[np.ndarray], np.ndarray]) -> None:
@@ -57,8 +57,8 @@ class Offers:
         """Make the next `combine` raise on all ranks."""
         self._table[_FAILED] = rank + 1
 
-    def combine(self) -> Verdict:
-        """Meet the other ranks."""
+    def combine(self) -> Agreed:
+        """All-reduce the table, and return what is ready on all ranks."""
         table = self._maximum(self._table)
         if table[_FAILED]:
             raise CommunicationError(
@@ -68,4 +68,4 @@ class Offers:
         due = np.flatnonzero(self._left & (table[_WAITING, :-1] == 0) & (table[_CHANGED, :-1] == 1))
         self._left[due] = False
         layouts = dict(zip(due.tolist(), table[_LAYOUT, due].tolist(), strict=True))
-        return Verdict(layouts, not table[_RUNNING], bool(table[_MORE]))
+        return Agreed(layouts, not table[_RUNNING], bool(table[_MORE]))

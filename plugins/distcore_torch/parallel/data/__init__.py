@@ -4,9 +4,9 @@ import functools
 
 from torch import nn
 
-from distcore_torch.models import batch_norm
-from distcore_torch.models.structure import differentiable
-from distcore_torch.parallel.model import TorchModel, is_scattered
+from distcore_torch.models.structure import differentiable, is_scattered
+from distcore_torch.parallel.model import TorchModel
+from distcore_torch.rows import batch_norm
 from distcore_torch.rows.modules import ModelCalls
 from distcore_torch.rows.streams import drops_out
 

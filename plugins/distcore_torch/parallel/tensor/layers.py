@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distcore_torch.models.cuts import Cut
-from distcore_torch.models.split import RULES, Split, in_parts, ordinary
+from distcore_torch.models.outputs import ordinary
+from distcore_torch.models.sharded_dim import ShardedDim
+from distcore_torch.parallel.tensor.split_tensor import RULES, SplitTensor, in_parts
 
 
-def part_of(tensor: Any, dim: int, cut: Cut) -> Tensor:
+def part_of(tensor: Any, dim: int, cut: ShardedDim) -> Tensor:
     """Return this rank's part of any tensor. One that is split so already needs no communication."""
     if in_parts(tensor) and (tensor.cut_dim, tensor.cut) == (dim, cut):
         return tensor.part
@@ -32,7 +33,7 @@ def _layer(compute: Any, x: Any, weight: Any, bias: Any, features: int) -> Tenso
     cut, dim = weight.cut, x.ndim + features
     if weight.cut_dim == 0:
         own_bias = None if bias is None else part_of(bias, 0, cut)
-        return Split.of(compute(cut.share(ordinary(x)), weight.part, own_bias), dim, cut)
+        return SplitTensor.of(compute(cut.share(ordinary(x)), weight.part, own_bias), dim, cut)
     result = cut.total(compute(part_of(x, dim, cut), weight.part, None))
     if bias is None:
         return result
@@ -69,7 +70,7 @@ def _embedding(func: Any, input: Any, weight: Any, padding_idx: Any = None, **op
         return None
     indices, cut = ordinary(input), weight.cut
     if weight.cut_dim == 1:
-        return Split.of(func(indices, weight.part, padding_idx), indices.ndim, cut)
+        return SplitTensor.of(func(indices, weight.part, padding_idx), indices.ndim, cut)
     padding = -1 if padding_idx is None else padding_idx % cut.size - cut.start
     # An index outside the whole table is outside every part too, so that all ranks raise PyTorch's error.
     invalid = (indices < 0) | (indices >= cut.size)

@@ -1,4 +1,4 @@
-"""Following backward through hooks on parameters, so that gradients are averaged when it returns."""
+"""Gradient reducers, like DistributedDataParallel's: gradients are averaged when backward returns."""
 
 import contextlib
 import functools
@@ -11,11 +11,11 @@ from distcore.allreduce import Peers, Reduction
 from distcore.backend import Lane, Layout, Network, Worker, require_owner_thread
 from distcore_torch import _private
 from distcore_torch._private import untraced
-from distcore_torch.models.deferral import Deferral
+from distcore_torch.models.backward_end import follow_backward
 from distcore_torch.models.drift import DriftWatch
-from distcore_torch.models.endings import follow_backward
-from distcore_torch.models.rounds import Round
 from distcore_torch.models.slots import SLOTS, Slot
+from distcore_torch.parallel.data.deferral import Deferral
+from distcore_torch.parallel.data.rounds import Round
 
 _SUM = Reduction("sum")
 
@@ -29,7 +29,7 @@ class Reducer:
         self._worker = worker
         self._deferral = deferral
         self._has_work = self.peers.size > 1
-        """One rank has nothing to average, but defers as several would."""
+        """False for a single rank, unless gradients are deferred: it must delay them as several would."""
         self._slots: list[Slot] = []
         self._round: Round | None = None
         self._drift = DriftWatch()
@@ -42,7 +42,7 @@ class Reducer:
     def add(self, parameters: Sequence[torch.Tensor], reduction: Reduction) -> None:
         """Average these parameters' gradients from now on. Every rank calls this."""
         self._background()
-        self._forget_the_dead()
+        self._drop_collected()
         self._drift = DriftWatch()
         if reduction.defer:
             self._deferral.connect()
@@ -123,7 +123,7 @@ class Reducer:
             self._round = None
             current.abandon()
 
-    def _forget_the_dead(self) -> None:
+    def _drop_collected(self) -> None:
         """Ranks collect garbage at different times, so they drop a slot only when all agree."""
         alive = torch.tensor([slot.parameter() is not None for slot in self._slots], dtype=bool, device="cpu")
         (anywhere,) = Reduction("max")(self.peers, [alive])

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from distcore.backend import Generator, Training
-from distcore_torch.models.generators import default_generators
+from distcore_torch.input.generators import default_generators
 from distcore_torch.tensors import TorchOps
 
 CPU = torch.device("cpu")

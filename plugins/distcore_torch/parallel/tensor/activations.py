@@ -1,5 +1,6 @@
 """The operations through which an activation stays split, so that nothing is sent between two layers."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from distcore_torch._private import outline_of
-from distcore_torch.models.cuts import Cut
-from distcore_torch.models.split import RULES, Split, in_parts, ordinary
-from distcore_torch.models.split_layers import part_of, product
+from distcore_torch.models.outputs import ordinary
+from distcore_torch.models.sharded_dim import ShardedDim
+from distcore_torch.parallel.tensor.layers import part_of, product
+from distcore_torch.parallel.tensor.split_tensor import RULES, SplitTensor, in_parts
+from distcore_torch.rows.tensor import rule
 
 _ELEMENTWISE = """
     add sub mul div true_divide neg pow square sqrt rsqrt exp erf abs tanh sigmoid clamp masked_fill
@@ -38,7 +41,7 @@ def _each_part(func: Any, args: Sequence[Any], options: dict[str, Any], mixed: i
         return cut.share(ordinary(value))
 
     result = func(*map(own, args), **{name: own(value) for name, value in options.items()})
-    return Split.of(result, result.ndim - back, cut)
+    return SplitTensor.of(result, result.ndim - back, cut)
 
 
 def _elementwise(func: Any, *args: Any, **options: Any) -> Tensor | None:
@@ -49,7 +52,7 @@ def _elementwise(func: Any, *args: Any, **options: Any) -> Tensor | None:
 def _to(func: Any, x: Any, *args: Any, **options: Any) -> Tensor | None:
     match [*args, *options.values()]:
         case [torch.dtype() as dtype] if in_parts(x) and dtype.is_floating_point:
-            return x if dtype == x.dtype else Split.of(x.part.to(dtype), x.cut_dim, x.cut)
+            return x if dtype == x.dtype else SplitTensor.of(x.part.to(dtype), x.cut_dim, x.cut)
     return None
 
 
@@ -60,14 +63,14 @@ def _dropout(func: Any, input: Any, p: float = 0.5, training: bool = True, inpla
         return None
     # Peers share a random stream, so each draws the whole mask. Drawing only a part would repeat it.
     mask = func(input.part.new_ones(input.shape), p)
-    return Split.of(input.part * input.cut.own(mask, input.cut_dim), input.cut_dim, input.cut)
+    return SplitTensor.of(input.part * input.cut.own(mask, input.cut_dim), input.cut_dim, input.cut)
 
 
 def _softmax(func: Any, x: Any = None, *args: Any, **options: Any) -> Tensor | None:
     dim = args[0] if args else options.get("dim")
     if not in_parts(x) or not isinstance(dim, int) or dim % x.ndim == x.cut_dim:
         return None
-    return Split.of(func(x.part, *args, **options), x.cut_dim, x.cut)
+    return SplitTensor.of(func(x.part, *args, **options), x.cut_dim, x.cut)
 
 
 def _matmul(func: Any, *args: Any, **options: Any) -> Tensor | None:
@@ -85,7 +88,7 @@ def _attention(func: Any, *args: Any, **options: Any) -> Tensor | None:
         cut, heads = query.cut, key.shape[-3]
         if cut.size % heads or cut.step % (cut.size // heads) or value.shape[-3] != heads:
             return None
-        shared = Cut(cut.peers, heads, cut.step // (cut.size // heads))
+        shared = ShardedDim(cut.peers, heads, cut.step // (cut.size // heads))
         key, value = (part_of(tensor, tensor.ndim - 3, shared) for tensor in (key, value))
         return _each_part(
             lambda q, *rest, **kw: func(q, key, value, *rest, **kw), (query, *args[3:]), options, 2
@@ -100,13 +103,15 @@ def _cat(func: Any, tensors: Any, dim: int = 0, **options: Any) -> Tensor | None
         return None
     if any(t.ndim != lead.ndim or t.shape[lead.cut_dim] != lead.cut.size for t in tensors):
         return None
-    return Split.of(func([part_of(t, lead.cut_dim, lead.cut) for t in tensors], dim), lead.cut_dim, lead.cut)
+    return SplitTensor.of(
+        func([part_of(t, lead.cut_dim, lead.cut) for t in tensors], dim), lead.cut_dim, lead.cut
+    )
 
 
 def _contiguous(func: Any, x: Any, **options: Any) -> Tensor | None:
     if options or not in_parts(x) or x.is_contiguous():
         return None
-    return Split.of(x.part.contiguous(), x.cut_dim, x.cut)
+    return SplitTensor.of(x.part.contiguous(), x.cut_dim, x.cut)
 
 
 def _reorder(func: Any, x: Any = None, *args: Any, **options: Any) -> Tensor | None:
@@ -130,12 +135,12 @@ def _reshape(func: Any, x: Any = None, *args: Any, **options: Any) -> Tensor | N
     dim = next((d for d, size in enumerate(shape) if size > 1 and math.prod(shape[:d]) == before), None)
     if dim is None or block % (inner := math.prod(shape[dim + 1 :])):
         return None
-    cut = Cut(x.cut.peers, shape[dim], block // inner)
+    cut = ShardedDim(x.cut.peers, shape[dim], block // inner)
     part = x.part.reshape(*shape[:dim], cut.length, *shape[dim + 1 :])
     try:
         outline_of(x).view(shape)
     except RuntimeError:
-        return Split.of(part, dim, cut)
+        return SplitTensor.of(part, dim, cut)
     return x.view(shape).holding(part, dim, cut)
 
 
@@ -162,28 +167,16 @@ def _index(func: Any, x: Any, index: Any) -> Tensor | None:
     return view.holding(x.part[tuple(items)], dim, x.cut)
 
 
-def _register(rule: Any, names: str) -> None:
-    for name in names.split():
-        RULES.update(
-            {getattr(home, name): rule for home in (torch, Tensor, functional) if hasattr(home, name)}
-        )
-
-
-_register(_elementwise, _ELEMENTWISE)
-_register(_softmax, "softmax log_softmax")
-_register(_matmul, "matmul __matmul__")
-_register(_reorder, "transpose permute unsqueeze t")
-_register(_reshape, "view reshape flatten unflatten")
-RULES.update(
-    {
-        Tensor.to: _to,
-        Tensor.contiguous: _contiguous,
-        Tensor.expand: _expand,
-        Tensor.__getitem__: _index,
-        Tensor.T.__get__: _reorder,
-        Tensor.mT.__get__: _reorder,
-        torch.cat: _cat,
-        functional.dropout: _dropout,
-        functional.scaled_dot_product_attention: _attention,
-    }
-)
+_rule = functools.partial(rule, table=RULES)
+_rule(_ELEMENTWISE, torch, Tensor, functional)(_elementwise)
+_rule("softmax log_softmax", torch, Tensor, functional)(_softmax)
+_rule("matmul __matmul__")(_matmul)
+_rule("transpose permute unsqueeze t T mT")(_reorder)
+_rule("view reshape flatten unflatten")(_reshape)
+_rule("to", Tensor)(_to)
+_rule("contiguous", Tensor)(_contiguous)
+_rule("expand", Tensor)(_expand)
+_rule("__getitem__", Tensor)(_index)
+_rule("cat", torch)(_cat)
+_rule("dropout", functional)(_dropout)
+_rule("scaled_dot_product_attention", functional)(_attention)

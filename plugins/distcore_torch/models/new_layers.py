@@ -16,10 +16,10 @@ from distcore_torch.models import wrapping
 from distcore_torch.models.slots import SLOTS
 from distcore_torch.models.structure import callable_in
 
-_watches: weakref.WeakSet["Watch"] = weakref.WeakSet()
+_watches: weakref.WeakSet["NewLayerWatch"] = weakref.WeakSet()
 
 
-class Watch:
+class NewLayerWatch:
     """Looks at a model before each of its calls. `take_in` gets the new tensors, and starts another watch.
 
     That is collective, so it waits for a call that records gradients: one rank may evaluate alone. A model
@@ -41,7 +41,7 @@ class Watch:
         """Holding them keeps their ids from being used again."""
         self._seen = self._members()
         self._start: Any = None if always else _versions(root)
-        """Until the first call. Sharded parameters take rank 0's draws by themselves."""
+        """The parameters' versions, until the first call. Sharded ones take rank 0's draws anyway."""
         for other in list(_watches):
             if any(other._root is module for module in self._modules):
                 other.stop()
@@ -66,7 +66,7 @@ class Watch:
         self._start = None
         if self._members() != self._seen:
             held = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
-            for name, tensor in self._newcomers()[0].items():
+            for name, tensor in self._new_tensors()[0].items():
                 if id(tensor) in held and type(tensor) is nn.Parameter:
                     raise UnsupportedError(
                         f"{name} was added to the model after distribute, and only a compiled call or one "
@@ -81,7 +81,7 @@ class Watch:
         drawn = self._initialised_again() if self._start else {}
         if not drawn and self._members() == self._seen:
             return False
-        tensors, has_new_modules = self._newcomers()
+        tensors, has_new_modules = self._new_tensors()
         tensors |= drawn
         if tensors or has_new_modules:
             with torch.inference_mode(False):
@@ -104,7 +104,7 @@ class Watch:
         tables = (t for m in self._modules for t in (_private.child_table(m), _private.parameter_table(m)))
         return [id(member) for table in tables for member in table.values()]
 
-    def _newcomers(self) -> tuple[dict[str, torch.Tensor], bool]:
+    def _new_tensors(self) -> tuple[dict[str, torch.Tensor], bool]:
         """Return the new tensors by name, and whether there are new modules."""
         known, tensors, has_new_modules = set(self._modules), {}, False
         for path, module in self._root.named_modules():

@@ -5,7 +5,6 @@ the values once and runs it on the whole. That is below autograd, so views, in-p
 functions behave as on an ordinary tensor.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +13,7 @@ import torch
 from distcore import UnsupportedError
 from distcore_torch import _private
 from distcore_torch._private import outline_of
-from distcore_torch.models.cuts import Cut
-from distcore_torch.rows.tensor import Rows
+from distcore_torch.models.sharded_dim import ShardedDim
 
 RULES: dict[Any, Callable[..., Any]] = {}
 """By PyTorch function. A rule takes the function and its arguments, and returns None if it does not apply.
@@ -45,12 +43,12 @@ _WATCHES_GRADIENT = {
 class _Memory:
     """The values of a split tensor, shared with its views."""
 
-    def __init__(self, part: torch.Tensor, dim: int, cut: Cut, parameter: str | None) -> None:
+    def __init__(self, part: torch.Tensor, dim: int, cut: ShardedDim, parameter: str | None) -> None:
         self._gather = lambda: cut.joined(part, dim)
         self._whole: torch.Tensor | None = None
         self.parameter = parameter
         self.in_parts = True
-        """Whether the parts still stand for the tensor. Whoever has seen the whole may have changed it."""
+        """False once the whole has been gathered: code may have changed it, and not the parts."""
 
     def whole(self) -> torch.Tensor:
         if self._whole is None:
@@ -58,29 +56,33 @@ class _Memory:
         return self._whole
 
 
-class Split(torch.Tensor):
-    """See the module. `part` has its own autograd history, to which this tensor's leads."""
+class SplitTensor(torch.Tensor):
+    """An activation or weight under tensor parallelism. Its gradient flows on to this rank's `part`."""
 
     memory: _Memory
     part: Any = None
     cut_dim: int
-    cut: Cut
+    cut: ShardedDim
 
     @staticmethod
-    def of(part: torch.Tensor, dim: int, cut: Cut, parameter: str | None = None) -> "Split":
+    def of(part: torch.Tensor, dim: int, cut: ShardedDim, parameter: str | None = None) -> "SplitTensor":
         """Return the tensor of which each peer has a part. If it is a parameter, give its path."""
         shape = (*part.shape[:dim], cut.size, *part.shape[dim + 1 :])
 
-        def wrap(value: torch.Tensor) -> Split:
+        def wrap(value: torch.Tensor) -> SplitTensor:
             outline = torch.empty(shape, dtype=value.dtype, device="meta")
             return _around(_Memory(value.detach(), dim, cut, parameter), outline, value.device)
 
         return _Whole.apply(part, wrap, dim, cut).holding(part, dim, cut)
 
-    def holding(self, part: torch.Tensor, dim: int, cut: Cut) -> "Split":
+    def holding(self, part: torch.Tensor, dim: int, cut: ShardedDim) -> "SplitTensor":
         """Note which part of this tensor this rank has."""
         self.part, self.cut_dim, self.cut = part, dim, cut
         return self
+
+    def gathered(self) -> torch.Tensor:
+        """Return the values as an ordinary tensor, differentiably."""
+        return self.cut.gather(self.part, self.cut_dim) if in_parts(self) else self.clone()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -98,7 +100,7 @@ class Split(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
-        if isinstance(first, Split):
+        if isinstance(first, SplitTensor):
             if torch.Tag.inplace_view in func.tags:
                 first.memory.in_parts = False
                 return _private.without_torch_dispatch(func, *args, **kwargs)
@@ -111,13 +113,15 @@ class Split(torch.Tensor):
                     f"The model changes {first.memory.parameter} while it runs, with {func}, but the plan "
                     "splits that parameter. Leave it unsplit, or change it outside the model."
                 )
-        args, kwargs = _private.map_only(Split, _values, (args, kwargs))
+        args, kwargs = _private.map_only(SplitTensor, _values, (args, kwargs))
         return func(*args, **kwargs)
 
 
 class _Whole(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: torch.Tensor, wrap: Callable[..., Split], dim: int, cut: Cut) -> Split:
+    def forward(
+        ctx: Any, part: torch.Tensor, wrap: Callable[..., SplitTensor], dim: int, cut: ShardedDim
+    ) -> SplitTensor:
         ctx.place = dim, cut
         return wrap(part)
 
@@ -129,37 +133,16 @@ class _Whole(torch.autograd.Function):
 
 def in_parts(value: Any) -> bool:
     """Whether this is a split tensor on whose part a rule may compute."""
-    if not isinstance(value, Split) or value.part is None or not value.memory.in_parts:
+    if not isinstance(value, SplitTensor) or value.part is None or not value.memory.in_parts:
         return False
     return bool(value.part.requires_grad == value.requires_grad or not torch.is_grad_enabled())
 
 
-def ordinary(value: Any) -> Any:
-    """Return a split tensor's values as an ordinary tensor, differentiably, and anything else as it is."""
-    if type(value) is Rows:
-        return value.like(ordinary(value.part))
-    if in_parts(value):
-        return value.cut.gather(value.part, value.cut_dim)
-    return value.clone() if isinstance(value, Split) else value
-
-
-def map_outputs(function: Callable[[torch.Tensor], torch.Tensor], output: Any) -> Any:
-    """Apply a function to the tensors that a module returned. If it changes none, return the same object."""
-    leaves, rebuild = _private.flatten(output)
-    mapped = []
-    for leaf in leaves:
-        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            for field in dataclasses.fields(leaf):
-                object.__setattr__(leaf, field.name, map_outputs(function, getattr(leaf, field.name, None)))
-        mapped.append(function(leaf) if isinstance(leaf, torch.Tensor) else leaf)
-    return output if all(new is old for new, old in zip(mapped, leaves, strict=True)) else rebuild(mapped)
-
-
-def _around(memory: _Memory, outline: torch.Tensor, device: torch.device) -> Split:
-    tensor = _private.without_memory(Split, outline, device)
+def _around(memory: _Memory, outline: torch.Tensor, device: torch.device) -> SplitTensor:
+    tensor = _private.without_memory(SplitTensor, outline, device)
     tensor.memory = memory
     return tensor
 
 
-def _values(tensor: Split) -> torch.Tensor:
+def _values(tensor: SplitTensor) -> torch.Tensor:
     return tensor.memory.whole().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

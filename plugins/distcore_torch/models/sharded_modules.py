@@ -1,4 +1,4 @@
-"""Modules whose parameters are stored as DTensors, and whose code runs on ordinary tensors."""
+"""Making modules with sharded parameters run: their code gets each parameter gathered, as a plain tensor."""
 
 import functools
 import threading
@@ -12,12 +12,13 @@ from distcore.backend import require_owner_thread
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models import gathering, wrapping
-from distcore_torch.models.shards import Sharded, keep_as_parameter
-from distcore_torch.models.split import map_outputs, ordinary
-from distcore_torch.models.stored import Stored
-from distcore_torch.parallel.fsdp import Unit
+from distcore_torch.models.outputs import map_outputs, ordinary
+from distcore_torch.models.sharded_parameter import ParameterLayout
+from distcore_torch.models.sharded_tensor import Sharded, keep_as_parameter
 
-OnUse = Sequence[Callable[[torch.Tensor, Stored], torch.Tensor]]
+Unit = Any
+"""An fsdp unit. Its package builds on this module."""
+OnUse = Sequence[Callable[[torch.Tensor, ParameterLayout], torch.Tensor]]
 
 
 class _Calls(threading.local):

@@ -1,4 +1,4 @@
-"""Averaging gradients bucket by bucket, in the order that `Offers` settles."""
+"""Averaging gradients bucket by bucket, in the order that the ranks negotiate."""
 
 import functools
 import threading
@@ -10,9 +10,9 @@ import torch
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import group_indices
 from distcore_torch import _private
-from distcore_torch.models.deferral import Deferral
 from distcore_torch.models.gradients import average, zeros
-from distcore_torch.models.offers import DENSE, Offers
+from distcore_torch.parallel.data.deferral import Deferral
+from distcore_torch.parallel.data.negotiation import DENSE, Negotiation
 
 
 class Averaging:
@@ -36,7 +36,7 @@ class Averaging:
         self._parameters = parameters
         self._reductions = reductions
         self._offered: dict[int, torch.Tensor] = {}
-        self._offers = Offers(len(parameters), functools.partial(_maximum, peers))
+        self._negotiation = Negotiation(len(parameters), functools.partial(_maximum, peers))
         self._over = False
         self._abandoned = False
         self._error: Exception | None = None
@@ -59,7 +59,7 @@ class Averaging:
             raise self._error
         self._note(rest, changed)
         # A discarded model is collected at another time on each rank.
-        self._offers.end([parameter is None for parameter in self._parameters], more)
+        self._negotiation.end([parameter is None for parameter in self._parameters], more)
         while not self._over:
             more = self._step()
         return more
@@ -71,19 +71,21 @@ class Averaging:
 
     def _note(self, gradients: Mapping[int, torch.Tensor], changed: Collection[int]) -> None:
         self._offered.update(gradients)
-        self._offers.add({i: g.sparse_dim() if g.is_sparse else DENSE for i, g in gradients.items()}, changed)
+        self._negotiation.add(
+            {i: g.sparse_dim() if g.is_sparse else DENSE for i, g in gradients.items()}, changed
+        )
 
     def _step(self) -> bool:
         if self._over:
             return False
         self._over = True  # Stays so if anything below raises.
         if self._abandoned:
-            self._offers.fail(self._peers.index)
-        verdict = self._offers.combine()
+            self._negotiation.fail(self._peers.index)
+        agreed = self._negotiation.combine()
         with self._writing, torch.no_grad():
-            self._average(verdict.due)
-        self._over = verdict.over
-        return verdict.more
+            self._average(agreed.due)
+        self._over = agreed.over
+        return agreed.more
 
     def _average(self, layouts: Mapping[int, int]) -> None:
         due = list(layouts)

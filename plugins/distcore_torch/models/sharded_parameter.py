@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from distcore import UnsupportedError
-from distcore.allreduce import Peers, Reduction
+from distcore.allreduce import Reduction
 from distcore.backend import Layout, require_owner_thread
 from distcore.sharding import ShardingSpec
 from distcore_torch import _private
-from distcore_torch.memory import sendable
-from distcore_torch.models.cuts import Cut
 from distcore_torch.models.gradients import mean_gradient
-from distcore_torch.models.parameters import Held
+from distcore_torch.models.parameters import ParameterRef
+from distcore_torch.models.replicas import broadcast_tensors
+from distcore_torch.models.sharded_dim import ShardedDim
 from distcore_torch.sharded.layouts import holds, placements_of
 from distcore_torch.sharding import TorchSharding
 from distcore_torch.transport.checks import require_all
@@ -29,38 +29,40 @@ TO_WRITE = (
 )
 
 
-def check_storable(held: Held, spec: ShardingSpec) -> None:
+def check_storable(ref: ParameterRef, spec: ShardingSpec) -> None:
     """Refuse a parameter that cannot become a DTensor under this spec."""
-    homes = [module for module, _ in held.homes]
-    if any(isinstance(module, torch.jit.ScriptModule) for module in homes):
-        raise UnsupportedError(f"distribute: {held.path} is in a TorchScript module. Pass the Python module.")
+    owners = [module for module, _ in ref.owners]
+    if any(isinstance(module, torch.jit.ScriptModule) for module in owners):
+        raise UnsupportedError(f"distribute: {ref.path} is in a TorchScript module. Pass the Python module.")
     if spec.is_replicated:
         return
-    if not homes:
+    if not owners:
         raise UnsupportedError(
-            f"distribute: the plan splits {held.path}, which is a bare tensor. Make it a parameter of a "
+            f"distribute: the plan splits {ref.path}, which is a bare tensor. Make it a parameter of a "
             "torch.nn.Module, whose forward can then gather it."
         )
-    if not holds(spec, held.tensor.shape):
+    if not holds(spec, ref.tensor.shape):
         raise UnsupportedError(
-            f"distribute: DTensor cannot split {held.path}, of shape {tuple(held.tensor.shape)}, as "
+            f"distribute: DTensor cannot split {ref.path}, of shape {tuple(ref.tensor.shape)}, as "
             f"{spec.dims}. Give a dimension's axes in the mesh's order, and a size that divides by them."
         )
-    if any(getattr(module, "max_norm", None) is not None for module in homes):
+    if any(getattr(module, "max_norm", None) is not None for module in owners):
         raise UnsupportedError(
-            f"distribute: max_norm rewrites {held.path} while the model runs, so the plan cannot split it. "
+            f"distribute: max_norm rewrites {ref.path} while the model runs, so the plan cannot split it. "
             "Leave it unsplit, or drop max_norm."
         )
 
 
-class Stored:
+class ParameterLayout:
     """A parameter's layout, which its gradient and its optimizer state have too."""
 
-    def __init__(self, held: Held, layout: Layout, sharding: TorchSharding, reduction: Reduction) -> None:
-        self.path = held.path
-        self.shape = shape = held.tensor.shape
+    def __init__(
+        self, ref: ParameterRef, layout: Layout, sharding: TorchSharding, reduction: Reduction
+    ) -> None:
+        self.path = ref.path
+        self.shape = shape = ref.tensor.shape
         self.reduction = reduction
-        self.spec = spec = layout.specs[held.path]
+        self.spec = spec = layout.specs[ref.path]
         network, mesh = sharding.network, layout.mesh
         self.everyone = network.world()
         self.batch = network.along(mesh, layout.batch_axes)
@@ -71,7 +73,7 @@ class Stored:
             if (axes := tuple(axis for axis in spec.axes_of(dim) if mesh.axes[axis] > 1))
         }
         self.cuts = {
-            dim: Cut(network.along(mesh, axes), shape[dim], spec.shard_shape(shape)[dim])
+            dim: ShardedDim(network.along(mesh, axes), shape[dim], spec.shard_shape(shape)[dim])
             for dim, axes in self.axes.items()
         }
         self.batch_cuts = {d: c for d, c in self.cuts.items() if set(self.axes[d]) & set(layout.batch_axes)}
@@ -91,12 +93,12 @@ class Stored:
         batch = sharding.network.along(layout.mesh, layout.batch_axes)
         return self.spec == layout.specs[path] and self.batch is batch
 
-    def is_like(self, other: "Stored") -> bool:
+    def is_like(self, other: "ParameterLayout") -> bool:
         """Whether both give every rank the same elements."""
         return (self.shape, self.placements, self.mesh) == (other.shape, other.placements, other.mesh)
 
-    def meet(self, action: str) -> None:
-        """Raise unless all ranks are here. The program, unlike a model's call, may be on one rank only."""
+    def require_all_ranks(self, action: str) -> None:
+        """Raise unless all ranks are at this action. A program may use a parameter on one rank only."""
         require_owner_thread("An operation on a sharded parameter")
         remedy = f"Each rank has only a shard of it, so every rank must run this line. {TO_WRITE}"
         require_all(self.everyone, f"{action} {self.path}", remedy)
@@ -113,7 +115,7 @@ class Stored:
     def whole(self, shard: torch.Tensor) -> torch.Tensor:
         """Gather a shard. If nothing splits the parameter, the result is the shard's own memory."""
         if self.cuts:
-            self.meet("gather")
+            self.require_all_ranks("gather")
         for dim, cut in self.cuts.items():
             shard = cut.joined(shard, dim)
         return shard
@@ -138,17 +140,15 @@ class Stored:
             return self.shard_of_part(mean_gradient(self.batch, self.reduction, self.path, gradient))
         return gradient.detach().to_dense().resolve_conj().clone(memory_format=torch.contiguous_format)
 
+    def from_rank_0(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Return copies of rank 0's tensors."""
+        copies = [t.detach().to_dense().clone(memory_format=torch.contiguous_format) for t in tensors]
+        broadcast_tensors(self.everyone, copies, f"writing to {self.path}")
+        return copies
+
     def terms(self, own: torch.Tensor) -> torch.Tensor:
         """Stack a small tensor from each of the distinct shards."""
         stacked = own[None]
         for cut in self.cuts.values():
-            stacked = Cut(cut.peers, len(stacked) * cut.peers.size, len(stacked)).joined(stacked, 0)
+            stacked = ShardedDim(cut.peers, len(stacked) * cut.peers.size, len(stacked)).joined(stacked, 0)
         return stacked
-
-
-def from_first(peers: Peers, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Return copies of the first peer's tensors."""
-    copies = [t.detach().to_dense().clone(memory_format=torch.contiguous_format) for t in tensors]
-    for sent in (sendable(copy) for copy in copies if copy.numel()):
-        peers.ops.write(sent, peers.fastest([sent]).broadcast([sent], 0, overwrite=True)[0])
-    return copies

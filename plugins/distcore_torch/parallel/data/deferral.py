@@ -11,7 +11,7 @@ from distcore_torch.models.gradients import average, zeros
 
 
 class Deferral:
-    """Each parameter's place in a running job is kept in the memory of its reduction."""
+    """Runs the background jobs. A reduction's `memory` records which job has each parameter's gradient."""
 
     def __init__(self, network: Network, worker: Worker) -> None:
         self._network = network
