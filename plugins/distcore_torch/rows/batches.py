@@ -119,5 +119,5 @@ def _gathering_rows(native: Callable[..., Any]) -> Callable[..., Any]:
 
 def _save(native: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Save marked numbers as plain ones. By default ``torch.load`` refuses any subclass of a number."""
-    changes = dict.fromkeys(objects.search(value, TotalNumber), Totals.unmarked)
+    changes: Any = dict.fromkeys(objects.search(value, TotalNumber), Totals.unmarked)
     return native(objects.replace(value, changes, in_place=False), *args, **kwargs)

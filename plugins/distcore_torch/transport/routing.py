@@ -44,7 +44,7 @@ def drop_routes(network: Network) -> None:
 def _install() -> object:
     """Register the kernels, which last as long as the result does."""
     library = torch.library.Library("_c10d_functional", "IMPL")
-    kernels = _all_reduce, _all_reduce_in_place, _all_gather, _reduce_scatter
+    kernels: Any = _all_reduce, _all_reduce_in_place, _all_gather, _reduce_scatter
     for (name, patch), kernel in zip(patches.CPU_COLLECTIVES.items(), kernels, strict=True):
         library.impl(name, functools.partial(_or_native, kernel, patch.find()), "CPU")
     return library
