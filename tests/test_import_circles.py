@@ -11,8 +11,6 @@ ALLOWED = {
     # grimp does not see C extensions, and takes an import of one for an import of its package.
     ("distcore.tensors.results", "distcore.tensors"),
     ("distcore.comm.shm.memory", "distcore.comm.shm"),
-    # The one real circle, which an import inside a method closes.
-    ("distcore_torch.parallel.model", "distcore_torch.models.splitting"),
 }
 
 

@@ -10,6 +10,7 @@ from distcore.allreduce.transports import Auto
 from distcore.backend.sharding import Sharding
 from distcore.backend.training import Training
 from distcore.errors import UnsupportedError
+from distcore.parallel import ParallelModel
 from distcore.parameters import Parameter, use_by_name
 from distcore.plans import Plan
 from distcore.tensors import Tensor, TensorOps, nest
@@ -42,24 +43,38 @@ class NoSharding(Sharding):
     constrain = per_device = new_variable = wrap_variable = _refuse
 
 
+class _NestModel(ParallelModel):
+    """The program computes on the stored tensors itself, so these three techniques need no step."""
+
+    def __init__(self, training: Training, model: Any) -> None:
+        self._training, self.model = training, model
+
+    def parameters(self) -> list[Parameter]:
+        return describe_nest(self.model, self._training.ops)
+
+    def step(self, technique: str) -> Callable[[Any], None]:
+        return (lambda model: None) if technique in ("tensor", "fsdp", "data") else super().step(technique)
+
+    def store(self) -> None:
+        ops, world = self._training.ops, self._training.network.world()
+        if world.size == 1 and self.layout.is_data_parallel:
+            return
+        leaves, rebuild = nest.flatten(ops, self.model)
+        if world.size > 1:
+            leaves = [leaf if ops.is_tensor(leaf) else ops.from_numpy(np.asarray(leaf)) for leaf in leaves]
+            leaves = Auto().group(world, leaves).broadcast(leaves, 0)
+        if not self.layout.is_data_parallel:
+            specs = [self.layout.specs[parameter.path] for parameter in self.parameters()]
+            leaves = list(map(self._training.placement.shard, leaves, specs))
+        self.model = rebuild(leaves)
+
+
 class NestTraining(Training):
     """A model is a nest of tensors, and the program works out its gradients."""
 
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
-        parameters = describe_nest(model, self.ops)
-        layout = self.lay_out(plan, parameters)
-        leaves, rebuild = nest.flatten(self.ops, model)
-        if (world := self.network.world()).size > 1:
-            leaves = [
-                leaf if self.ops.is_tensor(leaf) else self.ops.from_numpy(np.asarray(leaf)) for leaf in leaves
-            ]
-            leaves = Auto().group(world, leaves).broadcast(leaves, 0)
-        elif layout.is_data_parallel:
-            return model, optimizer
-        if not layout.is_data_parallel:
-            specs = [layout.specs[parameter.path] for parameter in parameters]
-            leaves = list(map(self.placement.shard, leaves, specs))
-        return rebuild(leaves), optimizer
+        self.parallelize(handle := _NestModel(self, model), plan)
+        return handle.model, optimizer
 
     def create(self, factory: Callable[[], Any], reduction: Reduction, plan: Plan) -> Any:
         """Nothing can stop a factory of plain tensors from making them whole."""

@@ -17,6 +17,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,7 +26,6 @@ import xxhash
 from distcore import activity
 from distcore.control import threads
 from distcore.control.checks import CollectiveChecker
-from distcore.errors import UnsupportedError
 from distcore.tensors import examples
 
 _READING = frozenset({"put", "append", "next", "random"})
@@ -45,7 +45,8 @@ class _Swapped(threading.local):
 
 
 _swapped = _Swapped()
-_guards = {key: contextlib.ExitStack() for key in _DRAWS}
+_STAND_INS: dict[str, Callable[[int], Any]] = {"python": random.Random, "numpy": np.random.RandomState}
+_redirected = {key: contextlib.ExitStack() for key in _DRAWS}
 """Closing one gives its module the ordinary functions back."""
 
 
@@ -135,6 +136,7 @@ class Alignment:
     def __init__(self, checker: CollectiveChecker | None, generators: Callable[[], Generators]) -> None:
         self._checker = checker
         self._generators = generators
+        self._redirections = 0
         self._input_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
     def note_input_thread(self) -> None:
@@ -145,8 +147,8 @@ class Alignment:
         """Return every rank's JSON value, or None if they are equal. Only the owner thread may call this."""
         if self._checker is None:
             return None
-        for guard in _guards.values():
-            guard.close()
+        for undo in _redirected.values():
+            undo.close()
         generators = self._generators()
         states = {key: generator.get() for key, generator in generators.items()}
         marks = {key: xxhash.xxh3_64_intdigest(state) for key, state in states.items()}
@@ -158,7 +160,7 @@ class Alignment:
             # Such a thread is at another draw on each rank, and would lose its place.
             for key in HOST.keys() & apart:
                 apart.remove(key)
-                self._guard(key)
+                self._redirect(key, said[0][0][1][key])
         if apart:
             is_first = self._checker.lanes.rank == 0
             sent = self._checker.poll(name, {key: states[key].hex() for key in apart} if is_first else None)
@@ -167,26 +169,15 @@ class Alignment:
                     generators[key].put(bytes.fromhex(state))
         return values if any(each != values[0] for each in values) else None
 
-    def _guard(self, key: str) -> None:
-        """Until the next poll, refuse the loop's draws from a generator that could not be aligned."""
-        module = HOST[key].module
-        for name in _DRAWS[key]:
-            original = getattr(module, name)
-            setattr(module, name, functools.partial(self._guarded, key, name, original))
-            _guards[key].callback(setattr, module, name, original)
-
-    def _guarded(self, key: str, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_loop = threads.is_owner_thread() and not (_swapped.streams or examples.is_per_rank())
-        if is_loop and activity.is_user_code(sys._getframe(1).f_code.co_filename):
-            if name != "seed" and self._draws_elsewhere():
-                raise UnsupportedError(
-                    f"{HOST[key].module.__name__}.{name} would give each rank another number. The "
-                    "generator cannot be aligned while another thread reads batches ahead, since that "
-                    "thread may be drawing from it. Draw from a generator object that all ranks seed alike, "
-                    "such as random.Random(0)."
-                )
-            _guards[key].close()
-        return original(*args, **kwargs)
+    def _redirect(self, key: str, mark: int) -> None:
+        """Until the next poll, have the loop draw from a stand-in that all ranks seed alike."""
+        self._redirections += 1
+        stand_in = _STAND_INS[key](Generator.derive_seed(mark, self._redirections))
+        for namespace, alias, name, function in _names_of_draws(key, len(sys.modules)):
+            if (original := namespace.get(alias)) is not function:  # The program has assigned to it since.
+                continue
+            namespace[alias] = functools.partial(_draw, original, getattr(stand_in, name), name == "seed")
+            _redirected[key].callback(namespace.__setitem__, alias, original)
 
     def _draws_elsewhere(self) -> bool:
         """Whether another thread seems to be reading ahead."""
@@ -202,6 +193,29 @@ class Alignment:
                 ):
                     return True
         return False
+
+
+@functools.lru_cache(len(_DRAWS))
+def _names_of_draws(key: str, modules: int) -> list[tuple[dict[str, Any], str, str, Any]]:
+    """Return the global variables that hold a generator's functions, as ``from random import random`` makes.
+
+    The number of `modules` renews the answer after an import.
+    """
+    names = {id(getattr(HOST[key].module, name)): name for name in _DRAWS[key]}
+    namespaces = [vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType]
+    return [
+        (each, alias, names[id(value)], value)
+        for each in namespaces
+        for alias, value in list(each.items())
+        if id(value) in names
+    ]
+
+
+def _draw(original: Any, stand_in: Any, is_seeding: bool, /, *args: Any, **kwargs: Any) -> Any:
+    is_loop = threads.is_owner_thread() and not (_swapped.streams or examples.is_per_rank())
+    if is_loop and is_seeding:
+        original(*args, **kwargs)
+    return (stand_in if is_loop else original)(*args, **kwargs)
 
 
 class ShareStream:

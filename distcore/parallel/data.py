@@ -16,7 +16,6 @@ def _read(value: Any, context: PlanContext) -> AxisNames:
 class DataParallel(Technique):
     name = "data"
     keys = (Key("batch", _read, write_axes),)
-    splits_model = False
 
     def axes(self, layout: Layout) -> Collection[str]:
         return set(layout.batch_axes) - layout.split_axes

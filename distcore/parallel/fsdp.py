@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from distcore.errors import PlanError
-from distcore.parallel.keys import Key, PlanContext, Settings
+from distcore.parallel.keys import Key, PlanContext
 from distcore.parallel.layout import Layout
 from distcore.parallel.technique import Technique
 from distcore.parameters import Parameter
@@ -32,15 +32,19 @@ def _read(value: Any, context: PlanContext) -> str:
 class FullySharded(Technique):
     name = "fsdp"
     keys = (Key("fsdp", _read),)
+    splits_model = True
 
-    def lay_out(self, settings: Settings, parameters: Sequence[Parameter], layout: Layout) -> Layout:
-        if (axis := settings.get("fsdp")) is None:
+    def lay_out(self, parameters: Sequence[Parameter], layout: Layout) -> Layout:
+        if (axis := layout.settings.get("fsdp")) is None:
             return layout
         shard = functools.cache(functools.partial(_shard, axis))
         return attrs.evolve(layout, specs={p.path: shard(layout.specs[p.path], p.shape) for p in parameters})
 
     def axes(self, layout: Layout) -> Collection[str]:
         return layout.split_axes & set(layout.batch_axes)
+
+    def is_used(self, layout: Layout) -> bool:
+        return bool(layout.axes(self.name))
 
 
 def _shard(axis: str, spec: ShardingSpec, shape: tuple[int, ...]) -> ShardingSpec:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import attrs
 
@@ -19,6 +20,8 @@ class Layout:
     """How each parameter and its optimizer state are stored, by `Parameter.path`. One entry per dimension."""
     roles: Mapping[str, str] = attrs.field(factory=dict, hash=False, kw_only=True)
     """The technique that each axis serves: "tensor", "fsdp" or "data". Along others, devices are copies."""
+    settings: Mapping[str, Any] = attrs.field(factory=dict, hash=False, kw_only=True)
+    """The value of each key that the plan gives, as its technique has read it."""
 
     @functools.cached_property
     def split_axes(self) -> frozenset[str]:

@@ -15,7 +15,7 @@ from distcore.parameters import Parameter
 class ParallelModel(ABC):
     """A backend's handle on one model and its optimizer, to which `apply` gives a layout."""
 
-    techniques: ClassVar[str]
+    techniques: ClassVar[str | None] = None
     """The package with the steps: a module for each technique, such as ``fsdp``, with ``apply(model)``."""
     layout: Layout
 
@@ -42,9 +42,10 @@ class ParallelModel(ABC):
 
     def step(self, technique: str) -> Callable[[Any], None]:
         """Return the function that applies a technique to a stored model, or raise `UnsupportedError`."""
-        if importlib.util.find_spec(module := f"{self.techniques}.{technique}") is None:
+        module = f"{self.techniques}.{technique}"
+        if self.techniques is None or importlib.util.find_spec(module) is None:
             raise UnsupportedError(
-                f"This plan needs {technique} parallelism, which this backend lacks. Use another plan or "
+                f"This plan needs {technique}, a technique that this backend lacks. Use another plan or "
                 "another backend."
             )
         return importlib.import_module(module).apply

@@ -33,7 +33,7 @@ def resolve(settings: Settings, parameters: Sequence[Parameter], mesh: Mesh) -> 
             raise PlanError(f"{count} parameters have the path {path!r}. Give their layers distinct names.")
     whole = functools.cache(functools.partial(ShardingSpec.replicated, mesh))
     specs = {parameter.path: whole(len(parameter.shape)) for parameter in parameters}
-    layout = Layout(mesh, batch_axes(settings, mesh.axis_names), specs)
+    layout = Layout(mesh, batch_axes(settings, mesh.axis_names), specs, settings=settings)
     for technique in TECHNIQUES:
-        layout = technique.lay_out(settings, parameters, layout)
+        layout = technique.lay_out(parameters, layout)
     return attrs.evolve(layout, roles={axis: each.name for each in TECHNIQUES for axis in each.axes(layout)})

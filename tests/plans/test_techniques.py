@@ -3,8 +3,10 @@
 import sys
 
 import attrs
+import numpy as np
 import pytest
 
+import distcore as dc
 from distcore import Plan, PlanError, UnsupportedError
 from distcore.backend import ParallelModel, Parameter, Use
 from distcore.parallel import order
@@ -21,9 +23,6 @@ class Stages(Technique):
 
     def reserved_axes(self, settings):
         return [settings["stages"]] if "stages" in settings else []
-
-    def axes(self, layout):
-        return {"stage"} & {*layout.mesh.axis_names} - {*layout.batch_axes}
 
 
 @attrs.define(slots=False)
@@ -77,6 +76,8 @@ def test_a_new_technique_needs_nothing_but_its_class_and_its_step(monkeypatch, t
     (path := tmp_path / "plan.toml").write_text(plan.to_toml())
     assert Plan.from_file(path) == plan != Plan(plan.mesh, UP, "rows")
     assert plan.batch_axes == ("rows",)
+    with dc.init("numpy", devices_per_process=8) as rt, pytest.raises(UnsupportedError, match="needs stages"):
+        rt.distribute({"up": {"weight": np.ones((64, 64))}}, plan)
     steps("stages", "tensor", "fsdp", "data")
     (model := Recorder()).apply(plan.apply(PARAMETERS, 8))
     assert model.calls == ["store", "stages", "tensor", "fsdp", "data"]
@@ -84,7 +85,7 @@ def test_a_new_technique_needs_nothing_but_its_class_and_its_step(monkeypatch, t
 
 def test_a_technique_that_a_backend_lacks_is_refused_before_anything_changes(steps):
     steps("data")
-    with pytest.raises(UnsupportedError, match="needs fsdp parallelism"):
+    with pytest.raises(UnsupportedError, match="needs fsdp"):
         (model := Recorder()).apply(Plan(fsdp="data").apply(PARAMETERS, 2))
     model.apply(Plan().apply(PARAMETERS, 2))
     assert model.calls == ["store", "data"]

@@ -18,15 +18,19 @@ from distcore.parameters import Parameter
 class TensorParallel(Technique):
     name = "tensor"
     keys = (Key("rules", read_rules, write_rules, is_table=True),)
+    splits_model = True
 
     def reserved_axes(self, settings: Settings) -> Collection[str]:
         return {axis for rule in settings.get("rules", ()) for axis in rule.axes}
 
-    def lay_out(self, settings: Settings, parameters: Sequence[Parameter], layout: Layout) -> Layout:
-        if "rules" not in settings:
+    def lay_out(self, parameters: Sequence[Parameter], layout: Layout) -> Layout:
+        if "rules" not in layout.settings:
             return layout
-        specs = specs_by_rules(settings["rules"], parameters, layout.mesh, layout.batch_axes)
+        specs = specs_by_rules(layout.settings["rules"], parameters, layout.mesh, layout.batch_axes)
         return attrs.evolve(layout, specs=specs)
 
     def axes(self, layout: Layout) -> Collection[str]:
         return layout.split_axes - set(layout.batch_axes)
+
+    def is_used(self, layout: Layout) -> bool:
+        return bool(layout.axes(self.name))

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from distcore import ArgumentError
 from distcore.allreduce import Peers
 from distcore_torch import _private
+from distcore_torch._private import untraced
 from distcore_torch.models.slots import SLOTS
 from distcore_torch.rows.scope import now
 
@@ -42,28 +43,41 @@ class Operands:
         self._places: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """By watched module and place, the tensors compared there and their versions. None once trusted."""
 
-    def check(self, tensor: Any) -> None:
-        """Raise on all ranks if a tensor is due to be compared, and differs."""
+    def check(self, tensor: Any, result: Tensor | None = None) -> None:
+        """Raise on all ranks if a tensor is due to be compared, and differs.
+
+        Given a `result` that was computed from it, this waits until a backward pass reaches that. One rank
+        may compute on the whole batch's values alone, but all run the backward pass.
+        """
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor in SLOTS:
             return
         with _private.unseen():
             base = _private.viewed(tensor)
             if type(base) not in (Tensor, torch.nn.Parameter) or base in SLOTS:
                 return
-            if self._versions.get(base) == (version := _private.version(base)) or not self._can_compare(
-                tensor
-            ):
+            if self._versions.get(base) == _private.version(base) or not self._can_compare(tensor):
                 return
             places = self._places.setdefault(now.watch.module if now.watch else self, {})
-            if (earlier := places.setdefault(place := _calling_place(), [])) is not None:
-                # Ranks free tensors at different times, so they agree on this in the same exchange.
-                is_renewed = any((each := old()) is None or _private.version(each) != v for old, v in earlier)
-                for peers in (self._peers,) if now.in_model else (self._peers, self._copies):
-                    is_renewed = compare(peers, tensor, _DIFFERS, is_renewed)
-                earlier.append((weakref.ref(base), version))
-                if is_renewed or len(earlier) == _MOST_AT_ONE_PLACE:
-                    places[place] = None
-            self._versions[base] = version
+            groups = (self._peers,) if now.in_model else (self._peers, self._copies)
+            if places.setdefault(place := _calling_place(), []) is None:
+                self._versions[base] = _private.version(base)
+            elif result is None:
+                self._compare(tensor, groups, places, place)
+            else:
+                result.register_hook(lambda gradient: self._compare(tensor, groups, places, place))
+
+    @untraced
+    def _compare(self, tensor: Tensor, groups: tuple[Peers, ...], places: dict[Any, Any], place: Any) -> None:
+        base = _private.viewed(tensor)
+        if (earlier := places[place]) is not None:
+            # Ranks free tensors at different times, so they agree on this in the same exchange.
+            is_renewed = any((each := old()) is None or _private.version(each) != v for old, v in earlier)
+            for peers in groups:
+                is_renewed = compare(peers, tensor, _DIFFERS, is_renewed)
+            earlier.append((weakref.ref(base), _private.version(base)))
+            if is_renewed or len(earlier) == _MOST_AT_ONE_PLACE:
+                places[place] = None
+        self._versions[base] = _private.version(base)
 
     def _can_compare(self, tensor: Tensor) -> bool:
         is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)

@@ -20,6 +20,7 @@ from distcore.tensors import Totals
 from distcore_torch import _private
 from distcore_torch._private import untraced, without_torch_function
 from distcore_torch.rows import arrays, counts, mirrors, streams
+from distcore_torch.rows.group import RowGroup
 from distcore_torch.rows.ownership import Ownership, merged
 from distcore_torch.rows.scope import mixes_rows, now
 
@@ -192,12 +193,23 @@ class Total(Tensor):
                 return result
             target = changed_by(func, args, kwargs)
             if target is None:
+                if type(result) is Tensor and result.requires_grad:
+                    _check_constants(args, result)
                 return as_total(result, args)
             if type(target) is Total:
                 mirrors.write_through(target)
             elif not now.in_model and func.__name__ in _ACCUMULATING and type(target) is Tensor:
                 target.__class__ = Total
             return result
+
+
+def _check_constants(args: Any, result: Tensor) -> None:
+    """Have the backward pass compare the ordinary tensors that went into a value of the whole batch."""
+    group = RowGroup.latest
+    if group is not None and group.batches_split and not (group.is_closed or Totals.has_per_rank_code()):
+        for each in args:
+            if type(each) is Tensor and not each.requires_grad:
+                group.operands.check(each, result)
 
 
 def on_numbers(kind: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

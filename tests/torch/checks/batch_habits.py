@@ -242,6 +242,18 @@ def check_a_tensor_that_differs_between_ranks_is_refused(case):
         case.close(x @ matrix, own(rt, X) @ matrix, atol=1e-5)
 
 
+def check_a_tensor_that_differs_is_refused_when_it_meets_only_a_mean(case):
+    rt, matrix = case.rt, randn(32, 3, seed=case.rt.rank)
+    totals.forget()  # Earlier checks have per-rank code.
+    model, x = rt.distribute(nn.Linear(32, 32)), rt.shard_batch(X)
+    mean = model(x).mean(0)
+    if rt.rank == 0:
+        case.expect((mean @ randn(32, 3)).shape == (3,))
+    (mean @ rt.broadcast(matrix)).sum().backward()
+    with case.raises(dc.ArgumentError, "differs between the ranks"):
+        (model(x).mean(0) @ matrix).sum().backward()
+
+
 def check_a_steady_step_compares_no_tensors(case):
     kept, changing, counts = randn(32, 32), torch.zeros(32), []
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.random import beta
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, get_worker_info
@@ -150,7 +151,7 @@ def check_shares_of_a_shuffling_loader_do_not_overlap(case):
     case.expect(passes[0] != passes[1], "both passes have one order")
 
 
-def check_draws_that_cannot_be_aligned_are_refused(case):
+def check_the_loops_draws_agree_while_a_thread_reads_ahead(case):
     rt, batches = case.rt, queue.Queue(1)
 
     def read_ahead():
@@ -161,8 +162,8 @@ def check_draws_that_cannot_be_aligned_are_refused(case):
     (reader := threading.Thread(target=read_ahead, daemon=True)).start()
     rt.shard_batch(batches.get())
     case.equal(random.random(), random.Random(0).random())
-    with case.raises(dc.UnsupportedError, "numpy.random.beta.*reads batches ahead"):
-        np.random.beta(1, 1)
+    drawn = rt.all_gather(torch.tensor([[np.random.beta(1, 1), beta(1, 1)]]))
+    case.expect((drawn == drawn[0]).all() and drawn[0, 0] != drawn[0, 1], str(drawn))
     last = [batches.get(), batches.get()]
     reader.join()
     rt.shard_batch(last[-1])
