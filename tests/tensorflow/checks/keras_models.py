@@ -189,7 +189,7 @@ def check_batches_that_differ_are_refused_unless_proved_to_be_shares(case):
         rows.shard(size, rank).concatenate(rows),
         # These are shares, of which rank 0's batches would be only a part.
         rows.skip(6 * rank),
-        numbers.filter(lambda i: i % size == rank).map(lambda i: tf.gather(x, i)),
+        numbers.filter(lambda n: n % size == rank).map(lambda i: tf.gather(x, i)),
         numbers.take(6).map(lambda i: tf.gather(x, 6 * rank + i)),
     ]
     inputs = [(each.batch(6).map(noisy),) for each in datasets]
@@ -214,7 +214,7 @@ def check_a_dataset_that_all_ranks_have_gives_the_batches_of_rank_0(case):
     keras.utils.set_random_seed(rt.rank)
     model, noise = counting_model(rt), layers.GaussianNoise(1.0)
     rows = tf.data.Dataset.from_tensor_slices(x)
-    for data in (rows.map(lambda x: x / 2).map(noisy), rows.map(lambda x: (noise(x, training=True), x / 2))):
+    for data in (rows.map(lambda y: y / 2).map(noisy), rows.map(lambda x: (noise(x, training=True), x / 2))):
         history = model.fit(data.shuffle(36).batch(8), epochs=2, verbose=0, shuffle=False).history
         case.close(history["counting"], [x.sum() / 2] * 2, **TOLERANCE)
 
