@@ -7,7 +7,6 @@ from unittest import mock
 
 import distcore as dc
 from distcore.cluster import Address
-from distcore.cluster.binding import bind_to_interface
 
 
 def distcore_torch(place):
@@ -67,6 +66,8 @@ def jax_distributed(place):
 
 @contextlib.contextmanager
 def multi_worker(place):
+    from distcore.cluster.binding import bind_to_interface  # The release that release.py runs lacks it.
+
     _bypass_proxy(place)
     task = {"type": "worker", "index": place.rank}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": place.addresses}, "task": task})
