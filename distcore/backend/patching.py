@@ -94,7 +94,8 @@ def _checked(patch: Patch) -> tuple[Any, str]:
         expected, found = patch.parameters.split(), list(inspect.signature(target).parameters)
         if found[: len(expected)] != expected:
             raise _unexpected(patch, f"takes ({', '.join(found)}), not ({', '.join(expected)})")
-    if user and name not in _names_in(inspect.unwrap(user).__code__):
+    code = getattr(inspect.unwrap(user), "__code__", None) if user else None
+    if user and (code is None or name not in _names_in(code)):
         raise _unexpected(patch, f"is no longer used by {patch.used_by}")
     return owner, name
 

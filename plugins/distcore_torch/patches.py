@@ -1,17 +1,21 @@
-"""Everything that distcore changes in PyTorch, and why. Tested on PyTorch 2.13.
+"""Everything that distcore changes in PyTorch, and why. Tested on PyTorch 2.13 and 2.14.
 
 Each entry is checked before its first use, so a release in which a target has changed raises `BackendError`.
 The code that a patch runs is beside its feature. Private names that are only called are in `_private`.
 """
 
+import torch
+
 from distcore.backend import Patch
+
+SINCE_2_14 = torch.__version__ >= (2, 14)
 
 # Replaced for the whole process, in a job of several ranks
 
 FUNCTION_APPLY = Patch(
-    "torch.autograd.function:_SingleLevelFunction.apply",
+    f"torch.autograd.function:{'Function' if SINCE_2_14 else '_SingleLevelFunction'}.apply",
     "Custom autograd functions ignore __torch_function__, and would lose a batch's gradient.",
-    used_by="torch.autograd.function:Function.apply",
+    used_by=None if SINCE_2_14 else "torch.autograd.function:Function.apply",
 )
 BACKWARD_HOOKS = Patch(
     "torch.utils.hooks:BackwardHook._apply_on_tensors",
@@ -20,10 +24,10 @@ BACKWARD_HOOKS = Patch(
     used_by="torch.utils.hooks:BackwardHook.setup_input_hook",
 )
 CHECKPOINT = Patch(
-    "torch.utils.checkpoint:_checkpoint_without_reentrant_generator",
+    f"torch.utils.checkpoint:_checkpoint_without_reentrant_generator{'_impl' if SINCE_2_14 else ''}",
     "A recomputation must see a batch as the forward pass did.",
-    parameters="fn preserve_rng_state",
-    used_by="torch.utils.checkpoint:checkpoint",
+    parameters="fn args kwargs" if SINCE_2_14 else "fn preserve_rng_state",
+    used_by=f"torch.utils.checkpoint:{'_checkpoint_impl' if SINCE_2_14 else 'checkpoint'}",
 )
 SAVE = Patch(
     "torch.serialization:_save",

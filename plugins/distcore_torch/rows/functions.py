@@ -1,5 +1,6 @@
 """The program's code that a backward pass runs: custom functions, checkpoints and modules' hooks."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from distcore_torch import _private
 from distcore_torch._private import untraced
+from distcore_torch.patches import SINCE_2_14
 from distcore_torch.rows import leaves
 from distcore_torch.rows.guards import is_bookkeeping
 from distcore_torch.rows.mode import in_this_scope
@@ -30,6 +32,9 @@ def apply_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @untraced
 def _apply_to_batches(apply: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if SINCE_2_14 and _private.has_setup_context(function):  # Earlier releases fill in the defaults first.
+        (bound := inspect.signature(function.forward).bind(*args, **kwargs)).apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
     given = tuple(map(part_of, args))
     if now.local:
         return apply(*given, **kwargs)
@@ -128,14 +133,15 @@ class _OnBatches(torch.autograd.Function):
 
 def start_checkpoint(native: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Have a non-reentrant checkpoint save this rank's rows, and recompute its function on whole batches."""
-    settings = native.__code__.co_argcount - 1
-    places = list(map(place_of, args[settings:]))
+    # The function's arguments come as one tuple or, before PyTorch 2.14, after the checkpoint's settings.
+    places = list(map(place_of, args[0] if SINCE_2_14 else args[native.__code__.co_argcount - 1 :]))
+    given = (tuple(map(part_of, args[0])), *args[1:]) if SINCE_2_14 else map(part_of, args)
 
     @_private.uncompiled
     def run(*saved: Any, **kwargs: Any) -> Any:
         return function(*_placed(saved, places), **kwargs)
 
-    return native(in_this_scope(run), *map(part_of, args), **kwargs)
+    return native(in_this_scope(run), *given, **kwargs)
 
 
 def apply_hooks(runner: Any, native: Any, register: Any, values: tuple[Any, ...]) -> Any:
