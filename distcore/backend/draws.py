@@ -174,10 +174,10 @@ class Alignment:
         self._redirections += 1
         stand_in = _STAND_INS[key](Generator.derive_seed(mark, self._redirections))
         for namespace, alias, name, function in _names_of_draws(key, len(sys.modules)):
-            if (original := namespace.get(alias)) is not function:  # The program has assigned to it since.
+            if namespace.get(alias) is not function:  # The program has assigned to it since.
                 continue
-            namespace[alias] = functools.partial(_draw, original, getattr(stand_in, name), name == "seed")
-            _redirected[key].callback(namespace.__setitem__, alias, original)
+            namespace[alias] = functools.partial(_draw, function, getattr(stand_in, name), name == "seed")
+            _redirected[key].callback(namespace.__setitem__, alias, function)
 
     def _draws_elsewhere(self) -> bool:
         """Whether another thread seems to be reading ahead."""

@@ -25,7 +25,7 @@ def end_left_passes() -> None:
     """Note that the training loop goes on, so that a pass which it has left is over and not interrupted."""
     while _left:
         position = _left.pop()
-        if position.batches and position.is_repeatable and not (position.is_stateful or position.is_resuming):
+        if position.can_end_early and not position.is_resuming:
             position.end_short()
 
 
@@ -110,6 +110,11 @@ class Position:
     def own_mark(self) -> Any:
         """That of this process's share."""
         return self.marks and self.marks[self._share]
+
+    @property
+    def can_end_early(self) -> bool:
+        """Whether a pass has begun, over a source that would start anew and keeps no position of its own."""
+        return bool(self.batches) and self.is_repeatable and not self.is_stateful
 
     @property
     def has_been_read(self) -> bool:
@@ -316,7 +321,7 @@ class Resumable(ABC):
     def end_pass(self) -> None:
         """Say, on every rank, that the loop is done with the current pass, so that no load continues it."""
         position = self.position
-        if position.batches and position.is_repeatable and not position.is_stateful:
+        if position.can_end_early:
             position.continued = None
             if position.is_resuming:  # Bring the source, and its own generators, to where it was saved.
                 with position.keeping_generators(own=False):
