@@ -47,6 +47,21 @@ class Patch:
             for each in later:
                 each.put_on()
 
+    def wrapping(self, around: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+        """Return a scope in which a function or a method calls ``around(original, ...)`` instead."""
+        return self.installed(lambda original: self.wrapper(original, around))
+
+    @staticmethod
+    def wrapper(original: Callable[..., Any], around: Callable[..., Any]) -> Any:
+        """Return a function that has the name of `original`, and calls ``around(original, ...)``."""
+
+        # It keeps its own module, by which tools that rewrite the program's code know to skip it.
+        @functools.wraps(original, assigned=("__name__", "__qualname__", "__doc__"))
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        return wrapper
+
     def _push(self, make: Callable[[Any], Any]) -> tuple["_Layer", list["_Layer"]]:
         owner, name = _checked(self)
         layer, layers = _Layer(owner, name, make), _layers.setdefault((owner, name), [])

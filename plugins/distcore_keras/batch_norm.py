@@ -20,7 +20,7 @@ def replacing_moments(moments: Callable[..., Any]) -> contextlib.AbstractContext
         dims = _private.reduction_dims(layer)
         return moments(functools.partial(original, layer), inputs, mask, dims, layer.moving_mean)
 
-    return patches.wrapping(patches.MOMENTS, around)
+    return patches.MOMENTS.wrapping(around)
 
 
 def global_moments(total: Callable[[Any], Any], inputs: Any, counted: Any, dims: list[int]) -> list[Any]:

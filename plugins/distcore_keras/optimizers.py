@@ -59,7 +59,7 @@ def around_updates(
         with scope(optimizer, given or variables_of(optimizer)):
             return original(optimizer, grads, given)
 
-    with patches.wrapping(patches.APPLY[0], apply), patches.wrapping(patches.APPLY[1], apply):
+    with patches.APPLY[0].wrapping(apply), patches.APPLY[1].wrapping(apply):
         yield
 
 
@@ -84,4 +84,4 @@ def creating_slots(
         add = functools.partial(optimizer.add_variable, shape, dtype=dtype, name=f"{path}_{name or 'var'}")
         return create(parameter, lambda: np.broadcast_to(make(() if uniform else shape, dtype), shape), add)
 
-    return patches.wrapping(patches.ADD_SLOT, add_slot)
+    return patches.ADD_SLOT.wrapping(add_slot)

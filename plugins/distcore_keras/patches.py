@@ -1,7 +1,5 @@
-"""Every patch of Keras, and the two ways to apply one. They were tested on Keras 3.16."""
+"""Every patch of Keras, and how to apply one to a single object. They were tested on Keras 3.16."""
 
-import contextlib
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -76,20 +74,6 @@ UPDATE_STEP = Patch(
 )
 
 
-def wrapping(patch: Patch, around: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """Return a scope in which a function or a method calls ``around(original, ...)`` instead."""
-    return patch.installed(lambda original: _wrapped(original, around))
-
-
-def _wrapped(original: Callable[..., Any], around: Callable[..., Any]) -> Any:
-    # The wrapper keeps its own module, by which tools that rewrite the program's code know to skip it.
-    @functools.wraps(original, assigned=("__name__", "__qualname__", "__doc__"))
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    return wrapper
-
-
 class ObjectPatches:
     """Patched methods of single objects, whose classes and saved forms stay the same. It keeps none alive."""
 
@@ -104,7 +88,7 @@ class ObjectPatches:
         patch.find()
         name = patch.target.rpartition(".")[2]
         self._was_own.setdefault(owner, {})[name] = name in vars(owner)
-        vars(owner)[name] = _wrapped(getattr(owner, name), around)
+        vars(owner)[name] = Patch.wrapper(getattr(owner, name), around)
 
     def restore(self, owner: Any) -> None:
         """Put back an object's methods."""

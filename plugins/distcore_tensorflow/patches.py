@@ -1,7 +1,6 @@
 """Every patch of TensorFlow. They were tested on TensorFlow 2.22. `distcore_keras.patches` has Keras's."""
 
 from distcore.backend import Patch
-from distcore_keras.patches import wrapping as wrapping
 
 _PYTHON = "tensorflow.python."
 _FUNCTIONS = f"{_PYTHON}eager.polymorphic_function."

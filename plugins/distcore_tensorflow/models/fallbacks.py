@@ -46,11 +46,11 @@ class Fallbacks:
     def in_force(self) -> Iterator[None]:
         """Return the scope in which ops and functions fall back, and Python can read a split tensor."""
         with (
-            patches.wrapping(patches.REFUSING_AN_OP, _refuse_unless_uncompiled),
-            patches.wrapping(patches.RUNNING_AN_OP, self._run_op),
-            patches.wrapping(patches.RUNNING_A_FUNCTION, self._run_function),
-            patches.wrapping(patches.CALLING_A_FUNCTION, self._call_function),
-            patches.wrapping(patches.EAGER_TENSOR["_numpy"], self._values),
+            patches.REFUSING_AN_OP.wrapping(_refuse_unless_uncompiled),
+            patches.RUNNING_AN_OP.wrapping(self._run_op),
+            patches.RUNNING_A_FUNCTION.wrapping(self._run_function),
+            patches.CALLING_A_FUNCTION.wrapping(self._call_function),
+            patches.EAGER_TENSOR["_numpy"].wrapping(self._values),
         ):
             yield
 

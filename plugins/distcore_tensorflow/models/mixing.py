@@ -47,9 +47,9 @@ def ordinary_code(training: Training, placer: Placer) -> Iterator[None]:
     replicate = functools.partial(_replicate_input, training.network.world(), placer)
     by_rows = functools.partial(_by_rows, training, placer)
     with (
-        patches.wrapping(patches.FORMATTING, _format),
-        patches.wrapping(patches.REFUSING_AN_OP, _refuse_unless_ordinary),
-        patches.wrapping(patches.RUNNING_AN_OP, functools.partial(_run_replicating, replicate)),
+        patches.FORMATTING.wrapping(_format),
+        patches.REFUSING_AN_OP.wrapping(_refuse_unless_ordinary),
+        patches.RUNNING_AN_OP.wrapping(functools.partial(_run_replicating, replicate)),
         workarounds.wrapping_ops(**dict.fromkeys(_WINDOW_OPS, by_rows)),
         workarounds.wrapping_ops(split=_split_evenly, split_v=_split, batch_mat_mul_v2=_batch_matmul),
     ):

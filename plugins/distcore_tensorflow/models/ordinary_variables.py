@@ -34,4 +34,4 @@ def updating_once(placer: Placer) -> contextlib.AbstractContextManager[None]:
                 tf.raw_ops.AssignVariableOp(resource=inputs[index], value=value)
         return results
 
-    return patches.wrapping(patches.RUNNING_A_FUNCTION, run)
+    return patches.RUNNING_A_FUNCTION.wrapping(run)

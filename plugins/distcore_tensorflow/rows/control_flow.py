@@ -149,8 +149,8 @@ def through_control_flow(comm: Callable[[], BatchComm]) -> Iterator[None]:
         return _loop(comm(), original, *args, **options)
 
     with (
-        patches.wrapping(patches.TRACING_A_COND, cond),
-        patches.wrapping(patches.TRACING_A_CASE, case),
-        patches.wrapping(patches.TRACING_A_LOOP, loop),
+        patches.TRACING_A_COND.wrapping(cond),
+        patches.TRACING_A_CASE.wrapping(case),
+        patches.TRACING_A_LOOP.wrapping(loop),
     ):
         yield

@@ -135,11 +135,11 @@ def through_custom_gradients(comm: Callable[[], BatchComm]) -> Iterator[None]:
         return original(accumulator, primals, **options)
 
     with (
-        patches.wrapping(patches.CUSTOM_GRADIENTS[0], apply),
-        patches.wrapping(patches.CUSTOM_GRADIENTS[1], apply),
-        patches.wrapping(patches.STARTING_A_TAPE, start),
-        patches.wrapping(patches.STOPPING_A_TAPE, stop),
-        patches.wrapping(patches.FORWARD_MODE, forward_mode),
+        patches.CUSTOM_GRADIENTS[0].wrapping(apply),
+        patches.CUSTOM_GRADIENTS[1].wrapping(apply),
+        patches.STARTING_A_TAPE.wrapping(start),
+        patches.STOPPING_A_TAPE.wrapping(stop),
+        patches.FORWARD_MODE.wrapping(forward_mode),
     ):
         yield
 

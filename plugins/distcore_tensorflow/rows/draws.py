@@ -216,8 +216,8 @@ def following_generators(comm: Callable[[], BatchComm]) -> Iterator[None]:
             return original(*args, **kwargs)
 
     with (
-        patches.wrapping(NEW_SEED_GENERATOR, make),
-        patches.wrapping(NEXT_SEED, next_seed),
-        patches.wrapping(patches.TRACING_FOR_A_DATASET, trace_for_dataset),
+        NEW_SEED_GENERATOR.wrapping(make),
+        NEXT_SEED.wrapping(next_seed),
+        patches.TRACING_FOR_A_DATASET.wrapping(trace_for_dataset),
     ):
         yield

@@ -156,11 +156,11 @@ def across_functions(comm: Callable[[], BatchComm]) -> Iterator[None]:
 
     with (
         patches.TRACING_TYPE.installed(_with_tags),
-        patches.wrapping(patches.FINDING_OR_TRACING, _find_or_trace),
-        patches.wrapping(patches.TRACING_A_FUNCTION, _trace),
-        patches.wrapping(patches.CAPTURING, _capture),
-        patches.wrapping(patches.CALLING_A_TRACE, run),
-        patches.wrapping(patches.CALLING_A_FUNCTION, call),
+        patches.FINDING_OR_TRACING.wrapping(_find_or_trace),
+        patches.TRACING_A_FUNCTION.wrapping(_trace),
+        patches.CAPTURING.wrapping(_capture),
+        patches.CALLING_A_TRACE.wrapping(run),
+        patches.CALLING_A_FUNCTION.wrapping(call),
     ):
         yield
 

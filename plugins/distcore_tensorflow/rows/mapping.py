@@ -39,5 +39,5 @@ def mapping_by_row(comm: Callable[[], BatchComm]) -> Iterator[None]:
             whole = tf.nest.map_structure(comm().whole, elems)
         return original(fn, whole, *args, **kwargs)
 
-    with patches.wrapping(patches.MAP_FN, apply), patches.wrapping(patches.VECTORIZED_MAP, apply):
+    with patches.MAP_FN.wrapping(apply), patches.VECTORIZED_MAP.wrapping(apply):
         yield

@@ -19,7 +19,7 @@ from distcore_keras import Optimizer, storage
 from distcore_keras.layers import random_states, vary_seed
 from distcore_keras.optimizers import around_updates, owned_slots, variables_of, with_inner
 from distcore_keras.patches import ASSIGN_ADD, UPDATE_STEP, ObjectPatches
-from distcore_tensorflow import _private, cluster, patches
+from distcore_tensorflow import _private, cluster
 from distcore_tensorflow.models.redirected import transform
 from distcore_tensorflow.models.structure import STRUCTURE, forget_traces, trainable_in
 
@@ -63,7 +63,7 @@ class TensorFlowServers(Servers):
                 team.restrict(own)  # TensorFlow listens on every address, whichever it is given.
             team.exchange(None)
         self._wrappers.enter_context(around_updates(self._check_update))
-        self._wrappers.enter_context(patches.wrapping(ASSIGN_ADD, self._add_in_one_op))
+        self._wrappers.enter_context(ASSIGN_ADD.wrapping(self._add_in_one_op))
 
     def check(self, model: Any, optimizers: Sequence[Any]) -> None:
         if not tf.executing_eagerly():

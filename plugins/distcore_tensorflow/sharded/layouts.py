@@ -150,7 +150,7 @@ def noting_arguments() -> Iterator[None]:
     """Have `tf.function` trace once for each layout of its arguments, as DTensor compiles once for each."""
     with (
         patches.TRACING_TYPE.installed(_with_layouts),
-        patches.wrapping(patches.TYPING_AN_ARGUMENT, _mark),
+        patches.TYPING_AN_ARGUMENT.wrapping(_mark),
     ):
         yield
 

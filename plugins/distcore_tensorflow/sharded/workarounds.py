@@ -35,7 +35,7 @@ def wrapping_ops(**wrappers: Callable[..., Any]) -> Iterator[None]:
     """Route ops, by their Python names, through functions that take the original op first."""
     with contextlib.ExitStack() as stack:
         for name, wrapper in wrappers.items():
-            stack.enter_context(patches.wrapping(patches.DTENSOR_OPS[name], wrapper))
+            stack.enter_context(patches.DTENSOR_OPS[name].wrapping(wrapper))
         yield
 
 
@@ -50,7 +50,7 @@ def running_synchronously() -> contextlib.AbstractContextManager[None]:
     Run asynchronously, it races with Python for ordinary variables, and an error surfaces in
     some later op and cancels all that follow.
     """
-    return patches.wrapping(patches.STARTING_DTENSOR, lambda original, is_async: original(is_async=False))
+    return patches.STARTING_DTENSOR.wrapping(lambda original, is_async: original(is_async=False))
 
 
 def _select(original: Callable[..., Any], condition: Any, t: Any, e: Any, name: str | None = None) -> Any:

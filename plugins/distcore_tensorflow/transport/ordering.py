@@ -51,7 +51,7 @@ class Sequencer:
         def inputs(original: Callable[..., list[tf.Tensor]], *args: Any) -> list[tf.Tensor]:
             return [_private.before_loop(each, self._traced_count.handle) for each in original(*args)]
 
-        return patches.wrapping(patches.FEEDING_A_LOOPS_GRADIENT, inputs)
+        return patches.FEEDING_A_LOOPS_GRADIENT.wrapping(inputs)
 
     def run(self, collective: Collective, inputs: Sequence[tf.Tensor], *, timed: bool) -> list[tf.Tensor]:
         """Run or trace a collective. Without `timed`, it has to keep the timeout itself."""

@@ -86,7 +86,7 @@ class _Tapes:
                 patches.BATCH_JACOBIAN: self._batch_jacobian,
             }
             for patch, around in (arounds | dict.fromkeys(patches.GRAPH_GRADIENTS, self._of_graph)).items():
-                self._wrappers.enter_context(patches.wrapping(patch, around))
+                self._wrappers.enter_context(patch.wrapping(around))
         client = comm, replicas
         self._clients.append(client)
         try:
