@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from distcore.checkpoint.state import names, values
 from distcore.checkpoint.state.saving import digest
 from distcore.checkpoint.state.walk import Item, Walk, describe
 from distcore.checkpoint.store import CheckpointGroup
+from distcore.control.store import first_to_differ
 from distcore.errors import ArgumentError, DistcoreError
 from distcore.runtime import Runtime
 from distcore.sharding import ShardingSpec
@@ -43,9 +44,8 @@ class _Replica(NamedTuple):
     checksum: str
 
 
-class _Drift(NamedTuple):
-    ranks: tuple[int, ...]
-    text: str
+_Drift = tuple[Sequence[int], str]
+"""The ranks whose copies differ from the majority's, and a sentence about them."""
 
 
 def check_replicas(rt: Runtime, state: Any, *, ignore: names.Patterns = False) -> None:
@@ -62,16 +62,11 @@ def check_replicas(rt: Runtime, state: Any, *, ignore: names.Patterns = False) -
     group, framework = enter(rt, "check_replicas")
     reader = _Checksummer(framework)
     listed = group.together(lambda: reader.open(state, names.matcher(ignore, "ignore")))
-    if len(set(group.exchange(digest(listed)))) > 1:
+    if group.reduce(digest(listed), first_to_differ):
         # Reading a sharded tensor may take all ranks, so nothing is read while some of them lack one.
-        held = [set(each) for each in group.exchange(listed)]
-        presence = {
-            name: [[_Replica("", None, str(name in own))] for own in held] for name in set.union(*held)
-        }
-        drifts = {name: _compare(copies) for name, copies in sorted(presence.items())}
-        _raise("Only some ranks have", drifts)
+        _raise("Only some ranks have", group.reduce(listed, _compare_names))
     copies = group.together(lambda: {name: reader.copies(name) for name in listed})
-    if _compare(group.exchange(_combined(copies))):
+    if group.reduce(_combined(copies), lambda by_rank: _compare(by_rank.values())):
         _raise("The copies differ for", dict(_each_compared(group, len(rt.devices), copies)))
 
 
@@ -162,11 +157,21 @@ def _each_compared(
     listed, step = list(copies), max(_COPIES_AT_ONCE // devices, 1)
     for first in range(0, len(listed), step):
         some = listed[first : first + step]
-        by_rank = group.exchange([_merged(copies[name]) for name in some])
-        yield from zip(some, map(_compare, zip(*by_rank, strict=True)), strict=True)
+        own = [_merged(copies[name]) for name in some]
+        drifts = group.reduce(own, lambda by_rank: list(map(_compare, zip(*by_rank.values(), strict=True))))
+        yield from zip(some, drifts, strict=True)
 
 
-def _compare(by_rank: Sequence[Sequence[Sequence[Any]]]) -> _Drift | None:
+def _compare_names(by_rank: dict[int, list[str]]) -> dict[str, _Drift | None]:
+    """Return, for each name, how the ranks differ in having it."""
+    held = list(map(set, by_rank.values()))
+    return {
+        name: _compare([_Replica("", None, str(name in own))] for own in held)
+        for name in sorted(set.union(*held))
+    }
+
+
+def _compare(by_rank: Iterable[Sequence[Sequence[Any]]]) -> _Drift | None:
     """Return how the ranks' copies differ, if they do."""
     parts: dict[str, dict[str, list[tuple[int, int | None]]]] = defaultdict(lambda: defaultdict(list))
     for rank, copies in enumerate(by_rank):
@@ -179,7 +184,7 @@ def _compare(by_rank: Sequence[Sequence[Sequence[Any]]]) -> _Drift | None:
         ranks.update(rank for rank, _ in odd)
         tie = ", and there is no majority" * (len(camps[0]) == len(camps[1]))
         texts.append(f"{_holders(sorted(odd))} differ{'s' * (len(odd) == 1)} from {_holders(camps[0])}{tie}")
-    return _Drift(tuple(sorted(ranks)), _listing(texts, "; ")) if ranks else None
+    return (sorted(ranks), _listing(texts, "; ")) if ranks else None
 
 
 def _holders(holders: Sequence[tuple[int, int | None]]) -> str:
@@ -195,10 +200,10 @@ def _listing(texts: Sequence[str], separator: str) -> str:
 
 def _raise(finding: str, compared: Mapping[str, _Drift | None]) -> None:
     drifts = {name: drift for name, drift in compared.items() if drift}
-    table = _listing([f"{describe(name)}: {drift.text}" for name, drift in drifts.items()], "\n  ")
+    table = _listing([f"{describe(name)}: {text}" for name, (_, text) in drifts.items()], "\n  ")
     raise DriftError(
         f"The replicas have drifted apart. {finding} {len(drifts)} of {len(compared)} tensors and values:\n"
         f"  {table or 'the ranks shard them differently'}\n"
         "Look for an update that only some ranks make. Name in ignore= what is meant to differ.",
-        {name: drift.ranks for name, drift in drifts.items()},
+        {name: tuple(ranks) for name, (ranks, _) in drifts.items()},
     )

@@ -1,5 +1,6 @@
 """The description of the job that a backend gets when it starts."""
 
+import functools
 import os
 import socket
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import attrs
 from distcore.cluster import Address, Cluster, gpus, interfaces
 from distcore.cluster.address import family_of
 from distcore.cluster.binding import bind_to_interface
+from distcore.control import store
 from distcore.control.watchdog import explain
 from distcore.errors import CommunicationError
 
@@ -44,12 +46,17 @@ class Job(OnHost):
     """Seconds that a collective may wait for a peer."""
     host: str
     """The address of this machine on which the framework should listen."""
-    exchange: Callable[[Any], list[Any]]
-    """Gives every rank each rank's JSON value, such as a port. All ranks call it in the same order."""
+    reduce: store.Reduce
+    """``reduce(value, combine)`` gives all ranks what rank 0 combines from their JSON values, by rank."""
     linger: Callable[[float], None] = lambda seconds: None
     """In `Backend.close`, waits up to that long for the other ranks to be closing too."""
     check: Callable[[], None] = lambda: None
     """Raises `CommunicationError` if a rank has died or is out of reach. Any thread may call it."""
+
+    @property
+    def exchange(self) -> Callable[[Any], list[Any]]:
+        """Gives every rank each rank's JSON value, such as a port. All ranks call it in the same order."""
+        return functools.partial(store.exchange, self.reduce)
 
     def own_gpus(self, visible: int | None = None) -> range:
         """Return the indices of this process's GPUs among the visible ones, counted if not given."""

@@ -22,6 +22,7 @@ from distcore.checkpoint.store import CheckpointGroup, cleanup
 from distcore.checkpoint.store.files import Path, open_folder
 from distcore.checkpoint.translation.loading import Translated, translators_in
 from distcore.control.checks.description import describe
+from distcore.control.store import Combine, first_to_differ
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime import Runtime, span
 from distcore.runtime.guards import Allow
@@ -111,7 +112,7 @@ def load(
             return Saved(reader, renamer, rt.backend.name), walk, report, options
 
         saved, walk, report, options = group.together(prepare)
-        if len(set(group.exchange(saved.reader.id))) > 1:
+        if group.reduce(saved.reader.id, first_to_differ):
             raise CheckpointError(
                 f"The ranks opened different checkpoints at {saved.reader.path}. Give all the same "
                 "directory, and let nothing save to it during the load."
@@ -145,12 +146,10 @@ def export_model(rt: Runtime, destination: Path, model: Any, **options: Any) -> 
     group, framework = enter(rt, "checkpoint.export_model")
     chosen = group.together(lambda: exporting.ExportOptions(**options))
     translator = group.together(lambda: translators_in(Walk(framework, model)).get(chosen.select.rstrip(".")))
-    scratch = group.gather(lambda: _beside(destination))[0]
+    scratch = group.ask_first(lambda: _beside(destination))
     try:
         save(rt, scratch, model)
-        return group.gather(
-            lambda: exporting.write(scratch, destination, chosen, translator) if group.rank == 0 else []
-        )[0]
+        return group.ask_first(lambda: exporting.write(scratch, destination, chosen, translator))
     finally:
         if group.rank == 0:
             with contextlib.suppress(CheckpointError):
@@ -174,12 +173,12 @@ def group_of(rt: Runtime, action: str) -> CheckpointGroup:
     """Return the ranks. If one of them is in another call, an exchange raises a mismatch at once."""
     checker, job = parts_of(rt, action, Allow.ALWAYS).network.checker(), rt.backend.job
 
-    def exchange(value: Any) -> list[Any]:
+    def reduce(value: Any, combine: Combine) -> Any:
         if checker is not None:
             checker.check(describe(action), traced=False)
-        return job.exchange(value)
+        return job.reduce(value, combine)
 
-    return attrs.evolve(CheckpointGroup.of(job), exchange=exchange)
+    return attrs.evolve(CheckpointGroup.of(job), reduce=reduce)
 
 
 def _options(

@@ -22,6 +22,7 @@ from distcore.checkpoint.store.opening import open_committed
 from distcore.checkpoint.store.problems import DamagedError, brief
 from distcore.checkpoint.store.steps import MAX_STEP, Series
 from distcore.checkpoint.termination import Poll, Termination
+from distcore.control.store import first_to_differ
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime import Runtime, data_workers
 from distcore.runtime.guards import Allow
@@ -161,7 +162,7 @@ class Manager:
         if (pruning := self._pruning) is not None:
             self._pruning = None
             pruning.join()
-            self._group.exchange(None)
+            self._group.barrier()
 
     def close(self) -> None:
         """Wait for the running save and give the signals back. If one came after the last step, exit now."""
@@ -193,9 +194,12 @@ class Manager:
 
     def _save(self, step: int, state: Any, asynchronous: bool) -> None:
         self.wait()
-        steps = self._group.exchange(step)
-        if len(set(steps)) > 1:
-            raise ArgumentError(f"The ranks save different steps: {steps[:16]}. Count steps alike on all.")
+        if difference := self._group.reduce(step, first_to_differ):
+            rank, first, other = difference
+            raise ArgumentError(
+                f"The ranks save different steps: {first} on rank 0 and {other} on rank {rank}. "
+                "Count steps alike on all."
+            )
         self._claim(step)
         self._group.ask_first(lambda: self._ownership.reserve(step))
         self._seen = step
@@ -248,7 +252,7 @@ class Manager:
 
         if not self._claimed or (self._current is not None and step < self._current):
             self.wait()
-            self._group.exchange(None)  # Every rank has now learnt how the last save ended.
+            self._group.barrier()  # Every rank has now learnt how the last save ended.
             self._group.ask_first(claim)
             self._claimed = True
 

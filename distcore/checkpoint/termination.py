@@ -77,7 +77,8 @@ class Poll:
             return list(flags)
         seconds_per_step = max(time.monotonic() - self._last, 1e-9) / self._interval
         proposal = min(int(_CHECK_SECONDS / seconds_per_step), 2 * self._interval, _MAX_STEPS_BETWEEN_CHECKS)
-        replies = self._group.exchange([proposal, *flags])
-        self._interval = self._left = max(replies[0][0], 1)
+        own = [proposal if self._group.rank == 0 else 1, *flags]
+        interval, *largest = self._group.reduce(own, lambda each: list(map(max, *each.values())))
+        self._interval = self._left = interval
         self._last = time.monotonic()
-        return [max(raised) for raised in zip(*replies, strict=True)][1:]
+        return largest

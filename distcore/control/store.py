@@ -1,7 +1,7 @@
 """The rendezvous of some numbered processes, and exchanges of small JSON values among them.
 
 Member 0 listens, and every other member keeps one connection to it. An exchange is one message from each
-member and one reply, which is encoded once.
+member and one reply, which is encoded once. Member 0 combines the values, so the reply can be small.
 """
 
 import collections
@@ -13,7 +13,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 from distcore.cluster import Cluster, interfaces
 from distcore.cluster import environment as env
@@ -23,6 +23,11 @@ from distcore.control.connection import Connection
 from distcore.control.listener import Endpoint, Listener, connect
 from distcore.control.monitor import Monitor
 from distcore.errors import ClusterError, CommunicationError, CommunicationTimeoutError
+
+Combine: TypeAlias = Callable[[dict[int, Any]], Any]
+"""Makes one JSON value of the members' values, which it gets by number and in order. It must not raise."""
+Reduce: TypeAlias = Callable[[Any, Combine], Any]
+"""See `Store.reduce`."""
 
 # Only member 0 knows who is missing, so the others wait this much longer for its error.
 _ERROR_SECONDS = 2.0
@@ -76,8 +81,8 @@ class Store:
 
     # All members make the next four calls, in the same order.
 
-    def reduce(self, value: Any, combine: Callable[[dict[int, Any]], Any]) -> Any:
-        """Have member 0 `combine` the members' values, which it gets by number, and return the result."""
+    def reduce(self, value: Any, combine: Combine) -> Any:
+        """Have member 0 `combine` the members' JSON values, and return the result on every member."""
         if self._closed and self.size > 1:
             raise CommunicationError("This job's connections are closed. Start a new job.")
         if self.number:
@@ -86,27 +91,26 @@ class Store:
         start = time.monotonic()
         values = {number: self._receive(number, start) for number in sorted(self._connections)}
         members = [number for number in values if number in self._connections]
-        result = combine({0: value} | {number: values[number] for number in members})
+        result = combine({0: _as_received(value)} | {number: values[number] for number in members})
         self._send(members, "value", result)
-        return result
+        return _as_received(result)
 
     def exchange(self, value: Any) -> list[Any]:
-        """Return every member's value, in order."""
-        return from_runs(self.reduce(value, lambda values: to_runs(values.values())))
+        """See `exchange`."""
+        return exchange(self.reduce, value)
 
     def agree(self, setting: str, value: Any) -> None:
         """Raise on every member unless all have the same value."""
-        values = self.exchange(value)
-        for number, other in enumerate(values):
-            if other != values[0]:
-                raise ClusterError(
-                    f"The {setting} is {values[0]!r} on {self.noun} 0 and {other!r} on {self.noun} {number}. "
-                    "Make them agree."
-                )
+        if difference := self.reduce(value, first_to_differ):
+            number, first, other = difference
+            raise ClusterError(
+                f"The {setting} is {first!r} on {self.noun} 0 and {other!r} on {self.noun} {number}. "
+                "Make them agree."
+            )
 
     def new_token(self) -> str:
         """Return a new secret that all members share. It is derived from the old one, and never sent."""
-        return self._endpoint.sign("token", self.exchange(None if self.number else secrets.token_hex(32))[0])
+        return self._endpoint.sign("token", self.reduce(None, lambda _: secrets.token_hex(32)))
 
     def interrupt(self) -> None:
         """Make a running exchange raise, and all later ones. Any thread may call this."""
@@ -243,6 +247,23 @@ class RankStore(Store):
         interface = os.environ.get(env.INTERFACE) if isinstance(place, Address) else None
         endpoint = Endpoint(place or "", "ranks", token, interface)
         super().__init__(endpoint, cluster.rank, cluster.world_size, timeout)
+
+
+def exchange(reduce: Reduce, value: Any) -> list[Any]:
+    """Return every member's value, in order.
+
+    If they differ, the bytes grow with the square of the members. Use it only for tables that all need.
+    """
+    return from_runs(reduce(value, lambda values: to_runs(values.values())))
+
+
+def first_to_differ(values: dict[int, Any]) -> list[Any] | None:
+    """Combine values into the first member whose value is not member 0's, and those two values, if any."""
+    return next(([number, values[0], value] for number, value in values.items() if value != values[0]), None)
+
+
+def _as_received(value: Any) -> Any:
+    return json.loads(json.dumps(value))
 
 
 def to_runs(values: Iterable[Any]) -> list[tuple[int, Any]]:

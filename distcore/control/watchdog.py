@@ -19,7 +19,7 @@ from distcore.control.messenger import Messenger
 from distcore.control.overlay import connect_neighbours
 from distcore.control.reports import FailureReport
 from distcore.control.stalls import FRAMEWORK, StallDetector, Wait
-from distcore.control.store import Store
+from distcore.control.store import Combine, Store
 from distcore.errors import CommunicationError, MismatchError
 
 logger = logging.getLogger("distcore")
@@ -79,14 +79,14 @@ class Watchdog:
         activity.diagnose(explain)
         self._thread.start()
 
-    def exchange(self, value: Any) -> list[Any]:
-        """Run `Store.exchange`, with stall detection and a diagnosis if it fails."""
+    def reduce(self, value: Any, combine: Combine) -> Any:
+        """Run `Store.reduce`, with stall detection and a diagnosis if it fails."""
         threads.require_owner_thread("This exchange between ranks")
         with self.stalls.inside(wait := Wait.here("an exchange")):
             try:
                 if self.membership.fault:
                     raise self.membership.fault.error()
-                return self._store.exchange(value)
+                return self._store.reduce(value, combine)
             except CommunicationError as error:
                 raise self.explain(error, wait) from None
 

@@ -59,7 +59,7 @@ class Runtime(CollectiveApi, ShardedApi, TrainingApi):
         self._network = network
         self._everyone = network.checker()
         self._fast_path = FastPath(network)
-        self._sharder = Sharder(backend.sharding(network), backend.job.exchange)
+        self._sharder = Sharder(backend.sharding(network), backend.job.reduce)
         self._training = backend.training(network, self._sharder)
         self._mean = Mean(self._sharder, self._training)
         self._background = Background(backend, network)

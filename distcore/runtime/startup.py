@@ -72,7 +72,7 @@ def init(
             devices_per_process=devices_per_process,
             timeout=float(timeout),
             host=store.host,
-            exchange=store.exchange,
+            reduce=store.reduce,
         )
         watchdog = checks = None
         if cluster.world_size > 1:
@@ -81,7 +81,7 @@ def init(
             watchdog = Watchdog(store, messenger, job.timeout)
             resources.callback(watchdog.close)
             resources.enter_context(Leaving(watchdog))
-            job = attrs.evolve(job, exchange=watchdog.exchange, linger=watchdog.linger, check=watchdog.check)
+            job = attrs.evolve(job, reduce=watchdog.reduce, linger=watchdog.linger, check=watchdog.check)
         memory = SharedMemory.connect(cluster.rank, cluster.world_size, job.exchange, timeout)
         resources.callback(memory.close)
         started = factory(job)

@@ -91,7 +91,10 @@ def one_round():
 
         # Tensors without memory, in a job whose other ranks all say what this one does.
         state = {p.path: dc.Tiled(None, Tiling(p.shape, specs[p.path]), p.dtype) for p in described}
-        group, framework = CheckpointGroup(0, DEVICES, lambda value: [value] * DEVICES), enter(rt)[1]
+        group, framework = (
+            CheckpointGroup(0, DEVICES, lambda value, combine: combine(dict.fromkeys(range(DEVICES), value))),
+            enter(rt)[1],
+        )
         handed_in = results(save_id := names.new_save_id(), len(state))
         with timed("manifest: the state"):
             contents = contents_of(group, framework, "numpy", state)

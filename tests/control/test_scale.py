@@ -12,6 +12,9 @@ import threading
 
 import pytest
 
+from distcore import CheckpointError
+from distcore.checkpoint.store import CheckpointGroup
+from distcore.checkpoint.termination import Poll
 from distcore.control import connection, faults, membership, monitor
 from distcore.control.checks import deadlock
 from distcore.control.checks.description import describe
@@ -29,27 +32,58 @@ SWEEP = SIZE * (DEGREE + 4)
 EVERYONE = tuple(range(SIZE))
 
 
-@pytest.mark.parametrize(("values", "bytes_a_rank"), [([None] * SIZE, 30), (list(EVERYONE), 11 * SIZE)])
-def test_an_exchange_has_one_reply_that_is_encoded_once(monkeypatch, values, bytes_a_rank):
-    limits, encoded, others = resource.getrlimit(resource.RLIMIT_NOFILE), [], []
-
-    def accept_all(store, deadline):
-        for rank in EVERYONE[1:]:
-            ours, theirs = (connection.Connection(stack.enter_context(end)) for end in socket.socketpair())
-            store._monitor.add(rank, ours)
-            theirs.send(["value", values[rank]], 1)
-            others.append(theirs)
-
-    monkeypatch.setattr(Store, "_accept_all", accept_all)
+@pytest.fixture
+def first_rank(monkeypatch):
+    """Return a function that runs one exchange on rank 0, and gives its result and the reply to each rank."""
+    encoded = []
     monkeypatch.setattr(monitor, "encode", lambda value: encoded.append(1) or connection.encode(value))
+
+    def run(call, values):
+        others = []
+
+        def accept_all(store, deadline):
+            for rank in EVERYONE[1:]:
+                ours, theirs = (
+                    connection.Connection(stack.enter_context(end)) for end in socket.socketpair()
+                )
+                store._monitor.add(rank, ours)
+                theirs.send(["value", values[rank]], 1)
+                others.append(theirs)
+
+        monkeypatch.setattr(Store, "_accept_all", accept_all)
+        result = call(Store(Endpoint("unused", "test"), 0, SIZE, 60))
+        (reply,) = {other.socket.recv(1 << 20) for other in others}
+        assert len(encoded) == 1
+        return result, reply
+
     with contextlib.ExitStack() as stack:
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 3 * SIZE), limits[1]))
         stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
-        assert Store(Endpoint("unused", "test"), 0, SIZE, 60).exchange(values[0]) == values
-        (reply,) = {other.socket.recv(1 << 20) for other in others}
-    assert from_runs(json.loads(reply[4:])[1]) == values
-    assert len(encoded) == 1
+        yield run
+
+
+@pytest.mark.parametrize(("values", "bytes_a_rank"), [([None] * SIZE, 30), (list(EVERYONE), 11 * SIZE)])
+def test_an_exchange_has_one_reply_that_is_encoded_once(first_rank, values, bytes_a_rank):
+    result, reply = first_rank(lambda store: store.exchange(values[0]), values)
+    assert result == from_runs(json.loads(reply[4:])[1]) == values
     assert len(reply) < bytes_a_rank
+
+
+def test_the_poll_of_each_step_has_a_reply_of_constant_size(first_rank):
+    values = [[1, 15 * (rank == 700), rank % 2] for rank in EVERYONE]
+    flags, reply = first_rank(lambda store: Poll(CheckpointGroup(0, SIZE, store.reduce)).step(0, 0), values)
+    assert flags == [15, 1]
+    assert len(reply) < 30
+
+
+def test_of_many_different_errors_only_the_first_is_sent_back(first_rank):
+    def call(store):
+        with pytest.raises(CheckpointError, match="On rank 1: Disk 1 is full"):
+            CheckpointGroup(0, SIZE, store.reduce).together(list)
+
+    _, reply = first_rank(call, [{"error": f"Disk {rank} is full.", "kind": -1} for rank in EVERYONE])
+    assert len(reply) < 80
 
 
 class Job:

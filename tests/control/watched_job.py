@@ -66,7 +66,7 @@ def bystander(rank, watchdog):
 def queue(rank, watchdog):
     """Ranks 0 and 1 wait for rank 2, one from a little later."""
     time.sleep([0, 0.6, 3 * TIMEOUT][rank])
-    watchdog.exchange(None)
+    watchdog.reduce(None, len)
 
 
 def loop(rank, watchdog):
@@ -98,7 +98,7 @@ def blind_hub(rank, watchdog):
         time.sleep(1)
         die()
     try:
-        watchdog.exchange(None)
+        watchdog.reduce(None, len)
     except CommunicationError as error:
         print(error, file=sys.stderr)
 
@@ -113,7 +113,7 @@ def main(name, timeout):
     messenger = Messenger(store, 300)
     watchdog = Watchdog(store, messenger, float(timeout))
     watchdog.stalls.starting = False
-    watchdog.exchange(None)
+    watchdog.reduce(None, len)
     globals()[name](cluster.rank, watchdog)
     watchdog.close()
     messenger.close()

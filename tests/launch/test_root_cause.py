@@ -161,7 +161,7 @@ def test_joining_again_withdraws_an_error(jobs):
         watchdog.close()
         store.close()
         store, watchdog = join()
-        watchdog.exchange(None)
+        watchdog.reduce(None, len)
         if RANK == 1:
             sys.exit("the real cause")
         time.sleep(200)

@@ -88,14 +88,14 @@ class Jobs:
 
 
 def _team(cluster):
-    exchange = RankStore(cluster, 30).exchange
-    other = exchange(os.getpid())[1 - cluster.rank]
+    ranks = RankStore(cluster, 30)
+    other = ranks.exchange(os.getpid())[1 - cluster.rank]
 
     def check():
         if Path(f"/proc/{other}/stat").read_text().rpartition(") ")[2].startswith("Z"):
             raise dc.CommunicationError("The other rank has ended.")
 
-    return store.CheckpointGroup(cluster.rank, 2, exchange, 30, check)
+    return store.CheckpointGroup(cluster.rank, 2, ranks.reduce, 30, check)
 
 
 def _run_rank(cluster, path, versions, kind, background, linger):
@@ -110,7 +110,7 @@ def _run_rank(cluster, path, versions, kind, background, linger):
         if linger:
             signal.pause()
         ownership.release()
-        team.exchange(None)
+        team.barrier()
     except dc.DistcoreError:
         traceback.print_exc(0)
         return REFUSED

@@ -12,20 +12,21 @@ from distcore.checkpoint import store
 
 def on_ranks(world_size, work, timeout=30.0):
     """Return what `work(team)` returns or raises on each rank."""
-    barrier, posted = threading.Barrier(world_size, timeout=60), [None] * world_size
+    barrier, posted, replies = threading.Barrier(world_size, timeout=60), [None] * world_size, []
 
     def run(rank):
-        def exchange(value):
+        def reduce(value, combine):
             assert threading.get_ident() == own_thread, "an exchange from a background thread"
             posted[rank] = json.dumps(value)
             barrier.wait()
-            values = [json.loads(text) for text in posted]
+            if rank == 0:
+                replies.append(json.dumps(combine(dict(enumerate(map(json.loads, posted))))))
             barrier.wait()
-            return values
+            return json.loads(replies[-1])
 
         own_thread = threading.get_ident()
         try:
-            return work(store.CheckpointGroup(rank, world_size, exchange, timeout))
+            return work(store.CheckpointGroup(rank, world_size, reduce, timeout))
         except Exception as error:
             return error
 

@@ -10,7 +10,7 @@ from distcore_torch.cluster import choose_devices
 
 def job(local_rank, devices):
     cluster = dc.Cluster(rank=local_rank, world_size=4, coordinator="127.0.0.1:1")
-    return Job(cluster=cluster, devices_per_process=devices, timeout=1, host="127.0.0.1", exchange=list)
+    return Job(cluster=cluster, devices_per_process=devices, timeout=1, host="127.0.0.1", reduce=None)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def load(group: CheckpointGroup, saved: Saved, walk: Walk, report: LoadReport, o
     targets = Targets(group, walk, saved, report, options)
     if group.world_size > 1:
         mine = group.together(lambda: _generators(walk))
-        first = group.exchange(mine if group.rank == 0 else None)[0]
+        first = group.ask_first(lambda: mine)
         targets.drawn_apart = {name for name in mine if mine[name] != first.get(name)}
     undo, is_loaded = Undo(), False
     try:

@@ -12,6 +12,7 @@ from distcore.checkpoint.state import values
 from distcore.checkpoint.state.meaning import Meaning, OptimizerRecord, StateSummary
 from distcore.checkpoint.state.walk import Item, Walk, describe
 from distcore.checkpoint.store import CheckpointGroup, Contents, Slices, TensorToSave
+from distcore.control.store import first_to_differ
 from distcore.errors import ArgumentError, CheckpointError, UnsupportedError
 
 _MAX_SHOWN = 10
@@ -37,11 +38,20 @@ def check_same_names(group: CheckpointGroup, names: dict[str, str]) -> None:
 
 def _differing(group: CheckpointGroup, table: dict[str, str]) -> list[str]:
     """Return the names for which some rank has another entry than rank 0, or none."""
-    if group.world_size == 1 or len(set(group.exchange(digest(sorted(table.items()))))) == 1:
+    if group.world_size == 1 or not group.reduce(digest(sorted(table.items())), first_to_differ):
         return []
-    first = group.exchange(table if group.rank == 0 else None)[0]
+    first = group.ask_first(lambda: table)
     mine = [name for name in first | table if first.get(name) != table.get(name)]
-    return sorted({name for names in group.exchange(mine) for name in names})
+    return group.reduce(mine, lambda names: sorted(set().union(*names.values())))
+
+
+def _merged(tables: dict[int, dict[str, Any]]) -> dict[str, Any]:
+    """Combine the ranks' tables. Where several have a name, the first one's entry counts."""
+    merged: dict[str, Any] = {}
+    for table in tables.values():
+        for name, entry in table.items():
+            merged.setdefault(name, entry)
+    return merged
 
 
 def digest(value: Any) -> str:
@@ -123,29 +133,25 @@ class _Collector:
                         f"{name!r} is sharded, and its optimizer also deals the parameters out to the ranks. "
                         "Use an ordinary optimizer, whose state is sharded like the parameters."
                     )
-                found[name] = [place.shape, place.dtype, meaning.document()]
+                found[name] = [self._group.rank, place.shape, place.dtype, meaning.document()]
             return found
 
         def fetch(name: str, box: Any) -> np.ndarray:
             return self._walk.place(self._held[name][0]).fetch()
 
         tensors: dict[str, TensorToSave] = {}
-        for rank, theirs in enumerate(self._group.gather(describe_own)):
-            for name, (shape, dtype, meaning) in theirs.items():
-                alone = Slices.replicated(shape, 1)
-                slices = Slices(alone.grid, alone.holders + rank)
-                tensors.setdefault(
-                    name, TensorToSave(shape, dtype, slices, functools.partial(fetch, name), meaning)
-                )
+        for name, (rank, shape, dtype, meaning) in self._group.combine(describe_own, _merged).items():
+            alone = Slices.replicated(shape, 1)
+            slices = Slices(alone.grid, alone.holders + rank)
+            tensors[name] = TensorToSave(shape, dtype, slices, functools.partial(fetch, name), meaning)
         return tensors
 
     def _learn_meanings(self, differing: list[str]) -> None:
         """An object's state may hold tensors on some ranks only, and rank 0 writes the manifest."""
         inner = {name: self._meanings[name] for name in differing if name in self._meanings}
-        for theirs in self._group.exchange(
-            {n: each.document() for n, each in inner.items() if each.within is not None}
-        ):
-            self._meanings |= {name: Meaning(**document) for name, document in theirs.items()}
+        own = {name: each.document() for name, each in inner.items() if each.within is not None}
+        for name, document in self._group.reduce(own, _merged).items():
+            self._meanings[name] = Meaning(**document)
 
     def _own(self, differing: list[str]) -> dict[str, Any]:
         for name in differing:

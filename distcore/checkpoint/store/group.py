@@ -10,6 +10,7 @@ import attrs
 from distcore.backend import Job
 from distcore.checkpoint.store.problems import DamagedError
 from distcore.control import threads
+from distcore.control.store import Combine, Reduce
 from distcore.errors import (
     ArgumentError,
     CheckpointError,
@@ -26,10 +27,6 @@ _MAX_MESSAGE = 8000
 _AFTER_DEATH_SECONDS = 1.5
 
 
-def _alone(value: Any) -> list[Any]:
-    return [value]
-
-
 def describe(error: BaseException) -> str:
     """Return what another rank is told about an error."""
     text = str(error) if isinstance(error, DistcoreError) else f"{type(error).__name__}: {error}"
@@ -42,8 +39,8 @@ class CheckpointGroup:
 
     rank: int = 0
     world_size: int = 1
-    exchange: Callable[[Any], list[Any]] = _alone
-    """Gives every rank each rank's JSON value. Only the thread that joined the job may call it."""
+    reduce: Reduce = lambda value, combine: combine({0: value})
+    """See `Job.reduce`. Only the thread that joined the job may call it."""
     timeout: float = 600.0
     check: Callable[[], None] = lambda: None
     """Raises if a rank has died. Any thread may call it."""
@@ -51,7 +48,7 @@ class CheckpointGroup:
     @classmethod
     def of(cls, job: Job) -> "CheckpointGroup":
         """Return the ranks of a job, which is ``rt.backend.job``."""
-        return cls(job.cluster.rank, job.cluster.world_size, job.exchange, job.timeout, job.check)
+        return cls(job.cluster.rank, job.cluster.world_size, job.reduce, job.timeout, job.check)
 
     def check_thread(self) -> None:
         """Refuse any other thread, before it has changed anything."""
@@ -73,39 +70,43 @@ class CheckpointGroup:
 
         return check
 
+    def barrier(self) -> None:
+        """Wait until every rank has got here."""
+        self.reduce(None, lambda _: None)
+
     def together(self, work: Callable[[], T]) -> T:
         """Run local work on every rank and return its result. If it raises on one rank, it raises on all."""
         results: list[T] = []
-        self.gather(lambda: results.append(work()))
+        self.combine(lambda: results.append(work()), lambda _: None)
         return results[0]
 
     def ask_first(self, work: Callable[[], Any]) -> Any:
         """Run work on rank 0 alone, and give every rank its result, which is JSON, or its error."""
-        return self.gather(work if self.rank == 0 else lambda: None)[0]
+        return self.combine(work if self.rank == 0 else lambda: None, lambda results: results[0])
 
-    def gather(self, work: Callable[[], Any]) -> list[Any]:
-        """Like `together`, but return every rank's result, which is JSON.
+    def combine(self, work: Callable[[], Any], combine: Combine) -> Any:
+        """Like `together`, but return what rank 0 combines from the ranks' results, which are JSON.
 
         All ranks raise the same class of error, unless the cause is a foreign exception, which the rank that
         met it raises as it is.
         """
         self.check_thread()
+
+        def first_error_or_result(replies: dict[int, Any]) -> dict[str, Any]:
+            for rank, reply in replies.items():
+                if "error" in reply:
+                    return {"error": f"On rank {rank}: {reply['error']}", "kind": reply["kind"]}
+            return {"result": combine({rank: reply["result"] for rank, reply in replies.items()})}
+
         try:
             result = work()
         except Exception as error:
             kind = next((n for n, kind in enumerate(_KINDS) if isinstance(error, kind)), len(_KINDS) - 1)
-            first = _first_failure(self.exchange({"error": describe(error), "kind": kind}))
-            if first is None or not isinstance(error, DistcoreError) or type(first) is _KINDS[kind]:
+            first = self.reduce({"error": describe(error), "kind": kind}, first_error_or_result)
+            if not isinstance(error, DistcoreError) or first["kind"] == kind:
                 raise
-            raise first from error
-        replies = self.exchange({"result": result})
-        if failure := _first_failure(replies):
-            raise failure
-        return [reply["result"] for reply in replies]
-
-
-def _first_failure(replies: list[Any]) -> DistcoreError | None:
-    for rank, reply in enumerate(replies):
+            raise _KINDS[first["kind"]](first["error"]) from error
+        reply = self.reduce({"result": result}, first_error_or_result)
         if "error" in reply:
-            return _KINDS[reply["kind"]](f"On rank {rank}: {reply['error']}")
-    return None
+            raise _KINDS[reply["kind"]](reply["error"])
+        return reply["result"]

@@ -16,6 +16,7 @@ from distcore.checkpoint.store.lease import Lease
 from distcore.checkpoint.store.markers import CommitMarkers
 from distcore.checkpoint.store.outline import Outline
 from distcore.checkpoint.store.writing import merge_results, write_files
+from distcore.control.store import first_to_differ
 from distcore.errors import CheckpointError
 
 _MAX_DIFFERENCES = 10
@@ -88,9 +89,12 @@ class _Save:
         self, group: CheckpointGroup, path: Path, contents: Contents, force: bool, *, background: bool
     ) -> None:
         self._group = group
-        proposals = group.gather(lambda: self._propose(path, contents))
-        self._check_agreement([digest for digest, _ in proposals])
-        self._id = proposals[0][1]
+        self._id, difference = group.combine(
+            lambda: self._propose(path, contents),
+            lambda digests: [names.new_save_id(), first_to_differ(digests)],
+        )
+        if difference:
+            self._refuse_difference(difference[0])
         self._markers = CommitMarkers(self.folder, group, self._id)
         try:
             group.ask_first(lambda: self._open_folder(force))
@@ -173,19 +177,16 @@ class _Save:
             ):
                 cleanup.sweep(self.folder, lambda n: names.save_id_of(n) == self._id and n.endswith(ending))
 
-    def _propose(self, path: Path, contents: Contents) -> list[str]:
+    def _propose(self, path: Path, contents: Contents) -> str:
         self.folder = open_folder(path)
         if earlier := _running.get((self._group.rank, self.folder.locate())):
             futures.wait([earlier])
         self._outline = Outline(contents, self._group.rank, self._group.world_size)
-        return [self._outline.digest, names.new_save_id()]
+        return self._outline.digest
 
-    def _check_agreement(self, digests: list[str]) -> None:
-        other = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
-        if other is None:
-            return
-        summaries = self._group.exchange(self._outline.summary() if self._group.rank in (0, other) else None)
-        ours, theirs = summaries[0], summaries[other]
+    def _refuse_difference(self, other: int) -> None:
+        summary = self._outline.summary() if self._group.rank in (0, other) else None
+        ours, theirs = self._group.reduce(summary, lambda summaries: [summaries[0], summaries[other]])
         differences = [
             f"{key!r} is {ours.get(key, 'absent')} on rank 0 and {theirs.get(key, 'absent')} on rank {other}"
             for key in ours | theirs

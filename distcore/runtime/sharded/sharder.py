@@ -8,6 +8,7 @@ import numpy as np
 
 from distcore.backend.sharding import Sharding
 from distcore.control import threads
+from distcore.control.store import Reduce
 from distcore.errors import ShardingError
 from distcore.runtime.sharded import shards
 from distcore.runtime.sharded.layouts import ShardLayouts
@@ -29,11 +30,11 @@ _KEPT_CONVERSIONS = 256
 class Sharder(ShardLayouts):
     """Joins placing, gathering and manual functions, and is the `Placement` of variables."""
 
-    def __init__(self, backend: Sharding, exchange: Callable[[Any], list[Any]]) -> None:
+    def __init__(self, backend: Sharding, reduce: Reduce) -> None:
         super().__init__(backend)
         self._placer = Placer(self)
         backend.place = Placer(ShardLayouts(backend)).place
-        self._exchange = exchange
+        self._reduce = reduce
         self._conversion = functools.lru_cache(_KEPT_CONVERSIONS)(self._build_conversion)
 
     check_automatic = staticmethod(check_automatic)
@@ -103,7 +104,7 @@ class Sharder(ShardLayouts):
         return value.local() if isinstance(value, ManualTensor) else shards.local_shards(self, value)
 
     def from_local_shards(self, pieces: Any, spec: ShardingSpec, shape: Sequence[int] | None) -> Any:
-        return shards.from_local_shards(self, self._placer, self._exchange, pieces, spec, shape)
+        return shards.from_local_shards(self, self._placer, self._reduce, pieces, spec, shape)
 
     def gather(self, value: Any) -> np.ndarray:
         check_automatic("gather")

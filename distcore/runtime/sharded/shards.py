@@ -1,7 +1,7 @@
 """Taking a sharded value apart into ordinary tensors, and putting one together from them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from distcore import collectives
 from distcore.allreduce.transports import Auto
 from distcore.collectives.operands import Operands
 from distcore.control.checks.description import LEAF, describe
+from distcore.control.store import Reduce
 from distcore.errors import ShardingError
 from distcore.runtime.sharded.layouts import ShardLayouts
 from distcore.runtime.sharded.placing import Placer
@@ -90,7 +91,7 @@ def gather(layouts: ShardLayouts, value: Any, *, alone: bool = False) -> np.ndar
 def from_local_shards(
     layouts: ShardLayouts,
     placer: Placer,
-    exchange: Callable[[Any], list[Any]],
+    reduce: Reduce,
     shards: Any,
     spec: ShardingSpec,
     shape: Sequence[int] | None,
@@ -109,31 +110,47 @@ def from_local_shards(
                 "from_local_shards takes ordinary tensors, and one of these is sharded already."
             )
         pieces.append(piece)
-    # Everything is checked after the exchange, so that all ranks refuse together.
-    report: list[Any] = [
-        ids,
-        [list(map(int, piece.shape)) for piece in pieces],
-        [layouts.dtype(piece) for piece in pieces],
-    ]
-    shapes: dict[int, Sequence[int]] = {}
-    dtypes: set[str] = set()
-    for devices, their_shapes, their_dtypes in exchange(report) if shape is None else [report]:
-        if len(devices) != len(their_shapes):
-            raise ShardingError(
-                f"from_local_shards got {len(their_shapes)} shards for devices {devices}. Give one for each."
-            )
-        shapes |= dict(zip(devices, their_shapes, strict=True))
-        dtypes.update(their_dtypes)
-    if len(dtypes) > 1:
-        raise ShardingError(f"from_local_shards got shards of dtypes {sorted(dtypes)}. Give them one dtype.")
-    tiling = layouts.tiling(spec.full_shape(shapes) if shape is None else shape, spec, name)
-    for device in ids:
-        if tuple(shapes[device]) != (wanted := spec.local_shape(tiling.shape, device)):
+    shapes = [list(map(int, piece.shape)) for piece in pieces]
+    report = [ids, shapes, [layouts.dtype(piece) for piece in pieces]]
+    if shape is None:  # Rank 0 checks every rank's shards, so that all refuse together.
+        whole = reduce(report, lambda reports: _describe_whole(reports.values(), spec, None))
+    else:
+        whole = _describe_whole([report], spec, shape)
+    if "error" in whole:
+        raise ShardingError(whole["error"])
+    tiling = layouts.tiling(whole["shape"], spec, name)
+    for device, own in zip(ids, map(tuple, shapes), strict=True):
+        if own != (wanted := spec.local_shape(tiling.shape, device)):
             raise ShardingError(
                 f"Device {device} holds {wanted} of a tensor of shape {tiling.shape} under {spec.dims}, but "
-                f"its shard has shape {tuple(shapes[device])}."
+                f"its shard has shape {own}."
             )
     if not ids:
-        return layouts.backend.tiled(None, tiling, next(iter(dtypes), "float32"))
+        return layouts.backend.tiled(None, tiling, whole["dtype"])
     with layouts.exact(*pieces):
         return placer.assemble(pieces, tiling)
+
+
+def _describe_whole(
+    reports: Iterable[Any], spec: ShardingSpec, shape: Sequence[int] | None
+) -> dict[str, Any]:
+    """Return the shape and dtype of the tensor whose shards some ranks report, or else an error's text."""
+    shapes: dict[int, Sequence[int]] = {}
+    dtypes: set[str] = set()
+    try:
+        for devices, their_shapes, their_dtypes in reports:
+            if len(devices) != len(their_shapes):
+                raise ShardingError(
+                    f"from_local_shards got {len(their_shapes)} shards for devices {devices}. "
+                    "Give one for each."
+                )
+            shapes |= dict(zip(devices, their_shapes, strict=True))
+            dtypes.update(their_dtypes)
+        if len(dtypes) > 1:
+            raise ShardingError(
+                f"from_local_shards got shards of dtypes {sorted(dtypes)}. Give them one dtype."
+            )
+        shape = spec.full_shape(shapes) if shape is None else shape
+    except ShardingError as error:
+        return {"error": str(error)}
+    return {"shape": shape, "dtype": next(iter(dtypes), "float32")}

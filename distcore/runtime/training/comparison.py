@@ -72,7 +72,7 @@ def compare(
         if rt.rank == 0:
             whole = nest.map_leaves(ops, lambda leaf: leaf if ops.is_tensor(leaf) else rt.tensor(leaf), batch)
             verdict = attrs.astuple(judge(got, _on_host(rt, alone(whole))))
-        if not (outcome := Comparison(*rt.backend.job.exchange(verdict)[0])):
+        if not (outcome := Comparison(*rt.backend.job.reduce(verdict, lambda verdicts: verdicts[0]))):
             break
     if outcome is None:
         raise ArgumentError("compare: there are no batches. Give a few global ones.")

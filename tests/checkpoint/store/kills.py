@@ -65,8 +65,8 @@ def die_at(call, kill):
 def run_rank(cluster, trial, directory, report):
     rendezvous = Rendezvous(cluster, TIMEOUT)
     timeout = SURVIVORS_TIMEOUT if trial["background"] and not trial["all"] else TIMEOUT
-    team = store.CheckpointGroup(cluster.rank, cluster.world_size, rendezvous.exchange, timeout)
-    everyone = team.exchange(os.getpid())
+    team = store.CheckpointGroup(cluster.rank, cluster.world_size, rendezvous.reduce, timeout)
+    everyone = rendezvous.exchange(os.getpid())
 
     def kill():
         for process in sorted(everyone, key=os.getpid().__eq__) if trial["all"] else [os.getpid()]:
@@ -79,7 +79,7 @@ def run_rank(cluster, trial, directory, report):
     series = Series(directory)
     with contextlib.suppress(dc.DistcoreError), open(report, "wb", buffering=0) as committed:
         writer = SeriesWriter(series, TIMEOUT) if trial["series"] and team.rank == 0 else None
-        team.exchange(None)
+        team.barrier()
         for version in range(trial["first"], sys.maxsize):
             path = series.folder(version).locate() if trial["series"] else directory
             if trial["background"]:
@@ -87,7 +87,7 @@ def run_rank(cluster, trial, directory, report):
             else:
                 store.write(team, path, contents_of(team, version))
             committed.write(b"%d\n" % version)
-            team.exchange(None)
+            team.barrier()
             if writer:
                 writer.prune(version, 1, ())
 
