@@ -10,6 +10,8 @@ import threading
 import time
 from types import FrameType
 
+from distcore.control import pauses
+
 _BUSY_SHARE = 0.02
 """The share of a core above which a thread is computing. The frameworks' polling threads use less."""
 _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
@@ -81,8 +83,8 @@ class IdleMeter:
         """Take a reading, and return the total."""
         now, used = time.monotonic(), _processor_times()
         most = max((seconds - self._used.get(thread, 0.0) for thread, seconds in used.items()), default=0.0)
-        if most < _BUSY_SHARE * (now - self._time):
-            self._idle += now - self._time
+        if most < _BUSY_SHARE * (seconds := pauses.seconds_since(self._time)):
+            self._idle += seconds
         self._time, self._used = now, used
         return self._idle
 

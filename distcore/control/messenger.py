@@ -6,6 +6,7 @@ import time
 from typing import Any, TypeAlias
 
 from distcore.cluster.address import Address
+from distcore.control import pauses
 from distcore.control.connection import Connection
 from distcore.control.listener import Endpoint, connect, listen_on_free_port
 from distcore.control.store import Store
@@ -56,8 +57,8 @@ class Messenger:
                 raise TimeoutError
             return self._incoming.pop((rank, channel))
 
-    def send(self, rank: int, channel: Channel, message: Any, deadline: float) -> None:
-        """Send a JSON value without waiting for the rank to read it."""
+    def send(self, rank: int, channel: Channel, message: Any, start: float) -> None:
+        """Send a JSON value without waiting for the rank to read it. The timeout counts from `start`."""
         while (connection := self._outgoing.get((rank, channel))) is None:
             try:
                 self._outgoing[rank, channel] = self.connect(
@@ -66,13 +67,13 @@ class Messenger:
             except ConnectionRefusedError:
                 raise self._gone(rank) from None
             except OSError:
-                self._check(rank, deadline)
+                self._check(rank, start)
         # If the rank has gone, `receive` says so, after returning whatever it sent first.
         with contextlib.suppress(OSError):
             connection.send(message, self._timeout)
 
-    def receive(self, rank: int, channel: Channel, deadline: float) -> Any:
-        """Return the next value from a rank."""
+    def receive(self, rank: int, channel: Channel, start: float) -> Any:
+        """Return the next value from a rank. The timeout counts from `start`."""
         while True:
             if (connection := self._incoming.get((rank, channel))) is None:
                 self._await_other_than(None, rank, channel)
@@ -88,7 +89,7 @@ class Messenger:
                         raise self._gone(rank) from None
                     # The sender timed out during the handshake, and will connect again.
                     self._await_other_than(connection, rank, channel)
-            self._check(rank, deadline)
+            self._check(rank, start)
 
     def close_channel(self, channel: Channel) -> None:
         """Let the ranks that read a channel know that nothing more will come."""
@@ -120,10 +121,10 @@ class Messenger:
         with self._arrived:
             self._arrived.wait_for(lambda: self._incoming.get((rank, channel)) is not old, _POLL_SECONDS)
 
-    def _check(self, rank: int, deadline: float) -> None:
+    def _check(self, rank: int, start: float) -> None:
         if self._stopped:
             raise CommunicationError(f"Rank {self.rank} left the job while it waited for rank {rank}.")
-        if time.monotonic() > deadline:
+        if pauses.seconds_since(start) > self._timeout:
             raise CommunicationTimeoutError(
                 f"Rank {self.rank} waited {self._timeout:g} s for rank {rank}. That rank is stuck, slow or "
                 "skipped the call; if it is only slow, raise the timeout."

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from distcore.control import pauses
 from distcore.control.connection import Connection, UnreachableError, encode
 
 HOST_SILENCE_SECONDS = 20.0
@@ -92,8 +93,9 @@ class Monitor:
     def poll(self, seconds: float = 0.0, only: int | None = None) -> bool:
         """Handle the next message of each peer that has one, or of `only` that peer. Return whether any had.
 
-        It waits at most `seconds` for the first.
+        It waits for the first for at most `seconds`, and at most a second.
         """
+        seconds = min(seconds, pauses.READ_EVERY_SECONDS)
         if self._backlog and self._write(list(self._backlog), b"", 0.0):
             seconds = min(seconds, _FLUSH_SECONDS)
         if only is None:
@@ -101,7 +103,7 @@ class Monitor:
             handled = [self._read(peer, 0.0) for peer in ready if peer in self.connections]
         else:
             handled = [self._read(only, time.monotonic() + seconds)]
-        if time.monotonic() > self._next_check:
+        if pauses.read_clock() > self._next_check:
             self._next_check = time.monotonic() + _CHECK_SECONDS
             self._detect_silence(list(self.connections) if only is None else [only])
         return any(handled)
@@ -158,5 +160,5 @@ class Monitor:
                 continue
             if self._probe_hosts and connection.host_silence() > HOST_SILENCE_SECONDS:
                 self.lose(peer, UnreachableError())
-            elif time.monotonic() > self.heard[peer] + self._heartbeat_timeout:
+            elif pauses.seconds_since(self.heard[peer]) > self._heartbeat_timeout:
                 self.lose(peer, TimeoutError())

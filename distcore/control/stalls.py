@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import attrs
 
 from distcore import activity
-from distcore.control import main_thread
+from distcore.control import main_thread, pauses
 from distcore.control.faults import Status
 
 FRAMEWORK = "a call of the framework"
@@ -30,7 +30,7 @@ class Wait:
     @classmethod
     def of(cls, span: activity.Span) -> "Wait":
         """Return the wait in one of distcore's collectives."""
-        seconds = time.monotonic() - span.start
+        seconds = pauses.seconds_since(span.start)
         return cls(
             key=span, place=_place(span), ranks=span.ranks, seconds=seconds, on_main_thread=not span.lane
         )
@@ -67,7 +67,7 @@ class StallDetector:
 
     def sample(self, whole_process: bool) -> Wait | None:
         """Update `wait`. Without `whole_process`, leave out those that may be another runtime's."""
-        now = time.monotonic()
+        now = pauses.read_clock()
         waits = self._entered_waits()
         idle = self._idle_seconds() if whole_process else 0.0
         for span in filter(None, activity.latest() if whole_process else ()):
@@ -78,7 +78,8 @@ class StallDetector:
         if (running := self.compiled()) != self._running[0]:
             self._running = running, now
         if running is not None and not waits:
-            waits.append(attrs.evolve(Wait.here("a collective", now - self._running[1]), key=running))
+            wait = Wait.here("a collective", pauses.seconds_since(self._running[1]))
+            waits.append(attrs.evolve(wait, key=running))
         if idle and not waits and (self.starting or main_thread.is_in_native_wait()):
             wait = Wait.here("dc.init" if self.starting else FRAMEWORK, idle)
             waits.append(attrs.evolve(wait, key=self._stillness, certain=self.starting, on_main_thread=True))
@@ -95,7 +96,9 @@ class StallDetector:
         return Status(wait.place, last, tuple(wait.ranks), wait.seconds)
 
     def _entered_waits(self) -> list[Wait]:
-        return [attrs.evolve(wait, seconds=time.monotonic() - start) for wait, start in self._entered.copy()]
+        return [
+            attrs.evolve(wait, seconds=pauses.seconds_since(start)) for wait, start in self._entered.copy()
+        ]
 
     def _idle_seconds(self) -> float:
         """Return for how long nothing has computed, since the main thread last ran Python."""

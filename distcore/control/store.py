@@ -10,6 +10,7 @@ import errno
 import itertools
 import json
 import os
+import resource
 import secrets
 import time
 from collections.abc import Callable, Iterable
@@ -19,6 +20,7 @@ from distcore.cluster import Cluster, interfaces
 from distcore.cluster import environment as env
 from distcore.cluster.address import LOOPBACK, Address
 from distcore.cluster.detection import rendezvous_place
+from distcore.control import pauses
 from distcore.control.connection import Connection
 from distcore.control.listener import Endpoint, Listener, connect
 from distcore.control.monitor import Monitor
@@ -32,6 +34,9 @@ Reduce: TypeAlias = Callable[[Any, Combine], Any]
 # Only member 0 knows who is missing, so the others wait this much longer for its error.
 _ERROR_SECONDS = 2.0
 _REFUSAL_SECONDS = 1.0
+_SOCKETS_PER_MEMBER = 8
+"""A generous guess. Besides member 0's one, each group of an engine such as gloo has one on every rank."""
+_OTHER_DESCRIPTORS = 64
 
 
 class Store:
@@ -64,6 +69,7 @@ class Store:
         self._closed = False
         if size == 1:
             return
+        self._raise_descriptor_limit()
         try:
             if endpoint.interface:  # A misspelt one is refused before any waiting.
                 interfaces.addresses_of(endpoint.interface)
@@ -124,6 +130,22 @@ class Store:
         self._monitor.close()
 
     # Joining
+
+    def _raise_descriptor_limit(self) -> None:
+        """Allow this process as many open files as it may have, if the job is large enough to need that."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted, needed = _SOCKETS_PER_MEMBER * self.size + _OTHER_DESCRIPTORS, self.size + _OTHER_DESCRIPTORS
+        if soft == resource.RLIM_INFINITY or soft >= wanted:
+            return
+        with contextlib.suppress(OSError, ValueError):
+            raised = wanted if hard == resource.RLIM_INFINITY else hard
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+            soft = raised
+        if self.number == 0 and soft < needed:
+            raise ClusterError(
+                f"{self._title} 0 needs a socket for each of {self.size} {self.noun}s, and may open only "
+                f"{soft} files. Raise the hard limit (`ulimit -Hn`) to at least {needed}."
+            )
 
     def _join(self, deadline: float) -> None:
         try:
@@ -208,12 +230,12 @@ class Store:
 
     def _receive(self, number: int, start: float) -> Any:
         """Return a member's next value. If it has left, or is late counting from `start`, end the job."""
-        deadline = start + self._timeout + _ERROR_SECONDS * bool(self.number)
+        limit = self._timeout + _ERROR_SECONDS * bool(self.number)
         while not self._values[number]:
             if number not in self._connections:
                 raise self._abort(self._describe_lost(number, late=False))
-            handled = self._monitor.poll(deadline - time.monotonic(), only=number)
-            if not handled and number in self._connections and time.monotonic() > deadline:
+            handled = self._monitor.poll(limit - pauses.seconds_since(start), only=number)
+            if not handled and number in self._connections and pauses.seconds_since(start) > limit:
                 raise self._abort(self._describe_lost(number, late=True), late=True)
         return self._values[number].popleft()
 

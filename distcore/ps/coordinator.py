@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from distcore.control.pauses import seconds_since
 from distcore.errors import CommunicationError
 
 FINISH = "close"
@@ -67,11 +68,10 @@ class StepCoordinator:
 
     def describe_straggler(self) -> str | None:
         """Return an error's message if workers have waited too long for another."""
-        limit = time.monotonic() - self._timeout
-        if self._arrived and self._method != FINISH and self._first_arrival < limit:
+        if self._arrived and self._method != FINISH and seconds_since(self._first_arrival) > self._timeout:
             worker = next(each for each in range(self._workers) if each not in self._arrived)
             duty = f"call rt.{self._method}"
-        elif self._idle and min(self._idle.values()) < limit:
+        elif self._idle and seconds_since(min(self._idle.values())) > self._timeout:
             worker, step = next(iter(self._busy.items()))
             duty = f"finish step {step}"
         else:

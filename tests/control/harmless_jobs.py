@@ -9,6 +9,7 @@ import json
 import os
 import queue
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -149,6 +150,30 @@ def a_forked_child_leaves_the_job_alone(rank):
         assert (os.waitpid(child, 0)[1], running.wait(), rt.all_reduce(1)) == (0, 2, 2)
 
 
+def pause_all_ranks(rank, wait):
+    """Stop both ranks for longer than the timeout, while rank 0 waits for rank 1."""
+    with dc.init("numpy", timeout=LONG) as rt:
+        processes = rt.backend.job.exchange(os.getpid())
+        if rank:
+            pause = f"kill -STOP $0 $1; sleep {LONG + 3}; kill -CONT $0 $1; sleep 1"
+            subprocess.run(["sh", "-c", f"sleep 0.5; {pause}", *map(str, processes)], check=True)
+        wait(rt)
+        rt.barrier()
+
+
+def a_job_is_paused_in_a_collective(rank):
+    pause_all_ranks(rank, lambda rt: rt.barrier())
+
+
+def a_job_is_paused_in_an_exchange(rank):
+    pause_all_ranks(rank, lambda rt: rt.backend.job.exchange(rank))
+
+
+def a_job_without_shared_memory_is_paused(rank):
+    os.environ["DISTCORE_SHARED_MEMORY"] = "0"
+    pause_all_ranks(rank, lambda rt: rt.barrier())
+
+
 JOBS = {
     a_group_goes_on_after_another_rank_has_left: 3,
     a_runtime_goes_on_after_another_has_closed: 2,
@@ -158,6 +183,9 @@ JOBS = {
     a_job_that_starts_in_a_handler_finishes_its_reductions: 2,
     a_frameworks_thread_has_another_number_on_each_rank: 2,
     a_forked_child_leaves_the_job_alone: 2,
+    a_job_is_paused_in_a_collective: 2,
+    a_job_is_paused_in_an_exchange: 2,
+    a_job_without_shared_memory_is_paused: 2,
 }
 
 

@@ -21,7 +21,7 @@ def on_all(size, work, timeout=60.0):
         with contextlib.closing(Store(endpoint, rank, size, 60)) as store:
             messenger = Messenger(store, timeout)
         try:
-            return work(rank, messenger, SocketRounds(messenger, range(size), rank, 0, timeout))
+            return work(rank, messenger, SocketRounds(messenger, range(size), 0))
         finally:
             barrier.wait()
             messenger.close()

@@ -1,9 +1,11 @@
 import contextlib
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from launching import output_of
 
 import distcore as dc
 from distcore.control.listener import Endpoint, connect
@@ -31,6 +33,38 @@ def rank():
 
 def test_ranks_may_start_in_any_order(rank):
     assert [future.result() for future in [rank(2, 3), rank(1, 3), rank(0, 3)]] == [[0, 10, 20]] * 3
+
+
+LIMITED = """
+import os, resource, sys
+import distcore as dc
+from distcore.control.listener import Endpoint
+from distcore.control.store import Store
+
+SIZE, endpoint = 48, Endpoint(dc.Address.free(), "test")
+for rank in range(1, SIZE):
+    if not os.fork():
+        try:
+            Store(endpoint, rank, SIZE, int(sys.argv[2])).reduce(rank, len)
+        finally:
+            os._exit(0)
+resource.setrlimit(resource.RLIMIT_NOFILE, (32, int(sys.argv[1])))
+try:
+    print(Store(endpoint, 0, SIZE, 60).reduce(0, lambda ranks: sum(ranks.values())))
+except dc.ClusterError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize(
+    ("hard_limit", "patience", "said"),
+    [
+        (256, 60, str(sum(range(48)))),
+        (40, 0, "only 40 files. Raise the hard limit (`ulimit -Hn`) to at least 112"),
+    ],
+)
+def test_rank_0_raises_its_limit_of_open_files_or_says_what_it_needs(hard_limit, patience, said):
+    assert said in output_of(sys.executable, "-c", LIMITED, str(hard_limit), str(patience), timeout=90)
 
 
 def test_a_rank_may_start_again_while_the_others_are_awaited(rank):

@@ -2,10 +2,12 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from distcore import activity
+from distcore.control import pauses
 from distcore.errors import CommunicationError, CommunicationTimeoutError, MismatchError
 
 _DEFERRED_LOCK_SECONDS = 0.1
@@ -109,10 +111,10 @@ class Lanes(Generic[C]):
             )
             self.retire(lane, error)
             raise error
+        start, limit = time.monotonic(), 2 * self._timeout  # The running call's error can name the straggler.
         with activity.awaiting(lane):
-            # Wait longer than the running call, whose timeout error can name the straggler.
-            if not self.each[lane].lock.acquire(timeout=2 * self._timeout):
-                raise CommunicationTimeoutError(
-                    f"Rank {self.rank} waited {2 * self._timeout:g} s for a collective on another of its "
-                    "threads to end."
-                )
+            while not self.each[lane].lock.acquire(timeout=pauses.READ_EVERY_SECONDS):
+                if pauses.seconds_since(start) > limit:
+                    raise CommunicationTimeoutError(
+                        f"Rank {self.rank} waited {limit:g} s for a collective on another of its threads."
+                    )

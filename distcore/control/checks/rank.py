@@ -51,8 +51,7 @@ class RankChecks:
             )
         self._ops = ops
         self._memory = memory
-        self._rank = rank = messenger.rank
-        self._timeout = timeout
+        rank = messenger.rank
         self._checkers: dict[tuple[tuple[int, ...], int], CollectiveChecker] = {}
         self._messenger = messenger
         self.lanes: Lanes[Call] = Lanes(rank, timeout, switches[0], messenger.close_channel)
@@ -75,7 +74,7 @@ class RankChecks:
             if channel := self._memory.channel(ranks, lane):
                 rounds = MemoryRounds(channel, len(ranks))
             else:
-                rounds = SocketRounds(self._messenger, ranks, self._rank, lane, self._timeout)
+                rounds = SocketRounds(self._messenger, ranks, lane)
             self._checkers.setdefault(
                 (ranks, lane), CollectiveChecker(self._ops, self.lanes, lane, ranks, rounds)
             )

@@ -54,17 +54,14 @@ class SocketRounds:
     In each step a member sends three others all that it has received, so n members take log4(n) steps.
     """
 
-    def __init__(
-        self, messenger: Messenger, ranks: Sequence[int], rank: int, lane: int, timeout: float
-    ) -> None:
+    def __init__(self, messenger: Messenger, ranks: Sequence[int], lane: int) -> None:
         self._messenger = messenger
-        self._rank = rank
+        self._rank = messenger.rank
         self._ranks = ranks
         self._lane = lane
-        self._timeout = timeout
         self._group = xxhash.xxh32_intdigest(repr(list(ranks)).encode())
         self._steps: list[list[tuple[int, int]]] = []
-        size, me, stride = len(ranks), ranks.index(rank), 1
+        size, me, stride = len(ranks), ranks.index(self._rank), 1
         while stride < size:
             shifts = range(stride, min(stride * _RADIX, size), stride)
             self._steps.append([(ranks[(me + shift) % size], ranks[me - shift]) for shift in shifts])
@@ -78,12 +75,12 @@ class SocketRounds:
         return [heard[str(rank)] for rank in self._ranks]
 
     def _spread(self, heard: Any, merge: Callable[[Any, Any], Any]) -> Any:
-        messenger, lane, deadline = self._messenger, self._lane, time.monotonic() + self._timeout
+        messenger, lane, start = self._messenger, self._lane, time.monotonic()
         for step in self._steps:
             for target, _ in step:
-                messenger.send(target, lane, [self._group, heard], deadline)
+                messenger.send(target, lane, [self._group, heard], start)
             for _, source in step:
-                group, theirs = messenger.receive(source, lane, deadline)
+                group, theirs = messenger.receive(source, lane, start)
                 if group != self._group:
                     raise CommunicationError(
                         f"{CROSSED}: rank {self._rank} and rank {source} made calls among different ranks. "

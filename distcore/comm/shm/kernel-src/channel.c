@@ -7,6 +7,8 @@
 #include <string.h>
 
 enum { CHECK_EVERY_NS = 100000000, SPINS_PER_CLOCK = 32, DESCRIPTION_BYTES = 160 };
+/* A longer gap between two checks means that this process was paused, which does not count as waiting. */
+static const int64_t PAUSE_NS = 2500000000;
 
 uint64_t hash_bytes(const void *data, size_t bytes) {
     uint64_t hash = bytes;
@@ -134,6 +136,7 @@ static bool sleep_until(Channel *channel, int peer, _Atomic uint32_t *counter, u
         if (!signalled && reached(counter, target)) return true;
         int64_t now = now_ns();
         if (!signalled && now - checked < CHECK_EVERY_NS) continue;
+        if (now - checked > PAUSE_NS) start += now - checked;
         checked = now;
         if (channel->interrupted(channel->context))
             return fail(channel, INTERRUPTED, "Rank %d was interrupted while it waited for rank %d in %s.",
