@@ -12,7 +12,7 @@ from distcore.control.checks.description import LEAF, Outline, outline_of
 from distcore.errors import ArgumentError
 from distcore.tensors import Tensor, TensorOps, nest
 from distcore.tensors.dtypes import ITEM_SIZES
-from distcore.tensors.totals import TotalNumber, Totals
+from distcore.tensors.totals import REFUSAL
 
 HOST_VALUES = (np.ndarray, np.generic, bool, int, float)
 
@@ -55,9 +55,7 @@ class Operands:
         self._wide = False
         self._given = self._leaves
         if not per_device:
-            self._leaves = [
-                ops.own_rows(leaf) if ops.is_tensor(leaf) else Totals.unmarked(leaf) for leaf in self._given
-            ]
+            self._leaves = [ops.own_rows(leaf) if ops.is_tensor(leaf) else leaf for leaf in self._given]
         self.tensors = [self._admit(leaf) for leaf in self._leaves]
         self.tracked: dict[int, Tensor] = {}
         """The leaves that may need a gradient, by place and within autodiff."""
@@ -93,8 +91,8 @@ class Operands:
         for index, leaf in enumerate(
             self._given if op == "sum" and participants > 1 and not self._per_device else ()
         ):
-            if ops.is_total(leaf) if ops.is_tensor(leaf) else isinstance(leaf, TotalNumber):
-                raise ArgumentError(f"{self.name(index)} {Totals.REFUSAL}")
+            if ops.is_tensor(leaf) and ops.is_total(leaf):
+                raise ArgumentError(f"{self.name(index)} {REFUSAL}")
 
     def may_overwrite(self) -> bool:
         """Check that every leaf can be written, and say whether each has its memory to itself."""

@@ -12,15 +12,15 @@ from distcore.backend import Lane
 from distcore.collectives.operands import Operands
 from distcore.control.checks import INNER, Call, CollectiveChecker, Options
 from distcore.errors import ArgumentError
-from distcore.runtime import recounts
 from distcore.runtime.fast_path import FastPath
 from distcore.runtime.guards import Allow, allow
 from distcore.runtime.handles import Handle
 from distcore.runtime.parts import RuntimeBase
+from distcore.runtime.recounts import watch_sum
 from distcore.runtime.sharded.blocks import index_tensor
 from distcore.runtime.sharded.scope import current_scope
 from distcore.sharding import Mesh
-from distcore.tensors import Tensor, TensorOps, totals
+from distcore.tensors import Tensor, TensorOps
 
 Axes = str | Sequence[str] | None
 
@@ -53,11 +53,12 @@ class CollectiveApi(RuntimeBase):
             weight: This process's weight in a mean, such as its number of tokens.
             inplace: Store the results in the inputs, where tensors are mutable: not inside `manual`.
         """
-        arguments = tree, op, algorithm, compression, weight, inplace, axis
-        if totals.any_marked() and op in (None, "sum") and weight is axis is None:
-            add_up = functools.partial(self._all_reduce, *arguments)
-            return recounts.checked_sum(self._ops, tree, self.world_size, add_up)
-        return self._all_reduce(*arguments)
+        is_sum = op in (None, "sum") and weight is None
+        verify = watch_sum(self._ops, "all_reduce", tree) if is_sum else None
+        result = self._all_reduce(tree, op, algorithm, compression, weight, inplace, axis)
+        if verify:
+            verify(result, self._peers(axis).size)
+        return result
 
     def _all_reduce(
         self,
@@ -112,7 +113,15 @@ class CollectiveApi(RuntimeBase):
                 call.describe(options, copies, outline)
                 return reduction(peers, copies, overwrite=True)
 
-        finish = collectives.finishing(self._peers(axis) if operands.tracked else peers, operands, reduction)
+        results = collectives.finishing(self._peers(axis) if operands.tracked else peers, operands, reduction)
+        verify = watch_sum(self._ops, name, tree) if op == "sum" else None
+
+        def finish(tensors: list[Tensor]) -> Any:
+            result = results(tensors)
+            if verify:
+                verify(result, peers.size)
+            return result
+
         return self._background.start(lane, reduce, finish)
 
     @allow(Allow.WHILE_OPEN)

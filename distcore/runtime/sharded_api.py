@@ -17,6 +17,7 @@ from distcore.runtime.sharded.scope import current_scope
 from distcore.sharding import Mesh, ShardingSpec, Tiled, annotations
 from distcore.tensors import Tensor
 from distcore.tensors.dtypes import FLOATS
+from distcore.tensors.totals import noted
 from distcore.variables import PlacedVariable, VarWrapper
 
 
@@ -170,7 +171,7 @@ class ShardedApi(RuntimeBase):
         """Return the whole of a tensor, or of each in a nest, as NumPy. All ranks of the job call this."""
         if self._sharder.backend.is_variable(tree):  # It may be a nest too, and would come back as one.
             tree = self._sharder.backend.as_stored(tree)
-        return self._sharder.map_values(self._sharder.gather, tree)
+        return self._sharder.map_values(lambda value: noted(self._sharder.gather(value)), tree)
 
     @allow(Allow.WHILE_OPEN)
     def untile(self, tree: Any) -> Any:

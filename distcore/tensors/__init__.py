@@ -3,7 +3,6 @@
 from distcore.tensors.cell import StateCell
 from distcore.tensors.dtypes import FLOATS, ITEM_SIZES, numpy_dtype
 from distcore.tensors.ops import HostKernel, Shape, ShapeRule, Tensor, TensorOps
-from distcore.tensors.totals import TotalInt, TotalNumber, Totals
 
 __all__ = [
     "FLOATS",
@@ -14,8 +13,5 @@ __all__ = [
     "StateCell",
     "Tensor",
     "TensorOps",
-    "TotalInt",
-    "TotalNumber",
-    "Totals",
     "numpy_dtype",
 ]

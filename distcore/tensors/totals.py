@@ -1,198 +1,154 @@
-"""Python numbers that remember that they describe the whole batch.
+"""Refusing a sum over ranks of numbers that describe the whole batch already.
 
 A program written for DistributedDataParallel adds its ranks' counts and losses up. Here each rank has the
-whole batch's already, so the collectives refuse to sum these numbers. In all else they are plain numbers.
-A number that can carry no mark, such as that of ``float(loss)`` or ``len(x)``, is remembered by its value.
+whole batch's, so that sum would count them once for each rank. A number that has been through Python or
+NumPy carries no sign of where it came from, except that every rank has the same.
 """
 
 import collections
-import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from distcore import activity
+from distcore.errors import ArgumentError
+from distcore.tensors.examples import is_per_rank
 
-ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+__all__ = [
+    "REFUSAL",
+    "RowCount",
+    "SumCheck",
+    "has_per_rank_code",
+    "note_count",
+    "note_per_rank_code",
+    "note_read",
+]
 
+REFUSAL = (
+    "comes from the whole batch already, so a sum over the ranks would count it once for each. Use it as it "
+    "is, or compute it from rt.local(batch) to get this rank's share."
+)
+"""Ends the message that refuses such a sum."""
 
-class TotalNumber:
-    """Arithmetic keeps the mark. Copies, pickles and YAML files get a plain number."""
-
-    __slots__ = ()
-    plain: type
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return self.plain, (self.plain(self),)
-
-
-class TotalInt(TotalNumber, int):
-    """A whole number that is marked."""
-
-    __slots__ = ()
-    plain = int
-
-
-class TotalFloat(TotalNumber, float):
-    __slots__ = ()
-    plain = float
-
-
-_KINDS: dict[type, type] = {int: TotalInt, float: TotalFloat}
+_MOST_PACKED = 64
+"""An array up to this size may be unrelated numbers, so each is judged alone."""
+_MOST_TURNS = 64
+"""Later sums by one line between two batches count as one."""
 
 
-_MOST_METRICS = 64
-"""A larger tensor is not taken for a few numbers that the program has packed."""
-_MOST_STEPS, _MOST_SITES = 1 << 14, 32
-"""How many numbers are remembered of each place where the program reads one, and of how many places."""
-
-_Series = dict[activity.Site, collections.deque[float]]
+class RowCount(int):
+    """A size of a sharded batch whose uses a backend follows. A checkpoint stores it as a plain int."""
 
 
-class _History:
-    def __init__(self) -> None:
-        self.latest: collections.deque[float] = collections.deque(maxlen=256)
-        self.read: _Series = {}
-        self.rows: _Series = {}
-        self.has_per_rank_code = False
+@attrs.define
+class _Program:
+    """What the program has done so far."""
+
+    has_batches: bool = False
+    has_per_rank_code: bool = False
+    has_read: bool = False
+    has_read_counts: bool = False
+    """Whether it may have whole numbers from a batch. If not, those that it sums are its own."""
+    has_read_one: bool = False
+    """Whether it has read the number 1. If not, a sum of ones counts ranks or flags."""
+    turns: collections.Counter[activity.Site] = attrs.Factory(collections.Counter)
+    """How many sums each line has made since the latest batch."""
+    own_sums: set[tuple[activity.Site, int]] = attrs.Factory(set)
+    """The lines and turns whose values have differed between the ranks, and so are each rank's own."""
 
 
-_history = _History()
-
-
-class Totals:
-    """Marks and remembers numbers that a program reads from a whole batch, so that none is summed again."""
-
-    REFUSAL = (
-        "comes from the whole batch already, so a sum over the ranks would count it once for each. Use it as "
-        "it is, or compute it from rt.local(batch) to get this rank's share."
-    )
-    """Ends the message that refuses such a sum."""
-
-    @staticmethod
-    def has_per_rank_code() -> bool:
-        """See `note_per_rank_code`."""
-        return _history.has_per_rank_code
-
-    @staticmethod
-    def marked(value: Any, noted: bool = True) -> Any:
-        """Return a number, or lists of them, as the whole batch's. Anything else is returned as it is."""
-        if type(value) is list:
-            return [Totals.marked(each, noted=False) for each in value]
-        kind = _KINDS.get(type(value))
-        if kind is None:
-            return value
-        if noted:
-            _history.latest.append(value)
-        return kind(value)
-
-    @staticmethod
-    def may_be_copied(size: int) -> bool:
-        """Whether an array of this size is worth showing to `was_counted_again`."""
-        return any_marked() and 0 < size <= _MOST_METRICS
-
-    @staticmethod
-    def note_per_rank_code() -> None:
-        """Remember that the program works on a rank's own rows on purpose."""
-        _history.has_per_rank_code = True
-
-    @staticmethod
-    def note_read(value: Any) -> None:
-        """Remember a number, or a few, that the program has read from the whole batch."""
-        values = np.asarray(value) if not isinstance(value, list) or len(value) <= _MOST_METRICS else None
-        if values is None or values.dtype.kind not in "iuf" or values.size > _MOST_METRICS:
-            return
-        if values.size == 1:
-            _extend(_history.read, values.item())
-        elif values.dtype.kind == "f":  # Labels and other whole numbers would match too much.
-            _history.latest.extend(values[values != np.floor(values)].tolist())
-
-    @staticmethod
-    def note_rows(rows: int) -> None:
-        """Remember that the program has asked for the length of a batch."""
-        _extend(_history.rows, rows)
-
-    @staticmethod
-    def teach_yaml() -> None:
-        """Let PyYAML, if the program has imported it, write these numbers. It looks for exact types."""
-        if (representer := sys.modules.get("yaml.representer")) is not None:
-            for name in ("yaml.representer", "yaml.dumper", "yaml.cyaml"):
-                for kind in vars(sys.modules.get(name, representer)).values():
-                    if isinstance(kind, type) and issubclass(kind, representer.SafeRepresenter):
-                        kind.add_multi_representer(TotalNumber, _represent)  # type: ignore[attr-defined]
-
-    @staticmethod
-    def unmarked(value: Any) -> Any:
-        """Return a marked number as a plain one, and anything else as it is."""
-        return value.plain(value) if isinstance(value, TotalNumber) else value
-
-    @staticmethod
-    def was_counted_again(given: Any, summed: Any, ranks: int) -> bool:
-        """Whether a sum over ranks was of the whole batch's numbers, although they have no mark.
-
-        It takes both signs: all ranks gave the same array, and a third or more of it are remembered numbers
-        or running sums of them. A whole number may be a coincidence, so 0 and 1 never count, and with
-        per-rank code none does.
-        """
-        given, summed = np.ravel(given), np.ravel(summed)
-        if ranks < 2 or given.dtype.kind not in "iuf" or not np.allclose(given * ranks, summed, 1e-6, 0):
-            return False
-        is_telling = (given != np.floor(given)) | ((abs(given) > 1) & (not _history.has_per_rank_code))
-        with np.errstate(all="ignore"):
-            found = sum(map(_is_remembered, np.unique(given[is_telling]).tolist()))
-        return bool(3 * found >= given.size)
-
-
-def _extend(series: _Series, number: float) -> None:
-    site = activity.calling_site()
-    numbers = series[site] = series.pop(site, collections.deque(maxlen=_MOST_STEPS))  # The latest goes last.
-    numbers.append(number)
-    _history.latest.append(number)
-    if len(series) > _MOST_SITES:
-        del series[next(iter(series))]
+_program = _Program()
 
 
 def forget() -> None:
-    """Start again, as for a new job."""
-    _history.latest.clear()
-    _history.read.clear()
-    _history.rows.clear()
-    _history.has_per_rank_code = False
+    """Start again, as for a new program."""
+    global _program
+    _program = _Program()
 
 
-def any_marked() -> bool:
-    """Whether the program has read a number from a whole batch."""
-    return bool(_history.latest)
+def note_batch() -> None:
+    """Note that the program has sharded a batch."""
+    _program.has_batches = True
+    _program.turns.clear()
 
 
-def _is_remembered(number: float) -> bool:
-    """A running sum is that of the latest numbers from one place, each perhaps times its batch's length."""
-    if np.float32(number) in np.array(list(_history.latest), np.float32):
-        return True
-    read, rows = ([np.array(each)[::-1] for each in list(s.values())] for s in (_history.read, _history.rows))
-    weighted = [values[: len(counts)] * counts[: len(values)] for values in read for counts in rows]
-    for terms in (*read, *rows, *weighted):
-        rounding = 0 if number % 1 == 0 else 2e-7 * np.sqrt(np.arange(1, len(terms) + 1))  # That of float32
-        if (abs(np.cumsum(terms) - number) <= rounding * abs(number)).any():
-            return True
-    return False
+def note_per_rank_code() -> None:
+    """Note that the program works on a rank's own rows on purpose."""
+    _program.has_per_rank_code = True
 
 
-def _represent(dumper: Any, value: TotalNumber) -> Any:
-    return dumper.represent_data(Totals.unmarked(value))
+def has_per_rank_code() -> bool:
+    """Whether the program has worked on a rank's own rows on purpose."""
+    return _program.has_per_rank_code
 
 
-def _keeping_mark(name: str) -> Callable[..., Any]:
-    def method(self: TotalNumber, *others: Any) -> Any:
-        value = Totals.unmarked(self)
-        if type(value) is int and others and isinstance(others[0], float):
-            value = float(value)
-        return Totals.marked(getattr(value, name)(*map(Totals.unmarked, others)))
-
-    return method
+def note_count() -> None:
+    """Note that the program has asked for a batch's size, or for its rows, from which it can count."""
+    _program.has_read = _program.has_read_counts = True
 
 
-for _kind in _KINDS.values():
-    for _name in (*ARITHMETIC, *(f"r{name}" for name in ARITHMETIC), "neg", "pos", "abs", "round"):
-        setattr(_kind, f"__{_name}__", _keeping_mark(f"__{_name}__"))
+def note_read(value: Any) -> None:
+    """Note that the program has read a number, a list or an array that comes from the whole batch."""
+    _program.has_read = True
+    if isinstance(value, list) or np.size(value) != 1:
+        note_count()
+    elif (number := np.asarray(value).item()) == 1:
+        _program.has_read_one = _program.has_read_counts = True
+    elif not isinstance(number, float) or number.is_integer():
+        note_count()
+
+
+def noted(gathered: np.ndarray) -> np.ndarray:
+    """Return an array that the program has gathered, which may come from a batch if it has any."""
+    if _program.has_batches:
+        note_read(gathered)
+    return gathered
+
+
+class SumCheck:
+    """Judges one sum over ranks by its result, which shows whether all ranks gave the same values."""
+
+    def __init__(self, name: str, turn: tuple[activity.Site, int]) -> None:
+        self._name, self._turn = name, turn
+
+    @classmethod
+    def begin(cls, name: str) -> "SumCheck | None":
+        """Return the check for a sum that the program is about to make, unless it needs none."""
+        if not _program.has_read or is_per_rank():
+            return None
+        site = activity.calling_site()
+        _program.turns[site] += 1
+        turn = site, min(_program.turns[site], _MOST_TURNS)
+        return None if turn in _program.own_sums else cls(name, turn)
+
+    def verify(self, given: Sequence[np.ndarray], summed: Sequence[np.ndarray], ranks: int) -> None:
+        """Raise if this rank's arrays, given their sums, have numbers that may be the whole batch's."""
+        differs = False
+        for own, total in zip(given if ranks > 1 else (), summed, strict=False):
+            alike = _is_alike(own, total, ranks)
+            if (alike & _may_be_read(own)).any() and (own.size <= _MOST_PACKED or alike.all()):
+                raise ArgumentError(
+                    f"{self._name}: all ranks gave the same value, so it seems to come from the whole batch "
+                    "already, and the sum would count it once for each rank. Use it as it is, or compute it "
+                    "from rt.local(batch). If it is each rank's own, use rt.all_gather(value).sum()."
+                )
+            differs = differs or not alike.all()
+        if differs:
+            _program.own_sums.add(self._turn)
+
+
+def _is_alike(own: np.ndarray, total: np.ndarray, ranks: int) -> np.ndarray:
+    """Return where the sum is what it would be if every rank had given this one's numbers."""
+    expected = (own.astype(np.float64) * ranks).astype(total.dtype).astype(np.float64)
+    rounding = ranks * np.finfo(total.dtype).eps / 2 if total.dtype in (np.float32, np.float64) else 0
+    return np.isclose(expected, total.astype(np.float64), rounding, 0)
+
+
+def _may_be_read(own: np.ndarray) -> np.ndarray:
+    """Return which numbers could be wrong when summed, given what the program has read."""
+    values = own.astype(np.float64)
+    is_count = (values != 0) & ((values != 1) | _program.has_read_one) & (own.dtype != bool)
+    is_fraction = values != np.floor(values)
+    return np.isfinite(values) & (is_fraction | (is_count & _program.has_read_counts))

@@ -12,6 +12,7 @@ from typing import Any
 
 from distcore.backend.defaults import AbsentPartError
 from distcore.runtime import init
+from distcore.tensors import totals
 from distcore.testing.case import Case
 from distcore.testing.runner import SUITE, check_names
 
@@ -43,6 +44,7 @@ def main(folder: str, order: dict[str, Any]) -> None:
         checks = _load_checks([Path(file) for file in order["files"]], set(order["names"]))
         tracer = order["tracer"] and pkgutil.resolve_name(order["tracer"])
         for name in order["names"]:
+            totals.forget()  # Each check is a program of its own.
             case = Case(rt, name, tracer)
             start, absent = time.perf_counter(), None
             try:

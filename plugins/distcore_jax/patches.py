@@ -58,7 +58,7 @@ DIFFERENTIATE = Patch(
     parameters="fun primals",
     used_by="jax._src.api:value_and_grad",
 )
-_TOTALS = "Numbers that are read from a whole batch are remembered, so that none is summed over ranks."
+_TOTALS = "Reading a number of the whole batch is noted, so that it is not summed over ranks."
 READ_VALUES = [
     Patch(f"{_ARRAY}.{name}", _TOTALS) for name in ("__float__", "__int__", "item", "tolist", "__array__")
 ]

@@ -11,7 +11,7 @@ import numpy as np
 
 from distcore.backend import require_owner_thread
 from distcore.sharding import ShardingSpec
-from distcore.tensors import Totals
+from distcore.tensors import totals
 from distcore_keras import _private, patches
 from distcore_keras.adapter import Adapter
 from distcore_keras.feeding import Feeding, Origin, tensors_in
@@ -59,14 +59,7 @@ class Fitting:
         if not self._is_alone and not isinstance(given.get("callbacks"), keras.callbacks.CallbackList):
             given["callbacks"] = with_one_writer(self._adapter, given.get("callbacks"))
         with self._feeding.reading(given):
-            result = method(*call.args, **call.kwargs)
-        if self._is_alone:
-            return result
-        Totals.teach_yaml()
-        if not isinstance(result, keras.callbacks.History):
-            return keras.tree.map_structure(Totals.marked, result)
-        result.history = {name: Totals.marked(values) for name, values in result.history.items()}
-        return result
+            return method(*call.args, **call.kwargs)
 
     def _make_function(
         self, model: keras.Model, kind: str, rows: ShardingSpec | None, make: Any, force: bool = False
@@ -122,5 +115,5 @@ class Fitting:
         """Remember that these numbers are the whole batch's, since callbacks get them as plain floats."""
         for value in () if self._is_alone else tensors_in(logs):
             if not self._adapter.training.ops.is_tensor(value) or len(value.shape) == 0:
-                Totals.note_read(np.asarray(value))
+                totals.note_read(np.asarray(value))
         return logs

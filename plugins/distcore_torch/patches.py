@@ -31,7 +31,7 @@ CHECKPOINT = Patch(
 )
 SAVE = Patch(
     "torch.serialization:_save",
-    "torch.load would refuse the marked numbers that are read from a batch.",
+    "torch.load would refuse a batch's size, which is a subclass of int.",
     parameters="obj",
     used_by="torch.serialization:save",
 )

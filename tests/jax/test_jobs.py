@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from check_jobs import Job, checks_test
-from shared_jobs import DEADLOCKS, REPLICAS, SOAK, THREADS, soak_test
+from shared_jobs import DEADLOCKS, REPLICAS, SOAK, SUMS, THREADS, soak_test
 
 
 def own(*names):
@@ -12,7 +12,7 @@ def own(*names):
 
 
 SILENT = [
-    Job("jax", [*own("collective", "training"), DEADLOCKS, THREADS, SOAK, *own("kernel")], processes=3),
+    Job("jax", [*own("collective", "training"), DEADLOCKS, THREADS, SOAK, SUMS, *own("kernel")], processes=3),
     Job("jax", own("collective", "training", "sharding"), processes=2, devices=2),
 ]
 # Gloo prints a line when a program's own code uses a new group.

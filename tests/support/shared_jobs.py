@@ -5,8 +5,8 @@ import os
 import pytest
 from check_jobs import SUPPORT, Job
 
-DEADLOCKS, GRADIENTS, REPLICAS, SOAK, THREADS = (
-    SUPPORT / f"{name}_checks.py" for name in ("deadlock", "gradient", "replica", "soak", "thread")
+DEADLOCKS, GRADIENTS, REPLICAS, SOAK, SUMS, THREADS = (
+    SUPPORT / f"{name}_checks.py" for name in ("deadlock", "gradient", "replica", "soak", "sum", "thread")
 )
 RELEASED = SUPPORT / "released" / "released_checks.py"
 

@@ -35,6 +35,7 @@ FOR_PLUGINS = (
     "distcore.checkpoint.translators",
     "distcore.tensors",
     "distcore.tensors.nest",
+    "distcore.tensors.totals",
     "distcore.testing",
 )
 MODULES = FOR_USERS + FOR_PLUGINS

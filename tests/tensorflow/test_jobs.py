@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from check_jobs import Job, checks_test
-from shared_jobs import DEADLOCKS, GRADIENTS, REPLICAS, SOAK, THREADS, soak_test
+from shared_jobs import DEADLOCKS, GRADIENTS, REPLICAS, SOAK, SUMS, THREADS, soak_test
 
 
 def own(*names):
@@ -11,7 +11,7 @@ def own(*names):
 
 
 FILES = own("tracing", "training", "input", "batch", "dtensor", "keras_models", "sharding", "foreign")
-FILES += [DEADLOCKS, THREADS, SOAK, GRADIENTS]
+FILES += [DEADLOCKS, THREADS, SOAK, SUMS, GRADIENTS]
 JOB = Job("tensorflow", FILES, processes=2, tracer="tensorflow:function")
 
 test_check = checks_test(

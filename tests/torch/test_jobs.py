@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from check_jobs import Job, checks_test
-from shared_jobs import DEADLOCKS, GRADIENTS, REPLICAS, SOAK, THREADS, soak_test
+from shared_jobs import DEADLOCKS, GRADIENTS, REPLICAS, SOAK, SUMS, THREADS, soak_test
 
 
 def own(*names):
     return [Path(__file__).with_name("checks") / f"{name}.py" for name in names]
 
 
-BASICS = [*own("backward", "loaders", "models", "runtime"), GRADIENTS]
+BASICS = [*own("backward", "loaders", "models", "runtime"), GRADIENTS, SUMS]
 SHARDED = own("sharded")
 FILES = own("loader_positions", "checkpoint_manager", "foreign", "pretrained")
 OPERATIONS, BATCHES = own("batch_operations"), own("batch_habits", "batch_models", "batch_draws")

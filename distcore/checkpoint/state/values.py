@@ -10,7 +10,7 @@ import numpy as np
 
 from distcore.checkpoint.store import DTYPES
 from distcore.errors import ArgumentError, CheckpointError
-from distcore.tensors.totals import TotalNumber, Totals
+from distcore.tensors.totals import RowCount
 
 MAX_DEPTH = 16
 TAG = "@"
@@ -30,7 +30,7 @@ def join(*parts: object) -> str:
 
 def is_plain(value: Any, depth: int = 0) -> bool:
     """Whether this holds nothing but numbers, text and the like, in Python's own containers."""
-    if type(value) in _STORED or isinstance(value, pathlib.PurePath | TotalNumber):
+    if type(value) in _STORED or isinstance(value, pathlib.PurePath | RowCount):
         return True
     if isinstance(value, np.generic):
         return depth > 0
@@ -75,7 +75,9 @@ def named_tuple(name: str, fields: Sequence[Any]) -> type[tuple[Any, ...]] | Non
 
 def encode(value: Any, other: Callable[[str, Any], Any], path: str = "", depth: int = 0) -> Any:
     """Return what the store keeps of a value. `other` encodes what is not plain, given its dotted path."""
-    if type(value := Totals.unmarked(value)) in _STORED:
+    if isinstance(value, RowCount):
+        return int(value)
+    if type(value) in _STORED:
         return value
     if depth > MAX_DEPTH:
         raise ArgumentError(f"it is more than {MAX_DEPTH} levels deep, or contains itself. Flatten it")

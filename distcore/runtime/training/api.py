@@ -19,8 +19,7 @@ from distcore.runtime.parts import RuntimeBase
 from distcore.runtime.training import batches, comparison, feeds, gradients
 from distcore.runtime.training.metrics import Metrics
 from distcore.sharding import ShardingSpec
-from distcore.tensors import Tensor, examples
-from distcore.tensors.totals import Totals
+from distcore.tensors import Tensor, examples, totals
 
 PlanLike = Plan | str | os.PathLike[str] | None
 
@@ -151,14 +150,14 @@ class TrainingApi(RuntimeBase):
 
         What the program then computes on them is per rank. Lists with an entry for each example are cut too.
         """
-        Totals.note_per_rank_code()
+        totals.note_per_rank_code()
         return batches.local(self._sharder, tree)
 
     @allow(Allow.WHILE_OPEN)
     @contextlib.contextmanager
     def per_rank(self) -> Iterator[None]:
         """Return a scope in which a batch is only this rank's rows, and nothing computed on it is global."""
-        Totals.note_per_rank_code()
+        totals.note_per_rank_code()
         with self._training.per_rank(), examples.per_rank():
             yield
 

@@ -15,7 +15,7 @@ from distcore.runtime.training import sameness
 from distcore.tensors.dtypes import host_array
 from distcore.tensors.examples import PerExample, is_per_rank
 from distcore.tensors.fields import TEXT, Field, map_fields, read_rows, unequal
-from distcore.tensors.totals import Totals
+from distcore.tensors.totals import note_batch
 
 REMAINDERS = ("error", "pad", "drop")
 
@@ -83,6 +83,7 @@ class Batch:
         self, arrays: Mapping[str, Any], lists: Mapping[str, list[Any]], real: np.ndarray, with_mask: bool
     ) -> Any:
         """Return the sharded batch from its placed arrays and its whole lists. `real` marks real rows."""
+        note_batch()
         training, tensors = self._training, list(arrays.values())
         if with_mask:
             tensors.append(training.shard_rows(real.astype(np.float32)))
@@ -200,7 +201,7 @@ def local(sharder: Sharder, tree: Any) -> Any:
 
     def own(leaf: Any) -> Any:
         if not ops.is_tensor(leaf):
-            return leaf.own if isinstance(leaf, PerExample) else Totals.unmarked(leaf)
+            return leaf.own if isinstance(leaf, PerExample) else leaf
         if not ops.is_global(leaf):
             return ops.own_rows(leaf)
         if len(shards := sharder.local_shards(leaf)) != 1:

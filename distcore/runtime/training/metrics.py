@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from distcore.errors import ArgumentError
+from distcore.tensors.totals import note_count, note_read
 
 
 class Metrics:
@@ -26,12 +27,16 @@ class Metrics:
 
     def result(self) -> dict[str, float]:
         """Return each mean so far, the same on every rank. A mean of nothing is NaN."""
-        return {
+        means = {
             name: float(total / count) if count else math.nan for name, (total, count) in self._sums.items()
         }
+        for mean in means.values():
+            note_read(mean)
+        return means
 
     def counts(self) -> dict[str, float]:
         """Return the total weight behind each mean."""
+        note_count()
         return {name: float(count) for name, (_, count) in self._sums.items()}
 
     def reset(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from distcore.backend import is_user_code
-from distcore.tensors import Totals
+from distcore.tensors import totals
 from distcore_jax import patches
 
 _GUARDS = os.path.dirname(__file__)
@@ -20,10 +20,10 @@ def watch(parameter_shapes: Callable[[], Collection[tuple[int, ...]]]) -> None:
     def note_rows(array: Any, _: Any) -> None:
         shape = array.aval.shape
         if shape[:1] != array.sharding.shard_shape(shape)[:1] and shape not in parameter_shapes():
-            Totals.note_rows(shape[0])
+            totals.note_count()
 
     for patch in patches.READ_VALUES:
-        patch.install(lambda method: _noting(method, lambda _, value: Totals.note_read(value)))
+        patch.install(lambda method: _noting(method, lambda _, value: totals.note_read(value)))
     patches.READ_LENGTH.install(lambda method: _noting(method, note_rows))
     patches.READ_SHAPE.install(lambda shape: property(_noting(shape.fget, note_rows)))
 

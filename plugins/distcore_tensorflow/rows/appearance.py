@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from distcore.backend import is_user_code
-from distcore.tensors import Totals
+from distcore.tensors import totals
 from distcore_tensorflow import _private, patches
 from distcore_tensorflow.rows import draws, step
 from distcore_tensorflow.rows.comm import BatchComm
@@ -42,8 +42,8 @@ def looking_whole(comm: Callable[[], BatchComm]) -> Iterator[None]:
             if tensor.distcore_tag is None:
                 return original(tensor)
             value = original(as_read(tensor))
-            if seen_tag(tensor) is Mark.TOTAL:
-                Totals.note_read(value)
+            if (tag := seen_tag(tensor)) is Mark.TOTAL or isinstance(tag, Rows):
+                totals.note_read(value)
             return value
 
         return read
@@ -62,13 +62,13 @@ def looking_whole(comm: Callable[[], BatchComm]) -> Iterator[None]:
             if not (_cut(tensor) and is_user_code(sys._getframe(1).f_code.co_filename)):
                 return original(tensor)
             if not state.step.has_sent_rows:
-                Totals.note_rows(original(tensor))
+                totals.note_count()
                 return original(tensor)
             if state.step.has_summed:
                 begin_step()
                 comm().refuse(step.AMBIGUOUS, step.REMEDY)
             comm().log_once(step.NOTICE, step.REMEDY)
-            Totals.note_per_rank_code()
+            totals.note_per_rank_code()
             state.mode, state.step.is_per_rank = Mode.PER_RANK, True
             return original(tensor)
 
@@ -101,6 +101,8 @@ def _shape(original: Any) -> property:
     def shape(tensor: tf.Tensor) -> tf.TensorShape:
         if tensor.distcore_tag is None or (rows := _cut(tensor)) is None:
             return get(tensor)
+        if is_user_code(sys._getframe(1).f_code.co_filename):
+            totals.note_count()
         with plain():
             return rows.whole_shape(get(tensor))
 

@@ -11,13 +11,12 @@ from torch import Tensor
 from distcore.allreduce import Peers
 from distcore.backend import Network
 from distcore.sharding import Mesh
-from distcore.tensors import TotalNumber, Totals
 from distcore_torch import _private, patches
-from distcore_torch.rows import compiling, functions, leaves, objects, rules
+from distcore_torch.rows import compiling, counts, functions, leaves, objects, rules
 from distcore_torch.rows.group import RowGroup
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import now
-from distcore_torch.rows.tensor import Rows, Total, dispatch, on_numbers, rows_in
+from distcore_torch.rows.tensor import Rows, Total, dispatch, rows_in
 
 BatchAxes = tuple[Mesh, tuple[str, ...]] | None
 """The axes that split a batch. None is plain data parallelism."""
@@ -100,8 +99,7 @@ def _install_patches() -> None:
     patches.ALL_REDUCE.install(rules.collectives.refusing_totals)
     patches.REDUCE.install(rules.collectives.refusing_totals)
     compiling.install_patch()
-    TotalNumber.__torch_function__ = classmethod(on_numbers)  # type: ignore[attr-defined]
-    Totals.teach_yaml()
+    counts.teach_yaml()
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -118,6 +116,6 @@ def _gathering_rows(native: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _save(native: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Save marked numbers as plain ones. By default ``torch.load`` refuses any subclass of a number."""
-    changes: Any = dict.fromkeys(objects.search(value, TotalNumber), Totals.unmarked)
+    """Save a batch's sizes as plain ones. By default ``torch.load`` refuses any subclass of a number."""
+    changes: Any = dict.fromkeys(objects.search(value, counts.KINDS), counts.number)
     return native(objects.replace(value, changes, in_place=False), *args, **kwargs)

@@ -4,29 +4,36 @@ That lets ``torch.zeros(len_of_batch, 3)`` hold only this rank's rows, and shows
 number for anything but shapes.
 """
 
+import functools
 import operator
+import os
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from distcore.tensors import TotalInt, TotalNumber, Totals
+from distcore.backend import is_user_code
+from distcore.tensors import totals
 from distcore_torch import _private
 from distcore_torch.rows.ownership import Ownership, merged, unmerged
 from distcore_torch.rows.scope import mixes_rows, now
 
 
-class Count(TotalNumber):
+class Count:
     """The size of a dimension whose positions have these owners."""
 
-    plain = int
     __torch_function__ = _private.NO_TORCH_FUNCTION
     owners: Ownership
 
     def __hash__(self) -> int:
         mixes_rows()
         return hash(self.owners.size)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        mixes_rows()
+        return int, (self.owners.size,)
 
     def __bool__(self) -> bool:
         return bool(self != 0)
@@ -35,7 +42,7 @@ class Count(TotalNumber):
         return _combine(operator.mul, self, -1)
 
 
-class _Integer(Count, TotalInt):
+class _Integer(Count, totals.RowCount):
     pass
 
 
@@ -68,10 +75,14 @@ class _Watched(Count, torch.SymInt):
 
 
 KINDS = (_Integer, _Watched)
+_HERE = os.path.dirname(__file__)
+_is_user_code = functools.cache(is_user_code)
 
 
 def count_of(owners: Ownership) -> Any:
     """Return the size of a dimension as the program sees it."""
+    if not now.in_model and _is_asked_by_program():
+        totals.note_count()
     count: Any
     if now.watch is None or not now.watch.row_wise:
         count = _Integer(owners.size)
@@ -80,6 +91,20 @@ def count_of(owners: Ownership) -> Any:
         now.watch.made.append(weakref.ref(count))
     count.owners = owners
     return count
+
+
+def _is_asked_by_program() -> bool:
+    frame = sys._getframe(2)
+    while os.path.dirname(frame.f_code.co_filename) == _HERE and frame.f_back:
+        frame = frame.f_back
+    return _is_user_code(frame.f_code.co_filename)
+
+
+def teach_yaml() -> None:
+    """Let PyYAML, if the program has imported it, write a count. It looks for exact types."""
+    if (yaml := sys.modules.get("yaml")) is not None:
+        for dumper in (yaml.Dumper, yaml.SafeDumper, *filter(None, [getattr(yaml, "CSafeDumper", None)])):
+            dumper.add_representer(_Integer, lambda dumper, count: dumper.represent_int(int(count)))
 
 
 def number(value: Any) -> Any:
@@ -100,7 +125,7 @@ def _combine(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     shares = [s.owners.counts if type(s) in KINDS else [s] * len(owners.counts) for s in (left, right)]
     if now.watch is not None and not _all_give(whole, op, *shares):
         mixes_rows()
-    return whole if len(sides) == 2 and op in (operator.floordiv, operator.truediv) else Totals.marked(whole)
+    return whole
 
 
 def _all_give(wanted: Any, op: Callable[[Any, Any], Any], lefts: Any, rights: Any) -> bool:

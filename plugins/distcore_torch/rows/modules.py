@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from distcore import ArgumentError
-from distcore.tensors import Totals
+from distcore.tensors import totals
 from distcore_torch import _private
 from distcore_torch._private import BatchNorm, untraced
 from distcore_torch.models.outputs import map_outputs, ordinary
@@ -103,7 +103,7 @@ class ModelCalls:
         if meets and not _private.is_in_transform():
             tensors = objects.search((args, kwargs), Tensor).values()
             self._was_common = self._batches.are_common(self._group, list(tensors))
-        return not Totals.has_per_rank_code() if self._was_common is None else self._was_common
+        return not totals.has_per_rank_code() if self._was_common is None else self._was_common
 
     def _on_batches(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any) -> Any:
         batches = [] if now.local else rows_in((args, kwargs))

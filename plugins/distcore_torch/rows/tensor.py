@@ -6,7 +6,6 @@ are gathered and every rank runs the call on the whole, so the result is right i
 
 import functools
 import math
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,8 +14,7 @@ import torch
 from torch import Tensor
 
 from distcore import UnsupportedError
-from distcore.backend import is_user_code
-from distcore.tensors import Totals
+from distcore.tensors import totals
 from distcore_torch import _private
 from distcore_torch._private import untraced, without_torch_function
 from distcore_torch.rows import arrays, counts, mirrors, streams
@@ -128,8 +126,6 @@ class Rows(Tensor):
     nelement = numel
 
     def __len__(self) -> int:
-        if not (now.local or now.in_model) and is_user_code(sys._getframe(1).f_code.co_filename):
-            Totals.note_rows(self.sizes()[0])
         return int(self.size(0))
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -206,20 +202,10 @@ class Total(Tensor):
 def _check_constants(args: Any, result: Tensor) -> None:
     """Have the backward pass compare the ordinary tensors that went into a value of the whole batch."""
     group = RowGroup.latest
-    if group is not None and group.batches_split and not (group.is_closed or Totals.has_per_rank_code()):
+    if group is not None and group.batches_split and not (group.is_closed or totals.has_per_rank_code()):
         for each in args:
             if type(each) is Tensor and not each.requires_grad:
                 group.operands.check(each, result)
-
-
-def on_numbers(kind: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """Run a call on a number of the whole batch, and mark a tensor that it is added to."""
-    args, kwargs = map_nested(Totals.unmarked, (args, kwargs or {}))
-    result = func(*args, **kwargs)
-    is_kept = not (now.local or now.in_model) and func.__name__ in _ACCUMULATING
-    if is_kept and type(args[0]) is Tensor:
-        args[0].__class__ = Total
-    return result
 
 
 _ACCUMULATING = ("add_", "__iadd__", "__setitem__", "index_add_", "scatter_add_")
@@ -396,13 +382,13 @@ def on_whole(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return map_nested(restore, result)
 
 
-@rule("item tolist", Tensor, table=TOTAL_RULES)
-def _marked_numbers(func: Any, tensor: Tensor) -> Any:
+@rule("item tolist __float__ __int__ __index__", Tensor, table=TOTAL_RULES)
+def _read(func: Any, tensor: Tensor) -> Any:
     with without_torch_function():
         value = func(tensor)
     if not now.local:
-        Totals.note_read(value)
-    return value if now.local else Totals.marked(value, noted=False)
+        totals.note_read(value)
+    return value
 
 
 @rule("numpy __array__", Tensor, table=TOTAL_RULES)
@@ -412,14 +398,8 @@ def _as_array(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if tensor.is_cpu and array.ctypes.data == tensor.data_ptr():
             mirrors.export(tensor, array)
     if not now.local:
-        Totals.note_read(array)
+        totals.note_read(array)
     return array
-
-
-@rule("__float__ __int__", Tensor, table=TOTAL_RULES)
-def _plain_number(func: Any, tensor: Tensor) -> Any:
-    """Python takes nothing but a plain number here, so it is only remembered."""
-    return Totals.unmarked(_marked_numbers(func, tensor))
 
 
 @rule("__repr__ __format__ __reduce_ex__", Tensor, table=TOTAL_RULES)

@@ -10,7 +10,6 @@ from keras import layers
 
 import distcore as dc
 from distcore.errors import ShardingError, UnsupportedError
-from distcore.tensors import totals
 from distcore_tensorflow.rows import constants
 
 ROWS, WIDTH = 6, 4
@@ -146,7 +145,6 @@ def check_python_reads_the_whole_batch(case):
 
 def check_numbers_of_the_whole_batch_are_not_summed_over_ranks(case):
     rt = case.rt
-    totals.forget()  # Earlier checks had per-rank code.
     loss = weighted = count = 0
     for _ in range(3):
         x = rt.shard_batch(case.rng.normal(size=(ROWS, WIDTH)).astype("f"))
@@ -156,8 +154,7 @@ def check_numbers_of_the_whole_batch_are_not_summed_over_ranks(case):
     for value in (loss, weighted, count, float(tf.reduce_min(x)), tf.constant([loss, count], tf.float32)):
         with case.raises(dc.ArgumentError, "whole batch already"):
             rt.all_reduce(value)
-    case.close([rt.all_reduce(0.25), rt.all_reduce(loss, "mean")], [rt.world_size / 4, loss])
-    case.expect(rt.all_reduce(len(rt.local(x))) == ROWS)
+    case.close(rt.all_reduce(loss, "mean"), loss)
 
 
 def check_work_on_rows_is_shared_and_a_large_gather_is_logged_once(case):

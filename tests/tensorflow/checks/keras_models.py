@@ -12,7 +12,6 @@ from keras import layers, ops
 
 from distcore import Plan
 from distcore.errors import ArgumentError, UnsupportedError
-from distcore.tensors import totals
 
 TOLERANCE = {"rtol": 5e-4, "atol": 2e-5}
 FSDP = Plan(fsdp="data")
@@ -246,7 +245,6 @@ def check_the_numbers_in_logs_are_not_summed_over_ranks(case):
     ).history
     refused(model.train_on_batch(x, x)[0])
     loss = model.evaluate(x, x, verbose=0)[0]
-    totals.forget()  # As after many more steps
     for value in (history["loss"][0], loss * 12):
         refused(value)
     case.close(rt.all_reduce(loss, "mean"), loss)

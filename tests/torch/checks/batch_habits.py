@@ -14,7 +14,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import distcore as dc
-from distcore.tensors import totals
 from distcore_torch.rows import operands
 
 X, LABELS = BATCHES[0]
@@ -60,7 +59,7 @@ def check_a_sum_over_ranks_of_a_whole_batchs_value_is_refused(case):
     running += loss.detach()
     values = [hits, running, 0 + hits.item(), 0.0 + loss.item() * len(x), x.size(0), {"n": rt.mean(x).item()}]
     for value in values:
-        for add_up in (rt.all_reduce, rt.start_all_reduce):
+        for add_up in (rt.all_reduce, lambda value: rt.start_all_reduce(value).wait()):
             with case.raises(dc.ArgumentError, "whole batch already.*rt.local"):
                 add_up(value)
     with case.raises(dc.ArgumentError, "whole batch already"):
@@ -76,7 +75,6 @@ def check_a_sum_over_ranks_of_a_whole_batchs_value_is_refused(case):
 
 def check_numbers_of_the_whole_batch_are_recognized_in_an_ordinary_tensor(case):
     rt = case.rt
-    totals.forget()  # Earlier checks had per-rank code.
     x = rt.shard_batch(X)
     running = torch.zeros(2)
     for _ in range(2):
@@ -87,13 +85,12 @@ def check_numbers_of_the_whole_batch_are_recognized_in_an_ordinary_tensor(case):
             with case.raises(dc.ArgumentError, "whole batch already"):
                 add_up(tensor.clone())
     size = rt.world_size
-    case.equal(rt.all_reduce(torch.tensor([1, 12])), torch.tensor([size, 12 * size]))
+    case.equal(rt.all_reduce(torch.tensor([1, 0])), torch.tensor([size, 0]))
     case.equal(rt.all_reduce(torch.tensor(packed[0] * (rt.rank == 0))), torch.tensor(packed[0]))
 
 
 def check_counts_and_running_sums_are_recognized(case):
     rt = case.rt
-    totals.forget()
     count = loss = 0
     for rows in (12, 12, 6):
         x = rt.shard_batch(X[:rows])
@@ -102,13 +99,12 @@ def check_counts_and_running_sums_are_recognized(case):
     for value in (count, loss, torch.tensor([count]), x.mean().numpy()):
         with case.raises(dc.ArgumentError, "whole batch already"):
             rt.all_reduce(value)
-    case.equal([rt.all_reduce(7), rt.all_reduce(0.25)], [7 * rt.world_size, rt.world_size / 4])
-    case.equal(rt.all_reduce(len(rt.local(rt.shard_batch(X)))), 12)
+    with case.raises(dc.ArgumentError, "whole batch already"):
+        dist.all_reduce(torch.tensor(x.shape[0] * x.shape[1]), async_op=True)
 
 
 def check_totals_of_arrays_and_a_reduce_are_recognized(case):
     rt = case.rt
-    totals.forget()
     listed, hits, loss = [], 0, 0.0
     for rows in (12, 12, 6):
         x = rt.shard_batch(X[:rows])
@@ -244,7 +240,6 @@ def check_a_tensor_that_differs_between_ranks_is_refused(case):
 
 def check_a_tensor_that_differs_is_refused_when_it_meets_only_a_mean(case):
     rt, matrix = case.rt, randn(32, 3, seed=case.rt.rank)
-    totals.forget()  # Earlier checks have per-rank code.
     model, x = rt.distribute(nn.Linear(32, 32)), rt.shard_batch(X)
     mean = model(x).mean(0)
     if rt.rank == 0:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distcore import UnsupportedError
-from distcore.tensors import Totals
+from distcore.tensors import totals
 from distcore_torch.rows import arrays
 from distcore_torch.rows.aligning import own
 from distcore_torch.rows.scope import mixes_rows
@@ -66,12 +66,9 @@ RULES[Tensor.data.__set__] = _set_data
 
 
 def _read(x: Rows) -> Tensor:
-    """Gather a batch for Python code, and remember the totals that such code is likeliest to compute."""
-    whole = x.like(x.part.detach()).whole(asked=True)
-    Totals.note_rows(len(whole))
-    if whole.is_cpu and whole.dtype in (torch.bool, torch.int32, torch.int64, torch.float32, torch.float64):
-        Totals.note_read(whole.sum().item())
-    return whole
+    """Gather a batch for Python code."""
+    totals.note_count()
+    return x.like(x.part.detach()).whole(asked=True)
 
 
 @rule("numpy __array__ __dlpack__ __reduce_ex__", Tensor)
@@ -87,7 +84,7 @@ def _exported(func: Any, x: Rows, /, *args: Any, **kwargs: Any) -> Any:
 
 @rule("item tolist", Tensor)
 def _listed(func: Any, x: Rows) -> Any:
-    return Totals.marked(func(_read(x)))
+    return func(_read(x))
 
 
 @rule("__deepcopy__", Tensor)

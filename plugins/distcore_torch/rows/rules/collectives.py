@@ -6,12 +6,13 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from distcore import ArgumentError
-from distcore.tensors import Totals
+from distcore.tensors import totals
 from distcore_torch._private import without_torch_function
 from distcore_torch.rows.aligning import argument
 from distcore_torch.rows.scope import mixes_rows, now
@@ -34,7 +35,7 @@ def _collective(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = func.__name__
     is_sum = "reduce" in name and kwargs.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM
     if is_sum and not now.local and found_in((args, kwargs), (Total,), []):
-        raise ArgumentError(f"torch.distributed.{name}: the value {Totals.REFUSAL}")
+        raise ArgumentError(f"torch.distributed.{name}: the value {totals.REFUSAL}")
     if name in ("all_gather", "gather"):
         at = int(name == "gather")
         _as_pieces(argument(args, kwargs, at, "tensor_list gather_list") or [], args[1 - at])
@@ -73,14 +74,21 @@ def refusing_totals(native: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(native)
     def reduce(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        is_skipped = torch.compiler.is_compiling() or now.local or type(tensor) is not Tensor
-        if is_skipped or not Totals.may_be_copied(tensor.numel()):
+        if torch.compiler.is_compiling() or now.local or type(tensor) is not Tensor or tensor.is_sparse:
             return native(tensor, *args, **kwargs)
-        given, before = signature.bind(tensor, *args, **kwargs).arguments, tensor.tolist()
-        work, group = native(tensor, *args, **kwargs), given.get("group")
-        is_sum = given.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM and not given.get("async_op")
-        if is_sum and Totals.was_counted_again(before, tensor.tolist(), dist.get_world_size(group)):
-            raise ArgumentError(f"torch.distributed.{native.__name__}: the value {Totals.REFUSAL}")
+        given = signature.bind(tensor, *args, **kwargs).arguments
+        is_sum = given.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM and not tensor.is_complex()
+        if not (is_sum and (check := totals.SumCheck.begin(f"torch.distributed.{native.__name__}"))):
+            return native(tensor, *args, **kwargs)
+        before, work = _values(tensor), native(tensor, *args, **kwargs)
+        if given.get("dst") in (None, dist.get_rank()):
+            if work is not None:
+                work.wait()
+            check.verify([before], [_values(tensor)], dist.get_world_size(given.get("group")))
         return work
 
     return reduce
+
+
+def _values(tensor: Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True).copy()

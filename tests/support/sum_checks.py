@@ -1,0 +1,53 @@
+"""Sums over ranks in a program with whole batches: those of its own numbers work, and the others raise."""
+
+import numpy as np
+
+import distcore as dc
+
+
+def batch(case):
+    rows = np.arange(12 * len(case.rt.devices), dtype=np.float32) / 7
+    return case.rt.shard_batch(rows)
+
+
+def refused(case, value):
+    with case.raises(dc.ArgumentError, r"whole batch already.*rt\.all_gather"):
+        case.rt.all_reduce(value)
+
+
+def check_what_numpy_derives_from_a_batch_is_not_summed(case):
+    rt = case.rt
+    for read in (np.asarray, rt.gather) if rt.backend.name != "jax" else (rt.gather,):
+        values = read(batch(case))
+        confusion = np.zeros((30, 30), np.int64)
+        np.add.at(confusion, (values.astype(int), values.astype(int) // 2), 1)
+        for value in (int((values > 0.5).sum()) * 3, float(np.exp(values.std())), confusion):
+            refused(case, value)
+        refused(case, np.array([values.mean(), 0.3 + rt.rank**2]))
+
+
+def check_a_count_from_the_shape_is_not_summed(case):
+    refused(case, batch(case).shape[0] * 5 + 1)
+
+
+def check_equal_counts_of_a_ranks_own_are_summed(case):
+    rt, size = case.rt, case.rt.world_size
+    x = batch(case)
+    case.expect(rt.all_reduce(0.25) == size / 4)
+    refused(case, float(rt.mean(x + 0.01)) ** 2)
+    case.expect(rt.all_reduce(500) == 500 * size)
+    refused(case, len(x))
+    case.equal([rt.all_reduce(1), rt.all_reduce(0), rt.all_reduce(True)], [size, 0, size])
+    case.expect(rt.all_gather(500).sum() == 500 * size)
+
+
+def check_a_sum_that_has_differed_may_coincide_later(case):
+    rt = case.rt
+    for hits in (5 + rt.rank**2, 7):
+        count = len(batch(case))
+        for name, value in {"own": hits, "whole": count}.items():
+            try:
+                total = rt.all_reduce(value)
+            except dc.ArgumentError:
+                total = None
+            case.expect((total is None) == (name == "whole"), f"{name}: {total}")
