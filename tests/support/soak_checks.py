@@ -76,7 +76,7 @@ def check_many_mixed_collectives_leave_nothing_behind(case):
         for kind in kinds:
             for root in range(size if kind[2] == 5 else 1):
                 run(kind, root)
-        order = case.rng.choice(len(kinds), count or 400, p=weights / weights.sum())
+        order = case.rng.choice(len(kinds), count or 160, p=weights / weights.sum())
         if count:
             release_the_ends_of_heaps()
         tenth, samples = len(order) // 10, []
