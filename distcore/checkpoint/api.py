@@ -25,8 +25,11 @@ from distcore.control.checks.description import describe
 from distcore.control.store import Combine, first_to_differ
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime import Runtime, span
-from distcore.runtime.guards import Allow
+from distcore.runtime.guards import Allow, guard_for
 from distcore.runtime.parts import parts_of
+
+ON_OWNER_THREAD = Allow.MANUAL | Allow.CLOSED
+"""A manager may outlive its runtime, but no other thread may use it."""
 
 
 def save(rt: Runtime, path: Path, state: Any) -> None:
@@ -172,8 +175,10 @@ def _beside(destination: Path) -> str:
 def group_of(rt: Runtime, action: str) -> CheckpointGroup:
     """Return the ranks. If one of them is in another call, an exchange raises a mismatch at once."""
     checker, job = parts_of(rt, action, Allow.ALWAYS).network.checker(), rt.backend.job
+    guard = guard_for(action, ON_OWNER_THREAD)
 
     def reduce(value: Any, combine: Combine) -> Any:
+        guard(rt)
         if checker is not None:
             checker.check(describe(action), traced=False)
         return job.reduce(value, combine)

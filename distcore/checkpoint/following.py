@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from distcore.checkpoint.store import CheckpointGroup
-from distcore.checkpoint.store.problems import DamagedError
+from distcore.checkpoint.store.problems import DamagedError, OverwriteError
 from distcore.checkpoint.store.steps import Series
 from distcore.errors import CheckpointError, CommunicationTimeoutError
 
@@ -49,6 +49,8 @@ def follow(
             ((step, save),) = waiting
             try:
                 state = load(step)
+            except OverwriteError:
+                raise
             except CheckpointError as error:
                 if group.ask_first(functools.partial(series.save_id, step)) != save:
                     continue  # It was pruned or replaced meanwhile.

@@ -1,6 +1,7 @@
 """The checkpoints of a training run: when to save, how many to keep, and where to resume."""
 
 import contextlib
+import functools
 import numbers
 import operator
 import signal
@@ -15,10 +16,9 @@ from distcore.checkpoint import api
 from distcore.checkpoint.following import follow, warn_damaged
 from distcore.checkpoint.ownership import Ownership
 from distcore.checkpoint.pending import PendingSave
-from distcore.checkpoint.store import manifest, names
+from distcore.checkpoint.store import names
 from distcore.checkpoint.store.files import Folder
 from distcore.checkpoint.store.markers import check_visible
-from distcore.checkpoint.store.opening import open_committed
 from distcore.checkpoint.store.problems import DamagedError, brief
 from distcore.checkpoint.store.steps import MAX_STEP, Series
 from distcore.checkpoint.termination import Poll, Termination
@@ -68,6 +68,7 @@ class Manager:
         self._asynchronous, self._save_on_sigterm = asynchronous, save_on_sigterm
         self._rt = rt
         self._group = api.group_of(rt, "checkpoint.Manager")
+        self._guard = functools.partial(parts_of, rt, "checkpoint.Manager", api.ON_OWNER_THREAD)
         self._series = Series(directory)
         self.directory = _path_of(self._series.directory)
         self._ownership = Ownership(self._series, self._group.timeout)
@@ -118,7 +119,7 @@ class Manager:
 
     def maybe_save(self, step: int, state: Any) -> bool:
         """Call this after every step. It saves if the step is due, and returns whether it did."""
-        self._group.check_thread()
+        self._guard()
         step = _whole("step", step, 0)
         if self._poll is None:
             self._poll = Poll(api.group_of(self._rt, "checkpoint.Manager.maybe_save"))
@@ -157,7 +158,7 @@ class Manager:
 
     def wait(self) -> None:
         """Return when the running save is committed and old checkpoints are gone, or raise its error."""
-        self._group.check_thread()
+        self._guard()
         self._collect()
         if (pruning := self._pruning) is not None:
             self._pruning = None
@@ -166,7 +167,7 @@ class Manager:
 
     def close(self) -> None:
         """Wait for the running save and give the signals back. If one came after the last step, exit now."""
-        self._group.check_thread()
+        self._guard()
         try:
             self.wait()
         finally:
@@ -366,16 +367,12 @@ class Manager:
             )
 
     def _load(self, folder: Folder, like: Any, options: dict[str, Any]) -> Any:
-        def check() -> None:
-            if not manifest.committed_id(folder):  # Raise, or `load` might take another library's file there.
-                open_committed(folder).close()
-
         if self._group.world_size > 1 and self._group.ask_first(
             lambda: folder.size(names.MANIFEST) is not None
         ):
             self._group.together(lambda: check_visible(folder, names.MANIFEST, self._group, "finds"))
-        self._group.together(check)
-        return api.load(self._rt, folder.locate(), like=like, **options)
+        # Given the folder, `load` might take another library's file there.
+        return api.load(self._rt, folder.locate(names.MANIFEST), like=like, **options)
 
 
 def _path_of(folder: Folder) -> Path | str:

@@ -1,6 +1,6 @@
 """Saving to and loading from an S3 server on loopback, against a plain parallel upload and download.
 
-    python tests/benchmarks/checkpoint_s3.py [--weed PATH]
+    python tests/benchmarks/checkpoint_s3.py [--weed PATH] [--cpu]
 
 The server is SeaweedFS if its program `weed` is found, and otherwise moto. The state and the method are those
 of checkpoint.py. In a plain transfer each of the two ranks moves 256 MiB of contiguous memory with obstore,
@@ -90,9 +90,9 @@ def compare(bench, rounds, seconds):
     return rows
 
 
-def measure(rounds, seconds):
+def measure(rounds, seconds, cpu):
     with dc.init("torch") as rt:
-        return compare(Bench(rt, None, time.perf_counter), rounds, seconds)
+        return compare(Bench(rt, None, time.process_time if cpu else time.perf_counter), rounds, seconds)
 
 
 def main():
@@ -100,9 +100,10 @@ def main():
     parser.add_argument("--weed", default=shutil.which("weed"), help="the program of SeaweedFS")
     parser.add_argument("--rounds", type=int, default=7, help="at most")
     parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--cpu", action="store_true", help="count the ranks' processor time")
     options = parser.parse_args()
     with store_servers.seaweedfs(options.weed) if options.weed else s3_server.serving():
-        rows = jobs.on_ranks(PROCESSES, measure, options.rounds, options.seconds, pinned=False)
+        rows = jobs.on_ranks(PROCESSES, measure, options.rounds, options.seconds, options.cpu, pinned=False)
     report.table(COLUMNS, *rows)
 
 

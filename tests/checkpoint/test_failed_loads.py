@@ -13,7 +13,7 @@ from store_ranks import data_files, flip
 
 import distcore as dc
 from distcore.checkpoint import load, save
-from distcore.checkpoint.state import places, undo
+from distcore.checkpoint.state import loading, places, undo
 
 
 @pytest.fixture(scope="module")
@@ -148,12 +148,49 @@ def test_a_cast_that_overflows_complains_after_the_load(rt, tmp_path):
     np.testing.assert_equal(like, [np.full(2, np.inf), np.ones(2)])
 
 
-def test_what_cannot_be_undone_is_said(rt, tmp_path, monkeypatch):
+class Damaging(Refusing):
+    """Changes a bit of the checkpoint between its verification and the overwriting of the tensors."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def load_state_dict(self, state):
+        if self.folder is not None:
+            flip(data_files(self.folder)[0], 400_000)
+        self.folder = None
+
+
+def test_a_read_that_fails_after_the_verification_is_tried_again(rt, tmp_path, monkeypatch):
     monkeypatch.setattr(undo, "IN_MEMORY_BYTES", 1000)
-    save(rt, tmp_path, state_of(rt, 1))
-    monkeypatch.setattr(places.Place, "fill", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError, match="partly loaded"):
-        load(rt, tmp_path, state_of(rt, 0))
+    save(rt, tmp_path, [state_of(rt, 1), Refusing()])
+    pauses = []
+    monkeypatch.setattr(loading.time, "sleep", lambda s: pauses.append(Damaging(tmp_path).load_state_dict(s)))
+    load(rt, tmp_path, [like := state_of(rt, 0), Damaging(tmp_path)])
+    assert_is(rt, like, 1)
+    assert len(pauses) == 1
+
+
+@pytest.mark.parametrize("call", ["restore", "follow"])
+def test_a_partly_loaded_state_is_reported_and_never_saved(rt, tmp_path, monkeypatch, call):
+    monkeypatch.setattr(undo, "IN_MEMORY_BYTES", 1000)
+    monkeypatch.setattr(loading, "_RETRY_SECONDS", [0])
+    with dc.checkpoint.Manager(rt, tmp_path, keep=2) as manager:
+        manager.save(1, [state_of(rt, 1), Refusing()])
+        manager.finish(2, [state_of(rt, 2), Refusing()])
+        like = [state_of(rt, 0), Damaging(manager.path(2))]
+        with pytest.raises(dc.CheckpointError, match=r"(?s)had been verified.*checksum.*partly loaded"):
+            manager.restore(like) if call == "restore" else list(manager.follow(like, after=1))
+        for attempt in (
+            lambda: manager.save(3, like),
+            lambda: save(rt, manager.path(1), like),
+            lambda: dc.checkpoint.save_async(rt, manager.path(1), {"renamed": like[0]}),
+        ):
+            with pytest.raises(dc.CheckpointError, match="partly loaded, and nothing was saved"):
+                attempt()
+        save(rt, tmp_path / "new", state_of(rt, 0))
+        assert manager.restore(like, step=1)[0] == 1
+        assert_is(rt, like[0], 1)
+        manager.save(3, like)
 
 
 def test_an_input_position_is_put_back(rt, tmp_path):

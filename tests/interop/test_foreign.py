@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from flax import nnx
 
 import distcore as dc
+from distcore.checkpoint.state import places, undo
 from distcore.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -132,6 +133,20 @@ def test_a_functional_keras_model_loads_into_pytorch_by_its_layers_names(tmp_pat
     np.testing.assert_allclose(model.head(model.mix(x, x, x)[0]).detach(), original(batch.numpy()), rtol=1e-4)
 
 
+@pytest.mark.parametrize("multiplier", [1, 2])
+def test_a_depthwise_layer_of_keras_loads_into_a_grouped_convolution(tmp_path, multiplier):
+    layer = keras.layers.DepthwiseConv2D((3, 2), depth_multiplier=multiplier, name="conv")
+    original = keras.Sequential([keras.Input(IMAGES.shape[1:]), layer])
+    original.save_weights(path := tmp_path / "a.weights.h5")
+    first = torch.nn.Conv2d(4, 4 * multiplier, (3, 2), groups=4)
+    second = nnx.Conv(4, 4 * multiplier, (3, 2), feature_group_count=4, padding="VALID", rngs=nnx.Rngs(0))
+    for backend, model in ("torch", first), ("jax", second):
+        with dc.init(backend) as rt:
+            dc.checkpoint.load(rt, path, {"conv": model})
+    for found in first(torch.from_numpy(IMAGES).movedim(-1, 1)).movedim(1, -1).detach(), second(IMAGES):
+        np.testing.assert_allclose(found, original(IMAGES), atol=1e-5)
+
+
 def test_a_dense_layer_after_a_flattened_image_is_right_or_refused(tmp_path):
     layers, nn = keras.layers, torch.nn
     conv, head = layers.Conv2D(2, 3, name="conv"), layers.Dense(3, name="head")
@@ -146,9 +161,9 @@ def test_a_dense_layer_after_a_flattened_image_is_right_or_refused(tmp_path):
     np.testing.assert_allclose(found.detach(), original(IMAGES), atol=1e-5)
 
 
-def test_each_format_is_read_from_an_object_store(saved, capsys):
+def test_each_format_is_read_from_an_object_store(saved, capsys, monkeypatch):
     folder, outputs = saved
-    with s3_server.serving():
+    with s3_server.serving() as server:
         bucket = obstore.store.from_url(url := f"s3://{s3_server.BUCKET}")
         for file in filter(lambda path: path.is_file(), folder.rglob("*")):
             obstore.put(bucket, str(file.relative_to(folder)), file.read_bytes())
@@ -156,6 +171,16 @@ def test_each_format_is_read_from_an_object_store(saved, capsys):
             np.testing.assert_equal(dc.checkpoint.read(f"{url}/{name}"), dc.checkpoint.read(folder / name))
             assert main(["checkpoint", "show", f"{url}/{name}"]) == 0
             assert "6 tensors" in capsys.readouterr().out
+
+        def fill_during_an_outage(*arguments):
+            server.intercept = lambda *_: s3_server.error(403)
+            return fill(*arguments)
+
+        fill = places.Place.fill
+        monkeypatch.setattr(places.Place, "fill", fill_during_an_outage)
+        monkeypatch.setattr(undo, "IN_MEMORY_BYTES", 10)
         with dc.init("torch") as rt:
-            model = dc.checkpoint.load(rt, f"{url}/orbax", OnTorch(), transpose_kernel={"up": False})
-        np.testing.assert_allclose(model(IMAGES), outputs["orbax"], atol=1e-5)
+            for name, expected in outputs.items():
+                server.intercept = None
+                model = dc.checkpoint.load(rt, f"{url}/{name}", OnTorch(), transpose_kernel={"up": False})
+                np.testing.assert_allclose(model(IMAGES), expected, atol=1e-5, err_msg=name)

@@ -1,4 +1,4 @@
-"""Jobs that are signalled as a scheduler does it, or lose a rank while they save."""
+"""Jobs that are signalled as a scheduler does it, or lose a rank while they save or load."""
 
 import contextlib
 import os
@@ -41,6 +41,22 @@ with dc.init(sys.argv[1], timeout=120) as rt:
     finally:
         print("told", flush=True)
 """
+DYING_IN_A_LOAD = """
+import os, sys
+import numpy as np
+import distcore as dc
+from distcore.checkpoint.state import places
+
+with dc.init(sys.argv[1], timeout=120) as rt:
+    dc.checkpoint.save(rt, sys.argv[2], {"w": np.ones(9 << 20, "f4"), "step": 1})
+    if rt.rank == int(sys.argv[3]):
+        places.Place.fill = lambda *_: os.kill(os.getpid(), 9)
+    like = {"w": np.zeros(9 << 20, "f4"), "step": 0}
+    try:
+        dc.checkpoint.load(rt, sys.argv[2], like)
+    finally:
+        print("told", like["w"].all(), like["step"], flush=True)
+"""
 
 
 def family(process):
@@ -64,10 +80,10 @@ def preempt(folder, backend, source, number, ranks=2):
     assert dc.checkpoint.read(folder / "run")["step"] >= 3
 
 
-def lose_a_rank(folder, backend, victim):
-    """No launcher watches these ranks, so the survivor has to notice by itself."""
+def survivor_of(program, folder, backend, victim):
+    """Return how the other rank ends. No launcher watches these ranks, so it has to notice by itself."""
     job = {"DISTCORE_WORLD_SIZE": "2", "DISTCORE_COORDINATOR": str(several_free(1)[0])}
-    command = [sys.executable, "-c", DYING, backend, folder, victim]
+    command = [sys.executable, "-c", program, backend, folder, victim]
     with (
         Process(*command, environ=job | {"DISTCORE_RANK": str(victim)}) as dying,
         Process(*command, environ=job | {"DISTCORE_RANK": str(1 - victim)}) as survivor,
@@ -75,6 +91,15 @@ def lose_a_rank(folder, backend, victim):
         assert dying.wait(120).code == -signal.SIGKILL, str(dying.ending())
         # Far less than the job's timeout, even on a busy machine.
         survivor.wait_until(lambda: "told" in survivor.ending().stdout, 30)
-        ending = survivor.wait(60)
+        return survivor.wait(60)
+
+
+def lose_a_rank_in_a_load(folder, backend):
+    ending = survivor_of(DYING_IN_A_LOAD, folder, backend, 1)
+    assert (ending.stdout, "loaded in full" in ending.stderr) == ("told True 1\n", True), str(ending)
+
+
+def lose_a_rank(folder, backend, victim):
+    ending = survivor_of(DYING, folder, backend, victim)
     assert (ending.code, f"Rank {victim} has died" in ending.stderr) == (1, True), str(ending)
     assert dc.checkpoint.read(folder) == {"step": 1}

@@ -1,7 +1,7 @@
 import signal
 
 import pytest
-from preempted_jobs import lose_a_rank, preempt
+from preempted_jobs import lose_a_rank, lose_a_rank_in_a_load, preempt
 
 LOADER = """
 import time
@@ -41,3 +41,8 @@ def test_loader_workers_outlive_the_signal_until_the_job_has_saved(tmp_path, sou
 @pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.full), 1])
 def test_a_rank_that_dies_during_an_asynchronous_save_is_named(tmp_path, victim):
     lose_a_rank(tmp_path, "torch", victim)
+
+
+@pytest.mark.full
+def test_a_rank_finishes_its_own_load_when_another_dies(tmp_path):
+    lose_a_rank_in_a_load(tmp_path, "torch")

@@ -5,10 +5,12 @@ they may refuse it. The tensors of models and optimizers come last, because larg
 """
 
 import contextlib
+import gc
 import signal
 import threading
+import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,14 +18,24 @@ import numpy as np
 from distcore.backend.checkpoints import Cell
 from distcore.checkpoint.state import sources, values
 from distcore.checkpoint.state.optimizers import OptimizerMatch
+from distcore.checkpoint.state.places import Place
 from distcore.checkpoint.state.report import LoadReport
 from distcore.checkpoint.state.saved import Part, Saved
 from distcore.checkpoint.state.saving import digest
+from distcore.checkpoint.state.sources import Source
 from distcore.checkpoint.state.targets import LoadOptions, Targets
-from distcore.checkpoint.state.undo import Undo, backup
+from distcore.checkpoint.state.undo import Undo, backup, mark_loaded
 from distcore.checkpoint.state.walk import Item, Walk
 from distcore.checkpoint.store import CheckpointGroup
-from distcore.errors import ArgumentError
+from distcore.checkpoint.store.problems import OverwriteError
+from distcore.errors import ArgumentError, CheckpointError, CommunicationError
+
+_Written = list[tuple[Item, Any]]
+"""Tensors that have been overwritten in place, each with the value for its `Cell.put`."""
+
+_RETRY_SECONDS = (0.1, 1.0, 10.0)
+_PARTLY = "The state may be partly loaded, and cannot be saved. Load a checkpoint into it before you use it."
+_IN_FULL = "This rank's state was loaded in full before this."
 
 
 def load(group: CheckpointGroup, saved: Saved, walk: Walk, report: LoadReport, options: LoadOptions) -> Any:
@@ -33,25 +45,50 @@ def load(group: CheckpointGroup, saved: Saved, walk: Walk, report: LoadReport, o
         mine = group.together(lambda: _generators(walk))
         first = group.ask_first(lambda: mine)
         targets.drawn_apart = {name for name in mine if mine[name] != first.get(name)}
-    undo, is_loaded = Undo(), False
+    undo, note = Undo(), None
     try:
         group.together(lambda: _plan(targets, undo))
         backups = group.together(lambda: _prepare(targets, undo))
-        _fill(group, targets, undo, last=False, then=lambda: _assign(targets, undo, backups))
+        is_reversible = group.reduce(undo.keeps_all, lambda each: all(each.values()))
+        written = group.together(lambda: _fill(targets, undo, last=False))
+        group.together(lambda: _assign(targets, written, undo, backups))
         with _deferred_interruptions():
-            _fill(group, targets, undo, last=True, then=lambda: [settle() for settle in walk.settlers])
-            result, is_loaded = walk.result(), True
+            note = None if is_reversible else _PARTLY
+            failure = _overwrite(group, targets, undo)
+            result, note = walk.result(), _IN_FULL
+            mark_loaded(item for item, _ in (*targets.reads, *targets.assignments))
+        if failure is not None:
+            raise failure
         return result
     except BaseException as error:
-        if is_loaded:
-            error.add_note("The state was loaded in full before this.")
-            raise
-        undo.run()
-        if not undo.is_complete:
-            error.add_note("The state may be partly loaded. Load a checkpoint into it before you use it.")
+        if note != _IN_FULL and not undo.run():
+            note = _PARTLY
+        if note is not None:
+            error.add_note(note)
         raise
     finally:
         undo.close()
+
+
+def _overwrite(group: CheckpointGroup, targets: Targets, undo: Undo) -> CommunicationError | None:
+    """Load the last tensors. If a rank has gone and there is no way back, finish and return that error."""
+    written: _Written = []
+    steps = [lambda: written.extend(_fill(targets, undo, last=True)), lambda: _settle(targets, written)]
+
+    def advance() -> None:
+        steps[0]()
+        del steps[0]
+
+    try:
+        while left := len(steps):
+            group.together(advance)
+    except CommunicationError as error:
+        if undo.keeps_all or len(steps) == left:
+            raise
+        while steps:
+            advance()
+        return error
+    return None
 
 
 @contextlib.contextmanager
@@ -117,39 +154,60 @@ def _find(targets: Targets, item: Item) -> list[Part]:
 def _prepare(targets: Targets, undo: Undo) -> dict[Item, Callable[[], Any]]:
     """Verify the data that this rank needs, which also downloads it, and back up the objects' state."""
     place = targets.walk.place
-    sources.check((source, box) for item, source in targets.reads for box in place(item).boxes)
-    # Generators come first, since asking a loader for its state may draw from them.
     objects = [item for item, _ in targets.assignments if not item.is_bare]
     sizes = {item: place(item).nbytes for item, _ in targets.reads if item.node.is_mutable}
     undo.reserve(sizes, sizes if any(item.node.may_fail for item in objects) else targets.in_objects)
+    if not undo.keeps_all:
+        targets.saved.reader.keep_downloads()
+    sources.check((source, box) for item, source in targets.reads for box in place(item).boxes)
+    # Generators come first, since asking a loader for its state may draw from them.
     return {item: backup(item.node) for item in sorted(objects, key=lambda item: not item.node.random)}
 
 
-def _fill(group: CheckpointGroup, targets: Targets, undo: Undo, last: bool, then: Callable[[], Any]) -> None:
-    """Load the tensors that are overwritten last, or the others: new ones, and those in an object's state."""
+def _fill(targets: Targets, undo: Undo, last: bool) -> _Written:
+    """Read the tensors that are overwritten last, or the others: new ones, and those in an object's state."""
     written = []
-
-    def read() -> None:
-        for item, source in targets.reads:
-            if last == (item.node.is_mutable and item not in targets.in_objects):
-                undo.keep_tensor(item, place := targets.walk.place(item))
-                if item.node.in_place:
-                    written.append((item, place.fill(source)))
-                else:  # A new tensor takes its place at once, so that the old one can be freed.
-                    item.result = item.node.put(place.fill(source))
-
-    def hand_over() -> None:  # This may communicate, so all ranks must have finished reading.
-        for item, value in written:
-            item.result = item.node.put(value)
-        then()
-
-    group.together(read)
-    group.together(hand_over)
+    for item, source in targets.reads:
+        if last == (item.node.is_mutable and item not in targets.in_objects):
+            undo.keep_tensor(item, place := targets.walk.place(item))
+            value = _read_again(place, source, () if undo.keeps_all else _RETRY_SECONDS)
+            if item.node.in_place:
+                written.append((item, value))
+            else:  # A new tensor takes its place at once, so that the old one can be freed.
+                item.result = item.node.put(value)
+    return written
 
 
-def _assign(targets: Targets, undo: Undo, backups: dict[Item, Callable[[], Any]]) -> None:
+def _read_again(place: Place, source: Source, pauses: Sequence[float]) -> Any:
+    """Fill a tensor with what has been verified. After a failure, try again after each pause."""
+    for pause in pauses:
+        with contextlib.suppress(CheckpointError, MemoryError):
+            return place.fill(source)
+        gc.collect()
+        time.sleep(pause)
+    try:
+        return place.fill(source)
+    except CheckpointError as error:
+        raise OverwriteError(f"Reading failed after the checkpoint had been verified. {error}") from error
+
+
+def _assign(targets: Targets, written: _Written, undo: Undo, backups: dict[Item, Callable[[], Any]]) -> None:
+    """Give the objects their state."""
+    _hand_over(written)
     for item, make in targets.assignments:
         value = make()
         if item in backups:
-            undo.add(backups[item])
+            undo.add(backups[item], item)
+        item.result = item.node.put(value)
+
+
+def _settle(targets: Targets, written: _Written) -> None:
+    _hand_over(written)
+    for settle in targets.walk.settlers:
+        settle()
+
+
+def _hand_over(written: _Written) -> None:
+    """This may communicate, so all ranks must have finished reading."""
+    for item, value in written:
         item.result = item.node.put(value)

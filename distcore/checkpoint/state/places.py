@@ -10,7 +10,7 @@ import xxhash
 from distcore.backend.checkpoints import Cell, Checkpoints
 from distcore.checkpoint.state.sources import Source
 from distcore.checkpoint.store import DTYPES, Box
-from distcore.checkpoint.store.slices import chunk_indices, shape_of, view
+from distcore.checkpoint.store.slices import chunk_indices, full_box, shape_of, view
 from distcore.errors import ArgumentError
 from distcore.sharding import Tiled
 from distcore.sharding.tiled import Tiling
@@ -44,7 +44,7 @@ class Place:
     def boxes(self) -> list[Box]:
         """The part of the tensor on each of this rank's devices."""
         if self.tiling is None:
-            return [tuple(slice(0, size) for size in self.shape)]
+            return [full_box(self.shape)]
         spec = self.tiling.spec
         return [spec.slices(self.shape, device) for device in self._framework.sharding.local_ids(spec.mesh)]
 

@@ -10,6 +10,7 @@ import numpy as np
 from distcore.backend.checkpoints import Cell, Checkpoints, OptimizerState
 from distcore.checkpoint.state import values
 from distcore.checkpoint.state.meaning import Meaning, OptimizerRecord, StateSummary
+from distcore.checkpoint.state.undo import check_whole
 from distcore.checkpoint.state.walk import Item, Walk, describe
 from distcore.checkpoint.store import CheckpointGroup, Contents, Slices, TensorToSave
 from distcore.control.store import first_to_differ
@@ -179,6 +180,7 @@ class _Collector:
         name, node = item.name, item.node
         if name in self._meanings:
             raise ArgumentError(f"Two parts of the state are both named {name!r}. Rename one.")
+        check_whole(item)
         if node.random or node.local:
             single = node.random and self._group.world_size == 1
             meaning = attrs.evolve(meaning, random=node.random, local=node.local, single=single)
@@ -232,6 +234,7 @@ class _Collector:
                 scale=scale(slot.scale),
             )
             if optimizer.partitioned:
+                check_whole(item)
                 self._held[item.name] = item, meaning
             else:
                 self._add(item, meaning)

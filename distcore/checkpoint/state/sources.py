@@ -9,7 +9,7 @@ import numpy as np
 
 from distcore.backend.checkpoints import Dims
 from distcore.checkpoint.store import DTYPES, Box, Reader
-from distcore.checkpoint.store.slices import chunk_indices, shape_of, view
+from distcore.checkpoint.store.slices import chunk_indices, full_box, shape_of, view
 
 _BUFFER_ELEMENTS = 1 << 21
 """The most that is held at once where values cannot go straight to their place."""
@@ -29,7 +29,7 @@ def whole(source: Source) -> np.ndarray:
     """Return all of a source."""
     out = np.empty(source.shape, DTYPES[source.dtype])
     if out.size:
-        source.read(tuple(slice(0, size) for size in source.shape), out)
+        source.read(full_box(source.shape), out)
     return out
 
 

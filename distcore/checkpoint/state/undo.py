@@ -1,18 +1,18 @@
-"""Putting back what a load has changed, if it then fails."""
+"""Putting back what a load has changed, if it then fails, and remembering what could not be put back."""
 
 import contextlib
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import IO, Any
 
 import numpy as np
 
-from distcore.backend.checkpoints import Opaque
+from distcore.backend.checkpoints import Cell, Opaque
 from distcore.checkpoint.state import values
 from distcore.checkpoint.state.places import Place
-from distcore.checkpoint.state.walk import UNCHANGED, Item
+from distcore.checkpoint.state.walk import UNCHANGED, Item, describe
 from distcore.checkpoint.store import DTYPES, Box
 from distcore.checkpoint.store.slices import chunk_indices, shape_of, view
 from distcore.errors import CheckpointError
@@ -24,17 +24,41 @@ ON_DISK_BYTES = 4 << 30
 
 _CHUNK_ELEMENTS = 1 << 18
 
+_partly_loaded: dict[Hashable, Item] = {}
+"""What failed loads have changed for good. The items stay alive, so that nothing else gets their identity."""
+
+
+def _identity(item: Item) -> Hashable:
+    if isinstance(item.node, Cell):
+        return item.node.identity
+    return None if item.owner is None else id(item.owner)
+
+
+def check_whole(item: Item) -> None:
+    """Refuse to save what a failed load has left changed."""
+    if _partly_loaded and _identity(item) in _partly_loaded:
+        raise CheckpointError(
+            f"A load that failed has changed {describe(item.name)}, so the state is partly loaded, and "
+            "nothing was saved. Load a checkpoint into it first, or build it anew."
+        )
+
+
+def mark_loaded(items: Iterable[Item]) -> None:
+    """Note that a load has succeeded."""
+    for item in items if _partly_loaded else ():
+        _partly_loaded.pop(_identity(item), None)
+
 
 class Undo:
     """The old contents of one rank's target."""
 
     def __init__(self) -> None:
-        self.is_complete = True
-        """Whether all that has been changed can be put back."""
+        self.keeps_all = True
+        """Whether every tensor can be put back."""
         self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
         self._kept: Collection[Item] = ()
-        self._tensors: list[Callable[[], Any]] = []
-        self._others: list[Callable[[], Any]] = []
+        self._tensors: list[tuple[Callable[[], Any], Item | None]] = []
+        self._others: list[tuple[Callable[[], Any], Item | None]] = []
 
     def reserve(self, sizes: Mapping[Item, int], at_risk: Collection[Item]) -> None:
         """Choose the tensors to keep: all if they are small, or else those that a refusal may follow."""
@@ -42,18 +66,19 @@ class Undo:
             self._kept = sizes
         elif (nbytes := sum(sizes.get(item, 0) for item in at_risk)) <= IN_MEMORY_BYTES or nbytes <= _room():
             self._kept = at_risk
+        self.keeps_all = all(item in self._kept or item.node.backup for item in sizes)
 
-    def add(self, restore: Callable[[], Any]) -> None:
+    def add(self, restore: Callable[[], Any], item: Item | None = None) -> None:
         """Have a function called when the load is undone."""
-        self._others.append(restore)
+        self._others.append((restore, item))
 
     def keep_tensor(self, item: Item, place: Place) -> None:
         """Call this just before a cell is filled."""
         cell = item.node
         if cell.backup is not None:
-            self._tensors.append(cell.backup())
+            self._tensors.append((cell.backup(), item))
         elif cell.is_mutable and item not in self._kept:
-            self.is_complete = False
+            self._tensors.append((_cannot_restore, item))
         elif cell.is_mutable:
             old = _Copy(self._file, item.name, place)
 
@@ -62,19 +87,24 @@ class Undo:
                 if not cell.in_place or item.result is not UNCHANGED:
                     cell.put(value)
 
-            self._tensors.append(restore)
+            self._tensors.append((restore, item))
 
     def close(self) -> None:
         """Drop the old contents."""
         self._file.close()
 
-    def run(self) -> None:
-        """Put everything back. Tensors come first, since the state of an object may refer to them."""
-        for restore in (*reversed(self._tensors), *reversed(self._others)):
+    def run(self) -> bool:
+        """Put everything back, and return whether that succeeded."""
+        is_whole = True
+        # Tensors come first, since the state of an object may refer to them.
+        for restore, item in (*reversed(self._tensors), *reversed(self._others)):
             try:
                 restore()
             except Exception:
-                self.is_complete = False
+                is_whole = False
+                if item is not None and _identity(item) is not None:
+                    _partly_loaded[_identity(item)] = item
+        return is_whole
 
 
 def backup(node: Opaque) -> Callable[[], Any]:
@@ -88,7 +118,7 @@ def backup(node: Opaque) -> Callable[[], Any]:
 
 
 def _cannot_restore() -> None:
-    raise CheckpointError("The object gave no state before the load.")
+    raise CheckpointError("Its old state was not kept.")
 
 
 def _room() -> int:

@@ -23,7 +23,6 @@ from distcore.checkpoint.store.folder import (
     ConflictError,
     Folder,
     Stat,
-    in_parallel,
 )
 from distcore.checkpoint.store.problems import DamagedError
 from distcore.errors import CheckpointError
@@ -41,16 +40,16 @@ class CloudFolder(Folder):
 
     remote = True
 
-    def __init__(self, bucket: str, parts: tuple[str, ...]) -> None:
+    def __init__(self, bucket: str, parts: tuple[str, ...], cache: Cache | None = None) -> None:
         self._bucket, self._parts = bucket, parts
-        self.cache = Cache()
+        self.cache = cache or Cache()
         self._settings = _SETTINGS[bucket.partition(":")[0]]
 
     def locate(self, name: str = "") -> str:
         return f"{self._bucket}/{self._key(name)}".removesuffix("/")
 
     def child(self, name: str) -> Folder:
-        return CloudFolder(self._bucket, (*self._parts, name))
+        return CloudFolder(self._bucket, (*self._parts, name), self.cache)
 
     def split(self) -> tuple[Folder, str]:
         return CloudFolder(self._bucket, self._parts[:-1]), "".join(self._parts[-1:])
@@ -70,11 +69,7 @@ class CloudFolder(Folder):
         return list(map(self._list()[0].get, names))
 
     def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
-        def fill(start: int) -> None:
-            part = buffer[start : start + PART_BYTES]
-            part[:] = self.read_range(name, offset + start, len(part))
-
-        in_parallel(fill, range(0, len(buffer), PART_BYTES), TRANSFERS)
+        buffer[:] = self.read_range(name, offset, len(buffer))
 
     def read_range(self, name: str, offset: int, length: int) -> memoryview:
         data = self._get(name, offset, length) if length else memoryview(b"")
@@ -102,11 +97,13 @@ class CloudFolder(Folder):
                 )
 
         parts = _parts(chunks)
-        start = [next(parts, memoryview(b""))]
-        if len(start[0]) < PART_BYTES:
-            send(start[0])
+        first = next(parts, memoryview(b""))
+        if len(first) < PART_BYTES:
+            send(first)
         else:
-            _feed(send, itertools.chain(_drained(start), parts))
+            parts = itertools.chain(iter([first]), parts)
+            del first  # Or it would stay in memory to the end.
+            _feed(send, parts)
 
     def put_if(self, name: str, chunks: Iterable[Bytes], previous: Stat | None, *, staging: str) -> None:
         data = b"".join(map(bytes, chunks))
@@ -243,8 +240,3 @@ def _feed(send: Callable[[Iterator[memoryview]], None], chunks: Iterator[memoryv
         sender.join()
     if failures:
         raise failures[0]
-
-
-def _drained(chunks: list[memoryview]) -> Iterator[memoryview]:
-    while chunks:
-        yield chunks.pop(0)

@@ -14,7 +14,7 @@ from distcore.checkpoint.store.header import DTYPES, METADATA, PACKED_BITS, Head
 from distcore.checkpoint.store.huggingface import INDEX, SINGLE_FILE, SUFFIX
 from distcore.checkpoint.store.problems import Invalid
 from distcore.checkpoint.store.progress import Progress, counter
-from distcore.checkpoint.store.slices import Box, checked_box, chunk_indices, shape_of
+from distcore.checkpoint.store.slices import Box, chunk_indices, full_box, shape_of
 from distcore.errors import ArgumentError, CheckpointError
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
@@ -128,7 +128,7 @@ def _stream(
 def _chunks(source: ExportedTensor, buffer: memoryview) -> Iterator[memoryview]:
     dtype = DTYPES[source.dtype]
     for index in chunk_indices(source.shape, len(buffer) // dtype.itemsize):
-        box = checked_box(index, source.shape)
+        box = full_box(source.shape, index)
         chunk: np.ndarray = np.ndarray(shape_of(box), dtype, buffer)
         if chunk.size:
             source.read(box, chunk)

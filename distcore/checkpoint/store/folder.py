@@ -48,7 +48,7 @@ class Folder(ABC):
     remote = False
     """Whether it is in an object store, where each request takes long and may take effect late."""
     cache: Cache
-    """Of a remote folder: where its readers keep what they will read again, until it is closed."""
+    """Of a remote folder: where readers keep what they will read again, until it or a child is closed."""
 
     @abstractmethod
     def locate(self, name: str = "") -> str:

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import attrs
 
 from distcore.backend import Job
-from distcore.checkpoint.store.problems import DamagedError
-from distcore.control import threads
+from distcore.checkpoint.store.problems import DamagedError, OverwriteError
 from distcore.control.store import Combine, Reduce
 from distcore.errors import (
     ArgumentError,
@@ -21,7 +20,7 @@ from distcore.errors import (
 
 T = TypeVar("T")
 
-_KINDS = (DamagedError, ArgumentError, UnsupportedError, CheckpointError)
+_KINDS = (DamagedError, OverwriteError, ArgumentError, UnsupportedError, CheckpointError)
 """The classes that an error keeps on its way to other ranks, most specific first."""
 _MAX_MESSAGE = 8000
 _AFTER_DEATH_SECONDS = 1.5
@@ -49,11 +48,6 @@ class CheckpointGroup:
     def of(cls, job: Job) -> "CheckpointGroup":
         """Return the ranks of a job, which is ``rt.backend.job``."""
         return cls(job.cluster.rank, job.cluster.world_size, job.reduce, job.timeout, job.check)
-
-    def check_thread(self) -> None:
-        """Refuse any other thread, before it has changed anything."""
-        if self.world_size > 1:
-            threads.require_owner_thread("Saving, loading or checking replicas")
 
     def patient_check(self) -> Callable[[], None]:
         """Return a `check` for one wait. It raises after a delay, as the dead rank may have finished."""
@@ -90,7 +84,6 @@ class CheckpointGroup:
         All ranks raise the same class of error, unless the cause is a foreign exception, which the rank that
         met it raises as it is.
         """
-        self.check_thread()
 
         def first_error_or_result(replies: dict[int, Any]) -> dict[str, Any]:
             for rank, reply in replies.items():

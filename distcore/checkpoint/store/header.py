@@ -11,7 +11,7 @@ import numpy as np
 
 from distcore.checkpoint.store import documents
 from distcore.checkpoint.store.documents import MAX_COUNT, MAX_DOCUMENT_BYTES, expect
-from distcore.checkpoint.store.problems import Invalid, brief
+from distcore.checkpoint.store.problems import Invalid, Unsupported, brief
 from distcore.tensors.buffers import ALIGNMENT
 
 _CODES = {
@@ -109,6 +109,15 @@ def checked_shape(value: Any, what: str) -> tuple[int, ...]:
         f"the shape of {brief(what)} is {brief(value)}, not up to {MAX_DIMENSIONS} sizes "
         f"with at most 2**56 elements in all"
     )
+
+
+def checked_dtype(name: str, key: str) -> str:
+    """Return a tensor's dtype, if a checkpoint can hold it."""
+    if name == "float4_e2m1fn_x2":  # PyTorch's pairs of 4-bit floats
+        return "uint8"
+    if name not in DTYPES:
+        raise Unsupported(f"{brief(key)} has the dtype {brief(name)}. Save it as one of: {', '.join(DTYPES)}")
+    return name
 
 
 def encode(entries: Iterable[HeaderEntry], metadata: Mapping[str, str], boundary: int = ALIGNMENT) -> bytes:

@@ -12,9 +12,8 @@ from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.files import Folder
 from distcore.checkpoint.store.header import PACKED_BITS
 from distcore.checkpoint.store.problems import Invalid, brief, error_context
-from distcore.checkpoint.store.progress import Progress, counter, silent
-from distcore.checkpoint.store.reader import Fill, Piece, Reader
-from distcore.checkpoint.store.slices import Box, checked_box
+from distcore.checkpoint.store.reader import Fill, Pieces, Reader
+from distcore.checkpoint.store.slices import Box, full_box
 from distcore.errors import CheckpointError
 
 SUFFIX = ".safetensors"
@@ -36,9 +35,9 @@ class SafetensorsReader(Reader):
         index = read_index(folder, name) if name.endswith(".json") else None
         shards = [name] if index is None else sorted(set(index.values()))
         self._files = dict(zip(shards, folder.map(functools.partial(DataFile, folder), shards), strict=True))
-        self._homes = dict.fromkeys(self._files[name].entries, name) if index is None else index
+        self._shards = dict.fromkeys(self._files[name].entries, name) if index is None else index
         tensors = {}
-        for key, shard in self._homes.items():
+        for key, shard in self._shards.items():
             entry = self._files[shard].entries.get(key)
             if entry is None:
                 raise self._files[shard].damaged(f"it lacks {brief(key)}, which {name} lists")
@@ -50,27 +49,12 @@ class SafetensorsReader(Reader):
         self.aliases = {alias: key for alias, key in noted.items() if key in tensors and alias not in tensors}
         self.tensors = tensors | {alias: tensors[key] for alias, key in self.aliases.items()}
 
-    def verify(self, progress: Progress = silent) -> list[str]:
-        problems = []
-        advance = counter(progress, sum(e.nbytes for f in self._files.values() for e in f.entries.values()))
-        for file in self._files.values():
-            try:
-                for entry in file.entries.values():
-                    for chunk in file.chunks(entry.offset, entry.offset + entry.nbytes):
-                        advance(len(chunk))
-            except CheckpointError as error:
-                problems.append(str(error))
-        return problems
-
     def _locate(self, key: str, box: Box) -> Fill:
-        file = self._files[self._homes[key]]
-        if file.entries[key].dtype in PACKED_BITS:
-            return functools.partial(packing.read, file, file.entries[key], box)
-        return super()._locate(key, box)
-
-    def _pieces(self, key: str, box: Box) -> list[Piece]:
-        file = self._files[self._homes[key]]
-        return [(file, file.entries[key], checked_box((), file.entries[key].shape))]
+        file = self._files[self._shards[key]]
+        entry = file.entries[key]
+        if entry.dtype in PACKED_BITS:
+            return functools.partial(packing.read, file, entry, box)
+        return Pieces([(file, entry, full_box(entry.shape))], box)
 
 
 def read_config(folder: Folder, *, strict: bool = False) -> dict[str, Any]:

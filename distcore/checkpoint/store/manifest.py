@@ -61,8 +61,8 @@ class Manifest:
     tensors: Sequence[StoredTensor]
     files: Mapping[int, Sequence[StoredFile]]
     """By writer."""
-    aliases: Mapping[str, str]
-    values: Mapping[str, Any]
+    aliases: dict[str, str]
+    values: dict[str, Any]
     per_rank: Sequence[str]
     meaning: Any
     nonfinite: frozenset[str] | None

@@ -17,8 +17,8 @@ from distcore.checkpoint.store.header import DTYPES
 from distcore.checkpoint.store.manifest import Manifest, StoredFile, StoredTensor
 from distcore.checkpoint.store.problems import DamagedError, brief, error_context
 from distcore.checkpoint.store.progress import Progress, counter, silent
-from distcore.checkpoint.store.reader import Piece, Reader
-from distcore.checkpoint.store.slices import Box, cells_within, checked_box, shape_of
+from distcore.checkpoint.store.reader import Fill, Piece, Pieces, Reader
+from distcore.checkpoint.store.slices import Box, cells_within, full_box, shape_of
 from distcore.errors import ArgumentError, CheckpointError
 
 
@@ -39,8 +39,6 @@ class CheckpointReader(Reader):
         self.aliases, self.values, self.per_rank = manifest.aliases, manifest.values, manifest.per_rank
 
     def read_rank(self, key: str, rank: int) -> Any:
-        if key not in self.per_rank:
-            return super().read_rank(key, rank)
         if rank not in range(self.world_size):
             raise ArgumentError(
                 f"{self.path} was saved by {self.world_size} ranks, so it has no rank {rank}."
@@ -55,7 +53,7 @@ class CheckpointReader(Reader):
         entry = file.entries[name]
         out = np.empty(entry.shape, DTYPES[entry.dtype])
         if out.size:
-            file.read(file.plan(entry, checked_box((), entry.shape), out))
+            file.read(entry, out)
         return out
 
     def prefetch(self) -> None:
@@ -91,7 +89,7 @@ class CheckpointReader(Reader):
                 advance(len(chunk))
             return digest.intdigest()
 
-        cells = list(cells_within(tensor.grid, checked_box((), tensor.shape))) if tensor.writers else []
+        cells = list(cells_within(tensor.grid, full_box(tensor.shape))) if tensor.writers else []
         checksum = functools.reduce(operator.xor, in_parallel(checksum_of, cells, self._threads), 0)
         if checksum != tensor.checksum:
             where = self._folder.locate(names.MANIFEST)
@@ -111,13 +109,13 @@ class CheckpointReader(Reader):
 
         return list(filter(None, in_parallel(problem_of, self._records(), self._threads)))
 
-    def _pieces(self, key: str, box: Box) -> list[Piece]:
+    def _locate(self, key: str, box: Box) -> Fill:
         index = self._positions[key]
         tensor = self._manifest.tensors[index]
         cells = cells_within(tensor.grid, box)
         found = [(self._record(index, tensor.writers[cell]), stored) for cell, stored in cells]
         self._open_all([record for record, _ in found])
-        return [self._piece(record, tensor, stored) for record, stored in found]
+        return Pieces([self._piece(record, tensor, stored) for record, stored in found], box)
 
     def _records(self) -> list[StoredFile]:
         return [record for own in self._manifest.files.values() for record in own]

@@ -13,12 +13,12 @@ def open_checkpoint(path: Path) -> Reader:
     """Open a checkpoint, the latest of a run, or another library's file, index or folder."""
     folder, name = files.split(path)
     is_file = bool(name) and folder.size(name) is not None
+    if name == names.MANIFEST and (is_file or not folder.child(name).names()):
+        return open_committed(folder)
     if not is_file:
         folder = checkpoints_at(path)[-1]
     try:
-        if not is_file:
-            return _open_folder(folder)
-        return open_committed(folder) if name == names.MANIFEST else finding.open_file(folder, name)
+        return finding.open_file(folder, name) if is_file else _open_folder(folder)
     except BaseException:
         folder.close()
         raise

@@ -31,7 +31,7 @@ def read(file: DataFile, entry: HeaderEntry, box: Box, out: np.ndarray) -> None:
         first = sum(cut.start * stride for cut, stride in zip(part, strides, strict=True))
         last = sum((cut.stop - 1) * stride for cut, stride in zip(part, strides, strict=True))
         start, stop = (first - first % _GROUP) * bits // 8, -(-(last + 1) * bits // 8)
-        data = b"".join(map(bytes, file.chunks(entry.offset + start, entry.offset + stop)))
+        data = file.take(entry.offset + start, entry.offset + stop)
         stream = np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")
         codes = np.packbits(stream[: len(stream) // bits * bits].reshape(-1, bits), 1, bitorder="little")
         target = view(out, inside)

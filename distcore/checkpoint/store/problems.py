@@ -11,6 +11,10 @@ class DamagedError(CheckpointError):
     """A file of a checkpoint is missing, or is not what was written. An older checkpoint may still load."""
 
 
+class OverwriteError(CheckpointError):
+    """What had been verified could not be read again. Taking an older checkpoint would hide that."""
+
+
 class Invalid(Exception):
     """A document breaks the format. Whoever knows the file's name turns this into a `DamagedError`."""
 

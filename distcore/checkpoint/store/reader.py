@@ -1,6 +1,5 @@
 """The interface through which any stored tensors are read."""
 
-import difflib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,13 +10,17 @@ import numpy as np
 
 from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile, Move, check_all, read_all
+from distcore.checkpoint.store.documents import is_text
 from distcore.checkpoint.store.files import Folder
 from distcore.checkpoint.store.header import DTYPES, HeaderEntry
-from distcore.checkpoint.store.problems import brief
-from distcore.checkpoint.store.progress import Progress, silent
-from distcore.checkpoint.store.slices import Box, checked_box, relative, shape_of, view
-from distcore.errors import ArgumentError, CheckpointError
+from distcore.checkpoint.store.problems import Invalid, Unsupported, brief
+from distcore.checkpoint.store.progress import Progress, counter, silent
+from distcore.checkpoint.store.slices import Box, chunk_indices, full_box, overlap, relative, shape_of, view
+from distcore.errors import CheckpointError
 from distcore.tensors.buffers import aligned_empty
+
+MAX_NAME_LENGTH = 4096
+_VERIFIED_BYTES = 16 << 20
 
 Piece = tuple[DataFile, HeaderEntry, Box]
 """A stored array, and the part of a tensor that it holds."""
@@ -35,11 +38,6 @@ class Reader(ABC):
     """``"distcore"``, or the name of another library's format, such as ``"safetensors"``."""
     id: str = ""
     """Differs from save to save, so ranks can tell that they opened the same one. Other formats have none."""
-    tensors: Mapping[str, TensorInfo]
-    """By key, aliases included."""
-    aliases: Mapping[str, str] = {}
-    """The keys that share another key's tensor."""
-    values: Mapping[str, Any] = {}
     per_rank: Sequence[str] = ()
     """The keys of which each saving rank stored its own; see `read_rank`."""
     world_size: int = 1
@@ -48,12 +46,17 @@ class Reader(ABC):
     """`Contents.meaning`, or the ``__metadata__`` of safetensors."""
     framework: str | None = None
     """Whose names and layouts another library's format has, if that is known."""
-    skipped: Mapping[str, str] = {}
-    """The keys of objects that are not read, because that would run code, each with its class."""
 
     def __init__(self, folder: Folder, path: str) -> None:
         self._folder = folder
         self.path = path
+        self.tensors: dict[str, TensorInfo] = {}
+        """By key, aliases included."""
+        self.aliases: dict[str, str] = {}
+        """The keys that share another key's tensor."""
+        self.values: dict[str, Any] = {}
+        self.skipped: dict[str, str] = {}
+        """The keys of objects that are not read, because that would run code, each with its class."""
 
     @property
     def has_checksums(self) -> bool:
@@ -66,17 +69,8 @@ class Reader(ABC):
         `out` receives it without a copy in between. It has the box's shape and any strides, and values are
         cast to its dtype. After an error it may be partly filled, though never with damaged values.
         """
-        info = self.tensors.get(key)
-        if info is None:
-            raise self._unknown("tensor", key, list(self.tensors))
-        box = checked_box(box, info.shape)
-        shape = shape_of(box)
-        if out is not None and not (
-            isinstance(out, np.ndarray) and out.shape == shape and out.flags.writeable
-        ):
-            raise ArgumentError(
-                f"To read this part of {key!r}, `out` must be a writable array of shape {shape}."
-            )
+        info = self.tensors[key]
+        shape = shape_of(box := full_box(info.shape, box))
         # Finding the data checks it against the files, so a false manifest cannot cause a huge allocation.
         fill = self._locate(self.aliases.get(key, key), box) if math.prod(shape) else None
         if out is None:
@@ -92,7 +86,7 @@ class Reader(ABC):
         """
         ranges: dict[DataFile, list[tuple[int, int]]] = {}
         for key, given in parts:
-            box = checked_box(given, self.tensors[key].shape)
+            box = full_box(self.tensors[key].shape, given)
             if not math.prod(shape := shape_of(box)):
                 continue
             fill = self._locate(self.aliases.get(key, key), box)
@@ -103,6 +97,11 @@ class Reader(ABC):
                 self.read(key, box)
         check_all(ranges)
 
+    def keep_downloads(self) -> None:
+        """From now on, keep all that comes from an object store for the next read, or else raise."""
+        if self._folder.remote:
+            self._folder.cache.is_required = True
+
     def prefetch(self) -> None:  # noqa: B027
         """Say that everything is about to be read, so that an object store can send it all at once."""
 
@@ -112,7 +111,7 @@ class Reader(ABC):
 
     def read_rank(self, key: str, rank: int) -> Any:
         """Return the array or plain value that one of the saving ranks stored under a per-rank key."""
-        raise self._unknown("per-rank state", key, self.per_rank)
+        raise KeyError(key)
 
     def check_files(self, rank: int = 0, world_size: int = 1) -> None:  # noqa: B027
         """Raise unless every file is there and has the right length, or one rank's share of the files.
@@ -120,9 +119,18 @@ class Reader(ABC):
         This reads no data. Safetensors are checked when they are opened.
         """
 
-    @abstractmethod
     def verify(self, progress: Progress = silent) -> list[str]:
         """Read everything, and return one message for each damaged file, or else for any other flaw."""
+        own = {key: info for key, info in self.tensors.items() if key not in self.aliases}
+        advance = counter(progress, sum(info.nbytes for info in own.values()))
+        problems: dict[str, None] = {}
+        for key, info in own.items():
+            try:
+                for index in chunk_indices(info.shape, _VERIFIED_BYTES // DTYPES[info.dtype].itemsize):
+                    advance(self.read(key, index).nbytes)
+            except CheckpointError as error:
+                problems[str(error)] = None
+        return list(problems)
 
     def close(self) -> None:
         """Close the files."""
@@ -134,18 +142,17 @@ class Reader(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @abstractmethod
     def _locate(self, key: str, box: Box) -> Fill:
-        """Find a box of a tensor, which is not empty. Formats that hold plain arrays give `_pieces`."""
-        return Pieces(self._pieces(key, box), box)
+        """Find a box of a tensor, which is not empty."""
 
-    def _pieces(self, key: str, box: Box) -> list[Piece]:
-        """Return the stored arrays that share elements with a box of a tensor."""
-        raise NotImplementedError
-
-    def _unknown(self, kind: str, key: str, known: Sequence[str]) -> CheckpointError:
-        nearest = difflib.get_close_matches(str(key)[:200], [name[:200] for name in known[:10_000]], n=1)
-        hint = f" Did you mean {brief(nearest[0])}?" if nearest else ""
-        return CheckpointError(f"{self.path} has no {kind} {brief(key)}.{hint}")
+    def _claim(self, key: str) -> str:
+        """Return a new key of another library's file, once it is known to be usable."""
+        if key in self.tensors or key in self.values:
+            raise Unsupported(f"two of its parts are both named {brief(key)}. Save them under other names")
+        if len(key) > MAX_NAME_LENGTH or not is_text(key):
+            raise Invalid(f"the name {brief(key)} is not text of up to {MAX_NAME_LENGTH} characters")
+        return key
 
 
 @attrs.frozen
@@ -167,10 +174,3 @@ class Pieces:
             target = view(out, relative(common, self.box))
             plans.setdefault(file, []).extend(file.plan(entry, relative(common, stored), target))
         return list(plans.items())
-
-
-def overlap(first: Box, second: Box) -> Box:
-    """Return what two boxes that meet have in common."""
-    return tuple(
-        [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True)]
-    )

@@ -13,7 +13,6 @@ from typing import Any
 import attrs
 import numpy as np
 
-from distcore.errors import ArgumentError
 from distcore.sharding import ShardingSpec
 from distcore.sharding.extents import shard_size
 
@@ -105,23 +104,16 @@ def chunk_indices(shape: Sequence[int], limit: int) -> Iterator[Box]:
             yield (*(slice(i, i + 1) for i in index), slice(row, min(row + rows, shape[dim])))
 
 
-def checked_box(box: Sequence[slice], shape: Sequence[int]) -> Box:
+def full_box(shape: Sequence[int], box: Sequence[slice] = ()) -> Box:
     """Return a box with both ends of every range. Dimensions that it leaves out are taken whole."""
-    if isinstance(box, tuple | list) and len(box) <= len(shape):
-        extents = []
-        for extent, size in zip((*box, *[slice(None)] * len(shape)), shape, strict=False):
-            if not isinstance(extent, slice) or extent.step not in (None, 1):
-                break
-            start, stop = extent.start or 0, size if extent.stop is None else extent.stop
-            if not 0 <= start <= stop <= size:
-                break
-            extents.append(slice(int(start), int(stop)))
-        else:
-            return tuple(extents)
-    raise ArgumentError(
-        f"{box!r:.200} is not a part of a tensor of shape {tuple(shape)}. "
-        "Give one slice per dimension, within its size and without a step."
-    )
+    cuts = (*box, *[slice(None)] * (len(shape) - len(box)))
+    return tuple([slice(*cut.indices(size)[:2]) for cut, size in zip(cuts, shape, strict=True)])
+
+
+def overlap(first: Box, second: Box) -> Box:
+    """Return what two boxes that meet have in common."""
+    pairs = zip(first, second, strict=True)
+    return tuple([slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs])
 
 
 @attrs.frozen(eq=False)

@@ -1,4 +1,4 @@
-"""Names for the weights in a Keras file by which another framework's model can find them.
+"""Names and layouts for the weights in a Keras file, by which another framework's model can find them.
 
 The file lists layers by class and weights by number. It also notes each layer's name.
 """
@@ -6,6 +6,8 @@ The file lists layers by class and weights by number. It also notes each layer's
 import collections
 from collections.abc import Mapping
 
+from distcore.backend.checkpoints import Cell, window
+from distcore.checkpoint.state.meaning import Meaning
 from distcore.checkpoint.state.values import join
 from distcore.checkpoint.store import Reader
 
@@ -39,3 +41,16 @@ def _path(layer: str, names: Mapping[str, str]) -> str:
         else:
             path.append(name if name and part.endswith("_dense") else part)
     return join(*path)
+
+
+def layout_of(reader: Reader, key: str, target: Cell) -> Meaning | None:
+    """Return what a saved tensor's dimensions mean, taking it to be of the target's kind of layer."""
+    dims = target.dims or ()
+    is_kernel = key.rpartition(".")[2] == "kernel" or reader.format == "Keras"
+    if not is_kernel or dims.count("in") != 1 or dims.count("out") != 1:
+        return None
+    if target.flipped or target.transposed:
+        return Meaning(dims=(*window(len(dims) - 2), "out", "in"), flipped=True)
+    # Keras keeps a depthwise kernel by channel and multiplier, which together are the outputs.
+    is_depthwise = len(dims) > 2 and target.get().shape[dims.index("in")] == 1
+    return Meaning(dims=(*window(len(dims) - 2), "out" if is_depthwise else "in", "out"))

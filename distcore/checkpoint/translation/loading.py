@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 from distcore.backend.checkpoints import Cell
 from distcore.checkpoint.state import sources
@@ -13,11 +12,9 @@ from distcore.checkpoint.state.values import join
 from distcore.checkpoint.state.walk import Walk
 from distcore.checkpoint.store import Box, Reader, TensorInfo, files
 from distcore.checkpoint.store.huggingface import read_config
-from distcore.checkpoint.store.progress import Progress, silent
 from distcore.checkpoint.store.reader import Fill
-from distcore.checkpoint.store.slices import checked_box
-from distcore.checkpoint.translation.keras_names import usual_names
-from distcore.checkpoint.translation.layouts import layout_of
+from distcore.checkpoint.store.slices import full_box
+from distcore.checkpoint.translation.keras_names import layout_of, usual_names
 from distcore.checkpoint.translation.translator import Origin, Translator
 from distcore.checkpoint.translation.views import Paired
 from distcore.errors import ArgumentError, CheckpointError
@@ -39,7 +36,7 @@ class Translated(Reader):
         self._refuse_optimizers(keys)
         if self.format == "Keras" and backend != reader.framework:
             keys = self._with_usual_names(keys)
-        self.values: dict[str, Any] = {n: reader.values[k] for n, k in keys.items() if k in reader.values}
+        self.values = {n: reader.values[k] for n, k in keys.items() if k in reader.values}
         stored = {key: sources.Stored(reader, key) for key in reader.tensors if key not in reader.aliases}
         self._sources: dict[str, sources.Source] = {
             name: stored[reader.aliases.get(key, key)] for name, key in keys.items() if key in reader.tensors
@@ -70,11 +67,8 @@ class Translated(Reader):
             )
         )
 
-    def verify(self, progress: Progress = silent) -> list[str]:
-        return self._reader.verify(progress)
-
     def check(self, parts: Iterable[tuple[str, Sequence[slice]]]) -> None:
-        sources.check((self._sources[key], checked_box(box, self.tensors[key].shape)) for key, box in parts)
+        sources.check((self._sources[key], full_box(self.tensors[key].shape, box)) for key, box in parts)
 
     def _locate(self, key: str, box: Box) -> Fill:
         return functools.partial(self._sources[key].read, box)

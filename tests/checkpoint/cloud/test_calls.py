@@ -15,6 +15,7 @@ from store_ranks import assert_holds, assert_same, random_array, save, write_in_
 
 import distcore as dc
 from distcore.checkpoint import store
+from distcore.checkpoint.state import undo
 from distcore.checkpoint.store import cache, cloud
 from distcore.checkpoint.store.files import open_folder
 from distcore.cli import main
@@ -106,6 +107,29 @@ def test_a_large_file_goes_in_parts_and_any_box_comes_back(server, url, monkeypa
                 reader.check([(key, box)])
             assert_same(reader.read(key, box), arrays[key][box])
     assert_holds(url, arrays)
+
+
+def test_a_load_that_could_not_be_undone_needs_room_for_its_download(rt, url, monkeypatch):
+    dc.checkpoint.save(rt, url, state_at(1))
+    monkeypatch.setattr(cache, "_FREE_SHARE", 2)
+    np.testing.assert_equal(dc.checkpoint.load(rt, url, state_at(0)), state_at(1))
+    monkeypatch.setattr(undo, "IN_MEMORY_BYTES", 1000)
+    with pytest.raises(CheckpointError, match=r"Nothing was loaded\. Set TMPDIR"):
+        dc.checkpoint.load(rt, url, like := state_at(0))
+    np.testing.assert_equal(like, state_at(0))
+
+
+def test_the_cache_gives_back_any_range_that_it_was_given():
+    rng, kept = np.random.default_rng(0), cache.Cache()
+    data, has = rng.integers(0, 256, 400, np.uint8), np.zeros(400, bool)
+    for start, length in rng.integers(1, [370, 30], (60, 2)).tolist():
+        kept.write("url", start, data[start : start + length].data)
+        has[start : start + length] = True
+        for low, size in rng.integers(1, [350, 50], (30, 2)).tolist():
+            found = kept.read_into("url", low, (out := np.zeros(size, np.uint8)).data)
+            assert found == has[low : low + size].all()
+            assert not found or (out == data[low : low + size]).all()
+    kept.close()
 
 
 def test_a_large_export_reads_from_the_store_while_it_writes_to_it(url):

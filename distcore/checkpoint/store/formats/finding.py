@@ -50,7 +50,7 @@ def open_file(folder: Folder, name: str) -> Reader:
             folder, name
         )
     with error_context(folder.locate(name)):
-        window = Window(folder, name)
+        window = Window.of(folder, name)
         start = window.take(0, 32)
         if start[8:9] == b"{" and not start.startswith(ZIP_MAGIC):
             return SafetensorsReader(folder, name)

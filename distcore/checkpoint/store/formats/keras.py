@@ -12,16 +12,14 @@ from typing import Any
 import numpy as np
 
 from distcore.checkpoint.store.contents import TensorInfo
-from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
 from distcore.checkpoint.store.folder import Folder
-from distcore.checkpoint.store.formats.base import ForeignReader, checked_dtype, library
-from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window
-from distcore.checkpoint.store.header import DTYPES, HeaderEntry, checked_shape
+from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window, library
+from distcore.checkpoint.store.header import DTYPES, HeaderEntry, checked_dtype, checked_shape
 from distcore.checkpoint.store.huggingface import check_shard, weight_map
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief, error_context
-from distcore.checkpoint.store.reader import Fill, Pieces
-from distcore.checkpoint.store.slices import Box, checked_box
+from distcore.checkpoint.store.reader import Fill, Piece, Pieces, Reader
+from distcore.checkpoint.store.slices import Box, full_box
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 WEIGHTS = "model.weights.h5"
@@ -33,7 +31,7 @@ _BUILT_IN_FILTERS = (1, 2, 3)
 """Gzip, shuffling and a checksum. For any other, HDF5 would look for a plugin."""
 
 
-class KerasReader(ForeignReader):
+class KerasReader(Reader):
     """Whole tensors in files without checksums."""
 
     format = "Keras"
@@ -43,7 +41,7 @@ class KerasReader(ForeignReader):
         super().__init__(folder, folder.locate(name))
         self.meaning: dict[str, str] = {}
         """The name of each layer, by its key."""
-        self._plain: dict[str, tuple[DataFile, HeaderEntry]] = {}
+        self._plain: dict[str, Piece] = {}
         self._encoded: dict[str, tuple[str, Any]] = {}
         self._opened = contextlib.ExitStack()
         with contextlib.ExitStack() as undo:
@@ -58,13 +56,10 @@ class KerasReader(ForeignReader):
         super().close()
 
     def _add_file(self, name: str) -> None:
-        h5py, data = library("h5py"), DataFile(self._folder, name, has_header=False)
-        window = Window(self._folder, name, 0, data.size)
+        h5py, window = library("h5py"), Window.of(self._folder, name)
         if window.take(0, 4) == ZIP_MAGIC:
             window = Archive(window).open(WEIGHTS)
-        file = self._opened.enter_context(
-            h5py.File(_Checked(self._folder, name, window.start, window.size), "r")
-        )
+        file = self._opened.enter_context(h5py.File(_Checked(window.file, window.start, window.size), "r"))
         links: list[tuple[bytes, int]] = []
         file.id.links.visit(lambda path, info: links.append((path, info.type)), info=True)
         for path, kind in links:
@@ -72,11 +67,11 @@ class KerasReader(ForeignReader):
             if kind != h5py.h5l.TYPE_HARD:
                 raise _elsewhere(key)
             if isinstance(node := file[path], h5py.Dataset):
-                self._add_array(key, node, window, data)
+                self._add_array(key, node, window)
             elif key.endswith(".vars") and (layer := _text(node, "name")):
                 self.meaning[key.removesuffix(".vars")] = layer
 
-    def _add_array(self, key: str, dataset: Any, window: Window, data: DataFile) -> None:
+    def _add_array(self, key: str, dataset: Any, window: Window) -> None:
         layout = dataset.id.get_create_plist()
         if dataset.is_virtual or layout.get_external_count():
             raise _elsewhere(key)
@@ -95,14 +90,14 @@ class KerasReader(ForeignReader):
             raise Invalid(f"{brief(key)} was not written whole")
         is_standard = is_bfloat16 or dataset.id.get_type() == library("h5py").h5t.py_create(DTYPES[dtype])
         if offset is not None and is_standard and size == info.nbytes:
-            self._plain[key] = data, HeaderEntry(key, dtype, info.shape, window.part(offset, size).start)
+            entry = HeaderEntry(key, dtype, info.shape, window.part(offset, size).start)
+            self._plain[key] = window.file, entry, full_box(info.shape)
         else:
-            self._encoded[key] = self._folder.locate(window.file), dataset
+            self._encoded[key] = window.file.path, dataset
 
     def _locate(self, key: str, box: Box) -> Fill:
         if key in self._plain:
-            file, entry = self._plain[key]
-            return Pieces([(file, entry, checked_box((), entry.shape))], box)
+            return Pieces([self._plain[key]], box)
 
         def fill(out: np.ndarray) -> None:
             where, dataset = self._encoded[key]

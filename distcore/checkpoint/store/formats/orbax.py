@@ -10,10 +10,10 @@ from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
 from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats import zarr
-from distcore.checkpoint.store.formats.base import ForeignReader, library
+from distcore.checkpoint.store.formats.streams import library
 from distcore.checkpoint.store.header import DTYPES
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief, error_context
-from distcore.checkpoint.store.reader import Fill
+from distcore.checkpoint.store.reader import Fill, Reader
 from distcore.checkpoint.store.slices import Box
 
 TREE = "_METADATA"
@@ -49,7 +49,7 @@ def _is_finished(folder: Folder) -> bool:
         return step is None or documents.parse(step).get("commit_timestamp_nsecs", 0) is not None
 
 
-class OrbaxReader(ForeignReader):
+class OrbaxReader(Reader):
     """The keys start with the name of their item, if a step has several."""
 
     format = "Orbax"

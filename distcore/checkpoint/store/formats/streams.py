@@ -1,47 +1,54 @@
 """Ranges of a folder's files as streams, for libraries that read one, and the members of zip archives."""
 
+import importlib
 import io
 import struct
 import zipfile
 import zlib
+from types import ModuleType
 from typing import Any
 
-from distcore.checkpoint.store.datafile import checked_size
+from distcore.checkpoint.store.datafile import PAGE_BYTES, DataFile
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
-from distcore.checkpoint.store.folder import PART_BYTES, TRANSFERS, Folder, in_parallel
+from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief
 
 ZIP_MAGIC = b"PK\x03\x04"
 
-_PAGE_BYTES = 1 << 14
-_MAX_PAGES = 8
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ZIP_ERRORS = (zipfile.BadZipFile, struct.error, ValueError, OSError, RuntimeError, OverflowError)
 
 
-class Window(io.RawIOBase):
-    """A range of a file. Small reads share pages, since each read may be a request to a server."""
+def library(name: str) -> ModuleType:
+    """Import the library that decodes a format."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise Unsupported(f"that needs {name} ({error}). Install it with `pip install {name}`") from None
 
-    def __init__(self, folder: Folder, file: str, start: int = 0, size: int | None = None) -> None:
-        self.folder, self.file, self.start = folder, file, start
-        self.size = checked_size(folder, file, None) if size is None else size
+
+class Window(io.RawIOBase):
+    """A range of a file."""
+
+    def __init__(self, file: DataFile, start: int, size: int) -> None:
+        self.file, self.start, self.size = file, start, size
         self._position = 0
-        self._pages: dict[int, bytes] = {}
+
+    @classmethod
+    def of(cls, folder: Folder, name: str) -> "Window":
+        """Return all of a file."""
+        file = DataFile(folder, name, has_header=False)
+        return cls(file, 0, file.size)
 
     def part(self, start: int, size: int) -> "Window":
         """Return a range within this one."""
         if start < 0 or size < 0 or start + size > self.size:
             raise Invalid(f"it is truncated: it refers to bytes {start} to {start + size} of {self.size}")
-        return Window(self.folder, self.file, self.start + start, size)
+        return Window(self.file, self.start + start, size)
 
     def take(self, start: int, size: int) -> bytes:
         """Return up to `size` bytes."""
-        size = min(size, self.size - start)
-        if size > _PAGE_BYTES:
-            return self._fetch(start, size)
-        first = start // _PAGE_BYTES
-        pages = range(first, (start + size - 1) // _PAGE_BYTES + 1) if size > 0 else ()
-        return b"".join(map(self._page, pages))[start - first * _PAGE_BYTES :][: max(size, 0)]
+        return self.file.take(self.start + start, self.start + min(start + size, self.size), PAGE_BYTES)
 
     def readable(self) -> bool:
         return True
@@ -67,22 +74,6 @@ class Window(io.RawIOBase):
         target[: len(data)] = data
         return len(data)
 
-    def _page(self, number: int) -> bytes:
-        if (page := self._pages.get(number)) is None:
-            start = number * _PAGE_BYTES
-            page = self._fetch(start, min(_PAGE_BYTES, self.size - start))
-            self._pages = dict(list(self._pages.items())[1 - _MAX_PAGES :]) | {number: page}
-        return page
-
-    def _fetch(self, start: int, size: int) -> bytes:
-        starts = range(self.start + start, self.start + start + size, PART_BYTES)
-        stop = self.start + start + size
-
-        def part(first: int) -> memoryview:
-            return self.folder.read_range(self.file, first, min(PART_BYTES, stop - first))
-
-        return b"".join(in_parallel(part, starts, TRANSFERS if self.folder.remote else 1))
-
 
 class Archive:
     """A zip archive, whose large members are read where they lie."""
@@ -101,8 +92,7 @@ class Archive:
         info = self._info(name)
         if info.file_size > MAX_DOCUMENT_BYTES:
             raise Invalid(f"{brief(name)} is larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
-        member = self.open(name)
-        data = self._window.take(member.start - self._window.start, member.size)
+        data = self.open(name).read()
         self._compare(info, zlib.crc32(data))
         return data
 
@@ -115,7 +105,7 @@ class Archive:
                 "saved. Unzip it, or give the original"
             )
         header = self._window.part(info.header_offset, _LOCAL_HEADER.size)
-        magic, *lengths = _LOCAL_HEADER.unpack(self._window.take(info.header_offset, header.size))
+        magic, *lengths = _LOCAL_HEADER.unpack(header.read())
         if magic != ZIP_MAGIC:
             raise Invalid(f"{brief(name)} is not where the archive's directory says")
         return self._window.part(info.header_offset + header.size + sum(lengths), info.file_size)

@@ -17,17 +17,16 @@ from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.documents import count
 from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats import pickles
-from distcore.checkpoint.store.formats.base import checked_dtype
 from distcore.checkpoint.store.formats.pickles import PickledCall
 from distcore.checkpoint.store.formats.streams import Window
 from distcore.checkpoint.store.formats.torch_file import TorchFile
 from distcore.checkpoint.store.formats.torch_objects import Tensor
 from distcore.checkpoint.store.formats.torch_save import PickledReader
-from distcore.checkpoint.store.header import checked_shape
+from distcore.checkpoint.store.header import checked_dtype, checked_shape
 from distcore.checkpoint.store.huggingface import check_shard
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief, error_context
-from distcore.checkpoint.store.reader import Fill, Pieces, overlap
-from distcore.checkpoint.store.slices import Box, relative, shape_of, view
+from distcore.checkpoint.store.reader import Fill, Pieces
+from distcore.checkpoint.store.slices import Box, overlap, relative, shape_of, view
 
 METADATA = ".metadata"
 SUFFIX = ".distcp"
@@ -70,11 +69,11 @@ class TorchDistributedReader(PickledReader):
         for name in {place.file for _, place in values}:
             self._file(name)
         for (key, place), file in zip(values, folder.map(self._value, [x for _, x in values]), strict=True):
-            with error_context(where := folder.locate(place.file)):
+            with error_context(folder.locate(place.file)):
                 if file is None:
                     self.skipped[key] = "an object"
                 else:
-                    self._add(key, file.root, where, file)
+                    self._add(key, file.root, file)
 
     def check_files(self, rank: int = 0, world_size: int = 1) -> None:
         for name in sorted(self._ends)[rank::world_size]:
@@ -128,7 +127,7 @@ class TorchDistributedReader(PickledReader):
         return self._files[name]
 
     def _parse(self, place: _Range) -> TorchFile:
-        return TorchFile(Window(self._folder, *place), self._file(place.file))
+        return TorchFile(Window(self._file(place.file), place.start, place.size))
 
     def _value(self, place: _Range) -> TorchFile | None:
         """The tensors, which are listed apart, can be read even if another value cannot."""

@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 import numpy as np
 
-from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
 from distcore.checkpoint.store.formats import pickles
 from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window
@@ -32,9 +31,9 @@ def is_stream(start: bytes) -> bool:
 class TorchFile:
     """The saved object, in `Builder`'s terms, and the data of its tensors."""
 
-    def __init__(self, window: Window, file: DataFile) -> None:
-        """`file` is the whole of which the window may be a part."""
-        self._window, self._file = window, file
+    def __init__(self, window: Window) -> None:
+        self._window, self._file = window, window.file
+        self.path = window.file.path
         self._data: dict[str, Window] = {}
         self._archive: Archive | None = None
         self.root = self._unzip() if window.take(0, 4) == ZIP_MAGIC else self._unstream()
@@ -86,12 +85,10 @@ class TorchFile:
         strides = [*(tensor.strides[d] for d in dims), 1]
         nested = list(zip(strides, strides[1:], out.shape[1:], strict=False))
         if all(inner and outer % inner == 0 and outer // inner >= size for outer, inner, size in nested):
-            entry = HeaderEntry(
-                "", tensor.dtype, (len(out), *(outer // inner for outer, inner, _ in nested)), start
-            )
-            self._file.read(self._file.plan(entry, tuple(slice(0, size) for size in out.shape), out))
+            shape = (len(out), *(outer // inner for outer, inner, _ in nested))
+            self._file.read(HeaderEntry("", tensor.dtype, shape, start), out)
         elif tensor.span * dtype.itemsize <= _SMALL_BYTES:
-            data = b"".join(map(bytes, self._file.chunks(start, start + tensor.span * dtype.itemsize)))
+            data = self._file.take(start, start + tensor.span * dtype.itemsize)
             out[...] = np.ndarray(out.shape, dtype, data, 0, [each * dtype.itemsize for each in strides])
         else:
             half = len(out) // 2

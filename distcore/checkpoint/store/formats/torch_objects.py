@@ -10,10 +10,10 @@ import attrs
 import numpy as np
 
 from distcore.checkpoint.store.documents import count
-from distcore.checkpoint.store.formats.base import MAX_NAME_LENGTH, checked_dtype
 from distcore.checkpoint.store.formats.pickles import Name, PickledCall, as_dict
-from distcore.checkpoint.store.header import DTYPES, checked_shape
+from distcore.checkpoint.store.header import DTYPES, checked_dtype, checked_shape
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief
+from distcore.checkpoint.store.reader import MAX_NAME_LENGTH
 
 MAX_DEPTH = 100
 

@@ -8,38 +8,36 @@ from typing import Any
 import numpy as np
 
 from distcore.checkpoint.store.contents import TensorInfo
-from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.documents import is_plain
 from distcore.checkpoint.store.folder import Folder
-from distcore.checkpoint.store.formats.base import ForeignReader
 from distcore.checkpoint.store.formats.streams import Window
 from distcore.checkpoint.store.formats.torch_file import TorchFile
 from distcore.checkpoint.store.formats.torch_objects import Skipped, Tensor
 from distcore.checkpoint.store.huggingface import read_index
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief, error_context
 from distcore.checkpoint.store.progress import Progress, silent
-from distcore.checkpoint.store.reader import Fill, Pieces
-from distcore.checkpoint.store.slices import Box, checked_box, view
+from distcore.checkpoint.store.reader import Fill, Pieces, Reader
+from distcore.checkpoint.store.slices import Box, full_box, view
 from distcore.errors import CheckpointError
 
 
-class PickledReader(ForeignReader):
+class PickledReader(Reader):
     """Objects that `torch.save` wrote, with a key for each tensor and plain value in them."""
 
     framework = "torch"
 
     def __init__(self, folder: Folder, path: str) -> None:
         super().__init__(folder, path)
-        self._homes: dict[str, tuple[str, TorchFile, Tensor | np.ndarray]] = {}
+        self._stored: dict[str, tuple[TorchFile, Tensor | np.ndarray]] = {}
         self._nodes: dict[str, Any] = {}
         self._keys: dict[tuple[TorchFile, Tensor], str] = {}
 
-    def _add(self, key: str, node: Any, where: str, file: TorchFile) -> None:
+    def _add(self, key: str, node: Any, file: TorchFile) -> None:
         self._nodes[key] = node
         if isinstance(node, Tensor | np.ndarray):
             dtype = node.dtype if isinstance(node, Tensor) else node.dtype.name
             self.tensors[self._claim(key)] = TensorInfo(node.shape, dtype)
-            self._homes[key] = where, file, node
+            self._stored[key] = file, node
             if isinstance(node, Tensor) and (first := self._keys.setdefault((file, node), key)) != key:
                 self.aliases[key] = first
         elif isinstance(node, Skipped):
@@ -48,14 +46,14 @@ class PickledReader(ForeignReader):
             self.values[self._claim(key)] = _encoded(node)
         else:
             for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-                self._add(_joined(key, name), child, where, file)
+                self._add(_joined(key, name), child, file)
 
     def _locate(self, key: str, box: Box) -> Fill:
-        where, file, tensor = self._homes[key]
+        file, tensor = self._stored[key]
         if isinstance(tensor, np.ndarray):
             return lambda out: np.copyto(out, view(tensor, box), casting="unsafe")
-        with error_context(where):
-            piece = file.piece(tensor, checked_box((), tensor.shape))
+        with error_context(file.path):
+            piece = file.piece(tensor, full_box(tensor.shape))
         return Pieces([piece], box) if piece else functools.partial(file.read, tensor, box)
 
 
@@ -67,20 +65,19 @@ class TorchReader(PickledReader):
     def __init__(self, folder: Folder, name: str) -> None:
         super().__init__(folder, folder.locate(name))
         index = read_index(folder, name, "") if name.endswith(".json") else None
-        self._files: dict[str, TorchFile] = {}
+        self._files: list[TorchFile] = []
         shards = collections.defaultdict(list)
         for key, shard in (index or {}).items():
             shards[shard].append(key)
         for shard in [name] if index is None else shards:
-            with error_context(where := folder.locate(shard)):
-                data = DataFile(folder, shard, has_header=False)
-                file = self._files[where] = TorchFile(Window(folder, shard, 0, data.size), data)
+            with error_context(folder.locate(shard)):
+                self._files.append(file := TorchFile(Window.of(folder, shard)))
                 if index is None:
-                    self._add("", file.root, where, file)
+                    self._add("", file.root, file)
                 for key in shards[shard]:
                     if type(file.root) is not dict or key not in file.root:
                         raise Invalid(f"it lacks {brief(key)}, which {name} lists")
-                    self._add(key, file.root[key], where, file)
+                    self._add(key, file.root[key], file)
 
     def nests(self) -> Mapping[str, Callable[[], Any]]:
         return {key: functools.partial(self._nest, key) for key in self._nodes}
@@ -91,13 +88,13 @@ class TorchReader(PickledReader):
 
     @property
     def has_checksums(self) -> bool:
-        return all(file.has_checksums for file in self._files.values())
+        return all(file.has_checksums for file in self._files)
 
     def verify(self, progress: Progress = silent) -> list[str]:
         problems = super().verify(progress)
-        for where, file in () if problems else self._files.items():
+        for file in () if problems else self._files:
             try:
-                with error_context(where):
+                with error_context(file.path):
                     file.verify()
             except CheckpointError as error:
                 problems.append(str(error))

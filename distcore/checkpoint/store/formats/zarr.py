@@ -16,12 +16,10 @@ import numpy as np
 from distcore.checkpoint.store import documents
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
 from distcore.checkpoint.store.folder import Folder
-from distcore.checkpoint.store.formats.base import checked_dtype, library
-from distcore.checkpoint.store.formats.streams import Window
-from distcore.checkpoint.store.header import DTYPES, checked_shape
+from distcore.checkpoint.store.formats.streams import Window, library
+from distcore.checkpoint.store.header import DTYPES, checked_dtype, checked_shape
 from distcore.checkpoint.store.problems import DamagedError, Invalid, brief
-from distcore.checkpoint.store.reader import overlap
-from distcore.checkpoint.store.slices import Box, relative, view
+from distcore.checkpoint.store.slices import Box, overlap, relative, view
 
 MANIFEST = "manifest.ocdbt"
 MAX_KEYS = 1 << 24
@@ -41,30 +39,42 @@ class Files:
 
     def __init__(self, folder: Folder) -> None:
         self._folders: dict[tuple[str, ...], Folder] = {(): folder}
+        self._files: dict[str, Window] = {}
 
     def get(self, key: str, limit: int) -> bytes | None:
         """Return a value, which must not be larger than the limit, or None if there is none."""
-        folder, name = self._place(key)
-        return _limited(folder.read(name, limit + 1), limit, key)
+        value = self._find(key)
+        if not isinstance(value, Window):
+            return value
+        if value.size > limit:
+            raise Invalid(f"{brief(key)} is larger than the {limit} bytes that it can need")
+        return value.take(0, value.size)
 
     def size(self, key: str) -> int | None:
         """Return the length of a value, or None if there is none."""
-        folder, name = self._place(key)
-        return folder.size(name)
+        value = self._find(key)
+        return len(value) if isinstance(value, bytes) else None if value is None else value.size
 
     def close(self) -> None:
         """Close the files."""
         for folder in self._folders.values():
             folder.close()
 
-    def _place(self, path: str) -> tuple[Folder, str]:
+    def _find(self, key: str) -> Window | bytes | None:
+        with contextlib.suppress(DamagedError):  # A chunk of zeros may have no file.
+            return self._file(key)
+        return None
+
+    def _file(self, path: str) -> Window:
         *above, name = parts = path.split("/")
         if any(part in ("", ".", "..") or "\\" in part or not part.isprintable() for part in parts):
             raise Invalid(f"the path {brief(path)} is outside the checkpoint's directory")
         for depth in range(len(above)):
             if (inner := tuple(above[: depth + 1])) not in self._folders:
                 self._folders[inner] = self._folders[inner[:-1]].child(inner[-1])
-        return self._folders[tuple(above)], name
+        if path not in self._files:
+            self._files[path] = Window.of(self._folders[tuple(above)], name)
+        return self._files[path]
 
 
 class Database(Files):
@@ -73,23 +83,12 @@ class Database(Files):
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)
         self._values: dict[str, bytes | tuple[str, int, int]] = {}
-        self._sizes: dict[str, int] = {}
         self._seen: set[tuple[str, int, int]] = set()
-        manifest = super().get(MANIFEST, MAX_DOCUMENT_BYTES)
-        if manifest is None:
-            raise DamagedError(f"{folder.locate(MANIFEST)} is missing.")
+        manifest = self._file(MANIFEST).take(0, MAX_DOCUMENT_BYTES)
         with decoding(MANIFEST):
             root = _dump(MANIFEST, manifest, None)["versions"][-1]["root"]
             if "location" in root:
                 self._add_node(root["location"], "", b"", 0)
-
-    def get(self, key: str, limit: int) -> bytes | None:
-        value = self._values.get(key)
-        return self._range(*value, limit) if isinstance(value, tuple) else value
-
-    def size(self, key: str) -> int | None:
-        value = self._values.get(key)
-        return value[2] if isinstance(value, tuple) else None if value is None else len(value)
 
     def check_files(self, rank: int, world_size: int) -> None:
         """Raise unless one rank's share of the files is there, and long enough."""
@@ -97,7 +96,7 @@ class Database(Files):
         for path, start, size in (value for value in self._values.values() if isinstance(value, tuple)):
             ends[path] = max(ends.get(path, 0), start + size)
         for path in sorted(ends)[rank::world_size]:
-            self._range(path, ends[path], 0, 0)
+            self._range(path, ends[path], 0)
 
     def _add_node(self, location: str, base: str, prefix: bytes, depth: int) -> None:
         """Paths and keys in a node go on from those of its parent."""
@@ -105,7 +104,9 @@ class Database(Files):
         if depth > _MAX_HEIGHT or place in self._seen or len(self._values) > MAX_KEYS:
             raise Invalid(f"its index has a loop, or more than {MAX_KEYS} keys")
         self._seen.add(place)
-        data = self._range(*place, _MAX_NODE_BYTES)
+        if place[2] > _MAX_NODE_BYTES:
+            raise Invalid(f"a node of its index is larger than the limit of {_MAX_NODE_BYTES >> 20} MiB")
+        data = self._range(*place).read()
         node = _dump("node", data, f"btreenode::node:0:{len(data)}")
         for entry in node["entries"]:
             if node["height"]:
@@ -115,17 +116,15 @@ class Database(Files):
             else:
                 self._values[(prefix + entry["key"]).decode()] = _place_of(entry["indirect_value"], base)[1]
 
-    def _range(self, path: str, start: int, size: int, limit: int) -> bytes:
-        if size > limit:
-            raise Invalid(
-                f"a value in {brief(path)} has {size} bytes, more than the {limit} that it can need"
-            )
-        folder, name = self._place(path)
-        window = Window(folder, name, 0, self._sizes.get(path))
-        self._sizes[path] = window.size
+    def _find(self, key: str) -> Window | bytes | None:
+        value = self._values.get(key)
+        return self._range(*value) if isinstance(value, tuple) else value
+
+    def _range(self, path: str, start: int, size: int) -> Window:
+        window = self._file(path)
         if start + size > window.size:
-            raise DamagedError(f"{folder.locate(name)} is truncated: it ends before byte {start + size}.")
-        return window.part(start, size).read()
+            raise DamagedError(f"{window.file.path} is truncated: it ends before byte {start + size}.")
+        return window.part(start, size)
 
 
 class Array:
@@ -240,9 +239,3 @@ def _place_of(location: str, base: str) -> tuple[str, tuple[str, int, int]]:
     """Return the base path for a node's children, and the path, start and size of its data."""
     _, further, name, start, size = map(urllib.parse.unquote, location.split(":"))
     return base + further, (base + further + name, int(start), int(size))
-
-
-def _limited(data: bytes | None, limit: int, key: str) -> bytes | None:
-    if data is not None and len(data) > limit:
-        raise Invalid(f"{brief(key)} is larger than the {limit} bytes that it can need")
-    return data
