@@ -137,6 +137,9 @@ may_hook_saved_tensors = torch._C._autograd._saved_tensors_hooks_is_enabled
 map_only, map_leaves = pytree.tree_map_only, pytree.tree_map
 wrapper_subclass, as_subclass = torch.Tensor._make_wrapper_subclass, torch.Tensor._make_subclass
 """Make a tensor of a subclass: without values of its own, or over another's memory but not as a view."""
+data_of, set_data = torch._C.TensorBase.data.__get__, torch._C.TensorBase.data.__set__
+grad_of, set_grad = torch._C.TensorBase.grad.__get__, torch._C.TensorBase.grad.__set__
+"""Read and assign those attributes, whatever a subclass or a patch makes of that."""
 FUNCTION_APPLY = vars(torch._C._FunctionBase)["apply"]
 
 
@@ -210,11 +213,6 @@ def dtensor_spec(mesh: Any, placements: Sequence[Any], outline: torch.Tensor) ->
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     return DTensorSpec(mesh, tuple(placements), TensorMeta(outline.shape, outline.stride(), outline.dtype))
-
-
-def set_data(tensor: Any, source: Any) -> None:
-    """Assign to `data`, whatever a subclass makes of that."""
-    torch._C.TensorBase.data.__set__(tensor, source)
 
 
 def set_dtensor_data(tensor: Any, source: Any) -> None:

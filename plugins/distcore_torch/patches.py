@@ -54,6 +54,8 @@ ALL_REDUCE, REDUCE = (
         ("reduce", "tensor dst op group async_op"),
     )
 )
+PARAMETER_DATA = Patch("torch.nn:Parameter.data", "A change through .data may make replicas differ.")
+PARAMETER_GRAD = Patch("torch.nn:Parameter.grad", "Using a gradient before it is averaged must raise.")
 RANDOM_SAMPLER = Patch(
     "torch.utils.data:RandomSampler.__iter__",
     "Ranks that each take a share of a shuffling DataLoader need the same order.",

@@ -43,7 +43,7 @@ class Checker(Protocol):
     lane: int
     ranks: tuple[int, ...]
 
-    def compare(self, description: Description, span: activity.Span) -> None: ...
+    def compare(self, description: Description, span: activity.Span, checksum: int) -> bool: ...
 
 
 class Call:
@@ -59,7 +59,8 @@ class Call:
     description = _UNDESCRIBED
     span: activity.Span | None = None
     blocks_the_program = False
-    _nbytes = 0
+    _nbytes = _checksum = 0
+    _agrees = False
     _unknown_sizes: Sequence[Tensor] = ()
     _settled = False
     _other_thread: threading.Thread | None = None
@@ -115,6 +116,15 @@ class Call:
         if path and (span := self.span) and span.algorithm in ("", "auto"):
             span.algorithm = path
 
+    def agrees_on(self, checksum: int) -> bool:
+        """Compare an eager call now and, in the same round, 64 bits. Return whether all gave the same bits.
+
+        With the checks off, only 0 is taken to agree.
+        """
+        self._checksum = checksum
+        self.settle()
+        return self._agrees if self._checked else not checksum
+
     def hosted(self, kernel: HostKernel, path: str = SHARED, *, sized: bool = False) -> HostKernel:
         """Return a kernel that, if it is being traced, makes this call each time that it runs."""
         if not self._traced:
@@ -166,7 +176,7 @@ class Call:
         self.span = activity.Span(checker.lane, self.name, nbytes, description.algorithm, checker.ranks, site)
         self.span.__enter__()
         if self._checked:
-            checker.compare(description, self.span)
+            self._agrees = checker.compare(description, self.span, self._checksum)
 
     def _end(self, error: BaseException | None) -> None:
         lanes, lane = self.checker.lanes, self.checker.lane

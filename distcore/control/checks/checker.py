@@ -99,8 +99,10 @@ class CollectiveChecker:
                 return None
             return self._rounds.gather([value, detail()])
 
-    def compare(self, description: Description, span: activity.Span, final: bool = False) -> None:
-        """Wait for the group, and raise on all unless all have the same description."""
+    def compare(
+        self, description: Description, span: activity.Span, checksum: int = 0, final: bool = False
+    ) -> bool:
+        """Raise on all members unless they have one description. Return whether they have one checksum."""
         lanes, refusing = self.lanes, description.is_refusal
         if deferred := self._state.deferred:
             self._state.deferred = None
@@ -110,13 +112,14 @@ class CollectiveChecker:
         digest = _REFUSAL_DIGEST if refusing else description.digest
         if self._compares_lines and not refusing:
             digest = xxhash.xxh3_64_intdigest(os.fsencode(os.path.basename(span.line)), digest)
-        error = None
+        error, agrees = None, True
         try:
-            while not self._rounds.agree(digest, description.name, span.nbytes):
-                error = self._mismatch(
-                    description, _Attempt(description.digest, span.line, refusing and not final)
-                )
-                if error or refusing:
+            while not self._rounds.agree(digest ^ checksum, description.name, span.nbytes):
+                mine = _Attempt(description.digest, span.line, refusing and not final)
+                attempts = [_Attempt(*each) for each in self._rounds.gather(mine)]
+                if len({(each.digest, self._compares_lines and each.place) for each in attempts}) == 1:
+                    checksum, agrees = 0, False
+                elif (error := self._mismatch(description, mine, attempts)) or refusing:
                     break
             else:
                 self._compares_lines = self._compares_lines and refusing
@@ -131,6 +134,7 @@ class CollectiveChecker:
         span.waited = time.monotonic() - span.start
         if error:
             raise error
+        return agrees
 
     def _send_error(self, refusal: Description, line: str) -> None:
         """Give the rest of the group an error that was deferred."""
@@ -138,11 +142,13 @@ class CollectiveChecker:
         with contextlib.suppress(MismatchError):
             self.compare(refusal, activity.Span(self.lane, "", site=line), final=True)
 
-    def _mismatch(self, description: Description, mine: _Attempt) -> MismatchError | None:
+    def _mismatch(
+        self, description: Description, mine: _Attempt, attempts: list[_Attempt]
+    ) -> MismatchError | None:
         """Return the error, or None if the ranks that differ get another try."""
         members: dict[_Attempt, list[int]] = {}
-        for rank, attempt in zip(self.ranks, self._rounds.gather(mine), strict=True):
-            members.setdefault(_Attempt(*attempt), []).append(rank)
+        for rank, attempt in zip(self.ranks, attempts, strict=True):
+            members.setdefault(attempt, []).append(rank)
         waiting = {(each.digest, each.place) for each in members if not each.may_try_again}
         trying = {each.place for each in members if each.may_try_again}
         if trying and len(waiting) == 1 and (awaited := min(waiting))[1] not in trying:

@@ -17,7 +17,7 @@ from distcore import DriftError
 from distcore.allreduce import Peers
 from distcore.backend import Training
 from distcore_torch._private import untraced
-from distcore_torch.models import drift
+from distcore_torch.models import replicas
 from distcore_torch.models.slots import SLOTS
 
 _ATTRIBUTE = "_distributed_copies"
@@ -48,12 +48,15 @@ class Copies:
 
     @untraced
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if Training.is_per_rank() or next(self._steps.setdefault(optimizer, itertools.count())) % drift.EVERY:
+        if (
+            Training.is_per_rank()
+            or next(self._steps.setdefault(optimizer, itertools.count())) % replicas.COMPARED_EVERY
+        ):
             return
         held = [p for group in optimizer.param_groups for p in group["params"]]
         copied = [p for p in held if p in self._parameters and p not in SLOTS and p.requires_grad]
-        gradients = [p.new_zeros(()) if p.grad is None else p.grad.to_dense() for p in copied]
-        if copied and drift.differing(self._peers, gradients):
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in copied]
+        if replicas.drifted(self._peers, gradients):
             del self._steps[optimizer]
             raise DriftError(
                 "This optimizer trains a copy of a distributed model, and the ranks have different gradients "

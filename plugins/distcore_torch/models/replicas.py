@@ -1,6 +1,6 @@
-"""Giving every rank the model and the optimizer state of rank 0."""
+"""Giving every rank the model and the optimizer state of rank 0, and noticing when they differ again."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,17 @@ from distcore.allreduce import Peers
 from distcore.backend import broadcast_in_place
 from distcore.tensors import ITEM_SIZES
 from distcore_torch.memory import dtype_name, memory_order
+from distcore_torch.transport.checks import differing, fingerprint
+
+COMPARED_EVERY = 31
+"""Steps between routine comparisons. It is a prime, so that models that are trained in turns get theirs."""
+_TOLERANCE = 1e-4
+
+
+def drifted(peers: Peers, tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Return the positions of the dense tensors whose values are not the same on all peers."""
+    dense = [each if each.layout is torch.strided else torch.zeros(()) for each in tensors]
+    return differing(peers, [fingerprint(each, _TOLERANCE) for each in dense]) if dense else []
 
 
 def check_same(peers: Peers, tensors: Mapping[str, torch.Tensor]) -> None:

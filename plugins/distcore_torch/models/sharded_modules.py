@@ -84,6 +84,7 @@ def _call(
 @untraced
 def _for_use(parameter: Sharded, unit: Unit | None, on_use: OnUse) -> torch.Tensor:
     """Return what model code computes with: the parameter, gathered along the batch axes."""
+    parameter.check_source()
     stored = parameter.stored
     current: Any = unit and unit.take(parameter)
     if current is None:

@@ -6,6 +6,7 @@ one of these is either one of them, or an ordinary whole tensor that is yet to b
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -19,6 +20,7 @@ from distcore_torch._private import untraced
 from distcore_torch.models.gradients import mean_gradient
 from distcore_torch.models.hooks import GradientHooks
 from distcore_torch.models.sharded_parameter import TO_WRITE, ParameterLayout
+from distcore_torch.models.slots import GUARDED_GRAD
 
 _OWN = ("stored", "shard")
 
@@ -62,6 +64,8 @@ class Sharded(DTensor):
         return Sharded.of(self.stored, self.stored.shard(values_of(value)) if shard is None else shard)
 
     # Gradients
+
+    grad = GUARDED_GRAD
 
     @property
     def is_scattered(self) -> bool:
@@ -142,10 +146,21 @@ class Sharded(DTensor):
                 )
             stored.require_all_ranks("assign to")
             shard = stored.shard(stored.from_rank_0([values_of(value)])[0])
+            if not isinstance(value, DTensor):
+                vars(shard)["source"] = weakref.ref(_private.viewed(value)), _private.version(value)
         if isinstance(self, nn.Parameter):
             keep_as_parameter(shard)
         _private.set_dtensor_data(self, Sharded.of(stored, shard))
         self.shard = shard
+
+    def check_source(self) -> None:
+        """Refuse a change of the tensor that `assign` copied, since one device would share its memory."""
+        reference, version = vars(self.shard).get("source", (None, 0))
+        if reference and (source := reference()) is not None and _private.version(source) != version:
+            raise UnsupportedError(
+                f"The tensor that was assigned to the .data of {self.stored.path} has changed since, and a "
+                "sharded parameter cannot share its memory. Assign it again after each change."
+            )
 
     # What DTensor would answer from this rank's shard, or not at all
 

@@ -1,4 +1,8 @@
-"""Each distributed parameter's entry in the reducer that averages its gradient."""
+"""Each distributed parameter's entry in the reducer that averages its gradient.
+
+It also follows the parameter's changes, so that replicas that differ are noticed, and guards a gradient that
+is not averaged yet.
+"""
 
 import functools
 import weakref
@@ -8,9 +12,10 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distcore import ArgumentError
+from distcore import ArgumentError, UnsupportedError
 from distcore.allreduce import Reduction
-from distcore_torch import _private
+from distcore_torch import _private, patches
+from distcore_torch._private import untraced
 from distcore_torch.models.gradients import average_sparse, mean_gradient
 from distcore_torch.models.hooks import GradientHooks
 
@@ -31,10 +36,40 @@ class Slot:
         """Whether the gradient holds something that is not averaged yet."""
         self.hooks: GradientHooks | None = None
         self._delivered: tuple[Callable[[], Any], int] | None = None
+        self.writes = 0
+        """The changes through `data` and through aliases that are gone. The version misses those."""
+        self._aliases: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
+        """What `data` has returned, each with a tensor that shares its version and outlives it."""
+        self._seen: tuple[int, int] | None = None
+        """The version and the writes at the last gradient."""
+        self._usual = 0, 0
+
+    def follow(self, alias: torch.Tensor) -> None:
+        """Count the changes through a result of `data`."""
+        self._count_writes()
+        self._aliases.append((weakref.ref(alias), alias.detach()))
+
+    def has_unusual_change(self) -> bool:
+        """Whether this is the first gradient, or the parameter has changed more or less often than before."""
+        if (parameter := self.parameter()) is None:
+            return False
+        before, self._seen = self._seen, (_private.version(parameter), self._count_writes())
+        if before is None or before == self._seen:
+            return before is None
+        usual, self._usual = self._usual, (self._seen[0] - before[0], self._seen[1] - before[1])
+        return usual != self._usual
+
+    def _count_writes(self) -> int:
+        aliases, self._aliases = self._aliases, []
+        for alias, twin in aliases:
+            if alias() is None:
+                self.writes += _private.version(twin)
+            else:
+                self._aliases.append((alias, twin))
+        return self.writes + sum(_private.version(twin) for _, twin in self._aliases)
 
     def deliver(self, gradient: torch.Tensor) -> None:
         """Note that the parameter has been given an averaged gradient."""
-        self.changed = False
         self._delivered = (
             (weakref.ref(gradient), _private.version(gradient)) if self.reduction.defer else None
         )
@@ -54,8 +89,9 @@ class Slot:
             )
 
     def attach(self, parameter: torch.Tensor) -> None:
+        _install_patches()
         self.hooks = GradientHooks.of(parameter)
-        self.hooks.slot = self
+        self.hooks.slot, self._seen, self._usual = self, None, (0, 0)
 
     def average(self, gradient: torch.Tensor) -> torch.Tensor:
         """Return the mean of an ordinary parameter's gradient now, differentiably."""
@@ -71,3 +107,49 @@ class Slot:
             self.hooks = None
         if (parameter := self.parameter()) is not None and SLOTS.get(parameter) is self:
             del SLOTS[parameter]
+
+
+@untraced
+def _get_data(parameter: torch.Tensor) -> torch.Tensor:
+    alias = _private.data_of(parameter)
+    if parameter in SLOTS:
+        SLOTS[parameter].follow(alias)
+    return alias
+
+
+@untraced
+def _set_data(parameter: torch.Tensor, value: torch.Tensor) -> None:
+    _private.set_data(parameter, value)
+    if parameter in SLOTS:
+        SLOTS[parameter].writes += 1
+
+
+@untraced
+def _get_grad(parameter: torch.Tensor) -> torch.Tensor | None:
+    gradient = _private.grad_of(parameter)
+    if (
+        gradient is not None
+        and _private.backward_id() >= 0
+        and parameter in SLOTS
+        and SLOTS[parameter].changed
+    ):
+        raise UnsupportedError(
+            f"The .grad of {SLOTS[parameter].name} is used during backward(), before the ranks have averaged "
+            "it. Use it after backward() returns, or in the parameter's register_post_accumulate_grad_hook."
+        )
+    return gradient
+
+
+@untraced
+def _set_grad(parameter: torch.Tensor, gradient: torch.Tensor | None = None) -> None:
+    _get_grad(parameter)
+    _private.set_grad(parameter, gradient)
+
+
+GUARDED_GRAD = property(_get_grad, _set_grad, _set_grad)
+
+
+@functools.cache
+def _install_patches() -> None:
+    patches.PARAMETER_DATA.install(lambda _: property(_get_data, _set_data))
+    patches.PARAMETER_GRAD.install(lambda _: GUARDED_GRAD)

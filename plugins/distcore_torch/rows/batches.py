@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from distcore.allreduce import Peers
 from distcore.backend import Network
@@ -43,6 +44,7 @@ class Batches:
         self._network = network
         self._on_backward = on_backward
         self._groups: dict[Peers, RowGroup] = {}
+        self._hook: Any = None
 
     def group(self, axes: BatchAxes) -> RowGroup:
         """Return the ranks among which batches are split so."""
@@ -56,6 +58,7 @@ class Batches:
             self._groups[peers] = RowGroup.latest = RowGroup(peers, copies, self._on_backward)
             for group in self._groups.values():
                 group.has_other_layouts = len(self._groups) > 1
+            self._hook = self._hook or register_optimizer_step_pre_hook(self._compare_operands)
             _install_patches()
         return self._groups[peers]
 
@@ -65,6 +68,7 @@ class Batches:
             return own
         group = RowGroup.latest = self.group(axes)
         group.batches_split += 1
+        self._compare_operands()
         (leaves.adopt if is_slice else leaves.scale_gradient)(own, group)
         return Rows.of(own, 0, Ownership.even(group, len(own) * group.size))
 
@@ -80,6 +84,13 @@ class Batches:
     def close(self) -> None:
         for group in self._groups.values():
             group.is_closed = True
+        if self._hook is not None:
+            self._hook.remove()
+
+    @_private.untraced
+    def _compare_operands(self, *_: Any) -> None:
+        for group in () if now.local else self._groups.values():
+            group.operands.compare()
 
 
 def with_padding(value: Any, real: np.ndarray) -> Any:

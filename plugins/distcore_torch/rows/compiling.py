@@ -4,17 +4,21 @@ Python code that has whole batches runs eagerly around them.
 """
 
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from distcore_torch import _private, patches
 from distcore_torch.rows import objects, streams
 from distcore_torch.rows.scope import now
 from distcore_torch.rows.tensor import Rows, Total
+
+_graph_sizes: list[int] = []
+"""The number of nodes at the start of each call that is being traced."""
 
 
 def install_patch() -> None:
@@ -67,6 +71,31 @@ def call(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any,
         return entry(forward, args, kwargs)
     finally:
         _private.set_compiler(before)
+
+
+def call_unless_it_draws(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Trace a model's call for torch.compile, but break the graph at it if that has added a random draw.
+
+    Python then makes the call, and gives the compiled model a stream of this rank's own.
+    """
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_graph_size)
+    output = forward(*args, **kwargs)
+    comptime(_break_at_draws)
+    return output
+
+
+def _note_graph_size(tracer: Any) -> None:
+    _graph_sizes.append(len(tracer.graph().nodes))
+
+
+def _break_at_draws(tracer: Any) -> None:
+    nodes = tracer.graph().nodes
+    for node in itertools.islice(reversed(nodes), max(len(nodes) - _graph_sizes.pop(), 0)):
+        func = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target
+        if func in streams.DRAWS and streams.may_draw(func, node.args, node.kwargs):
+            tracer.graph_break("The model draws random numbers, which must differ between the ranks' rows.")
 
 
 def _enter(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

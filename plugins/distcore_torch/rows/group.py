@@ -9,7 +9,6 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from torch import Tensor
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import calling_line
 from distcore.tensors import ITEM_SIZES
-from distcore_torch.rows.operands import Operands
+from distcore_torch.rows.operands import Operands, checksum, compare
 from distcore_torch.rows.ownership import Ownership
 
 EXCHANGE = "distcore exchange"
@@ -26,7 +25,12 @@ EXCHANGE = "distcore exchange"
 
 _LOGGED_BYTES = 4 << 20
 _CALL = "an operation across the rows of a batch"
+_MIXES = (
+    "mixes rows or that distcore does not know. The result is right. If the module treats each row alone, "
+    "distcore_torch.rows.row_wise(module) saves the time and the memory."
+)
 _logged: set[str] = set()
+_reduction = functools.cache(Reduction)
 
 
 class RowGroup:
@@ -52,7 +56,8 @@ class RowGroup:
 
     def reduce(self, tensor: Tensor, op: str = "sum") -> Tensor:
         """Combine the ranks' tensors outside autograd."""
-        return _reduce(self.peers, tensor, op)
+        self.operands.compare(self.copies)
+        return self._reduce(self.peers, tensor, op)
 
     def total(self, partial: Tensor) -> Tensor:
         """Add up the ranks' terms."""
@@ -63,7 +68,7 @@ class RowGroup:
 
         def average(value: Tensor) -> Tensor:
             mean = self.reduce(value, "mean")
-            return _reduce(self.copies, mean, "mean") if self.has_other_layouts else mean
+            return self._reduce(self.copies, mean, "mean") if self.has_other_layouts else mean
 
         return self._linear(average, average, tensor)
 
@@ -73,8 +78,10 @@ class RowGroup:
 
     def gather(self, part: Tensor, dim: int, owners: Ownership, asked: bool = False) -> Tensor:
         """Return the whole tensor, contiguous and in memory of its own."""
-        if not asked and self.size > 1:
-            _log_gather(part, dim, owners)
+        self.operands.compare(self.copies)
+        if not asked and self.size > 1 and self.index == self.copies.index == 0:
+            shape = torch.Size((*part.shape[:dim], owners.size, *part.shape[dim + 1 :]))
+            log_gather(f"all rows of a tensor of shape {tuple(shape)}", shape.numel() * part.itemsize, _MIXES)
         join, scatter = (
             functools.partial(move, dim=dim, owners=owners) for move in (self._join, self._scatter)
         )
@@ -91,7 +98,7 @@ class RowGroup:
 
     def _settle(self, gradient: Tensor) -> Tensor:
         self._on_backward()
-        return _reduce(self.copies, gradient, "mean") if self.has_other_layouts else gradient
+        return self._reduce(self.copies, gradient, "mean") if self.has_other_layouts else gradient
 
     def _join(self, part: Tensor, dim: int, owners: Ownership) -> Tensor:
         shape = (*part.shape[:dim], owners.size, *part.shape[dim + 1 :])
@@ -101,7 +108,7 @@ class RowGroup:
         if owners.count < longest:
             sent = self.peers.ops.pad(sent, 0, longest - owners.count)
         sent = sent.contiguous().as_strided([sent.numel()], [1]).view(torch.uint8)
-        with _calling(self.peers, "gather", sent):
+        with self._calling(self.peers, "gather", sent):
             stacked = self.peers.fastest([sent]).all_gather(sent)
         stacked = stacked.view(part.dtype).view(self.size, longest, *shape[:dim], *shape[dim + 1 :])
         pieces = [piece[:n].movedim(0, dim) for piece, n in zip(stacked, owners.counts, strict=True)]
@@ -121,52 +128,40 @@ class RowGroup:
         for place, piece in zip(stacked, pieces, strict=True):
             place.narrow(dim, 0, piece.shape[dim]).copy_(piece)
         sent = torch.view_as_real(stacked) if stacked.is_complex() else stacked
-        with _calling(self.peers, "scatter", sent):
+        with self._calling(self.peers, "scatter", sent):
             own = self.peers.fastest([sent]).reduce_scatter(sent, "sum")
         own = torch.view_as_complex(own) if stacked.is_complex() else own
         return self._settle(own.narrow(dim, 0, owners.count).clone())
+
+    def _reduce(self, peers: Peers, tensor: Tensor, op: str) -> Tensor:
+        if tensor.is_sparse:
+            return self._reduce(peers, tensor.to_dense(), op).to_sparse(tensor.sparse_dim())
+        sent = _ordinary(tensor)
+        if sent.is_complex():
+            return torch.view_as_complex(self._reduce(peers, torch.view_as_real(sent), op)).clone()
+        if peers.size == 1 or not sent.numel():
+            return sent.clone()
+        if peers.ops.dtype(sent) not in ITEM_SIZES:
+            return self._reduce(peers, sent.float(), op).to(sent.dtype)
+        with self._calling(peers, op, sent):
+            return _reduction(op)(peers, [sent])[0].detach()
+
+    @contextlib.contextmanager
+    def _calling(self, peers: Peers, kind: str, tensor: Tensor) -> Iterator[None]:
+        """Name an exchange, so that a rank that makes it alone learns why it waited, and compare operands."""
+        waiting, can_compare = self.operands.take(peers), peers.can_compare
+        with peers.call(_CALL) as call:
+            call.describe((("exchange", kind),), [tensor])
+            are_same = not can_compare or call.agrees_on(checksum(waiting))
+            yield
+        if not are_same:
+            compare(peers, waiting)
 
 
 def _ordinary(tensor: Tensor) -> Tensor:
     """Return dense values in memory, also those of a tensor whose features are split."""
     dense = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
     return (dense if type(dense) is Tensor else dense.clone()).resolve_conj().resolve_neg()
-
-
-def _reduce(peers: Peers, tensor: Tensor, op: str) -> Tensor:
-    if tensor.is_sparse:
-        return _reduce(peers, tensor.to_dense(), op).to_sparse(tensor.sparse_dim())
-    sent = _ordinary(tensor)
-    if sent.is_complex():
-        return torch.view_as_complex(_reduce(peers, torch.view_as_real(sent), op)).clone()
-    if peers.size == 1 or not sent.numel():
-        return sent.clone()
-    if peers.ops.dtype(sent) not in ITEM_SIZES:
-        return _reduce(peers, sent.float(), op).to(sent.dtype)
-    with _calling(peers, op, sent):
-        return _reduction(op)(peers, [sent])[0].detach()
-
-
-_reduction = functools.cache(Reduction)
-
-
-@contextlib.contextmanager
-def _calling(peers: Peers, kind: str, tensor: Tensor) -> Iterator[None]:
-    """Name an exchange, so that a rank that makes it alone learns why it waited."""
-    with peers.call(_CALL) as call:
-        call.describe((("exchange", kind),), [tensor])
-        yield
-
-
-def _log_gather(part: Any, dim: int, owners: Ownership) -> None:
-    shape = torch.Size((*part.shape[:dim], owners.size, *part.shape[dim + 1 :]))
-    if owners.group.index == owners.group.copies.index == 0:
-        log_gather(
-            f"all rows of a tensor of shape {tuple(shape)}",
-            shape.numel() * part.element_size(),
-            "mixes rows or that distcore does not know. The result is right. If the module treats each row "
-            "alone, distcore_torch.rows.row_wise(module) saves the time and the memory.",
-        )
 
 
 def log_gather(what: str, size: int, reason: str) -> None:

@@ -9,6 +9,7 @@ import operator
 import random
 import sys
 import types
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -100,6 +101,8 @@ class Settings:
         self._views: list[Any] = [table.values() for table in _private.module_hook_tables(None)]
         self._named: dict[tuple[int, str], Any] = {}
         self._cells: list[types.CellType] = []
+        self._tensors: list[weakref.ref[Tensor]] = []
+        """Those that are no parameters. A watched call compares them between the ranks."""
         self._seen: set[int] = set(map(id, module.modules()))
         self._read_names: set[str] = set()
         self._outside = {"open", "input"}
@@ -113,6 +116,8 @@ class Settings:
             tables: list[Any] = [_private.child_table(each), *_private.module_hook_tables(each)]
             self._views += [table.values() for table in tables]
             self._add_class(type(each))
+            if not isinstance(each, _private.BatchNorm):
+                self._tensors += map(weakref.ref, each.buffers(recurse=False))
             for name, value in vars(each).items():
                 if not _private.is_bookkeeping(name) and not name.startswith("__"):
                     self._add(value, 0, name)
@@ -120,6 +125,7 @@ class Settings:
         self.is_opaque |= not self._read_names.isdisjoint(_CONSTRUCTORS | self._outside)
         self._contents = [list(view) for view in self._views]
         self._values = self._variables()
+        self._versions = self._tensor_versions()
 
     def settle(self) -> None:
         """After the watched call, leave out its notes: lists only added to, and attributes only set."""
@@ -138,10 +144,20 @@ class Settings:
         self._attributes, self._contents, self._far = [], [], []
 
     def hold(self) -> bool:
-        """Whether all are the objects that they were."""
+        """Whether all are the objects that they were, and no tensor has changed in place."""
+        if any(
+            now not in (None, then) for now, then in zip(self._tensor_versions(), self._versions, strict=True)
+        ):
+            return False
         values = self._variables()
         values += itertools.chain.from_iterable(self._views)
         return len(values) == len(self._values) and all(map(operator.is_, values, self._values))
+
+    def _tensor_versions(self) -> list[int | None]:
+        with _private.unseen():
+            return [
+                None if (tensor := each()) is None else _private.version(tensor) for each in self._tensors
+            ]
 
     def _is_only_added_to(self, collection: Any) -> bool:
         names = self._names_of[id(collection)]
@@ -154,6 +170,8 @@ class Settings:
     def _add(self, value: Any, depth: int, name: Any = "") -> None:
         if isinstance(value, list | set):
             self._names_of[id(value)].add(name if isinstance(name, str) else "")
+        if type(value) is Tensor:
+            self._tensors.append(weakref.ref(value))
         if type(value) in PRIMITIVE or isinstance(value, Tensor):
             return
         if isinstance(name, str) and name and _package(value) in _OUTSIDE:

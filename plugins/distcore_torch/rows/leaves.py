@@ -26,8 +26,8 @@ REDUCED = WeakIdKeyDictionary()
 
 _SEEN = "distcore seen"
 _NOT_DISTRIBUTED = (
-    "A parameter of shape {} is used with a batch, but was not distributed and differs between the ranks. "
-    "Pass its module to rt.distribute."
+    "A parameter of shape {shape} is used with a batch, but was not distributed and differs between the "
+    "ranks. Pass its module to rt.distribute."
 )
 
 
@@ -40,7 +40,7 @@ def adopt(whole: Tensor, group: RowGroup) -> None:
         if (is_parameter and now.in_model) or leaf in REDUCED or _is_managed(leaf):
             continue
         if is_parameter:
-            operands.compare(group.peers, leaf, _NOT_DISTRIBUTED)
+            operands.compare(group.peers, [operands.Operand.of(leaf)], _NOT_DISTRIBUTED)
         REDUCED[leaf] = True
         leaf.register_hook(unserializable_hook(functools.partial(_averaged, weakref.ref(leaf), group)))
 

@@ -50,7 +50,9 @@ class ModelCalls:
         if torch.compiler.is_compiling():
             if (self._drops_out and not now.in_model) or any(map(_is_batch, (*args, *kwargs.values()))):
                 _break_graph()
-            return forward(*args, **kwargs)
+            if now.in_model or self._group.size == 1:
+                return forward(*args, **kwargs)
+            return compiling.call_unless_it_draws(forward, args, kwargs)
         compiler, before = _private.set_compiler(None), (now.compiler, now.in_model)
         try:
             if compiler is not None:
@@ -212,16 +214,19 @@ class _Run:
         try:
             with mode_off():
                 if not now.local:
-                    map_nested(self._adopt, (args, kwargs))
+                    shares = {count for rows in rows_in((args, kwargs)) for count in rows.owners.counts}
+                    map_nested(functools.partial(self._adopt, shares), (args, kwargs))
                 args, kwargs = _each_argument(lambda rows: rows.part, args, kwargs)
                 now.watch, now.local = None, True
                 return compiling.call(self._module, self._forward, args, kwargs, self._is_outermost)
         finally:
             now.watch, now.local = before
 
-    def _adopt(self, value: Any) -> None:
+    def _adopt(self, shares: set[int], value: Any) -> None:
         if isinstance(value, Tensor) and type(value) is not Rows:
             leaves.adopt(value, self._group)
+            if shares.isdisjoint(value.shape):  # Otherwise it may have some rank's own rows.
+                self._group.operands.check(value)
 
 
 def _each_argument(function: Callable[[Rows], Any], args: Any, kwargs: Any) -> Any:

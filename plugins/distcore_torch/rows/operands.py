@@ -1,114 +1,140 @@
 """Checking that an ordinary tensor that meets a batch is the same on every rank.
 
-An unseeded ``torch.randn`` at the top of a program is not, and each rank's rows would get other weights. A
-tensor is compared once, and again after it has changed. A place in the program that brings a new or changed
-tensor every time is compared twice and then trusted, so a steady training step has no such exchange.
+An unseeded ``torch.randn`` at the top of a program is not, and each rank's rows would get other weights. The
+first tensor of each source line is compared at once. Of later ones only a fingerprint is noted, and a
+checksum of those travels with the next exchange of rows, such as the loss's sum. So a steady training step
+waits nowhere else. What no exchange has carried is compared before an optimizer's step, or at the next batch.
 """
 
-import sys
-import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distcore import ArgumentError
 from distcore.allreduce import Peers
+from distcore.backend import calling_line
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models.slots import SLOTS
 from distcore_torch.rows.scope import now
+from distcore_torch.transport.checks import differing, fingerprint
 
-_SAMPLE = 1 << 16
-_MOST_AT_ONE_PLACE = 64
-"""This ends the comparisons in a program that makes a tensor in each step, and keeps them all."""
 _TOLERANCE = 1e-5
-"""Processors of different kinds may round the same computation differently."""
-_FRAMEWORK = ("torch", "distcore", "distcore_torch")
+_LARGE = 1 << 16
+"""A tensor with more elements is taken to be unchanged for as long as its version is."""
+_MOST_WAITING = 1024
 _DIFFERS = (
-    "A tensor of shape {} is used with a batch, but differs between the ranks. Seed the generator before "
-    "making it, pass it through rt.broadcast, or register it as a buffer of a distributed model. If it is "
-    "meant to differ, use it inside rt.per_rank()."
+    "A tensor of shape {shape} is used with a batch at {line}, but differs between the ranks. Seed the "
+    "generator before making it, pass it through rt.broadcast, or register it as a buffer of a distributed "
+    "model. If it is meant to differ, use it inside rt.per_rank()."
 )
 
 
+class Operand(NamedTuple):
+    """What a tensor was when it met a batch."""
+
+    shape: tuple[int, ...]
+    fingerprint: Tensor
+    line: str
+
+    @classmethod
+    def of(cls, tensor: Tensor, line: str = "") -> "Operand":
+        with _private.unseen():
+            return cls(tuple(tensor.shape), fingerprint(tensor, _TOLERANCE), line)
+
+
 class Operands:
-    """The tensors that one group of ranks has compared."""
+    """The tensors that have met the batches of one group of ranks."""
 
     def __init__(self, peers: Peers, copies: Peers) -> None:
-        self._peers, self._copies = peers, copies
-        self._versions = WeakIdKeyDictionary()
-        self._places: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        """By watched module and place, the tensors compared there and their versions. None once trusted."""
+        self._waiting: dict[Peers, list[Operand]] = {each: [] for each in (peers, copies) if each.size > 1}
+        self._copies = copies
+        self._lines: set[str] = set()
+        self._unchanged = WeakIdKeyDictionary()
 
-    def check(self, tensor: Any, result: Tensor | None = None) -> None:
-        """Raise on all ranks if a tensor is due to be compared, and differs.
+    def check(self, tensor: Any) -> None:
+        """Have a tensor compared between the ranks. All of them must call this."""
+        if _private.backward_id() < 0 and any(peers.can_compare for peers in self._waiting):
+            line = self._note(tensor, now.in_model)
+            if line and (line not in self._lines or max(map(len, self._waiting.values())) > _MOST_WAITING):
+                self._lines.add(line)
+                self.compare()
 
-        Given a `result` that was computed from it, this waits until a backward pass reaches that. One rank
-        may compute on the whole batch's values alone, but all run the backward pass.
-        """
-        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor in SLOTS:
-            return
+    def check_in_backward(self, tensor: Tensor, result: Tensor) -> None:
+        """Do the same if a backward pass reaches a result of the tensor. One rank may compute that alone."""
+        line, in_model = calling_line(), now.in_model
+
+        @untraced
+        def note(gradient: Tensor) -> None:
+            self._note(tensor, in_model, line)
+
+        result.register_hook(note)
+
+    def take(self, peers: Peers) -> list[Operand]:
+        """Return what these ranks have yet to compare, and leave that to the caller."""
+        if not (self._waiting.get(peers) and peers.can_compare):
+            return []
+        taken, self._waiting[peers] = self._waiting[peers], []
+        return taken
+
+    def compare(self, *among: Peers) -> None:
+        """Compare what is waiting, by default among all ranks, in an exchange of its own."""
+        for peers, operands in [(each, self.take(each)) for each in among or self._waiting]:
+            if operands:
+                compare(peers, operands)
+
+    def _note(self, tensor: Any, in_model: bool, line: str = "") -> str | None:
+        """Return the source line, unless the tensor needs no comparison. In a model, copies may differ."""
+        lists = [each for peers, each in self._waiting.items() if not (in_model and peers is self._copies)]
+        if not (lists and getattr(tensor, "has_constants", True)):
+            return None
         with _private.unseen():
-            base = _private.viewed(tensor)
-            if type(base) not in (Tensor, torch.nn.Parameter) or base in SLOTS:
-                return
-            if self._versions.get(base) == _private.version(base) or not self._can_compare(tensor):
-                return
-            places = self._places.setdefault(now.watch.module if now.watch else self, {})
-            groups = (self._peers,) if now.in_model else (self._peers, self._copies)
-            if places.setdefault(place := _calling_place(), []) is None:
-                self._versions[base] = _private.version(base)
-            elif result is None:
-                self._compare(tensor, groups, places, place)
-            else:
-                result.register_hook(lambda gradient: self._compare(tensor, groups, places, place))
-
-    @untraced
-    def _compare(self, tensor: Tensor, groups: tuple[Peers, ...], places: dict[Any, Any], place: Any) -> None:
-        base = _private.viewed(tensor)
-        if (earlier := places[place]) is not None:
-            # Ranks free tensors at different times, so they agree on this in the same exchange.
-            is_renewed = any((each := old()) is None or _private.version(each) != v for old, v in earlier)
-            for peers in groups:
-                is_renewed = compare(peers, tensor, _DIFFERS, is_renewed)
-            earlier.append((weakref.ref(base), _private.version(base)))
-            if is_renewed or len(earlier) == _MOST_AT_ONE_PLACE:
-                places[place] = None
-        self._versions[base] = _private.version(base)
-
-    def _can_compare(self, tensor: Tensor) -> bool:
-        is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
-        is_forward = _private.backward_id() < 0 and not _private.is_in_transform()
-        return is_dense and is_forward and (self._peers.can_compare or self._copies.can_compare)
+            if not _may_differ(tensor) or not _may_differ(base := _private.viewed(tensor)):
+                return None
+            if tensor.numel() > _LARGE:
+                state = _private.version(base), tensor.storage_offset(), tensor.shape, tensor.stride()
+                if self._unchanged.get(base) == state:
+                    return None
+                self._unchanged[base] = state
+        operand = Operand.of(tensor, line or calling_line())
+        for waiting in lists:
+            waiting.append(operand)
+        return operand.line
 
 
-def compare(peers: Peers, tensor: Tensor, problem: str, flag: bool = False) -> bool:
-    """Raise on all peers unless they have the same tensor. Return whether any of them sets the flag."""
-    said = peers.poll("comparing a tensor that meets a batch", [flag, *_fingerprint(tensor)])
+def _may_differ(tensor: Any) -> bool:
+    """Distributed parameters are compared by their reducer, and no subclass but `Total` is whole here."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) and not hasattr(type(tensor), "has_constants"):
+        return False
+    has_values = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
+    return has_values and not (tensor in SLOTS or tensor.is_quantized or _private.is_in_transform())
+
+
+def checksum(operands: Sequence[Operand]) -> int:
+    """Return 64 bits that depend on the shapes and the fingerprints, or 0 if there are none."""
+    state = xxhash.xxh3_64(repr([each.shape for each in operands]).encode())
+    for each in operands:
+        state.update(each.fingerprint.cpu().numpy().data)
+    return state.intdigest() if operands else 0
+
+
+def compare(peers: Peers, operands: Sequence[Operand], problem: str = _DIFFERS) -> None:
+    """Raise on all peers unless their operands are the same, apart from rounding."""
+    mine = [[each.shape, len(each.fingerprint), each.line] for each in operands]
+    said = peers.poll("comparing the tensors that met a batch", [checksum(operands), mine])
     if not said:
-        return flag
-    flags, sizes, sums, norms = np.array(said).T
-    tolerance = _TOLERANCE if tensor.is_floating_point() or tensor.is_complex() else 1e-12
-    if np.ptp(sizes) or max(np.ptp(sums), np.ptp(norms)) > tolerance * norms.max():
-        raise ArgumentError(problem.format(tuple(tensor.shape)))
-    return bool(flags.any())
-
-
-def _fingerprint(tensor: Tensor) -> tuple[int, float, float]:
-    """Return the size, and a sum and the norm of a sample. The sum has weights, which tell orders apart."""
-    values = tensor.detach().to_dense().flatten()[:: tensor.numel() // _SAMPLE | 1].cpu()
-    values = torch.view_as_real(values.resolve_conj()).flatten() if values.is_complex() else values
-    values = values.double().nan_to_num(0.5, 1.5, -2.5).clamp(-1e100, 1e100)
-    weights = torch.arange(len(values), dtype=torch.float64, device="cpu").cos()
-    return tensor.numel(), float(values @ weights), float(values.norm())
-
-
-def _calling_place() -> tuple[str, int, int]:
-    """Return the instruction that called PyTorch, in the program or in a library of models."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORK:
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti
+        return
+    lists = [listed for _, listed in said]
+    longest = max(lists, key=len)
+    places = [
+        i
+        for i, ours in enumerate(longest)
+        if any(i >= len(each) or each[i][:2] != ours[:2] for each in lists)
+    ]
+    if places := places or differing(peers, [each.fingerprint for each in operands]):
+        shape, _, line = longest[places[0]]
+        raise ArgumentError(problem.format(shape=tuple(shape), line=line))

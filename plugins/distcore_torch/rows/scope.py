@@ -24,6 +24,8 @@ class _Now(threading.local):
     """Whether a batch stands for this rank's rows, as inside a row-wise module or `Runtime.per_rank`."""
     in_model = False
     """Whether a module of a distributed model is running."""
+    in_rule = False
+    """Whether a rule is running, whose ordinary tensors may be this rank's rows."""
     watch: Watch | None = None
     compiler: Any = None
     """The hook of torch.compile, while it is put aside for a module that runs on whole batches."""

@@ -115,7 +115,8 @@ def call_on_whole(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 def may_draw(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a call of one of `DRAWS` has its draws switched on."""
     if func in DROPOUTS:
-        return bool(kwargs.get("training", True) and kwargs.get("p", 1))
+        given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
+        return bool(given.get("training", True) and given.get("p", 1))
     if func is functional.scaled_dot_product_attention:
         return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
     if func in _LAYERS:  # Their only float is the dropout's probability.

@@ -173,6 +173,9 @@ class Rows(Tensor):
 class Total(Tensor):
     """An ordinary tensor that comes from all rows of a batch, and so is the same on every rank."""
 
+    has_constants = False
+    """Whether ordinary tensors went into it that the ranks have not compared."""
+
     @classmethod
     @untraced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -189,23 +192,31 @@ class Total(Tensor):
                 return result
             target = changed_by(func, args, kwargs)
             if target is None:
-                if type(result) is Tensor and result.requires_grad:
-                    _check_constants(args, result)
-                return as_total(result, args)
+                as_total(result, args)
+            _check_constants((args, kwargs), result if target is None else target)
             if type(target) is Total:
                 mirrors.write_through(target)
             elif not now.in_model and func.__name__ in _ACCUMULATING and type(target) is Tensor:
-                target.__class__ = Total
+                target.__class__, target.has_constants = Total, True
             return result
 
 
-def _check_constants(args: Any, result: Tensor) -> None:
-    """Have the backward pass compare the ordinary tensors that went into a value of the whole batch."""
+def _check_constants(arguments: Any, results: Any) -> None:
+    """Have the ordinary tensors that went into values of the whole batch compared when those are used."""
     group = RowGroup.latest
-    if group is not None and group.batches_split and not (group.is_closed or totals.has_per_rank_code()):
-        for each in args:
-            if type(each) is Tensor and not each.requires_grad:
-                group.operands.check(each, result)
+    if now.in_rule or group is None or group.is_closed or not group.batches_split:
+        return
+    constants = [
+        each
+        for each in found_in(arguments, (Tensor, Total, torch.nn.Parameter), [])
+        if getattr(each, "has_constants", True) and (each.is_leaf or not each.requires_grad)
+    ]
+    for result in found_in([results], (Total,), []) if constants else ():
+        if result.grad_fn is None:
+            result.has_constants = True
+        else:
+            for each in constants:
+                group.operands.check_in_backward(each, result)
 
 
 _ACCUMULATING = ("add_", "__iadd__", "__setitem__", "index_add_", "scatter_add_")
@@ -303,12 +314,17 @@ KEEPS_NUMBERS: set[Rule] = set()
 
 def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a call that has a batch among its arguments."""
-    if not arrays.in_use:
-        return _dispatch(func, args, kwargs)
-    arrays.take_back(rows_in((args, kwargs)))
-    changed = [] if now.local else rows_in([changed_by(func, args, kwargs)])
-    result = _dispatch(func, args, kwargs)
-    arrays.follow(changed)
+    changed = []
+    if arrays.in_use:
+        arrays.take_back(rows_in((args, kwargs)))
+        changed = [] if now.local else rows_in([changed_by(func, args, kwargs)])
+    before, now.in_rule = now.in_rule, True
+    try:
+        result = _dispatch(func, args, kwargs)
+    finally:
+        now.in_rule = before
+    if changed:
+        arrays.follow(changed)
     return result
 
 
@@ -354,7 +370,7 @@ def on_whole(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     batches = {id(rows): rows for rows in rows_in((args, kwargs))}
     target = changed_by(func, args, kwargs)
     for rows in list(batches.values())[:1]:
-        for tensor in found_in((args, kwargs), (Tensor, torch.nn.Parameter), []):
+        for tensor in found_in((args, kwargs), (Tensor, Total, torch.nn.Parameter), []):
             if tensor is not target:
                 rows.owners.group.operands.check(tensor)
     wholes = {key: rows.whole() for key, rows in batches.items()}

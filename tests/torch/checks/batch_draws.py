@@ -92,6 +92,22 @@ def check_layerdrop_agrees_on_a_ranks_own_rows(case):
         expect_same_on_all_ranks(case, model.drawn[:2], "own rows")
 
 
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + torch.randn_like(x)
+
+
+def check_a_compiled_model_draws_for_a_ranks_own_rows(case):
+    rt = case.rt
+    model = rt.distribute(nn.Sequential(Noisy(32, 32)))
+    for compiled in (model, lambda x: model(x * 2) * 2):
+        compiled = torch.compile(compiled, backend="eager")
+        for _ in range(2):
+            expect_distinct_rows(
+                case, rt.all_gather(compiled(rt.local(rt.shard_batch(BATCHES[0][0] * 1e-30))).detach()), ""
+            )
+
+
 class Recomputing(nn.Module):
     def __init__(self, reentrant):
         super().__init__()

@@ -8,13 +8,13 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import yaml
-from batch_models import BATCHES, CHANGES, entropy, network
+from batch_models import BATCHES, CHANGES, entropy, network, plans
 from one_device import randn, same_training
 from torch import nn
 from torch.nn import functional as F
 
 import distcore as dc
-from distcore_torch.rows import operands
+from distcore.allreduce import Peers
 
 X, LABELS = BATCHES[0]
 
@@ -241,29 +241,81 @@ def check_a_tensor_that_differs_between_ranks_is_refused(case):
 def check_a_tensor_that_differs_is_refused_when_it_meets_only_a_mean(case):
     rt, matrix = case.rt, randn(32, 3, seed=case.rt.rank)
     model, x = rt.distribute(nn.Linear(32, 32)), rt.shard_batch(X)
-    mean = model(x).mean(0)
+    mean, head = model(x).mean(0), nn.Parameter(matrix.clone())
     if rt.rank == 0:
         case.expect((mean @ randn(32, 3)).shape == (3,))
     (mean @ rt.broadcast(matrix)).sum().backward()
-    with case.raises(dc.ArgumentError, "differs between the ranks"):
-        (model(x).mean(0) @ matrix).sum().backward()
+    uses = [
+        lambda mean: (mean @ matrix).sum().backward(),
+        lambda mean: (mean @ head).sum().backward(),
+        lambda mean: torch.cat([mean, matrix[:, 0]]).norm().backward(),
+        lambda mean: (mean * (mean.detach() + matrix[:, 0]).exp()).sum().backward(),
+        lambda mean: (x * (mean.detach() + matrix[:, 0])).sum(),
+    ]
+    for use in uses:
+        rt.local(x)
+        with case.raises(dc.ArgumentError, "differs between the ranks"):
+            use(model(x).mean(0))
+    mean = model(x).mean(0)
+    with rt.per_rank():
+        loss = (mean @ matrix).sum()
+    loss.backward()
 
 
-def check_a_steady_step_compares_no_tensors(case):
+class Shifted(nn.Linear):
+    def forward(self, x, shift):
+        return super().forward(x + shift + self.offset)
+
+
+def check_one_element_that_differs_in_a_late_step_is_refused(case):
+    rt, table = case.rt, randn(1 << 13, 32)
+
+    def noise(step, shape):
+        values = torch.full(shape, float(step))
+        values.view(-1)[-2] += 0.1 * rt.rank * (step == 5)
+        return values
+
+    def through_data(model, x, step):
+        kept.data.copy_(noise(step, (32,)))
+        return model(x * kept, 0).mean()
+
+    def attribute(model, x, step):
+        if step == 5:
+            model.offset += noise(step, (32,))
+        return model(x, 0).mean()
+
+    losses = [
+        lambda model, x, step: (model(x, 0) @ (table + noise(step, table.shape)).T).mean(),
+        lambda model, x, step: model(x, noise(step, (32,))).mean(),
+        lambda model, x, step: rt.local(model(x, 0) * noise(step, (32,))).mean(),
+        through_data,
+        attribute,
+    ]
+    for plan in plans(rt)[:2]:
+        for loss_of in losses:
+            model, kept, steps = Shifted(32, 32), torch.ones(32), 0
+            model.offset = torch.zeros(32)
+            model, optimizer = rt.distribute(model, plan, optimizer=torch.optim.SGD(model.parameters()))
+            with case.raises(dc.ArgumentError, r"batch_habits.py:\d+, but differs between the ranks"):
+                for step in range(6):
+                    loss_of(model, rt.shard_batch(X), step).backward()
+                    optimizer.step()
+                    steps += 1
+            case.expect(steps == 5, f"{steps} steps with loss {losses.index(loss_of)}")
+
+
+def check_a_steady_step_compares_tensors_in_no_exchange_of_their_own(case):
     kept, changing, counts = randn(32, 32), torch.zeros(32), []
-
-    def counting(*args, compare=operands.compare):
-        counts[-1] += 1
-        return compare(*args)
-
     for step in range(5):
         x, fresh = case.rt.shard_batch(X), torch.full((32,), float(step))
         changing += 1
-        counts.append(0)
-        with mock.patch.object(operands, "compare", counting):
-            y = (x @ kept.T + fresh) * fresh - changing
-        case.close(y, (X @ kept.T + fresh) * fresh - changing, atol=1e-4)
-    case.expect(counts[0] > 0 and counts[2:] == [0, 0, 0], str(counts))
+        with mock.patch.object(Peers, "poll", autospec=True, side_effect=Peers.poll) as poll:
+            y = ((x @ kept.T + fresh) * fresh - changing).mean(0)
+        counts.append(poll.call_count)
+        case.close(y, ((X @ kept.T + fresh) * fresh - changing).mean(0), atol=1e-4)
+    case.expect(counts[0] > 0 and not any(counts[1:]), str(counts))
+    for _ in range(2):  # Processors of different kinds may round differently.
+        case.close((x @ (kept * (1 + 1e-7 * case.rt.rank))).sum(), (X @ kept).sum(), atol=1e-3)
 
 
 def check_per_rank_code_on_purpose(case):

@@ -175,6 +175,11 @@ def check_compiled_models(case):
 
     torch.compile(unsynced, backend="eager")(rows(rt.rank)).backward()
     pair.compare("no_sync in the compiled function")
+    torch.compile(torch.optim.SGD(plain.parameters(), 0.1).step, backend="eager")()
+    torch.optim.SGD(pair.alone.parameters(), 0.1).step()
+    case.close(list(plain.parameters()), list(pair.alone.parameters()), atol=1e-6)
+    norm = torch.compile(lambda p: (p.data * p.grad).sum(), backend="eager", fullgraph=True)
+    case.close(norm(plain[0].bias), (plain[0].bias * plain[0].bias.grad).sum())
 
 
 def check_a_refused_thread_disturbs_nothing(case):

@@ -100,10 +100,46 @@ def check_copies_that_differ_are_noticed(case):
     with case.raises(dc.DriftError, r"1 of the parameters.*\(34, 67\).*rt.distribute"):
         train(rt, model)
     train(rt, rt.distribute(model))
-    model[0].bias.data[-1] += rt.rank
+    bias, alias = model[0].bias, model[0].bias.data
+    changes = [
+        lambda: bias.data[-1].add_(rt.rank),
+        lambda: alias.add_(rt.rank).neg_(),
+        lambda: setattr(bias, "data", bias.data + rt.rank),
+    ]
+    for change in changes:
+        loss_of(rt, model).backward()
+        change()
+        with case.raises(dc.DriftError):
+            loss_of(rt, model).backward()
+        rt.distribute(model)
+    loss_of(rt, model).backward()
+    bias.detach().numpy()[-1] += rt.rank
     with case.raises(dc.DriftError):
         for _ in range(32):
             loss_of(rt, model).backward()
+
+
+def check_a_gradient_that_is_not_averaged_yet_is_refused(case):
+    rt = case.rt
+    for plan in (None, dc.Plan({"data": 2, "model": 2}, {"0": {"out": "model"}})):
+        for use in (lambda p: p.grad.norm(), lambda p: setattr(p, "grad", None)):
+            model = rt.distribute(seeded(wide)(), plan)
+            x = torch.ones(2, model[0].in_features, requires_grad=True)
+            x.register_hook(lambda _, use=use, model=model: use(model[2].weight))
+            with case.raises(dc.UnsupportedError, "before the ranks have averaged"):
+                model(x).sum().backward()
+
+
+def check_a_change_of_an_assigned_tensor_is_refused(case):
+    rt = case.rt
+    model = rt.distribute(seeded(wide)(), dc.Plan(fsdp="data"))
+    model[2].weight.data = weight = torch.ones(model[2].weight.shape)
+    train(rt, model)
+    weight *= 2
+    with case.raises(dc.UnsupportedError, "2.weight has changed since"):
+        loss_of(rt, model)
+    model[2].weight.data = weight
+    train(rt, model)
 
 
 def check_shared_memory_stays_shared(case):

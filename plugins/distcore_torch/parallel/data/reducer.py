@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from distcore.backend import Lane, Layout, Network, Worker, require_owner_thread
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models.backward_end import follow_backward
-from distcore_torch.models.drift import DriftWatch
+from distcore_torch.models.replicas import COMPARED_EVERY
 from distcore_torch.models.slots import SLOTS, Slot
 from distcore_torch.parallel.data.deferral import Deferral
 from distcore_torch.parallel.data.rounds import Round
@@ -32,7 +33,7 @@ class Reducer:
         """False for a single rank, unless gradients are deferred: it must delay them as several would."""
         self._slots: list[Slot] = []
         self._round: Round | None = None
-        self._drift = DriftWatch()
+        self._rounds = itertools.count(1)
         self._syncing = True
 
     def has(self, parameter: torch.Tensor) -> bool:
@@ -43,7 +44,6 @@ class Reducer:
         """Average these parameters' gradients from now on. Every rank calls this."""
         self._background()
         self._drop_collected()
-        self._drift = DriftWatch()
         if reduction.defer:
             self._deferral.connect()
             self._has_work = True
@@ -83,7 +83,8 @@ class Reducer:
         if not (self._syncing and self._slots and self._has_work):
             return None
         if self._round is None:
-            self._round = Round(self._background(), self._worker, self._deferral, self._slots, self._drift)
+            compares = next(self._rounds) % COMPARED_EVERY == 0
+            self._round = Round(self._background(), self._worker, self._deferral, self._slots, compares)
         if (number := _private.backward_id()) not in self._round.passes:
             self._round.passes.add(number)
             follow_backward(
@@ -99,8 +100,8 @@ class Reducer:
 
     @untraced
     def after_gradient(self, slot: Slot, parameter: torch.Tensor) -> None:
-        slot.accumulate(parameter.grad)
-        if (current := self.join()) is not None and (gradient := parameter.grad) is not None:
+        slot.accumulate(gradient := _private.grad_of(parameter))
+        if (current := self.join()) is not None and gradient is not None:
             current.add(slot.position, _private.shard_of(gradient))
 
     def _end(self, current: Round) -> None:

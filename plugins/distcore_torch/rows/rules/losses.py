@@ -12,7 +12,7 @@ from distcore_torch import _private
 from distcore_torch.rows.aligning import leader, on_parts, own, whole_of
 from distcore_torch.rows.rules.reductions import total
 from distcore_torch.rows.scope import mixes_rows
-from distcore_torch.rows.tensor import Rows, rule
+from distcore_torch.rows.tensor import Rows, as_total, rule
 
 _signature = functools.cache(inspect.signature)
 
@@ -68,8 +68,9 @@ def _classification(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         count = (
             counts.sum() if weight is None else (weight[target * counts] * counts).sum(dtype=own_sum.dtype)
         )
-    both = total(lead, torch.stack([own_sum, count.to(own_sum.dtype)]))
-    return (both[0] / both[1].detach()).to(dtype)
+    mixes_rows()
+    added, count = owners.group.total(torch.stack([own_sum, count.to(own_sum.dtype)]))
+    return as_total((added / count.detach()).to(dtype))
 
 
 @rule(

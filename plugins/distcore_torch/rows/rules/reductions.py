@@ -40,7 +40,7 @@ def terms_of_mean(ops: TensorOps, values: Any, weight: Any) -> tuple[Callable[[T
                 f"mean: the weight has {sizes[1]} rows and the values {sizes[0]}. Give one weight per "
                 "value, or per row."
             )
-    values, weight = (own(tensor, lead.row_dim, lead.owners) for tensor in tensors)
+    values, weight = (ops.own_rows(own(tensor, lead.row_dim, lead.owners)) for tensor in tensors)
     return functools.partial(total, lead), values, weight
 
 
@@ -169,6 +169,7 @@ def added_into(func: Any, whole: Tensor, dim: int, index: Any, source: Any, **op
     if sizes_of(index)[place] != sizes_of(source)[dim]:
         return NotImplemented
     index, source = own(index, place, lead.owners), own(source, dim, lead.owners)
+    lead.owners.group.operands.check(whole)
     added = total(lead, func(torch.zeros_like(whole), dim, index, source, **options))
     return whole.add_(added) if func.__name__.endswith("_") else whole + added
 
