@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from distcore.control import threads
-from distcore.control.checks import INNER, CollectiveChecker
+from distcore.control.checks import INNER
 from distcore.control.checks.description import LEAF, describe
 from distcore.errors import ArgumentError, ShardingError
 from distcore.runtime.guards import Allow, allow
 from distcore.runtime.parts import RuntimeBase
 from distcore.runtime.sharded import shards
-from distcore.runtime.sharded.manual import Shapes
+from distcore.runtime.sharded.guards import checksum_option
+from distcore.runtime.sharded.manual import ManualFunction, Shapes
 from distcore.runtime.sharded.manual_tensor import ManualTensor
 from distcore.runtime.sharded.scope import current_scope
 from distcore.sharding import Mesh, ShardingSpec, Tiled, annotations
@@ -89,7 +90,7 @@ class ShardedApi(RuntimeBase):
         """
         if shape is None:
             threads.require_owner_thread("from_local_shards without a shape", "Or pass the shape.")
-        if isinstance(spec, ShardingSpec) and (checker := self._checker_of(spec)):
+        if isinstance(spec, ShardingSpec) and (checker := self._sharder.checker_of(spec)):
             checker.check(
                 describe("from_local_shards", (("spec", spec), ("mesh", spec.mesh), ("shape", shape)))
             )
@@ -202,7 +203,7 @@ class ShardedApi(RuntimeBase):
             out_shapes: The true shape of each result, or None for one without padding. By default a
                 dimension has the size of the inputs' dimensions with the same axes and shard size.
         """
-        return self._sharder.manual(fn, in_specs, out_specs, axes, out_shapes)
+        return ManualFunction(self._sharder, fn, in_specs, out_specs, axes, out_shapes, checks_replicas=True)
 
     @allow(Allow.WHILE_OPEN)
     def auto_to_manual(self, tensor: Any, spec: ShardingSpec) -> ManualTensor:
@@ -259,7 +260,7 @@ class ShardedApi(RuntimeBase):
     ) -> Iterator[Any]:
         """Return the scope in which to place a value, once the mesh's ranks agree on what and where."""
         sharder = self._sharder
-        if not isinstance(spec, ShardingSpec) or (checker := self._checker_of(spec)) is None:
+        if not isinstance(spec, ShardingSpec) or (checker := self._sharder.checker_of(spec)) is None:
             yield value
             return
         is_traced = sharder.ops.is_tracing()
@@ -268,19 +269,14 @@ class ShardedApi(RuntimeBase):
             shape, _ = sharder.fitted(value.shape, spec, name)
             if not is_traced and (held := sharder.unpack(value)[1]):
                 source = held.spec
-            options = ("spec", spec), ("mesh", spec.mesh), ("source", source)
+            checksum = checksum_option(checker, [value])
+            options = ("spec", spec), ("mesh", spec.mesh), ("source", source), *checksum
             description = describe(call_name, options, LEAF, ((shape, sharder.dtype(value)),))
             if is_traced:
                 checker.check(description)
             call.adopt(description)
             call.settle()
             yield value
-
-    def _checker_of(self, spec: ShardingSpec) -> CollectiveChecker | None:
-        # A thread that places batches ahead of the program falls between other calls on each rank.
-        if current_scope() or not (threads.is_owner_thread() or self._sharder.ops.is_tracing()):
-            return None
-        return self._sharder.backend.network.checker_of(spec.mesh)
 
     def _look_at(self, tensor: Any) -> tuple[tuple[int, ...], ShardingSpec | None]:
         if isinstance(tensor, VarWrapper):

@@ -76,6 +76,11 @@ class ShardingSpec:
         return tuple(axis for axes in self._splits for axis in axes)
 
     @property
+    def unused_axes(self) -> tuple[str, ...]:
+        """The other axes, in the order of the mesh. Devices that differ only along them are replicas."""
+        return tuple(axis for axis in self.mesh.axis_names if axis not in self.used_axes)
+
+    @property
     def is_replicated(self) -> bool:
         """Whether every device holds the whole tensor. An axis of size 1 splits nothing."""
         return all(self.mesh.axes[axis] == 1 for axis in self.used_axes)
@@ -164,8 +169,7 @@ class ShardingSpec:
             spec = self.with_ndim(len(shape), name=f"A tensor of shape {shape}")
             title += f" on shape {shape}"
         parts = [spec.parts(dim) for dim in range(len(spec.dims))]
-        unused = [axis for axis in self.mesh.axis_names if axis not in self.used_axes]
-        holders = self.mesh.transpose([*self.used_axes, *unused]).array.reshape(math.prod(parts), -1)
+        holders = self.mesh.transpose(self.used_axes + self.unused_axes).array.reshape(math.prod(parts), -1)
         return draw(title, parts, holders, lambda device_id: spec._name_part(shape, device_id))
 
     def _repr_html_(self) -> str:

@@ -1,5 +1,6 @@
 """A native variable with its layout."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +12,10 @@ from distcore.sharding.tiled import Tiling
 from distcore.tensors import Tensor
 from distcore.tensors.dtypes import FLOATS, numpy_dtype
 from distcore.variables.storage import Storage, Write
-from distcore.variables.wrapper import Placement, VarWrapper
+from distcore.variables.wrapper import Placement, UnsupportedAttributeError, VarWrapper
 
 _OF_THE_VALUE = ("ndim", "size", "numel", "numpy", "sum", "mean", "min", "max", "std", "var", "norm", "T")
-"""Attributes that would count a native variable's padding."""
+"""Attributes that come from the value where the native variable is padded, so that they leave that out."""
 
 
 class PlacedVariable(VarWrapper):
@@ -49,6 +50,7 @@ class PlacedVariable(VarWrapper):
         value = checked_value(self, value, self.shape)
         ops = self.placement.ops
         if self._tiling:
+            self.placement.check_same(how.update, value, self._tiling.spec)
             value = self.placement.unpack(self.placement.shard(value, self._tiling.spec))[0]
         elif isinstance(value, Tiled) or (ops.is_tensor(value) and ops.is_global(value)):
             raise ShardingError(
@@ -60,11 +62,14 @@ class PlacedVariable(VarWrapper):
         return self.value() if read_value else result
 
     def reshard(self, spec: ShardingSpec) -> None:
-        native, tiling = self.placement.unpack(self.placement.shard(self.value(), spec))
+        value = self.value()
+        native, tiling = self.placement.unpack(self.placement.shard(value, spec))
         if native is None or self.placement.ops.is_traced(native):
             raise ShardingError(
                 "A variable is resharded outside traced code, and only on the ranks of its mesh."
             )
+        if spec.mesh.axis_size(spec.unused_axes) > 1:  # Without replicas, each rank may keep its own part.
+            self.placement.check_same("reshard", value, spec)
         self._storage.replace(native)
         self._tiling = tiling
 
@@ -73,9 +78,16 @@ class PlacedVariable(VarWrapper):
         return self._storage.after(natives, value)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _OF_THE_VALUE and tuple(self.raw_var.shape) != self.shape:
+        if name.startswith("_") or tuple(self.raw_var.shape) == self.shape:
+            return super().__getattr__(name)
+        if name in _OF_THE_VALUE:
             return getattr(self.as_tensor(), name)
-        return super().__getattr__(name)
+        if inspect.isroutine(attribute := super().__getattr__(name)):
+            raise UnsupportedAttributeError(
+                f"{name} would work on the variable's padded or reshaped storage. Call it on as_tensor() for "
+                "the value, or on raw_var for the storage."
+            )
+        return attribute
 
 
 def checked_value(variable: VarWrapper, value: Any, shape: tuple[int, ...]) -> Any:

@@ -98,13 +98,12 @@ class NumpySharding(Sharding):
 
 
 def _agreed(shards: dict[int, np.ndarray], spec: ShardingSpec) -> ShardedArray:
-    """Build a result, checking that its replicas are equal, which the other backends assume."""
-    unused = [axis for axis in spec.mesh.axis_names if axis not in spec.used_axes]
-    for first, *others in spec.mesh.groups(unused):
+    """Build a result, checking that its replicas are equal. The core does that only for some calls."""
+    for first, *others in spec.mesh.groups(spec.unused_axes):
         for other in others:
             if shards[first].tobytes() != shards[other].tobytes():
                 raise ShardingError(
                     f"Devices {first} and {other} returned different values, but the spec {spec.dims} "
-                    f"makes them copies. Split the result over, or reduce it along, the axes {unused}."
+                    f"makes them replicas. Split the result over, or reduce it along, {spec.unused_axes}."
                 )
     return ShardedArray(shards, spec)

@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-from check_jobs import Job, checks_test
+from check_jobs import SUPPORT, Job, checks_test
 
 from distcore.testing import ALGORITHM_SUITE, LOOP_SUITE, PROCESS_SUITE, SHARDING_SUITE
 
@@ -14,7 +14,11 @@ QUICK_CODE = (
 )
 """Half of a JAX job would go to optimising machine code, which has no bearing on how XLA splits a program."""
 
-SUITES = {"processes": PROCESS_SUITE, "sharding": SHARDING_SUITE + LOOP_SUITE, "algorithms": ALGORITHM_SUITE}
+SUITES = {
+    "processes": (*PROCESS_SUITE, SUPPORT / "sharded_guard_checks.py"),
+    "sharding": SHARDING_SUITE + LOOP_SUITE,
+    "algorithms": ALGORITHM_SUITE,
+}
 FULL = {
     "processes": "1x1 2x1 2x1-engine 3x1 3x1-engine 4x1 4x1-engine",
     "algorithms": "1x1 1x8 2x2 3x1 3x1-engine 4x1 4x1-engine",

@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 
 from distcore.backend.sharding import Sharding
-from distcore.control.checks.description import Kind
+from distcore.control import threads
+from distcore.control.checks import CollectiveChecker
+from distcore.control.checks.description import describe
 from distcore.errors import ArgumentError, ShardingError
+from distcore.runtime.sharded.guards import checksum_option
+from distcore.runtime.sharded.scope import current_scope
 from distcore.sharding import Mesh, ShardingSpec, Tiled, current_mesh
 from distcore.sharding.tiled import Tiling
 from distcore.tensors import Tensor
@@ -56,15 +60,22 @@ class ShardLayouts:
             return value.dtype if value.storage is None else self.ops.dtype(value.storage)
         return value.dtype.name if isinstance(value, np.ndarray) else self.ops.dtype(value)
 
-    def kind(self, value: Any) -> Kind:
-        """Return what ranks must agree on in a value. Of one that `admit` refuses, that is only its type."""
-        if isinstance(value, VarWrapper):
-            return tuple(value.shape), "variable"
-        try:
-            value = self.admit(value, "")
-        except ArgumentError:
-            return (), type(value).__name__
-        return tuple(value.shape), self.dtype(value)
+    def is_traced(self, value: Any) -> bool:
+        """Whether anything that `admit` returns stands for a value in a function being traced."""
+        native = value.storage if isinstance(value, Tiled) else value
+        return self.ops.is_tensor(native) and self.ops.is_traced(native)
+
+    def checker_of(self, spec: ShardingSpec) -> CollectiveChecker | None:
+        """Return what compares a call between the ranks of a spec's mesh, if calls are compared here."""
+        # An input thread places batches at another point of the program on each rank.
+        if current_scope() or not (threads.is_owner_thread() or self.ops.is_tracing()):
+            return None
+        return self.backend.network.checker_of(spec.mesh)
+
+    def check_same(self, call: str, value: Any, spec: ShardingSpec) -> None:
+        """Raise on the ranks of a spec's mesh if each passes a value whole, and theirs differ."""
+        if (checker := self.checker_of(spec)) and (option := checksum_option(checker, [value])):
+            checker.check(describe(call, option))
 
     def exact(self, *values: Any) -> contextlib.AbstractContextManager[Any]:
         """Return the scope in which to compute on these values, so that none is narrowed."""

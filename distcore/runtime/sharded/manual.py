@@ -10,12 +10,13 @@ import attrs
 from distcore.backend.sharding import Region
 from distcore.control import threads
 from distcore.control.checks import Description, Options
-from distcore.control.checks.description import describe, outline_of, row
-from distcore.errors import ShardingError
+from distcore.control.checks.description import Kind, describe, outline_of, row
+from distcore.errors import ArgumentError, ShardingError
 from distcore.runtime.sharded.blocks import zero_padding
-from distcore.runtime.sharded.layouts import ShardLayouts
+from distcore.runtime.sharded.guards import Closure, checksum_option
 from distcore.runtime.sharded.placing import Placer
 from distcore.runtime.sharded.scope import ManualScope, check_automatic
+from distcore.runtime.sharded.shards import check_replicas
 from distcore.sharding import ShardingSpec, Tiled
 from distcore.sharding.tiled import Tiling, fold_spec
 from distcore.tensors import Tensor, nest
@@ -30,6 +31,10 @@ Shapes = Sequence[Sequence[int] | None]
 def is_whole(node: object) -> bool:
     """Whether a node of a nest is one sharded value, not to be opened."""
     return isinstance(node, Tiled)
+
+
+def _split_axes(tilings: Sequence[Tiling]) -> set[str]:
+    return {axis for each in tilings for axis in each.spec.used_axes if each.spec.mesh.axes[axis] > 1}
 
 
 @attrs.frozen
@@ -58,19 +63,24 @@ class ManualFunction:
 
     def __init__(
         self,
-        layouts: ShardLayouts,
-        placer: Placer,
+        layouts: Placer,
         function: Callable[..., Any],
         in_specs: Any,
         out_specs: Any,
         axes: str | Sequence[str] | None = None,
         out_shapes: Shapes | None = None,
+        *,
+        checks_replicas: bool = False,
     ) -> None:
         self.layouts = layouts
         self.function = function
         self.out_specs = out_specs
         self.out_shapes = out_shapes
-        self._placer = placer
+        self.checks_replicas = checks_replicas
+        self.eager_calls = 0
+        self.is_compiled = False
+        """Whether the framework has recorded the function, with the values that it closes over."""
+        self._closure = Closure(layouts.ops, function)
         self._in_specs = in_specs
         specs = nest.flatten(None, (in_specs, out_specs))[0]
         if not specs or not all(isinstance(spec, ShardingSpec) for spec in specs):
@@ -114,14 +124,18 @@ class ManualFunction:
             )
             for _ in nest.flatten(ops, part, is_whole)[0]
         ]
+        values = list(map(self._comparable, leaves))
         if self.checker:
-            options = *self.options, ("in_specs", tuple(specs))
-            kinds = tuple(map(self.layouts.kind, leaves))
+            options = *self.options, ("in_specs", tuple(specs)), *checksum_option(self.checker, values)
+            kinds = tuple(map(self._kind, values))
             self.checker.check(describe("manual", options, outline_of(ops, args, is_whole), kinds))
+        if self._closure.has_changed() and self.is_compiled:
+            self._trace.cache_clear()
         wrappers = tuple(filter(is_stacked, leaves))
         inputs: list[tuple[Tensor, Tiling]] = []
         places: list[Any] = []
-        for leaf, spec, path in zip(leaves, specs, nest.leaf_paths(ops, args, is_whole), strict=True):
+        paths = nest.leaf_paths(ops, args, is_whole)
+        for leaf, value, spec, path in zip(leaves, values, specs, paths, strict=True):
             name = f"manual: the argument at {path}"
             if is_stacked(leaf):
                 places.append(leaf)
@@ -130,7 +144,7 @@ class ManualFunction:
                 places.append(_Number(leaf))
             else:
                 places.append(len(inputs))
-                inputs.append(self._input(leaf, spec, name))
+                inputs.append(self._input(leaf if isinstance(value, str) else value, spec, name))
         skeleton, used = rebuild(places), self._variables(wrappers)
         while True:
             variables = tuple(used)
@@ -147,18 +161,30 @@ class ManualFunction:
                     raise
                 used.append(trace.unbound[0])
 
+    def _comparable(self, leaf: Any) -> Any:
+        """Return an argument as ranks compare it: a tensor, or else the name of what it is."""
+        if is_stacked(leaf):
+            return f"variable of shape {leaf.shape}"
+        try:
+            return self.layouts.admit(leaf, "")
+        except ArgumentError:  # It is raised again once the ranks have compared the call.
+            return type(leaf).__name__
+
+    def _kind(self, value: Any) -> Kind:
+        return ((), value) if isinstance(value, str) else (tuple(value.shape), self.layouts.dtype(value))
+
     def _input(self, value: Any, spec: ShardingSpec, name: str) -> tuple[Tensor, Tiling]:
         layouts = self.layouts
         value = layouts.admit(value, name)
         target = tiling = layouts.tiling(value.shape, spec, name)
         with layouts.exact(value):
             native, held = layouts.unpack(value)
-            if held is None and layouts.ops.is_tensor(value) and layouts.ops.is_traced(value):
+            if held is None and layouts.is_traced(value):
                 if tiling.storage_shape == tiling.shape:  # The backend constrains it, along the manual axes.
                     return value, tiling
             elif held is not None and held != tiling and held.spec.mesh == self.mesh:
                 target = layouts.tiling(value.shape, self._keeping_automatic_splits(tiling, held.spec), name)
-            return self._placer.even(native, held, target, name), tiling
+            return layouts.even(native, held, target, name), tiling
 
     def _keeping_automatic_splits(self, tiling: Tiling, held: ShardingSpec) -> ShardingSpec:
         entries = list(tiling.spec.dims)
@@ -192,15 +218,17 @@ class _Trace:
         self._owner = owner
         self._signature = signature
         self._layouts = layouts = owner.layouts
-        self._arguments = len(signature.tilings) - len(signature.variables)
+        count = len(signature.tilings) - len(signature.variables)
+        self._arguments, self._stacked = signature.tilings[:count], signature.tilings[count:]
         self.unbound: list[VarWrapper] = []
         self._skeleton: Any = None
         self._results: list[Tiling] = []
         self._recorded: Description | None = None
         """The collectives of the body, if the framework has recorded it instead of running it."""
+        self._collective_axes: set[str] = set()
         self._unchecked = self._in_traced_code = False
         out_specs = nest.flatten(None, owner.out_specs)[0]
-        out_specs += [tiling.spec for tiling in signature.tilings[self._arguments :]]
+        out_specs += [tiling.spec for tiling in self._stacked]
         self._program = layouts.backend.per_device(
             self._body,
             owner.mesh,
@@ -214,13 +242,31 @@ class _Trace:
         self._compare()
         groups, layouts, variables = self._program(evens), self._layouts, self._signature.variables
         split = len(groups) - len(variables)
-        for variable, tiling, written in zip(
-            variables, self._signature.tilings[self._arguments :], groups[split:], strict=True
-        ):
+        for variable, tiling, written in zip(variables, self._stacked, groups[split:], strict=True):
             for even in written:
                 variable.assign(layouts.from_even(even, tiling), read_value=False)
         results = list(map(layouts.from_even, itertools.chain(*groups[:split]), self._results))
+        if self._owner.checks_replicas:
+            self._check_replicas(results)
         return nest.map_leaves(layouts.ops, results.__getitem__, self._skeleton)
+
+    def _check_replicas(self, results: Sequence[Any]) -> None:
+        """Refuse results that differ along an axis which their specs leave out."""
+        owner = self._owner
+        if not self._in_traced_code and not any(map(self._layouts.is_traced, results)):
+            owner.eager_calls += 1
+            if owner.eager_calls.bit_count() == 1:  # Calls 1, 2, 4, 8 and so on, as this waits for devices.
+                for number, result in enumerate(results):
+                    check_replicas(self._layouts, result, f"manual: result {number}")
+            return
+        # Traced results have no values, so only a reduction that is missing altogether can be found.
+        lost = _split_axes(self._arguments) - _split_axes([*self._results, *self._stacked])
+        if results and (axis := min(lost - self._collective_axes, default=None)):
+            raise ShardingError(
+                f"manual: an argument is split over axis {axis!r}, but no result is, and the function has "
+                f"no collective of distcore along it. Add one, such as rt.all_reduce(x, axis={axis!r}), "
+                "or split the result."
+            )
 
     def _compare(self) -> None:
         """Compare the body once in each run: beforehand if it is known, and else as soon as it is."""
@@ -238,7 +284,7 @@ class _Trace:
         ]
         slices = {
             variable: ops.reshape(shard, ops.shape(shard)[1:])
-            for variable, shard in zip(signature.variables, shards[self._arguments :], strict=True)
+            for variable, shard in zip(signature.variables, shards[len(self._arguments) :], strict=True)
         }
         has_padding = any(tiling.is_padded for tiling in signature.tilings)
         devices = self._layouts.backend.network.devices
@@ -265,10 +311,12 @@ class _Trace:
             for shard, spec in group:
                 tilings.append(self._result_tiling(shard, spec, len(tilings)))
                 groups[-1].append(self._stored(region, shard, tilings[-1]))
-        for variable, tiling in zip(signature.variables, signature.tilings[self._arguments :], strict=True):
+        for variable, tiling in zip(signature.variables, self._stacked, strict=True):
             changed = [ops.reshape(slices[variable], tiling.shard_shape)] if variable in scope.written else []
             groups.append([self._stored(region, shard, tiling) for shard in changed])
         self._skeleton, self._results = nest.flatten(ops, result)[1](list(range(len(tilings)))), tilings
+        self._collective_axes |= scope.collective_axes
+        owner.is_compiled |= ops.is_tracing()
         if owner.checker and ops.is_tracing():
             steps = tuple((f"collective #{n}", call.summary()) for n, call in enumerate(scope.calls, 1))
             kinds = tuple((tiling.shape, "result") for tiling in tilings)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from distcore.backend.sharding import Program, Region
+from distcore.backend.sharding import Program, Region, Sharding
 from distcore.control import threads
 from distcore.errors import ShardingError
 from distcore.runtime.sharded.blocks import apply_moves
@@ -21,48 +21,45 @@ from distcore.tensors.dtypes import FLOATS
 _KEPT_PROGRAMS = 1024
 
 
-class Placer:
+class Placer(ShardLayouts):
     """Shards and reshards. Gradients go back by the opposite reshard."""
 
-    def __init__(self, layouts: ShardLayouts) -> None:
-        self._layouts = layouts
-        self._backend = layouts.backend
-        self._ops = layouts.ops
+    def __init__(self, backend: Sharding) -> None:
+        super().__init__(backend)
         self._program = functools.lru_cache(_KEPT_PROGRAMS)(self._build_program)
 
     def place(self, value: Any, spec: ShardingSpec, name: str, source: ShardingSpec | None = None) -> Any:
         """Return any value as a sharded one. `source` is the layout of a tensor that cannot tell its own."""
-        layouts = self._layouts
-        value = layouts.admit(value, name)
-        target = layouts.tiling(value.shape, spec, name)
-        with layouts.exact(value):
-            native, held = layouts.unpack(value)
+        value = self.admit(value, name)
+        target = self.tiling(value.shape, spec, name)
+        with self.exact(value):
+            native, held = self.unpack(value)
             if held is None and source is not None:
-                native, held = layouts.unpack(self.place(value, source, name))
-                held = held or layouts.tiling(value.shape, source, name)
-            if not self._backend.local_ids(spec.mesh):
+                native, held = self.unpack(self.place(value, source, name))
+                held = held or self.tiling(value.shape, source, name)
+            if not self.backend.local_ids(spec.mesh):
                 _check_devices(held, target, name)
-                return self._backend.tiled(None, target, layouts.dtype(value))
+                return self.backend.tiled(None, target, self.dtype(value))
             if held == target:
-                return layouts.pack(native, target)
-            return layouts.from_even(self.even(native, held, target, name), target)
+                return self.pack(native, target)
+            return self.from_even(self.even(native, held, target, name), target)
 
     def even(self, native: Any, held: Tiling | None, target: Tiling, name: str) -> Tensor:
         """Return the even storage of an unpacked value under a layout in which this process has a device."""
         if held == target:
-            return self._layouts.to_even(native, target)
+            return self.to_even(native, target)
         if held is not None:
             _check_devices(held, target, name)
-            return self._move(self._layouts.to_even(native, held), held, target)
+            return self._move(self.to_even(native, held), held, target)
         if not isinstance(native, np.ndarray):
             return self._constrain(native, target)
         spec = target.spec
-        parts: list[Any] = [(*spec.slices(target.shape, i), ...) for i in self._backend.local_ids(spec.mesh)]
+        parts: list[Any] = [(*spec.slices(target.shape, i), ...) for i in self.backend.local_ids(spec.mesh)]
         return self._from_shards([native[part] for part in parts], target)
 
     def assemble(self, shards: Sequence[Any], tiling: Tiling) -> Any:
         """Make a sharded value from this process's shards, which have the right shapes and no padding."""
-        return self._layouts.from_even(self._from_shards(shards, tiling), tiling)
+        return self.from_even(self._from_shards(shards, tiling), tiling)
 
     def untile(self, value: Any) -> Any:
         """Return a `Tiled` as a native tensor, gathering only the dimensions that the backend cannot hold."""
@@ -73,7 +70,7 @@ class Placer:
         entries: list[Any] = [None] * value.ndim
         for dim in range(value.ndim):
             entries[dim] = value.spec.axes_of(dim)
-            if not self._backend.holds(ShardingSpec(value.spec.mesh, entries), value.shape):
+            if not self.backend.holds(ShardingSpec(value.spec.mesh, entries), value.shape):
                 entries[dim] = None
         return self.place(value, ShardingSpec(value.spec.mesh, entries), "untile: the tensor")
 
@@ -86,19 +83,19 @@ class Placer:
                 stored.append(padded.reshape(tiling.storage_shard_shape))
             else:
                 stored.append(self._reshaped(shard, tiling.shard_shape, tiling.storage_shard_shape))
-        return self._backend.from_shards(stored, tiling.storage_spec)
+        return self.backend.from_shards(stored, tiling.storage_spec)
 
     def _constrain(self, native: Tensor, target: Tiling) -> Tensor:
-        if self._ops.is_traced(native):  # It may be split, and cannot tell.
+        if self.ops.is_traced(native):  # It may be split, and cannot tell.
             threads.require_owner_thread("Resharding")
         padded_shape = target.spec.padded_shape(target.shape)
         stored = self._reshaped(native, padded_shape, target.storage_shape)
-        return self._backend.constrain(stored, target.storage_spec)
+        return self.backend.constrain(stored, target.storage_spec)
 
     def _reshaped(self, tensor: Tensor, padded_shape: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
         for dim, size in enumerate(padded_shape):
-            tensor = self._ops.pad_to(tensor, dim, size)
-        return tensor if shape == padded_shape else self._ops.reshape(tensor, shape)
+            tensor = self.ops.pad_to(tensor, dim, size)
+        return tensor if shape == padded_shape else self.ops.reshape(tensor, shape)
 
     def _move(self, even: Tensor, source: Tiling, target: Tiling) -> Tensor:
         if source.spec.used_axes or source.spec.mesh != target.spec.mesh:  # Else each device keeps a part.
@@ -110,17 +107,17 @@ class Placer:
         def backward(gradient: Tensor) -> Tensor:
             return self._program(target, source)([gradient])[0][0]
 
-        return self._ops.linear(forward, backward, even) if self._ops.dtype(even) in FLOATS else forward(even)
+        return self.ops.linear(forward, backward, even) if self.ops.dtype(even) in FLOATS else forward(even)
 
     def _build_program(self, source: Tiling, target: Tiling) -> Program:
-        ops, mesh = self._ops, source.spec.mesh
+        ops, mesh = self.ops, source.spec.mesh
         moves = plan_moves(source.shape, source.spec, target.spec) if math.prod(source.shape) else []
 
         def body(region: Region, shards: list[Tensor]) -> list[list[Tensor]]:
             shard = apply_moves(ops, region, ops.reshape(shards[0], source.shard_shape), source, moves)
             return [[ops.reshape(shard, target.storage_shard_shape)]]
 
-        return self._backend.per_device(
+        return self.backend.per_device(
             body, mesh, mesh.axis_names, [source.storage_spec], [target.storage_spec]
         )
 

@@ -24,6 +24,8 @@ class UnboundVariableError(Exception):
 
 @attrs.define
 class ManualScope:
+    """What the collectives and stacked variables inside a manual function need to know."""
+
     region: Region
     devices: Sequence[Device]
     mesh: Mesh
@@ -34,6 +36,8 @@ class ManualScope:
     unbound: list[VarWrapper]
     """Collects those that are not, so that the function can be run again with them."""
     written: set[VarWrapper] = attrs.Factory(set)
+    collective_axes: set[str] = attrs.Factory(set)
+    """The axes along which the function has asked for a process group."""
     calls: list[Description] = attrs.Factory(list)
     """The collectives of a function that the framework records, and runs later."""
 
@@ -50,6 +54,7 @@ class ManualScope:
             raise ShardingError(
                 f"Axis {automatic[0]!r} is not manual here; only {self.axes} are. Add it to rt.manual's axes."
             )
+        self.collective_axes.update(names)
         # All groups run one program, so a schedule can follow their hosts only if they are laid out alike.
         layouts = {Topology.of(self.devices[i] for i in group) for group in self.mesh.groups(names)}
         peers = differentiable(self.region.peers(names))

@@ -11,8 +11,7 @@ from distcore.control import threads
 from distcore.control.store import Reduce
 from distcore.errors import ShardingError
 from distcore.runtime.sharded import shards
-from distcore.runtime.sharded.layouts import ShardLayouts
-from distcore.runtime.sharded.manual import ManualFunction, Shapes, is_whole
+from distcore.runtime.sharded.manual import ManualFunction, is_whole
 from distcore.runtime.sharded.manual_tensor import ManualTensor
 from distcore.runtime.sharded.placing import Placer
 from distcore.runtime.sharded.scope import check_automatic, current_scope
@@ -27,13 +26,12 @@ from distcore.variables.storage import Write
 _KEPT_CONVERSIONS = 256
 
 
-class Sharder(ShardLayouts):
+class Sharder(Placer):
     """Joins placing, gathering and manual functions, and is the `Placement` of variables."""
 
     def __init__(self, backend: Sharding, reduce: Reduce) -> None:
         super().__init__(backend)
-        self._placer = Placer(self)
-        backend.place = Placer(ShardLayouts(backend)).place
+        backend.place = Placer(backend).place
         self._reduce = reduce
         self._conversion = functools.lru_cache(_KEPT_CONVERSIONS)(self._build_conversion)
 
@@ -49,7 +47,7 @@ class Sharder(ShardLayouts):
     ) -> Any:
         scope = current_scope()
         if scope is None:
-            return self._placer.place(value, spec, name, source)
+            return self.place(value, spec, name, source)
         value = self.admit(value, name)
         tiling = self.tiling(value.shape, spec, name)
         if spec.mesh != scope.mesh:
@@ -66,8 +64,7 @@ class Sharder(ShardLayouts):
         """Shard, letting a compiler choose for those of `free_dims` that the spec leaves unsplit."""
         value = self.admit(value, "The tensor")
         tiling = self.tiling(value.shape, spec, "The tensor")
-        traced = self.ops.is_tensor(value) and self.ops.is_traced(value)
-        if traced and tiling.storage_shape == tiling.shape and current_scope() is None:
+        if self.is_traced(value) and tiling.storage_shape == tiling.shape and current_scope() is None:
             threads.require_owner_thread("Resharding")
             return self.backend.constrain(
                 value, tiling.spec, [dim for dim in free_dims if not spec.axes_of(dim)]
@@ -97,28 +94,19 @@ class Sharder(ShardLayouts):
         reshape = self.manual(lambda shard: self.ops.reshape(shard, local), source, between, None, [shape])
         return self.shard(reshape(value), wanted, source=between)
 
-    def untile(self, value: Any) -> Any:
-        return self._placer.untile(value)
-
     def local_shards(self, value: Any) -> list[Tensor]:
         return value.local() if isinstance(value, ManualTensor) else shards.local_shards(self, value)
 
     def from_local_shards(self, pieces: Any, spec: ShardingSpec, shape: Sequence[int] | None) -> Any:
-        return shards.from_local_shards(self, self._placer, self._reduce, pieces, spec, shape)
+        return shards.from_local_shards(self, self._reduce, pieces, spec, shape)
 
     def gather(self, value: Any) -> np.ndarray:
         check_automatic("gather")
         return shards.gather(self, value)
 
-    def manual(
-        self,
-        function: Callable[..., Any],
-        in_specs: Any,
-        out_specs: Any,
-        axes: str | Sequence[str] | None = None,
-        out_shapes: Shapes | None = None,
-    ) -> ManualFunction:
-        return ManualFunction(self, self._placer, function, in_specs, out_specs, axes, out_shapes)
+    def manual(self, *arguments: Any) -> ManualFunction:
+        """Return a `ManualFunction` for distcore's own use, whose results need no checks."""
+        return ManualFunction(self, *arguments)
 
     def auto_to_manual(self, value: Any, spec: ShardingSpec) -> ManualTensor:
         name = "auto_to_manual: the tensor"
@@ -138,7 +126,10 @@ class Sharder(ShardLayouts):
             raise ShardingError(
                 f"{value!r} is not the shards of a tensor of shape {tiling.shape} under {spec!r}."
             )
-        return self._conversion(spec, tiling.shape, value.axes, False)(value.stacked)
+        result = self._conversion(spec, tiling.shape, value.axes, False)(value.stacked)
+        if not self.is_traced(result):
+            shards.check_replicas(self, result, name)
+        return result
 
     def read_slice(self, stacked: VarWrapper) -> Any:
         if (scope := current_scope()) is not None:

@@ -12,6 +12,7 @@ from distcore.collectives.operands import Operands
 from distcore.control.checks.description import LEAF, describe
 from distcore.control.store import Reduce
 from distcore.errors import ShardingError
+from distcore.runtime.sharded import guards
 from distcore.runtime.sharded.layouts import ShardLayouts
 from distcore.runtime.sharded.placing import Placer
 from distcore.sharding import ShardingSpec
@@ -24,7 +25,7 @@ def read_layout(layouts: ShardLayouts, value: Any, call: str) -> tuple[Tensor, T
     """Unpack a value for a call that works only outside traced code."""
     value = layouts.ops.own_rows(value) if layouts.ops.is_tensor(value) else value
     native, tiling = layouts.unpack(layouts.admit(value, f"{call}: the value"))
-    if layouts.ops.is_tensor(native) and layouts.ops.is_traced(native):
+    if layouts.is_traced(native):
         raise ShardingError(
             f"{call} does not work on a traced tensor. Call it outside, or use rt.manual inside."
         )
@@ -64,7 +65,7 @@ def gather(layouts: ShardLayouts, value: Any, *, alone: bool = False) -> np.ndar
         return ops.to_numpy(native) if ops.is_tensor(native) else np.array(native)
     spec, mesh = tiling.spec, tiling.spec.mesh
     whole = np.empty(tiling.shape, numpy_dtype(layouts.dtype(value)))
-    copies = mesh.groups([axis for axis in mesh.axis_names if axis not in spec.used_axes])
+    copies = mesh.groups(spec.unused_axes)
     local = dict(zip(layouts.backend.local_ids(mesh), local_shards(layouts, value), strict=True))
     if alone and not all(any(i in local for i in group) for group in copies):
         raise ShardingError(
@@ -88,9 +89,20 @@ def gather(layouts: ShardLayouts, value: Any, *, alone: bool = False) -> np.ndar
     return whole
 
 
+def check_replicas(layouts: ShardLayouts, value: Any, name: str) -> None:
+    """Raise on the ranks of a value's mesh if devices that should hold the same shard do not."""
+    tiling = layouts.unpack(value)[1]
+    if tiling is None or tiling.spec.mesh.axis_size(tiling.spec.unused_axes) == 1:
+        return
+    checker = layouts.checker_of(tiling.spec)
+    if checker is None or checker.lanes.checking:
+        own = zip(layouts.backend.local_ids(tiling.spec.mesh), local_shards(layouts, value), strict=True)
+        checksums = {device: guards.checksum(layouts.ops, shard) for device, shard in own}
+        guards.compare_replicas(checker, tiling.spec, checksums, name)
+
+
 def from_local_shards(
-    layouts: ShardLayouts,
-    placer: Placer,
+    layouts: Placer,
     reduce: Reduce,
     shards: Any,
     spec: ShardingSpec,
@@ -128,7 +140,7 @@ def from_local_shards(
     if not ids:
         return layouts.backend.tiled(None, tiling, whole["dtype"])
     with layouts.exact(*pieces):
-        return placer.assemble(pieces, tiling)
+        return layouts.assemble(pieces, tiling)
 
 
 def _describe_whole(
