@@ -1,4 +1,4 @@
-"""The conformance suite, and the runner that takes it, or checks of your own, through a real job.
+"""The conformance suite, and a runner for it or for checks of your own, in a job of real processes.
 
 A check is a function named ``check_*`` that takes a `Case`. Every rank runs every check, in order.
 """

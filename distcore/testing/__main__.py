@@ -32,7 +32,7 @@ def main() -> int:
         note = f" (needs {report.absent[name]})" if name in report.absent else ""
         if verdict != "not run":
             print(f"{_MARKS[verdict]:4} {report.seconds.get(name, 0):6.1f} s  {name}{note}")
-        for failure in _findings(report, name)[:4]:
+        for failure in _mistakes(report, name)[:4]:
             print(f"    {failure}")
     if report.exit_code:
         print(f"The job ended with code {report.exit_code}:\n{report.output[-4000:]}")
@@ -42,7 +42,8 @@ def main() -> int:
     return 0 if report.passed and counts["passed"] else 1
 
 
-def _findings(report: Report, name: str) -> list[str]:
+def _mistakes(report: Report, name: str) -> list[str]:
+    """Return a check's failures, apart from not finishing."""
     return [failure for failure in report.failures[name] if not failure.endswith("did not finish")]
 
 
@@ -50,8 +51,8 @@ def _verdict(report: Report, name: str) -> str:
     if not report.failures[name]:
         return "not applicable" if name in report.absent else "passed"
     # The first check that did not finish is the one in which the job ended.
-    first = next((each for each, found in report.failures.items() if found != _findings(report, each)), None)
-    return "failed" if _findings(report, name) or name == first else "not run"
+    first = next((each for each, found in report.failures.items() if found != _mistakes(report, each)), None)
+    return "failed" if _mistakes(report, name) or name == first else "not run"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a check works with."""
+"""The object that every check receives: the runtime, random inputs and assertions."""
 
 import contextlib
 import math
@@ -50,26 +50,23 @@ class Case:
         return [function] if self.tracer is None else [function, self.tracer(function)]
 
     def collective(self, function: Function, tree: Any, expected: Any, note: str = "") -> None:
-        """Expect a function of collectives between processes to give exactly this, in every mode it has."""
+        """Expect a function of collectives to return exactly this, also traced if the backend can do that."""
         for run in self.modes(function) if self.rt.backend.traces_collectives else [function]:
             self.equal(run(tree), expected, f"{note}{'' if run is function else ' (traced)'}")
 
     def placed(self, tensor: Any, array: np.ndarray, spec: ShardingSpec, note: str = "") -> None:
-        """Expect each local device to hold exactly its part of the array, by the one rule for splitting."""
+        """Expect each local device to hold exactly its part of the array under the spec."""
         mesh, wanted = spec.mesh, []
         for device in (device.id for device in self.rt.local_devices if device.id in mesh):
             place, part = dict(zip(mesh.axis_names, np.argwhere(mesh.array == device)[0], strict=True)), array
             for dim in range(array.ndim):
                 sizes = [mesh.axes[axis] for axis in spec.axes_of(dim)]
-                index = (
-                    np.ravel_multi_index([place[axis] for axis in spec.axes_of(dim)], sizes) if sizes else 0
-                )
+                position = [place[axis] for axis in spec.axes_of(dim)]
+                index = np.ravel_multi_index(position, sizes) if sizes else 0
                 step = -(-array.shape[dim] // math.prod(sizes))
                 part = part[(*[slice(None)] * dim, slice(index * step, (index + 1) * step))]
             wanted.append(part)
-        self.expect(
-            tuple(tensor.shape) == array.shape, f"{note}: shape {tuple(tensor.shape)}, not {array.shape}"
-        )
+        self.expect(tuple(tensor.shape) == array.shape, f"{note}: shape {tensor.shape}, not {array.shape}")
         self.equal(self.rt.local_shards(tensor), wanted, f"{note} under {spec}")
 
     def expect(self, condition: object, note: str = "") -> None:
@@ -100,27 +97,22 @@ class Case:
         try:
             yield
         except kind as error:
-            self.expect(
-                re.search(pattern, str(error), re.DOTALL), f"{str(error)!r} does not match {pattern!r}"
-            )
+            message = str(error)
+            self.expect(re.search(pattern, message, re.DOTALL), f"{message!r} does not match {pattern!r}")
         else:
             self.expect(False, f"no {kind.__name__} was raised")
 
     def _compared(self, same: object, got: np.ndarray, wanted: np.ndarray, note: str) -> None:
         if not same:
-            shown = [
-                np.array2string(array, threshold=24, precision=9).replace("\n", "") for array in (got, wanted)
-            ]
-            self.expect(False, f"{note}: {shown[0]}, not {shown[1]}")
+            shown = (np.array2string(array, threshold=24, precision=9) for array in (got, wanted))
+            self.expect(False, f"{note}: {', not '.join(shown)}".replace("\n", ""))
 
     def _pairs(self, actual: Any, expected: Any, note: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         ops = self.rt.backend.ops
-        leaves, wanted_leaves = (nest.flatten(ops, tree, is_whole)[0] for tree in (actual, expected))
-        self.expect(
-            len(leaves) == len(wanted_leaves), f"{note}: {len(leaves)} leaves, not {len(wanted_leaves)}"
-        )
-        for leaf, wanted_leaf in zip(leaves, wanted_leaves, strict=False):
-            got, wanted = self.rt.gather(leaf), self.rt.gather(wanted_leaf)
+        leaves, arrays = (nest.flatten(ops, tree, is_whole)[0] for tree in (actual, expected))
+        self.expect(len(leaves) == len(arrays), f"{note}: {len(leaves)} leaves, not {len(arrays)}")
+        for leaf, array in zip(leaves, arrays, strict=False):
+            got, wanted = self.rt.gather(leaf), self.rt.gather(array)
             self.expect(got.shape == wanted.shape, f"{note}: shape {got.shape}, not {wanted.shape}")
             if got.shape == wanted.shape:
                 yield got, wanted

@@ -16,18 +16,20 @@ from distcore.launch import LocalJob, launch
 
 Files = str | Path | Sequence[str | Path]
 
-_CHECKS = Path(__file__).resolve().with_name("checks")
-PROCESS_SUITE = tuple(
-    _CHECKS / f"{name}.py" for name in ("all_reduce", "collectives", "training", "mismatches")
-)
+
+def _files(*names: str) -> tuple[Path, ...]:
+    return tuple(Path(__file__).resolve().with_name("checks") / f"{name}.py" for name in names)
+
+
+PROCESS_SUITE = _files("all_reduce", "collectives", "training", "mismatches")
 """The part of the conformance suite on collectives between processes, mismatches and training."""
-SHARDING_SUITE = tuple(_CHECKS / f"{name}.py" for name in ("placement", "manual", "variables"))
+SHARDING_SUITE = _files("placement", "manual", "variables")
 """The part on sharded tensors and variables."""
-LOOP_SUITE = (_CHECKS / "loops.py", _CHECKS / "inputs.py")
+LOOP_SUITE = _files("loops", "inputs")
 """The part on what a training loop needs under a plan."""
-ALGORITHM_SUITE = tuple(_CHECKS / f"{name}.py" for name in ("schedules", "batch"))
+ALGORITHM_SUITE = _files("schedules", "batch")
 """The part on all-reduce algorithms and on `BatchAllReduce`."""
-CHECKPOINT_SUITE = (_CHECKS / "checkpoints.py",)
+CHECKPOINT_SUITE = _files("checkpoints")
 """The part on saving and loading."""
 SUITE = PROCESS_SUITE + SHARDING_SUITE + LOOP_SUITE + ALGORITHM_SUITE + CHECKPOINT_SUITE
 
@@ -57,7 +59,7 @@ class Report:
     exit_code: int
     output: str
     absent: Mapping[str, str] = attrs.Factory(dict)
-    """For each check that stopped at an optional part which the backend leaves out, the name of that part."""
+    """The checks that need an optional part which the backend lacks, each with the name of that part."""
 
     @property
     def passed(self) -> bool:
@@ -69,12 +71,8 @@ class Report:
         if name in self.absent:
             raise AssertionError(f"The check needs {self.absent[name]}, which the backend leaves out.")
         if self.failures[name] or self.exit_code:
-            ending = (
-                f"\nThe job ended with code {self.exit_code}:\n{self.output[-6000:]}"
-                if self.exit_code
-                else ""
-            )
-            raise AssertionError("\n".join(self.failures[name][:12]) + ending)
+            ending = f"\nThe job ended with code {self.exit_code}:\n{self.output[-6000:]}"
+            raise AssertionError("\n".join(self.failures[name][:12]) + (ending if self.exit_code else ""))
 
 
 def run_checks(
@@ -97,16 +95,11 @@ def run_checks(
         timeout: Seconds for the whole job.
     """
     names = [name for name in check_names(files) if _is_selected(name, select)]
-    output = io.BytesIO()
+    paths, output = list(map(str, _paths(files))), io.BytesIO()
+    request = json.dumps({"files": paths, "names": names, "tracer": tracer, "timeout": timeout / 2})
     with tempfile.TemporaryDirectory(prefix="distcore-checks-") as folder:
-        order = {
-            "files": list(map(str, _paths(files))),
-            "names": names,
-            "tracer": tracer,
-            "timeout": timeout / 2,
-        }
         job = LocalJob(
-            command=[sys.executable, "-m", "distcore.testing.worker", folder, json.dumps(order)],
+            command=[sys.executable, "-m", "distcore.testing.worker", folder, request],
             processes=processes,
             backend=backend,
             devices_per_process=devices_per_process,

@@ -8,7 +8,7 @@ import pytest
 
 import distcore as dc
 from distcore.testing import Case
-from distcore.testing.layouts import random_array, random_mesh, random_spec
+from distcore.testing.fixtures import random_array, random_mesh, random_spec
 from distcore_numpy.collectives import ThreadEngine
 from distcore_numpy.sharding import NumpySharding
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from distcore.allreduce.transports import Auto
-from distcore.testing.algorithms import RecordingAlgorithm
+from distcore.testing.fixtures import RecordingAlgorithm
 
 
 def check_auto_takes_shared_memory_within_hosts_and_the_engine_between(case):

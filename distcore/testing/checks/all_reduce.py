@@ -10,6 +10,13 @@ from distcore.cluster.environment import SHARED_MEMORY
 from distcore.errors import ArgumentError
 from distcore.tensors.dtypes import FLOATS, ITEM_SIZES, numpy_dtype
 from distcore.testing import Case
+from distcore.testing.fixtures import collective_modes
+
+
+def _expect_sums(case: Case, inputs: list[np.ndarray]) -> None:
+    tree = [case.mine(values) for values in inputs]
+    case.collective(case.rt.all_reduce, tree, [values.sum(0, dtype=values.dtype) for values in inputs])
+    case.equal(tree, [values[case.rt.rank] for values in inputs], "the inputs changed")
 
 
 def check_the_transport_is_the_one_asked_for(case: Case) -> None:
@@ -22,33 +29,23 @@ def check_sum_min_and_max_of_every_dtype(case: Case) -> None:
     inputs = {dtype: case.per_rank((3, 5), dtype) for dtype in ITEM_SIZES}
     tree = {dtype: case.mine(values) for dtype, values in inputs.items()}
     for op in ("sum", "min", "max"):
-        expected = {
-            dtype: getattr(np, op)(values, 0).astype(
-                "int32" if (op, dtype) == ("sum", "bool") else values.dtype
-            )
-            for dtype, values in inputs.items()
-        }
+        expected = {dtype: getattr(np, op)(each, 0).astype(each.dtype) for dtype, each in inputs.items()}
+        if op == "sum":
+            expected["bool"] = inputs["bool"].sum(0, dtype=np.int32)
         case.collective(functools.partial(case.rt.all_reduce, op=op), tree, expected, op)
 
 
 def check_mean_of_every_dtype(case: Case) -> None:
     for dtype in ITEM_SIZES:
         inputs = case.per_rank((7,), dtype)
+        inputs[:, 0] = np.arange(case.rt.world_size) == 0  # Their mean is a fraction.
         result = case.rt.all_reduce(case.mine(inputs), op="mean")
         wanted = dtype if dtype in FLOATS else "float64" if dtype.endswith("64") else "float32"
         case.expect(case.rt.to_numpy(result).dtype.name == wanted, f"the mean of {dtype} is not {wanted}")
         rtol = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-23, "float64": 2**-52}[wanted]
         case.close(result, inputs.astype(np.float64).mean(0), dtype, rtol=rtol, atol=0)
-
-
-def check_mean_of_integers_keeps_the_fraction(case: Case) -> None:
-    inputs = np.array([[2, 4, 6], [4, 6, 9]] * 2, np.int32)[: case.rt.world_size]
-    case.close(case.rt.all_reduce(case.mine(inputs), op="mean"), inputs.mean(0))
-
-
-def check_mean_of_halves_does_not_overflow(case: Case) -> None:
-    value = np.full(3, 40000, np.float16)
-    case.collective(lambda t: case.rt.all_reduce(t, op="mean"), case.rt.tensor(value), value)
+    large = np.full(3, 40000, np.float16)
+    case.collective(lambda t: case.rt.all_reduce(t, op="mean"), case.rt.tensor(large), large, "overflow")
 
 
 def check_64_bit_values_stay_exact(case: Case) -> None:
@@ -56,7 +53,7 @@ def check_64_bit_values_stay_exact(case: Case) -> None:
     ranks = np.arange(rt.world_size)[:, None]
     signed, unsigned = 2**60 + 1 + ranks, (2**63 - 1 + ranks.astype(np.uint64))
     floats = 1 + 2.0**-45 * (1 + ranks)
-    case.collective(rt.all_reduce, [case.mine(signed), case.mine(floats)], [signed.sum(0), floats.sum(0)])
+    _expect_sums(case, [signed, floats])
     case.collective(lambda t: rt.all_reduce(t, op="max"), case.mine(unsigned), unsigned.max(0))
     case.collective(lambda t: rt.all_reduce(t, op="min"), case.mine(unsigned), unsigned.min(0))
 
@@ -75,24 +72,19 @@ def check_nests_keep_their_structure(case: Case) -> None:
     pair = collections.namedtuple("pair", "left right")
     one, two = rt.tensor(np.float32(1)), rt.tensor(np.full(2, 2, np.float32))
     items = [("b", [two, None, (one,)]), ("a", pair(one, {})), (3, two)]
-    # Ranks fill the dict in different orders.
-    result = rt.all_reduce(dict(items[:: -1 if rt.rank % 2 else 1]))
-    case.expect(list(result) == [key for key, _ in items[:: -1 if rt.rank % 2 else 1]])
+    tree = dict(reversed(items) if rt.rank % 2 else items)  # Ranks fill the dict in different orders.
+    result, size = rt.all_reduce(tree), np.float32(rt.world_size)
+    case.expect(list(result) == list(tree))
     case.expect(result["b"][1] is None and type(result["b"][2]) is tuple and type(result["a"]) is pair)
-    case.equal(
-        [result["a"].left, result["b"][0]], [np.float32(rt.world_size), np.full(2, 2 * rt.world_size, "f")]
-    )
+    case.equal([result["a"].left, result["b"][0]], [size, np.full(2, 2 * size, np.float32)])
     empties: list[object] = [None, {}, [], ((), [None])]
     for empty in empties:
         case.expect(rt.all_reduce(empty) == empty)
 
 
 def check_scalars_and_empty_tensors(case: Case) -> None:
-    inputs = [
-        case.per_rank(shape, dtype) for shape in ((), (0,), (2, 0, 3)) for dtype in ("float16", "int32")
-    ]
-    expected = [np.asarray(values.sum(0, dtype=values.dtype)) for values in inputs]
-    case.collective(case.rt.all_reduce, [case.mine(values) for values in inputs], expected)
+    shapes = (), (0,), (2, 0, 3)
+    _expect_sums(case, [case.per_rank(shape, dtype) for shape in shapes for dtype in ("float16", "int32")])
 
 
 def check_host_values_come_back_as_host_values(case: Case) -> None:
@@ -130,9 +122,7 @@ def check_tensor_takes_the_frameworks_own_tensors(case: Case) -> None:
 def check_many_tensors_of_many_sizes(case: Case) -> None:
     sizes = [*case.rng.integers(1, 3000, 30), 65535, 65536, 65537, 300_001, 1_200_007]
     inputs = [case.per_rank((size,), "float32" if i % 5 else "int32") for i, size in enumerate(sizes)]
-    tree = [case.mine(values) for values in inputs]
-    case.collective(case.rt.all_reduce, tree, [values.sum(0, dtype=values.dtype) for values in inputs])
-    case.equal(tree, [values[case.rt.rank] for values in inputs], "the inputs changed")
+    _expect_sums(case, inputs)
 
 
 def check_results_are_the_same_bits_everywhere_and_every_time(case: Case) -> None:
@@ -141,12 +131,10 @@ def check_results_are_the_same_bits_everywhere_and_every_time(case: Case) -> Non
         scales = 10.0 ** case.rng.integers(-3, 4, (rt.world_size, size))
         inputs = (case.rng.normal(size=scales.shape) * scales).astype(np.float32)
         for algorithm in ("auto", "native"):
-            first = rt.all_reduce(case.mine(inputs), algorithm=algorithm)
+            first, second = (rt.all_reduce(case.mine(inputs), algorithm=algorithm) for _ in range(2))
             case.close(first, inputs.astype(np.float64).sum(0), algorithm, atol=2e-3)
             case.equal(rt.broadcast(first), first, f"{algorithm}: ranks differ")
-            case.equal(
-                rt.all_reduce(case.mine(inputs), algorithm=algorithm), first, f"{algorithm}: runs differ"
-            )
+            case.equal(second, first, f"{algorithm}: runs differ")
 
 
 def check_views(case: Case) -> None:
@@ -181,10 +169,8 @@ def check_weighted_mean(case: Case) -> None:
     inputs = case.per_rank((5,))
     expected = np.average(inputs, 0, weights)
     inputs[weights == 0] = np.nan
-    case.close(
-        rt.all_reduce(case.mine(inputs), op="mean", weight=float(weights[rt.rank])), expected, atol=1e-6
-    )
-    case.close(rt.all_reduce(case.mine(inputs), weight=case.mine(weights)), expected, atol=1e-6)
+    for op, weight in (("mean", float(weights[rt.rank])), (None, case.mine(weights))):
+        case.close(rt.all_reduce(case.mine(inputs), op, weight=weight), expected, atol=1e-6)
     case.equal(rt.all_reduce(case.mine(inputs), weight=0), np.zeros(5, np.float32))
 
 
@@ -193,10 +179,8 @@ def check_compression_neither_overflows_nor_underflows(case: Case) -> None:
     lone = 1e5 if rt.rank == 0 else 0.0
     values = [[40000], [lone], [2.0**-24], [1e-30], [0], [1e30, np.inf if rt.rank == 0 else 1, np.nan]]
     tree = [rt.tensor(np.array(value, np.float32)) for value in values]
-    means = [
-        np.array(value)
-        for value in (*values[:1], [1e5 / rt.world_size], *values[2:5], [1e30, np.inf, np.nan])
-    ]
+    values[1], values[-1] = [1e5 / rt.world_size], [1e30, np.inf, np.nan]
+    means = list(map(np.array, values))
     for compression, rtol in (("fp16", 2**-9), ("bf16", 2**-6)):
         results = rt.all_reduce(tree, op="mean", compression=compression)
         case.close(results, means, compression, rtol=rtol, atol=0)
@@ -209,15 +193,12 @@ def check_compression_rounds_floats_and_leaves_integers(case: Case) -> None:
     # No multiple of this is a round number, as three thirds are.
     inexact = [rt.tensor(np.full(4, 1 / np.pi, dtype)) for dtype in (np.float32, np.float64)]
     for compression, rtol in (("fp16", 2**-9), ("bf16", 2**-6)):
-        reduce = functools.partial(rt.all_reduce, compression=compression)
-        for run in case.modes(reduce) if rt.backend.traces_collectives else [reduce]:
+        for run in collective_modes(case, functools.partial(rt.all_reduce, compression=compression)):
             *floats, count = run([*inexact, case.mine(integers)])
             case.equal(count, integers.sum(0, dtype=np.int32))
             case.close(floats, [np.full(4, rt.world_size / np.pi)] * 2, compression, rtol=rtol)
             case.expect([rt.to_numpy(t).dtype for t in floats] == [np.float32, np.float64])
-            case.expect(
-                abs(rt.to_numpy(floats[0])[0] / rt.world_size - 1 / np.pi) > 1e-6, "nothing was rounded"
-            )
+            case.expect(abs(rt.to_numpy(floats[0])[0] / rt.world_size - 1 / np.pi) > 1e-6, "not rounded")
 
 
 def check_bad_arguments_fail_before_any_communication(case: Case) -> None:
@@ -225,7 +206,7 @@ def check_bad_arguments_fail_before_any_communication(case: Case) -> None:
     tensor = rt.tensor(np.ones(2, np.float32))
     loop: list[object] = []
     loop.append(loop)
-    # Only one rank makes the bad calls, so any traffic from them would derail the last line.
+    # Only one rank makes the bad calls, so any traffic from them would break the all-reduce at the end.
     for tree, options, pattern in [
         (tensor, {"op": "meen"}, "Did you mean 'mean'"),
         (tensor, {"algorithm": "nativ"}, "Did you mean 'native'"),

@@ -14,12 +14,12 @@ from distcore import checkpoint
 from distcore.errors import ArgumentError, CheckpointError, MismatchError
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.testing import Case
-from distcore.testing.layouts import draws, random_array, random_mesh, random_spec
+from distcore.testing.fixtures import draws, random_array, random_mesh, random_spec, seed
 
 
 @contextlib.contextmanager
 def shared_folder(case: Case) -> Iterator[Path]:
-    """Return a scope with a new folder that all ranks know."""
+    """Make a temporary folder on rank 0, and give its path to all ranks."""
     exchange, is_first = case.rt.backend.job.exchange, case.rt.rank == 0
     folder = Path(exchange(tempfile.mkdtemp(prefix="distcore-checkpoint-") if is_first else None)[0])
     yield folder
@@ -79,9 +79,8 @@ def check_every_mismatch_is_reported_before_anything_changes(case: Case) -> None
             checkpoint.load(rt, path, like)
         case.equal(kept, 0 * ones)
         case.expect(like["step"] == 0)
-        loaded = checkpoint.load(
-            rt, path, like, rename={"spare": "absent"}, transform={"shape": np.transpose}
-        )
+        rename, transform = {"spare": "absent"}, {"shape": np.transpose}
+        loaded = checkpoint.load(rt, path, like, rename=rename, transform=transform)
     case.equal([kept, loaded["shape"]], [ones, ones.T])
     case.expect(loaded["step"] == 7)
 
@@ -119,10 +118,9 @@ def check_each_rank_gets_its_own_values_back(case: Case) -> None:
 def check_random_state_goes_on_where_it_was(case: Case) -> None:
     rt = case.rt
 
-    def state(seed: int) -> dict[str, Any]:
-        random.seed(seed)
-        np.random.seed(seed)
-        return {"own": np.random.default_rng(seed), "global": checkpoint.GlobalGenerators()}
+    def state(number: int) -> dict[str, Any]:
+        seed(number)
+        return {"own": np.random.default_rng(number), "global": checkpoint.GlobalGenerators()}
 
     def draw(generators: dict[str, Any]) -> list[float]:
         return [generators["own"].random(), random.gauss(), np.random.normal()]
@@ -195,11 +193,8 @@ def check_input_resumes_in_a_later_pass_with_another_batch_size(case: Case) -> N
         """Like a seeded ``tf.data.Dataset``, it has another order in each pass."""
 
         def __init__(self, size: int, share: int = 0, shares: int = 1) -> None:
-            self.rng, self.size, self.own = (
-                np.random.default_rng(0),
-                size // shares,
-                slice(share, None, shares),
-            )
+            self.rng = np.random.default_rng(0)
+            self.size, self.own = size // shares, slice(share, None, shares)
 
         def __iter__(self) -> Iterator[np.ndarray]:
             order = self.rng.permutation(12 * unit).astype(np.float32)[self.own]

@@ -23,9 +23,7 @@ def check_broadcast_from_every_root(case: Case) -> None:
     tree = [case.mine(values) for values in inputs]
     case.collective(rt.broadcast, tree, [values[0] for values in inputs])
     for root in range(1, rt.world_size):
-        case.equal(
-            rt.broadcast(tree[-3:], root=root), [values[root] for values in inputs[-3:]], f"root {root}"
-        )
+        case.equal(rt.broadcast(tree[-3:], root), [values[root] for values in inputs[-3:]], f"root {root}")
     case.equal(tree, [values[rt.rank] for values in inputs], "the inputs changed")
     case.equal(rt.broadcast(tree[-3:], inplace=True), [values[0] for values in inputs[-3:]], "in place")
     with case.raises(ArgumentError, f"from 0 to {rt.world_size - 1}"):
@@ -42,9 +40,7 @@ def check_broadcast_ignores_what_the_others_hold(case: Case) -> None:
 def check_all_gather(case: Case) -> None:
     rt = case.rt
     inputs = [case.per_rank((2, 3), dtype) for dtype in ITEM_SIZES] + [case.per_rank((70_001,))]
-    case.collective(
-        rt.all_gather, [case.mine(values) for values in inputs], [np.concatenate(v) for v in inputs]
-    )
+    case.collective(rt.all_gather, list(map(case.mine, inputs)), list(map(np.concatenate, inputs)))
     case.collective(lambda t: rt.all_gather(t, dim=-1), case.mine(inputs[0]), np.concatenate(inputs[0], -1))
     scalars = case.per_rank(())
     case.collective(rt.all_gather, case.mine(scalars), scalars, "scalars")
@@ -62,17 +58,10 @@ def check_reduce_scatter(case: Case) -> None:
     shapes = [((2 * size, 3), 0), ((5, 2), 0), ((1,), 0), ((0, 2), 0), ((2, 7), 1), ((size * 70_001,), 0)]
     for shape, dim in shapes:
         inputs = case.per_rank(shape)
-        expected = _part(inputs.sum(0), dim, size, rt.rank)
-        case.collective(
-            functools.partial(rt.reduce_scatter, dim=dim), case.mine(inputs), expected, str(shape)
-        )
-    for op, dtype in (
-        ("max", "bfloat16"),
-        ("min", "uint8"),
-        ("mean", "int32"),
-        ("sum", "bool"),
-        ("sum", "int64"),
-    ):
+        scatter = functools.partial(rt.reduce_scatter, dim=dim)
+        case.collective(scatter, case.mine(inputs), _part(inputs.sum(0), dim, size, rt.rank), str(shape))
+    ops = {"bfloat16": "max", "uint8": "min", "int32": "mean", "bool": "sum", "int64": "sum"}
+    for dtype, op in ops.items():
         inputs = case.per_rank((2 * size,), dtype)
         expected = _part(getattr(np, op)(inputs.astype(np.float64), 0), 0, size, rt.rank)
         case.close(rt.reduce_scatter(case.mine(inputs), op), expected, f"{op} of {dtype}")
@@ -122,15 +111,13 @@ def check_collectives_along_a_mesh_axis(case: Case) -> None:
     rt.mesh(a=-1, b=inner, local=len(rt.local_devices))
     row, column = ranks[rt.rank // inner], ranks[:, rt.rank % inner]
     for axis, group in (("a", column), ("b", row), (("b", "a"), ranks.T.ravel())):
-        index = group.tolist().index(rt.rank)
-        case.collective(functools.partial(rt.all_reduce, axis=axis), mine, inputs[group].sum(0), str(axis))
+        index, total = group.tolist().index(rt.rank), inputs[group].sum(0)
+        case.collective(functools.partial(rt.all_reduce, axis=axis), mine, total, str(axis))
         case.equal(rt.all_gather(mine, axis=axis), inputs[group].ravel(), str(axis))
         case.equal(rt.broadcast(mine, len(group) - 1, axis=axis), inputs[group[-1]], str(axis))
-        case.equal(
-            rt.reduce_scatter(mine, axis=axis), _part(inputs[group].sum(0), 0, len(group), index), str(axis)
-        )
+        case.equal(rt.reduce_scatter(mine, axis=axis), _part(total, 0, len(group), index), str(axis))
         rt.barrier(axis=axis)
-    if rt.rank in ranks[0]:  # One group goes on alone.
+    if rt.rank in ranks[0]:  # A group does not wait for the others.
         case.equal(rt.all_reduce(mine, op="max", axis="b"), inputs[row].max(0))
     with case.raises(ValueError, "no axis 'c'"):
         rt.all_reduce(mine, axis="c")

@@ -13,6 +13,7 @@ from distcore.cluster import InfeedContext
 from distcore.errors import ArgumentError
 from distcore.tensors.examples import PerExample
 from distcore.testing import Case
+from distcore.testing.fixtures import distributed, seed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,14 +24,14 @@ class _Record:
 
 
 def _rows(case: Case) -> int:
-    case.rt.distribute({"w": case.rt.tensor(np.zeros(1, np.float32))})
+    """Start data parallelism, and return the size of a batch that has two rows for each device."""
+    distributed(case)
     return 2 * len(case.rt.devices)
 
 
-def _held(case: Case, sharded: Any, whole: list[Any]) -> list[Any]:
-    """Return the entries that a list should have, beside a sharded tensor with as many rows as `whole`."""
-    share = len(whole) // case.rt.world_size
-    return whole if sharded.shape[0] == len(whole) else whole[case.rt.rank * share :][:share]
+def _own(case: Case, rows: Any) -> Any:
+    share = len(rows) // case.rt.world_size
+    return rows[case.rt.rank * share :][:share]
 
 
 def check_a_batch_holds_text_records_and_one_tensor_per_example(case: Case) -> None:
@@ -46,15 +47,14 @@ def check_a_batch_holds_text_records_and_one_tensor_per_example(case: Case) -> N
     )
     batch, mask = rt.shard_batch(given, remainder="pad")
     order = [*range(rows - 1), *[0] * (rt.world_size > 1 or mask.shape[0] == rows)]
-    held = _held(case, batch["record"].x, order)
+    held = order if batch["record"].x.shape[0] == len(order) else _own(case, order)
     case.expect(type(batch) is collections.UserDict and batch["record"].task == "caption")
     case.close(rt.mean(batch["record"].x, mask), x.mean(), atol=1e-6)
     case.expect(list(batch["ids"]) == held and list(batch["record"].names) == [names[row] for row in held])
     for name in ("images", "labels"):
         case.equal(list(batch[name]), [given[name][row] for row in held], name)
     case.expect(list(batch["tokens"]) == [given["tokens"][row] for row in held])
-    share = len(order) // rt.world_size
-    case.expect(batch["ids"] == order[rt.rank * share :][:share] and batch["ids"] != [*order, 0])
+    case.expect(batch["ids"] == _own(case, order) and batch["ids"] != [*order, 0])
 
 
 def check_a_list_that_could_be_fields_or_examples_is_refused(case: Case) -> None:
@@ -64,8 +64,7 @@ def check_a_list_that_could_be_fields_or_examples_is_refused(case: Case) -> None
         with case.raises(ArgumentError, "may be .* examples.*PerExample"):
             rt.shard_batch(batch)
     own = rt.shard_batch({"pictures": PerExample(images)})["pictures"]
-    share = len(images) // rt.world_size
-    case.equal(getattr(own, "own", own), images[rt.rank * share :][:share])
+    case.equal(getattr(own, "own", own), _own(case, images))
     first, second = rt.shard_batch({"views": images[:2], "y": np.zeros(2 * rows, np.float32)})["views"]
     case.close([rt.mean(first), rt.mean(second)], [images[0].mean(), images[1].mean()], atol=1e-6)
     with case.raises(ArgumentError, r"batch\[1\] is a set"):
@@ -94,7 +93,7 @@ def check_a_batch_that_differs_between_ranks_is_refused(case: Case) -> None:
         except ArgumentError as error:
             errors.append(str(error))
 
-    for turn in range(rt.world_size):  # An input thread waits for no other rank's.
+    for turn in range(rt.world_size):  # One rank at a time, so this hangs if a thread waits for another.
         if turn == rt.rank:
             (thread := threading.Thread(target=read, name="reader")).start()
             thread.join()
@@ -106,20 +105,15 @@ def _draws() -> np.ndarray:
     return np.array([random.random(), np.random.rand()])
 
 
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-
-
 def check_draws_for_a_step_agree_however_ranks_were_seeded(case: Case) -> None:
     rt, rows = case.rt, _rows(case)
-    _seed(0)
+    seed(0)
     expected = _draws(), np.random.permutation(rows).astype(np.float32)
 
     def shuffled() -> Iterator[np.ndarray]:
         yield np.random.permutation(rows).astype(np.float32)
 
-    _seed(rt.rank)
+    seed(rt.rank)
     rt.shard_batch(np.zeros(rows, np.float32))
     case.equal(_draws(), expected[0])
     np.random.rand(rt.rank)
@@ -135,7 +129,7 @@ def check_draws_differ_between_shares_and_shuffles_do_not(case: Case) -> None:
         for part in np.split(mine, 2):
             yield {"id": part.astype(np.float32), "names": [f"{row} {_draws()}" for row in part]}
 
-    _seed(0)
+    seed(0)
     seen, names = [], []
     for batch in rt.shard_batches(read):
         seen.append(rt.to_numpy(rt.mean(2.0 ** batch["id"] / 2**rows)) * rows * 2**rows)
@@ -145,7 +139,7 @@ def check_draws_differ_between_shares_and_shuffles_do_not(case: Case) -> None:
     noise = rt.all_gather(np.array([name.partition("[")[2].strip("]").split() for name in names], float))
     case.expect(len(np.unique(noise)) == 4 * rows, str(noise))
     after = _draws()
-    _seed(0)
+    seed(0)
     case.expect(rt.world_size == 1 or (after == _draws()).all(), "the source disturbed the shared generators")
 
 
@@ -157,7 +151,6 @@ def check_local_gives_this_ranks_rows(case: Case) -> None:
         with case.raises(ArgumentError, "local_shards"):
             rt.local(batch)
         return
-    share = rows // rt.world_size
-    own, found = slice(share * rt.rank, share * (rt.rank + 1)), rt.local(batch)
-    case.equal(found["x"], values[own])
-    case.expect(type(found["names"]) is list and found["names"] == names[own])
+    found = rt.local(batch)
+    case.equal(found["x"], _own(case, values))
+    case.expect(type(found["names"]) is list and found["names"] == _own(case, names))

@@ -1,6 +1,8 @@
 """Per-device functions: their results and gradients, against the global function in NumPy."""
 
 import functools
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,87 +11,65 @@ import numpy as np
 from distcore.errors import ArgumentError, ShardingError
 from distcore.sharding import ShardingSpec
 from distcore.testing import Case
-from distcore.testing.layouts import draws, expect_gradients, grid, random_array, random_mesh, random_spec
+from distcore.testing.fixtures import draws, expect_gradients, grid, random_array, random_mesh, random_spec
+
+Linear = tuple[Callable[[Any], Any], Callable[[np.ndarray], np.ndarray], ShardingSpec]
+"""A linear per-device function, the same function of the whole array in NumPy, and the result's spec."""
 
 
-def _linear(
-    case: Case,
-    fn: Callable[[Any], Any],
-    oracle: Callable[[np.ndarray], np.ndarray],
-    shape: tuple[int, ...],
-    specs: tuple[ShardingSpec, ShardingSpec],
-    note: str,
-    **options: Any,
+def _expect_linear(
+    case: Case, table: list[Linear], shape: tuple[int, ...], spec: ShardingSpec, axes: str | None = None
 ) -> None:
-    """Check a linear function. Its gradient follows from applying the oracle to each basis vector."""
-    array = case.random(shape)
-    expected = oracle(array)
-    weights = case.random(expected.shape)
-    basis = np.eye(array.size, dtype=np.float32).reshape(-1, *shape)
-    gradient = np.array([np.sum(oracle(unit) * weights) for unit in basis]).reshape(shape)
-    function, tensor = case.rt.manual(fn, *specs, **options), case.rt.shard(array, specs[0])
+    """Check results and gradients. Each function has its own input, and all are compiled together."""
+    functions, oracles, out_specs = map(list, zip(*table, strict=True))
+    array, basis = case.random(shape), np.eye(math.prod(shape), dtype=np.float32).reshape(-1, *shape)
+    expected = [oracle(array) for oracle in oracles]
+    weights = [case.random(result.shape) for result in expected]
+    gradients = [
+        np.reshape([np.sum(oracle(unit) * weight) for unit in basis], shape)
+        for oracle, weight in zip(oracles, weights, strict=True)
+    ]
+    function = case.rt.manual(lambda *xs: list(map(operator.call, functions, xs)), spec, out_specs, axes=axes)
+    tensors = [case.rt.shard(array, spec) for _ in table]
     for run in case.modes(function):
-        case.close(run(tensor), expected, note, atol=1e-6)
-    expect_gradients(case, function, [tensor], specs[1], weights, [gradient], note)
+        for number, (got, wanted) in enumerate(zip(run(*tensors), expected, strict=True)):
+            case.close(got, wanted, f"function {number}", atol=1e-6)
+    expect_gradients(case, function, tensors, out_specs, weights, gradients)
 
 
 def check_each_collective_inside_manual(case: Case) -> None:
-    rt = case.rt
-    mesh = grid(case).zigzag("x")
-    n, spec = mesh.axes["x"], functools.partial(ShardingSpec, mesh)
-    both, columns = spec(["x", "y"]), spec([None, "y"])
-    shape = (2 * n, 2 * n * mesh.axes["y"])
+    rt, mesh = case.rt, grid(case).zigzag("x")
+    both, columns, scattered = (ShardingSpec(mesh, d) for d in (["x", "y"], [None, "y"], [None, ("y", "x")]))
+    n = mesh.axes["x"]
     shift = [(i, i + 1) for i in range(n - 1)]
 
-    def blocks(array: np.ndarray) -> np.ndarray:
-        return array.reshape(n, 2, -1)
+    def total(array: np.ndarray) -> np.ndarray:
+        return array.reshape(n, 2, -1).sum(0)
 
-    table: dict[str, tuple[Callable[[Any], Any], Callable[[np.ndarray], np.ndarray], ShardingSpec]] = {
-        "sum": (lambda x: rt.all_reduce(x, axis="x"), lambda a: blocks(a).sum(0), columns),
-        "mean": (lambda x: rt.all_reduce(x, "mean", axis="x"), lambda a: blocks(a).mean(0), columns),
-        "broadcast": (lambda x: rt.broadcast(x, n - 1, axis="x"), lambda a: a[-2:], columns),
-        "all_gather": (lambda x: rt.all_gather(x, axis="x"), lambda a: a, columns),
-        "reduce_scatter": (
-            lambda x: rt.reduce_scatter(x, dim=1, axis="x"),
-            lambda a: blocks(a).sum(0),
-            spec([None, ("y", "x")]),
-        ),
-        "all_to_all": (
-            lambda x: rt.all_to_all(x, dim=1, concat_dim=0, axis="x"),
-            lambda a: a,
-            spec([None, ("y", "x")]),
-        ),
-        "permute": (
-            lambda x: rt.permute(x, shift, axis="x"),
-            lambda a: np.pad(a[:-2], [(2, 0), (0, 0)]),
-            both,
-        ),
-    }
-    for name, (fn, oracle, out_spec) in table.items():
-        _linear(case, fn, oracle, shape, (both, out_spec), name)
+    table: list[Linear] = [
+        (lambda x: rt.all_reduce(x, axis="x"), total, columns),
+        (lambda x: rt.all_reduce(x, "mean", axis="x"), lambda a: total(a) / n, columns),
+        (lambda x: rt.broadcast(x, n - 1, axis="x"), lambda a: a[-2:], columns),
+        (lambda x: rt.all_gather(x, axis="x"), lambda a: a, columns),
+        (lambda x: rt.reduce_scatter(x, dim=1, axis="x"), total, scattered),
+        (lambda x: rt.all_to_all(x, dim=1, concat_dim=0, axis="x"), lambda a: a, scattered),
+        (lambda x: rt.permute(x, shift, axis="x"), lambda a: np.pad(a[:-2], [(2, 0), (0, 0)]), both),
+    ]
+    _expect_linear(case, table, (2 * n, 2 * mesh.size), both)
 
 
 def check_collectives_over_several_axes_follow_their_order(case: Case) -> None:
-    rt, mesh = case.rt, grid(case)
-    spec, count = ShardingSpec(mesh, [("y", "x")]), mesh.size
+    rt, mesh, axes = case.rt, grid(case), ("y", "x")
+    spec, whole, count = ShardingSpec(mesh, [axes]), ShardingSpec(mesh, []), mesh.size
     ring = [(i, (i + 1) % count) for i in range(count)]
 
     def fn(x: Any) -> Any:
-        index = rt.backend.ops.reshape(rt.axis_index(("y", "x")), (1,))
-        return (
-            index,
-            rt.permute(x, ring, axis=("y", "x")),
-            rt.all_gather(x, axis=("y", "x")),
-            rt.all_reduce(x),
-        )
+        index = rt.backend.ops.reshape(rt.axis_index(axes), (1,))
+        return index, rt.permute(x, ring, axis=axes), rt.all_gather(x, axis=axes), rt.all_reduce(x)
 
-    array, whole = case.random((count,), "int32"), ShardingSpec(mesh, [])
-    expected = [
-        np.arange(count, dtype=np.int32),
-        np.roll(array, 1),
-        array,
-        array.sum(keepdims=True, dtype=np.int32),
-    ]
+    array = case.random((count,), "int32")
+    total = array.sum(keepdims=True, dtype=np.int32)
+    expected = np.arange(count, dtype=np.int32), np.roll(array, 1), array, total
     case.equal(rt.manual(fn, spec, (spec, spec, whole, whole))(array), expected)
 
 
@@ -147,14 +127,9 @@ def check_manual_over_some_axes(case: Case) -> None:
         x = rt.reshard(x, ShardingSpec(mesh, [None, "y"]))
         return rt.permute(x, ring, axis="x") + rt.all_reduce(rt.backend.ops.sum(x), axis="x")
 
-    _linear(
-        case, fn, lambda a: np.roll(a, 2, 0) + a.sum(), (2 * n, 4), (rows, rows), "partly manual", axes="x"
-    )
-    array = case.random((2 * n, 4))
-    doubled = rt.manual(lambda x: x + x, rows, rows, axes="x")(
-        rt.shard(array, ShardingSpec(mesh, ["x", "y"]))
-    )
-    case.equal(doubled, 2 * array)
+    _expect_linear(case, [(fn, lambda a: np.roll(a, 2, 0) + a.sum(), rows)], (2 * n, 4), rows, axes="x")
+    array, double = case.random((2 * n, 4)), rt.manual(lambda x: x + x, rows, rows, axes="x")
+    case.equal(double(rt.shard(array, ShardingSpec(mesh, ["x", "y"]))), 2 * array)
     with case.raises(ShardingError, "'y' is not manual"):
         rt.manual(lambda x: rt.all_reduce(x, axis="y"), rows, rows, axes="x")(array)
 
@@ -183,9 +158,7 @@ def check_permute_between_processes(case: Case) -> None:
     for pairs in ([(i, (i + 1) % size) for i in range(size)], [(0, size - 1)], []):
         source = {target: source for source, target in pairs}.get(rt.rank)
         expected = [np.zeros_like(values[0]) if source is None else values[source] for values in inputs]
-        case.collective(
-            functools.partial(rt.permute, pairs=pairs), [case.mine(values) for values in inputs], expected
-        )
+        case.collective(functools.partial(rt.permute, pairs=pairs), list(map(case.mine, inputs)), expected)
     with case.raises(ArgumentError, "a source once"):
         rt.permute(1.0, [(0, 0), (0, 0)])
 
@@ -194,12 +167,7 @@ def check_misuse_of_manual_is_explained(case: Case) -> None:
     rt, mesh = case.rt, grid(case)
     rows, array = ShardingSpec(mesh, ["x"]), np.ones((2 * mesh.size, 2), np.float32)
     for fn, in_specs, out_specs, pattern in [
-        (
-            lambda x: x,
-            (rows, rows),
-            rows,
-            r"in_specs has entries \[0, 1\] where the arguments have entries \[0\]",
-        ),
+        (abs, (rows, rows), rows, r"in_specs has entries \[0, 1\] where the arguments have entries \[0\]"),
         (lambda x: x, rows, (rows, rows), "out_specs has entries"),
         (lambda x: x, ShardingSpec(mesh, [None, None, "x"]), rows, r"argument at \[0\], of shape"),
         (rt.backend.ops.sum, rows, rows, "result 0.*0 dimensions"),

@@ -14,9 +14,11 @@ from distcore.plans import Plan
 from distcore.runtime.batch import BatchAllReduce
 from distcore.sharding import Mesh, ShardingSpec, default_mesh
 from distcore.testing import Case
+from distcore.testing.fixtures import distributed
 
 
-def _is_odd_one(case: Case) -> bool:
+def _is_last(case: Case) -> bool:
+    """Whether this is the rank that makes the odd call."""
     return case.rt.rank == case.rt.world_size - 1
 
 
@@ -42,7 +44,7 @@ def _refused(case: Case, *phrases: str) -> Iterator[None]:
 
 
 def check_mismatched_values(case: Case) -> None:
-    rt, odd, x = case.rt, _is_odd_one(case), _ones(case, 2, 3)
+    rt, odd, x = case.rt, _is_last(case), _ones(case, 2, 3)
     pairs = [
         (x, _ones(case, 3, 2), "shape", "float32[2, 3]", "float32[3, 2]"),
         (x, _ones(case, 0), "shape", "float32[2, 3]", "float32[0]"),
@@ -74,18 +76,18 @@ def check_mismatched_options(case: Case) -> None:
     ]
     for call, option, usual, other in cases:
         with _refused(case, option, str(usual), str(other)):
-            call(x, **{option: other if _is_odd_one(case) else usual})
+            call(x, **{option: other if _is_last(case) else usual})
     with _refused(case, "algorithm"):
-        rt.all_reduce(x, algorithm="xring" if _is_odd_one(case) else "xring#2")
+        rt.all_reduce(x, algorithm="xring" if _is_last(case) else "xring#2")
     with _refused(case, "weight", "given"):
-        rt.all_reduce(x, "mean", weight=1.0 if _is_odd_one(case) else None)
+        rt.all_reduce(x, "mean", weight=1.0 if _is_last(case) else None)
     with _refused(case, "pairs"):
         rt.permute(x, [(rt.rank, 0)])
 
 
 def check_legitimate_differences_pass(case: Case) -> None:
     rt, size = case.rt, case.rt.world_size
-    if _is_odd_one(case):
+    if _is_last(case):
         total = rt.all_reduce({"b": np.ones(2, np.float32), "a": (np.float32(1),)}, inplace=True)
         first = rt.broadcast(rt.rank, np.int64(0))  # type: ignore[arg-type]
     else:
@@ -97,7 +99,7 @@ def check_legitimate_differences_pass(case: Case) -> None:
 
 
 def check_a_skipped_collective_never_pairs_the_later_ones_wrongly(case: Case) -> None:
-    rt, odd = case.rt, _is_odd_one(case)
+    rt, odd = case.rt, _is_last(case)
     for algorithm in ("auto", "native"):
         with _refused(case, "operation", "all_reduce", "barrier"):
             if not odd:
@@ -105,13 +107,13 @@ def check_a_skipped_collective_never_pairs_the_later_ones_wrongly(case: Case) ->
             rt.barrier(algorithm=algorithm)
     if rt.world_size == 1:
         return
-    # A program that swallows the error is a call apart, and its next two calls look alike.
+    # If the program swallows the error, one rank is a call ahead, although the next calls look alike.
     with case.raises(MismatchError):
         if not odd:
             rt.barrier()
         rt.all_reduce(1)
     with case.raises(MismatchError, "may be a call apart"):
-        if odd:
+        if odd:  # The same call, from two source lines.
             rt.all_reduce(1)
         else:
             rt.all_reduce(2)
@@ -119,13 +121,13 @@ def check_a_skipped_collective_never_pairs_the_later_ones_wrongly(case: Case) ->
 
 
 def check_mismatched_started_and_batch_reductions(case: Case) -> None:
-    rt, odd, x = case.rt, _is_odd_one(case), _ones(case, 3)
+    rt, odd, x = case.rt, _is_last(case), _ones(case, 3)
     with _refused(case, "shape", "start_all_reduce", "[3]", "[4]"):
         rt.start_all_reduce(_ones(case, 3 + odd)).wait()
     case.equal(rt.start_all_reduce(x).wait(), np.full(3, rt.world_size, np.float32))
     reduce, devices = BatchAllReduce(rt), len(rt.local_devices)
     forms = [[[x, None]] * devices, [[None, x]] * devices]
-    for form in forms:  # That every rank knows both must not hide the difference.
+    for form in forms:  # Having cached both must not hide the difference.
         reduce(form)
     with _refused(case, "structure", "None"):
         reduce(forms[odd])
@@ -136,7 +138,7 @@ def check_mismatched_started_and_batch_reductions(case: Case) -> None:
 
 
 def check_an_error_on_one_rank_reaches_the_others(case: Case) -> None:
-    rt, odd, x = case.rt, _is_odd_one(case), _ones(case, 3)
+    rt, odd, x = case.rt, _is_last(case), _ones(case, 3)
     calls: list[Callable[[], Any]] = [
         lambda: rt.all_reduce("text" if odd else x),
         lambda: rt.all_reduce(x, weight=-1 if odd else 1, algorithm="native"),
@@ -148,7 +150,7 @@ def check_an_error_on_one_rank_reaches_the_others(case: Case) -> None:
         with case.raises(ArgumentError if odd else MismatchError, "" if odd else r"Rank \d+ raised \w+Error"):
             call()
         case.equal([rt.all_reduce(1), rt.start_all_reduce(1).wait()], [rt.world_size] * 2)
-    # From a line of its own it could be an extra call, so the others hear of it when another call follows.
+    # A call from another source line may be an extra one, so the others learn of it at that rank's next.
     if odd:
         with case.raises(ArgumentError):
             rt.all_reduce("text")
@@ -159,7 +161,7 @@ def check_an_error_on_one_rank_reaches_the_others(case: Case) -> None:
 
 
 def check_mismatches_along_an_axis(case: Case) -> None:
-    rt, odd, count = case.rt, _is_odd_one(case), len(case.rt.devices)
+    rt, odd, count = case.rt, _is_last(case), len(case.rt.devices)
     meshes = [Mesh({"x": count, "y": 1}), Mesh({"y": 1, "x": count})]
     with default_mesh(meshes[odd]), _refused(case, "mesh", "{'x'", "{'y'"):
         rt.barrier(axis="x")
@@ -169,13 +171,13 @@ def check_mismatches_along_an_axis(case: Case) -> None:
         with default_mesh(Mesh({"x": 2, "y": count // 2})):
             with case.raises(MismatchError, r"\n +2 .*\n +3 ") if rt.rank > 1 else contextlib.nullcontext():
                 rt.all_reduce(_ones(case, 3 + odd), axis="y")
-            # Only the members of one group have to agree.
+            # Only the members of one process group have to agree.
             row = rt.rank // 2
             case.equal(rt.all_reduce(_ones(case, 1 + row), axis="y"), np.full(1 + row, 2, np.float32))
 
 
 def check_mismatches_in_traced_collectives(case: Case) -> None:
-    rt, odd = case.rt, _is_odd_one(case)
+    rt, odd = case.rt, _is_last(case)
     if case.tracer is None or not rt.backend.traces_collectives:
         return
     for algorithm in ("auto", "native"):
@@ -187,21 +189,19 @@ def check_mismatches_in_traced_collectives(case: Case) -> None:
 
 
 def check_mismatched_models_and_plans(case: Case) -> None:
-    rt, odd = case.rt, _is_odd_one(case)
+    rt, odd = case.rt, _is_last(case)
     if not rt.backend.differentiates:
         return
     with _refused(case, "shape", "float32[2, 3]", "float32[3, 2]"):
-        rt.distribute({"w": _ones(case, 3, 2) if odd else _ones(case, 2, 3)})
+        distributed(case, w=np.ones((3, 2) if odd else (2, 3)))
     with _refused(case, "compression", "None", "fp16"):
-        rt.distribute({"w": _ones(case, 2)}, compression="fp16" if odd else None)
+        distributed(case, compression="fp16" if odd else None)
     with _refused(case, "plan", "'data'", "'rows'"):
-        rt.distribute(
-            {"w": _ones(case, 2)}, Plan({"rows" if odd else "data": -1}, batch="rows" if odd else None)
-        )
+        distributed(case, Plan({"rows": -1}, batch="rows") if odd else Plan())
 
 
 def check_mismatched_specs(case: Case) -> None:
-    rt, odd, count = case.rt, _is_odd_one(case), len(case.rt.devices)
+    rt, odd, count = case.rt, _is_last(case), len(case.rt.devices)
     if count != rt.world_size or count == 1:
         return
     mesh, whole = Mesh.over(rt.devices, {"x": -1}), np.ones((count, count), np.float32)

@@ -8,26 +8,15 @@ import numpy as np
 from distcore.errors import ArgumentError, ShardingError
 from distcore.sharding import Mesh, ShardingSpec, Tiled, default_mesh, dim_prefix, manual_axes
 from distcore.testing import Case
-from distcore.testing.layouts import draws, expect_gradients, grid, random_array, random_mesh, random_spec
+from distcore.testing.fixtures import draws, expect_gradients, grid, random_array, random_mesh, random_spec
 
-DTYPES = (
-    "float32",
-    "float32",
-    "int32",
-    "bfloat16",
-    "float32",
-    "bool",
-    "float64",
-    "float16",
-    "int64",
-    "uint8",
-)
+_DTYPES = ("float32", "int32", "bfloat16", "bool", "float32", "float64", "float16", "int64", "uint8")
 
 
 def check_every_device_gets_its_part(case: Case) -> None:
     rt = case.rt
     for draw in draws(case, 30):
-        array = random_array(case, DTYPES[draw % len(DTYPES)])
+        array = random_array(case, _DTYPES[draw % len(_DTYPES)])
         spec = random_spec(case, random_mesh(case, shuffled=draw % 2 == 1), array.ndim)
         tensor = rt.shard(rt.tensor(array) if draw % 7 == 3 else array, spec)
         case.placed(tensor, array, spec)
@@ -39,7 +28,7 @@ def check_every_device_gets_its_part(case: Case) -> None:
 def check_reshard_there_and_back(case: Case) -> None:
     rt = case.rt
     for draw in draws(case, 20):
-        array = random_array(case, DTYPES[draw % len(DTYPES)])
+        array = random_array(case, _DTYPES[draw % len(_DTYPES)])
         mesh = random_mesh(case, shuffled=draw % 3 == 0)
         source, target = (random_spec(case, mesh, array.ndim) for _ in range(2))
         moved = rt.reshard(rt.shard(array, source), target)
@@ -77,8 +66,8 @@ def check_the_order_of_axes_on_a_dimension_matters(case: Case) -> None:
     for array in (np.arange(5, dtype=np.int32), np.arange(2 * mesh.size, dtype=np.int32)):
         tensor = rt.shard(array, forward)
         case.placed(tensor, array, forward)
-        case.placed(rt.reshard(tensor, backward), array, backward)
-        case.placed(rt.reshard(rt.reshard(tensor, backward), forward), array, forward)
+        case.placed(moved := rt.reshard(tensor, backward), array, backward)
+        case.placed(rt.reshard(moved, forward), array, forward)
 
 
 def check_a_mean_leaves_the_padding_out(case: Case) -> None:
@@ -175,12 +164,11 @@ def check_annotations(case: Case) -> None:
     with default_mesh(mesh.zigzag("x")):
         case.expect(rt.spec_of(rt.replicate(array)).mesh == mesh.zigzag("x"))
     columns = rt.shard(array, ShardingSpec(mesh, [None, "y"]))
-    case.placed(
-        rt.mesh_split(columns, mesh, [0, -1], unspecified_dims=[1]), array, ShardingSpec(mesh, ["x", "y"])
-    )
-    for run in case.modes(lambda t: rt.mesh_split(t, mesh, [0, -1], unspecified_dims=[1])):
-        case.equal(run(columns), array)
-        case.expect(rt.spec_of(run(columns)).axes_of(0) == ("x",))
+    eager, *traced = case.modes(lambda t: rt.mesh_split(t, mesh, [0, -1], unspecified_dims=[1]))
+    case.placed(eager(columns), array, ShardingSpec(mesh, ["x", "y"]))
+    for run in traced:  # The compiler may choose how to split the columns.
+        case.equal(result := run(columns), array)
+        case.expect(rt.spec_of(result).axes_of(0) == ("x",))
     case.placed(rt.mesh_split(tensor, mesh, [1, 0], use_sharding_op=False), array, spec)
     case.equal(rt.local_shards(tensor), [array], "an ordinary tensor was changed")
 
@@ -198,15 +186,13 @@ def check_reshape_dim(case: Case) -> None:
 
 def check_bad_layouts_fail_before_any_communication(case: Case) -> None:
     rt, mesh = case.rt, grid(case)
-    array = np.ones((4, 2), np.float32)
+    array, count = np.ones((4, 2), np.float32), mesh.size
     tensor = rt.shard(array, ShardingSpec(mesh, ["x"]))
-    if rt.rank == 0:  # Any traffic from these would derail the last line.
+    if rt.rank == 0:  # Any traffic from these would break the gather at the end.
         with case.raises(ShardingError, r"weights, of shape \(4, 2\), has 2 dimensions.*3 entries"):
             rt.reshard(tensor, ShardingSpec(mesh, ["x", None, "y"]), name="weights")
-        with case.raises(
-            ShardingError, rf"shape \(4, 2\).*needs device {mesh.size}, but the job has {mesh.size}"
-        ):
-            rt.shard(array, ShardingSpec(Mesh({"x": mesh.size + 1}), ["x"]))
+        with case.raises(ShardingError, rf"shape \(4, 2\).*needs device {count}, but the job has {count}"):
+            rt.shard(array, ShardingSpec(Mesh({"x": count + 1}), ["x"]))
         with case.raises(ShardingError, "no axis 'z'"):
             rt.mesh_split(tensor, mesh, ["z", -1])
         with case.raises(ShardingError, "ShardingSpec"):

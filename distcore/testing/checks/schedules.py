@@ -6,35 +6,31 @@ from typing import Any
 
 import numpy as np
 
-from distcore.allreduce.schedule import Round
+from distcore.allreduce import Ring, Round, Topology
 from distcore.allreduce.spec import find_algorithm
-from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError, ShardingError, UnsupportedError
 from distcore.plans import Plan
 from distcore.sharding import ShardingSpec
 from distcore.testing import Case
-from distcore.testing.algorithms import RecordingAlgorithm, every_algorithm
+from distcore.testing.fixtures import RecordingAlgorithm, collective_modes, distributed, every_algorithm
 
 
 def check_every_algorithm_between_processes(case: Case) -> None:
-    rt, inputs = case.rt, case.per_rank((5, 3))
-    algorithms = every_algorithm(rt.world_size)
+    rt, algorithms = case.rt, every_algorithm(case.rt.world_size)
+    # Sums of whole numbers are exact. Those of the fractions beside them depend on the order of addition.
+    inputs = case.per_rank((5, 3))
+    inputs[..., 0] = case.rng.normal(size=(rt.world_size, 5))
+    mine, expected = case.mine(inputs), inputs.sum(0)
 
     def reduce(tensor: Any) -> Any:
         return {name: rt.all_reduce(tensor, algorithm=algorithm) for name, algorithm in algorithms.items()}
 
-    mine = case.mine(inputs)
-    case.collective(reduce, mine, dict.fromkeys(algorithms, inputs.sum(0)))
+    for run in collective_modes(case, reduce):
+        totals = rt.gather(run(mine))
+        for name, first_ranks in rt.broadcast(totals).items():
+            case.equal([totals[name], totals[name][:, 1:]], [first_ranks, expected[:, 1:]], name)
+            case.close(totals[name], expected, name, atol=1e-6)
     case.equal(mine, inputs[rt.rank], "the input")
-
-
-def check_schedules_give_every_rank_the_same_bits(case: Case) -> None:
-    rt = case.rt
-    inputs = case.rng.normal(size=(rt.world_size, 5, 3)).astype(np.float32)
-    for name, algorithm in every_algorithm(rt.world_size).items():
-        total = rt.to_numpy(rt.all_reduce(case.mine(inputs), algorithm=algorithm))
-        case.close(total, inputs.sum(0), name, atol=1e-6)
-        case.equal(rt.broadcast(total), total, name)
 
 
 def check_a_schedule_takes_every_operation_and_dtype(case: Case) -> None:
@@ -57,12 +53,9 @@ def check_a_schedule_takes_every_operation_and_dtype(case: Case) -> None:
 def check_the_transfers_are_the_schedules(case: Case) -> None:
     rt, size = case.rt, 24 * case.rt.world_size
     for spec in ("xring#2", "rechd", "psgpu#2") if rt.world_size > 1 else ():
-        algorithm: Any = find_algorithm(spec)
-        schedule, inputs = algorithm.schedule(Topology.regular(1, rt.world_size)), case.per_rank((size,))
-        case.equal(
-            rt.all_reduce(case.mine(inputs), algorithm=(seen := RecordingAlgorithm(algorithm))), inputs.sum(0)
-        )
-        case.expect(seen.calls == _transfers(schedule, size), f"{spec}: {seen.calls}")
+        seen, inputs = RecordingAlgorithm(find_algorithm(spec)), case.per_rank((size,))
+        case.equal(rt.all_reduce(case.mine(inputs), algorithm=seen), inputs.sum(0))
+        case.expect(seen.calls == _transfers(seen.inner, rt.world_size, size), f"{spec}: {seen.calls}")
 
 
 def check_schedules_in_per_device_code(case: Case) -> None:
@@ -70,10 +63,9 @@ def check_schedules_in_per_device_code(case: Case) -> None:
     if (spec := _rows(case)) is None:
         return
     inputs, algorithms = case.random((spec.mesh.size, 15)), every_algorithm(spec.mesh.size)
-    if rt.backend.traces_collectives:  # All were traced above, so one of each kind of step will do.
+    if rt.backend.traces_collectives:  # Another check has traced all, so one of each kind of step will do.
         algorithms = {name: each for name, each in algorithms.items() if name in ("rechd", "nccl/pscpu")}
-    ring: Any = find_algorithm("xring")
-    seen = algorithms["recorded"] = RecordingAlgorithm(ring)
+    seen = algorithms["recorded"] = RecordingAlgorithm(Ring())
 
     def reduce(row: Any) -> Any:
         return [rt.all_reduce(row, algorithm=algorithm) for algorithm in algorithms.values()]
@@ -81,10 +73,8 @@ def check_schedules_in_per_device_code(case: Case) -> None:
     *_, run = case.modes(rt.manual(reduce, (spec,), [spec] * len(algorithms)))
     for name, rows in zip(algorithms, run(rt.shard(inputs, spec)), strict=True):
         case.equal(rows, np.broadcast_to(inputs.sum(0), inputs.shape), name)
-    expected = _transfers(ring.schedule(Topology.regular(1, spec.mesh.size)), 15)
-    case.expect(
-        all(call in expected for call in seen.calls) and len(seen.calls) >= len(expected), "transfers"
-    )
+    expected = _transfers(Ring(), spec.mesh.size, 15)
+    case.expect(all(call in expected for call in seen.calls) and len(seen.calls) >= len(expected))
 
 
 def check_gradients_flow_through_a_schedule(case: Case) -> None:
@@ -104,10 +94,10 @@ def check_training_with_a_schedule_compression_and_deferral(case: Case) -> None:
         return
     batches = case.random((4, 2 * len(rt.devices), 3)) / 8
     exact = [rows.mean(0) / 3 for rows in batches]
-    ring = RecordingAlgorithm(find_algorithm("xring"))
+    ring = RecordingAlgorithm(Ring())
     for options in ({"algorithm": ring}, {"compression": "fp16", "error_feedback": True}, {}):
         defer = "algorithm" not in options
-        model = rt.distribute({"w": rt.tensor(np.ones(3, np.float32))}, **options, defer=defer)
+        model = distributed(case, w=np.ones(3), **options, defer=defer)
         differentiate = rt.value_and_grad(lambda model, rows: rt.mean(model["w"] * rows))
         runs = case.modes(differentiate)
         # The last steps are compiled, and carry on from the first.
@@ -117,10 +107,8 @@ def check_training_with_a_schedule_compression_and_deferral(case: Case) -> None:
         wanted = [np.zeros(3, np.float32)] * defer + exact
         case.close(got, wanted, str(options), atol=1e-3 if "compression" in options else 1e-7)
     case.close(differentiate(model, rt.shard_batch(batches[0]))[1], {"w": wanted[0]}, "after a flush")
-    case.expect(
-        rt.world_size == 1 or {call[0] for call in ring.calls} >= {"permute"}, "the ring sent nothing"
-    )
     if rt.world_size > 1:
+        case.expect("permute" in (name for name, _, _ in ring.calls), "the ring sent nothing")
         with case.raises(ArgumentError, "99 shards"):
             rt.distribute({"x": rt.tensor(np.ones(2, np.float32))}, algorithm="xring#99")
     with case.raises(UnsupportedError, "micro-batch"):
@@ -138,7 +126,7 @@ def check_training_feeds_rounding_errors_back(case: Case) -> None:
         return
     # bfloat16 rounds each gradient down by 2**-9, so only a memory of that can give the right total.
     rows = np.full((len(rt.devices), 1), 1 + 2.0**-9, np.float32)
-    model = rt.distribute({"w": rt.tensor(np.ones(1, np.float32))}, compression="bf16", error_feedback=True)
+    model = distributed(case, compression="bf16", error_feedback=True)
     *_, run = case.modes(rt.value_and_grad(lambda model, rows: rt.mean(model["w"] * rows)))
     total = sum(rt.gather(run(model, rt.shard_batch(rows))[1]["w"]) for _ in range(8))
     case.close(total, 8 * rows[0], rtol=1e-6)
@@ -155,7 +143,9 @@ def _rows(case: Case) -> ShardingSpec | None:
     return spec
 
 
-def _transfers(schedule: Any, size: int) -> list[tuple[str, tuple[int, ...], Any]]:
+def _transfers(algorithm: Any, devices: int, size: int) -> list[tuple[str, tuple[int, ...], Any]]:
+    """Return the calls that `RecordingAlgorithm` should see for a schedule that has only rounds."""
+    schedule = algorithm.schedule(Topology.regular(1, devices))
     chunk = math.ceil(size / schedule.chunks)
     rounds: list[Round] = schedule.steps
     return [("permute", (step.width, chunk), [(a, b) for a, b, _ in step.transfers()]) for step in rounds]

@@ -8,26 +8,6 @@ from distcore.errors import ArgumentError, UnsupportedError
 from distcore.testing import Case
 
 
-def _problem(case: Case, rows: int) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
-    weights = {"w": case.random((3, 2)) / 8, "b": case.random((2,)) / 8}
-    return weights, case.random((rows, 3)) / 8, case.random((rows, 2)) / 8
-
-
-def _by_hand(
-    weights: dict[str, np.ndarray], x: np.ndarray, y: np.ndarray
-) -> tuple[Any, dict[str, np.ndarray]]:
-    error = x @ weights["w"] + weights["b"] - y
-    slope = 2 * error / error.size
-    return np.mean(error**2), {"w": x.T @ slope, "b": slope.sum(0)}
-
-
-def _differentiates(case: Case) -> bool:
-    if not case.rt.backend.differentiates:
-        with case.raises(UnsupportedError, "autodiff"):
-            case.rt.value_and_grad(sum)
-    return case.rt.backend.differentiates
-
-
 def check_ranks_start_from_the_weights_of_rank_0(case: Case) -> None:
     weights = case.per_rank((3, 2))
     case.equal(case.rt.distribute({"w": case.mine(weights)}), {"w": weights[0]})
@@ -76,21 +56,22 @@ def check_lists_are_not_mistaken_for_tensors(case: Case) -> None:
 
 def check_gradients_equal_those_of_one_device(case: Case) -> None:
     rt = case.rt
-    if not _differentiates(case):
+    if not rt.backend.differentiates:
+        with case.raises(UnsupportedError, "autodiff"):
+            rt.value_and_grad(sum)
         return
 
     def loss(model: Any, batch: Any) -> Any:
         x, y, mask = batch
         return rt.mean((x @ model["w"] + model["b"] - y) ** 2, mask)
 
-    weights, x, y = _problem(case, 13)
+    w, b, x, y = (case.random(shape) / 8 for shape in ((3, 2), (2,), (13, 3), (13, 2)))
+    error = x @ w + b - y
+    slope = 2 * error / error.size
+    by_hand = np.mean(error**2), {"w": x.T @ slope, "b": slope.sum(0)}
     rows, mask = rt.shard_batch((x, y), remainder="pad")
-    options: list[tuple[dict[str, Any], float]] = [
-        ({}, 1e-6),
-        ({"algorithm": "native"}, 1e-6),
-        ({"compression": "fp16"}, 2e-3),
-    ]
-    for option, atol in options:
-        model = rt.distribute({name: rt.tensor(value) for name, value in weights.items()}, **option)
+    for algorithm, compression in (("auto", None), ("native", None), ("auto", "fp16")):
+        weights, atol = {"w": rt.tensor(w), "b": rt.tensor(b)}, 2e-3 if compression else 1e-6
+        model = rt.distribute(weights, algorithm=algorithm, compression=compression)
         for step in case.modes(rt.value_and_grad(loss)):
-            case.close(step(model, (*rows, mask)), _by_hand(weights, x, y), str(option), atol=atol)
+            case.close(step(model, (*rows, mask)), by_hand, f"{algorithm}, {compression}", atol=atol)

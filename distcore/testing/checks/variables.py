@@ -7,7 +7,7 @@ import numpy as np
 from distcore.errors import ArgumentError, ShardingError
 from distcore.sharding import ShardingSpec
 from distcore.testing import Case
-from distcore.testing.layouts import draws, grid, random_array, random_mesh, random_spec
+from distcore.testing.fixtures import draws, grid, random_array, random_mesh, random_spec
 from distcore.variables import StackedVariable, TrackedVariable
 
 
@@ -35,11 +35,8 @@ def check_an_ordinary_variable(case: Case) -> None:
     variable = rt.variable(array)
     case.expect(variable.spec.is_replicated and rt.wrap(variable) is variable)
     case.equal(rt.wrap(variable.raw_var).assign_add(rt.tensor(array)), 2 * array)
-    case.equal(
-        [variable * 2, 1 - variable, rt.backend.ops.xp.abs(variable)],
-        [4 * array, 1 - 2 * array, abs(2 * array)],
-    )
-    case.equal(np.asarray(variable), 2 * array)
+    case.equal([variable * 2, 1 - variable], [4 * array, 1 - 2 * array])
+    case.equal([rt.backend.ops.xp.abs(variable), np.asarray(variable)], [abs(2 * array), 2 * array])
     case.expect(variable.dtype == variable.raw_var.dtype)
     with case.raises(NotImplementedError, "scatter_add"):
         _ = variable.scatter_add
@@ -97,10 +94,8 @@ def check_a_stacked_variable_inside_manual(case: Case) -> None:
     n, rows = mesh.axes["x"], ShardingSpec(mesh, ["x"])
     array, inputs = case.random((n, 3)), case.random((n, 3))
     outer = TrackedVariable(rt.variable(array))
-    stacked, counts = (
-        StackedVariable(outer, "x", mesh),
-        StackedVariable(rt.variable(np.zeros(n, np.int32), rows)),
-    )
+    stacked = StackedVariable(outer, "x", mesh)
+    counts = StackedVariable(rt.variable(np.zeros(n, np.int32), rows))
     case.expect(stacked.shape == (n, 3) and stacked.spec == rows)
 
     def fn(passed: Any, x: Any) -> Any:

@@ -13,7 +13,7 @@ import distcore as dc
 from distcore import activity
 from distcore.errors import MismatchError
 from distcore.tensors.dtypes import ITEM_SIZES
-from distcore.testing.layouts import grid, random_array, random_mesh, random_spec
+from distcore.testing.fixtures import grid, random_array, random_mesh, random_spec
 
 
 def leaf(rt, array, spec):
