@@ -13,7 +13,7 @@ from distcore.comm.packing import map_fused
 from distcore.comm.topology import Topology
 from distcore.comm.widening import ARITHMETIC_DTYPES, Widening
 from distcore.errors import UnsupportedError
-from distcore.tensors import Shape, Tensor, TensorOps
+from distcore.tensors import Tensor, TensorOps
 from distcore.tensors.cell import StateCell
 
 
@@ -48,8 +48,20 @@ class _Namespace:
         return functools.partial(self._ops.each, getattr(self._ops.inner.xp, name))
 
 
+def _on_each(name: str) -> Any:
+    return lambda self, *arguments: self.each(getattr(self.inner, name), *arguments)
+
+
+def _of_first(name: str) -> Any:
+    return lambda self, bundle: getattr(self.inner, name)(bundle.parts[0])
+
+
 class BundleOps(TensorOps):
     """Applies a framework's operations on every device."""
+
+    cast, reshape, transpose, pad, copy = map(_on_each, ("cast", "reshape", "transpose", "pad", "copy"))
+    dtype, shape, is_traced, on_cpu = map(_of_first, ("dtype", "shape", "is_traced", "on_cpu"))
+    writable_range = _of_first("writable_range")
 
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -67,33 +79,12 @@ class BundleOps(TensorOps):
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, Bundle)
 
-    def is_traced(self, tensor: Bundle) -> bool:
-        return self.inner.is_traced(tensor.parts[0])
-
-    def on_cpu(self, tensor: Bundle) -> bool:
-        return self.inner.on_cpu(tensor.parts[0])
-
-    def dtype(self, tensor: Bundle) -> str:
-        return self.inner.dtype(tensor.parts[0])
-
-    def shape(self, tensor: Bundle) -> Shape:
-        return self.inner.shape(tensor.parts[0])
-
     def from_numpy(self, array: np.ndarray, like: Bundle | None = None) -> Bundle:
         tensor = self.inner.from_numpy(array, like and like.parts[0])
         return Bundle(self, list(self.link.spread(tensor, list(self.link.devices)).values()))
 
     def to_numpy(self, tensor: Bundle) -> np.ndarray:
         return np.stack([self.inner.to_numpy(part) for part in tensor.parts])
-
-    def cast(self, tensor: Bundle, dtype: str) -> Bundle:
-        return self.each(self.inner.cast, tensor, dtype)
-
-    def reshape(self, tensor: Bundle, shape: Sequence[Any]) -> Bundle:
-        return self.each(self.inner.reshape, tensor, shape)
-
-    def transpose(self, tensor: Bundle, order: Sequence[int]) -> Bundle:
-        return self.each(self.inner.transpose, tensor, order)
 
     def concat(self, tensors: Sequence[Bundle], dim: int = 0) -> Bundle:
         return self.each(lambda *parts: self.inner.concat(parts, dim), *tensors)
@@ -104,15 +95,6 @@ class BundleOps(TensorOps):
     def split(self, flat: Bundle, sizes: Sequence[int]) -> list[Bundle]:
         pieces = self.each(self.inner.split, flat, sizes).parts
         return [Bundle(self, parts) for parts in zip(*pieces, strict=True)]
-
-    def pad(self, tensor: Bundle, dim: int, amount: Any) -> Bundle:
-        return self.each(self.inner.pad, tensor, dim, amount)
-
-    def copy(self, tensor: Bundle) -> Bundle:
-        return self.each(self.inner.copy, tensor)
-
-    def writable_range(self, tensor: Bundle) -> tuple[int, int] | None:
-        return self.inner.writable_range(tensor.parts[0])
 
     def cell(self, like: Bundle) -> StateCell:
         return _Cells(self.each(self.inner.cell, like))

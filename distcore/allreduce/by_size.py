@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -16,16 +16,12 @@ from distcore.tensors import Tensor
 from distcore.tensors.shapes import static_size
 
 
-def _as_tuple(values: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple(values)
-
-
 @attrs.frozen
 class BySize(AllReduceAlgorithm):
     """A tensor of at most `limits[i]` elements takes `algorithms[i]`; the last algorithm takes the rest."""
 
-    algorithms: tuple[AllReduceAlgorithm, ...] = attrs.field(converter=_as_tuple)
-    limits: tuple[int, ...] = attrs.field(converter=_as_tuple)
+    algorithms: tuple[AllReduceAlgorithm, ...] = attrs.field(converter=tuple[Any, ...])
+    limits: tuple[int, ...] = attrs.field(converter=tuple[Any, ...])
 
     def __attrs_post_init__(self) -> None:
         rising = all(low < high for low, high in itertools.pairwise((-1, *self.limits)))

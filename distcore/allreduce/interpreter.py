@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distcore.allreduce.bundles import Bundle
-from distcore.allreduce.link import Link, Pairs, Values, call
+from distcore.allreduce.link import Link, Pairs, call
 from distcore.allreduce.schedule import Collective, Round, Schedule, Step
 from distcore.allreduce.verifier import verify
 from distcore.comm.group import Peers
@@ -63,9 +63,8 @@ class Program:
         if isinstance(rows, Bundle):
             rows = Bundle(rows.ops, self._run_as_owner(rows.ops.link, rows.parts, op))
         elif peers.uniform or not isinstance(peers.index, int):
-            rows = _PerDeviceRun(peers, rows, self.chunks, op).run(
-                self._for_any_device(peers.split is not None)
-            )
+            steps = self._for_any_device(peers.split is not None)
+            rows = _PerDeviceRun(peers, rows, self.chunks, op).run(steps)
         else:
             link = Link(peers, [ops.devices.of(tensor)])
             (rows,) = self._run_as_owner(link, [rows], op)
@@ -75,9 +74,8 @@ class Program:
 
     def _run_as_owner(self, link: Link, tensors: Sequence[Tensor], op: str) -> list[Tensor]:
         can_split = link.processes.split is not None or link.processes.size == 1
-        return _ProcessRun(link, tensors, self.chunks, op).run(
-            self._for_owner(tuple(link.devices), can_split)
-        )
+        steps = self._for_owner(tuple(link.devices), can_split)
+        return _ProcessRun(link, tensors, self.chunks, op).run(steps)
 
     def _owner_steps(self, members: tuple[int, ...], can_split: bool) -> list[Collective | _Transfers]:
         def can_call(step: Collective) -> bool:
@@ -149,11 +147,9 @@ class _ProcessRun:
         for group, start in zip(step.groups, step.starts, strict=True):
             places = {member: place for place, member in enumerate(group) if member in self._chunks}
             if places and len(group) > 1:
-                values: Values = {
-                    m: self._read(m, *_given(step, start, place)) for m, place in places.items()
-                }
+                values = {m: self._read(m, *_given(step, start, place)) for m, place in places.items()}
                 for member, rows in self._link.collective(step, group, values, self._op).items():
-                    self._write(member, *_gotten(step, start, places[member]), rows)
+                    self._write(member, *_received(step, start, places[member]), rows)
 
     def _read(self, member: int, start: int, width: int, on_cpu: bool = False, fresh: bool = False) -> Tensor:
         devices, place = self._ops.devices, self._link.place(member, on_cpu)
@@ -188,18 +184,18 @@ class _PerDeviceRun:
 
     def _transfer(self, step: Round) -> None:
         ops, peers = self._ops, self._peers
-        sent, gotten, receives = np.zeros((3, peers.size), np.int32)
-        sent[step.sources] = gotten[step.destinations] = step.starts
+        sent, landing, receives = np.zeros((3, peers.size), np.int32)
+        sent[step.sources] = landing[step.destinations] = step.starts
         receives[step.destinations] = 1
         message = self._read(sent, step.width)
         # A compiler can order its own transfers, and overlap them with other work.
         group = peers.fastest([message]) if isinstance(peers.index, int) else peers.native
         rows = group.permute(message, [(a, b) for a, b, _ in step.transfers()])
         if step.add or not receives.all():
-            own = self._read(gotten, step.width)
+            own = self._read(landing, step.width)
             rows = combine(ops, own, rows, self._op) if step.add else rows
             rows = rows if receives.all() else ops.xp.where(self._mine(receives) > 0, rows, own)
-        self._write(gotten, step.width, rows)
+        self._write(landing, step.width, rows)
 
     def _collective(self, step: Collective) -> None:
         if len(step.groups[0]) == 1:
@@ -209,7 +205,7 @@ class _PerDeviceRun:
             starts[list(group)], places[list(group)] = start, range(len(group))
         rows, peers = self._read(*_given(step, starts, places)), self._peers.within(step.groups)
         rows = call(peers.fastest([rows]) if step.shared else peers.native, step, rows, self._op)
-        self._write(*_gotten(step, starts, places), rows)
+        self._write(*_received(step, starts, places), rows)
 
     def _read(self, starts: np.ndarray, width: int) -> Tensor:
         if width == self._count:
@@ -228,5 +224,6 @@ def _given(step: Collective, start: Tensor, place: Tensor) -> tuple[Tensor, int]
     return (start + place, 1) if step.kind == "all_gather" else (start, step.width)
 
 
-def _gotten(step: Collective, start: Tensor, place: Tensor) -> tuple[Tensor, int]:
+def _received(step: Collective, start: Tensor, place: Tensor) -> tuple[Tensor, int]:
+    """Return the first chunk that it gets back, and how many."""
     return (start + place, 1) if step.kind == "reduce_scatter" else (start, step.width)

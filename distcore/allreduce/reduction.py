@@ -96,7 +96,7 @@ class Reduction:
         """What ranks must agree on."""
         name = self.transport or _spelled(self.algorithm)
         options: Options = ("op", self.op), ("algorithm", name), ("compression", self.compression)
-        if self.defer or self.error_feedback:
+        if self.is_stateful:
             options += ("defer", str(self.defer)), ("error_feedback", str(self.error_feedback))
         return options
 
@@ -200,9 +200,8 @@ class Reduction:
             send = run if op == "sum" else self.for_scalars(op).algorithm.all_reduce
             return send(peers, temporaries, op, overwrite=True)
 
-        residuals = (
-            self._cells(self.RESIDUAL, peers.ops, tensors, keys) if self.error_feedback and keys else []
-        )
+        feeds_back = self.error_feedback and keys
+        residuals = self._cells(self.RESIDUAL, peers.ops, tensors, keys) if feeds_back else []
         return reduce_compressed(peers, reduce, tensors, self.op, COMPRESSIONS[self.compression], residuals)
 
     def _cells(

@@ -1,23 +1,85 @@
-"""Spec strings, which name an algorithm for each size: ``name[#shards][:limit:name[#shards]]...``."""
+"""Spec strings, which name an algorithm for each size: ``name[#shards][:limit:name[#shards]]...``.
+
+A name is built in, or comes from a plugin.
+"""
 
 import functools
 import re
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
 
 import attrs
 
-from distcore.allreduce import names
+from distcore import hooks
 from distcore.allreduce.algorithm import AllReduceAlgorithm
-from distcore.allreduce.algorithms import Ring
+from distcore.allreduce.algorithms import CopyToDevice, HalvingDoubling, HierarchicalCopy, Ring, Shuffle
+from distcore.allreduce.algorithms.two_level import COMBINATIONS, TwoLevel
 from distcore.allreduce.by_size import BySize
-from distcore.errors import ArgumentError, offer
+from distcore.allreduce.transports import Auto, Native, SharedThenNative
+from distcore.errors import ArgumentError, BackendError, offer
+
+Factory: TypeAlias = Callable[[int], AllReduceAlgorithm]
+"""From a shard count to an algorithm."""
 
 MAX_LENGTH = 1000
 
 _SCALES = {"T": 1 << 40, "G": 1 << 30, "M": 1 << 20, "k": 1 << 10, "K": 1 << 10, "": 1}
 _LIMIT = re.compile(r"([0-9]{1,19})([kKMGT]?)")
 _SHARDS = re.compile(r"[0-9]{1,9}")
+_NAME = re.compile(r"[\w./-]{1,64}", re.ASCII)
+
+
+def _collective(shards: int) -> Native:
+    if shards > 2:
+        raise ArgumentError(f"The algorithm 'collective' has {shards} shards. Use 1 or 2.")
+    return Native()
+
+
+BUILT_IN: dict[str, Factory] = {
+    "auto": lambda shards: Auto(),
+    "native": lambda shards: Native(),
+    "nccl": lambda shards: Native(),
+    "collective": _collective,
+    "shm/native": lambda shards: SharedThenNative(),
+    "xring": Ring,
+    "rechd": lambda shards: HalvingDoubling(),
+    "psgpu": Shuffle,
+    "pscpu": functools.partial(Shuffle, on_cpu=True),
+    "copy": lambda shards: CopyToDevice(),
+    "hierarchical": lambda shards: HierarchicalCopy(),
+    "dgx1": lambda shards: HierarchicalCopy("dgx1"),
+    "gcp_v100": lambda shards: HierarchicalCopy("gcp_v100"),
+    **{name: functools.partial(TwoLevel, name) for name in COMBINATIONS},
+}
+
+
+def _checked(answer: Any) -> Mapping[str, Factory]:
+    offered = hooks.factories(answer)
+    for name in offered:
+        if not _NAME.fullmatch(name):
+            raise ValueError(f"the name {name!r:.100} is not 1 to 64 letters, digits or characters of _./-")
+    return offered
+
+
+@functools.cache
+def _from_plugins() -> dict[str, Factory]:
+    return hooks.collect("distcore_algorithms", _checked, taken=BUILT_IN)[0]
+
+
+def all_names() -> list[str]:
+    """Return every valid name. This loads the plugins."""
+    return [*BUILT_IN, *_from_plugins()]
+
+
+def _create(name: str, shards: int) -> AllReduceAlgorithm:
+    """Return the algorithm of a valid name."""
+    algorithm = (BUILT_IN.get(name) or _from_plugins()[name])(shards)
+    if not isinstance(algorithm, AllReduceAlgorithm):
+        raise BackendError(
+            f"The plugin that provides the algorithm {name!r} returned a {type(algorithm).__name__}. "
+            "Its function must return an AllReduceAlgorithm."
+        )
+    return algorithm
 
 
 @attrs.frozen
@@ -46,7 +108,7 @@ def from_spec(spec: str, gpu_indices: tuple[int, ...] | None = None) -> AllReduc
     """Return the algorithm of a spec string, whose rings visit each worker's devices in the order given."""
     ranges = parse_spec(spec)
     algorithms = [
-        Ring(each.shards, gpu_indices) if each.name == "xring" else names.create(each.name, each.shards)
+        Ring(each.shards, gpu_indices) if each.name == "xring" else _create(each.name, each.shards)
         for each in ranges
     ]
     limits = [each.limit for each in ranges if each.limit is not None]
@@ -84,7 +146,7 @@ def format_spec(ranges: Sequence[SizeRange]) -> str:
 
 def _read_algorithm(spec: str, at: int, field: str) -> SizeRange:
     name, mark, shards = field.partition("#")
-    if not names.is_known(name):
+    if name not in BUILT_IN and name not in _from_plugins():  # A built-in name loads no plugin.
         _refuse(spec, at, name, f"unknown algorithm {name!r:.80}" if name else "a name is missing", name)
     if mark and not (_SHARDS.fullmatch(shards) and int(shards) > 0):
         _refuse(spec, at + len(name) + 1, shards, "the number of shards must be a whole number, 1 or more")
@@ -110,5 +172,5 @@ def _refuse(spec: str, at: int, culprit: str, cause: str, name: str = "") -> NoR
         f"    {shown(spec)}\n"
         f"    {' ' * len(shown(spec[:at]))}{'^' * max(len(shown(culprit)), 1)}\n"
         "A spec is name[#shards], or several with limits between them, as in pscpu:32k:xring#2. "
-        + offer(name, names.all_names())
+        + offer(name, all_names())
     )

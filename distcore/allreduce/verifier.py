@@ -56,9 +56,8 @@ def _round_fault(step: Round, devices: int) -> str | None:
         return f"its sources, destinations and starts must be equally long and not empty, but are {shapes}"
     if (loops := step.sources[step.sources == step.destinations]).size:
         return f"device {loops[0]} sends to itself"
-    return _device_fault(step.sources, devices, "sends") or _device_fault(
-        step.destinations, devices, "receives"
-    )
+    fault = _device_fault(step.sources, devices, "sends")
+    return fault or _device_fault(step.destinations, devices, "receives")
 
 
 def _collective_fault(step: Collective, devices: int) -> str | None:

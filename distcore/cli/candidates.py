@@ -1,7 +1,6 @@
 """The algorithms that `distcore simulate` and `distcore bench --tune` compare."""
 
-from distcore.allreduce import names
-from distcore.allreduce.spec import find_algorithm
+from distcore.allreduce.spec import all_names, find_algorithm
 from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError
 
@@ -11,7 +10,7 @@ _SYNONYMS = ("nccl", "collective")
 
 def every_candidate(topology: Topology) -> list[str]:
     """Return a spec for each name, plugins' too. Shuffles come with one shard, and with all they can use."""
-    specs = [name for name in names.all_names() if name not in _SYNONYMS]
+    specs = [name for name in all_names() if name not in _SYNONYMS]
     widest = {"psgpu": topology.size, "pscpu": len(topology.by_process)}
     return specs + [f"{name}#{shards}" for name, shards in widest.items() if shards > 1]
 

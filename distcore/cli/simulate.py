@@ -3,8 +3,7 @@
 import argparse
 
 from distcore.allreduce.cost import Hardware, Wire, estimate, schedule_of
-from distcore.allreduce.names import BUILT_IN
-from distcore.allreduce.spec import find_algorithm, parse_spec
+from distcore.allreduce.spec import BUILT_IN, find_algorithm, parse_spec
 from distcore.allreduce.verifier import verify
 from distcore.cli.candidates import every_candidate, listed_candidates
 from distcore.cli.sizes import format_size, parse_bandwidth, parse_size

@@ -1,7 +1,9 @@
-"""The plan: a mesh, and the keys of the techniques that use it."""
+"""The plan, which is a mesh and the keys of the techniques that use it, and its TOML file."""
 
+import json
 import math
 import os
+import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -13,13 +15,24 @@ from distcore.errors import PlanError, offer
 from distcore.parallel import Layout, order
 from distcore.parallel.keys import UNSPLIT, Key, PlanContext, check_name, error_context, misplaced
 from distcore.parameters import Parameter
-from distcore.plans import toml
-from distcore.reading import brief
+from distcore.reading import TomlReader, brief
 from distcore.sharding import Mesh
 from distcore.sharding.checks import as_int
 from distcore.sharding.mesh import MAX_AXES, MAX_DEVICES
 
 VERSION = 1
+
+_READER = TomlReader(
+    noun="plan",
+    error=PlanError,
+    max_bytes=1 << 20,
+    if_empty="For data parallelism, write [mesh] and below it data = -1.",
+    if_deep="Put patterns in quotes.",
+    hints=(
+        (r"""^[^"'=#]*[*?/][^"'=]*=""", 'Put the pattern in quotes, as in "*.mlp.up" = { out = "model" }.'),
+        (r"""(=|=\s*\[|,)\s*([A-Za-z_]\w*|-)\s*([,\]}#]|$)""", 'Put names in quotes, as in out = "model".'),
+    ),
+)
 
 
 @attrs.frozen(init=False, repr=False)
@@ -64,7 +77,7 @@ class Plan:
             raise PlanError(f"Give the path of a plan file, not {brief(path)}.")
         source = os.fsdecode(path)
         with error_context(_shown(source)):
-            document = toml.read(source)
+            document = _READER.read(source)
             # The version comes first, since a newer format may have keys that this one lacks.
             if (version := as_int(document.pop("version", VERSION), "version", 1)) > VERSION:
                 raise PlanError(
@@ -77,7 +90,7 @@ class Plan:
 
     def to_toml(self) -> str:
         """Return the text of a file that `from_file` reads as an equal plan."""
-        return toml.write(self._as_written())
+        return _as_toml(self._as_written())
 
     @property
     def mesh(self) -> Mapping[str, int]:
@@ -175,3 +188,23 @@ def _table_for(value: Any) -> str:
         return " An axis goes below [mesh]."
     is_rule = isinstance(value, list) or (isinstance(value, dict) and value.keys() & {"in", "out"})
     return " A rule goes below [rules]." if is_rule else ""
+
+
+def _as_toml(document: Mapping[str, Any]) -> str:
+    """Return plain values followed by tables of them as TOML."""
+    tables = {key: value for key, value in document.items() if isinstance(value, dict)}
+    blocks = [_toml_pairs({key: value for key, value in document.items() if key not in tables})]
+    blocks += [[f"[{key}]", *_toml_pairs(table)] for key, table in tables.items()]
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines) + "\n"
+
+
+def _toml_pairs(table: Mapping[str, Any]) -> list[str]:
+    keys = (key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else _toml_value(key) for key in table)
+    return [f"{key} = {_toml_value(value)}" for key, value in zip(keys, table.values(), strict=True)]
+
+
+def _toml_value(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(_toml_pairs(value))} }}" if value else "{}"
+    # JSON and TOML spell integers, printable strings and lists of them alike.
+    return json.dumps(value, ensure_ascii=False)

@@ -29,8 +29,8 @@ def split_spec(
 ) -> ShardingSpec | None:
     """Return the spec that splits ``dim`` over devices 0 to ``num_devices - 1``, on an axis named ``split``.
 
-    The dimension must have an element for every device. ``input_shape`` stands in for ``shape`` in that
-    check.
+    The dimension must have an element for every device. If given, ``input_shape`` is checked instead of
+    ``shape``.
     """
     if num_devices is None or as_int(num_devices, "num_devices") <= 1:
         return None
@@ -57,11 +57,11 @@ def mesh_split_spec(
     use_sharding_op: bool = True,
     current: ShardingSpec | None = None,
 ) -> ShardingSpec | None:
-    """Return the spec for a split-dims mapping, or ``None`` if there is no mesh, no mapping or only one tile.
+    """Return the spec for a split-dims mapping, or ``None`` if there is no mesh or nothing to split.
 
     ``shape`` and ``unspecified_dims`` count the dimensions that ``dim_prefix`` scopes supply. An unspecified
     dimension may be split further than the mapping says: it keeps the split that it has under ``current``,
-    the tensor's present spec, wherever that fits with the mapping.
+    the tensor's current spec, wherever that fits with the mapping.
     """
     if mesh is None or mapping is None:
         return None

@@ -37,12 +37,12 @@ def as_shape(shape: Any) -> tuple[int, ...]:
     return as_ints(shape, "A shape", 0)
 
 
-def as_rank(ndim: Any) -> int:
+def as_ndim(ndim: Any) -> int:
     """Return a number of dimensions."""
-    rank = as_int(ndim, "A number of dimensions", 0)
-    if rank > MAX_DIMS:
-        raise ShardingError(f"A tensor has at most {MAX_DIMS} dimensions, not {rank}.")
-    return rank
+    count = as_int(ndim, "A number of dimensions", 0)
+    if count > MAX_DIMS:
+        raise ShardingError(f"A tensor has at most {MAX_DIMS} dimensions, not {count}.")
+    return count
 
 
 def as_dim(dim: Any, ndim: int, owner: str) -> int:

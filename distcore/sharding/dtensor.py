@@ -1,7 +1,7 @@
 """The strings in which TensorFlow's DTensor writes meshes and layouts."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -22,7 +22,7 @@ _DEVICE = re.compile(
 _LAYOUT = re.compile(r"(sharding_specs|maximal):(\S*) mesh:(\S+)")
 
 
-class _Place(NamedTuple):
+class _DeviceName(NamedTuple):
     job: str
     replica: int
     task: int
@@ -30,16 +30,12 @@ class _Place(NamedTuple):
     number: int
 
 
-def _place(device: str) -> _Place:
+def _parse_device(device: str) -> _DeviceName:
     match = _DEVICE.fullmatch(device) if isinstance(device, str) else None
     if match is None:
         raise ShardingError(f"{brief(device)} is not a device name like '/job:worker/task:0/device:CPU:0'.")
     job, replica, task, kind, number = match.groups()
-    return _Place(job or "localhost", int(replica or 0), int(task or 0), kind, int(number))
-
-
-def _as_tuple(values: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple(values)
+    return _DeviceName(job or "localhost", int(replica or 0), int(task or 0), kind, int(number))
 
 
 @attrs.frozen(kw_only=True)
@@ -50,11 +46,11 @@ class DTensorMesh:
     """
 
     name: str = ""
-    axes: tuple[tuple[str, int], ...] = attrs.field(default=(), converter=_as_tuple)
-    global_ids: tuple[int, ...] = attrs.field(default=(), converter=_as_tuple)
-    local_ids: tuple[int, ...] = attrs.field(default=(), converter=_as_tuple)
-    local_devices: tuple[str, ...] = attrs.field(default=(), converter=_as_tuple)
-    global_devices: tuple[str, ...] = attrs.field(default=(), converter=_as_tuple)
+    axes: tuple[tuple[str, int], ...] = attrs.field(default=(), converter=tuple[Any, ...])
+    global_ids: tuple[int, ...] = attrs.field(default=(), converter=tuple[Any, ...])
+    local_ids: tuple[int, ...] = attrs.field(default=(), converter=tuple[Any, ...])
+    local_devices: tuple[str, ...] = attrs.field(default=(), converter=tuple[Any, ...])
+    global_devices: tuple[str, ...] = attrs.field(default=(), converter=tuple[Any, ...])
     use_xla_spmd: bool = False
     single_device: str = ""
 
@@ -66,7 +62,7 @@ class DTensorMesh:
         elif any(attrs.astuple(self, filter=attrs.filters.exclude("single_device"))):
             raise ShardingError("A DTensor mesh has axes, or only a single device, or nothing at all.")
         elif self.single_device:
-            _place(self.single_device)
+            _parse_device(self.single_device)
 
     @classmethod
     def parse(cls, text: str) -> "DTensorMesh":
@@ -75,7 +71,7 @@ class DTensorMesh:
         if text == "empty_mesh":
             return cls()
         if "|" not in text:
-            _place(text)
+            _parse_device(text)
             return cls(single_device=text)
         name, axes_text, *rest = text.split("|", 7)
         axes = [_parse_axis(entry) for entry in axes_text.split(",")]
@@ -112,7 +108,7 @@ class DTensorMesh:
         """Describe ``mesh`` as seen by a process that owns the device ids in ``local`` (default: all).
 
         ``device_names`` gives TensorFlow's name for each id; by default id i is device i of one local task.
-        DTensor's ids must count up, so they are positions in the mesh, and the names carry its order.
+        DTensor's ids must be consecutive, so they are positions in the mesh; the names give the devices.
         """
         if device_names is None:
             prefix = f"/job:localhost/replica:0/task:0/device:{(mesh.device_type or 'cpu').upper()}"
@@ -137,20 +133,20 @@ class DTensorMesh:
     ) -> Mesh:
         """Return the mesh, with each device under the id that ``device_names`` gives its name.
 
-        Without ``device_names``, the devices of one task keep their numbers, and those of several tasks share
-        out the global ids in order of task and number. Where the string does not name every device, the
-        global ids stand. A single device gives one axis, named ``device``.
+        Without ``device_names``, the devices of one task keep their numbers, and those of several tasks get
+        the global ids in order of task and number. If the string does not name every device, the global
+        ids are used. A single device gives one axis, named ``device``.
         """
         if not self.axes and not self.single_device:
             raise ShardingError("The empty DTensor mesh has no devices, so no Mesh stands for it.")
         axes, global_ids = dict(self.axes) or {"device": 1}, self.global_ids or (0,)
-        places = [_place(device) for device in self._device_order()]
+        places = [_parse_device(device) for device in self._device_order()]
         ids: Sequence[int]
         if len(set(places)) < len(global_ids):
             ids = global_ids
         elif device_names is not None:
-            id_of = {_place(name): device for device, name in device_names.items()}
-            if missing := [name for name in self._device_order() if _place(name) not in id_of]:
+            id_of = {_parse_device(name): device for device, name in device_names.items()}
+            if missing := [name for name in self._device_order() if _parse_device(name) not in id_of]:
                 raise ShardingError(f"device_names has no id for the devices {brief(missing)}.")
             ids = [id_of[place] for place in places]
         elif len({place[:3] for place in places}) == 1:
@@ -204,8 +200,8 @@ class DTensorMesh:
             raise ShardingError(
                 f"List all {len(self.global_ids)} global devices or none, not {len(self.global_devices)}."
             )
-        local = set(map(_place, self.local_devices))
-        types = {place.type for place in (*local, *map(_place, self.global_devices))}
+        local = set(map(_parse_device, self.local_devices))
+        types = {place.type for place in (*local, *map(_parse_device, self.global_devices))}
         if len(types) > 1:
             raise ShardingError(f"A DTensor mesh has devices of one type, not {brief(sorted(types))}.")
         if len(local) < len(self.local_devices) and (len(local), types) != (1, {"CPU"}):
@@ -233,7 +229,7 @@ class DTensorLayout:
     """
 
     mesh: DTensorMesh = attrs.field(factory=DTensorMesh)
-    dims: tuple[str | None, ...] = attrs.field(default=(), converter=_as_tuple)
+    dims: tuple[str | None, ...] = attrs.field(default=(), converter=tuple[Any, ...])
 
     def __attrs_post_init__(self) -> None:
         if not all(entry is None or isinstance(entry, str) for entry in self.dims):

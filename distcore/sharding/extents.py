@@ -1,10 +1,10 @@
-"""The one rule for cutting a dimension: shards of ceil(size / parts), the last ones short or empty."""
+"""How a dimension is split on every backend: into shards of ceil(size / parts), the last short or empty."""
 
 from distcore.errors import ShardingError
 
 
 def shard_size(size: int, parts: int) -> int:
-    """Return the length of a full shard when ``size`` elements are cut into ``parts``."""
+    """Return the length of a full shard when ``size`` elements are split into ``parts``."""
     if size < 0 or parts < 1:
         raise ShardingError(
             f"Cannot cut {size} elements into {parts} parts. Use a size of 0 or more and 1 part or more."

@@ -24,7 +24,7 @@ MAX_AXES = 32
 Axis = str | int
 """An axis of a mesh, by name or by position."""
 Axes = Axis | Sequence[Axis]
-"""One axis, or several with the major one first."""
+"""One axis, or several with the major one, which varies slowest, first."""
 
 
 # Not attrs: `tf.nest` takes those classes apart, and calls the constructor with the fields.
@@ -45,7 +45,7 @@ class Mesh:
     """Flat, in row-major order."""
     name: str
     device_type: str | None
-    """``None`` for the job's own devices; ``"cpu"`` for the processors of their hosts."""
+    """``None`` for the job's own devices; ``"cpu"`` for the CPUs of their hosts."""
 
     def __init__(
         self,
@@ -82,8 +82,8 @@ class Mesh:
         hosts: dict[int, list[int]] = {}
         for device in devices:
             hosts.setdefault(device.host, []).append(device.id)
-        # Each host first gives whole blocks of the inner axes, largest first, so that the devices left
-        # over on one host do not push the blocks of the next one out of line.
+        # A block is the devices that differ only along the last axes. Whole blocks, largest first, are taken
+        # from every host before any host's leftover devices, so that few blocks span two hosts.
         ids: list[int] = []
         block = len(devices)
         for size in sizes.values():
@@ -160,7 +160,7 @@ class Mesh:
         return dict(zip(self.axis_names, reversed(places), strict=True))
 
     def index(self, device_id: int, axes: Axes) -> int:
-        """Return a device's position along ``axes``, counted as one axis with the first the major."""
+        """Return a device's position along ``axes``, flattened into one axis, major first."""
         places = self.coordinates(device_id)
         index = 0
         for name in self.names_of(axes):
@@ -209,7 +209,7 @@ class Mesh:
         return self.submesh(fixed).transpose(names)
 
     def zigzag(self, axis: Axis) -> "Mesh":
-        """Reorder an axis as 0, 2, 4, ..., 5, 3, 1, which makes a ring of a line with no long way back."""
+        """Reorder an axis as 0, 2, 4, ..., 5, 3, 1, so that a ring on a line of devices has short hops."""
         position = self.axis_names.index(self._name_of(axis))
         line = range(self.shape[position])
         return self._with(self.axis_names, self.array.take([*line[::2], *line[1::2][::-1]], position))
@@ -219,7 +219,7 @@ class Mesh:
         return Mesh(self.axes, self.array, device_type="cpu")
 
     def per_host_mesh(self, devices: Sequence[Device]) -> "Mesh":
-        """Return a mesh of one CPU device per host of this mesh, such as holds embedding tables.
+        """Return a mesh of one CPU device per host of this mesh, for example to hold embedding tables.
 
         ``devices`` are the job's. The one axis is named like this mesh's first, and each host appears under
         the lowest id that it has in this mesh.
@@ -253,7 +253,7 @@ class Mesh:
 
     @cached_property
     def _key(self) -> tuple[Any, ...]:
-        # The ids go in as bytes, which remember their hash and compare at the speed of memory.
+        # The ids are bytes, because those cache their hash and compare quickly.
         return self.axis_names, self.shape, self.name, self.device_type, self.array.tobytes()
 
     def __eq__(self, other: object) -> bool:

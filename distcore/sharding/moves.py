@@ -1,4 +1,4 @@
-"""Planning how shards move from one spec to another, with no framework and no device."""
+"""Planning a reshard as a list of moves, each a local slice or a collective. It needs no device."""
 
 import collections
 import itertools
@@ -23,7 +23,7 @@ class Keep:
 
 @attrs.frozen
 class AllGather:
-    """Axes stop splitting a dimension."""
+    """An all-gather along `axes`, after which they no longer split the dimension."""
 
     axes: tuple[str, ...]
     dim: int
@@ -31,7 +31,7 @@ class AllGather:
 
 @attrs.frozen
 class AllToAll:
-    """Axes stop splitting `source_dim` and split `target_dim` instead."""
+    """An all-to-all along `axes`, after which they split `target_dim` instead of `source_dim`."""
 
     axes: tuple[str, ...]
     source_dim: int
@@ -89,7 +89,7 @@ def _next_collective(shape: Sequence[int], spec: ShardingSpec, now: Splits, want
     """Choose a collective that brings `now` closer to `wanted`, and apply it to `now`."""
 
     def nests(dim: int, coarse: tuple[str, ...], fine: tuple[str, ...]) -> bool:
-        """Whether each coarse shard is whole fine shards. With uneven sizes it often is not."""
+        """Whether each shard under `coarse` is a union of shards under `fine`. Padding may prevent it."""
         few, many = spec.mesh.axis_size(coarse), spec.mesh.axis_size(fine)
         return few == 1 or shard_size(shape[dim], few) * few == shard_size(shape[dim], many) * many
 
@@ -111,7 +111,7 @@ def _next_collective(shape: Sequence[int], spec: ShardingSpec, now: Splits, want
             ):
                 now[other], now[dim] = rest, now[dim] + axes
                 return AllToAll(axes, other, dim)
-    # Gathering comes last, as anything after it would move data that has been multiplied.
+    # An all-gather comes last, because it enlarges the shards that later moves would have to send.
     if all(now[dim][: len(wanted[dim])] == wanted[dim] and nests(dim, wanted[dim], now[dim]) for dim in dims):
         for dim in dims:
             if extra := now[dim][len(wanted[dim]) :]:
@@ -121,6 +121,7 @@ def _next_collective(shape: Sequence[int], spec: ShardingSpec, now: Splits, want
 
 
 def _transfers(shape: Sequence[int], source: ShardingSpec, target: ShardingSpec) -> Iterator[Transfer]:
+    """Yield the blocks that each device needs: from itself if it has them, else from the idlest replica."""
     dims = range(len(shape))
     holders: dict[tuple[int, ...], list[int]] = collections.defaultdict(list)
     for device in source.mesh.device_ids:
@@ -150,7 +151,7 @@ def _transfers(shape: Sequence[int], source: ShardingSpec, target: ShardingSpec)
 
 
 def _rounds(transfers: Iterator[Transfer]) -> tuple[tuple[Transfer, ...], ...]:
-    """Put each transfer in the first round where both ends are free. What stays on its device has round 0."""
+    """Put each transfer in the first round where both devices are free. Round 0 has the local copies."""
     rounds: dict[int, list[Transfer]] = collections.defaultdict(list)
     sending: dict[int, set[int]] = collections.defaultdict(set)
     receiving: dict[int, set[int]] = collections.defaultdict(set)

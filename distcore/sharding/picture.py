@@ -45,12 +45,12 @@ class Picture:
 
 
 def draw(title: str, parts: Sequence[int], holders: np.ndarray, name_part: Callable[[int], str]) -> Picture:
-    """Draw a tensor's shards. The last split dimension after the first runs across, and all others down.
+    """Draw a tensor's shards. The last split dimension but dimension 0 runs across, the others down.
 
     Args:
-        parts: Into how many each dimension is split.
+        parts: The number of parts of each dimension.
         holders: A row of device ids for each shard.
-        name_part: Says which part a device holds.
+        name_part: Returns the label of a device's shard.
     """
     width = next((count for count in reversed(parts[1:]) if count > 1), 1)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from distcore.errors import ShardingError
 from distcore.reading import brief
-from distcore.sharding.checks import MAX_DIMS, as_dim, as_int, as_rank, as_shape
+from distcore.sharding.checks import MAX_DIMS, as_dim, as_int, as_ndim, as_shape
 from distcore.sharding.extents import extent, shard_size
 from distcore.sharding.mesh import Axes, Mesh
 from distcore.sharding.picture import Picture, draw
@@ -27,7 +27,7 @@ class ShardingSpec:
     `Sharding.from_native`.
 
     Dimensions past the last entry are unsplit, so ``("data",)`` and ``("data", None)`` are equal. Devices
-    that differ only along unused axes hold copies.
+    that differ only along unused axes are replicas: they hold the same shard.
     """
 
     mesh: Mesh
@@ -49,7 +49,7 @@ class ShardingSpec:
     @classmethod
     def replicated(cls, mesh: Mesh, ndim: int = 0) -> "ShardingSpec":
         """Return the spec under which every device of ``mesh`` holds the whole tensor."""
-        return cls(mesh, (None,) * as_rank(ndim))
+        return cls(mesh, (None,) * as_ndim(ndim))
 
     @classmethod
     def from_mapping(cls, mesh: Mesh, mapping: Sequence[Axes | None]) -> "ShardingSpec":
@@ -92,21 +92,21 @@ class ShardingSpec:
         return self._splits[dim] if dim < len(self._splits) else ()
 
     def parts(self, dim: int) -> int:
-        """Return the number of parts that a dimension is cut into."""
+        """Return the number of parts that a dimension is split into."""
         return math.prod(self.mesh.axes[axis] for axis in self.axes_of(dim))
 
     def with_ndim(self, ndim: int, *, name: str = "The tensor") -> "ShardingSpec":
-        """Return the equal spec that has exactly ``ndim`` entries. ``name`` is for the error message."""
-        missing = self._missing_dims(as_rank(ndim), name)
+        """Return the same spec with exactly ``ndim`` entries. ``name`` is for the error message."""
+        missing = self._missing_dims(as_ndim(ndim), name)
         return ShardingSpec(self.mesh, self.dims + (None,) * missing) if missing else self
 
     def add_leading_dims(self, count: int = 1) -> "ShardingSpec":
         """Return the spec for a tensor that has ``count`` more dimensions in front, all unsplit."""
-        return ShardingSpec(self.mesh, (None,) * as_rank(count) + self.dims)
+        return ShardingSpec(self.mesh, (None,) * as_ndim(count) + self.dims)
 
     def remove_leading_dims(self, count: int = 1) -> "ShardingSpec":
         """Return the spec without its first ``count`` entries."""
-        if as_rank(count) > len(self.dims):
+        if as_ndim(count) > len(self.dims):
             raise ShardingError(
                 f"Cannot remove {count} dimensions from {self.dims}, which has {len(self.dims)}. "
                 "Call with_ndim first if the tensor has more."
@@ -153,11 +153,11 @@ class ShardingSpec:
                 f"the shape of its shard, not {brief(local_shapes)}."
             )
         shapes = {device: as_shape(local_shapes[device]) for device in self.mesh.device_ids}
-        ranks = sorted({len(shape) for shape in shapes.values()})
-        if len(ranks) > 1:
-            raise ShardingError(f"All shards must have the same number of dimensions, but they have {ranks}.")
-        self._missing_dims(ranks[0], "Each shard")
-        return tuple(self._full_size(shapes, dim) for dim in range(ranks[0]))
+        ndims = sorted({len(shape) for shape in shapes.values()})
+        if len(ndims) > 1:
+            raise ShardingError(f"All shards must have the same number of dimensions, but they have {ndims}.")
+        self._missing_dims(ndims[0], "Each shard")
+        return tuple(self._full_size(shapes, dim) for dim in range(ndims[0]))
 
     def picture(self, shape: Sequence[int] | None = None) -> Picture:
         """Return a drawing of which devices hold which part, to print or to show in a notebook."""
@@ -185,14 +185,14 @@ class ShardingSpec:
         return f"[{', '.join(f'{piece.start}:{piece.stop}' for piece in pieces) or '...'}]{empty}"
 
     def _full_size(self, shapes: Mapping[int, tuple[int, ...]], dim: int) -> int:
-        first, *copies = self.mesh.groups(self.axes_of(dim))
+        first, *replicas = self.mesh.groups(self.axes_of(dim))
         sizes = [shapes[device][dim] for device in first]
-        for group in copies:
-            for device, twin in zip(group, first, strict=True):
-                if shapes[device][dim] != shapes[twin][dim]:
+        for group in replicas:
+            for device, match in zip(group, first, strict=True):
+                if shapes[device][dim] != shapes[match][dim]:
                     raise ShardingError(
-                        f"Devices {twin} and {device} hold the same part of dimension {dim} under "
-                        f"{self.dims}, but their shards have shapes {shapes[twin]} and {shapes[device]}."
+                        f"Devices {match} and {device} hold the same part of dimension {dim} under "
+                        f"{self.dims}, but their shards have shapes {shapes[match]} and {shapes[device]}."
                     )
         total, parts = sum(sizes), len(sizes)
         wanted = [stop - start for start, stop in (extent(total, parts, index) for index in range(parts))]

@@ -1,4 +1,4 @@
-"""Layouts that a framework cannot hold, and how such tensors are stored instead."""
+"""Sharded tensors that a framework's own type cannot express, and how they are stored instead."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -29,7 +29,7 @@ class Tiling:
 
     @property
     def shard_shape(self) -> tuple[int, ...]:
-        """Of each device's part, with its padding."""
+        """The shape of each device's shard, with its padding."""
         return self.spec.shard_shape(self.shape)
 
     @property
@@ -58,7 +58,7 @@ def fold_shard_shape(spec: ShardingSpec, shape: tuple[int, ...]) -> tuple[int, .
 
 
 class Tiled(Container):
-    """A sharded tensor whose layout the framework cannot hold: a native tensor plus the true shape and spec.
+    """A sharded tensor that the framework cannot express: a native tensor plus the true shape and spec.
 
     Every distcore call that takes a sharded tensor takes this. To compute on it, use `Runtime.manual`, or
     `Runtime.untile` for a native tensor without padding.
@@ -67,7 +67,7 @@ class Tiled(Container):
     def __init__(self, storage: Tensor | None, tiling: Tiling, dtype: str | None = None) -> None:
         """`dtype` is needed only without storage."""
         self.storage = storage
-        """Padded or reshaped. None in a process that has no device in the mesh."""
+        """The padded or reshaped native tensor. None in a process that has no device in the mesh."""
         self.tiling = tiling
         self._dtype = dtype
 
@@ -92,7 +92,7 @@ class Tiled(Container):
         return [self.storage], lambda new: self.around(new[0]) if new[0] is not None else None
 
     def around(self, storage: Tensor) -> Self:
-        """Return the same layout around other storage, such as a gradient."""
+        """Return a `Tiled` of the same shape and spec with other storage, such as a gradient."""
         return type(self)(storage, self.tiling)
 
     def __array__(self, *args: object, **kwargs: object) -> Any:

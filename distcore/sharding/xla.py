@@ -60,7 +60,7 @@ def _as_flag(value: Any) -> bool:
 
 @attrs.frozen
 class OpSharding:
-    """An XLA ``OpSharding``, with XLA's field names. An iota list is held as the devices it stands for."""
+    """An XLA ``OpSharding``, with XLA's field names. An iota list is expanded to its devices."""
 
     type: OpShardingType = attrs.field(default=OpShardingType.REPLICATED, converter=_as_type)
     tile_assignment_dimensions: tuple[int, ...] = attrs.field(default=(), converter=_as_tiles)
@@ -141,7 +141,7 @@ class OpSharding:
         by_id = np.argsort(tiles.array, axis=None)
         positions = by_id[np.searchsorted(tiles.array.ravel(), own.array, sorter=by_id)]
         parts = np.unravel_index(positions, tiles.shape)[: self._ndim]
-        return ShardingSpec(mesh, [_axes_that_count(mesh, part, dim) for dim, part in enumerate(parts)])
+        return ShardingSpec(mesh, [_axes_that_split(mesh, part, dim) for dim, part in enumerate(parts)])
 
     @classmethod
     def from_proto(cls, proto: Any) -> "OpSharding":
@@ -217,9 +217,9 @@ class OpSharding:
         return Mesh.from_array(np.reshape(devices, shape))
 
 
-def _axes_that_count(mesh: Mesh, part: np.ndarray, dim: int) -> tuple[str, ...]:
-    """Return the axes along which the index of every device is its entry in ``part``, major first."""
-    # One step from the first device along an axis shows what that axis is worth in the index.
+def _axes_that_split(mesh: Mesh, part: np.ndarray, dim: int) -> tuple[str, ...]:
+    """Return the axes, major first, that split a dimension so that each device holds its ``part``."""
+    # An axis's stride is the part of the device that is one step from the first along it.
     strides = {
         axis: int(part.take(1, position).flat[0])
         for position, (axis, size) in enumerate(mesh.axes.items())
@@ -250,7 +250,7 @@ def _expand_iota(shape: Sequence[int], order: Sequence[int]) -> list[int]:
 
 def _find_iota(devices: Sequence[int]) -> tuple[list[int], list[int]] | None:
     """Return the shape and the order of dimensions whose iota list is ``devices``, if there are any."""
-    # A transposed iota is a nest of arithmetic runs. Peel them off from the innermost.
+    # A transposed iota consists of nested arithmetic sequences, which are found from the innermost out.
     runs: list[tuple[int, int]] = []
     rest = devices
     while len(rest) > 1:

@@ -1,4 +1,4 @@
-"""The protobuf encoding of XLA's ``OpSharding`` message, whose fields of interest are all integers.
+"""The protobuf encoding of XLA's ``OpSharding`` message, whose placement fields are all integers.
 
 The protobuf package would need XLA's generated classes, which only come with a framework.
 """

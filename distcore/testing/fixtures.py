@@ -9,8 +9,7 @@ import numpy as np
 
 from distcore.allreduce import AllReduceAlgorithm, CopyToDevice, Group, HierarchicalCopy, Peers, TwoLevel
 from distcore.allreduce.algorithms.two_level import COMBINATIONS
-from distcore.allreduce.names import BUILT_IN, all_names
-from distcore.allreduce.spec import find_algorithm
+from distcore.allreduce.spec import BUILT_IN, all_names, find_algorithm
 from distcore.plans import Plan
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor

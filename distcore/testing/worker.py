@@ -38,12 +38,12 @@ def _load_checks(files: list[Path], names: set[str]) -> dict[str, Callable[[Case
     return checks
 
 
-def main(folder: str, order: dict[str, Any]) -> None:
+def main(folder: str, request: dict[str, Any]) -> None:
     """Run the checks, writing one line for each. An exception ends the job, as ranks may be out of step."""
-    with init(timeout=order["timeout"]) as rt, Path(folder, str(rt.rank)).open("w") as results:
-        checks = _load_checks([Path(file) for file in order["files"]], set(order["names"]))
-        tracer = order["tracer"] and pkgutil.resolve_name(order["tracer"])
-        for name in order["names"]:
+    with init(timeout=request["timeout"]) as rt, Path(folder, str(rt.rank)).open("w") as results:
+        checks = _load_checks([Path(file) for file in request["files"]], set(request["names"]))
+        tracer = request["tracer"] and pkgutil.resolve_name(request["tracer"])
+        for name in request["names"]:
             totals.forget()  # Each check is a program of its own.
             case = Case(rt, name, tracer)
             start, absent = time.perf_counter(), None

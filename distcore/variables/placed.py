@@ -1,4 +1,4 @@
-"""A native variable with its layout."""
+"""The `VarWrapper` that `rt.variable` and `rt.wrap` return: a framework's variable and its spec."""
 
 import inspect
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _OF_THE_VALUE = ("ndim", "size", "numel", "numpy", "sum", "mean", "min", "max", 
 
 
 class PlacedVariable(VarWrapper):
-    """Brings each value to the variable's layout before the backend writes it."""
+    """Wraps a framework's variable, and reshards each value to its spec before the backend writes it."""
 
     def __init__(self, placement: Placement, storage: Storage, tiling: Tiling | None) -> None:
         """`tiling` is None for an ordinary variable, of which each process has its own."""

@@ -28,7 +28,7 @@ class Write:
 
 
 class Storage(ABC):
-    """One native variable, ordinary or global. Values arrive with its shape, dtype and layout."""
+    """Reads and writes a framework's variable, sharded or not. Values come in its shape, dtype and spec."""
 
     def __init__(self, raw: Any) -> None:
         self.raw = raw
@@ -43,7 +43,7 @@ class Storage(ABC):
 
     @abstractmethod
     def replace(self, value: Tensor) -> None:
-        """Take a value of another layout or shape. If the native variable cannot, `raw` becomes a new one."""
+        """Store a value of another spec or shape. If the variable cannot hold it, `raw` becomes a new one."""
 
     def after(self, results: Sequence[Any], value: Tensor) -> Tensor:
         """Return `value` so that it is ready only once the writes with these results have happened.

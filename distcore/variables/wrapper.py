@@ -15,7 +15,7 @@ from distcore.variables.storage import Write
 
 
 class Placement(Protocol):
-    """What variables and training need from a runtime."""
+    """The operations on sharded tensors that variables and plugins need. The runtime implements them."""
 
     ops: TensorOps
 
@@ -51,7 +51,7 @@ class VarWrapper(ABC):
     This is one of the five core interfaces. A backend implements it through `Storage`, which reads and writes
     the framework's own variable.
 
-    In arithmetic and in the framework's functions it stands for its value. Attributes that it lacks are
+    Arithmetic and the framework's functions use its value. Attributes that it lacks are
     looked up on the native variable.
     """
 
@@ -67,7 +67,7 @@ class VarWrapper(ABC):
     @property
     @abstractmethod
     def shape(self) -> tuple[int, ...]:
-        """Of the whole variable, without padding."""
+        """The shape of the whole variable, without padding."""
 
     @property
     @abstractmethod
@@ -76,7 +76,7 @@ class VarWrapper(ABC):
 
     @abstractmethod
     def value(self) -> Any:
-        """Return the present value, through which gradients reach the variable."""
+        """Return the current value, through which gradients reach the variable."""
 
     @abstractmethod
     def write(self, value: Any, how: Write, read_value: bool) -> Any:
@@ -84,7 +84,7 @@ class VarWrapper(ABC):
 
     @abstractmethod
     def reshard(self, spec: ShardingSpec) -> None:
-        """Lay the variable out anew. Where the framework cannot do that in place, `raw_var` changes."""
+        """Give the variable another spec. Where the framework cannot do that in place, `raw_var` changes."""
 
     @abstractmethod
     def after(self, results: Sequence[Any], value: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ class VarWrapper(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape}, spec={self.spec!r})"
 
-    # The protocols by which NumPy and the frameworks turn an object into a tensor need no import.
+    # NumPy and the frameworks call these to convert an object to a tensor. None needs an import.
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.placement.gather(self.value()), dtype)
@@ -152,48 +152,3 @@ class VarWrapper(ABC):
     __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, reflected=True)
     __matmul__, __rmatmul__ = _operator(operator.matmul), _operator(operator.matmul, reflected=True)
     __iter__ = None  # Python would otherwise iterate by indexing, and some frameworks clamp an index.
-
-
-class Forwarding(VarWrapper):
-    """A wrapper around another, to which it passes whatever it does not change."""
-
-    def __init__(self, inner: VarWrapper) -> None:
-        if not isinstance(inner, VarWrapper):
-            raise UnsupportedError(
-                f"{type(self).__name__} wraps a VarWrapper, not a {type(inner).__name__}. "
-                "Pass rt.wrap(variable)."
-            )
-        self.inner = inner
-        self.placement = inner.placement
-        self.element_type = inner.element_type
-
-    @property
-    def raw_var(self) -> Any:
-        return self.inner.raw_var
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.inner.shape
-
-    @property
-    def spec(self) -> ShardingSpec:
-        return self.inner.spec
-
-    def value(self) -> Any:
-        return self.inner.value()
-
-    def write(self, value: Any, how: Write, read_value: bool) -> Any:
-        return self.inner.write(value, how, read_value)
-
-    def reshard(self, spec: ShardingSpec) -> None:
-        self.inner.reshard(spec)
-
-    def after(self, results: Sequence[Any], value: Tensor) -> Tensor:
-        return self.inner.after(results, value)
-
-    def __getattr__(self, name: str) -> Any:
-        return (
-            super().__getattr__(name)
-            if name.startswith("_") or name == "inner"
-            else getattr(self.inner, name)
-        )

@@ -10,9 +10,8 @@ from distcore.allreduce.algorithms import (
     Shuffle,
     TwoLevel,
 )
-from distcore.allreduce.names import BUILT_IN
 from distcore.allreduce.schedule import Collective
-from distcore.allreduce.spec import find_algorithm
+from distcore.allreduce.spec import BUILT_IN, find_algorithm
 from distcore.allreduce.verifier import verify
 from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError

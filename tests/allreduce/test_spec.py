@@ -9,9 +9,8 @@ import distcore as dc
 from distcore.allreduce import AllReduceAlgorithm
 from distcore.allreduce.algorithms import CopyToDevice, HierarchicalCopy, Ring, Shuffle, TwoLevel
 from distcore.allreduce.by_size import BySize
-from distcore.allreduce.names import BUILT_IN
 from distcore.allreduce.params import Selection, algorithm_from_params
-from distcore.allreduce.spec import MAX_LENGTH, SizeRange, find_algorithm, format_spec, parse_spec
+from distcore.allreduce.spec import BUILT_IN, MAX_LENGTH, SizeRange, find_algorithm, format_spec, parse_spec
 from distcore.allreduce.transports import Native
 from distcore.comm.topology import Topology
 from distcore.errors import ArgumentError

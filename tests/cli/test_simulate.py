@@ -1,6 +1,6 @@
 import pytest
 
-from distcore.allreduce.names import BUILT_IN
+from distcore.allreduce.spec import BUILT_IN
 from distcore.cli import main
 from distcore.cli.sizes import parse_bandwidth
 

@@ -4,9 +4,8 @@ import numpy as np
 
 from distcore.allreduce.algorithms import CopyToDevice, HierarchicalCopy, Ring, Shuffle, TwoLevel
 from distcore.allreduce.cost import schedule_of
-from distcore.allreduce.names import BUILT_IN
 from distcore.allreduce.schedule import Round, Schedule
-from distcore.allreduce.spec import find_algorithm
+from distcore.allreduce.spec import BUILT_IN, find_algorithm
 from distcore.comm.topology import Topology
 
 

@@ -65,5 +65,5 @@ def check_no_method_of_a_variable_counts_its_padding(case):
     variable = rt.variable(np.full(rows.mesh.size + 1, -1, np.float32), rows)
     if tuple(variable.raw_var.shape) != variable.shape:
         with case.raises(NotImplementedError, "as_tensor"):
-            _ = variable.reshape if rt.backend.name == "jax" else variable.sparse_read
+            _ = variable.addupdate if rt.backend.name == "jax" else variable.sparse_read
         case.expect(variable.dtype == variable.raw_var.dtype)

@@ -15,7 +15,7 @@ import re
 from pathlib import Path
 
 from distcore import hooks
-from distcore.allreduce.names import BUILT_IN
+from distcore.allreduce.spec import BUILT_IN
 from distcore.cli.main import make_parser
 
 PINNED = Path(__file__).parents[1] / "surface.txt"

@@ -4,7 +4,7 @@ import numpy as np
 
 import distcore as dc
 from distcore.allreduce import CopyToDevice, HierarchicalCopy
-from distcore.allreduce.layout import PackLayout
+from distcore.allreduce.bucketing import PackLayout
 
 
 def kinds(given):

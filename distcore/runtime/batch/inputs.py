@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from distcore.allreduce.layout import Kind
+from distcore.allreduce.bucketing import Kind
 from distcore.allreduce.reduction import result_dtype
 from distcore.collectives.operands import Adjoint, Operands
 from distcore.control.checks import Description, Options
 from distcore.control.checks.description import LEAF
 from distcore.errors import ArgumentError, UnsupportedError
-from distcore.runtime.batch import sparse
 from distcore.tensors import Tensor, TensorOps, nest
 from distcore.tensors.dtypes import ITEM_SIZES, numpy_dtype
 from distcore.tensors.sparse import Entries
@@ -72,7 +71,7 @@ class Form:
         for _, kind in self.sparse:
             values = make((0, *kind.shape[kind.sparse_dims :]), result_dtype(kind.dtype, op))
             entries = Entries(make((0, kind.sparse_dims), kind.index_dtype), values, kind.shape)
-            tensors += sparse.spread(ops, entries, self.devices)
+            tensors += spread_entries(ops, entries, self.devices)
         return tensors
 
 
@@ -171,6 +170,17 @@ class ReductionInputs:
         if (dtype := self._ops.dtype(entries.values)) not in ITEM_SIZES:
             raise ArgumentError(f"{CALLER}: a tensor has dtype {dtype}. Use one of: {', '.join(ITEM_SIZES)}.")
         return SparseKind(shape, dtype, entries.indices.shape[1], self._ops.dtype(entries.indices))
+
+
+def spread_entries(ops: TensorOps, entries: Entries, devices: Sequence[Any]) -> list[Tensor]:
+    """Return a sparse tensor of its own for each device."""
+    tensors = []
+    for number, device in enumerate(devices):
+        with ops.devices.scope(device):
+            parts = [ops.devices.move(part, device) for part in entries[:2]]
+            indices, values = map(ops.copy, parts) if number else parts
+            tensors.append(ops.from_entries(Entries(indices, values, entries.shape)))
+    return tensors
 
 
 def _no_gradient(gradients: Any) -> Any:

@@ -2,16 +2,18 @@
 
 import contextlib
 import itertools
+from collections.abc import Sequence
+from typing import Any
 
 from distcore import activity
 from distcore.allreduce import Peers
+from distcore.allreduce.bucketing import Pipeline
 from distcore.allreduce.bundles import Bundle, BundleOps
-from distcore.allreduce.pipeline import Pipeline
 from distcore.backend import gather_entries
 from distcore.control.checks import Description
-from distcore.runtime.batch import sparse
-from distcore.runtime.batch.inputs import CALLER, ReductionInputs
-from distcore.tensors import Tensor
+from distcore.runtime.batch.inputs import CALLER, ReductionInputs, spread_entries
+from distcore.tensors import Tensor, TensorOps
+from distcore.tensors.sparse import Entries
 
 
 class BatchReduction:
@@ -37,7 +39,7 @@ class BatchReduction:
         dense = [Bundle(ops, parts) if isinstance(ops, BundleOps) else parts[0] for parts in batch.dense]
         with self._exact():
             self._packed = pipeline.pack(ops, dense, overwrite=overwrite, snapshot=snapshot)
-            self._entries = [sparse.join(self._processes.ops, p, batch.form.devices[0]) for p in batch.sparse]
+            self._entries = [_joined(self._processes.ops, p, batch.form.devices[0]) for p in batch.sparse]
 
     def run(self, delay: bool = False) -> list[Tensor]:
         """Return the sums in the order that `Form.rows` takes."""
@@ -49,7 +51,7 @@ class BatchReduction:
             columns = [tensor.parts if isinstance(tensor, Bundle) else [tensor] for tensor in dense]
             for own in self._entries:
                 entries = gather_entries(processes, pipeline.reduction, own, self._devices.size)
-                columns.append(sparse.spread(processes.ops, entries, self._form.devices))
+                columns.append(spread_entries(processes.ops, entries, self._form.devices))
         return list(itertools.chain.from_iterable(columns))
 
     def release(self, copied: bool) -> None:
@@ -58,3 +60,11 @@ class BatchReduction:
 
     def _exact(self) -> contextlib.AbstractContextManager[object]:
         return self._processes.ops.exact() if self._form.is_wide else contextlib.nullcontext()
+
+
+def _joined(ops: TensorOps, parts: Sequence[Entries], device: Any) -> Entries:
+    """Return the entries of a process's devices, in their order, in new memory on one of them."""
+    with ops.devices.scope(device):
+        indices = ops.concat([ops.devices.move(part.indices, device) for part in parts])
+        values = ops.concat([ops.devices.move(part.values, device) for part in parts])
+    return Entries(indices, values, parts[0].shape)

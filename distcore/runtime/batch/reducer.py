@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from distcore.allreduce import AllReduceAlgorithm, Reduction
+from distcore.allreduce.bucketing import Pipeline
 from distcore.allreduce.params import algorithm_from_params
-from distcore.allreduce.pipeline import Pipeline
 from distcore.backend import Lane
 from distcore.collectives import reducing
 from distcore.control.checks import Description

@@ -21,7 +21,7 @@ from distcore.sharding import ShardingSpec, Tiled
 from distcore.sharding.tiled import Tiling, fold_spec
 from distcore.tensors import Tensor, nest
 from distcore.variables import VarWrapper
-from distcore.variables.stacked import is_stacked
+from distcore.variables.forwarding import is_stacked
 
 _KEPT_PROGRAMS = 64
 
@@ -51,7 +51,7 @@ class Signature:
     skeleton: Any = attrs.field(eq=repr)
     """The arguments, with each tensor replaced by its position."""
     tilings: tuple[Tiling, ...]
-    """Of the tensors among the arguments, then of the variables."""
+    """Those of the tensors among the arguments, and then those of the variables."""
     dtypes: tuple[str, ...]
     wrappers: tuple[VarWrapper, ...]
     """Stacked variables among the arguments, which the function gets as they are."""

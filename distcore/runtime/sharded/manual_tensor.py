@@ -33,12 +33,12 @@ class ManualTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one device's value."""
+        """The shape of one device's value."""
         return tuple(self.stacked.shape[1:])
 
     @property
     def spec(self) -> ShardingSpec:
-        """Of `stacked`, as far as the manual axes go."""
+        """The spec of `stacked` along the manual axes."""
         return ShardingSpec(self.mesh, (self.axes,))
 
     def local(self) -> list[Tensor]:

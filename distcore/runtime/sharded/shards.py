@@ -65,17 +65,18 @@ def gather(layouts: ShardLayouts, value: Any, *, alone: bool = False) -> np.ndar
         return ops.to_numpy(native) if ops.is_tensor(native) else np.array(native)
     spec, mesh = tiling.spec, tiling.spec.mesh
     whole = np.empty(tiling.shape, numpy_dtype(layouts.dtype(value)))
-    copies = mesh.groups(spec.unused_axes)
+    replicas = mesh.groups(spec.unused_axes)
     local = dict(zip(layouts.backend.local_ids(mesh), local_shards(layouts, value), strict=True))
-    if alone and not all(any(i in local for i in group) for group in copies):
+    if alone and not all(any(i in local for i in group) for group in replicas):
         raise ShardingError(
             f"This process has only part of the tensor, which is under {spec!r}. Use rt.gather."
         )
-    if alone or all(len({network.devices[i].rank for i in group}) == network.world_size for group in copies):
-        for device in (next(i for i in group if i in local) for group in copies):
+    holders = ({network.devices[i].rank for i in group} for group in replicas)
+    if alone or all(len(ranks) == network.world_size for ranks in holders):
+        for device in (next(i for i in group if i in local) for group in replicas):
             whole[spec.slices(whole.shape, device)] = ops.to_numpy(local[device])
         return whole
-    senders = sorted(map(min, copies))
+    senders = sorted(map(min, replicas))
     mine = [ops.to_numpy(local[device]).ravel() for device in senders if device in local]
     sent = Operands(ops, "gather", np.concatenate([whole.ravel()[:0], *mine]))
     with network.world().call("gather") as gathering:

@@ -167,7 +167,7 @@ def check_misuse_of_manual_is_explained(case: Case) -> None:
     rt, mesh = case.rt, grid(case)
     rows, array = ShardingSpec(mesh, ["x"]), np.ones((2 * mesh.size, 2), np.float32)
     for fn, in_specs, out_specs, pattern in [
-        (abs, (rows, rows), rows, r"in_specs has entries \[0, 1\] where the arguments have entries \[0\]"),
+        (lambda x: x, (rows, rows), rows, r"in_specs has entries \[0, 1\] where the arguments .* \[0\]"),
         (lambda x: x, rows, (rows, rows), "out_specs has entries"),
         (lambda x: x, ShardingSpec(mesh, [None, None, "x"]), rows, r"argument at \[0\], of shape"),
         (rt.backend.ops.sum, rows, rows, "result 0.*0 dimensions"),
