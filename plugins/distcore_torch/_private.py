@@ -3,6 +3,7 @@
 import datetime
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -34,19 +35,12 @@ def uncompiled(function: Function, callees: Any = _frames._FrameAction.DEFAULT) 
     return function
 
 
-def backward_id() -> int:
-    """Return the number of the running backward pass. A pass nested in another has its own."""
-    return int(torch._C._current_graph_task_id())
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call a function when the running backward pass ends. If the pass fails, it is dropped uncalled."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def running_node() -> Any:
-    """Return the autograd node that this thread is inside, or None."""
-    return torch._C._current_autograd_node()
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+"""Return the number of the running backward pass, or -1. A pass nested in another has its own."""
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+"""Call a function when the running backward pass ends. If the pass fails, it is dropped uncalled."""
+running_node = torch._C._current_autograd_node
+"""Return the autograd node that this thread is inside, or None."""
 
 
 def borrows_memory(gradient: torch.Tensor) -> bool:
@@ -140,6 +134,15 @@ wrapper_subclass, as_subclass = torch.Tensor._make_wrapper_subclass, torch.Tenso
 data_of, set_data = torch._C.TensorBase.data.__get__, torch._C.TensorBase.data.__set__
 grad_of, set_grad = torch._C.TensorBase.grad.__get__, torch._C.TensorBase.grad.__set__
 """Read and assign those attributes, whatever a subclass or a patch makes of that."""
+share_memory = torch._C._is_alias_of
+name_of: Callable[[Any], str] = attrgetter("_opname")
+"""Return an operator's name, without its namespace and overload."""
+hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+"""Return a leaf's hooks for before and for after accumulation, each a dict or None."""
+child_table, parameter_table = attrgetter("_modules"), attrgetter("_parameters")
+"""Return the dicts in which a module looks up its children and its parameters."""
+unsaved_buffers = attrgetter("_non_persistent_buffers_set")
+"""Return the names of a module's own buffers that are no part of its state, such as caches."""
 FUNCTION_APPLY = vars(torch._C._FunctionBase)["apply"]
 
 
@@ -175,11 +178,6 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, A
         for place, each in enumerate(operator._schema.arguments)
         if each.alias_info is not None and each.alias_info.is_write
     ]
-
-
-def name_of(operator: Any) -> str:
-    """Return an operator's name, without its namespace and overload."""
-    return str(operator._opname)
 
 
 def is_composite(operator: Any) -> bool:
@@ -221,13 +219,8 @@ def set_dtensor_data(tensor: Any, source: Any) -> None:
     tensor._local_tensor, tensor._spec = source._local_tensor, source._spec
 
 
-def hook_tables(tensor: torch.Tensor) -> tuple[Any, Any]:
-    """Return a leaf's hooks for before and for after accumulation, each a dict or None."""
-    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-
-
 def set_hook_tables(tensor: torch.Tensor, before: Any, after: Any) -> None:
-    """Replace those dicts."""
+    """Replace the dicts of `hook_tables`."""
     for patch, table in zip(patches.TENSOR_HOOKS, (before, after), strict=True):
         patch.find().__set__(tensor, table)
 
@@ -245,23 +238,13 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
-def child_table(module: torch.nn.Module) -> Any:
-    """Return the dict of a module's children."""
-    return module._modules
-
-
 def has_load_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
     """Whether a function runs before the module loads a state dict."""
     return any(getattr(each, "hook", None) is hook for each in module._load_state_dict_pre_hooks.values())
 
 
-def parameter_table(module: torch.nn.Module) -> Any:
-    """Return the dict in which a module looks up its parameters."""
-    return module._parameters
-
-
 def set_parameter_table(module: torch.nn.Module, table: dict[str, Any]) -> None:
-    """Replace that dict."""
+    """Replace the dict of `parameter_table`."""
     patches.PARAMETER_TABLE.find()
     module._parameters = table
 
@@ -274,11 +257,6 @@ def argument_names(operator: Any) -> list[str]:
 def plain_path(path: str) -> str:
     """Return a dotted path without the wrappers that torch.compile puts around modules."""
     return ".".join(part for part in path.split(".") if part != "_orig_mod")
-
-
-def unsaved_buffers(module: torch.nn.Module) -> set[str]:
-    """Return the names of a module's own buffers that are no part of its state, such as caches."""
-    return set(module._non_persistent_buffers_set)
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -372,11 +350,6 @@ def is_bookkeeping(name: str) -> bool:
 def has_setup_context(function: Any) -> bool:
     """Whether a custom autograd function's ``forward`` goes without the context."""
     return bool(torch.autograd.function._is_setup_context_defined(function.setup_context))
-
-
-def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two tensors are views of the same values."""
-    return bool(torch._C._is_alias_of(first, second))
 
 
 unseen = torch._C.DisableTorchFunction

@@ -11,16 +11,16 @@ from distcore.backend import Backend, Job, Lane, Network, Parameter, Partition, 
 from distcore_torch._private import untraced
 from distcore_torch.cluster import ProcessGroups, choose_devices, failure, is_engine_error
 from distcore_torch.collectives import TorchEngine
+from distcore_torch.devices import StreamWorker
 from distcore_torch.mesh import Meshes
 from distcore_torch.models.parameters import describe
 from distcore_torch.models.structure import Model
-from distcore_torch.parallel.data.deferral import Deferral
+from distcore_torch.parallel.data.buckets import Deferral
 from distcore_torch.parallel.data.reducer import Reducers
 from distcore_torch.sharding import TorchSharding
 from distcore_torch.tensors import TorchOps
 from distcore_torch.training import TorchTraining
 from distcore_torch.transport.routing import drop_routes
-from distcore_torch.transport.worker import StreamWorker
 
 
 class TorchBackend(Backend):

@@ -45,12 +45,12 @@ class TorchSharding(Sharding):
         return self._meshes.make(mesh)
 
     def to_native(self, spec: ShardingSpec, ndim: int) -> Any:
-        from distcore_torch.sharded.layouts import placements_of
+        from distcore_torch.sharded.dtensors import placements_of
 
         return self.register(spec.mesh), placements_of(spec)
 
     def from_native(self, native: Any) -> Mesh | ShardingSpec:
-        from distcore_torch.sharded.layouts import spec_of
+        from distcore_torch.sharded.dtensors import spec_of
 
         match native:
             case DeviceMesh():
@@ -64,7 +64,7 @@ class TorchSharding(Sharding):
         )
 
     def holds(self, spec: ShardingSpec, shape: tuple[int, ...]) -> bool:
-        from distcore_torch.sharded.layouts import holds
+        from distcore_torch.sharded.dtensors import holds
 
         return holds(spec, shape)
 

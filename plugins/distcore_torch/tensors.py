@@ -18,7 +18,8 @@ from distcore_torch._private import untraced
 from distcore_torch.devices import TorchDevices
 from distcore_torch.rows import arrays
 from distcore_torch.rows.scope import mixes_rows, now
-from distcore_torch.rows.tensor import Rows, Total, ordinary
+from distcore_torch.rows.tensor import Rows
+from distcore_torch.rows.total import Total, ordinary
 
 DTYPES = {name: getattr(torch, name) for name in ITEM_SIZES}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}

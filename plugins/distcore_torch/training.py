@@ -24,8 +24,10 @@ from distcore_torch.parallel.data.reducer import Reducers
 from distcore_torch.parallel.model import Models, NewModel
 from distcore_torch.rows import scope
 from distcore_torch.rows.batches import BatchAxes, Batches, with_padding
+from distcore_torch.rows.calls import map_nested
 from distcore_torch.rows.rules import reductions
-from distcore_torch.rows.tensor import Rows, Total, as_total, map_nested
+from distcore_torch.rows.tensor import Rows
+from distcore_torch.rows.total import Total, as_total
 from distcore_torch.sharding import TorchSharding
 from distcore_torch.transport import compiling
 

@@ -1,4 +1,7 @@
-"""Autograd hooks on distributed parameters. The program's own must get the gradient after averaging."""
+"""Autograd hooks, on distributed parameters and at the end of a backward pass.
+
+The program's own hooks on a parameter must get the gradient after averaging.
+"""
 
 import weakref
 from collections import OrderedDict
@@ -139,3 +142,27 @@ class GradientHooks:
             self.run_post_accumulate()
         elif self.slot is not None and self._has_arrived:
             self.slot.reducer.after_gradient(self.slot, parameter)
+
+
+class _Ending:
+    """Autograd calls it after a success, and drops it uncalled after a failure."""
+
+    def __init__(self, failed: Callable[[], None], succeeded: Callable[[], None]) -> None:
+        self._failed = failed
+        self._succeeded = succeeded
+        self._called = False
+
+    @untraced
+    def __call__(self) -> None:
+        self._called = True
+        self._succeeded()
+
+    @untraced
+    def __del__(self) -> None:
+        if not self._called:
+            self._failed()
+
+
+def follow_backward(failed: Callable[[], None], succeeded: Callable[[], None] = lambda: None) -> None:
+    """Call one of two functions when the running backward pass ends."""
+    _private.after_backward(_Ending(failed, succeeded))

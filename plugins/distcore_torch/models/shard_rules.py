@@ -17,9 +17,8 @@ from distcore import UnsupportedError
 from distcore.allreduce import Reduction
 from distcore_torch import _private
 from distcore_torch._private import outline_of
-from distcore_torch.models import shard_reductions
 from distcore_torch.models.gradients import mean_gradient
-from distcore_torch.models.shard_gathering import alike, is_random, on_wholes
+from distcore_torch.models.shard_gathering import REDUCTIONS, alike, is_random, on_wholes
 from distcore_torch.models.sharded_parameter import ParameterLayout
 from distcore_torch.models.sharded_tensor import Sharded, View, Whole, shard_in, values_of
 
@@ -48,7 +47,7 @@ def _rule_for(operator: Any) -> Rule:
         return _view
     if name.startswith("new_"):
         return _new
-    if rule := shard_reductions.RULES.get(name):
+    if rule := REDUCTIONS.get(name):
         return functools.partial(_first_of, rule)
     if name.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")):
         return _for_each

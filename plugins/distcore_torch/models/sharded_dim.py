@@ -1,6 +1,7 @@
 """One dimension of a tensor that is sharded over some ranks, and the differentiable collectives on it."""
 
 import functools
+from collections.abc import Sequence
 
 import attrs
 import torch
@@ -58,27 +59,29 @@ class ShardedDim:
         return dense.narrow(dim, self.start, self.length).clone(memory_format=torch.contiguous_format)
 
     def joined(self, part: torch.Tensor, dim: int) -> torch.Tensor:
-        """Do `gather` outside autograd. The result is contiguous, and no view."""
-        ops = self.peers.ops
-        sent = ops.operand(part)
-        if (plain := sendable(sent)) is not sent:
-            whole = self.joined(plain, dim)
-            return (torch.view_as_complex(whole) if sent.is_complex() else whole.view(sent.dtype)).clone()
-        shape = (*sent.shape[:dim], self.size, *sent.shape[dim + 1 :])
-        if self.length < self.step:
-            sent = ops.pad(sent, dim, self.step - self.length)
-        if not sent.numel():
-            return sent.new_empty(shape)
-        stacked = self.peers.fastest([sent]).all_gather(sent)
+        """Do `gather` outside autograd."""
         lengths = [max(0, min(self.step, self.size - i * self.step)) for i in range(self.peers.size)]
-        return torch.cat(
-            [p.narrow(dim, 0, n) for p, n in zip(stacked, lengths, strict=True)], dim
-        ).contiguous()
+        return concatenated(self.peers, part, dim, lengths)
 
     def _added(self, term: torch.Tensor) -> torch.Tensor:
         if term.is_complex():
             return torch.view_as_complex(self._added(sendable(term))).clone()
         return _SUM(self.peers, [self.peers.ops.operand(term)])[0].detach()
+
+
+def concatenated(peers: Peers, part: torch.Tensor, dim: int, lengths: Sequence[int]) -> torch.Tensor:
+    """Join the peers' parts, given their lengths in a dimension. The result is contiguous, and no view."""
+    sent = peers.ops.operand(part)
+    if (plain := sendable(sent)) is not sent:
+        whole = concatenated(peers, plain, dim, lengths)
+        return (torch.view_as_complex(whole) if sent.is_complex() else whole.view(sent.dtype)).clone()
+    sent = peers.ops.pad_to(sent, dim, max(lengths))
+    if not sent.numel():
+        return sent.new_empty((*sent.shape[:dim], sum(lengths), *sent.shape[dim + 1 :]))
+    stacked = peers.fastest([sent]).all_gather(sent)
+    return torch.cat(
+        [each.narrow(dim, 0, n) for each, n in zip(stacked, lengths, strict=True)], dim
+    ).contiguous()
 
 
 def _same(tensor: torch.Tensor) -> torch.Tensor:

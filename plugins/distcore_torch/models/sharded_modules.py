@@ -12,9 +12,9 @@ from distcore.backend import require_owner_thread
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models import gathering, wrapping
-from distcore_torch.models.outputs import map_outputs, ordinary
 from distcore_torch.models.sharded_parameter import ParameterLayout
 from distcore_torch.models.sharded_tensor import Sharded, keep_as_parameter
+from distcore_torch.rows.objects import map_outputs, ordinary
 
 Unit = Any
 """An fsdp unit. Its package builds on this module."""

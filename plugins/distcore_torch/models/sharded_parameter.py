@@ -18,7 +18,7 @@ from distcore_torch.models.gradients import mean_gradient
 from distcore_torch.models.parameters import ParameterRef
 from distcore_torch.models.replicas import broadcast_tensors
 from distcore_torch.models.sharded_dim import ShardedDim
-from distcore_torch.sharded.layouts import holds, placements_of
+from distcore_torch.sharded.dtensors import holds, placements_of
 from distcore_torch.sharding import TorchSharding
 from distcore_torch.transport.checks import require_all
 

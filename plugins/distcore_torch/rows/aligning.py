@@ -1,24 +1,16 @@
 """Bringing the arguments of a call to one rank's rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from distcore_torch.rows import leaves, streams
+from distcore_torch.rows.calls import map_nested
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import mixes_rows
-from distcore_torch.rows.tensor import Rows, map_nested, rows_in
-
-
-def argument(
-    args: Sequence[Any], kwargs: Mapping[str, Any], position: int, names: str, default: Any = None
-) -> Any:
-    """Return an argument that may come by position, or under one of some names."""
-    if position < len(args):
-        return args[position]
-    return next((kwargs[name] for name in names.split() if name in kwargs), default)
+from distcore_torch.rows.tensor import Rows, rows_in
 
 
 def sizes_of(tensor: Any) -> Sequence[int]:

@@ -17,7 +17,8 @@ from distcore_torch.rows import compiling, counts, functions, leaves, objects, r
 from distcore_torch.rows.group import RowGroup
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import now
-from distcore_torch.rows.tensor import Rows, Total, dispatch, rows_in
+from distcore_torch.rows.tensor import Rows, dispatch, rows_in
+from distcore_torch.rows.total import Total
 
 BatchAxes = tuple[Mesh, tuple[str, ...]] | None
 """The axes that split a batch. None is plain data parallelism."""

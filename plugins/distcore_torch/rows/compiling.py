@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from distcore_torch import _private, patches
 from distcore_torch.rows import objects, streams
 from distcore_torch.rows.scope import now
-from distcore_torch.rows.tensor import Rows, Total
+from distcore_torch.rows.tensor import Rows
+from distcore_torch.rows.total import Total
 
 _graph_sizes: list[int] = []
 """The number of nodes at the start of each call that is being traced."""

@@ -16,7 +16,8 @@ from distcore_torch.rows.guards import is_bookkeeping
 from distcore_torch.rows.mode import in_this_scope
 from distcore_torch.rows.rules.gradients import Place, carried, place_of, shown
 from distcore_torch.rows.scope import mixes_rows, now
-from distcore_torch.rows.tensor import Rows, as_total, part_of
+from distcore_torch.rows.tensor import Rows, part_of
+from distcore_torch.rows.total import as_total
 
 
 @_private.uncompiled

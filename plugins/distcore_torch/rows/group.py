@@ -17,6 +17,7 @@ from torch import Tensor
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import calling_line
 from distcore.tensors import ITEM_SIZES
+from distcore_torch.models.sharded_dim import concatenated
 from distcore_torch.rows.operands import Operands, checksum, compare
 from distcore_torch.rows.ownership import Ownership
 
@@ -101,18 +102,9 @@ class RowGroup:
         return self._reduce(self.copies, gradient, "mean") if self.has_other_layouts else gradient
 
     def _join(self, part: Tensor, dim: int, owners: Ownership) -> Tensor:
-        shape = (*part.shape[:dim], owners.size, *part.shape[dim + 1 :])
-        if 0 in shape:
-            return torch.empty(shape, dtype=part.dtype, device=part.device)
-        sent, longest = _ordinary(part).movedim(dim, 0), max(owners.counts)
-        if owners.count < longest:
-            sent = self.peers.ops.pad(sent, 0, longest - owners.count)
-        sent = sent.contiguous().as_strided([sent.numel()], [1]).view(torch.uint8)
+        sent = self.peers.ops.pad_to(_ordinary(part), dim, max(owners.counts))
         with self._calling(self.peers, "gather", sent):
-            stacked = self.peers.fastest([sent]).all_gather(sent)
-        stacked = stacked.view(part.dtype).view(self.size, longest, *shape[:dim], *shape[dim + 1 :])
-        pieces = [piece[:n].movedim(0, dim) for piece, n in zip(stacked, owners.counts, strict=True)]
-        whole = torch.cat(pieces, dim)
+            whole = concatenated(self.peers, sent, dim, owners.counts)
         if (order := owners.order()) is not None:
             whole = whole.index_select(dim, torch.from_numpy(np.argsort(order)).to(whole.device))
         return whole.contiguous()

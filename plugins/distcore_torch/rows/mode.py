@@ -14,8 +14,9 @@ from torch.overrides import TorchFunctionMode
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.rows import counts, streams
+from distcore_torch.rows.calls import found_in
 from distcore_torch.rows.scope import mixes_rows, now
-from distcore_torch.rows.tensor import Rows, dispatch, found_in
+from distcore_torch.rows.tensor import Rows, dispatch
 
 _READS_VALUES = {
     getattr(Tensor, name)

@@ -14,15 +14,16 @@ from distcore import ArgumentError
 from distcore.tensors import totals
 from distcore_torch import _private
 from distcore_torch._private import BatchNorm, untraced
-from distcore_torch.models.outputs import map_outputs, ordinary
 from distcore_torch.rows import DECLARED, arrays, compiling, leaves, objects, streams
 from distcore_torch.rows.aligning import own
 from distcore_torch.rows.batches import Batches
+from distcore_torch.rows.calls import map_nested
 from distcore_torch.rows.group import RowGroup
 from distcore_torch.rows.mode import mode_off, mode_on
+from distcore_torch.rows.objects import map_outputs, ordinary
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import Watch, mixes_rows, now
-from distcore_torch.rows.tensor import Rows, map_nested, rows_in
+from distcore_torch.rows.tensor import Rows, rows_in
 from distcore_torch.rows.verdicts import Verdicts
 
 

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from distcore_torch import _private
 from distcore_torch._private import untraced
+from distcore_torch.rows.calls import by_name
 from distcore_torch.rows.scope import mixes_rows
 
 WHOLE_BATCH, OWN_ROWS, COMMON = 0x5D15, 0x5D16, 0x5D17
@@ -115,7 +116,7 @@ def call_on_whole(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 def may_draw(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a call of one of `DRAWS` has its draws switched on."""
     if func in DROPOUTS:
-        given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
+        given = by_name(func, args, kwargs)
         return bool(given.get("training", True) and given.get("p", 1))
     if func is functional.scaled_dot_product_attention:
         return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))

@@ -1,4 +1,4 @@
-"""`Rows`, a batch that looks whole while each rank holds its own rows, and `Total`, what comes of all rows.
+"""`Rows`, a batch that looks whole while each rank holds its own rows.
 
 A call of PyTorch on a batch goes to its rule in `RULES`, which runs it on the parts. Without one, the rows
 are gathered and every rank runs the call on the whole, so the result is right in any case.
@@ -7,45 +7,20 @@ are gathered and every rank runs the call on the whole, so the result is right i
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from distcore import UnsupportedError
-from distcore.tensors import totals
 from distcore_torch import _private
-from distcore_torch._private import untraced, without_torch_function
+from distcore_torch._private import untraced
 from distcore_torch.rows import arrays, counts, mirrors, streams
-from distcore_torch.rows.group import RowGroup
+from distcore_torch.rows.calls import KEEPS_NUMBERS, READS_COUNTS, RULES, changed_by, found_in, map_nested
 from distcore_torch.rows.ownership import Ownership, merged
 from distcore_torch.rows.scope import mixes_rows, now
-
-Rule = Callable[..., Any]
-"""Takes the function and its arguments. If it returns `NotImplemented`, the rows are gathered.
-
-Whether it does must follow from what all ranks have in common, never from the size or the values of a part.
-"""
-
-RULES: dict[Any, Rule] = {}
-TOTAL_RULES: dict[Any, Rule] = {}
-"""For the calls on a `Total` that do more than mark their results."""
-
-
-def rule(names: str, *namespaces: Any, table: dict[Any, Rule] = RULES) -> Callable[[Rule], Rule]:
-    """Register a rule for the functions of these names, by default in `torch` and as methods."""
-
-    def register(function: Rule) -> Rule:
-        for name in names.split():
-            for namespace in namespaces or (torch, Tensor):
-                if callable(known := getattr(namespace, name, None)):
-                    table[known] = function
-                elif hasattr(known, "__get__"):  # A property
-                    table[known.__get__] = function  # type: ignore[union-attr]
-        return function
-
-    return register
+from distcore_torch.rows.total import Total, as_total
 
 
 def _from_part(name: str) -> Any:
@@ -170,120 +145,6 @@ class Rows(Tensor):
         return result
 
 
-class Total(Tensor):
-    """An ordinary tensor that comes from all rows of a batch, and so is the same on every rank."""
-
-    has_constants = False
-    """Whether ordinary tensors went into it that the ranks have not compared."""
-
-    @classmethod
-    @untraced
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind not in (Total, Tensor, torch.nn.Parameter) for kind in types):
-            return NotImplemented
-        kwargs = kwargs or {}
-        if mirrors.sources and func.__name__ != "__get__":
-            mirrors.refresh(found_in((args, kwargs), (Total,), []))
-        if func in TOTAL_RULES:
-            return TOTAL_RULES[func](func, *args, **kwargs)
-        with without_torch_function():
-            result = func(*args, **kwargs)
-            if now.local or (func.__name__ == "__get__" and not _makes_view(func)):
-                return result
-            target = changed_by(func, args, kwargs)
-            if target is None:
-                as_total(result, args)
-            _check_constants((args, kwargs), result if target is None else target)
-            if type(target) is Total:
-                mirrors.write_through(target)
-            elif not now.in_model and func.__name__ in _ACCUMULATING and type(target) is Tensor:
-                target.__class__, target.has_constants = Total, True
-            return result
-
-
-def _check_constants(arguments: Any, results: Any) -> None:
-    """Have the ordinary tensors that went into values of the whole batch compared when those are used."""
-    group = RowGroup.latest
-    if now.in_rule or group is None or group.is_closed or not group.batches_split:
-        return
-    constants = [
-        each
-        for each in found_in(arguments, (Tensor, Total, torch.nn.Parameter), [])
-        if getattr(each, "has_constants", True) and (each.is_leaf or not each.requires_grad)
-    ]
-    for result in found_in([results], (Total,), []) if constants else ():
-        if result.grad_fn is None:
-            result.has_constants = True
-        else:
-            for each in constants:
-                group.operands.check_in_backward(each, result)
-
-
-_ACCUMULATING = ("add_", "__iadd__", "__setitem__", "index_add_", "scatter_add_")
-OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
-_IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in OPERATORS.split())}
-
-
-def _makes_view(getter: Any) -> bool:
-    return getattr(getter.__self__, "__name__", "") in ("T", "mT", "H", "mH", "data", "real", "imag")
-
-
-def changed_by(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Return what a call changes in place, if anything."""
-    name = getattr(func, "__name__", "")
-    if (name[-1:] == "_" and name[-2:] != "__") or name in _IN_PLACE_OPERATORS or kwargs.get("inplace"):
-        return args[0] if args else kwargs.get("tensor")
-    return kwargs.get("out")
-
-
-def as_total(result: Any, given: Any = ()) -> Any:
-    """Mark the new tensors among a call's results. It may also return one of those that it was given."""
-    if type(result) is Tensor:
-        if not any(result is each for each in given):
-            result.__class__ = Total
-    elif isinstance(result, tuple | list):
-        for each in result:
-            as_total(each, given)
-    return result
-
-
-def ordinary(total: Total) -> Tensor:
-    """Return the same values without the mark, differentiably."""
-    with without_torch_function():
-        return total.as_subclass(Tensor)
-
-
-def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
-    """Apply a function to what is in the plain containers in which PyTorch takes and gives values."""
-    kind = type(value)
-    if (
-        kind is tuple
-        or kind is list
-        or (isinstance(value, tuple) and kind.__module__ == "torch.return_types")
-    ):
-        return kind([map_nested(function, each) for each in value])
-    if kind is torch.Size:
-        return kind(map(function, value))
-    if kind is dict:
-        return {key: map_nested(function, each) for key, each in value.items()}
-    if kind is slice:
-        return slice(function(value.start), function(value.stop), function(value.step))
-    return function(value)
-
-
-def found_in(value: Any, kinds: tuple[type, ...], found: list[Any]) -> list[Any]:
-    """Add to a list what is of exactly one of some types in those containers."""
-    for each in value.values() if type(value) is dict else value:
-        kind = type(each)
-        if kind in kinds:
-            found.append(each)
-        elif kind is dict or issubclass(kind, tuple | list):
-            found_in(each, kinds, found)
-        elif kind is slice:
-            found_in((each.start, each.stop, each.step), kinds, found)
-    return found
-
-
 def rows_in(values: Any) -> list[Rows]:
     """Return the batches among some arguments."""
     return found_in(values, (Rows,), [])
@@ -304,12 +165,6 @@ def _replace(values: Any, by_id: dict[int, Any]) -> Any:
         return by_id.get(id(value), value)
 
     return map_nested(replace, values)
-
-
-READS_COUNTS: set[Rule] = set()
-"""The rules that take a number of rows among their arguments as a size."""
-KEEPS_NUMBERS: set[Rule] = set()
-"""The rules that know what `Rows.numbers` means."""
 
 
 def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -396,37 +251,3 @@ def on_whole(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         return as_total(value, args)
 
     return map_nested(restore, result)
-
-
-@rule("item tolist __float__ __int__ __index__", Tensor, table=TOTAL_RULES)
-def _read(func: Any, tensor: Tensor) -> Any:
-    with without_torch_function():
-        value = func(tensor)
-    if not now.local:
-        totals.note_read(value)
-    return value
-
-
-@rule("numpy __array__", Tensor, table=TOTAL_RULES)
-def _as_array(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    array = _as_ordinary(func, tensor, *args, **kwargs)
-    with without_torch_function():
-        if tensor.is_cpu and array.ctypes.data == tensor.data_ptr():
-            mirrors.export(tensor, array)
-    if not now.local:
-        totals.note_read(array)
-    return array
-
-
-@rule("__repr__ __format__ __reduce_ex__", Tensor, table=TOTAL_RULES)
-def _as_ordinary(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    tensor.__class__ = Tensor
-    try:
-        return func(tensor, *args, **kwargs)
-    finally:
-        tensor.__class__ = Total
-
-
-@rule("__deepcopy__", Tensor, table=TOTAL_RULES)
-def _copied(func: Any, tensor: Tensor, memo: dict[int, Any]) -> Any:
-    return as_total(_as_ordinary(func, tensor, memo))

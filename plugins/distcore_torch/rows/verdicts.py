@@ -17,9 +17,10 @@ from torch import Tensor, nn
 
 from distcore_torch import _private
 from distcore_torch.rows import counts, guards, objects
+from distcore_torch.rows.calls import found_in
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import Watch, mixes_rows, now
-from distcore_torch.rows.tensor import Rows, found_in, rows_in
+from distcore_torch.rows.tensor import Rows, rows_in
 
 _KINDS_OF_CALL = 64
 """How many a module remembers."""

@@ -14,7 +14,7 @@ from distcore.allreduce import Group, Peers
 from distcore.backend import Body, Region
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor, TensorOps, nest
-from distcore_torch.rows.tensor import changed_by
+from distcore_torch.rows.calls import changed_by
 from distcore_torch.sharded.dtensors import DTensors
 from distcore_torch.sharded.lockstep import WatchingOps, guard_captured, refuse_gradient
 

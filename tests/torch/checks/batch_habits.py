@@ -114,11 +114,8 @@ def check_totals_of_arrays_and_a_reduce_are_recognized(case):
     for value in (len(listed), hits):
         with case.raises(dc.ArgumentError, "whole batch already"):
             rt.all_reduce(value)
-    try:
+    with case.raises(dc.ArgumentError, "whole batch already"):
         dist.reduce(torch.tensor(loss), 0)
-        case.expect(rt.rank != 0, "reduce counted the loss again")
-    except dc.ArgumentError as error:
-        case.expect("whole batch already" in str(error))
     dist.reduce(mine := torch.tensor(0.3 + rt.rank), dst=0)
     if rt.rank == 0:
         case.close(mine, sum(0.3 + rank for rank in range(rt.world_size)))

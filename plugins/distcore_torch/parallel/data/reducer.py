@@ -12,10 +12,10 @@ from distcore.allreduce import Peers, Reduction
 from distcore.backend import Lane, Layout, Network, Worker, require_owner_thread
 from distcore_torch import _private
 from distcore_torch._private import untraced
-from distcore_torch.models.backward_end import follow_backward
+from distcore_torch.models.hooks import follow_backward
 from distcore_torch.models.replicas import COMPARED_EVERY
 from distcore_torch.models.slots import SLOTS, Slot
-from distcore_torch.parallel.data.deferral import Deferral
+from distcore_torch.parallel.data.buckets import Deferral
 from distcore_torch.parallel.data.rounds import Round
 
 _SUM = Reduction("sum")

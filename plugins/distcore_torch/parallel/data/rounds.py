@@ -11,9 +11,8 @@ from distcore.backend import Lane, Worker
 from distcore_torch import _private
 from distcore_torch.models.replicas import drifted
 from distcore_torch.models.slots import Slot
-from distcore_torch.parallel.data.buckets import Averaging
-from distcore_torch.parallel.data.deferral import Deferral
-from distcore_torch.rows.tensor import as_total
+from distcore_torch.parallel.data.buckets import Averaging, Deferral
+from distcore_torch.rows.total import as_total
 
 BUCKET_BYTES = 8 << 20
 """Gradients go to the worker once this many bytes of them are ready."""

@@ -13,11 +13,11 @@ import torch
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models import gathering
-from distcore_torch.models.backward_end import follow_backward
 from distcore_torch.models.gathering import Gathered
-from distcore_torch.models.outputs import map_outputs, ordinary
+from distcore_torch.models.hooks import follow_backward
 from distcore_torch.models.sharded_tensor import Sharded
 from distcore_torch.parallel.fsdp.exchange import Exchange, part_shape
+from distcore_torch.rows.objects import map_outputs, ordinary
 
 
 class Unit:

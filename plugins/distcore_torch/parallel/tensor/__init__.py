@@ -4,7 +4,7 @@ import torch
 
 from distcore_torch.models.sharded_parameter import ParameterLayout
 from distcore_torch.parallel.model import TorchModel
-from distcore_torch.parallel.tensor import activations  # noqa: F401  (It fills in rules.)
+from distcore_torch.parallel.tensor import rules  # noqa: F401  (It fills in their table.)
 from distcore_torch.parallel.tensor.split_tensor import SplitTensor
 
 

@@ -5,7 +5,6 @@ from distcore_torch.rows.rules import (  # noqa: F401
     collectives,
     dimensions,
     elementwise,
-    factories,
     gradients,
     indexing,
     layers,

@@ -10,8 +10,9 @@ from distcore import UnsupportedError
 from distcore.tensors import totals
 from distcore_torch.rows import arrays
 from distcore_torch.rows.aligning import own
+from distcore_torch.rows.calls import KEEPS_NUMBERS, RULES, rule
 from distcore_torch.rows.scope import mixes_rows
-from distcore_torch.rows.tensor import KEEPS_NUMBERS, RULES, Rows, parts, rule
+from distcore_torch.rows.tensor import Rows, parts
 
 _ALIKE_IN_PARTS = """
     is_floating_point is_complex is_signed is_inference is_conj is_neg is_pinned is_shared element_size
@@ -21,12 +22,9 @@ _ALIKE_IN_PARTS = """
 """
 
 
-@rule(_ALIKE_IN_PARTS)
+@rule(_ALIKE_IN_PARTS, also=[KEEPS_NUMBERS])
 def _ask_part(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return func(*parts(args), **parts(kwargs))
-
-
-KEEPS_NUMBERS.add(_ask_part)
 
 
 @rule("numel", torch)

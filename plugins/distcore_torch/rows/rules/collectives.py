@@ -14,13 +14,15 @@ from torch import Tensor
 from distcore import ArgumentError
 from distcore.tensors import totals
 from distcore_torch._private import without_torch_function
-from distcore_torch.rows.aligning import argument
+from distcore_torch.rows.calls import TOTAL_RULES, argument, found_in, rule
 from distcore_torch.rows.scope import mixes_rows, now
-from distcore_torch.rows.tensor import TOTAL_RULES, Rows, Total, found_in, part_of, parts, rule
+from distcore_torch.rows.tensor import Rows, part_of, parts
+from distcore_torch.rows.total import Total
 
 _GATHERED_FROM = "_distcore_gathered_from"
 """The attribute in which a batch and its gathered pieces have the same number. An id could be used again."""
 _numbers = itertools.count()
+_FEW = 1024
 
 _COLLECTIVES = """
     all_gather all_gather_into_tensor all_gather_single all_reduce all_to_all all_to_all_single broadcast
@@ -68,23 +70,32 @@ def among_pieces(tensors: list[Any]) -> list[Any]:
 def refusing_totals(native: Callable[..., Any]) -> Callable[..., Any]:
     """Return an ``all_reduce`` or ``reduce`` that notices the whole batch's numbers in an ordinary tensor.
 
-    Only the sum shows that all ranks gave the same numbers, so ``reduce`` raises only where the sum arrives.
+    Only the sum shows that all ranks gave the same numbers. So a small, blocking ``reduce`` runs as an
+    all-reduce, and all ranks can raise. Any other raises where the sum arrives.
     """
     signature = inspect.signature(native)
 
     @functools.wraps(native)
     def reduce(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or now.local or type(tensor) is not Tensor or tensor.is_sparse:
+        if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_sparse:
             return native(tensor, *args, **kwargs)
         given = signature.bind(tensor, *args, **kwargs).arguments
+        group = given.get("group")
         is_sum = given.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM and not tensor.is_complex()
-        if not (is_sum and (check := totals.SumCheck.begin(f"torch.distributed.{native.__name__}"))):
+        if not is_sum or (index := dist.get_rank(group)) < 0:
             return native(tensor, *args, **kwargs)
-        before, work = _values(tensor), native(tensor, *args, **kwargs)
-        if given.get("dst") in (None, dist.get_rank()):
+        check = None if now.local else totals.SumCheck.begin(f"torch.distributed.{native.__name__}")
+        before = [_values(tensor)] if check else []
+        arrives = given.get("dst") in (None, dist.get_rank()) and given.get("group_dst") in (None, index)
+        if native.__name__ == "reduce" and tensor.numel() <= _FEW and not given.get("async_op"):
+            tensor, arrives = tensor if arrives else tensor.clone(), True
+            work = dist.distributed_c10d.all_reduce(tensor, group=group)
+        else:
+            work = native(tensor, *args, **kwargs)
+        if check and arrives:
             if work is not None:
                 work.wait()
-            check.verify([before], [_values(tensor)], dist.get_world_size(given.get("group")))
+            check.verify(before, [_values(tensor)], dist.get_world_size(group))
         return work
 
     return reduce

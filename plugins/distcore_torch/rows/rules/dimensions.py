@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distcore_torch.rows.aligning import argument, leader, on_parts, own, results, sizes_of, whole_of
+from distcore_torch.rows.aligning import leader, on_parts, own, results, sizes_of, whole_of
+from distcore_torch.rows.calls import Rule, argument, changed_by, map_nested, rule
 from distcore_torch.rows.ownership import Ownership, merged
 from distcore_torch.rows.rules.collectives import among_pieces
 from distcore_torch.rows.rules.indexing import pick
 from distcore_torch.rows.scope import mixes_rows
-from distcore_torch.rows.tensor import Rows, Rule, changed_by, map_nested, rows_in, rule
+from distcore_torch.rows.tensor import Rows, rows_in
 
 ALL: Any = None
 """The default of a function that works along all dimensions."""

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from distcore_torch.rows import leaves
-from distcore_torch.rows.aligning import argument, leader, on_parts, results, sizes_of, whole_of
-from distcore_torch.rows.tensor import OPERATORS, RULES, Rows, changed_by, rule
+from distcore_torch.rows.aligning import leader, on_parts, results, sizes_of, whole_of
+from distcore_torch.rows.calls import OPERATORS, RULES, argument, changed_by, rule
+from distcore_torch.rows.tensor import Rows
 
 _MATHEMATICS = """
     abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh
@@ -56,7 +57,7 @@ def _with_in_place(names: str) -> str:
     return " ".join(f"{name} {name}_" for name in names.split())
 
 
-rule(_with_in_place(_MATHEMATICS) + _SAMPLERS)(broadcasting)
+rule(_with_in_place(_MATHEMATICS) + _SAMPLERS + "broadcast_tensors")(broadcasting)
 rule(_with_in_place(_ACTIVATIONS), torch, Tensor, functional)(broadcasting)
 rule(_SPECIAL, torch.special)(broadcasting)
 rule(" ".join(f"__{way}{name}__" for name in OPERATORS.split() for way in ("", "r", "i")), Tensor)(
@@ -71,14 +72,6 @@ def _where(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) + len(kwargs) == 1:
         return RULES[torch.nonzero](torch.nonzero, *args, as_tuple=True)
     return broadcasting(func, *args, **kwargs)
-
-
-@rule("broadcast_tensors", torch)
-def _broadcast_tensors(func: Any, /, *tensors: Any) -> Any:
-    if (lead := leader(tensors)) is None:
-        return NotImplemented
-    ndim, back = max(tensor.ndim for tensor in tensors), lead.ndim - lead.row_dim
-    return results(on_parts(func, tensors, {}, lead, lambda tensor: tensor.ndim - back), lead, ndim - back)
 
 
 @rule(_CONVERSIONS + " view_as_real view_as_complex")
@@ -103,8 +96,7 @@ def _as_tensor(func: Any, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
     return _converted(func, x, *args, **kwargs) if type(x) is Rows else NotImplemented
 
 
-@rule("isin", torch)
-@rule("bucketize", torch)
+@rule("isin bucketize", torch)
 def _looked_up(func: Any, x: Any, table: Any = None, /, **kwargs: Any) -> Any:
     if type(x) is not Rows or table is None or type(table) is Rows:
         return NotImplemented

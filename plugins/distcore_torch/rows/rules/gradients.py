@@ -14,22 +14,13 @@ from torch import Tensor
 from distcore_torch._private import untraced
 from distcore_torch.rows import leaves
 from distcore_torch.rows.aligning import own
+from distcore_torch.rows.calls import RULES, TOTAL_RULES, found_in, rule
 from distcore_torch.rows.group import RowGroup
 from distcore_torch.rows.guards import is_bookkeeping
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import mixes_rows, now
-from distcore_torch.rows.tensor import (
-    RULES,
-    TOTAL_RULES,
-    Rows,
-    Total,
-    as_total,
-    found_in,
-    ordinary,
-    part_of,
-    rows_in,
-    rule,
-)
+from distcore_torch.rows.tensor import Rows, part_of, rows_in
+from distcore_torch.rows.total import Total, as_total, ordinary
 
 Place = tuple[int, Ownership] | None
 """Where a tensor has its rows, without the tensor. None stands for one that every rank has whole."""

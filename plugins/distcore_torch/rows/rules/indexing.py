@@ -9,19 +9,12 @@ from torch import Tensor
 
 from distcore_torch.rows import counts
 from distcore_torch.rows.aligning import leader, own, sizes_of, whole_of
+from distcore_torch.rows.calls import KEEPS_NUMBERS, READS_COUNTS, found_in, rule
 from distcore_torch.rows.mirrors import view_of
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import mixes_rows
-from distcore_torch.rows.tensor import (
-    KEEPS_NUMBERS,
-    READS_COUNTS,
-    Rows,
-    as_total,
-    found_in,
-    rows_in,
-    rule,
-    without_counts,
-)
+from distcore_torch.rows.tensor import Rows, rows_in, without_counts
+from distcore_torch.rows.total import as_total
 
 _ALL = slice(None)
 
@@ -179,7 +172,7 @@ def _without_counts(x: Any, index: Any) -> Any:
     return without_counts(index) if found_in(items, counts.KINDS, []) else index
 
 
-@rule("__getitem__", Tensor)
+@rule("__getitem__", Tensor, also=[READS_COUNTS, KEEPS_NUMBERS])
 def _get(func: Any, x: Any, index: Any) -> Any:
     index = _without_counts(x, index)
     if not rows_in((x, index)):
@@ -206,7 +199,7 @@ def _one_row(x: Rows, items: list[Any], at: int) -> Tensor:
     return as_total(view_of(rows, whole, picked))
 
 
-@rule("__setitem__", Tensor)
+@rule("__setitem__", Tensor, also=[READS_COUNTS, KEEPS_NUMBERS])
 def _set(func: Any, x: Any, index: Any, value: Any, *, accumulate: bool = False) -> Any:
     index, value = _without_counts(x, index), without_counts(value) if type(value) in counts.KINDS else value
     if type(x) is not Rows or (items := _items(x, index)) is None:
@@ -240,10 +233,6 @@ def _set(func: Any, x: Any, index: Any, value: Any, *, accumulate: bool = False)
     else:
         local.base[local.index] = value
     return None
-
-
-KEEPS_NUMBERS.update((_get, _set))
-READS_COUNTS.update((_get, _set))
 
 
 @rule("index_put index_put_")

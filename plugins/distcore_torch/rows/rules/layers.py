@@ -1,7 +1,5 @@
 """The functions of layers, whose weights every rank has whole."""
 
-import functools
-import inspect
 from typing import Any
 
 import torch
@@ -9,11 +7,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from distcore_torch.rows import batch_norm
-from distcore_torch.rows.aligning import argument, leader, on_parts, own, results, run, whole_of
+from distcore_torch.rows.aligning import leader, on_parts, own, results, run, whole_of
+from distcore_torch.rows.calls import Rule, argument, by_name, map_nested, rule
 from distcore_torch.rows.ownership import merged
 from distcore_torch.rows.rules.elementwise import broadcasting
 from distcore_torch.rows.scope import mixes_rows, now
-from distcore_torch.rows.tensor import Rows, Rule, map_nested, rule
+from distcore_torch.rows.tensor import Rows
 
 
 def leading(mixed: int | None, inputs: int = 1) -> Rule:
@@ -118,12 +117,9 @@ def _attention(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return broadcasting(func, *args, mixed=3 if kwargs.get("enable_gqa") else 2, **kwargs)
 
 
-_attention_signature = functools.cache(inspect.signature)
-
-
 @rule("multi_head_attention_forward", functional)
 def _multi_head_attention(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    given = _attention_signature(func).bind(*args, **kwargs).arguments
+    given = by_name(func, args, kwargs)
     lead = leader(args[:3])
     if lead is None or (lead.ndim, lead.row_dim) != (3, 1) or 0 in lead.owners.counts:
         return NotImplemented

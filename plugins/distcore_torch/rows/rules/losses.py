@@ -1,7 +1,5 @@
 """PyTorch's losses. Each rank computes those of its rows, and the ranks add up sums and counts."""
 
-import functools
-import inspect
 from typing import Any
 
 import torch
@@ -10,20 +8,18 @@ from torch.nn import functional
 
 from distcore_torch import _private
 from distcore_torch.rows.aligning import leader, on_parts, own, whole_of
+from distcore_torch.rows.calls import by_name, rule
 from distcore_torch.rows.rules.reductions import total
 from distcore_torch.rows.scope import mixes_rows
-from distcore_torch.rows.tensor import Rows, as_total, rule
-
-_signature = functools.cache(inspect.signature)
+from distcore_torch.rows.tensor import Rows
+from distcore_torch.rows.total import as_total
 
 
 def _named(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """Return a loss's arguments by name, without those that choose the reduction, and that reduction."""
-    given = dict(zip(_signature(func).parameters, args, strict=False)) | kwargs
-    reduction, legacy = (
-        given.pop("reduction", "mean"),
-        (given.pop("size_average", None), given.pop("reduce", None)),
-    )
+    given = by_name(func, args, kwargs)
+    reduction = given.pop("reduction", "mean")
+    legacy = given.pop("size_average", None), given.pop("reduce", None)
     return given, reduction if legacy == (None, None) else _private.legacy_reduction(*legacy)
 
 
@@ -86,11 +82,8 @@ def _elementwise(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     back = lead.ndim - lead.row_dim
     each = on_parts(func, (), given | {"reduction": "none"}, lead, lambda tensor: tensor.ndim - back)
     losses = lead.like(each, each.ndim - back)
-    if (
-        reduction == "mean"
-        and func in (functional.mse_loss, functional.l1_loss)
-        and given.get("weight") is not None
-    ):
+    is_weighted = func in (functional.mse_loss, functional.l1_loss) and given.get("weight") is not None
+    if is_weighted and reduction == "mean":
         return losses.sum() / given["weight"].sum()
     return _reduced(losses, reduction)
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from distcore_torch.rows.aligning import leader, own
+from distcore_torch.rows.calls import rule
 from distcore_torch.rows.rules.reductions import total
-from distcore_torch.rows.tensor import Rows, rule
+from distcore_torch.rows.tensor import Rows
 
 
 def contract(

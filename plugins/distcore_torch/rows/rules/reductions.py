@@ -12,12 +12,14 @@ from torch import Tensor
 from distcore import ArgumentError
 from distcore.tensors import TensorOps
 from distcore_torch._private import untraced
-from distcore_torch.rows.aligning import argument, own, sizes_of
+from distcore_torch.rows.aligning import own, sizes_of
+from distcore_torch.rows.calls import argument, rule
 from distcore_torch.rows.rules import indexing
 from distcore_torch.rows.rules.dimensions import ALL, along
 from distcore_torch.rows.rules.elementwise import broadcasting
 from distcore_torch.rows.scope import mixes_rows
-from distcore_torch.rows.tensor import Rows, as_total, rule
+from distcore_torch.rows.tensor import Rows
+from distcore_torch.rows.total import as_total
 
 
 def total(x: Rows, partial: Tensor) -> Tensor:

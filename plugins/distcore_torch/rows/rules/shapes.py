@@ -1,5 +1,6 @@
-"""Functions that rearrange a tensor's dimensions, and so move the one with the rows."""
+"""Functions that rearrange dimensions, and so move the one with the rows, or make a tensor of a shape."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 
 from distcore import UnsupportedError
-from distcore_torch.rows import counts
-from distcore_torch.rows.aligning import argument, own, sizes_of, whole_of
+from distcore_torch.rows import counts, leaves
+from distcore_torch.rows.aligning import own, run, sizes_of, whole_of
+from distcore_torch.rows.calls import KEEPS_NUMBERS, READS_COUNTS, argument, rule
 from distcore_torch.rows.ownership import Ownership, merged, unmerged
+from distcore_torch.rows.rules.elementwise import broadcasting
 from distcore_torch.rows.scope import mixes_rows
-from distcore_torch.rows.tensor import KEEPS_NUMBERS, READS_COUNTS, Rows, on_whole, rule
+from distcore_torch.rows.tensor import Rows, on_whole, part_of, rows_in, without_counts
 
 
 def size_list(args: Sequence[Any], kwargs: dict[str, Any], names: str = "size shape") -> list[Any]:
@@ -41,14 +44,10 @@ def view(x: Rows, part: Tensor, dim: int, owners: Ownership | None = None) -> Ro
     return rows
 
 
-def _sized(chosen: Any) -> Any:
-    READS_COUNTS.add(chosen)
-    KEEPS_NUMBERS.add(chosen)
-    return chosen
+_rearranging = functools.partial(rule, also=(READS_COUNTS, KEEPS_NUMBERS))
 
 
-@_sized
-@rule("transpose transpose_ swapaxes swapdims permute movedim moveaxis t t_ T mT H mH adjoint")
+@_rearranging("transpose transpose_ swapaxes swapdims permute movedim moveaxis t t_ T mT H mH adjoint")
 @rule("unsqueeze unsqueeze_ atleast_1d")
 def _reordered(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     if type(x) is not Rows or counted(args) or any(isinstance(arg, Tensor) for arg in args):
@@ -58,8 +57,7 @@ def _reordered(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     return view(x, func(x.part, *args, **kwargs), dim)
 
 
-@_sized
-@rule("squeeze squeeze_")
+@_rearranging("squeeze squeeze_")
 def _squeeze(func: Any, x: Rows, /, *args: Any, **kwargs: Any) -> Any:
     asked = size_list(args, kwargs, "dim axis") if args or kwargs else range(x.ndim)
     sizes = x.sizes()
@@ -98,8 +96,7 @@ def reshaped(x: Rows, asked: Sequence[Any]) -> Any:
     return NotImplemented
 
 
-@_sized
-@rule("view reshape")
+@_rearranging("view reshape")
 def _reshape(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     if type(x) is not Rows:
         return NotImplemented
@@ -109,14 +106,12 @@ def _reshape(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     return reshaped(x, size_list(args, kwargs))
 
 
-@_sized
-@rule("view_as reshape_as", Tensor)
+@_rearranging("view_as reshape_as", Tensor)
 def _reshape_as(func: Any, x: Any, other: Tensor) -> Any:
     return reshaped(x, other.shape) if type(x) is Rows else on_whole(Tensor.reshape, x, other.shape)
 
 
-@_sized
-@rule("flatten ravel")
+@_rearranging("flatten ravel")
 def _flatten(func: Any, x: Rows, /, *args: Any, **kwargs: Any) -> Any:
     start = argument(args, kwargs, 0, "start_dim", 0) % x.ndim
     end = argument(args, kwargs, 1, "end_dim", -1) % x.ndim
@@ -128,8 +123,7 @@ def _flatten(func: Any, x: Rows, /, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-@_sized
-@rule("unflatten")
+@_rearranging("unflatten")
 def _unflatten(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     if type(x) is not Rows:
         return NotImplemented
@@ -137,8 +131,7 @@ def _unflatten(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     return reshaped(x, [*shape[:dim], *argument(args, kwargs, 1, "sizes"), *shape[dim + 1 :]])
 
 
-@_sized
-@rule("expand broadcast_to")
+@_rearranging("expand broadcast_to")
 def _expand(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     asked = size_list(args, kwargs)
     shape, named, added = plain_sizes(asked), counted(asked), len(asked) - x.ndim
@@ -156,14 +149,13 @@ def _expand(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     return Rows.of(own(x, dim - added, owners).expand(shape), dim, owners)
 
 
-@_sized
-@rule("expand_as", Tensor)
+@_rearranging("expand_as", Tensor)
 def _expand_as(func: Any, x: Any, other: Tensor) -> Any:
     expanded = _expand(Tensor.expand, x, other.shape)
     return on_whole(Tensor.expand, x, sizes_of(other)) if expanded is NotImplemented else expanded
 
 
-@rule("repeat tile")
+@rule("repeat tile", also=[READS_COUNTS])
 def _repeat(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     asked = size_list(args, kwargs, "repeats dims")
     if func.__name__ == "tile":
@@ -182,10 +174,7 @@ def _repeat(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     return Rows.of(whole_of(x, owners).repeat(times), dim, merged(owners, 1, inner))
 
 
-READS_COUNTS.add(_repeat)
-
-
-@rule("as_strided")
+@rule("as_strided", also=[READS_COUNTS])
 def _as_strided(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     if type(x) is not Rows:
         return NotImplemented
@@ -204,4 +193,57 @@ def _as_strided(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented
 
 
-READS_COUNTS.add(_as_strided)
+# Given a batch's number of rows as a size, a factory makes only this rank's
+
+
+def _made(func: Any, before: Any, asked: list[Any], after: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a factory whose shape stands between other arguments."""
+    kwargs = {name: value for name, value in kwargs.items() if name != "size"}
+    named, shape = counted(asked), plain_sizes(asked)
+    if counted([*before, *after, *kwargs.values()]):
+        before, after, kwargs = without_counts((before, after, kwargs))
+    if len(named) != 1 or kwargs.get("generator") or rows_in((before, after, kwargs)):
+        return (
+            on_whole(func, *before, shape, *after, **kwargs)
+            if named
+            else func(*before, shape, *after, **kwargs)
+        )
+    dim, owners = named[0], asked[named[0]].owners
+    shape[dim] = owners.count
+    part = run(func, (*before, shape, *after), kwargs, owners)
+    leaves.scale_gradient(part, owners.group)
+    return Rows.of(part, dim, owners)
+
+
+@rule("zeros ones empty rand randn full", torch, also=[READS_COUNTS])
+@rule("new_zeros new_ones new_empty new_full", Tensor)
+def _of_shape(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    like, args = ((part_of(args[0]),), args[1:]) if func.__name__.startswith("new_") else ((), args)
+    shape, value = (args[:1], args[1:]) if func.__name__.endswith("full") else (args, ())
+    return _made(func, like, size_list(shape, kwargs), value, kwargs)
+
+
+@rule("new new_tensor", Tensor)
+def _new(func: Any, like: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return on_whole(func, part_of(like), *args, **kwargs)
+
+
+@rule("randint normal", torch, also=[READS_COUNTS])
+def _drawn(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if "size" in kwargs:
+        return NotImplemented if len(args) != 2 else _made(func, args, list(kwargs["size"]), (), kwargs)
+    if args and isinstance(args[-1], tuple | list):
+        return _made(func, args[:-1], list(args[-1]), (), kwargs)
+    return broadcasting(func, *args, **kwargs)
+
+
+@rule("arange", torch, also=[READS_COUNTS])
+def _arange(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Models number their rows to index them with, which a rank can do with its own."""
+    if counted(args) != [len(args) - 1] or args[:-1] not in ((), (0,)) or set(kwargs) & {"step", "end"}:
+        return NotImplemented
+    owners = args[-1].owners
+    like = func(0, **kwargs)
+    rows = Rows.of(torch.from_numpy(owners.positions()).to(like), 0, owners)
+    rows.numbers = [owners]
+    return rows
