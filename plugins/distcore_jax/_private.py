@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -174,6 +174,12 @@ def first_inputs() -> list[Any]:
 def value_behind(leaf: Any) -> Any:
     """Return the array that eager autodiff is tracing, and anything else as it is."""
     return core.to_concrete_value(leaf) if isinstance(leaf, core.Tracer) else leaf
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """Yield the leaves of a pytree, and those of the flattened trees that JAX passes around inside."""
+    for leaf in jax.tree.leaves(tree):
+        yield from leaf if hasattr(leaf, "unflatten") and isinstance(leaf, Iterable) else [leaf]
 
 
 def argument_names(program: Any) -> list[str]:

@@ -63,7 +63,7 @@ class JaxBackend(Backend):
             connect(tuple(devices))
         if (world := network.world()).partly_shared:  # So do the groups that join the hosts.
             Reduction().algorithm.all_reduce(world, [self.ops.from_numpy(np.zeros(1, np.int32))], "sum")
-        self._training = JaxTraining(network, placement, self.ops, devices)
+        self._training = JaxTraining(network, placement, devices)
         return self._training
 
     def unwaited(self) -> contextlib.AbstractContextManager[None]:

@@ -5,8 +5,6 @@ and 0.12.1. The code that a patch runs is beside its feature, and `_private` has
 called.
 """
 
-from jax._src import api
-
 from distcore.backend import Patch
 
 _ARRAY, _TRACER = "jax._src.array:ArrayImpl", "jax._src.core:Tracer"
@@ -52,11 +50,17 @@ DISPATCH_CACHES = [
 LOWER = Patch("jax.stages:Traced.lower", _CALLS, parameters="self")
 COMPILE = Patch("jax.stages:Lowered.compile", _CALLS, parameters="self")
 RUN_EXECUTABLE = Patch("jax.stages:Compiled.__call__", _CALLS, parameters="self args kwargs")
-DIFFERENTIATE = Patch(
-    "jax._src.api:_vjp" if hasattr(api, "_vjp") else "jax._src.api:vjp",
-    "A gradient of distributed parameters is checked for values that differ between ranks.",
-    parameters="fun primals",
-    used_by="jax._src.api:value_and_grad",
+_DERIVATIVES = "A derivative by distributed parameters is checked for values that differ between ranks."
+JVP = Patch("jax._src.api:_jvp", _DERIVATIVES, parameters="fun primals tangents", used_by="jax._src.api:jvp")
+LINEARIZE = Patch(
+    "jax._src.interpreters.ad:linearize",
+    _DERIVATIVES,
+    parameters="traceable",
+    used_by="jax._src.api:linearize",
+)
+PULL_BACK = Patch("jax._src.api:VJP.__call__", _DERIVATIVES, parameters="self out_ct")
+PUSH_FORWARD = Patch(
+    "jax._src.api:_lift_linearized", _DERIVATIVES, parameters="jaxpr", used_by="jax._src.api:linearize"
 )
 _TOTALS = "Reading a number of the whole batch is noted, so that it is not summed over ranks."
 READ_VALUES = [
@@ -95,6 +99,7 @@ SHAPES, SIZES, LENGTHS = (
     [Patch(f"{kind}.{name}", _SIZES) for kind in (_ARRAY, _TRACER)] for name in ("shape", "size", "__len__")
 )
 TYPEOF = Patch("jax:typeof", _SIZES, parameters="x")
+RESULT_SHAPES = Patch("jax.stages:Traced.out_info", _SIZES, used_by="jax:eval_shape")
 DCE_RULES = Patch(
     "jax._src.interpreters.partial_eval:dce_rules",
     "A rule is added, so that a traced program keeps the record of each size that was read.",

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from distcore import PerExample, Plan, UnsupportedError
 from distcore.allreduce import Reduction
-from distcore.backend import Lane, Network, Placement, Step, Training, require_owner_thread
+from distcore.backend import Network, Placement, Step, Training, require_owner_thread
 from distcore.sharding import Mesh, ShardingSpec
 from distcore.tensors import Tensor
 from distcore_jax import _private
@@ -30,7 +30,6 @@ from distcore_jax.parallel.fsdp import schedule_gathers
 from distcore_jax.parallel.model import JaxModel
 from distcore_jax.parallel.registry import Registry
 from distcore_jax.sharded import arrays
-from distcore_jax.tensors import JaxOps
 
 # So that a batch with such a list passes into a compiled function.
 jax.tree_util.register_pytree_node(
@@ -41,18 +40,13 @@ jax.tree_util.register_pytree_node(
 class JaxTraining(Training):
     global_batches = True
 
-    def __init__(
-        self, network: Network, placement: Placement, ops: JaxOps, devices: Sequence[jax.Device]
-    ) -> None:
+    def __init__(self, network: Network, placement: Placement, devices: Sequence[jax.Device]) -> None:
         super().__init__(network, placement)
         self._mesh = line_mesh(devices, DATA)
-        processes = network.world(Lane.BACKGROUND) if len(devices) == network.world_size else None
-        self._sharded = (
-            ShardedGradients(ops, self._mesh, network.topology, processes) if len(devices) > 1 else None
-        )
+        self._local = LocalValues(self)
+        self._sharded = ShardedGradients(network, self._mesh, self._local)
         self._batch_rows: set[int] = set()
         self._native_mesh = functools.cache(self._make_mesh)
-        self._local = LocalValues(self)
         on_cpus = network.world_size == len(devices) > 1 and devices[0].platform == "cpu"
         self._registry = Registry(self._mesh, self._local, on_cpus)
         if len(devices) > 1:
@@ -81,7 +75,7 @@ class JaxTraining(Training):
             outline = self._handle(init.model, None, reduction)
             outline.layout = self.lay_out(plan, outline.parameters())
             if outline.splitter is not None:
-                factory = functools.partial(init.build, outline.splitter, self.network)
+                factory = functools.partial(init.build, outline.splitter, self.network, self._local)
         return self.distribute(factory(), None, reduction, plan)[0]
 
     def defers(self, model: Any) -> bool:
@@ -154,7 +148,7 @@ class JaxTraining(Training):
         self._local.note_step()
         copy = None if self.ops.is_tracing() else _private.concrete_value(mean)
         if copy is not None and copy.sharding.num_devices == self._mesh.size:
-            self._local.require_close("mean", copy)
+            self._local.require_close("mean", [copy])
         return mean
 
     def sum_over_batch(self, partial: Tensor) -> Tensor:
@@ -204,7 +198,7 @@ class JaxTraining(Training):
                 gradients = deferral.delay_reduced(reduction, self._mesh, gradients)
             return value, gradients
 
-        if self._sharded is None:
+        if self._mesh.size == 1:
             return by_compiler()
         if not any(_is_global(leaf) for leaf in jax.tree.leaves(inputs) if self.ops.is_tensor(leaf)):
             return self._average_processes(plain(*inputs), reduction.stateless())

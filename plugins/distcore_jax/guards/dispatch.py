@@ -17,6 +17,8 @@ from distcore_jax.guards import padded_operands, padded_rows, padded_storage, re
 from distcore_jax.guards.local_values import LocalValues, is_local
 
 _runtimes: weakref.WeakSet[LocalValues] = weakref.WeakSet()
+_derivatives: weakref.WeakKeyDictionary[Any, LocalValues] = weakref.WeakKeyDictionary()
+"""The linear programs that `jax.vjp` and `jax.linearize` have made for distributed parameters."""
 
 
 def watch(local_values: LocalValues) -> None:
@@ -38,7 +40,10 @@ def _install() -> None:
         (patches.LOWER, _lower),
         (patches.COMPILE, _compile),
         (patches.RUN_EXECUTABLE, _run_executable),
-        (patches.DIFFERENTIATE, _differentiate),
+        (patches.JVP, _jvp),
+        (patches.LINEARIZE, _linearize),
+        (patches.PULL_BACK, _pull_back),
+        (patches.PUSH_FORWARD, _push_forward),
     ):
         patch.install(functools.partial(_around, replacement))
     read_numbers.watch(_parameter_shapes)
@@ -69,11 +74,13 @@ def _trace_call(original: Any, function: Any, options: Any, args: Any, kwargs: A
         return original(function, options, *padded)
 
     traced = None if padded_rows.are_in_use() else trace()  # This may be where batch norm first shows.
-    if not padded_rows.are_in_use():
-        return trace() if traced is None else traced
-    values = [_private.value_behind(leaf) for leaf in jax.tree.leaves((args, kwargs))]
-    with padded_rows.scope(padded_rows.real_rows(values, _parameter_shapes())):
-        return trace()
+    if padded_rows.are_in_use():
+        values = [_private.value_behind(leaf) for leaf in jax.tree.leaves((args, kwargs))]
+        with padded_rows.scope(padded_rows.real_rows(values, _parameter_shapes())):
+            traced = trace()
+    found, inputs = traced or trace()
+    padded_storage.note_inputs(found.params["jaxpr"], inputs, (args, kwargs))
+    return found, inputs
 
 
 def _run_call(original: Any, *args: Any, **params: Any) -> Any:
@@ -85,14 +92,14 @@ def _run_call(original: Any, *args: Any, **params: Any) -> Any:
 def _check(program: Any, arguments: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
     """Check a call. Return a function that marks its results, and says whether to check later calls too."""
     runtimes = list(_runtimes)
-    has_local_rows = sum(each.check_call(program, arguments) for each in runtimes) > 0
+    has_local_values = sum(each.check_call(program, arguments) for each in runtimes) > 0
     known = padded_storage.check(program, arguments)
 
     def finish(results: Sequence[Any]) -> bool:
         has_padding = padded_storage.mark_results(program, known, arguments, results)
         if padded_rows.marks and not any(each.is_step(program) for each in runtimes):
             padded_rows.mark_results(arguments, results, _parameter_shapes())
-        return has_local_rows or has_padding or padded_rows.are_in_use()
+        return has_local_values or has_padding or padded_rows.are_in_use()
 
     return finish
 
@@ -121,8 +128,34 @@ def _run_executable(original: Any, compiled: Any, /, *args: Any, **kwargs: Any) 
     return results
 
 
-def _differentiate(original: Any, function: Any, *primals: Any, **options: Any) -> Any:
-    results = original(function, *primals, **options)
-    for each in list(_runtimes):
-        each.check_gradient(primals, *results[:2])
+def _runtime_of(primals: Any) -> LocalValues | None:
+    return next((each for each in list(_runtimes) if each.has_parameters(primals)), None)
+
+
+def _jvp(original: Any, function: Any, primals: Any, tangents: Any, **options: Any) -> Any:
+    run, runtime = functools.partial(original, function, primals, tangents, **options), _runtime_of(primals)
+    return runtime.differentiate(run, tangents) if runtime else run()
+
+
+def _linearize(original: Any, function: Any, *primals: Any, **options: Any) -> Any:
+    run, runtime = functools.partial(original, function, *primals, **options), _runtime_of(primals)
+    if runtime is None:
+        return run()
+    results = runtime.differentiate(run)
+    _derivatives[results[2]] = runtime
     return results
+
+
+def _pull_back(original: Any, pullback: Any, *cotangents: Any) -> Any:
+    return _apply_derivative(pullback.jaxpr, functools.partial(original, pullback), cotangents)
+
+
+def _push_forward(original: Any, jaxpr: Any, *arguments: Any) -> Any:
+    return _apply_derivative(jaxpr, functools.partial(original, jaxpr), arguments)
+
+
+def _apply_derivative(jaxpr: Any, apply: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    run, runtime = functools.partial(apply, *arguments), _derivatives.get(jaxpr)
+    return (
+        runtime.differentiate(run, arguments, has_values=False) if runtime and runtime in _runtimes else run()
+    )

@@ -4,17 +4,22 @@ JAX takes such a value for a copy that all ranks have alike. Nothing is then red
 """
 
 import collections
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from distcore import ArgumentError
 from distcore.backend import Training
-from distcore_jax import _private
+from distcore_jax import _private, jaxprs
 from distcore_jax.guards.marks import Marks
 
+_BUILT_IN = "an array or a number that it closes over"
+_SAMPLE = 256
+"""About how many elements are compared of an array that JAX takes to be replicated."""
 _REMEDY = (
     "JAX takes it for the same on all ranks, so nothing would be reduced. Pass the whole batch through "
     "rt.shard_batch, or give rt.shard_batches a function that reads each process's share. Make other values, "
@@ -40,16 +45,24 @@ class LocalValues:
         self._inputs_of_steps: set[Any] = set()
         self._checked: set[Any] = set()
         self._digests: Marks[int] = Marks()
+        self._program_digests: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._met: dict[str, set[int]] | None = None
+        """While a derivative is taken eagerly, the digests of the local values that have met global ones."""
 
     def add_model(self, parameters: Any) -> None:
         """Note a distributed model, so that a function that returns such parameters counts as a step."""
         leaves = [leaf for leaf in jax.tree.leaves(parameters) if isinstance(leaf, jax.Array)]
         shapes = collections.Counter(
-            leaf.shape for leaf in leaves if jax.numpy.issubdtype(leaf.dtype, jax.numpy.floating)
+            leaf.shape for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)
         )
         self.parameter_shapes.update(shapes)
         if shapes and shapes not in self._models:
             self._models.append(shapes)
+
+    def has_parameters(self, values: Any) -> bool:
+        """Whether any leaf looks like a distributed parameter."""
+        arrays = (each for each in _private.leaves(values) if isinstance(each, jax.Array))
+        return any(each.shape in self.parameter_shapes and _spans_processes(each) for each in arrays)
 
     def note_step(self) -> None:
         """Note that all ranks run the function that is being traced."""
@@ -68,77 +81,119 @@ class LocalValues:
         return any(model <= taken and model <= given for model in self._models)
 
     def check_call(self, program: Any, arguments: Sequence[Any]) -> bool:
-        """Check the arguments of a compiled function. Return whether its later calls need that too."""
-        if not self._peers.can_compare:
-            return False
+        """Check the inputs of a compiled function. Return whether its later calls need that too."""
         spread = [each for each in arguments if isinstance(each, jax.Array) and not each.is_fully_addressable]
-        noted = not self._inputs_of_steps.isdisjoint(program.jaxpr.invars)
-        names = _private.argument_names(program)
-        local = {
-            f"the argument {name}": each
-            for name, each in zip(names, arguments, strict=True)
-            if is_local(each)
-        }
-        has_batch = any(map(_could_be_rows, local.values()))
-        if not (spread or noted) or not self.is_step(program):
+        is_noted = not self._inputs_of_steps.isdisjoint(program.jaxpr.invars)
+        if not (spread or is_noted) or not self._peers.can_compare:
             return False
-        constants = [each for each in program.consts if is_local(each)]
-        # One rank may run a function of replicated arrays alone.
-        is_joint = noted or has_batch or not all(each.is_fully_replicated for each in spread)
-        key = program.jaxpr.debug_info.func_src_info, tuple(program.in_avals), tuple(local)
-        if key not in self._checked:  # Ranks may trace again at different times, so this is not by program.
-            local |= {
-                f"a constant of shape {np.shape(each)}, number {i}": each for i, each in enumerate(constants)
-            }
-        elif not has_batch:
+        named = zip(_private.argument_names(program), arguments, strict=True)
+        local = {f"the argument {name}": each for name, each in named if is_local(each)}
+        if self._met is not None:
+            self._met[_BUILT_IN].add(self.digest_of_constants(program))
+            self._note_met(local.values())
+            return bool(local)
+        devices = len(self._training.network.devices)
+        is_split = any(not x.is_fully_replicated and x.sharding.num_devices == devices for x in spread)
+        if _private.is_library_function(program):
+            return is_split and self._check_operation(local, spread)
+        if self.is_step(program):
+            # One rank may run a function of replicated arrays and scalars alone, as for a moving average.
+            is_joint = is_noted or is_split or any(map(_is_more_than_scalar, local.values()))
+        else:
+            is_joint = is_split and not _private.is_own_function(program)
+        if not is_joint:
             return False
-        if local and is_joint:
-            self.require_same(f"The compiled function {program.jaxpr.debug_info.func_name}", local)
+        # One rank may trace a function again by itself, so a program is known by its contents.
+        source, digest = program.jaxpr.debug_info, self.digest_of_constants(program)
+        key = source.func_src_info, tuple(program.in_avals), digest
+        if local or (jaxprs.constants(program) and key not in self._checked):
+            self.require_same(f"The compiled function {source.func_name}", local, program)
             self._checked.add(key)
-        return has_batch
+        return bool(local)
 
-    def check_gradient(self, primals: Any, loss: Any, backward: Any) -> None:
-        """Check a call of `jax.grad`, if it differentiates distributed parameters.
+    def differentiate(self, run: Callable[[], Any], seeds: Any = (), *, has_values: bool = True) -> Any:
+        """Check and return a derivative by distributed parameters, given its tangents or cotangents.
 
-        An eager one may have closed over the batch, so the loss is compared, with what `backward` has saved.
+        If it `has_values`, the first result is the function's own. An eager function may have closed over the
+        batch, so each of its operations goes through `check_call`.
         """
-        arrays = (each for each in jax.tree.leaves(primals) if isinstance(each, jax.Array))
-        if not any(each.shape in self.parameter_shapes and _spans_processes(each) for each in arrays):
-            return
         if _private.is_under_staging():
             self.note_step()
-        elif self._peers.can_compare:
-            saved = [each for each in jax.tree.leaves(backward) if is_local(each) and _could_be_rows(each)]
-            self.require_same(
-                "jax.grad", {f"an input of shape {x.shape}, number {i}": x for i, x in enumerate(saved)}
-            )
-            value = _private.value_behind(loss)
-            if isinstance(value, jax.Array) and value.shape == ():
-                self.require_close("jax.grad", value)
+            return run()
+        if not self._peers.can_compare or self._met is not None:
+            return run()
+        values = list(map(_private.value_behind, _private.leaves(seeds)))
+        met = self._met = collections.defaultdict(set)
+        try:
+            self._note_met(filter(is_local, values))
+            _private.forget_dispatches()
+            results = run()
+        finally:
+            self._met = None
+        caller = "A derivative by distributed parameters"
+        self._compare(caller, {name: sorted(digests) for name, digests in sorted(met.items())})
+        if has_values:
+            values += map(_private.value_behind, _private.leaves(results[0]))
+        self.require_close(caller, list(filter(_is_replica, values)))
+        return results
 
-    def require_same(self, caller: str, values: Mapping[str, Any]) -> None:
-        """Raise on all ranks unless they have the same values."""
-        if self._peers.size == 1:
+    def require_same(self, caller: str, values: Mapping[str, Any], program: Any = None) -> None:
+        """Raise on all ranks unless they have the same values, and the same constants in a program."""
+        if self._peers.size > 1:
+            digests = {name: self._digest(each) for name, each in values.items()}
+            if program is not None:
+                digests[_BUILT_IN] = self.digest_of_constants(program)
+            self._compare(caller, digests)
+
+    def require_close(self, caller: str, copies: Sequence[jax.Array]) -> None:
+        """Raise unless arrays that JAX takes to be replicated are that, up to rounding."""
+        if self._peers.size == 1 or not copies:
             return
-        digests = {name: self._digest(each) for name, each in values.items()}
-        if found := self._peers.first_difference("comparing process-local arrays", digests):
-            raise ArgumentError(f"{caller}: {found[0]} differs between rank 0 and rank {found[1]}. {_REMEDY}")
-
-    def require_close(self, caller: str, copy: jax.Array) -> None:
-        """Raise unless an array that is said to be replicated is that, up to rounding."""
-        said = self._peers.poll(caller, np.asarray(copy, np.float64).tolist()) if self._peers.size > 1 else []
+        samples = [np.asarray(each).ravel()[:: each.size // _SAMPLE | 1] for each in copies]
+        said = self._peers.poll(caller, [each.astype(np.float64).tolist() for each in samples])
         for rank, theirs in enumerate(said):
-            if not np.allclose(theirs, said[0], rtol=1e-3, atol=1e-6, equal_nan=True):
+            if not all(map(_is_close, theirs, said[0])):
                 raise ArgumentError(
                     f"{caller}: the values come from a process-local array that differs between rank 0 and "
                     f"rank {rank}. {_REMEDY}"
                 )
 
+    def digest_of_constants(self, program: Any) -> int:
+        """Return a digest of the local arrays and the numbers that are built into a program."""
+        if program not in self._program_digests:
+            local = filter(is_local, jaxprs.constants(program))
+            self._program_digests[program] = self._training.digest(list(map(_comparable, local)))
+        return self._program_digests[program]
+
+    def _check_operation(self, local: Mapping[str, Any], spread: Sequence[jax.Array]) -> bool:
+        """Check an eager operation on a split array. An earlier layer may have replicated own rows."""
+        caller = "An operation on an array that is split between processes"
+        arrays = {name: each for name, each in local.items() if _is_more_than_scalar(each)}
+        if arrays:
+            self.require_same(caller, arrays)
+        copies = [x for x in spread if _is_replica(x) and x.ndim and x.shape not in self.parameter_shapes]
+        self.require_close(caller, copies)
+        return bool(arrays or copies)
+
+    def _note_met(self, values: Iterable[Any]) -> None:
+        for value in values:
+            self._met[f"an input of shape {np.shape(value)}"].add(self._digest(value))  # type: ignore[index]
+
+    def _compare(self, caller: str, digests: Mapping[str, Any]) -> None:
+        if found := self._peers.first_difference("comparing process-local arrays", digests):
+            raise ArgumentError(f"{caller}: {found[0]} differs between rank 0 and rank {found[1]}. {_REMEDY}")
+
     def _digest(self, value: Any) -> int:
         if (digest := self._digests.get(value)) is None:
-            digest = self._training.digest(value if isinstance(value, jax.Array) else np.asarray(value))
+            digest = self._training.digest(_comparable(value))
             self._digests.put(value, digest)
         return digest
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, jax.Array | int | float):
+        return value
+    return None if getattr(value, "dtype", None) == jax.dtypes.float0 else np.asarray(value)
 
 
 def _spans_processes(array: jax.Array) -> bool:
@@ -146,6 +201,17 @@ def _spans_processes(array: jax.Array) -> bool:
     return jax.typeof(array).sharding.mesh.size > 1 if value is None else not value.is_fully_addressable
 
 
-def _could_be_rows(value: Any) -> bool:
-    """Whether a value could be part of a batch, unlike a scalar or a random key."""
-    return np.ndim(value) > 0 and not (value.dtype == np.uint32 and value.shape == (2,))
+def _is_more_than_scalar(value: Any) -> bool:
+    """Whether a value could be part of a batch, or is a random key."""
+    return np.ndim(value) > 0 or jnp.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key)
+
+
+def _is_replica(value: Any) -> bool:
+    """Whether this is an array of floats of which JAX believes that all processes have the same copy."""
+    is_global = isinstance(value, jax.Array) and not value.is_fully_addressable
+    return is_global and value.is_fully_replicated and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def _is_close(sample: list[float], first: list[float]) -> bool:
+    scale = np.abs(np.nan_to_num(first, posinf=0, neginf=0)).max(initial=1)
+    return len(sample) == len(first) and np.allclose(sample, first, 1e-3, 1e-6 * scale, equal_nan=True)

@@ -47,7 +47,7 @@ def _cut(array: Any, values: np.ndarray) -> np.ndarray:
     """Drop the padding from an array's values, which may have one more dimension in front."""
     if not (mark := mark_of(array)):
         return values
-    index: Any = (..., *map(slice, padded_sizes.true_shape(array, mark)))
+    index: Any = (..., *map(slice, padded_sizes.true_shape(array.aval.shape, mark)))
     return np.ascontiguousarray(values[index])  # safetensors writes an array's memory as it lies.
 
 

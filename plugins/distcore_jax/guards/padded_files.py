@@ -21,6 +21,7 @@ from distcore.sharding import Tiled
 from distcore_jax import patches
 from distcore_jax.guards import padded_copies, padded_storage
 from distcore_jax.guards.imports import after_import, install_after_import
+from distcore_jax.guards.padded_storage import is_tiled
 from distcore_jax.guards.padding_rules import mark_of
 
 
@@ -35,12 +36,8 @@ def watch() -> None:
         install_after_import(patch, _refusing_storage)
 
 
-def _is_tiled(node: Any) -> bool:
-    return isinstance(node, Tiled)
-
-
 def _map_tiled(function: Any, tree: Any) -> Any:
-    return jax.tree.map(lambda node: function(node) if _is_tiled(node) else node, tree, is_leaf=_is_tiled)
+    return jax.tree.map(lambda node: function(node) if is_tiled(node) else node, tree, is_leaf=is_tiled)
 
 
 def _unpadded_sharding(sharding: Any, tiling: Tiling) -> Any:
@@ -103,7 +100,7 @@ def _without_padding(args: Any, *names: str) -> Any:
 def _saving_unpadded(save: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(save)
     async def async_save(self: Any, directory: Any, args: Any) -> Any:
-        if any(map(_is_tiled, jax.tree.leaves(args.item, is_leaf=_is_tiled))):
+        if any(map(is_tiled, jax.tree.leaves(args.item, is_leaf=is_tiled))):
             args = _without_padding(args, "item", "save_args")
         for path, leaf in jax.tree.leaves_with_path(args.item):
             _refuse_storage(jax.tree_util.keystr(path), leaf)
@@ -115,8 +112,8 @@ def _saving_unpadded(save: Callable[..., Any]) -> Callable[..., Any]:
 def _restoring_padded(restore: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(restore)
     def restore_padded(self: Any, directory: Any, args: Any = None) -> Any:
-        leaves = jax.tree.leaves_with_path(getattr(args, "item", None), is_leaf=_is_tiled)
-        targets = {path: leaf for path, leaf in leaves if _is_tiled(leaf)}
+        leaves = jax.tree.leaves_with_path(getattr(args, "item", None), is_leaf=is_tiled)
+        targets = {path: leaf for path, leaf in leaves if is_tiled(leaf)}
         if not targets:
             return restore(self, directory, args)
         outlines = dataclasses.replace(args, item=_map_tiled(_outline, args.item))

@@ -19,16 +19,17 @@ from distcore.backend import is_user_code
 from distcore_jax import _private, patches
 from distcore_jax.guards.padding_rules import Padded, Shape, mark_of, may_be_padded, unknown_size
 
-_FORWARDERS = ("shape", "size", "_nbytes_property", "prop", "__getattr__")
+_FORWARDERS = """shape size _nbytes_property prop __getattr__ eval_shape jit_eval_shape
+    reraise_with_filtered_traceback""".split()  # noqa: SIM905
 """Functions and properties that read a size on behalf of their caller, such as `jax.numpy.size`."""
 _TREE_MODULES = ("jax._src.tree", "jax._src.tree_util")
 _STORAGE_USERS = ("jax", "jaxlib", "orbax", "distcore", "distcore_jax")
 """The packages that move the storage as it is."""
 
 
-def true_shape(array: Any, mark: Padded) -> Shape:
+def true_shape(stored: Shape, mark: Padded) -> Shape:
     """Return an array's shape without its padding."""
-    shape = list(array.aval.shape)
+    shape = list(stored)
     for dim, size in mark.sizes:
         if size is None:
             raise unknown_size(mark.of)
@@ -70,7 +71,7 @@ def _reporting(stored: Callable[[Any], Any], from_shape: Callable[[Any, Shape], 
         if not (isinstance(x, Tracer) or mark_of(x)) or not wants_true_sizes(sys._getframe(1)):
             return stored(x)
         if mark := mark_of(x):
-            return from_shape(x, true_shape(x, mark))
+            return from_shape(x, true_shape(x.aval.shape, mark))
         if mark := mark_of(_private.innermost(x)):  # As under `vmap`, which hides a dimension.
             raise unknown_size(mark.of)
         if may_be_padded(getattr(x.aval, "shape", ())):

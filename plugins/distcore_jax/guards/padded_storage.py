@@ -5,6 +5,7 @@ right on that, and most else is not. So the padding is followed through each pro
 storage, by the rules in `padding_rules`.
 """
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -18,13 +19,15 @@ from jax.extend.core import Literal
 from distcore import ShardingError
 from distcore.backend import Tiling
 from distcore.sharding import Tiled
-from distcore_jax import _private
+from distcore_jax import _private, jaxprs, patches
 from distcore_jax.guards import padded_operands, padded_sizes, padding_rules
-from distcore_jax.guards.padding_rules import Padded, Total, marks, shape_of, storages, traced_marks
+from distcore_jax.guards.padding_rules import Padded, Total, mark_of, marks, shape_of, storages, traced_marks
 
 _writers: dict[Tiling, Callable[[jax.Array], Tiled]] = {}
 """For each padded parameter, what pads an array of its true shape and lays it out."""
 _followed: weakref.WeakKeyDictionary[Any, tuple[list[Any], list[Any]]] = weakref.WeakKeyDictionary()
+_inputs: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+"""The marks of the inputs for which each program was last traced."""
 _has_changed_padding = False
 
 
@@ -34,8 +37,14 @@ def add(tiling: Tiling, write: Callable[[jax.Array], Tiled]) -> None:
         sizes = tuple((dim, n) for dim, n in enumerate(tiling.shape) if n != tiling.storage_shape[dim])
         storages[tiling.shape, tiling.storage_shape] = Padded(tiling.shape, sizes)
         _writers[tiling] = write
-        padded_sizes.watch()
-        padded_operands.watch()
+        _watch()
+
+
+@functools.cache
+def _watch() -> None:
+    padded_sizes.watch()
+    padded_operands.watch()
+    patches.RESULT_SHAPES.install(lambda stored: property(functools.partial(_result_shapes, stored.fget)))
 
 
 def flatten(tiled: Tiled) -> Any:
@@ -73,14 +82,60 @@ def unflatten(static: tuple[Tiling, Any], leaves: Any) -> Any:
 def note_storage(tiled: Tiled) -> None:
     """Mark the leaf of a `Tiled`, unless more is known of it."""
     leaf = tiled.storage
-    if not isinstance(leaf, jax.Array) or isinstance(marks.get(leaf), Padded) or tiled.tiling not in _writers:
-        return
-    shape, storage_shape = leaf.shape, tiled.tiling.storage_shape
+    if (
+        isinstance(leaf, jax.Array)
+        and not isinstance(marks.get(leaf), Padded)
+        and (mark := _padding_of(tiled))
+    ):
+        (traced_marks if isinstance(leaf, Tracer) else marks).put(leaf, mark)
+
+
+def _padding_of(tiled: Tiled) -> Padded | None:
+    if tiled.tiling not in _writers or not hasattr(tiled.storage, "shape"):
+        return None
+    shape, storage_shape = tiled.storage.shape, tiled.tiling.storage_shape  # type: ignore[union-attr]
     mark = storages[tiled.shape, storage_shape]
     lost = len(storage_shape) - len(shape)  # A scan takes the first dimension away, or adds one.
     if shape[max(-lost, 0) :] == storage_shape[max(lost, 0) :] and min(mark.dims) >= lost:
-        notes = traced_marks if isinstance(leaf, Tracer) else marks
-        notes.put(leaf, mark.moved(lambda dim: dim - lost))
+        return mark.moved(lambda dim: dim - lost)
+    return None
+
+
+def is_tiled(node: Any) -> bool:
+    """Whether this is a `Tiled`, for a walk that takes one for a leaf."""
+    return isinstance(node, Tiled)
+
+
+def note_inputs(program: Any, inputs: Sequence[Any], arguments: Any) -> None:
+    """Remember for `jax.eval_shape` which inputs of a traced program, from these arguments, have padding."""
+    if storages:
+        found = list(map(mark_of, inputs))
+        if any(isinstance(each, jax.ShapeDtypeStruct) for each in inputs):  # These can carry no mark.
+            nodes = filter(is_tiled, jax.tree.leaves(arguments, is_tiled))
+            by_id = {id(tiled.storage): _padding_of(tiled) for tiled in nodes}
+            found = [mark or by_id.get(id(each)) for mark, each in zip(found, inputs, strict=True)]
+        _inputs[program] = found
+
+
+def _result_shapes(stored: Callable[[Any], Any], traced: Any) -> Any:
+    """Return what `jax.eval_shape` does, with the true shapes for padded results outside a `Tiled`."""
+    result, program = stored(traced), traced.jaxpr
+    inputs = _inputs.get(program, [])
+    if not (any(inputs) or _closes_over_padding(program)) or not padded_sizes.wants_true_sizes(
+        sys._getframe(1)
+    ):
+        return result
+    nodes, structure = jax.tree.flatten(result, is_tiled)
+    known = iter(_follow(program, inputs))
+    for i, node in enumerate(nodes):
+        mark = None if is_tiled(node) and node.storage is None else next(known)
+        if isinstance(mark, Padded) and not is_tiled(node):
+            nodes[i] = node.update(shape=padded_sizes.true_shape(node.shape, mark))
+    return structure.unflatten(nodes)
+
+
+def _closes_over_padding(program: Any) -> bool:
+    return any(isinstance(marks.get(each), Padded) for each in jaxprs.constants(program))
 
 
 def of_storage_shape(shape: Any) -> Padded | None:
@@ -90,13 +145,15 @@ def of_storage_shape(shape: Any) -> Padded | None:
 
 def check(program: Any, arguments: Sequence[Any]) -> list[Any]:
     """Raise an error if a program would count padding. Return what is known of its results."""
-    found = list(map(marks.get, arguments)) if marks else []
-    if all(mark is None for mark in found) or _private.cuts_into_shards(program):
+    if not marks or _private.cuts_into_shards(program):
+        return []
+    found = list(map(marks.get, arguments))
+    if all(mark is None for mark in found) and not _closes_over_padding(program):
         return []
     inputs = [_number(each) if mark is None else mark for mark, each in zip(found, arguments, strict=True)]
-    if _followed.get(program.jaxpr, (None,))[0] != inputs:
-        _followed[program.jaxpr] = inputs, _follow(program.jaxpr, inputs)
-    return _followed[program.jaxpr][1]
+    if _followed.get(program, (None,))[0] != inputs:
+        _followed[program] = inputs, _follow(program, inputs)
+    return _followed[program][1]
 
 
 def mark_results(program: Any, known: list[Any], arguments: Sequence[Any], results: Sequence[Any]) -> bool:
@@ -116,11 +173,13 @@ def mark_results(program: Any, known: list[Any], arguments: Sequence[Any], resul
     return is_eager or _has_changed_padding
 
 
-def _follow(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+def _follow(program: Any, inputs: Sequence[Any]) -> list[Any]:
+    jaxpr = getattr(program, "jaxpr", program)
     known = dict(zip(jaxpr.invars, inputs, strict=False))
+    known.update(zip(jaxpr.constvars, map(marks.get, getattr(program, "consts", ())), strict=False))
 
-    def read(variable: Any) -> Any:
-        return _number(variable.val) if isinstance(variable, Literal) else known.get(variable)
+    def read(atom: Any) -> Any:
+        return (marks.get(atom.val) or _number(atom.val)) if isinstance(atom, Literal) else known.get(atom)
 
     for equation in jaxpr.eqns:
         operands = list(map(read, equation.invars))
@@ -145,8 +204,7 @@ def _inner(params: Mapping[str, Any]) -> list[Any]:
     if "dimensions" in params:  # The function of a general reduction.
         return []
     names = ("jaxpr", "call_jaxpr", "body_jaxpr")
-    found = [*(params[name] for name in names if name in params), *params.get("branches", ())]
-    return [getattr(each, "jaxpr", each) for each in found]
+    return [*(params[name] for name in names if name in params), *params.get("branches", ())]
 
 
 def _either(choices: Sequence[Any]) -> Any:
@@ -161,7 +219,8 @@ def _either(choices: Sequence[Any]) -> Any:
 
 
 def _call(program: Any, equation: Any, operands: list[Any]) -> list[Any]:
-    name, start = equation.primitive.name, len(operands) - len(program.invars)
+    jaxpr = getattr(program, "jaxpr", program)
+    name, start = equation.primitive.name, len(operands) - len(jaxpr.invars)
     if start < 0 or name == "shard_map":  # Code for each device is written for shards, with their padding.
         like = {
             shape_of(v): e for v, e in zip(equation.invars, operands, strict=True) if isinstance(e, Padded)
@@ -170,11 +229,11 @@ def _call(program: Any, equation: Any, operands: list[Any]) -> list[Any]:
     if name in ("scan", "while"):  # A scalar there may change from turn to turn.
         pairs = zip(operands, equation.invars, strict=True)
         operands = [None if shape_of(variable) == () else each for each, variable in pairs]
-    inputs = map(_fitted, operands[start:], equation.invars[start:], program.invars)
+    inputs = map(_fitted, operands[start:], equation.invars[start:], jaxpr.invars)
     results = _follow(program, list(inputs))
     if name in ("scan", "while"):
         results = [each if isinstance(each, Padded) else None for each in results]
-    return list(map(_fitted, results, program.outvars, equation.outvars))
+    return list(map(_fitted, results, jaxpr.outvars, equation.outvars))
 
 
 def _fitted(known: Any, old: Any, new: Any) -> Any:

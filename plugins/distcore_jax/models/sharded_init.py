@@ -11,10 +11,11 @@ from jax.extend.core import jaxpr_as_fun
 
 from distcore import ArgumentError
 from distcore.backend import Network
+from distcore_jax.guards.local_values import LocalValues
+from distcore_jax.jaxprs import record
 from distcore_jax.models import trees
 from distcore_jax.models.splitting import Splitter
 from distcore_jax.models.structure import is_object
-from distcore_jax.sharded.tracing import record
 
 
 class ShardedInit:
@@ -35,7 +36,7 @@ class ShardedInit:
         self._shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in self._program.out_avals]
         self.model = self._build(self._shapes)
 
-    def build(self, splitter: Splitter, network: Network) -> Any:
+    def build(self, splitter: Splitter, network: Network, local_values: LocalValues) -> Any:
         """Return the model, in which each device has computed only its own shards."""
         found = {
             id(e.value): splitter.layout_of(e) for e in trees.entries(self.model) if trees.is_tensor(e.value)
@@ -47,7 +48,16 @@ class ShardedInit:
             return [stored.storage_of(value) for stored, value in zip(layouts, values, strict=True)]
 
         lowered = jax.jit(shards, out_shardings=[stored.sharding for stored in layouts]).lower()
-        _require_same(lowered.as_text(), network)
+        digests = {
+            "code": hashlib.sha256(lowered.as_text().encode()).hexdigest(),
+            "constants": local_values.digest_of_constants(self._program),  # The text may leave arrays out.
+        }
+        if found := network.world().first_difference("create", digests):
+            raise ArgumentError(
+                f"create: the factory builds another model on rank {found[1]} than on rank 0. Each rank "
+                "computes only its share, so give it the same seed and weights on all ranks, or build the "
+                "model whole and distribute it."
+            )
         made = jax.block_until_ready(lowered.compile()())
         return self._build([stored.around(value) for stored, value in zip(layouts, made, strict=True)])
 
@@ -58,15 +68,3 @@ def _with_arrays_as_data(model: Any) -> Any:
         if isinstance(leaf, Tracer) and owners and is_object(owners[-1]):
             setattr(owners[-1], path[-1], sys.modules["flax.nnx"].data(leaf))
     return model
-
-
-def _require_same(program: str, network: Network) -> None:
-    """Refuse ranks whose programs differ, as by a seed, since each would hold a piece of another model."""
-    if found := network.world().first_difference(
-        "create", {"": hashlib.sha256(program.encode()).hexdigest()}
-    ):
-        raise ArgumentError(
-            f"create: the factory builds another model on rank {found[1]} than on rank 0. Each rank "
-            "computes only its share, so seed it alike on all ranks, or build the model whole and "
-            "distribute it."
-        )

@@ -19,12 +19,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from distcore.sharding import Tiled
 from distcore_jax import _private
+from distcore_jax.jaxprs import record, variables
 from distcore_jax.models import trees
 from distcore_jax.models.exchange import Exchanges
 from distcore_jax.models.sharded_parameter import ParameterLayout
 from distcore_jax.models.trees import Path
 from distcore_jax.parallel.model import JaxModel
-from distcore_jax.sharded.tracing import record
 
 FSDP_MIN_ELEMENTS = 2**18
 """Smaller parameters are not worth a second gather and the wait."""
@@ -66,9 +66,9 @@ def schedule_gathers(
     gradients = jaxpr.outvars[-len(leaves) :]
     if exchanges:
         parameters = {jaxpr.invars[i]: stored for i, stored in known.items()}
-        evaluate = exchanges(jaxpr, parameters, _variables(gradients)).apply
+        evaluate = exchanges(jaxpr, parameters, variables(gradients)).apply
     shards = {jaxpr.invars[i]: known[i] for i in gathered}
-    awaited = _variables([gradients[i] for i in gathered])
+    awaited = variables([gradients[i] for i in gathered])
     return build(_GatherScheduler(jaxpr, [*program.consts, *leaves], shards, awaited, evaluate).run())
 
 
@@ -97,7 +97,7 @@ class _GatherScheduler:
     def run(self) -> list[Any]:
         rest = []
         for equation in self._jaxpr.eqns:
-            inputs = _variables(equation.invars)
+            inputs = variables(equation.invars)
             if equation.primitive.name not in _VIEWS or len(inputs) != 1:
                 rest.append(equation)
             elif inputs[0] in self._deferred:
@@ -107,7 +107,7 @@ class _GatherScheduler:
         for variable, value in list(self._known.items()):
             self._define(variable, value)
         for equation in rest:
-            inputs = _variables(equation.invars)
+            inputs = variables(equation.invars)
             if any(each in self._deferred for each in inputs):
                 if equation.primitive.name == "size_read":  # It needs no values, and so no gather.
                     continue
@@ -168,10 +168,6 @@ def _own_totals(stored: ParameterLayout, value: jax.Array) -> jax.Array:
 
 def _storage(tensor: Any) -> Any:
     return tensor.storage if isinstance(tensor, Tiled) else tensor
-
-
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
 def _is_numeric(value: Any) -> bool:

@@ -65,6 +65,78 @@ def check_own_rows_and_other_local_values_are_refused(case):
         case.close(np.asarray(halved["b"]), plain["b"] / 2)
 
 
+def check_every_kind_of_derivative_compares_local_values(case):
+    rt, x, y = (
+        case.rt,
+        normal(case, 2 * len(case.rt.devices), 3),
+        normal(case, 2 * len(case.rt.devices), 1040),
+    )
+    plain, slope = {"w": normal(case, 3, 1040)}, {"w": normal(case, 3, 1040)}
+
+    def backward(params, x, y):
+        prediction, pull = jax.vjp(lambda p: jnp.tanh(x @ p["w"]), params)
+        return pull(prediction - y)[0]["w"].sum(1)
+
+    def forward(params, x, y):
+        return jax.jvp(lambda p: (jnp.tanh(x @ p["w"]) * y).mean(), [params], [slope])[1]
+
+    def linearized(params, x, y):
+        return jax.linearize(lambda p: jnp.tanh(x @ p["w"]).mean(), params)[1]({"w": y[:3]})
+
+    for plan in (None, FSDP):
+        params = rt.distribute(plain, plan)
+        for function in (backward, forward, linearized):
+            for run in (function, jax.jit(function)):
+                case.close(run(params, x, y), function(plain, x, y), rtol=1e-3, atol=1e-3)
+                for given in (x + rt.rank, y), (x, y + rt.rank):
+                    with case.raises(dc.ArgumentError, "differs between rank 0 and rank 1"):
+                        run(params, *given)
+
+
+def check_values_that_come_to_differ_later_are_refused(case):
+    rt, x, plain = case.rt, normal(case, 2 * len(case.rt.devices), 3), {"w": normal(case, 3, 9)}
+    params, rows = rt.distribute(plain), rt.shard_batch(x)
+
+    def loss(params, x, factor):
+        return jnp.tanh(factor * x @ params["w"]).mean()
+
+    by_scalar, eager = jax.jit(jax.grad(loss)), rt.value_and_grad(loss)
+    by_key = jax.jit(lambda params, x, key: jax.grad(loss)(params, x, jax.random.key_data(key)[1] * 1.0))
+    noisy = jax.jit(lambda params, key: {"w": params["w"] + jax.random.key_data(key)[1]})
+    for step in (
+        lambda n: by_scalar(params, rows, float(n)),
+        lambda n: by_key(params, rows, jax.random.key(n)),
+        lambda n: eager(params, rows, float(n))[1],
+        lambda n: jax.jit(lambda params, x: jax.grad(loss)(params, x, float(n)))(params, rows),
+        lambda n: jax.jit(lambda p, x: jax.grad(loss)(p, x, np.full(3, n, np.float32)))(params, rows),
+        lambda n: jax.jit(lambda p, x: jax.grad(loss)(p, x, jnp.arange(9.0)[n : n + 1]))(params, rows),
+    ):
+        for _ in range(2):
+            case.close(step(2), jax.grad(loss)(plain, x, 2.0), atol=1e-6)
+        with case.raises(dc.ArgumentError, "differs between rank 0 and rank 1"):
+            step(3 + rt.rank)
+    case.close(noisy(params, jax.random.key(2)), {"w": plain["w"] + 2})
+    with case.raises(dc.ArgumentError, "the argument key differs"):
+        noisy(params, jax.random.key(rt.rank))
+
+
+def check_own_rows_never_meet_a_split_parameter(case):
+    rt, x = case.rt, normal(case, 2, 3)
+    plain = {"small": normal(case, 3, 1040), "down": {"kernel": normal(case, 1040, 2)}}
+    params = rt.distribute(plain, dc.Plan({"model": -1}, rules={"down": {"in": "model"}}))
+
+    def two_layers(params, x):
+        return jnp.tanh(x @ params["small"]) @ params["down"]["kernel"]
+
+    def one_layer(params, x):
+        return np.tile(x[:, :1], 1040) @ params["down"]["kernel"]
+
+    for predict in (one_layer, two_layers, jax.jit(two_layers)):
+        case.close(predict(params, x), predict(plain, x), atol=1e-3)
+        with case.raises(dc.ArgumentError, "differs between rank 0 and rank 1"):
+            predict(params, x + rt.rank)
+
+
 class Normed(nnx.Module):
     def __init__(self):
         self.dense, self.norm = (
@@ -185,6 +257,13 @@ def check_the_sizes_of_a_padded_leaf_are_the_true_ones(case):
     case.expect((2 * leaf).shape == np.asarray(jnp.zeros(leaf.shape)).shape == (1031, 5))
     abstract = jax.eval_shape(lambda tree: tree, params)
     case.expect([each.shape for each in jax.tree.leaves(abstract)] == [(1031, 5)])
+    for function, given in (
+        (lambda p: [2 * p.T], leaf),
+        (lambda tree: [p.T for p in jax.tree.leaves(tree)], params),
+        (jax.jit(lambda tree: [p.T for p in jax.tree.leaves(tree)]), abstract),
+        (lambda scale: [scale * leaf.T], 2.0),
+    ):
+        case.expect(jax.eval_shape(function, given)[0].shape == (5, 1031))
     abstract = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, p.dtype, sharding=p.sharding), params)
     case.close(jax.jit(total).lower(abstract).compile()(params), total(plain), rtol=1e-5)
 
@@ -194,6 +273,7 @@ def check_the_sizes_of_a_padded_leaf_are_the_true_ones(case):
     for function, given in (
         (jax.jit(lambda tree: (2 * jax.tree.leaves(tree)[0]).shape[0]), params),
         (jax.jit(lambda p: p.size), leaf),
+        (lambda tree: jax.eval_shape(lambda tree: ravel_pytree(tree)[0], tree), params),
         (lambda tree: len(ravel_pytree(tree)[0]), params),
         *(
             (run(through(inner)), params)

@@ -133,8 +133,15 @@ def check_each_device_holds_its_share_of_a_created_model(case):
     if rt.rank == 0:
         case.expect("Tiled" in repr(model.up))
     if rt.world_size > 1:
-        with case.raises(ArgumentError, "another model on rank 1"):
-            rt.create(lambda: small.Mlp(rt.rank), MLP)
+        weights = np.ones(4096, np.float32)
+        weights[2001] = rt.rank
+        for factory, plan in (
+            (lambda: small.Mlp(rt.rank), MLP),
+            (lambda: {"w": weights}, FSDP),
+            (lambda: {"w": 2 * jnp.asarray(weights)}, FSDP),
+        ):
+            with case.raises(ArgumentError, "another model on rank 1"):
+                rt.create(factory, plan)
     with case.raises(ArgumentError, "must work under jax.jit"):
         rt.create(lambda: {"w": np.asarray(jnp.ones(4))}, FSDP)
 

@@ -12,13 +12,14 @@ from jax.extend.core import ClosedJaxpr
 from jax.sharding import Mesh, PartitionSpec
 
 from distcore import CommunicationError, UnsupportedError
-from distcore.allreduce import Peers, Reduction, Topology
+from distcore.allreduce import Reduction
+from distcore.backend import Lane, Network
 from distcore.tensors import FLOATS, StateCell
 from distcore_jax import _private
 from distcore_jax.collectives import AxisEngine, axis_peers
+from distcore_jax.guards.local_values import LocalValues
 from distcore_jax.models.structure import Objective
 from distcore_jax.parallel.data import deferral, rows
-from distcore_jax.tensors import JaxOps
 
 DATA = "data"
 _CACHED_PROGRAMS = 32
@@ -27,12 +28,13 @@ _CACHED_PROGRAMS = 32
 class ShardedGradients:
     """Runs `jax.value_and_grad` inside `jax.shard_map` over the data axis."""
 
-    def __init__(self, ops: JaxOps, mesh: Mesh, topology: Topology, processes: Peers | None) -> None:
-        """With `processes`, each device is one of them, and the kernel can stand in for the axis."""
-        self._ops = ops
+    def __init__(self, network: Network, mesh: Mesh, local_values: LocalValues) -> None:
+        self._ops = network.ops
         self._mesh = mesh
-        self._topology = topology
-        self._processes = processes
+        self._topology = network.topology
+        self._local_values = local_values
+        self._processes = network.world(Lane.BACKGROUND) if mesh.size == network.world_size else None
+        """If each device is a process, shared memory can stand in for the axis."""
         self._programs: dict[Any, Any] = {}
 
     def __call__(self, objective: Objective, batch_rows: int, reduction: Reduction) -> Any:
@@ -65,6 +67,7 @@ class ShardedGradients:
             return memory, (jax.tree.unflatten(jax.tree.structure(result), outputs), gradients)
 
         if _private.is_eager():
+            self._local_values.require_same("value_and_grad", {}, whole)
             run = functools.partial(self._run_now, program, reduction)
         else:
             run = _without_derivative(program)
