@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import traceback
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,9 @@ from jax._src.lax import parallel
 from jax._src.lib import _jax, utils
 
 from distcore_jax import patches
+
+_array_type = functools.lru_cache(maxsize=256)(core.ShapedArray)
+"""JAX holds these weakly, and would build one anew for each result of a small collective."""
 
 
 def backends_started() -> bool:
@@ -85,7 +89,7 @@ def avoid_gloo_reduce_scatter() -> None:
 
 def adopt(array: np.ndarray, sharding: Any, device: Any, committed: bool) -> jax.Array:
     """Do what `jax.device_put` does, several times faster and without narrowing 64-bit values."""
-    aval = core.ShapedArray(array.shape, array.dtype)
+    aval = _array_type(array.shape, array.dtype)
     return _jax.batched_device_put(aval, sharding, [array], [device], committed, enable_x64=True)
 
 
@@ -133,7 +137,7 @@ def apply_equation(equation: Any, operands: list[Any]) -> list[Any]:
 
 def uncommit(array: jax.Array) -> jax.Array:
     """Return the same buffer as an array that JAX may move, and so combine with global arrays."""
-    aval = core.ShapedArray(array.shape, array.dtype)
+    aval = _array_type(array.shape, array.dtype)
     sharding = jax.sharding.make_single_device_sharding(*array.devices())
     return type(array)(aval, sharding, [array], committed=False, _skip_checks=True)
 
@@ -159,16 +163,13 @@ def is_live(tracer: Any) -> bool:
 
 
 def program_inputs() -> Iterator[Any]:
-    """Yield the types of the arguments and constants of the programs that are being recorded."""
-    for trace in _traces():
-        if isinstance(trace, partial_eval.DynamicJaxprTrace):
-            yield from (variable.aval for variable in (*trace.frame.invars, *trace.frame.constvar_to_val))
+    """Return the types of the arguments and constants of the programs that are being recorded."""
+    return (variable.aval for frame in _recordings() for variable in (*frame.invars, *frame.constvar_to_val))
 
 
 def first_inputs() -> list[Any]:
     """Return the first variable of each program that is being recorded, by which its jaxpr can be known."""
-    traces = (trace for trace in _traces() if isinstance(trace, partial_eval.DynamicJaxprTrace))
-    return [variable for trace in traces for variable in trace.frame.invars[:1]]
+    return [variable for frame in _recordings() for variable in frame.invars[:1]]
 
 
 def value_behind(leaf: Any) -> Any:
@@ -232,12 +233,16 @@ def forget_dispatches() -> None:
 
 def is_under_staging() -> bool:
     """Whether any enclosing transformation records a program, as `jax.jit` around `jax.grad` does."""
-    return any(isinstance(trace, partial_eval.DynamicJaxprTrace) for trace in _traces())
+    return core.trace_ctx.trace is not core.eval_trace and bool(_recordings())
 
 
 def overwrite(kind: Any, variable: Any, value: Any) -> None:
     """Set an NNX variable as its base class `kind` does, even from another level of tracing."""
     kind.set_raw_value(variable, value, _unsafe_bypass_check=True)
+
+
+def _recordings() -> list[Any]:
+    return [trace.frame for trace in _traces() if isinstance(trace, partial_eval.DynamicJaxprTrace)]
 
 
 def _traces() -> Iterator[Any]:
