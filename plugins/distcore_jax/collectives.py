@@ -1,9 +1,13 @@
 """`AllReduceAlgorithm` on JAX: XLA's collectives, along an axis in traced code or eagerly between ranks."""
 
+import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Sequence
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -19,7 +23,6 @@ from distcore.tensors import ITEM_SIZES, Tensor, TensorOps
 from distcore_jax.cluster import TIMEOUT_OPTION
 from distcore_jax.tensors import refuse_under_jit, return_to
 from distcore_jax.transport.failures import reporting, settle
-from distcore_jax.transport.greeting import without_gloo_greeting
 from distcore_jax.transport.ordering import Axis, KernelGroup
 
 _MEMBERS = "members"
@@ -185,3 +188,17 @@ def _program(
     spec = sharding.spec
     mapped = jax.shard_map(body, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
     return jax.jit(mapped, compiler_options={TIMEOUT_OPTION: timeout})
+
+
+@contextlib.contextmanager
+def without_gloo_greeting() -> Iterator[None]:
+    """Hold standard output back, and pass on all but the lines that gloo prints for each new group."""
+    sys.stdout.flush()
+    with tempfile.TemporaryFile() as held, open(os.dup(1), "wb") as output:
+        os.dup2(held.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(output.fileno(), 1)
+            held.seek(0)
+            output.writelines(line for line in held if line.strip() and b"peer ranks" not in line)

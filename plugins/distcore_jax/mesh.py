@@ -1,23 +1,29 @@
 """`Mesh` on JAX: per-device code, as `jax.shard_map` over some or all axes of a mesh."""
 
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import distcore
 from distcore import ShardingError
-from distcore.backend import Body, Region
+from distcore.allreduce import Peers
+from distcore.backend import Body, Lane, Network, Region
+from distcore.sharding import ShardingSpec
+from distcore.tensors import Tensor
 from distcore_jax import _private
+from distcore_jax.collectives import AxisEngine, axis_peers, without_gloo_greeting
 from distcore_jax.sharded import arrays
 from distcore_jax.sharded.linear import linear
-from distcore_jax.sharded.region import unsafe_dtypes
 from distcore_jax.transport.failures import reporting
-from distcore_jax.transport.greeting import without_gloo_greeting
 
 _id = operator.attrgetter("id")
 
@@ -104,7 +110,7 @@ def _compile(
     inputs: Sequence[NamedSharding],
     outputs: Sequence[NamedSharding],
 ) -> Any:
-    unsafe = unsafe_dtypes(mesh, axes)
+    unsafe = _unsafe_dtypes(mesh, axes)
 
     def enter(tensor: jax.Array) -> jax.Array | None:
         if not tensor.size:  # XLA fails on an empty input, so each device makes its own.
@@ -127,3 +133,56 @@ def _compile(
             )(*map(enter, tensors))
 
     return jax.jit(run, out_shardings=list(outputs)) if len(axes) == len(mesh.axis_names) else jax.jit(run)
+
+
+class MeshRegion(Region):
+    """Collectives among the devices of a mesh, inside `jax.shard_map`."""
+
+    def __init__(self, network: Network, mesh: distcore.Mesh, native: Mesh, manual: tuple[str, ...]) -> None:
+        self._network = network
+        self._mesh = mesh
+        self._native = native
+        self._manual = manual
+
+    def peers(self, axes: tuple[str, ...]) -> Peers:
+        engine, unsafe = _MeshEngine(self._native, axes), _unsafe_dtypes(self._native, self._manual)
+        engine.dtypes = tuple(name for name in engine.dtypes if name not in unsafe)
+        processes = (
+            self._network.along(self._mesh, axes, Lane.BACKGROUND) if self.shares_memory(axes) else None
+        )
+        return axis_peers(self._network.ops, engine, self._mesh.axis_size(axes), processes)
+
+    def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
+        return lax.with_sharding_constraint(tensor, PartitionSpec(*spec.dims))
+
+    def shares_memory(self, axes: tuple[str, ...]) -> bool:
+        """Whether the kernel can serve every group along some axes, as it must for all to run one program."""
+        network, mesh = self._network, self._mesh
+        return (
+            len(self._manual) == len(mesh.axis_names)  # XLA cannot split a call of the kernel.
+            and len(network.local_devices) == 1
+            and self._native.devices.flat[0].platform == "cpu"
+            and all(len({network.devices[i].host for i in group}) == 1 for group in mesh.groups(axes))
+            and network.along(mesh, axes, Lane.BACKGROUND).shared is not None
+        )
+
+
+class _MeshEngine(AxisEngine):
+    """`lax.ppermute` alone counts devices in the mesh's order of axes, whatever order it is given."""
+
+    def __init__(self, mesh: Mesh, axes: tuple[str, ...]) -> None:
+        super().__init__(axes)
+        ordered = [axis for axis in mesh.axis_names if axis in axes]
+        sizes = [mesh.shape[axis] for axis in ordered]
+        places = np.arange(math.prod(sizes)).reshape(sizes).transpose([ordered.index(axis) for axis in axes])
+        self._places = places.ravel().tolist()
+        self._ordered = AxisEngine(tuple(ordered))
+
+    def _send(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
+        return self._ordered.permute(tensor, [(self._places[a], self._places[b]) for a, b in pairs])
+
+
+def _unsafe_dtypes(mesh: Mesh, manual: tuple[str, ...]) -> tuple[str, ...]:
+    """Return what XLA aborts on when it sums over manual axes, as it also does for an input's gradient."""
+    partly_manual_on_cpu = len(manual) < len(mesh.axis_names) and mesh.devices.flat[0].platform == "cpu"
+    return ("bfloat16",) if partly_manual_on_cpu else ()

@@ -67,9 +67,6 @@ READ_VALUES = [
     Patch(f"{_ARRAY}.{name}", _TOTALS) for name in ("__float__", "__int__", "item", "tolist", "__array__")
 ]
 READ_LENGTH, READ_SHAPE = (Patch(f"{_ARRAY}.{name}", _TOTALS) for name in ("__len__", "shape"))
-
-# When a batch is sharded or a model distributed.
-
 BATCH_NORMS = [
     Patch(
         f"flax.{library}:BatchNorm.__call__",

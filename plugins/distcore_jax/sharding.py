@@ -1,6 +1,5 @@
 """`Mesh` and `ShardingSpec` on JAX: arrays with a `NamedSharding`, on meshes whose axes are automatic."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,11 +13,11 @@ from distcore.backend import Body, Network, Program, Sharding, Storage
 from distcore.sharding import Mesh, OpSharding, ShardingSpec, Tiled
 from distcore.tensors import Tensor
 from distcore_jax import _private, variables
-from distcore_jax.guards import padded_files, padded_storage
-from distcore_jax.mesh import DeviceProgram
+from distcore_jax.guards import padded_copies, padded_storage
+from distcore_jax.guards.marks import Marks
+from distcore_jax.mesh import DeviceProgram, MeshRegion
 from distcore_jax.models import trees
 from distcore_jax.sharded import arrays
-from distcore_jax.sharded.region import MeshRegion
 
 jax.tree_util.register_pytree_with_keys(Tiled, padded_storage.flatten, padded_storage.unflatten)
 
@@ -27,12 +26,12 @@ class JaxSharding(Sharding):
     def __init__(self, network: Network, devices: Sequence[Sequence[jax.Device]]) -> None:
         """`devices` has a list for each rank."""
         super().__init__(network)
-        padded_files.watch()
+        padded_copies.watch()
         self._by_rank = devices
         self._platform = devices[0][0].platform
         self._meshes: dict[jax.sharding.Mesh, Mesh] = {}
-        self._made: dict[int, ShardingSpec] = {}
-        """The specs of live arrays that were made here, by `id`.
+        self._made: Marks[ShardingSpec] = Marks(jax.Array)
+        """The specs of live arrays that were made here.
 
         JAX forgets a mesh's name, whether it is a host mesh, and the layout of a traced value.
         """
@@ -66,7 +65,7 @@ class JaxSharding(Sharding):
     def describe(self, tensor: Tensor) -> tuple[Tensor, ShardingSpec] | None:
         if not isinstance(tensor, jax.Array):  # It is sparse.
             return None
-        if (known := self._made.get(id(tensor))) is not None:
+        if (known := self._made.get(tensor)) is not None:
             return tensor, known
         value = _private.concrete_value(tensor)
         if value is None or _private.is_off_mesh(held := value.sharding):
@@ -132,9 +131,8 @@ class JaxSharding(Sharding):
         return variables.wrap(native)
 
     def _remember(self, tensor: jax.Array, spec: ShardingSpec) -> jax.Array:
-        if id(tensor) not in self._made:
-            weakref.finalize(tensor, self._made.pop, id(tensor)).atexit = False
-            self._made[id(tensor)] = spec
+        if self._made.get(tensor) is None:
+            self._made.put(tensor, spec)
         return tensor
 
     def _sharding(self, spec: ShardingSpec) -> NamedSharding:

@@ -1,7 +1,6 @@
 """Training on JAX: parameters laid out on a `Mesh` by their `ShardingSpec`s, and batches split by rows."""
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,8 +22,8 @@ from distcore_jax.models.exchange import Exchanges
 from distcore_jax.models.sharded_init import ShardedInit
 from distcore_jax.models.sharded_parameter import ParameterLayout, is_staged
 from distcore_jax.models.trees import Path
-from distcore_jax.parallel.data import deferral, warn_if_chosen
-from distcore_jax.parallel.data.gradients import DATA, ShardedGradients
+from distcore_jax.parallel.data import warn_if_chosen
+from distcore_jax.parallel.data.gradients import DATA, ShardedGradients, delay_reduced
 from distcore_jax.parallel.data.rows import Inseparable
 from distcore_jax.parallel.fsdp import schedule_gathers
 from distcore_jax.parallel.model import JaxModel
@@ -74,8 +73,8 @@ class JaxTraining(Training):
             init = ShardedInit(factory)
             outline = self._handle(init.model, None, reduction)
             outline.layout = self.lay_out(plan, outline.parameters())
-            if outline.splitter is not None:
-                factory = functools.partial(init.build, outline.splitter, self.network, self._local)
+            if outline.layouts is not None:
+                factory = functools.partial(init.build, outline.layouts, self.network, self._local)
         return self.distribute(factory(), None, reduction, plan)[0]
 
     def defers(self, model: Any) -> bool:
@@ -85,7 +84,7 @@ class JaxTraining(Training):
         params = structure.parameters(model)
         reduction = self._registry.reduction(params)
         self._registry.flushed(params)
-        held = deferral.delay_reduced(reduction, self._mesh, jax.tree.map(jax.numpy.zeros_like, params))
+        held = delay_reduced(reduction, self._mesh, jax.tree.map(jax.numpy.zeros_like, params))
         return jax.tree.map(arrays.lay_out_like, held, params)
 
     def for_use(self, tree: Any) -> Any:
@@ -96,10 +95,8 @@ class JaxTraining(Training):
     def stepper(
         self, model: Any, optimizer: Any, loss_fn: Callable[[Any, Any], Tensor], distributed: bool
     ) -> Callable[[Any], Step]:
-        if distributed:
-            return stepping.stepper(model, optimizer, self.value_and_grad(loss_fn, False))
-        library = sys.modules["flax.nnx"] if structure.is_object(model) else jax
-        return stepping.stepper(model, optimizer, library.value_and_grad(loss_fn))
+        value_and_grad = functools.partial(self.value_and_grad, has_aux=False) if distributed else None
+        return stepping.stepper(model, optimizer, loss_fn, value_and_grad)
 
     @property
     def batch_shards(self) -> int:
@@ -122,7 +119,6 @@ class JaxTraining(Training):
     def shard_rows(self, rows: Tensor | np.ndarray) -> Tensor:
         sharding = self._batch_sharding(rows.ndim)
         self._batch_rows.update(rows.shape[:1])
-        padded_rows.extend_flax()
         if self.ops.is_traced(rows):
             self._local.note_step()
             require_owner_thread("Compiled code that calls shard_batch")
@@ -137,7 +133,6 @@ class JaxTraining(Training):
             parts[device] = slice(start, start + share)
         shape = (share * self.batch_shards, *own.shape[1:])
         self._batch_rows.add(shape[0])
-        padded_rows.extend_flax()
         return replicas.place_parts(own, parts, shape, sharding, "shard_batches")
 
     def mark_padding(self, batch: Any, real: np.ndarray) -> Any:
@@ -195,7 +190,7 @@ class JaxTraining(Training):
         def by_compiler() -> Any:
             value, gradients = plain(*inputs)
             if reduction.defer:
-                gradients = deferral.delay_reduced(reduction, self._mesh, gradients)
+                gradients = delay_reduced(reduction, self._mesh, gradients)
             return value, gradients
 
         if self._mesh.size == 1:

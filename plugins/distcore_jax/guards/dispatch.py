@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from distcore_jax import _private, patches
-from distcore_jax.guards import padded_operands, padded_rows, padded_storage, read_numbers
+from distcore_jax.guards import padded_rows, padded_sizes, padded_storage, read_numbers
 from distcore_jax.guards.local_values import LocalValues, is_local
 
 _runtimes: weakref.WeakSet[LocalValues] = weakref.WeakSet()
@@ -47,6 +47,7 @@ def _install() -> None:
     ):
         patch.install(functools.partial(_around, replacement))
     read_numbers.watch(_parameter_shapes)
+    padded_rows.watch()
     _private.hide_from_source_lines(os.path.dirname(__file__))
 
 
@@ -62,14 +63,12 @@ def _trace_call(original: Any, function: Any, options: Any, args: Any, kwargs: A
     def trace() -> Any:
         try:
             return original(function, options, args, kwargs)
-        except (
-            TypeError,
-            ValueError,
-        ):  # Perhaps `jax.numpy` got a padded leaf and an array of its true shape.
+        except (TypeError, ValueError):
+            # Perhaps `jax.numpy` got a padded leaf and an array of its true shape.
             if not str(getattr(function, "__module__", "")).startswith("jax._src."):
                 raise
-            if (padded := padded_operands.padded_to_match((args, kwargs))) is None:
-                padded_operands.refuse_mismatch((args, kwargs))
+            if (padded := padded_sizes.padded_to_match((args, kwargs))) is None:
+                padded_sizes.refuse_mismatch((args, kwargs))
                 raise
         return original(function, options, *padded)
 

@@ -6,7 +6,6 @@ that is called with one is traced again, in a context that tells batch norm whic
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -16,6 +15,7 @@ import numpy as np
 
 from distcore import UnsupportedError
 from distcore_jax import _private, patches
+from distcore_jax.guards.imports import install_after_import
 from distcore_jax.guards.marks import Marks
 
 Real: TypeAlias = tuple[bool, ...]
@@ -23,7 +23,6 @@ Real: TypeAlias = tuple[bool, ...]
 
 marks: Marks[Real] = Marks()
 _context = jax.make_user_context()
-_extended: set[Any] = set()
 
 
 class _Seen:
@@ -75,12 +74,10 @@ def scope(real: Real | None) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if real is None else _context(real)
 
 
-def extend_flax() -> None:
-    """Wrap the batch-norm layers of whichever of Linen and NNX the program has imported."""
+def watch() -> None:
+    """Wrap the batch-norm layers of Linen and NNX, once the program has imported them."""
     for patch in patches.BATCH_NORMS:
-        if patch not in _extended and hasattr(sys.modules.get(patch.target.partition(":")[0]), "BatchNorm"):
-            _extended.add(patch)
-            patch.install(_masking)
+        install_after_import(patch, _masking)
 
 
 def _has_rows(value: Any, real: Real, parameter_shapes: Collection[Any]) -> bool:

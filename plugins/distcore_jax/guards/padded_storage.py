@@ -20,7 +20,7 @@ from distcore import ShardingError
 from distcore.backend import Tiling
 from distcore.sharding import Tiled
 from distcore_jax import _private, jaxprs, patches
-from distcore_jax.guards import padded_operands, padded_sizes, padding_rules
+from distcore_jax.guards import padded_sizes, padding_rules
 from distcore_jax.guards.padding_rules import Padded, Total, mark_of, marks, shape_of, storages, traced_marks
 
 _writers: dict[Tiling, Callable[[jax.Array], Tiled]] = {}
@@ -43,7 +43,6 @@ def add(tiling: Tiling, write: Callable[[jax.Array], Tiled]) -> None:
 @functools.cache
 def _watch() -> None:
     padded_sizes.watch()
-    padded_operands.watch()
     patches.RESULT_SHAPES.install(lambda stored: property(functools.partial(_result_shapes, stored.fget)))
 
 

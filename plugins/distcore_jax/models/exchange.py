@@ -17,8 +17,8 @@ from distcore.allreduce import Group
 from distcore.backend import Network
 from distcore.tensors import FLOATS
 from distcore_jax import _private
+from distcore_jax.mesh import MeshRegion
 from distcore_jax.models.sharded_parameter import ParameterLayout
-from distcore_jax.sharded.region import MeshRegion
 
 _SAME_DIMENSIONS = ("convert_element_type", "sharding_constraint")
 _SAME_ELEMENTS = (*_SAME_DIMENSIONS, "reduce_sum", "reshape", "squeeze", "transpose")

@@ -1,6 +1,5 @@
 """Keeping Optax's state laid out like the parameters, and hiding their padding from it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -10,14 +9,15 @@ from distcore.backend import Tiling
 from distcore.sharding import ShardingSpec
 from distcore_jax.models import trees
 from distcore_jax.models.sharded_parameter import ParameterLayout
-from distcore_jax.models.trees import Path
+from distcore_jax.models.trees import Entry, Path
 
 
 class Layouts:
     """Finds the layout of a tensor in any tree that mirrors the parameters, or holds some that do."""
 
-    def __init__(self, parameters: Mapping[Path, ParameterLayout], scalar: ParameterLayout) -> None:
+    def __init__(self, parameters: dict[Path, ParameterLayout], scalar: ParameterLayout) -> None:
         """`scalar` is the layout of any tensor on the mesh."""
+        self.parameters = parameters
         self._scalar = scalar
         self._whole = {(path, stored.shape): stored for path, stored in parameters.items()}
         # An optimizer may have been given only a branch of the model.
@@ -26,6 +26,11 @@ class Layouts:
             for path, stored in reversed(list(parameters.items()))
             for start in range(1, len(path))
         }
+
+    def of(self, entry: Entry) -> ParameterLayout:
+        """Return how a tensor of the model or of its optimizer is stored."""
+        shape = entry.value.shape
+        return self.replicated(shape) if entry.is_bare_attribute else self.find(entry.path, shape)
 
     def find(self, path: Path, shape: tuple[int, ...]) -> ParameterLayout:
         """Return the layout of the parameter of this shape whose path ends most alike, or else no split."""

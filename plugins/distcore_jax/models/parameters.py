@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from distcore.backend import Parameter, Use, head_size_of, projection_role, use_by_name
 from distcore_jax.models import trees
 from distcore_jax.models.replicas import is_key
-from distcore_jax.models.structure import is_nnx, is_object
+from distcore_jax.models.structure import is_nnx
 from distcore_jax.models.trees import Entry, Path
 
 _PROJECTIONS = ("query", "key", "value", "out")
@@ -47,10 +47,7 @@ def dotted(path: Path) -> str:
 def _is_described(entry: Entry) -> bool:
     if "opt_state" in entry.path or any(is_nnx(entry.leaf, k) for k in ("RngState", "OptState")):
         return False
-    # An NNX layer reads an array outside a variable as it is, so it must stay whole.
-    if not trees.is_variable(entry.leaf) and any(map(is_object, entry.owners)):
-        return False
-    return trees.is_tensor(entry.value) and not is_key(entry.value)
+    return trees.is_tensor(entry.value) and not (is_key(entry.value) or entry.is_bare_attribute)
 
 
 def _is_trainable(entry: Entry) -> bool:

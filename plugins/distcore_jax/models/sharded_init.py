@@ -14,7 +14,7 @@ from distcore.backend import Network
 from distcore_jax.guards.local_values import LocalValues
 from distcore_jax.jaxprs import record
 from distcore_jax.models import trees
-from distcore_jax.models.splitting import Splitter
+from distcore_jax.models.optimizers import Layouts
 from distcore_jax.models.structure import is_object
 
 
@@ -36,12 +36,10 @@ class ShardedInit:
         self._shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in self._program.out_avals]
         self.model = self._build(self._shapes)
 
-    def build(self, splitter: Splitter, network: Network, local_values: LocalValues) -> Any:
+    def build(self, known: Layouts, network: Network, local_values: LocalValues) -> Any:
         """Return the model, in which each device has computed only its own shards."""
-        found = {
-            id(e.value): splitter.layout_of(e) for e in trees.entries(self.model) if trees.is_tensor(e.value)
-        }
-        layouts = [found.get(id(shape)) or splitter.layouts.replicated(shape.shape) for shape in self._shapes]
+        found = {id(e.value): known.of(e) for e in trees.entries(self.model) if trees.is_tensor(e.value)}
+        layouts = [found.get(id(shape)) or known.replicated(shape.shape) for shape in self._shapes]
 
         def shards() -> list[jax.Array]:
             values = jaxpr_as_fun(self._program)()
@@ -52,9 +50,9 @@ class ShardedInit:
             "code": hashlib.sha256(lowered.as_text().encode()).hexdigest(),
             "constants": local_values.digest_of_constants(self._program),  # The text may leave arrays out.
         }
-        if found := network.world().first_difference("create", digests):
+        if other := network.world().first_difference("create", digests):
             raise ArgumentError(
-                f"create: the factory builds another model on rank {found[1]} than on rank 0. Each rank "
+                f"create: the factory builds another model on rank {other[1]} than on rank 0. Each rank "
                 "computes only its share, so give it the same seed and weights on all ranks, or build the "
                 "model whole and distribute it."
             )

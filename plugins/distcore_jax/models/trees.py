@@ -26,6 +26,11 @@ class Entry(NamedTuple):
         """The leaf, or what it holds if it is a variable."""
         return self.leaf.get_raw_value() if is_variable(self.leaf) else self.leaf
 
+    @property
+    def is_bare_attribute(self) -> bool:
+        """Whether it is in an NNX object but in no variable. Layers read it as it is, so it stays whole."""
+        return not is_variable(self.leaf) and any(map(is_object, self.owners))
+
 
 def is_variable(value: object) -> bool:
     """Whether this is an NNX variable."""

@@ -90,7 +90,7 @@ class Registry:
 
         def read(entry: Entry) -> Any:
             leaf = entry.leaf
-            if not trees.is_tensor(leaf) or any(map(structure.is_object, entry.owners)):
+            if not trees.is_tensor(leaf) or entry.is_bare_attribute:
                 return leaf
             stored = self._tilings.get(leaf.tiling) if isinstance(leaf, Tiled) else layouts.get(entry.path)
             if stored is None or id(leaf) in self._in_use:

@@ -1,1 +1,1 @@
-"""What `mesh`, `sharding` and `variables` are built of: layouts and per-device code."""
+"""What `mesh`, `sharding` and `variables` are built of: layouts and linear maps."""

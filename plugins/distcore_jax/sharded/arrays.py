@@ -1,15 +1,19 @@
 """Laying arrays out under a sharding, whether they are concrete or traced."""
 
+import itertools
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 from jax.core import Tracer
+from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import sdy
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from distcore_jax import _private
-from distcore_jax.sharded.alike import alike
 from distcore_jax.sharded.linear import linear
 from distcore_jax.tensors import own_copy
 
@@ -89,5 +93,25 @@ def lay_out_like(tensor: jax.Array, model: jax.Array) -> jax.Array:
     if value is None:
         mesh = jax.typeof(model).sharding.mesh
         undecided = mesh.size > 1 and mesh.are_all_axes_auto and _private.is_staging()
-        return alike(tensor, model) if undecided else tensor
+        return _alike.bind(tensor, model) if undecided and jax.config.jax_use_shardy_partitioner else tensor
     return lay_out(tensor, value.sharding) if isinstance(value.sharding, NamedSharding) else tensor
+
+
+_alike = Primitive("alike")
+"""Has the compiler lay its first operand out like the second. Derivatives and `jax.vmap` leave that open."""
+_groups = itertools.count(1 << 30)
+"""Far from the numbers that JAX gives its own groups."""
+
+
+def _lower_alike(context: Any, tensor: Any, model: Any) -> list[Any]:
+    group = next(_groups)
+    for member in model, tensor:
+        sdy.sharding_group(member, group)
+    return [tensor]
+
+
+_alike.def_impl(lambda tensor, model: tensor)
+_alike.def_abstract_eval(lambda tensor, model: tensor)
+ad.defjvp(_alike, lambda tangent, tensor, model: tangent, None)
+batching.primitive_batchers[_alike] = lambda operands, dims: (operands[0], dims[0])
+mlir.register_lowering(_alike, _lower_alike, cacheable=False)

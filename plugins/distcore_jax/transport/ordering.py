@@ -4,10 +4,14 @@ XLA runs an operation as soon as its inputs are ready, which is in another order
 collectives start in one order everywhere, and so does control flow that contains one. Each call of the kernel
 therefore sits in a loop or a branch beside a collective that never runs. Nothing there may be long enough for
 XLA to hand it to another thread, such as a copy, or the next collective would start meanwhile.
+
+XLA orders only the start of a loop or a branch. If one of the program's own has a call inside, a later call
+beside it may come between any two of its turns, and between other ones on each rank. A traced function may be
+used again anywhere, so whether that can happen is decided only when the whole program is lowered.
 """
 
 import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -15,16 +19,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.interpreters import mlir
 
 from distcore.allreduce import Group
 from distcore.tensors import HostKernel, ShapeRule, Tensor
-from distcore_jax.transport.nesting import keeps_order
+from distcore_jax import _private
 
 Axis: TypeAlias = str | tuple[str, ...]
 
 _axis: contextvars.ContextVar[Axis | None] = contextvars.ContextVar("axis", default=None)
 kernel_axis = _axis.get
 """The axis of the `KernelGroup` whose collective is being traced, if any."""
+_CONTROL_FLOW = ("cond", "scan", "while")
+_keeps_order = Primitive("keeps_order")
+"""A constant of the compiled program: whether its calls of the kernel run in one order on all ranks."""
+_CALLS = (_keeps_order.name, "linear_map")
+"""A linear map shows what it holds only as it is lowered."""
 
 
 class KernelGroup(Group):
@@ -73,7 +84,7 @@ class KernelGroup(Group):
 
         @jax.custom_batching.custom_vmap
         def fastest(operand: Any) -> Any:
-            return lax.cond(keeps_order(), by_kernel, natively, operand)
+            return lax.cond(_keeps_order.bind(), by_kernel, natively, operand)
 
         @fastest.def_vmap
         def mapped(size: int, batched: list[Any], operand: Any) -> Any:
@@ -116,3 +127,32 @@ def run_in_turn(
     # A vector has only one layout, so XLA transposes nothing inside the branch.
     index, vectors = lax.axis_index(axis), [tensor.ravel() for tensor in tensors]
     return lax.cond(index < 0, lambda: call(collective(index), *vectors), lambda: call(index, *vectors))[1:]
+
+
+def _calls(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Yield the calls of the kernel, and the outermost loops and branches that hold any."""
+    for equation in jaxpr.eqns:
+        inner = (call for part in jaxprs_in_params(equation.params) for call in _calls(part))
+        if equation.primitive.name in _CALLS:
+            yield equation
+        elif equation.primitive.name not in _CONTROL_FLOW:
+            yield from inner
+        elif next(inner, None) is not None:
+            yield equation
+
+
+def _is_ordered(jaxpr: Jaxpr) -> bool:
+    calls = list(_calls(jaxpr))
+    if not any(call.primitive.name in _CONTROL_FLOW for call in calls):
+        return True
+    return len(calls) == 1 and all(map(_is_ordered, jaxprs_in_params(calls[0].params)))
+
+
+def _answer(context: Any) -> list[Any]:
+    program = _private.program_being_lowered()
+    return [mlir.ir_constant(np.array(program is not None and _is_ordered(program)))]
+
+
+_keeps_order.def_impl(lambda: np.False_)
+_keeps_order.def_abstract_eval(lambda: jax.core.ShapedArray((), np.bool_))
+mlir.register_lowering(_keeps_order, _answer)

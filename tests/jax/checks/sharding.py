@@ -10,8 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import distcore as dc
 from distcore.errors import ArgumentError, ShardingError
-from distcore_jax.collectives import AxisEngine
-from distcore_jax.transport.greeting import without_gloo_greeting
+from distcore_jax.collectives import AxisEngine, without_gloo_greeting
 
 
 def line(case):

@@ -18,7 +18,6 @@ def apply(model: JaxModel) -> None:
         Heap.keep_every_block()  # XLA takes a step's working memory as one block.
     registry.local_values.add_model(params)
     registry.set_reduction(params, model.reduction)
-    padded_rows.extend_flax()
     if any(entry.path[-1:] == ("var",) for entry in trees.entries(model.model)):
         padded_rows.expect_batch_norm()
 

@@ -1,17 +1,18 @@
 """Gradients computed shard by shard, and reduced by the algorithm that the user chose."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from distcore import CommunicationError, UnsupportedError
+from distcore import UnsupportedError
 from distcore.allreduce import Reduction
 from distcore.backend import Lane, Network
 from distcore.tensors import FLOATS, StateCell
@@ -19,7 +20,9 @@ from distcore_jax import _private
 from distcore_jax.collectives import AxisEngine, axis_peers
 from distcore_jax.guards.local_values import LocalValues
 from distcore_jax.models.structure import Objective
-from distcore_jax.parallel.data import deferral, rows
+from distcore_jax.parallel.data import rows
+from distcore_jax.sharded import arrays
+from distcore_jax.transport.failures import reporting
 
 DATA = "data"
 _CACHED_PROGRAMS = 32
@@ -53,7 +56,7 @@ class ShardedGradients:
         dims: list[int | None] = []
 
         whole_spec, rows_spec = PartitionSpec(), PartitionSpec(DATA)
-        references = deferral.references(reduction, self._mesh, jax.tree.leaves(inputs[0]))
+        references = _references(reduction, self._mesh, jax.tree.leaves(inputs[0]))
 
         def program(memory: Any, constants: list[Any], inputs: Any) -> Any:
             memory, gradients, same, by_rows = jax.shard_map(
@@ -126,10 +129,8 @@ class ShardedGradients:
         self._programs[key] = compiled, reduction
         if len(self._programs) > _CACHED_PROGRAMS:
             del self._programs[next(iter(self._programs))]
-        try:
+        with reporting("value_and_grad"):
             return jax.block_until_ready(compiled(*args))
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            raise CommunicationError(f"value_and_grad could not reduce the gradients: {error}") from error
 
 
 def _trace(objective: Objective, inputs: Any) -> tuple[ClosedJaxpr, Any]:
@@ -163,3 +164,29 @@ def _as_total(shards: int, partial: jax.Array, total: jax.Array) -> jax.Array:
 @_as_total.defjvp
 def _as_total_jvp(shards: int, primals: Any, tangents: Any) -> Any:
     return primals[1], tangents[0] * shards
+
+
+def _references(reduction: Reduction, mesh: Mesh, parameters: Sequence[Any]) -> dict[tuple[str, int], Any]:
+    """Return the deferred gradients and rounding errors that a reduction keeps, with a row per device."""
+    kinds = [Reduction.STORED] * reduction.defer + [Reduction.RESIDUAL] * reduction.error_feedback
+    sharding = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
+    for kind in kinds if not reduction.memory else ():
+        for i, parameter in enumerate(parameters):
+            row = np.zeros((1, *parameter.shape), parameter.dtype)
+            with _private.eagerly():
+                rows = {device: arrays.on_device(row, device) for device in mesh.local_devices}
+                zeros = arrays.assemble(rows, (mesh.size, *parameter.shape), sharding)
+                reduction.memory[kind, i] = jax.new_ref(zeros)
+    return reduction.memory
+
+
+def delay_reduced(reduction: Reduction, mesh: Mesh, gradients: Any) -> Any:
+    """Store gradients that are reduced already, and return the mean of those stored before."""
+    leaves, structure = jax.tree.flatten(gradients)
+    memory, previous = _references(reduction, mesh, leaves), []
+    for i, gradient in enumerate(leaves):
+        stored = memory[Reduction.STORED, i]
+        rows = stored[...]
+        previous.append(jnp.mean(rows, 0))
+        stored[...] = arrays.lay_out_like(jnp.broadcast_to(gradient, rows.shape), rows)
+    return structure.unflatten(previous)
