@@ -10,10 +10,10 @@ import xxhash
 
 from distcore.backend.checkpoints import Cell, Checkpoints
 from distcore.checkpoint.api import enter
-from distcore.checkpoint.state import names, values
+from distcore.checkpoint.state import names
 from distcore.checkpoint.state.saving import digest
 from distcore.checkpoint.state.walk import Item, Walk, describe
-from distcore.checkpoint.store import CheckpointGroup
+from distcore.checkpoint.store import CheckpointGroup, values
 from distcore.control.store import first_to_differ
 from distcore.errors import ArgumentError, DistcoreError
 from distcore.runtime import Runtime

@@ -11,19 +11,19 @@ import numpy as np
 from distcore.backend.checkpoints import Checkpoints
 from distcore.checkpoint import exporting, pending, store
 from distcore.checkpoint.pending import PendingSave
-from distcore.checkpoint.state import conversion, flattening, loading, names
+from distcore.checkpoint.state import loading, names
 from distcore.checkpoint.state.names import Patterns, Rename
 from distcore.checkpoint.state.report import LoadReport
 from distcore.checkpoint.state.saved import Saved
 from distcore.checkpoint.state.saving import contents_of
-from distcore.checkpoint.state.targets import LoadOptions, Transform
+from distcore.checkpoint.state.targets import LoadOptions, Targets, Transform
+from distcore.checkpoint.state.translation import Translated, translators_in
 from distcore.checkpoint.state.walk import Walk
 from distcore.checkpoint.store import CheckpointGroup, cleanup
 from distcore.checkpoint.store.files import Path, open_folder
-from distcore.checkpoint.translation.loading import Translated, translators_in
 from distcore.control.checks.description import describe
 from distcore.control.store import Combine, first_to_differ
-from distcore.errors import ArgumentError, CheckpointError
+from distcore.errors import CheckpointError
 from distcore.runtime import Runtime, span
 from distcore.runtime.guards import Allow, guard_for
 from distcore.runtime.parts import parts_of
@@ -100,27 +100,24 @@ def load(
     group, framework = enter(rt, "checkpoint.load")
     with contextlib.ExitStack() as resources:
 
-        def prepare() -> tuple[Saved, Walk, LoadReport, LoadOptions]:
-            may_lack = names.matcher(allow_missing, "allow_missing")
-            may_leave = names.matcher(allow_extra, "allow_extra")
-            options = _options(transform, cast, from_rank, flattened, transpose_kernel)
-            renamer = names.renamer(rename)
+        def prepare() -> Targets:
+            options = LoadOptions(transform, bool(cast), from_rank, flattened, transpose_kernel)
+            report, renamer = LoadReport(allow_missing, allow_extra), names.renamer(rename)
             reader = resources.enter_context(store.open_checkpoint(path))
             reader.check_files(group.rank, group.world_size)
             walk = Walk(framework, like)
             if reader.format != "distcore":
                 reader = Translated(reader, renamer, walk, rt.backend.name)
-                renamer, may_lack = names.renamer(None), reader.or_optional(may_lack)
-            report = LoadReport(may_lack, may_leave)
-            return Saved(reader, renamer, rt.backend.name), walk, report, options
+                renamer, report.is_optional = names.renamer(None), reader.is_optional
+            return Targets(group, walk, Saved(reader, renamer, rt.backend.name), report, options)
 
-        saved, walk, report, options = group.together(prepare)
-        if group.reduce(saved.reader.id, first_to_differ):
+        targets = group.together(prepare)
+        if group.reduce(targets.saved.reader.id, first_to_differ):
             raise CheckpointError(
-                f"The ranks opened different checkpoints at {saved.reader.path}. Give all the same "
+                f"The ranks opened different checkpoints at {targets.saved.reader.path}. Give all the same "
                 "directory, and let nothing save to it during the load."
             )
-        return loading.load(group, saved, walk, report, options)
+        return loading.load(group, targets)
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
@@ -184,20 +181,3 @@ def group_of(rt: Runtime, action: str) -> CheckpointGroup:
         return job.reduce(value, combine)
 
     return attrs.evolve(CheckpointGroup.of(job), reduce=reduce)
-
-
-def _options(
-    transform: Mapping[str, Transform] | None,
-    cast: bool,
-    from_rank: int | None,
-    flattened: Any,
-    transpose_kernel: Any,
-) -> LoadOptions:
-    functions = {} if transform is None else transform
-    if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
-        raise ArgumentError(f"transform is {transform!r:.100}. Give a dict from globs to functions.")
-    if from_rank is not None and (type(from_rank) is not int or from_rank < 0):
-        raise ArgumentError(f"from_rank is {from_rank!r:.40}. Give a rank of the job that saved.")
-    transforms = [(names.matcher(glob, "A key of transform"), each) for glob, each in functions.items()]
-    layouts = flattening.check_option(flattened), conversion.check_transpose_kernel(transpose_kernel)
-    return LoadOptions(transforms, bool(cast), from_rank, *layouts)

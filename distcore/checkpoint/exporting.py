@@ -14,14 +14,14 @@ from distcore.checkpoint.state.conversion import Misfit, Side, TransposeKernel
 from distcore.checkpoint.state.flattening import Flattened, Flattening, check_option
 from distcore.checkpoint.state.meaning import Meaning, StateSummary, meaning_of
 from distcore.checkpoint.state.names import Rename
+from distcore.checkpoint.state.translation import BOXED
 from distcore.checkpoint.store import exporting, files
 from distcore.checkpoint.store.exporting import DEFAULT_SHARD_BYTES
 from distcore.checkpoint.store.files import Path
 from distcore.checkpoint.store.huggingface import FRAMEWORKS, SUFFIX
 from distcore.checkpoint.store.problems import brief
 from distcore.checkpoint.store.progress import Progress, silent
-from distcore.checkpoint.translation.loading import BOXED
-from distcore.checkpoint.translation.translator import Translator
+from distcore.checkpoint.translators import Translator
 from distcore.errors import ArgumentError, CheckpointError, offer
 from distcore.parameters import neutral_name
 from distcore.tensors.dtypes import FLOATS
@@ -93,7 +93,7 @@ def write(
     path: Path, destination: Path, options: ExportOptions, translator: Translator | None = None
 ) -> list[str]:
     """Export a checkpoint. With its model's translator, a folder becomes what that library saves."""
-    if options.rename is not None or files.split(destination)[1].endswith(SUFFIX):
+    if options.rename is not None or files.open_folder(destination).split()[1].endswith(SUFFIX):
         translator = None
     with store.open_checkpoint(path) as reader:
         reader.check_files()
@@ -129,11 +129,10 @@ def _chosen(
             f"{reader.path} numbers each layer's weights and does not say what they are, so they cannot be "
             "given PyTorch's layouts. Load it into its model, and export that with export_model."
         )
-    renamer = names.renamer(options.rename)
     prefix = options.select.removesuffix(".") + "." if options.select else ""
-    chosen: dict[str, sources.Source] = {}
     found = _tensors(reader, summary, prefix)
     tensors = _converted(reader, found, prefix, options) if converts else (each[:2] for each in found)
+    renamer, chosen = names.renamer(options.rename), {}
     for key, source in tensors:
         if (name := renamer(key)) in chosen:
             raise ArgumentError(f"Two tensors would both be exported as {brief(name)}. Rename one.")
@@ -185,10 +184,8 @@ def _dtype(source: sources.Source, wanted: str | None) -> str:
 
 def _check_apart(reader: store.Reader, destination: Path) -> None:
     place = files.open_folder(destination).locate()
-    is_beside = reader.format == "safetensors" and place in (
-        reader.path,
-        files.split(reader.path)[0].locate(),
-    )
+    source = (reader.path, files.open_folder(reader.path).split()[0].locate())
+    is_beside = reader.format == "safetensors" and place in source
     if is_beside or (place == reader.path and place.endswith(SUFFIX)):
         raise ArgumentError(f"{place} is what is being read. Export elsewhere.")
 

@@ -6,7 +6,6 @@ import numbers
 import operator
 import signal
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -17,7 +16,7 @@ from distcore.checkpoint.following import follow, warn_damaged
 from distcore.checkpoint.ownership import Ownership
 from distcore.checkpoint.pending import PendingSave
 from distcore.checkpoint.store import names
-from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.markers import check_visible
 from distcore.checkpoint.store.problems import DamagedError, brief
 from distcore.checkpoint.store.steps import MAX_STEP, Series
@@ -74,17 +73,17 @@ class Manager:
         self._ownership = Ownership(self._series, self._group.timeout)
         # Through a weak reference, so that a manager that is dropped lets go of the directory too.
         release = weakref.WeakMethod(self._ownership.release)
-        parts_of(rt, "Manager", Allow.ALWAYS).resources.callback(lambda: (method := release()) and method())
+        resources = parts_of(rt, "Manager", Allow.ALWAYS).resources
+        resources.callback(lambda: (method := release()) and method())
         self._termination = Termination(signals)
         if save_on_sigterm:
-            data_workers.protect_pools(parts_of(rt, "Manager", Allow.ALWAYS).resources)
+            data_workers.protect_pools(resources)
         self._poll: Poll | None = None
         self._claimed = False
         self._current: int | None = None
         """The step that was last saved or restored."""
         self._seen: int | None = None
         """The step that was last saved, restored or given to `maybe_save`."""
-        self._spared: set[int] = set()
         self._pending: PendingSave | None = None
         self._pruning: threading.Thread | None = None
 
@@ -148,12 +147,7 @@ class Manager:
         """Save the last step unless that is done, wait for it, and tell `follow` that the run is over."""
         step = _whole("step", step, 0)
         self._save_now(step, state)
-
-        def mark() -> None:
-            self._ownership.held(step).mark_finished(step)
-            self._ownership.release()
-
-        self._group.ask_first(mark)
+        self._group.ask_first(lambda: self._ownership.finish(step))
         self._claimed = False
 
     def wait(self) -> None:
@@ -223,38 +217,16 @@ class Manager:
         self._current, self._claimed = step, True
         self._ownership.damaged.discard(step)
         # Removing large files takes long enough to hold up training.
-        self._pruning = threading.Thread(target=self._prune, args=(step,), name="distcore-prune")
+        prune = functools.partial(self._ownership.prune, step, self._keep)
+        self._pruning = threading.Thread(target=prune, name="distcore-prune")
         self._pruning.start()
-
-    def _prune(self, saved: int) -> None:
-        writer = self._ownership.writer  # Only rank 0 has one.
-        if writer is None or self._keep is None:
-            return
-        try:
-            others = self._ownership.of_other_runs(saved)
-            spared = writer.prune(saved, self._keep, self._ownership.damaged, others)
-        except CheckpointError as error:  # The save itself is safe, and the next one tries again.
-            return warnings.warn(f"An old checkpoint stays. {error}", RuntimeWarning, stacklevel=1)
-        new, self._spared = spared.keys() - self._spared, set(spared)
-        for step in sorted(new):
-            warnings.warn(
-                f"The checkpoint of step {saved} holds NaN or infinity in {brief(sorted(spared[step]))}, so "
-                f"that of step {step} stays. To go on from it, call restore(state, step={step}), and save to "
-                "another directory or move the later steps elsewhere.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
 
     def _claim(self, step: int) -> None:
         """Become the directory's only writer. A manager that only reads changes nothing there."""
-
-        def claim() -> None:
-            self._ownership.claim(step)
-
         if not self._claimed or (self._current is not None and step < self._current):
             self.wait()
             self._group.barrier()  # Every rank has now learnt how the last save ended.
-            self._group.ask_first(claim)
+            self._group.ask_first(lambda: self._ownership.claim(step))
             self._claimed = True
 
     # Loading

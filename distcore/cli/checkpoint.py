@@ -10,7 +10,6 @@ from distcore.checkpoint import store
 from distcore.checkpoint.exporting import LAYOUTS, export
 from distcore.checkpoint.state.meaning import StateSummary, meaning_of
 from distcore.checkpoint.store.documents import encode_value
-from distcore.checkpoint.store.opening import checkpoints_at
 from distcore.checkpoint.store.problems import brief
 from distcore.checkpoint.store.steps import Series
 from distcore.cli.sizes import format_size, parse_size
@@ -41,12 +40,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
     add = action("export", _export, "write whole tensors as a Hugging Face model")
     add("destination", metavar="DESTINATION", help="a .safetensors file, or a folder")
-    add(
-        "--select",
-        default="",
-        metavar="PART",
-        help="only this part, such as model, with names relative to it",
-    )
+    add("--select", default="", metavar="PART", help="only this part, such as model, and names within it")
     add("--layout", choices=LAYOUTS, default="saved", help="whose names and layouts (default: saved)")
     add(
         "--flattened",
@@ -66,16 +60,12 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add("-q", "--quiet", action="store_true", help="show no progress")
 
 
-def _stored_bytes(reader: store.Reader) -> int:
-    return sum(info.nbytes for key, info in reader.tensors.items() if key not in reader.aliases)
-
-
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _show(arguments: argparse.Namespace) -> int:
-    earlier = [folder.locate() for folder in checkpoints_at(arguments.path)[:-1]]
+    earlier = [folder.locate() for folder in Series(arguments.path).checkpoints()[:-1]]
     with store.open_checkpoint(arguments.path) as reader:
         if arguments.json:
             print(json.dumps(_document(reader), indent=2), flush=True)
@@ -95,18 +85,15 @@ def _listing(reader: store.Reader) -> list[str]:
         if key in reader.aliases:
             stored = ("", "", f"tied to {reader.aliases[key]}")
         else:
-            stored = (
-                format_size(info.nbytes),
-                str(info.slices),
-                " ".join(meaning_of(reader, key).dims or ()),
-            )
+            dims = " ".join(meaning_of(reader, key).dims or ())
+            stored = (format_size(info.nbytes), str(info.slices), dims)
         rows[key] = (key, info.dtype, str(list(info.shape)), *stored)
     count = _counted(len(reader.tensors) - len(reader.aliases), "tensor")
     in_counting_order = sorted(rows, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(9), key))
     return [
         f"{reader.path}: {origin if reader.format == 'distcore' else reader.format}",
         *table([("key", "dtype", "shape", "size", "slices", ""), *map(rows.__getitem__, in_counting_order)]),
-        f"{count}, {format_size(_stored_bytes(reader))}",
+        f"{count}, {format_size(reader.nbytes)}",
     ]
 
 
@@ -124,7 +111,7 @@ def _document(reader: store.Reader) -> dict[str, object]:
         "path": reader.path,
         "format": reader.format,
         "world_size": reader.world_size,
-        "bytes": _stored_bytes(reader),
+        "bytes": reader.nbytes,
         "tensors": tensors,
         "aliases": dict(reader.aliases),
         "values": {key: encode_value(value) for key, value in reader.values.items()},
@@ -133,8 +120,9 @@ def _document(reader: store.Reader) -> dict[str, object]:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    paths = [folder.locate() for folder in checkpoints_at(arguments.path)][0 if arguments.all else -1 :]
-    if arguments.all and (complete := (series := Series(arguments.path)).complete()):
+    series = Series(arguments.path)
+    paths = [folder.locate() for folder in series.checkpoints()][0 if arguments.all else -1 :]
+    if arguments.all and (complete := series.complete()):
         paths += [series.folder(step).locate() for step in series.lost(complete)]
     problems = [problem for path in paths for problem in _problems(path, arguments.quiet)]
     if problems:

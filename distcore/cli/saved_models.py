@@ -6,10 +6,10 @@ from pathlib import Path
 
 from distcore.checkpoint import store
 from distcore.checkpoint.state.meaning import StateSummary, meaning_of
+from distcore.checkpoint.state.translation import BOXED
 from distcore.checkpoint.store import files, names
 from distcore.checkpoint.store.huggingface import read_config
 from distcore.checkpoint.store.problems import brief
-from distcore.checkpoint.translation.loading import BOXED
 from distcore.errors import ArgumentError
 from distcore.parameters import Parameter
 from distcore.plans.weights import Weight, described
@@ -30,7 +30,9 @@ def saved_parameters(path: str, select: str) -> list[Parameter]:
         weights |= found
     has_config = reader.format in ("safetensors", "torch.save")
     return described(
-        path, weights, read_config(files.split(reader.path)[0], strict=True) if has_config else {}
+        path,
+        weights,
+        read_config(files.open_folder(reader.path).split()[0], strict=True) if has_config else {},
     )
 
 

@@ -11,7 +11,7 @@ from store_ranks import data_files, save, seal
 
 import distcore as dc
 from distcore.checkpoint import Manager
-from distcore.checkpoint.store import DTYPES, finite
+from distcore.checkpoint.store import DTYPES, writing
 from distcore.cli import main
 from distcore.errors import CheckpointError
 
@@ -265,8 +265,8 @@ def test_every_bit_pattern_is_judged_as_in_float32(dtype):
     values = np.arange(256**size).astype(f"u{size}").view(DTYPES[dtype])
     with np.errstate(invalid="ignore"):
         expected = np.isfinite(values.astype(np.float32))
-    assert finite.is_finite(values[expected])
-    assert not any(finite.is_finite(np.asarray(value)) for value in values[~expected])
+    assert writing.is_finite(values[expected])
+    assert not any(writing.is_finite(np.asarray(value)) for value in values[~expected])
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.EPERM, errno.EOPNOTSUPP])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from distcore.checkpoint.state import sources
-from distcore.checkpoint.translation.views import Joined, Narrowed
+from distcore.checkpoint.state.sources import Joined, Narrowed
 
 # A saved layout, a target's, and the conversion.
 CASES = [

@@ -75,9 +75,9 @@ def test_a_database_of_several_levels_is_read(tmp_path):
     with tensorstore.Transaction() as transaction:
         for key, value in values.items():
             store.with_transaction(transaction)[key] = value
-    database = zarr.Database(open_folder(tmp_path))
-    assert {key: database.get(key, 8) for key in values} == values
-    database.close()
+    with open_folder(tmp_path) as folder:
+        database = zarr.Database(folder)
+        assert {key: database.get(key, 8) for key in values} == values
 
 
 def test_no_name_leads_out_of_the_folder(tmp_path):

@@ -46,8 +46,7 @@ def save_version(team, path, version, kind, background, ownership=None):
     try:
         team.ask_first(lambda: held.reserve(version))
         write(team, series.folder(version).locate(), contents)
-        if team.rank == 0:
-            held.writer.prune(version, 1, ())
+        held.prune(version, 1)
     finally:
         if ownership is None:
             held.release()

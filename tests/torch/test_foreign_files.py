@@ -4,6 +4,7 @@ import argparse
 import json
 import pickle
 import random
+import threading
 
 import damage
 import numpy as np
@@ -11,11 +12,11 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from store_ranks import flip
 
 import distcore as dc
 from distcore.checkpoint.state import sources
-from distcore.checkpoint.store import DTYPES, open_checkpoint
-from distcore.checkpoint.store.formats import torch_file
+from distcore.checkpoint.store import DTYPES, datafile, open_checkpoint
 from distcore.cli import main
 from distcore_torch.pretrained.tracing import lazily
 
@@ -43,6 +44,7 @@ def views():
         "scalar": base[1, 2, 3],
         "empty": base[:0],
         "conjugate": (base * 1j).conj(),
+        "negative": (base * 1j).conj().imag,
     }
 
 
@@ -52,7 +54,9 @@ def dtypes():
 
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_every_view_and_dtype_is_read(tmp_path, monkeypatch, is_zip):
-    monkeypatch.setattr(torch_file, "_SMALL_BYTES", 64)
+    monkeypatch.setattr(datafile, "BLOCK_BYTES", 16)
+    monkeypatch.setattr(datafile, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(datafile, "_scratch", threading.local())
     tensors = views() | dtypes()
     torch.save(tensors, path := tmp_path / "a.ckpt", _use_new_zipfile_serialization=is_zip)
     damage.assert_holds(path, {key: as_array(tensor) for key, tensor in tensors.items()})
@@ -123,6 +127,33 @@ def test_damaged_files_are_refused(tmp_path):
     dcp.save(state, checkpoint_id=(folder := tmp_path / "distributed"))
     for name in ".metadata", "__0_0.distcp":
         damage.assert_survives(folder, folder / name, 60)
+
+
+@pytest.mark.parametrize("is_distributed", [False, True])
+def test_a_changed_bit_is_found_by_one_rank_before_anything_is_loaded(tmp_path, is_distributed):
+    state = {"kept": torch.ones(3), "w": torch.full((6, 4), 1.5)}
+    path, file = tmp_path / "a", tmp_path / ("a/__0_0.distcp" if is_distributed else "a")
+    dcp.save(state, checkpoint_id=path) if is_distributed else torch.save(state, path)
+    flip(file, file.read_bytes().index(state["w"].numpy().tobytes()) + 40)
+    like = {key: torch.zeros_like(value) for key, value in state.items()}
+    with dc.init("torch") as rt:
+        for call in (
+            lambda: dc.checkpoint.load(rt, path, like),
+            lambda: dc.checkpoint.read(path),
+            lambda: dc.checkpoint.export(path, tmp_path / "out"),
+        ):
+            with pytest.raises(dc.CheckpointError, match="does not match its checksum"):
+                call()
+        assert not any(tensor.any() for tensor in like.values())
+        assert dc.checkpoint.load(rt, path, {"kept": like["kept"]}, allow_extra=True)["kept"].all()
+    complaints = 0
+    for start in range(0, 6, 2):
+        with open_checkpoint(path) as reader:
+            try:
+                reader.check([("w", (slice(start, start + 2),))])
+            except dc.CheckpointError:
+                complaints += 1
+    assert complaints == 1
 
 
 def test_forged_metadata_is_refused(tmp_path):

@@ -9,10 +9,9 @@ import numpy as np
 from distcore.backend.checkpoints import Dims, window
 from distcore.checkpoint.state import names, sources
 from distcore.checkpoint.state.saved import Entry, Part, Saved
-from distcore.checkpoint.state.sources import Source
+from distcore.checkpoint.state.sources import Joined, Narrowed, Source
 from distcore.checkpoint.state.walk import Item
 from distcore.checkpoint.store import DTYPES
-from distcore.checkpoint.translation.views import Joined, Narrowed
 from distcore.errors import ArgumentError
 
 TransposeKernel = Mapping[str, bool]
@@ -96,13 +95,11 @@ def _family(dtype: str) -> str:
     return next(family for family in ("float", "int", "bool", "complex") if family in dtype)
 
 
-def check_transpose_kernel(option: Any) -> TransposeKernel | None:
-    """Return the argument of `load`, if it is valid."""
-    if option is None or (
-        isinstance(option, Mapping) and all((type(k), type(v)) == (str, bool) for k, v in option.items())
-    ):
-        return option
-    raise ArgumentError(f"transpose_kernel is {option!r:.100}. Give a dict such as {{'model.up': False}}.")
+def check_transpose_kernel(option: Any) -> None:
+    """Refuse an argument of `load` that is not valid."""
+    valid = isinstance(option, Mapping) and all(tuple(map(type, x)) == (str, bool) for x in option.items())
+    if option is not None and not valid:
+        raise ArgumentError(f"transpose_kernel is {option!r:.100}. Give a dict like {{'model.up': False}}.")
 
 
 def stated_kind(option: TransposeKernel | None, name: str, kernel: str) -> tuple[bool | None, bool]:

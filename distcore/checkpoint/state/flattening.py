@@ -24,8 +24,8 @@ class _Layer(NamedTuple):
     outputs: int
 
 
-def check_option(flattened: Any) -> Flattened | None:
-    """Return the argument of `load`, if it is valid."""
+def check_option(flattened: Any) -> None:
+    """Refuse an argument of `load` that is not valid."""
     is_valid = isinstance(flattened, Mapping) and all(
         isinstance(glob, str)
         and isinstance(sides, Mapping)
@@ -37,7 +37,6 @@ def check_option(flattened: Any) -> Flattened | None:
             f"flattened is {flattened!r:.100}. Give a dict such as {{'model.fc': {{'in': 32}}}}, from globs "
             "on layers to the channels of the image that they take in or give out."
         )
-    return flattened
 
 
 class Flattening:
@@ -101,9 +100,8 @@ class Flattening:
             taken = [n for n in channels if inputs >= 2 * n and (n in outputs or n != _COLOURS)]
             given = [n for n in channels if width >= 2 * n and not (n == _COLOURS and width % n)]
             if taken:
-                self._doubt(
-                    name, "in", "take in", max(taken, key=lambda n: (not inputs % n, n in outputs, n))
-                )
+                likeliest = max(taken, key=lambda n: (not inputs % n, n in outputs, n))
+                self._doubt(name, "in", "take in", likeliest)
             elif given:
                 self._doubt(name, "out", "give out", max(given, key=lambda n: (not width % n, n)))
         widths = {each.outputs for each in (*self._convolutions, *self._dense)}

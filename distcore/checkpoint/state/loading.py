@@ -16,17 +16,16 @@ from typing import Any
 import numpy as np
 
 from distcore.backend.checkpoints import Cell
-from distcore.checkpoint.state import sources, values
+from distcore.checkpoint.state import sources
 from distcore.checkpoint.state.optimizers import OptimizerMatch
 from distcore.checkpoint.state.places import Place
-from distcore.checkpoint.state.report import LoadReport
-from distcore.checkpoint.state.saved import Part, Saved
+from distcore.checkpoint.state.saved import Part
 from distcore.checkpoint.state.saving import digest
 from distcore.checkpoint.state.sources import Source
-from distcore.checkpoint.state.targets import LoadOptions, Targets
+from distcore.checkpoint.state.targets import Targets
 from distcore.checkpoint.state.undo import Undo, backup, mark_loaded
 from distcore.checkpoint.state.walk import Item, Walk
-from distcore.checkpoint.store import CheckpointGroup
+from distcore.checkpoint.store import CheckpointGroup, values
 from distcore.checkpoint.store.problems import OverwriteError
 from distcore.errors import ArgumentError, CheckpointError, CommunicationError
 
@@ -38,24 +37,22 @@ _PARTLY = "The state may be partly loaded, and cannot be saved. Load a checkpoin
 _IN_FULL = "This rank's state was loaded in full before this."
 
 
-def load(group: CheckpointGroup, saved: Saved, walk: Walk, report: LoadReport, options: LoadOptions) -> Any:
+def load(group: CheckpointGroup, targets: Targets) -> Any:
     """Load a state. Every rank calls this, and an error on one is raised on all."""
-    targets = Targets(group, walk, saved, report, options)
     if group.world_size > 1:
-        mine = group.together(lambda: _generators(walk))
+        mine = group.together(lambda: _generators(targets.walk))
         first = group.ask_first(lambda: mine)
         targets.drawn_apart = {name for name in mine if mine[name] != first.get(name)}
     undo, note = Undo(), None
     try:
-        group.together(lambda: _plan(targets, undo))
+        undo.keeps_all = group.combine(lambda: _plan(targets, undo), lambda ranks: all(ranks.values()))
         backups = group.together(lambda: _prepare(targets, undo))
-        is_reversible = group.reduce(undo.keeps_all, lambda each: all(each.values()))
         written = group.together(lambda: _fill(targets, undo, last=False))
         group.together(lambda: _assign(targets, written, undo, backups))
         with _deferred_interruptions():
-            note = None if is_reversible else _PARTLY
+            note = None if undo.keeps_all else _PARTLY
             failure = _overwrite(group, targets, undo)
-            result, note = walk.result(), _IN_FULL
+            result, note = targets.walk.result(), _IN_FULL
             mark_loaded(item for item, _ in (*targets.reads, *targets.assignments))
         if failure is not None:
             raise failure
@@ -124,7 +121,8 @@ def _generators(walk: Walk) -> dict[str, str]:
     return found
 
 
-def _plan(targets: Targets, undo: Undo) -> None:
+def _plan(targets: Targets, undo: Undo) -> bool:
+    """Match the target with the checkpoint, and return whether this rank could undo all of the load."""
     walk, saved = targets.walk, targets.saved
     matches = {item: _find(targets, item) for item in walk.items.values() if isinstance(item.node, Cell)}
     targets.compare_layouts(matches)
@@ -140,6 +138,9 @@ def _plan(targets: Targets, undo: Undo) -> None:
         if saved.reader.values.get(entry.key, ...) not in (None, {}, (), []):
             targets.report.extra(entry.name)
     targets.report.check(saved.reader.path)
+    sizes = {item: walk.place(item).nbytes for item, _ in targets.reads if item.node.is_mutable}
+    may_fail = any(item.node.may_fail for item, _ in targets.assignments)
+    return undo.reserve(sizes, sizes if may_fail else targets.in_objects)
 
 
 def _find(targets: Targets, item: Item) -> list[Part]:
@@ -155,8 +156,6 @@ def _prepare(targets: Targets, undo: Undo) -> dict[Item, Callable[[], Any]]:
     """Verify the data that this rank needs, which also downloads it, and back up the objects' state."""
     place = targets.walk.place
     objects = [item for item, _ in targets.assignments if not item.is_bare]
-    sizes = {item: place(item).nbytes for item, _ in targets.reads if item.node.is_mutable}
-    undo.reserve(sizes, sizes if any(item.node.may_fail for item in objects) else targets.in_objects)
     if not undo.keeps_all:
         targets.saved.reader.keep_downloads()
     sources.check((source, box) for item, source in targets.reads for box in place(item).boxes)
@@ -166,19 +165,18 @@ def _prepare(targets: Targets, undo: Undo) -> dict[Item, Callable[[], Any]]:
 
 def _fill(targets: Targets, undo: Undo, last: bool) -> _Written:
     """Read the tensors that are overwritten last, or the others: new ones, and those in an object's state."""
-    written = []
+    written, pauses = [], () if undo.keeps_all else _RETRY_SECONDS
     for item, source in targets.reads:
         if last == (item.node.is_mutable and item not in targets.in_objects):
             undo.keep_tensor(item, place := targets.walk.place(item))
-            value = _read_again(place, source, () if undo.keeps_all else _RETRY_SECONDS)
             if item.node.in_place:
-                written.append((item, value))
+                written.append((item, _read(place, source, pauses)))
             else:  # A new tensor takes its place at once, so that the old one can be freed.
-                item.result = item.node.put(value)
+                item.result = item.node.put(_read(place, source, pauses))
     return written
 
 
-def _read_again(place: Place, source: Source, pauses: Sequence[float]) -> Any:
+def _read(place: Place, source: Source, pauses: Sequence[float]) -> Any:
     """Fill a tensor with what has been verified. After a failure, try again after each pause."""
     for pause in pauses:
         with contextlib.suppress(CheckpointError, MemoryError):

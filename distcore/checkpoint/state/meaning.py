@@ -1,4 +1,4 @@
-"""What the manifest records about each key and the state as a whole. docs/checkpoints.md specifies it."""
+"""What the manifest records about each key and the state as a whole. The manual specifies it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -91,7 +91,9 @@ class StateSummary:
     """The state as a whole."""
 
     framework: str | None = _text()
-    optimizers: Mapping[str, OptimizerRecord] = attrs.field(factory=dict)
+    optimizers: Mapping[str, OptimizerRecord] = attrs.field(
+        factory=dict, validator=deep_iterable(instance_of(str))
+    )
     keys: Mapping[str, Meaning] = attrs.field(factory=dict)
     """Of the keys that are not stored as tensors of their own: aliases, values and per-rank state."""
     containers: Sequence[structure.SavedContainer] = ()
@@ -108,6 +110,11 @@ class StateSummary:
         found = {"state": VERSION, "framework": self.framework, "optimizers": optimizers, "keys": keys}
         return found | {"containers": list(map(list, self.containers))}
 
+    def meaning(self, reader: Reader, key: str) -> Meaning:
+        """Return the meaning of any key."""
+        is_stored = key in reader.tensors and key not in reader.aliases
+        return meaning_of(reader, key) if is_stored else self.keys.get(key, _NOTHING)
+
     @classmethod
     def of(cls, reader: Reader) -> Self:
         """Read it back. Files of other origin have an empty one."""
@@ -120,9 +127,7 @@ class StateSummary:
                 f"reads version {VERSION}. Upgrade distcore."
             )
         try:
-            optimizers = {
-                _key(name): _built(OptimizerRecord, each) for name, each in found["optimizers"].items()
-            }
+            optimizers = {name: _built(OptimizerRecord, each) for name, each in found["optimizers"].items()}
             keys = {key: _built(Meaning, each) for key, each in found["keys"].items()}
             return cls(found["framework"], optimizers, keys, structure.parse(found.get("containers", [])))
         except (TypeError, ValueError, KeyError, AttributeError) as error:
@@ -146,12 +151,6 @@ def _built(kind: Any, document: dict[str, Any]) -> Any:
     """Later versions may add fields, which this one passes over."""
     known = _FIELDS[kind]
     return kind(**{name: value for name, value in document.items() if name in known})
-
-
-def _key(name: Any) -> str:
-    if not isinstance(name, str):
-        raise TypeError("a name is not a string")
-    return name
 
 
 def _damaged(reader: Reader, what: str, error: Exception) -> DamagedError:

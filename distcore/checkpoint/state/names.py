@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 from distcore.backend.checkpoints import Dims, window
-from distcore.checkpoint.state.values import join
+from distcore.checkpoint.store.values import join
 from distcore.errors import ArgumentError
 from distcore.parameters import neutral_name, use_by_name
 
@@ -80,6 +80,17 @@ def renamer(rename: Rename) -> Callable[[str], str | None]:
         return name
 
     return apply
+
+
+def renamed(keys: Iterable[str], rename: Callable[[str], str | None]) -> dict[str, str]:
+    """Return the keys that are not left out, by their new names."""
+    found: dict[str, str] = {}
+    for key in keys:
+        if not isinstance(name := rename(key), str | None):
+            raise ArgumentError(f"rename gives {name!r:.100} for {key!r}. Return a string or None.")
+        if name is not None and found.setdefault(name, key) != key:
+            raise ArgumentError(f"rename gives {name!r} for both {found[name]!r} and {key!r}.")
+    return found
 
 
 def matcher(patterns: Patterns, argument: str) -> Callable[[str], bool]:

@@ -7,15 +7,15 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 
 from distcore.backend.checkpoints import Cell, OptimizerState, Past, Slot
-from distcore.checkpoint.state import groups, sources
+from distcore.checkpoint.state import sources
 from distcore.checkpoint.state.conversion import Misfit
 from distcore.checkpoint.state.meaning import OptimizerRecord
 from distcore.checkpoint.state.saved import Entry, Part
 from distcore.checkpoint.state.sources import Source
 from distcore.checkpoint.state.targets import Targets
-from distcore.checkpoint.state.values import join
 from distcore.checkpoint.state.walk import Item
 from distcore.checkpoint.store import DTYPES
+from distcore.checkpoint.store.values import join
 
 _MOMENTS = {"Adam": {"first", "second"}, "AdamW": {"first", "second"}, "SGD": {"momentum"}}
 """What optimizers keep, for one that was saved before its first step."""
@@ -84,13 +84,16 @@ class OptimizerMatch:
         """Return the saved settings for each group. One whose parameters are all new keeps its own."""
         report, spans = self._targets.report, self._optimizer.groups()
         mine = {key: {n for n in map(self._number, span) if n is not None} for key, span in spans.items()}
-        theirs = groups.saved_groups(self._record.groups, mine)
+        theirs = self._saved_groups(mine)
         entries = {key: self._saved.by_key.get(join(self._key, key)) for key in theirs}
         self._saved.used.update(filter(None, entries.values()))
         found: dict[str, Entry | None] = dict.fromkeys(mine)
         has_moved = bool(self._record.groups) and len(theirs) != len(mine)
         for key, numbers in mine.items():
-            if not (origins := groups.origins(key, numbers, not spans[key], theirs)):
+            origins = [each for each, span in theirs.items() if any(number in span for number in numbers)]
+            if not spans[key] and key in theirs and not theirs[key]:  # Empty groups go by name.
+                origins = [key]
+            if not origins:
                 continue
             has_moved |= origins != [key]
             if not all(entries[each] for each in origins):
@@ -105,6 +108,15 @@ class OptimizerMatch:
                 problem = f"goes by the order of the groups of {self._name!r}, which has changed"
                 report.misfit(item.name, f"{problem}; list them as they were")
         return found
+
+    def _saved_groups(self, mine: Mapping[str, set[int]]) -> dict[str, range]:
+        """Return the positions of each saved group's parameters, given those of the target's groups."""
+        if self._record.groups:
+            return {key: range(*ends) for key, ends in self._record.groups.items()}
+        # The first release did not record them. Its groups are taken to be the target's, in the saved order.
+        ordered = sorted(mine.values(), key=min) if all(mine.values()) else list(mine.values())
+        spans = [range(min(each), max(each) + 1) if each else range(0) for each in ordered]
+        return dict(zip(mine, spans, strict=True))
 
     def _are_equal(self, keys: Sequence[str]) -> bool:
         """Whether some saved values are the same on all ranks, hold no tensors, and are equal."""
@@ -128,12 +140,8 @@ class OptimizerMatch:
         for entry in self._entries:
             is_setting = entry.meaning.local and not self._same_kind
             is_orphan = bool(self._matches) and entry.meaning.parameter in left_out
-            if (
-                is_setting
-                or is_orphan
-                or entry.meaning.parameter in elsewhere
-                or entry.meaning.moment == "steps"
-            ):
+            is_elsewhere = entry.meaning.parameter in elsewhere
+            if is_setting or is_orphan or is_elsewhere or entry.meaning.moment == "steps":
                 self._saved.used.add(entry)
 
     def _trained(self) -> list[Hashable]:

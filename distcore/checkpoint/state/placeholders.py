@@ -9,8 +9,8 @@ from distcore.checkpoint.state import structure
 from distcore.checkpoint.state.conversion import Misfit
 from distcore.checkpoint.state.saved import Entry, Saved
 from distcore.checkpoint.state.structure import Path
-from distcore.checkpoint.state.values import join
 from distcore.checkpoint.state.walk import Item
+from distcore.checkpoint.store.values import join
 
 Maker = Callable[[], Any]
 """Gives a saved value, once the tensors in it have been read."""

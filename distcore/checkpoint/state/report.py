@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from distcore.checkpoint.state.names import Patterns, matcher
 from distcore.errors import CheckpointError
 
 _MAX_SHOWN = 20
@@ -10,15 +11,18 @@ _MAX_SHOWN = 20
 class LoadReport:
     """Collects the disagreements that the caller has not allowed."""
 
-    def __init__(self, allow_missing: Callable[[str], bool], allow_extra: Callable[[str], bool]) -> None:
-        self._allow_missing, self._allow_extra = allow_missing, allow_extra
+    def __init__(self, allow_missing: Patterns, allow_extra: Patterns) -> None:
+        self._allow_missing = matcher(allow_missing, "allow_missing")
+        self._allow_extra = matcher(allow_extra, "allow_extra")
+        self.is_optional: Callable[[str], bool] = lambda _: False
+        """Whether a model's library lets its files lack a tensor."""
         self._missing: list[str] = []
         self._extra: list[str] = []
         self._misfits: list[str] = []
 
     def missing(self, name: str) -> None:
         """Note a part of the target that the checkpoint lacks."""
-        if not self._allow_missing(name):
+        if not (self._allow_missing(name) or self.is_optional(name)):
             self._missing.append(repr(name))
 
     def extra(self, name: str) -> None:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import attrs
 
 from distcore.checkpoint.state import names
-from distcore.checkpoint.state.meaning import Meaning, StateSummary, meaning_of
+from distcore.checkpoint.state.meaning import Meaning, StateSummary
 from distcore.checkpoint.state.walk import Item
 from distcore.checkpoint.store import Reader
-from distcore.errors import ArgumentError
 
 
 @attrs.frozen(eq=False)
@@ -42,17 +41,16 @@ class Saved:
         self.summary = StateSummary.of(reader)
         self.is_native = self.summary.framework == backend
         """Whether the same framework saved it."""
-        self.by_key: dict[str, Entry] = {}
         self.by_name: dict[str, Entry] = {}
         self.used: set[Entry] = set()
         self._by_position: dict[str, list[Part]] = defaultdict(list)
         self._by_neutral: dict[str, list[Part]] = defaultdict(list)
-        for key in (*reader.tensors, *reader.values, *reader.per_rank):
-            is_own = key in reader.tensors and key not in reader.aliases
-            meaning = meaning_of(reader, key) if is_own else self.summary.keys.get(key, Meaning())
-            name = key if meaning.within is not None else rename(key)
-            if name is not None:
-                self._add(Entry(key, name, reader.aliases.get(key, key), meaning))
+        keys = (*reader.tensors, *reader.values, *reader.per_rank)
+        meanings = {key: self.summary.meaning(reader, key) for key in keys}
+        inner = {key: meaning for key, meaning in meanings.items() if meaning.within is not None}
+        self.by_key = {key: Entry(key, key, reader.aliases.get(key, key), x) for key, x in inner.items()}
+        for name, key in names.renamed((key for key in meanings if key not in inner), rename).items():
+            self._add(Entry(key, name, reader.aliases.get(key, key), meanings[key]))
 
     def find(self, item: Item, claimed: Collection[str]) -> list[Part]:
         """Return the one tensor that a cell is loaded from, or the three that it stacks, or nothing.
@@ -85,15 +83,7 @@ class Saved:
         ]
 
     def _add(self, entry: Entry) -> None:
-        self.by_key[entry.key] = entry
-        if entry.meaning.within is not None:
-            return
-        if not isinstance(entry.name, str):
-            raise ArgumentError(
-                f"rename gives {entry.name!r:.100} for {entry.key!r}. Return a string or None."
-            )
-        if (other := self.by_name.setdefault(entry.name, entry)) is not entry:
-            raise ArgumentError(f"rename gives {entry.name!r} for both {other.key!r} and {entry.key!r}.")
+        self.by_key[entry.key] = self.by_name[entry.name] = entry
         if entry.meaning.optimizer is None and entry.key not in self.reader.values:
             position = entry.meaning.position and self.rename(entry.meaning.position)
             for index, name in (self._by_neutral, entry.name), (self._by_position, position):

@@ -8,33 +8,22 @@ import attrs
 import numpy as np
 
 from distcore.backend.checkpoints import Cell, Checkpoints, OptimizerState
-from distcore.checkpoint.state import values
 from distcore.checkpoint.state.meaning import Meaning, OptimizerRecord, StateSummary
 from distcore.checkpoint.state.undo import check_whole
 from distcore.checkpoint.state.walk import Item, Walk, describe
-from distcore.checkpoint.store import CheckpointGroup, Contents, Slices, TensorToSave
+from distcore.checkpoint.store import CheckpointGroup, Contents, Slices, TensorToSave, values
 from distcore.control.store import first_to_differ
 from distcore.errors import ArgumentError, CheckpointError, UnsupportedError
-
-_MAX_SHOWN = 10
 
 
 def contents_of(group: CheckpointGroup, framework: Checkpoints, backend: str, state: Any) -> Contents:
     """Describe a state for the store. Every rank calls this, and an error on one is raised on all."""
     collector = _Collector(group, framework)
-    check_same_names(group, group.together(lambda: collector.collect(state)))
+    parts = group.together(lambda: collector.collect(state))
+    if difference := group.reduce(digest(sorted(parts.items())), first_to_differ):
+        group.refuse_difference(difference[0], parts)
     prints = group.together(collector.fingerprints)
     return collector.contents(backend, _differing(group, prints))
-
-
-def check_same_names(group: CheckpointGroup, names: dict[str, str]) -> None:
-    """Raise on every rank unless all have the same parts of the state, each of the same kind."""
-    if differing := _differing(group, names):
-        shown = ", ".join(map(repr, differing[:_MAX_SHOWN])) + ", ..." * (len(differing) > _MAX_SHOWN)
-        raise CheckpointError(
-            f"The ranks do not pass the same state: {shown} is absent or is something else on some of them. "
-            "Use the same keys on every rank. Their values may differ."
-        )
 
 
 def _differing(group: CheckpointGroup, table: dict[str, str]) -> list[str]:
@@ -83,11 +72,9 @@ class _Collector:
             self._add(item, Meaning(model=item.in_model, position=item.position))
         for name, optimizer in walk.optimizers.items():
             self._add_optimizer(name, optimizer)
-        return {
-            name: "value" if name in self._values else self._aliases.get(name, "")
-            for name, meaning in self._meanings.items()
-            if meaning.within is None
-        }
+        kinds = dict.fromkeys(self._tensors, "a tensor") | dict.fromkeys(self._values, "a plain value")
+        kinds |= {alias: f"tied to {name!r}" for alias, name in self._aliases.items()}
+        return {name: kind for name, kind in kinds.items() if self._meanings[name].within is None}
 
     def fingerprints(self) -> dict[str, str]:
         """Return a hash of each value and ordinary tensor, which nothing keeps equal between ranks."""
@@ -102,13 +89,19 @@ class _Collector:
         per_rank = self._group.together(lambda: self._own(differing)) if differing else {}
         if differing:
             self._learn_meanings(differing)
+        each = len(self._framework.sharding.network.local_devices)
+
+        @functools.cache
+        def slices_of(shape: tuple[int, ...], spec: Any) -> Slices:
+            return Slices.of(spec, shape, each) if spec else Slices.replicated(shape, self._group.world_size)
+
         tensors = {}
         for name, item in self._tensors.items():
             if name not in per_rank:
                 place, meaning = self._walk.place(item), self._meanings[name]
                 if meaning.random and place.tiling is not None:
                     meaning = attrs.evolve(meaning, single=True)
-                slices = self._slices(place.shape, place.tiling and place.tiling.spec)
+                slices = slices_of(place.shape, place.tiling and place.tiling.spec)
                 tensors[name] = TensorToSave(
                     place.shape, place.dtype, slices, place.fetch, meaning.document()
                 )
@@ -144,7 +137,7 @@ class _Collector:
         for name, (rank, shape, dtype, meaning) in self._group.combine(describe_own, _merged).items():
             alone = Slices.replicated(shape, 1)
             slices = Slices(alone.grid, alone.holders + rank)
-            tensors[name] = TensorToSave(shape, dtype, slices, functools.partial(fetch, name), meaning)
+            tensors[name] = TensorToSave(tuple(shape), dtype, slices, functools.partial(fetch, name), meaning)
         return tensors
 
     def _learn_meanings(self, differing: list[str]) -> None:
@@ -165,16 +158,6 @@ class _Collector:
             for name in differing
         }
         return own | {alias: own[name] for alias, name in self._aliases.items() if name in own}
-
-    @functools.cached_property
-    def _slices(self) -> Any:
-        each = len(self._framework.sharding.network.local_devices)
-
-        @functools.cache
-        def slices(shape: tuple[int, ...], spec: Any) -> Slices:
-            return Slices.of(spec, shape, each) if spec else Slices.replicated(shape, self._group.world_size)
-
-        return slices
 
     def _add(self, item: Item, meaning: Meaning) -> None:
         name, node = item.name, item.node

@@ -3,13 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from distcore.backend.checkpoints import Dims
 from distcore.checkpoint.store import DTYPES, Box, Reader
 from distcore.checkpoint.store.slices import chunk_indices, full_box, shape_of, view
+
+T = TypeVar("T")
 
 _BUFFER_ELEMENTS = 1 << 21
 """The most that is held at once where values cannot go straight to their place."""
@@ -196,10 +198,8 @@ class Rearranged:
         covering = [slice(0, size) for size in have]
         merged, inside, sizes, wanted = [], [], list(self.shape), list(box)
         for theirs, ours in self._groups:
-            step, their_step = (
-                math.prod(self.shape[d] for d in ours[1:]),
-                math.prod(have[d] for d in theirs[1:]),
-            )
+            step = math.prod(self.shape[d] for d in ours[1:])
+            their_step = math.prod(have[d] for d in theirs[1:])
             start, stop = (box[ours[0]].start * step, box[ours[0]].stop * step) if ours else (0, 1)
             low, high = start // their_step, -(-stop // their_step)
             if theirs:
@@ -211,3 +211,62 @@ class Rearranged:
         if (block := _block(self._source, tuple(covering), out)) is not None:
             block = block.transpose([dim for theirs, _ in self._groups for dim in theirs]).reshape(merged)
             out[...] = block[tuple(inside)].reshape(sizes)[tuple(wanted)]
+
+
+def _with(entries: tuple[T, ...], dim: int, entry: T) -> tuple[T, ...]:
+    """Return a shape or a box with one dimension replaced."""
+    return (*entries[:dim], entry, *entries[dim + 1 :])
+
+
+class Narrowed:
+    """A range of one of a source's dimensions."""
+
+    def __init__(self, source: Source, dim: int, start: int, length: int) -> None:
+        self._source, self._dim, self._start = source, dim, start
+        self.shape, self.dtype = _with(source.shape, dim, length), source.dtype
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        cut = box[self._dim]
+        self._source.read(_with(box, self._dim, slice(cut.start + self._start, cut.stop + self._start)), out)
+
+
+class Joined:
+    """Sources that follow each other along a dimension."""
+
+    def __init__(self, parts: Sequence[Source], dim: int, dtype: str) -> None:
+        self._parts, self._dim, self.dtype = parts, dim, dtype
+        self.shape = _with(parts[0].shape, dim, sum(part.shape[dim] for part in parts))
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        dim, wanted, offset = self._dim, box[self._dim], 0
+        for part in self._parts:
+            start, stop = max(wanted.start, offset), min(wanted.stop, offset + part.shape[dim])
+            if start < stop:
+                target = out[(*[slice(None)] * dim, slice(start - wanted.start, stop - wanted.start))]
+                part.read(_with(box, dim, slice(start - offset, stop - offset)), target)
+            offset += part.shape[dim]
+
+
+class Squeezed:
+    """A source with dimensions of size 1 added or removed."""
+
+    def __init__(self, source: Source, shape: tuple[int, ...]) -> None:
+        self._source, self.shape, self.dtype = source, shape, source.dtype
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        cuts = (cut for cut, size in zip(box, self.shape, strict=True) if size != 1)
+        theirs = tuple(slice(0, 1) if size == 1 else next(cuts) for size in self._source.shape)
+        self._source.read(theirs, out.reshape(shape_of(theirs)))  # Such a reshape never copies.
+
+
+class Paired:
+    """Floats of 4 bits as bytes, in pairs along the last dimension, the first in the low half."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.shape, self.dtype = (*source.shape[:-1], source.shape[-1] // 2), "uint8"
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        wider = (*box[:-1], slice(2 * box[-1].start, 2 * box[-1].stop))
+        if (block := _block(self._source, wider, out)) is not None:
+            out[...] = block.view(np.uint8)[..., ::2] | block.view(np.uint8)[..., 1::2] << 4

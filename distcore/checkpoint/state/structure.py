@@ -7,7 +7,7 @@ import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from distcore.checkpoint.state import values
+from distcore.checkpoint.store import values
 from distcore.tensors.nest import MAX_DEPTH
 
 Path: TypeAlias = tuple[str, ...]

@@ -11,15 +11,15 @@ import attrs
 import numpy as np
 
 from distcore.backend.checkpoints import Cell
-from distcore.checkpoint.state import conversion, sources, structure, values
+from distcore.checkpoint.state import conversion, names, sources, structure
 from distcore.checkpoint.state.conversion import Misfit, Side
-from distcore.checkpoint.state.flattening import Flattened, Flattening
+from distcore.checkpoint.state.flattening import Flattened, Flattening, check_option
 from distcore.checkpoint.state.placeholders import Maker, Placeholders
 from distcore.checkpoint.state.report import LoadReport
 from distcore.checkpoint.state.saved import Entry, Part, Saved
 from distcore.checkpoint.state.sources import Source
 from distcore.checkpoint.state.walk import Item, Walk
-from distcore.checkpoint.store import DTYPES, CheckpointGroup
+from distcore.checkpoint.store import DTYPES, CheckpointGroup, values
 from distcore.checkpoint.store.problems import DamagedError, brief
 from distcore.errors import ArgumentError
 
@@ -30,11 +30,20 @@ Transform = Callable[[np.ndarray], Any]
 class LoadOptions:
     """The arguments of a load that concern single tensors."""
 
-    transforms: Sequence[tuple[Callable[[str], bool], Transform]]
+    transform: Mapping[str, Transform] | None
     cast: bool
     from_rank: int | None
-    flattened: Flattened | None = None
-    transpose_kernel: conversion.TransposeKernel | None = None
+    flattened: Flattened | None
+    transpose_kernel: conversion.TransposeKernel | None
+
+    def __attrs_post_init__(self) -> None:
+        functions = {} if self.transform is None else self.transform
+        if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
+            raise ArgumentError(f"transform is {functions!r:.100}. Give a dict from globs to functions.")
+        if self.from_rank is not None and (type(self.from_rank) is not int or self.from_rank < 0):
+            raise ArgumentError(f"from_rank is {self.from_rank!r:.40}. Give a rank of the job that saved.")
+        check_option(self.flattened)
+        conversion.check_transpose_kernel(self.transpose_kernel)
 
 
 class Kept(Exception):
@@ -56,6 +65,8 @@ class Targets:
         """The generators whose state on this rank is not that on rank 0."""
         self._group = group
         self._options = options
+        given = (options.transform or {}).items()
+        self._transforms = [(names.matcher(glob, "A key of transform"), each) for glob, each in given]
         self._per_rank = set(saved.reader.per_rank)
         self._written: set[Any] = set()
         self._made: dict[tuple[str, str], Item] = {}
@@ -171,7 +182,7 @@ class Targets:
             self.assignments.append((item, self._maker(entry, item)))
 
     def _transform(self, item: Item) -> Transform | None:
-        return next((function for fits, function in self._options.transforms if fits(item.name)), None)
+        return next((function for fits, function in self._transforms if fits(item.name)), None)
 
     def _resize(self, item: Item, parts: Sequence[Part]) -> bool:
         """Plan to hand over a tensor of another shape, if there is one and the cell takes it."""

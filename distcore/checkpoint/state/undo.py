@@ -10,10 +10,9 @@ from typing import IO, Any
 import numpy as np
 
 from distcore.backend.checkpoints import Cell, Opaque
-from distcore.checkpoint.state import values
 from distcore.checkpoint.state.places import Place
 from distcore.checkpoint.state.walk import UNCHANGED, Item, describe
-from distcore.checkpoint.store import DTYPES, Box
+from distcore.checkpoint.store import DTYPES, Box, values
 from distcore.checkpoint.store.slices import chunk_indices, shape_of, view
 from distcore.errors import CheckpointError
 
@@ -54,19 +53,19 @@ class Undo:
 
     def __init__(self) -> None:
         self.keeps_all = True
-        """Whether every tensor can be put back."""
+        """Whether every rank can put back every tensor."""
         self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
         self._kept: Collection[Item] = ()
         self._tensors: list[tuple[Callable[[], Any], Item | None]] = []
         self._others: list[tuple[Callable[[], Any], Item | None]] = []
 
-    def reserve(self, sizes: Mapping[Item, int], at_risk: Collection[Item]) -> None:
-        """Choose the tensors to keep: all if they are small, or else those that a refusal may follow."""
+    def reserve(self, sizes: Mapping[Item, int], at_risk: Collection[Item]) -> bool:
+        """Keep all tensors if they are small, or else those that a refusal may follow. Say if that is all."""
         if sum(sizes.values()) <= IN_MEMORY_BYTES:
             self._kept = sizes
         elif (nbytes := sum(sizes.get(item, 0) for item in at_risk)) <= IN_MEMORY_BYTES or nbytes <= _room():
             self._kept = at_risk
-        self.keeps_all = all(item in self._kept or item.node.backup for item in sizes)
+        return all(item in self._kept or item.node.backup for item in sizes)
 
     def add(self, restore: Callable[[], Any], item: Item | None = None) -> None:
         """Have a function called when the load is undone."""

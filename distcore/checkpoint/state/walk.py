@@ -13,7 +13,7 @@ from distcore.backend.checkpoints import Cell, Checkpoints, Node, Opaque, Optimi
 from distcore.backend.generators import global_generators, open_generator
 from distcore.checkpoint.state import structure
 from distcore.checkpoint.state.places import Place
-from distcore.checkpoint.state.values import is_plain, join
+from distcore.checkpoint.store.values import is_leaf, is_plain, join
 from distcore.errors import ArgumentError
 from distcore.runtime.training.positions import Resumable
 from distcore.sharding import Tiled
@@ -168,8 +168,7 @@ class Walk:
         return build, len(self.structure) - 1
 
     def _open(self, value: Any) -> Node:
-        is_record = type(value) is dict and bool(value) and all(type(key) is str for key in value)
-        if not is_record and is_plain(value):
+        if is_leaf(value):
             return Opaque(lambda: value, lambda new: new)
         if _is_empty_defaultdict(value):
             return Opaque(lambda: value, lambda new: _refilled(value, new))

@@ -14,13 +14,12 @@ To load, each rank reads the boxes that it needs, without communication::
 Wrap local work that may fail in `CheckpointGroup.together`, so that it fails on every rank.
 """
 
-from distcore.checkpoint.store.contents import Contents, TensorInfo, TensorToSave
-from distcore.checkpoint.store.documents import is_plain
 from distcore.checkpoint.store.group import CheckpointGroup
 from distcore.checkpoint.store.header import DTYPES
 from distcore.checkpoint.store.opening import open_checkpoint
+from distcore.checkpoint.store.outline import Contents, TensorToSave
 from distcore.checkpoint.store.planning import sharded_prefixes
-from distcore.checkpoint.store.reader import Reader
+from distcore.checkpoint.store.reader import Reader, TensorInfo
 from distcore.checkpoint.store.saving import write, write_async
 from distcore.checkpoint.store.slices import Box, Slices
 
@@ -33,7 +32,6 @@ __all__ = [
     "Slices",
     "TensorInfo",
     "TensorToSave",
-    "is_plain",
     "open_checkpoint",
     "sharded_prefixes",
     "write",

@@ -72,14 +72,18 @@ class DataFile:
         return DamagedError(f"{self.path} is damaged: {problem}.")
 
     def read(self, entry: HeaderEntry, out: np.ndarray) -> None:
-        """Fill an array, which is not empty, from the start of each dimension of a stored one."""
+        """Copy all of an array, which is not empty."""
         read_all([(self, list(self.plan(entry, full_box(out.shape), out)))])
 
     def plan(self, entry: HeaderEntry, box: Box, out: np.ndarray) -> Iterator[Move]:
         """Yield the moves that copy a box of an array, which is not empty, to `out`."""
         dtype = DTYPES[entry.dtype]
-        strides = [dtype.itemsize * math.prod(entry.shape[dim + 1 :]) for dim in range(len(box))]
+        steps = entry.strides or [math.prod(entry.shape[dim + 1 :]) for dim in range(len(box))]
+        strides = [dtype.itemsize * step for step in steps]
         origin = entry.offset + sum([e.start * stride for e, stride in zip(box, strides, strict=True)])
+        if entry.strides:  # Go through the file from front to back.
+            order = sorted(range(len(box)), key=lambda dim: -strides[dim])
+            out, strides = out.transpose(order), [strides[dim] for dim in order]
         # spans[dim] is the distance from the first to the last byte wanted of dimensions dim and up.
         spans = [dtype.itemsize]
         for size, stride in zip(reversed(out.shape), reversed(strides), strict=True):
@@ -90,7 +94,7 @@ class DataFile:
         # Step along one dimension: the first whose rows fit in a chunk, with no gaps worth skipping in it.
         gaps = [d for d, n in enumerate(out.shape) if n > 1 and strides[d] - spans[d + 1] >= BLOCK_BYTES]
         dim = next(d for d in range(max(gaps, default=0), len(box)) if spans[d + 1] <= CHUNK_BYTES)
-        rows = 1 if dim in gaps else max(CHUNK_BYTES // strides[dim], 1)
+        rows = 1 if dim in gaps else (CHUNK_BYTES - spans[dim + 1]) // max(strides[dim], 1) + 1
         for index in itertools.product(*map(range, out.shape[:dim])):
             base = origin + sum(i * stride for i, stride in zip(index, strides, strict=False))
             for row in range(0, out.shape[dim], rows):

@@ -1,9 +1,10 @@
 """JSON from files that cannot be trusted, and plain Python values as JSON."""
 
 import base64
+import collections
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,8 +18,8 @@ MAX_DEPTH = 128
 MAX_VALUE_DEPTH = 32
 """Of a plain value. Each level may take three in JSON."""
 MAX_COUNT = 1 << 56
+MAX_INTEGER_BITS = 1 << 16
 
-_MAX_INTEGER_BITS = 1 << 16
 _EXACT_INTEGERS = range(-(1 << 63), 1 << 64)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _KIND_NAMES: dict[type, str] = {dict: "an object", list: "an array", str: "a string"}
@@ -60,6 +61,11 @@ def count(value: Any, what: str, low: int = 0, high: int = MAX_COUNT) -> int:
     return value
 
 
+def repeated(names: Iterable[str]) -> str | None:
+    """Return a name that occurs twice, if there is one."""
+    return next((name for name, times in collections.Counter(names).items() if times > 1), None)
+
+
 def _check_depth(text: bytes) -> None:
     """Refuse deep nesting before the parser recurses into it."""
     marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
@@ -77,11 +83,7 @@ def _check_depth(text: bytes) -> None:
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) != len(pairs):
-        seen = set()
-        for name, _ in pairs:
-            if name in seen:
-                raise Invalid(f"the name {brief(name)} appears twice in one object")
-            seen.add(name)
+        raise Invalid(f"the name {brief(repeated(name for name, _ in pairs))} appears twice in one object")
     return members
 
 
@@ -89,27 +91,15 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a number")
 
 
-def is_plain(value: Any) -> bool:
-    """Whether a value can be stored as it is.
-
-    Those are None, bools, ints, floats, strings and bytes, and lists, tuples and dicts of them.
-    """
-    try:
-        encode_value(value)
-    except Invalid:
-        return False
-    return True
-
-
 def encode_value(value: Any, depth: int = 0) -> Any:
-    """Return a copy of a plain value as JSON. What JSON lacks becomes an object with one ``$`` name."""
+    """Return a copy of a stored value as JSON. What JSON lacks becomes an object with a ``$`` name."""
     if depth > MAX_VALUE_DEPTH:
         raise Invalid(f"it is nested more than {MAX_VALUE_DEPTH} levels deep")
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, int):
-        if value.bit_length() > _MAX_INTEGER_BITS:
-            raise Invalid(f"it holds an integer of more than {_MAX_INTEGER_BITS} bits")
+        if value.bit_length() > MAX_INTEGER_BITS:
+            raise Invalid(f"it holds an integer of more than {MAX_INTEGER_BITS} bits")
         return int(value) if int(value) in _EXACT_INTEGERS else {"$int": f"{value:x}"}
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else {"$float": repr(float(value))}
@@ -142,7 +132,7 @@ def decode_value(document: Any) -> Any:
 
 
 def _integer(text: str) -> int:
-    if len(text.lstrip("-")) > _MAX_INTEGER_BITS // 4:
+    if len(text.lstrip("-")) > MAX_INTEGER_BITS // 4:
         raise ValueError("too long")
     return int(text, 16)
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from distcore.checkpoint.store import documents, files, header, packing
-from distcore.checkpoint.store.files import Bytes, Folder, Path
+from distcore.checkpoint.store.files import Path
+from distcore.checkpoint.store.folder import Bytes
 from distcore.checkpoint.store.header import DTYPES, METADATA, PACKED_BITS, HeaderEntry
 from distcore.checkpoint.store.huggingface import INDEX, SINGLE_FILE, SUFFIX
 from distcore.checkpoint.store.problems import Invalid
@@ -53,7 +54,7 @@ def export(
     if METADATA in sources:
         raise ArgumentError(f"A safetensors file cannot hold a tensor named {METADATA!r}. Rename it.")
     entries = [HeaderEntry(name, source.dtype, source.shape) for name, source in sources.items()]
-    folder, name = files.split(destination)
+    folder, name = files.open_folder(destination).split()
     if name.endswith(SUFFIX):
         shards, existing = {name: entries}, [name] if folder.size(name) is not None else []
     else:
@@ -67,7 +68,7 @@ def export(
         folder.delete(INDEX, durable=True)  # It would lead to a mixture of old and new shards.
     written, total = list(shards), sum(entry.nbytes for entry in entries)
     advance = counter(progress, total)
-    with _undone_on_failure(folder, [shard for shard in shards if shard not in existing]):
+    try:
         for shard, held in shards.items():
             size = sum(entry.nbytes for entry in held) + documents.MAX_DOCUMENT_BYTES
             folder.put(shard, _stream(held, sources, metadata, advance), size=size)
@@ -76,8 +77,11 @@ def export(
             index = {"metadata": {"total_size": total}, "weight_map": shards_by_key}
             folder.put(INDEX, [json.dumps(index, indent=2).encode() + b"\n"])
             written.append(INDEX)
-    for stale in set(existing) - set(written):
-        folder.delete(stale)
+    except BaseException:
+        with contextlib.suppress(CheckpointError):
+            folder.delete_all([shard for shard in shards if shard not in existing])
+        raise
+    folder.delete_all([stale for stale in existing if stale not in written])
     return [folder.locate(name) for name in written]
 
 
@@ -93,17 +97,6 @@ def _shards(entries: list[HeaderEntry], limit: int) -> dict[str, list[HeaderEntr
     if len(groups) == 1:
         return {SINGLE_FILE: groups[0]}
     return {f"model-{n:05d}-of-{len(groups):05d}{SUFFIX}": group for n, group in enumerate(groups, 1)}
-
-
-@contextlib.contextmanager
-def _undone_on_failure(folder: Folder, names: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        with contextlib.suppress(CheckpointError):
-            for name in names:
-                folder.delete(name)
-        raise
 
 
 def _stream(

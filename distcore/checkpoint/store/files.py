@@ -3,11 +3,9 @@
 import os
 import re
 
-from distcore.checkpoint.store.folder import STAGED, Bytes, Folder
+from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.local import LocalFolder
 from distcore.errors import ArgumentError, UnsupportedError
-
-__all__ = ["STAGED", "Bytes", "Folder", "Path", "open_folder", "split"]
 
 Path = str | os.PathLike[str]
 
@@ -31,11 +29,6 @@ def open_folder(path: Path) -> Folder:
             "that folder, rename it."
         )
     return LocalFolder(text)
-
-
-def split(path: Path) -> tuple[Folder, str]:
-    """Return the folder that holds a path, and the last name in the path."""
-    return open_folder(path).split()
 
 
 def _open_url(scheme: str, bucket: str, key: str) -> Folder:

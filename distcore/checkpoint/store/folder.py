@@ -48,7 +48,7 @@ class Folder(ABC):
     remote = False
     """Whether it is in an object store, where each request takes long and may take effect late."""
     cache: Cache
-    """Of a remote folder: where readers keep what they will read again, until it or a child is closed."""
+    """Of a remote folder: where readers keep what they will read again."""
 
     @abstractmethod
     def locate(self, name: str = "") -> str:
@@ -126,7 +126,7 @@ class Folder(ABC):
         """Remove the folder itself, unless something is in it."""
 
     def close(self) -> None:  # noqa: B027
-        """Release what reading keeps open."""
+        """Release what reading keeps open, in this folder and in its children."""
 
     def map(self, request: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Make a request to this storage for each item, many at a time."""

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import attrs
 
@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 _KINDS = (DamagedError, OverwriteError, ArgumentError, UnsupportedError, CheckpointError)
 """The classes that an error keeps on its way to other ranks, most specific first."""
+_MAX_DIFFERENCES = 10
 _MAX_MESSAGE = 8000
 _AFTER_DEATH_SECONDS = 1.5
 
@@ -67,6 +68,19 @@ class CheckpointGroup:
     def barrier(self) -> None:
         """Wait until every rank has got here."""
         self.reduce(None, lambda _: None)
+
+    def refuse_difference(self, other: int, parts: dict[str, str]) -> NoReturn:
+        """Raise on every rank, saying how the parts of the state differ between rank 0 and another."""
+        own = parts if self.rank in (0, other) else None
+        ours, theirs = self.reduce(own, lambda ranks: [ranks[0], ranks[other]])
+        differences = [
+            f"{key!r} is {ours.get(key, 'absent')} on rank 0 and {theirs.get(key, 'absent')} on rank {other}"
+            for key in ours | theirs
+            if ours.get(key) != theirs.get(key)
+        ]
+        shown = "; ".join(differences[:_MAX_DIFFERENCES]) or f"ranks 0 and {other} shard tensors differently"
+        more = f"; and {len(differences) - _MAX_DIFFERENCES} more" if differences[_MAX_DIFFERENCES:] else ""
+        raise CheckpointError(f"The ranks do not pass the same state: {shown}{more}. Pass the same on all.")
 
     def together(self, work: Callable[[], T]) -> T:
         """Run local work on every rank and return its result. If it raises on one rank, it raises on all."""

@@ -76,6 +76,8 @@ class HeaderEntry(NamedTuple):
     shape: tuple[int, ...]
     offset: int = 0
     """From the start of the file, once that is known."""
+    strides: tuple[int, ...] | None = None
+    """In elements, for a view in another library's file. By default the array is contiguous."""
 
     @property
     def nbytes(self) -> int:

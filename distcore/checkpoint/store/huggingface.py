@@ -3,16 +3,14 @@
 import contextlib
 import functools
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from distcore.checkpoint.store import documents, packing
-from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile
-from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.header import PACKED_BITS
 from distcore.checkpoint.store.problems import Invalid, brief, error_context
-from distcore.checkpoint.store.reader import Fill, Pieces, Reader
+from distcore.checkpoint.store.reader import Fill, Pieces, Reader, TensorInfo
 from distcore.checkpoint.store.slices import Box, full_box
 from distcore.errors import CheckpointError
 
@@ -67,19 +65,17 @@ def read_config(folder: Folder, *, strict: bool = False) -> dict[str, Any]:
     return {}
 
 
-def read_index(folder: Folder, name: str, suffix: str = SUFFIX) -> Mapping[str, str]:
-    """Return the file that holds each tensor."""
+def read_index(folder: Folder, name: str, suffix: str = SUFFIX, *, lists: bool = False) -> dict[str, Any]:
+    """Return the file that holds each tensor. With `lists`, as in Keras's index, there may be several."""
     with error_context(folder.locate(name), "is not a valid index"):
-        shards_by_key = weight_map(folder, name)
-        for key, shard in shards_by_key.items():
-            check_shard(key, shard, suffix)
-    return shards_by_key
-
-
-def weight_map(folder: Folder, name: str) -> dict[str, Any]:
-    """Return the table of an index."""
-    document = documents.parse(folder.read(name, documents.MAX_DOCUMENT_BYTES + 1) or b"")
-    return documents.expect(document.get("weight_map"), dict, "'weight_map'")
+        document = documents.parse(folder.read(name, documents.MAX_DOCUMENT_BYTES + 1) or b"")
+        index = documents.expect(document.get("weight_map"), dict, "'weight_map'")
+        for key, value in index.items():
+            shards = value if lists and type(value) is list else [value]
+            for shard in shards:
+                check_shard(key, shard, suffix)
+            index[key] = shards if lists else value
+    return index
 
 
 def check_shard(key: str, shard: Any, suffix: str) -> None:

@@ -5,7 +5,7 @@ import ctypes
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from distcore.checkpoint.store.folder import STAGED, Bytes, ConflictError, Folder, Stat
 from distcore.checkpoint.store.problems import DamagedError
@@ -18,19 +18,24 @@ _SYNC_FILE_RANGE_WRITE = 2
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV)
 
+_start_writeback = getattr(ctypes.CDLL(None), "sync_file_range", None)
+if _start_writeback is not None:
+    _start_writeback.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+
 
 class LocalFolder(Folder):
     """A directory of a POSIX file system, local or shared."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, opened: dict[str, int] | None = None) -> None:
         self._path = os.path.abspath(os.path.expanduser(path))
-        self._open: dict[str, int] = {}
+        self._open = {} if opened is None else opened
+        """The descriptors of the files that have been read, here or in a child, by path."""
 
     def locate(self, name: str = "") -> str:
         return os.path.join(self._path, name) if name else self._path
 
     def child(self, name: str) -> Folder:
-        return LocalFolder(self.locate(name))
+        return LocalFolder(self.locate(name), self._open)
 
     def split(self) -> tuple[Folder, str]:
         parent, name = os.path.split(self._path)
@@ -52,20 +57,17 @@ class LocalFolder(Folder):
         return None
 
     def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
-        try:
-            if (file := self._open.get(name)) is not None:
+        with self._explaining("read", name), contextlib.suppress(*_ABSENT):
+            if (file := self._open.get(path := self.locate(name))) is not None:
                 return self._fill(name, file, offset, buffer)
             with self._opened(name) as file:
-                self._fill(name, file, offset, buffer)
                 # A file that stays open stays readable when a newer save removes it.
                 if file + _SPARE_DESCRIPTORS < os.sysconf("SC_OPEN_MAX"):  # Descriptors are numbered from 0.
                     kept = os.dup(file)
-                    if self._open.setdefault(name, kept) != kept:
+                    if self._open.setdefault(path, kept) != kept:
                         os.close(kept)
-        except _ABSENT:
-            raise DamagedError(f"{self.locate(name)} is missing.") from None
-        except OSError as error:
-            raise self._failure("read", name, error) from error
+                return self._fill(name, file, offset, buffer)
+        raise DamagedError(f"{path} is missing.")
 
     def read(self, name: str, limit: int) -> bytes | None:
         with self._explaining("read", name), contextlib.suppress(*_ABSENT), self._opened(name) as file:
@@ -153,22 +155,11 @@ class LocalFolder(Folder):
         try:
             yield
         except OSError as error:
-            raise self._failure(action, name, error) from error
-
-    def _failure(self, action: str, name: str, error: OSError) -> CheckpointError:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        remedy = " Free some space, or keep fewer checkpoints." if full else ""
-        return CheckpointError(f"Could not {action} {self.locate(name)}: {error.strerror or error}.{remedy}")
-
-
-def _find_writeback() -> Callable[[int, int, int, int], int] | None:
-    function = getattr(ctypes.CDLL(None), "sync_file_range", None)
-    if function is not None:
-        function.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
-    return function
-
-
-_start_writeback = _find_writeback()
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            remedy = " Free some space, or keep fewer checkpoints." if full else ""
+            raise CheckpointError(
+                f"Could not {action} {self.locate(name)}: {error.strerror or error}.{remedy}"
+            ) from error
 
 
 def _stream(file: int, chunks: Iterable[Bytes]) -> None:

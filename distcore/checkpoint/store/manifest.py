@@ -10,7 +10,7 @@ import xxhash
 
 from distcore.checkpoint.store import documents, names
 from distcore.checkpoint.store.documents import count, decode_value, expect
-from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.header import DTYPES, checked_shape
 from distcore.checkpoint.store.problems import Invalid, brief, error_context
 from distcore.checkpoint.store.slices import Grid
@@ -146,7 +146,9 @@ def _decode(document: dict[str, Any]) -> Manifest:
     for alias, key in aliases.items():
         if type(key) is not str or key not in stored:
             raise Invalid(f"{brief(alias)} is an alias of {brief(key)}, which is not a stored tensor")
-    check_distinct([*(tensor.key for tensor in tensors), *aliases, *values, *per_rank])
+    keys = [*(tensor.key for tensor in tensors), *aliases, *values, *per_rank]
+    if (twice := documents.repeated(keys)) is not None:
+        raise Invalid(f"the key {brief(twice)} is used twice")
     values = {key: decode_value(value) for key, value in values.items()}
     meaning = decode_value(document.get("meaning"))
     nonfinite = saved_at = None
@@ -157,15 +159,6 @@ def _decode(document: dict[str, Any]) -> Manifest:
     return Manifest(
         save_id, world_size, tensors, files, aliases, values, per_rank, meaning, nonfinite, saved_at
     )
-
-
-def check_distinct(keys: Sequence[str]) -> None:
-    """Refuse a key that names two things."""
-    seen = set()
-    for key in keys:
-        if key in seen:
-            raise Invalid(f"the key {brief(key)} is used twice")
-        seen.add(key)
 
 
 def _hex(value: Any, what: str) -> str:

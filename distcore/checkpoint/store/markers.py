@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from distcore.checkpoint.store import cleanup, documents, manifest, names
-from distcore.checkpoint.store.files import Folder
+from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.group import CheckpointGroup, describe
 from distcore.checkpoint.store.problems import Invalid
 from distcore.errors import CheckpointError, CommunicationTimeoutError

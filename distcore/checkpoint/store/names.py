@@ -3,7 +3,7 @@
 import re
 import secrets
 
-from distcore.checkpoint.store.files import STAGED
+from distcore.checkpoint.store.folder import STAGED
 
 MANIFEST = "manifest.json"
 PREFIX = "ckpt"

@@ -10,14 +10,13 @@ import numpy as np
 import xxhash
 
 from distcore.checkpoint.store import documents, names
-from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile, check_all, checked_size
 from distcore.checkpoint.store.folder import TRANSFERS, Folder, in_parallel
 from distcore.checkpoint.store.header import DTYPES
 from distcore.checkpoint.store.manifest import Manifest, StoredFile, StoredTensor
 from distcore.checkpoint.store.problems import DamagedError, brief, error_context
 from distcore.checkpoint.store.progress import Progress, counter, silent
-from distcore.checkpoint.store.reader import Fill, Piece, Pieces, Reader
+from distcore.checkpoint.store.reader import Fill, Piece, Pieces, Reader, TensorInfo
 from distcore.checkpoint.store.slices import Box, cells_within, full_box, shape_of
 from distcore.errors import ArgumentError, CheckpointError
 
@@ -66,7 +65,7 @@ class CheckpointReader(Reader):
         self._folder.map(lambda record: checked_size(self._folder, record.name, record), share)
 
     def verify(self, progress: Progress = silent) -> list[str]:
-        advance = counter(progress, sum(self.tensors[key].nbytes for key in self._positions))
+        advance = counter(progress, self.nbytes)
         try:
             self._folder.map(self._check_apart_from_slices, self._records())
             for index, tensor in enumerate(self._manifest.tensors):

@@ -1,26 +1,59 @@
-"""Checking what is to be saved, and working out the manifest and one rank's share of the data."""
+"""What is to be saved, and working out from it the manifest and one rank's share of the data."""
 
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 import xxhash
 
 from distcore.checkpoint.store import documents, header, names
-from distcore.checkpoint.store.contents import Contents, TensorToSave
 from distcore.checkpoint.store.header import DTYPES, HeaderEntry, name_of
-from distcore.checkpoint.store.manifest import check_distinct, encode
+from distcore.checkpoint.store.manifest import encode
 from distcore.checkpoint.store.planning import assign, item_size
 from distcore.checkpoint.store.problems import Invalid, brief
-from distcore.checkpoint.store.slices import Box, box_at, cells_within, relative, shape_of
+from distcore.checkpoint.store.slices import Box, Slices, box_at, cells_within, relative, shape_of
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.tensors.buffers import ALIGNMENT, aligned_empty
 
 _FILE_ENTRY_BYTES = 200
 """About what each writer's file adds to the manifest."""
+
+
+@attrs.frozen(eq=False)
+class TensorToSave:
+    """A tensor of the whole job. All ranks describe it alike, also those that hold none of it."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    """A name in `DTYPES`."""
+    slices: Slices
+    fetch: Callable[[Box], np.ndarray]
+    """Returns one of this rank's slices, without padding. It may be a view with any strides.
+
+    It is called on the thread that asked for the save, at most once per slice and only for slices that this
+    rank writes, so it must not communicate. Each array is dropped before the next is asked for.
+    """
+    meaning: Any = None
+    """A plain value that the manifest keeps with the tensor."""
+
+
+@attrs.frozen(eq=False)
+class Contents:
+    """Everything in a checkpoint. Each key names one thing, and all ranks give the same keys."""
+
+    tensors: Mapping[str, TensorToSave] = attrs.field(factory=dict)
+    aliases: Mapping[str, str] = attrs.field(factory=dict)
+    """Further keys for tensors, such as tied weights, each mapped to a key of `tensors`."""
+    values: Mapping[str, Any] = attrs.field(factory=dict)
+    """Plain values, as `values.encode` gives them. Rank 0's are stored."""
+    per_rank: Mapping[str, Any] = attrs.field(factory=dict)
+    """Small NumPy arrays or plain values of which each rank stores its own, such as random state."""
+    meaning: Any = None
+    """A plain value about the checkpoint as a whole. Rank 0's is stored."""
 
 
 class OwnPart(NamedTuple):
@@ -40,14 +73,18 @@ class Outline:
     """A save, before anything is written. It keeps copies of the plain values."""
 
     def __init__(self, contents: Contents, rank: int, world_size: int) -> None:
-        _check_keys(contents)
+        for key in (*contents.tensors, *contents.aliases, *contents.values, *contents.per_rank):
+            if not documents.is_text(key):
+                raise ArgumentError(f"The key {brief(key)} is not a string of Unicode text.")
         # Ranks may list the same keys in different orders, as when they come from a set.
         keys = sorted(contents.tensors)
         tensors = [contents.tensors[key] for key in keys]
         plan = assign(
             [(t.slices, _checked_item(k, t)) for k, t in zip(keys, tensors, strict=True)], world_size
         )
-        meanings = _Meanings()
+        texts = [repr(tensor.meaning) for tensor in tensors]
+        meanings = dict(zip(texts, tensors, strict=True))  # A large model has few distinct ones.
+        numbers = {text: number for number, text in enumerate(meanings)}
         self.tensors: list[dict[str, Any]] = [
             {
                 "key": key,
@@ -55,10 +92,10 @@ class Outline:
                 "shape": tensor.shape,
                 "slices": placement.grid,
                 "writers": placement.writers,
-                "meaning": meanings.index(key, tensor.meaning),
+                "meaning": numbers[text],
                 "checksum": "0" * 16,
             }
-            for key, tensor, placement in zip(keys, tensors, plan.placements, strict=True)
+            for key, tensor, text, placement in zip(keys, tensors, texts, plan.placements, strict=True)
         ]
         self.body: dict[str, Any] = {
             "world_size": world_size,
@@ -73,7 +110,7 @@ class Outline:
         """Equal on ranks that agree on what is saved."""
         own = {
             "values": {key: _encoded(key, value) for key, value in contents.values.items()},
-            "meanings": meanings.documents,
+            "meanings": [_encoded("a meaning", tensor.meaning) for tensor in meanings.values()],
             "meaning": _encoded("the meaning", contents.meaning),
         }
         self.body |= own
@@ -134,21 +171,6 @@ class Outline:
         )
 
 
-class _Meanings:
-    """Numbers distinct meanings, of which a large model has few."""
-
-    def __init__(self) -> None:
-        self.documents: list[Any] = []
-        self._numbers: dict[str, int] = {}
-
-    def index(self, key: str, meaning: Any) -> int:
-        text = repr(meaning)
-        if text not in self._numbers:
-            self._numbers[text] = len(self.documents)
-            self.documents.append(_encoded(f"the meaning of {key}", meaning))
-        return self._numbers[text]
-
-
 def _encoded(what: str, value: Any) -> Any:
     try:
         return documents.encode_value(value)
@@ -156,28 +178,11 @@ def _encoded(what: str, value: Any) -> Any:
         raise ArgumentError(f"A checkpoint cannot hold {brief(what)}: {problem}.") from None
 
 
-def _check_keys(contents: Contents) -> None:
-    keys = [*contents.tensors, *contents.aliases, *contents.values, *contents.per_rank]
-    for key in keys:
-        if not documents.is_text(key):
-            raise ArgumentError(f"The key {brief(key)} is not a string of Unicode text.")
-    try:
-        check_distinct(keys)
-    except Invalid as problem:
-        raise ArgumentError(f"Cannot save: {problem}.") from None
-    for alias, key in contents.aliases.items():
-        if key not in contents.tensors:
-            raise ArgumentError(f"{alias!r} is an alias of {key!r}, which is not among the tensors to save.")
-
-
 def _checked_item(key: str, tensor: TensorToSave) -> int:
     try:
         header.checked_shape(list(tensor.shape), key)
     except Invalid as problem:
         raise ArgumentError(f"Cannot save: {problem}.") from None
-    covered = tuple([sum([length * times for length, times in runs]) for runs in tensor.slices.grid])
-    if covered != tensor.shape:
-        raise ArgumentError(f"{key!r} has shape {tensor.shape}, but its slices cover {covered}.")
     return item_size(key, tensor.dtype)
 
 

@@ -51,7 +51,7 @@ def assign(tensors: Sequence[tuple[Slices, int]], world_size: int) -> Assignment
     grain = max(_MIN_SHARED_BYTES, total // (world_size * _PIECES_PER_WRITER))
     loads = np.zeros(world_size, np.int64)
     placements: dict[int, FilePlacement] = {}
-    tables = _Tables()
+    tables: dict[bytes, int] = {}
     for holders, members in sorted(_by_holders(tensors, world_size), key=lambda group: group[0].shape[1]):
         heap = [(load, copy) for copy, load in enumerate(loads[holders].max(axis=0, initial=0).tolist())]
         heapq.heapify(heap)
@@ -71,24 +71,11 @@ def assign(tensors: Sequence[tuple[Slices, int]], world_size: int) -> Assignment
             choice = (slices.grid, factors, shared_dim, *copies)
             if choice not in known:
                 grid, writers = _refine(slices.grid, holders[:, copies], factors, shared_dim)
-                known[choice] = FilePlacement(grid, tables.index(writers))
+                known[choice] = FilePlacement(grid, tables.setdefault(writers.tobytes(), len(tables)))
             placements[index] = known[choice]
         np.add.at(loads, holders, np.broadcast_to(added, holders.shape))
-    return Assignment([placements[index] for index in range(len(tensors))], tables.lists)
-
-
-class _Tables:
-    """Numbers distinct lists of writers."""
-
-    def __init__(self) -> None:
-        self.lists: list[np.ndarray] = []
-        self._numbers: dict[bytes, int] = {}
-
-    def index(self, writers: np.ndarray) -> int:
-        number = self._numbers.setdefault(writers.tobytes(), len(self.lists))
-        if number == len(self.lists):
-            self.lists.append(writers)
-        return number
+    lists = [np.frombuffer(table, np.int64) for table in tables]
+    return Assignment([placements[index] for index in range(len(tensors))], lists)
 
 
 def _by_holders(tensors: Sequence[tuple[Slices, int]], world_size: int) -> list[tuple[np.ndarray, list[int]]]:

@@ -8,11 +8,10 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
-from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile, Move, check_all, read_all
 from distcore.checkpoint.store.documents import is_text
-from distcore.checkpoint.store.files import Folder
-from distcore.checkpoint.store.header import DTYPES, HeaderEntry
+from distcore.checkpoint.store.folder import Folder
+from distcore.checkpoint.store.header import DTYPES, HeaderEntry, stored_bytes
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief
 from distcore.checkpoint.store.progress import Progress, counter, silent
 from distcore.checkpoint.store.slices import Box, chunk_indices, full_box, overlap, relative, shape_of, view
@@ -26,6 +25,23 @@ Piece = tuple[DataFile, HeaderEntry, Box]
 """A stored array, and the part of a tensor that it holds."""
 Fill = Callable[[np.ndarray], None]
 """Copies one box of a tensor into an array of its shape."""
+
+
+@attrs.frozen
+class TensorInfo:
+    """A stored tensor."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    meaning: Any = attrs.field(default=None, hash=False)
+    """As it was saved. Tensors may share the object, and a file may put any plain value here."""
+    slices: int = 1
+    """The number of pieces in which it is stored."""
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the whole tensor."""
+        return stored_bytes(self.dtype, math.prod(self.shape))
 
 
 class Reader(ABC):
@@ -60,8 +76,13 @@ class Reader(ABC):
 
     @property
     def has_checksums(self) -> bool:
-        """Whether `verify` notices a changed value."""
+        """Whether `verify`, which has run, would have noticed a changed value."""
         return self.format == "distcore"
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all stored tensors."""
+        return sum(info.nbytes for key, info in self.tensors.items() if key not in self.aliases)
 
     def read(self, key: str, box: Sequence[slice] = (), *, out: np.ndarray | None = None) -> np.ndarray:
         """Return a box of a tensor, by default all of it, reading little else and verifying what is read.
@@ -122,7 +143,7 @@ class Reader(ABC):
     def verify(self, progress: Progress = silent) -> list[str]:
         """Read everything, and return one message for each damaged file, or else for any other flaw."""
         own = {key: info for key, info in self.tensors.items() if key not in self.aliases}
-        advance = counter(progress, sum(info.nbytes for info in own.values()))
+        advance = counter(progress, self.nbytes)
         problems: dict[str, None] = {}
         for key, info in own.items():
             try:

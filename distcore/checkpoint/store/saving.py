@@ -8,21 +8,15 @@ from concurrent import futures
 from typing import Any
 
 from distcore.checkpoint.store import cleanup, manifest, names
-from distcore.checkpoint.store.contents import Contents
-from distcore.checkpoint.store.files import Folder, Path, open_folder
-from distcore.checkpoint.store.folder import ConflictError
+from distcore.checkpoint.store.files import Path, open_folder
+from distcore.checkpoint.store.folder import ConflictError, Folder
 from distcore.checkpoint.store.group import CheckpointGroup
 from distcore.checkpoint.store.lease import Lease
 from distcore.checkpoint.store.markers import CommitMarkers
-from distcore.checkpoint.store.outline import Outline
+from distcore.checkpoint.store.outline import Contents, Outline
 from distcore.checkpoint.store.writing import merge_results, write_files
 from distcore.control.store import first_to_differ
 from distcore.errors import CheckpointError
-
-_MAX_DIFFERENCES = 10
-
-_running: dict[tuple[int, str], "futures.Future[None]"] = {}
-"""The background saves of this process, by rank and folder."""
 
 
 def write(group: CheckpointGroup, path: Path, contents: Contents, *, force: bool = False) -> None:
@@ -40,7 +34,7 @@ def write(group: CheckpointGroup, path: Path, contents: Contents, *, force: bool
         save.discard()
         raise
     finally:
-        save.release()
+        save.close()
 
 
 def write_async(
@@ -49,25 +43,19 @@ def write_async(
     """Like `write`, but return once this rank's share is copied, and finish in a thread.
 
     The thread uses no collective, so training may go on. The future gives the outcome on every rank, within
-    a bounded time, and the process waits for it before exiting. A later save to the same path waits too.
+    a bounded time, and the process waits for it before exiting.
     """
     save = _Save(group, path, contents, force, background=True)
     future: futures.Future[None] = futures.Future()
     future.set_running_or_notify_cancel()
-    slot = (group.rank, save.folder.locate())
-    _running[slot] = future
 
     def finish() -> None:
         try:
-            try:
+            with contextlib.closing(save):
                 save.finish_through_files()
-            finally:
-                save.release()
         except BaseException as error:
-            del _running[slot]
             future.set_exception(error)
         else:
-            del _running[slot]
             future.set_result(None)
 
     threading.Thread(target=finish, name="distcore-checkpoint", daemon=False).start()
@@ -94,7 +82,7 @@ class _Save:
             lambda digests: [names.new_save_id(), first_to_differ(digests)],
         )
         if difference:
-            self._refuse_difference(difference[0])
+            group.refuse_difference(difference[0], self._outline.summary())
         self._markers = CommitMarkers(self.folder, group, self._id)
         try:
             group.ask_first(lambda: self._open_folder(force))
@@ -102,7 +90,7 @@ class _Save:
                 group.together(lambda: self._get_ready(background))
         except BaseException:
             cleanup.sweep(self.folder, self._markers.is_mine)
-            self.release()
+            self.close()
             raise
 
     def write_files(self) -> None:
@@ -144,7 +132,7 @@ class _Save:
         except CheckpointError:  # The checkpoint is safe, and the next save tries again.
             self._markers.stop()
 
-    def release(self) -> None:
+    def close(self) -> None:
         """Let the next save to the folder begin."""
         if self._lease is not None:
             self._lease.release()
@@ -179,22 +167,8 @@ class _Save:
 
     def _propose(self, path: Path, contents: Contents) -> str:
         self.folder = open_folder(path)
-        if earlier := _running.get((self._group.rank, self.folder.locate())):
-            futures.wait([earlier])
         self._outline = Outline(contents, self._group.rank, self._group.world_size)
         return self._outline.digest
-
-    def _refuse_difference(self, other: int) -> None:
-        summary = self._outline.summary() if self._group.rank in (0, other) else None
-        ours, theirs = self._group.reduce(summary, lambda summaries: [summaries[0], summaries[other]])
-        differences = [
-            f"{key!r} is {ours.get(key, 'absent')} on rank 0 and {theirs.get(key, 'absent')} on rank {other}"
-            for key in ours | theirs
-            if ours.get(key) != theirs.get(key)
-        ]
-        shown = "; ".join(differences[:_MAX_DIFFERENCES]) or f"ranks 0 and {other} shard tensors differently"
-        more = f"; and {len(differences) - _MAX_DIFFERENCES} more" if differences[_MAX_DIFFERENCES:] else ""
-        raise CheckpointError(f"The ranks do not save the same state: {shown}{more}. Pass the same on all.")
 
     def _open_folder(self, force: bool) -> None:
         if manifest.is_foreign(self.folder):

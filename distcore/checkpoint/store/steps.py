@@ -5,7 +5,8 @@ import os
 import re
 
 from distcore.checkpoint.store import cleanup, manifest, names
-from distcore.checkpoint.store.files import Folder, Path, open_folder
+from distcore.checkpoint.store.files import Path, open_folder
+from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.problems import DamagedError
 from distcore.errors import CheckpointError
 

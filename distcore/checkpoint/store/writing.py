@@ -9,10 +9,10 @@ import xxhash
 
 from distcore.checkpoint.store import header, names
 from distcore.checkpoint.store.datafile import BLOCK_BYTES, DIGEST_BYTES, TABLE, block_digests
-from distcore.checkpoint.store.files import Bytes, Folder
-from distcore.checkpoint.store.finite import is_finite
+from distcore.checkpoint.store.folder import Bytes, Folder
 from distcore.checkpoint.store.group import CheckpointGroup
-from distcore.checkpoint.store.header import DTYPES, HeaderEntry
+from distcore.checkpoint.store.header import DTYPES, HeaderEntry, name_of
+from distcore.checkpoint.store.manifest import StoredFile
 from distcore.checkpoint.store.outline import Outline, OwnPart
 from distcore.checkpoint.store.problems import Invalid
 from distcore.checkpoint.store.slices import chunk_indices, view
@@ -26,6 +26,8 @@ MAX_FILE_ENTRIES = 50_000
 _CHUNK_BYTES = 1 << 19
 _PADDED_FROM_BYTES = 128 * BLOCK_BYTES
 """From this size, a file's arrays start on a block, so that reading one involves none of its neighbours."""
+_HALF_INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80}
+"""`np.isfinite` takes these one at a time, and comparing their bits is many times faster."""
 
 
 def write_files(folder: Folder, group: CheckpointGroup, save_id: str, outline: Outline) -> dict[str, Any]:
@@ -42,16 +44,8 @@ def write_files(folder: Folder, group: CheckpointGroup, save_id: str, outline: O
         folder.put(name, stream, size=stream.size)
         nonfinite |= stream.nonfinite
         first = parts[0].tensor if files else 0
-        checksum = xxhash.xxh3_64_hexdigest(stream.table)
-        files.append(
-            {
-                "name": name,
-                "writer": group.rank,
-                "first_tensor": first,
-                "size": stream.size,
-                "checksum": checksum,
-            }
-        )
+        record = StoredFile(name, group.rank, first, stream.size, xxhash.xxh3_64_hexdigest(stream.table))
+        files.append(record._asdict())
     return {"files": files, "nonfinite": list(nonfinite), "checksums": np.array(sums[:-1], "<u8").tobytes()}
 
 
@@ -64,6 +58,15 @@ def merge_results(results: Iterable[dict[str, Any]]) -> tuple[list[dict[str, Any
         nonfinite.update(result["nonfinite"])
         checksums = checksums ^ np.frombuffer(result["checksums"], "<u8")
     return files, checksums.tolist(), sorted(nonfinite)
+
+
+def is_finite(array: np.ndarray) -> bool:
+    """Whether an array holds no NaN and no infinity."""
+    if not array.size or array.dtype.kind in "biu":
+        return True
+    if infinity := _HALF_INFINITY.get(name_of(array.dtype)):
+        return bool((array.view(np.uint16) & 0x7FFF).max() < infinity)
+    return bool(np.isfinite(array).all())
 
 
 def _share_out(parts: Sequence[OwnPart]) -> list[list[OwnPart]]:

@@ -92,7 +92,7 @@ def check_an_error_on_one_rank_is_raised_on_all(case: Case) -> None:
         with case.raises(ArgumentError, "'x'.*object"):
             checkpoint.save(rt, path, {"x": object() if is_last else 1})
         if rt.world_size > 1:
-            with case.raises(CheckpointError, "same state: 'x', 'y'"):
+            with case.raises(CheckpointError, "same state: 'y' is .* 'x' is"):
                 checkpoint.save(rt, path, {"x" if is_last else "y": 1})
         checkpoint.save(rt, path, {"x": np.ones(2)})
         with case.raises(CheckpointError, r"'x' has shape \(3,\)"):

@@ -17,8 +17,8 @@ import numpy as np
 
 import distcore as dc
 from distcore.checkpoint import store
+from distcore.checkpoint.ownership import Ownership
 from distcore.checkpoint.store import files, names
-from distcore.checkpoint.store.retention import SeriesWriter
 from distcore.checkpoint.store.steps import Series
 from distcore.cluster import Address, Cluster
 from distcore.control.store import RankStore as Rendezvous
@@ -78,7 +78,9 @@ def run_rank(cluster, trial, directory, report):
         die_at(1 + int(trial["point"] * (140 if team.rank == 0 else 40)), kill)
     series = Series(directory)
     with contextlib.suppress(dc.DistcoreError), open(report, "wb", buffering=0) as committed:
-        writer = SeriesWriter(series, TIMEOUT) if trial["series"] and team.rank == 0 else None
+        writer = Ownership(series, TIMEOUT)
+        if trial["series"] and team.rank == 0:
+            writer.claim(trial["first"])
         team.barrier()
         for version in range(trial["first"], sys.maxsize):
             path = series.folder(version).locate() if trial["series"] else directory
@@ -88,8 +90,7 @@ def run_rank(cluster, trial, directory, report):
                 store.write(team, path, contents_of(team, version))
             committed.write(b"%d\n" % version)
             team.barrier()
-            if writer:
-                writer.prune(version, 1, ())
+            writer.prune(version, 1)
 
 
 def run_job(trial, directory):
@@ -150,9 +151,9 @@ def main(root, seed, count):
         tally.update(saves=found - trial["first"] + 1)
 
     store.write(store.CheckpointGroup(), single, contents_of(store.CheckpointGroup(), 0))
-    writer = SeriesWriter(series, TIMEOUT)
-    writer.clear_partial()
-    writer.prune(latest[True], 1, ())
+    writer = Ownership(series, TIMEOUT)
+    writer.claim(latest[True])
+    writer.prune(latest[True], 1)
     assert series.started() == [latest[True]]
     for folder in (files.open_folder(single), series.folder(latest[True])):
         assert len({names.save_id_of(name) for name in folder.names()}) == 2, folder.names()

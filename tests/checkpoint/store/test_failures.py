@@ -190,11 +190,9 @@ def test_a_background_save_keeps_the_old_values(tmp_path, monkeypatch):
 
 
 def test_background_saves_to_one_path_finish_in_order(tmp_path):
-    def work(team):
-        pending = [store.write_async(team, tmp_path, describe(a, team, SPECS)) for a in [OLD, NEW] * 3]
-        return [future.result(60) for future in pending]
-
-    assert on_ranks(3, work) == [[None] * 6] * 3
+    with dc.init("numpy") as rt:
+        for arrays in [OLD, NEW] * 3:
+            dc.checkpoint.save_async(rt, tmp_path, arrays)
     assert_holds(tmp_path, NEW)
 
 

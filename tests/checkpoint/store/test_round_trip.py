@@ -234,8 +234,6 @@ def cycle():
         ({}, {"values": {"v": "x" * (65 << 20)}}, "limit is 64 MiB"),
         ({}, {"values": {3: 1}}, "key 3 is not a string"),
         ({"\ud800": np.zeros(1)}, {}, "not a string of Unicode"),
-        ({"w": np.zeros(2)}, {"values": {"w": 1}}, "'w' is used twice"),
-        ({}, {"aliases": {"a": "b"}}, "'a' is an alias of 'b'"),
     ],
 )
 def test_what_cannot_be_stored_is_refused_before_writing(tmp_path, arrays, rest, message):

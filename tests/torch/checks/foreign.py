@@ -9,7 +9,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import distcore as dc
 from distcore.checkpoint import load, read
-from distcore.checkpoint.store.files import LocalFolder
+from distcore.checkpoint.store.local import LocalFolder
 from distcore.testing.checks.checkpoints import shared_folder
 
 
@@ -58,8 +58,9 @@ def check_a_rank_reads_about_its_share(case):
             for name in "0.pt", "distributed":
                 counted.clear()
                 load(case.rt, path / name, model)
-                share = state["weight"].nbytes / case.rt.world_size
-                case.expect(share <= sum(counted) <= 1.05 * share, f"{name}: {sum(counted)} of {share}")
+                # Each rank reads its share, and one of them compares the whole with its checksum.
+                shares = [n / state["weight"].nbytes for n in case.rt.backend.job.exchange(sum(counted))]
+                case.expect(min(shares) >= 1 / len(shares) and 2 <= sum(shares) <= 2.05, f"{name}: {shares}")
         finally:
             LocalFolder.read_into = original
 

@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
 from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats.streams import ZIP_MAGIC, Archive, Window, library
 from distcore.checkpoint.store.header import DTYPES, HeaderEntry, checked_dtype, checked_shape
-from distcore.checkpoint.store.huggingface import check_shard, weight_map
+from distcore.checkpoint.store.huggingface import read_index
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief, error_context
-from distcore.checkpoint.store.reader import Fill, Piece, Pieces, Reader
+from distcore.checkpoint.store.reader import Fill, Piece, Pieces, Reader, TensorInfo
 from distcore.checkpoint.store.slices import Box, full_box
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -43,13 +42,12 @@ class KerasReader(Reader):
         """The name of each layer, by its key."""
         self._plain: dict[str, Piece] = {}
         self._encoded: dict[str, tuple[str, Any]] = {}
-        self._opened = contextlib.ExitStack()
-        with contextlib.ExitStack() as undo:
-            undo.push(self._opened)
-            for shard in _shards(folder, name) if name.endswith(".json") else [name]:
+        index = read_index(folder, name, ".h5", lists=True) if name.endswith(".json") else {"": [name]}
+        with contextlib.ExitStack() as self._opened:
+            for shard in dict.fromkeys(shard for shards in index.values() for shard in shards):
                 with error_context(folder.locate(shard)), _hdf5_errors():
                     self._add_file(shard)
-            undo.pop_all()
+            self._opened = self._opened.pop_all()
 
     def close(self) -> None:
         self._opened.close()
@@ -132,17 +130,6 @@ def _text(node: Any, name: str) -> str | None:
     attribute = node.attrs.get_id(name)
     is_text = isinstance(attribute.get_type(), library("h5py").h5t.TypeStringID) and attribute.shape == ()
     return text if is_text and isinstance(text := node.attrs[name], str) else None
-
-
-def _shards(folder: Folder, name: str) -> list[str]:
-    """Keras's index gives the file of each layer, or several."""
-    shards: dict[str, None] = {}
-    with error_context(folder.locate(name), "is not a valid index"):
-        for layer, files in weight_map(folder, name).items():
-            for shard in files if type(files) is list else [files]:
-                check_shard(layer, shard, ".h5")
-                shards[shard] = None
-    return list(shards)
 
 
 def _elsewhere(key: str) -> Unsupported:

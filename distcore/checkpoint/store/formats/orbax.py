@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from distcore.checkpoint.store import documents
-from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.documents import MAX_DOCUMENT_BYTES
 from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats import zarr
 from distcore.checkpoint.store.formats.streams import library
 from distcore.checkpoint.store.header import DTYPES
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief, error_context
-from distcore.checkpoint.store.reader import Fill, Reader
+from distcore.checkpoint.store.reader import Fill, Reader, TensorInfo
 from distcore.checkpoint.store.slices import Box
 
 TREE = "_METADATA"
@@ -61,27 +60,17 @@ class OrbaxReader(Reader):
         self._stores: dict[str, zarr.Files] = {}
         self._arrays: dict[str, tuple[str, zarr.Array]] = {}
         self._kept: dict[Any, np.ndarray] = {}
-        try:
-            with error_context(self.path):
-                if not _is_finished(folder):
-                    raise Invalid("its save did not finish")
-                library("tensorstore")
-                self._add_items(folder)
-        except BaseException:
-            self.close()
-            raise
+        with error_context(self.path):
+            if not _is_finished(folder):
+                raise Invalid("its save did not finish")
+            library("tensorstore")
+            self._add_items(folder)
 
     def check_files(self, rank: int = 0, world_size: int = 1) -> None:
         for where, store in self._stores.items():
             if isinstance(store, zarr.Database):
                 with error_context(where):
                     store.check_files(rank, world_size)
-
-    def close(self) -> None:
-        self._kept = {}
-        for store in self._stores.values():
-            store.close()
-        super().close()
 
     def _add_items(self, folder: Folder) -> None:
         if folder.size(TREE) is not None:

@@ -89,12 +89,10 @@ class Archive:
 
     def read(self, name: str) -> bytes:
         """Return a small member."""
-        info = self._info(name)
-        if info.file_size > MAX_DOCUMENT_BYTES:
+        if self._info(name).file_size > MAX_DOCUMENT_BYTES:
             raise Invalid(f"{brief(name)} is larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
-        data = self.open(name).read()
-        self._compare(info, zlib.crc32(data))
-        return data
+        self.verify(name)
+        return self.open(name).read()
 
     def open(self, name: str) -> Window:
         """Return the range that a member takes."""
@@ -110,16 +108,15 @@ class Archive:
             raise Invalid(f"{brief(name)} is not where the archive's directory says")
         return self._window.part(info.header_offset + header.size + sum(lengths), info.file_size)
 
-    def verify(self, name: str) -> None:
-        """Compare a member with its checksum."""
-        member, checksum = self.open(name), 0
-        while data := member.read(1 << 22):
-            checksum = zlib.crc32(data, checksum)
-        self._compare(self.members[name], checksum)
-
-    def _compare(self, info: zipfile.ZipInfo, checksum: int) -> None:
-        if info.CRC not in (0, checksum):  # PyTorch can be told to leave it out.
-            raise Invalid(f"{brief(info.filename)} does not match its checksum")
+    def verify(self, name: str) -> bool:
+        """Compare a member with its checksum, and return whether it has one. PyTorch can leave it out."""
+        member, recorded, found = self.open(name), self.members[name].CRC, 0
+        chunks = member.file.chunks(member.start, member.start + member.size, PAGE_BYTES)
+        for chunk in chunks if recorded else ():
+            found = zlib.crc32(chunk, found)
+        if found != recorded:
+            raise Invalid(f"{brief(name)} does not match its checksum")
+        return bool(recorded)
 
     def _info(self, name: str) -> zipfile.ZipInfo:
         if name not in self.members:

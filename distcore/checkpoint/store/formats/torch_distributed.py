@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distcore.checkpoint.store.contents import TensorInfo
 from distcore.checkpoint.store.datafile import DataFile
 from distcore.checkpoint.store.documents import count
 from distcore.checkpoint.store.folder import Folder
@@ -25,8 +24,8 @@ from distcore.checkpoint.store.formats.torch_save import PickledReader
 from distcore.checkpoint.store.header import checked_dtype, checked_shape
 from distcore.checkpoint.store.huggingface import check_shard
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief, error_context
-from distcore.checkpoint.store.reader import Fill, Pieces
-from distcore.checkpoint.store.slices import Box, overlap, relative, shape_of, view
+from distcore.checkpoint.store.reader import Fill, TensorInfo
+from distcore.checkpoint.store.slices import Box, overlap, shape_of
 
 METADATA = ".metadata"
 SUFFIX = ".distcp"
@@ -140,7 +139,7 @@ class TorchDistributedReader(PickledReader):
             return super()._locate(key, box)
         starts, stops, ranges = self._chunks[key]
         (hits,) = np.nonzero(((starts < [c.stop for c in box]) & (stops > [c.start for c in box])).all(1))
-        parts, pieces, covered = [], [], 0
+        parts, covered = [], 0
         for hit in hits:
             stored = tuple(map(slice, starts[hit].tolist(), stops[hit].tolist()))
             with error_context(self._folder.locate(ranges[hit].file)):
@@ -148,22 +147,13 @@ class TorchDistributedReader(PickledReader):
                 tensor, wanted = file.root, (self.tensors[key].dtype, shape_of(stored))
                 if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape) != wanted:
                     raise Invalid(f"it lacks a chunk of {brief(key)}, which {METADATA} lists")
-                pieces.append(file.piece(tensor, stored))
-            common = overlap(box, stored)
-            parts.append((file, tensor, relative(common, stored), relative(common, box)))
+            parts.append((file, tensor, stored))
             alone = ((starts[hits] < stops[hit]) & (stops[hits] > starts[hit])).all(1).sum() == 1
-            covered += math.prod(shape_of(common)) if alone else 0
+            covered += math.prod(shape_of(overlap(box, stored))) if alone else 0
         if covered != math.prod(shape_of(box)):
             with error_context(self._folder.locate(METADATA)):
                 raise Invalid(f"the chunks of {brief(key)} overlap or leave gaps")
-        if all(pieces):
-            return Pieces(list(filter(None, pieces)), box)
-
-        def fill(out: np.ndarray) -> None:
-            for file, tensor, theirs, ours in parts:
-                file.read(tensor, theirs, view(out, ours))
-
-        return fill
+        return self._fill_from(parts, box)
 
 
 def _fields(node: Any, kind: str) -> dict[str, Any]:

@@ -4,12 +4,12 @@ import collections
 import math
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import numpy as np
 
-from distcore.checkpoint.store.documents import count
+from distcore.checkpoint.store.documents import MAX_INTEGER_BITS, count
 from distcore.checkpoint.store.formats.pickles import Name, PickledCall, as_dict
 from distcore.checkpoint.store.header import DTYPES, checked_dtype, checked_shape
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief
@@ -19,15 +19,8 @@ MAX_DEPTH = 100
 
 _STORAGES = {
     **{"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"},
-    **{
-        "Long": "int64",
-        "Int": "int32",
-        "Short": "int16",
-        "Char": "int8",
-        "Byte": "uint8",
-        "Untyped": "uint8",
-    },
-    **{"ComplexFloat": "complex64", "ComplexDouble": "complex128"},
+    **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
+    **{"ComplexFloat": "complex64", "ComplexDouble": "complex128", "Untyped": "uint8"},
 }
 _TENSOR = re.compile(r"torch\._utils\._rebuild_tensor(_v2|_v3)?")
 _AROUND_TENSOR = re.compile(r"torch\._utils\._rebuild_(parameter(_with_state)?|device_tensor_from_\w+)")
@@ -61,16 +54,12 @@ class Tensor:
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    is_conjugated: bool = False
-    is_negated: bool = False
-
-    @property
-    def span(self) -> int:
-        """From its first element to its last."""
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+    pending: tuple[np.ufunc, ...]
+    """What PyTorch has only noted, and not yet done to the values: conjugating or negating them."""
 
 
-class Skipped(NamedTuple):
+@attrs.frozen
+class Skipped:
     """An object without tensors, which only its own code could build."""
 
     kind: str
@@ -81,14 +70,7 @@ def storage_of(identifier: Any) -> PickledStorage:
     if type(identifier) is tuple and identifier[:1] == ("module",):
         raise Unsupported("it holds a whole model, which is code. Save its state_dict() instead")
     match identifier:
-        case ("storage", Name(_, name), str(key), _, elements) | (
-            "storage",
-            Name(_, name),
-            str(key),
-            _,
-            elements,
-            None,
-        ):
+        case ("storage", Name(_, name), str(key), _, elements, *view) if view in ([], [None]):
             kind = name.removesuffix("Storage")
             return PickledStorage(key, _STORAGES.get(kind, kind), count(elements, "the size of a storage"))
     raise Invalid(f"it refers to {brief(identifier)}, which is no storage")
@@ -104,6 +86,8 @@ class Builder:
     def build(self, node: Any, key: str = "", depth: int = 0) -> Any:
         """`key` is the node's name, for messages."""
         self._spend(1)
+        if type(node) is int and node.bit_length() > MAX_INTEGER_BITS:
+            raise Invalid("it holds an integer that is too large")
         if type(node) in _SCALARS:
             return node
         if depth > MAX_DEPTH:
@@ -235,12 +219,9 @@ def _tensor(call: PickledCall, key: str) -> Tensor:
         count(offset, "an offset"),
         checked_shape(list(shape), key),
         tuple(count(stride, "a stride") for stride in strides),
-        bool(flags.get("conj")),
-        bool(flags.get("neg")),
+        tuple(each for flag, each in (("conj", np.conjugate), ("neg", np.negative)) if flags.get(flag)),
     )
-    if (
-        math.prod(tensor.shape)
-        and (tensor.offset + tensor.span) * DTYPES[tensor.dtype].itemsize > storage.nbytes
-    ):
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if math.prod(shape) and (last + 1) * DTYPES[tensor.dtype].itemsize > storage.nbytes:
         raise Invalid(f"{brief(key)} is larger than its storage")
     return tensor

@@ -2,23 +2,22 @@
 
 import collections
 import functools
-from collections.abc import Callable, Mapping
+import random
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from distcore.checkpoint.store.contents import TensorInfo
-from distcore.checkpoint.store.documents import is_plain
+from distcore.checkpoint.store import values
 from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.formats.streams import Window
 from distcore.checkpoint.store.formats.torch_file import TorchFile
 from distcore.checkpoint.store.formats.torch_objects import Skipped, Tensor
 from distcore.checkpoint.store.huggingface import read_index
 from distcore.checkpoint.store.problems import Invalid, Unsupported, brief, error_context
-from distcore.checkpoint.store.progress import Progress, silent
-from distcore.checkpoint.store.reader import Fill, Pieces, Reader
-from distcore.checkpoint.store.slices import Box, full_box, view
-from distcore.errors import CheckpointError
+from distcore.checkpoint.store.reader import Fill, Pieces, Reader, TensorInfo
+from distcore.checkpoint.store.slices import Box, full_box, overlap, relative, view
+from distcore.errors import ArgumentError
 
 
 class PickledReader(Reader):
@@ -31,6 +30,12 @@ class PickledReader(Reader):
         self._stored: dict[str, tuple[TorchFile, Tensor | np.ndarray]] = {}
         self._nodes: dict[str, Any] = {}
         self._keys: dict[tuple[TorchFile, Tensor], str] = {}
+        self._verified: dict[tuple[str, int, str], bool] = {}
+        """The storages that have been compared with their checksums, and whether each had one."""
+
+    @property
+    def has_checksums(self) -> bool:
+        return any(self._verified.values())
 
     def _add(self, key: str, node: Any, file: TorchFile) -> None:
         self._nodes[key] = node
@@ -42,19 +47,37 @@ class PickledReader(Reader):
                 self.aliases[key] = first
         elif isinstance(node, Skipped):
             self.skipped[key] = node.kind
-        elif _is_value(node):
-            self.values[self._claim(key)] = _encoded(node)
+        elif values.is_leaf(node):
+            self.values[self._claim(key)] = values.encode(node, _reference)
         else:
             for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-                self._add(_joined(key, name), child, file)
+                self._add(values.join(key, name), child, file)
 
     def _locate(self, key: str, box: Box) -> Fill:
         file, tensor = self._stored[key]
         if isinstance(tensor, np.ndarray):
             return lambda out: np.copyto(out, view(tensor, box), casting="unsafe")
-        with error_context(file.path):
-            piece = file.piece(tensor, full_box(tensor.shape))
-        return Pieces([piece], box) if piece else functools.partial(file.read, tensor, box)
+        return self._fill_from([(file, tensor, full_box(tensor.shape))], box)
+
+    def _fill_from(self, parts: Sequence[tuple[TorchFile, Tensor, Box]], box: Box) -> Fill:
+        """Return what copies a box of a tensor, given the stored tensors that it meets and their boxes."""
+        found = []
+        for file, tensor, stored in parts:
+            with error_context(file.path):
+                found.append(file.piece(tensor, stored))
+                storage = file.path, file.start, tensor.storage.key
+                if storage not in self._verified and _is_chosen(f"{storage[1:]}", stored, box):
+                    self._verified[storage] = file.verify(tensor)
+        pieces = Pieces(found, box)
+
+        def resolve(out: np.ndarray) -> None:
+            pieces(out)
+            for _, tensor, stored in parts:
+                target = view(out, relative(overlap(box, stored), box))
+                for operation in tensor.pending:
+                    operation(target, out=target)
+
+        return resolve if any(tensor.pending for _, tensor, _ in parts) else pieces
 
 
 class TorchReader(PickledReader):
@@ -65,13 +88,12 @@ class TorchReader(PickledReader):
     def __init__(self, folder: Folder, name: str) -> None:
         super().__init__(folder, folder.locate(name))
         index = read_index(folder, name, "") if name.endswith(".json") else None
-        self._files: list[TorchFile] = []
         shards = collections.defaultdict(list)
         for key, shard in (index or {}).items():
             shards[shard].append(key)
         for shard in [name] if index is None else shards:
             with error_context(folder.locate(shard)):
-                self._files.append(file := TorchFile(Window.of(folder, shard)))
+                file = TorchFile(Window.of(folder, shard))
                 if index is None:
                     self._add("", file.root, file)
                 for key in shards[shard]:
@@ -84,59 +106,27 @@ class TorchReader(PickledReader):
 
     def _nest(self, key: str) -> Any:
         with error_context(self.path):
-            return _encoded(self._nodes[key])
-
-    @property
-    def has_checksums(self) -> bool:
-        return all(file.has_checksums for file in self._files)
-
-    def verify(self, progress: Progress = silent) -> list[str]:
-        problems = super().verify(progress)
-        for file in () if problems else self._files:
             try:
-                with error_context(file.path):
-                    file.verify()
-            except CheckpointError as error:
-                problems.append(str(error))
-        return problems
+                return values.encode(self._nodes[key], _reference)
+            except ArgumentError:
+                raise Unsupported(f"{brief(key)} is nested too deeply. Leave it out") from None
 
 
-def _is_value(node: Any) -> bool:
-    """Whether something is kept whole, as in our own checkpoints: all that is plain but a dict of names."""
-    is_record = type(node) is dict and bool(node) and all(type(key) is str for key in node)
-    if is_record or not _is_plain(node):
-        if not isinstance(node, dict | list | tuple | set | frozenset):
-            raise Invalid("it holds an integer that is too large")
-        return False
-    return True
+def _is_chosen(name: str, stored: Box, box: Box) -> bool:
+    """Whether to verify a storage. A checksum covers all of it, so only the reader of one element does.
+
+    The element depends on the storage's name, which spreads the work over the ranks.
+    """
+    chooser = random.Random(name)
+    element = [chooser.randrange(cut.start, cut.stop) for cut in stored]
+    return all(cut.start <= index < cut.stop for index, cut in zip(element, box, strict=True))
 
 
-def _is_plain(node: Any) -> bool:
-    if type(node) in (list, tuple, set, frozenset, dict, collections.Counter):
-        return all(map(_is_plain, node.values() if isinstance(node, dict) else node))
-    return not isinstance(node, Skipped) and is_plain(node)
-
-
-def _joined(key: str, name: object) -> str:
-    return f"{key}.{name}" if key and name != "" else key or str(name)
-
-
-def _encoded(node: Any, path: str = "") -> Any:
-    """Spell a value as docs/checkpoint-format.md does. A tensor in it is given by its path."""
-    if isinstance(node, Tensor | np.ndarray):
-        return {"@tensor" if isinstance(node, Tensor) else "@array": path}
+def _reference(path: str, node: Tensor | np.ndarray | Skipped) -> dict[str, str]:
+    """Return what stands for a tensor inside a value."""
     if isinstance(node, Skipped):
         raise Unsupported(
             f"the target asks for an object with {brief(node.kind)} in it, which only its own code could "
             "build. Leave that object out"
         )
-    if type(node) in (list, tuple):
-        return type(node)(_encoded(each, _joined(path, index)) for index, each in enumerate(node))
-    if isinstance(node, set | frozenset):
-        return {f"@{type(node).__name__}": sorted(node, key=repr)}
-    if not isinstance(node, dict):
-        return node
-    members = {key: _encoded(value, _joined(path, key)) for key, value in node.items()}
-    if type(node) is dict and not any(str(key).startswith("@") for key in node):
-        return members
-    return {"@dict" if type(node) is dict else "@counter": [x for pair in members.items() for x in pair]}
+    return {"@tensor" if isinstance(node, Tensor) else "@array": path}

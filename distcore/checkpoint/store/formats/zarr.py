@@ -5,6 +5,7 @@ with credentials of its own.
 """
 
 import contextlib
+import functools
 import json
 import math
 import urllib.parse
@@ -38,8 +39,10 @@ class Files:
     """Values by key, each in the file of that path."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folders: dict[tuple[str, ...], Folder] = {(): folder}
+        self._folder = folder
         self._files: dict[str, Window] = {}
+        self._absent: set[str] = set()
+        """A chunk of zeros may have no file. An object store is asked only once."""
 
     def get(self, key: str, limit: int) -> bytes | None:
         """Return a value, which must not be larger than the limit, or None if there is none."""
@@ -55,25 +58,20 @@ class Files:
         value = self._find(key)
         return len(value) if isinstance(value, bytes) else None if value is None else value.size
 
-    def close(self) -> None:
-        """Close the files."""
-        for folder in self._folders.values():
-            folder.close()
-
     def _find(self, key: str) -> Window | bytes | None:
-        with contextlib.suppress(DamagedError):  # A chunk of zeros may have no file.
-            return self._file(key)
+        if key not in self._absent:
+            with contextlib.suppress(DamagedError):
+                return self._file(key)
+            self._absent.add(key)
         return None
 
     def _file(self, path: str) -> Window:
         *above, name = parts = path.split("/")
         if any(part in ("", ".", "..") or "\\" in part or not part.isprintable() for part in parts):
             raise Invalid(f"the path {brief(path)} is outside the checkpoint's directory")
-        for depth in range(len(above)):
-            if (inner := tuple(above[: depth + 1])) not in self._folders:
-                self._folders[inner] = self._folders[inner[:-1]].child(inner[-1])
         if path not in self._files:
-            self._files[path] = Window.of(self._folders[tuple(above)], name)
+            folder = functools.reduce(lambda outer, inner: outer.child(inner), above, self._folder)
+            self._files[path] = Window.of(folder, name)
         return self._files[path]
 
 
@@ -143,10 +141,8 @@ class Array:
             if version == 2:
                 chunk, self._separator = document["chunks"], document.get("dimension_separator", ".")
             else:
-                chunk, encoding = (
-                    document["chunk_grid"]["configuration"]["chunk_shape"],
-                    document["chunk_key_encoding"],
-                )
+                chunk = document["chunk_grid"]["configuration"]["chunk_shape"]
+                encoding = document["chunk_key_encoding"]
                 self._is_prefixed = encoding["name"] == "default"
                 self._separator = encoding.get("configuration", {}).get("separator", "./"[self._is_prefixed])
             self.chunk = checked_shape(chunk, name)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from distcore.checkpoint.store import DTYPES
+from distcore.checkpoint.store.header import DTYPES
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.tensors.totals import RowCount
 
@@ -41,6 +41,12 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     return type(value) is complex or (
         type(value) in _SEQUENCES and all(is_plain(x, depth + 1) for x in value)
     )
+
+
+def is_leaf(value: Any) -> bool:
+    """Whether a value is kept under one key: all that is plain, but a dict of names."""
+    is_record = type(value) is dict and bool(value) and all(type(key) is str for key in value)
+    return not is_record and is_plain(value)
 
 
 def copied(value: Any, depth: int = 0) -> Any:

@@ -1,28 +1,30 @@
 """Presenting another library's checkpoint under the names and in the layouts of what it is loaded into."""
 
+import collections
 import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from distcore.backend.checkpoints import Cell
+from distcore.backend.checkpoints import Cell, window
 from distcore.checkpoint.state import sources
 from distcore.checkpoint.state.meaning import Meaning
-from distcore.checkpoint.state.names import neutral, stacked_in
-from distcore.checkpoint.state.values import join
+from distcore.checkpoint.state.names import neutral, renamed, stacked_in
+from distcore.checkpoint.state.sources import Paired
 from distcore.checkpoint.state.walk import Walk
 from distcore.checkpoint.store import Box, Reader, TensorInfo, files
 from distcore.checkpoint.store.huggingface import read_config
 from distcore.checkpoint.store.reader import Fill
 from distcore.checkpoint.store.slices import full_box
-from distcore.checkpoint.translation.keras_names import layout_of, usual_names
-from distcore.checkpoint.translation.translator import Origin, Translator
-from distcore.checkpoint.translation.views import Paired
-from distcore.errors import ArgumentError, CheckpointError
+from distcore.checkpoint.store.values import join
+from distcore.checkpoint.translators import Origin, Translator
+from distcore.errors import CheckpointError
 
 BOXED = ".value"
 """Orbax ends the name of a Flax variable with this."""
 
 _PRETRAINED = re.compile(r"(model|pytorch_model)(\.\w+)?\.(safetensors|bin)(\.index(\.\w+)?\.json)?")
+_VECTORS = {1: ("gamma",), 2: ("gamma", "beta"), 4: ("gamma", "beta", "moving_mean", "moving_variance")}
+_KERNELS = {1: ("kernel",), 2: ("kernel", "bias")}
 
 
 class Translated(Reader):
@@ -32,7 +34,8 @@ class Translated(Reader):
         super().__init__(reader._folder, reader.path)
         self.format, self.framework, self.id = reader.format, reader.framework, reader.id
         self._reader, self._walk = reader, walk
-        keys = _new_names([*reader.tensors, *reader.values], rename, self._as_in_target)
+        given = renamed([*reader.tensors, *reader.values], rename)
+        keys = {name: given[own] for name, own in renamed(given, self._as_in_target).items()}
         self._refuse_optimizers(keys)
         if self.format == "Keras" and backend != reader.framework:
             keys = self._with_usual_names(keys)
@@ -56,16 +59,10 @@ class Translated(Reader):
         first = {source: name for name, source in reversed(plain.items())}
         self.aliases = {name: first[source] for name, source in plain.items() if first[source] != name}
 
-    def or_optional(self, may_lack: Callable[[str], bool]) -> Callable[[str], bool]:
-        """Extend a test for what files may lack to the tensors that a model's library lets them lack."""
-        return lambda name: (
-            may_lack(name)
-            or any(
-                each.is_optional(own)
-                for prefix, each in self._translators.items()
-                for own in _within(prefix, [name])
-            )
-        )
+    def is_optional(self, name: str) -> bool:
+        """Whether a model's library lets its files lack a tensor."""
+        models = self._translators.items()
+        return any(each.is_optional(own) for prefix, each in models for own in _within(prefix, [name]))
 
     def check(self, parts: Iterable[tuple[str, Sequence[slice]]]) -> None:
         sources.check((self._sources[key], full_box(self.tensors[key].shape, box)) for key, box in parts)
@@ -75,7 +72,7 @@ class Translated(Reader):
 
     @functools.cached_property
     def _origin(self) -> Origin:
-        folder, name = files.split(self.path)
+        folder, name = files.open_folder(self.path).split()
         with folder:
             config = read_config(folder) if self.format in ("safetensors", "torch.save") else {}
         is_pretrained = _PRETRAINED.fullmatch(name) or name == config.get("transformers_weights")
@@ -122,7 +119,7 @@ class Translated(Reader):
         }
 
     def _with_usual_names(self, keys: Mapping[str, str]) -> dict[str, str]:
-        usual = usual_names(self._reader)
+        usual = _usual_names(self._reader)
         found: dict[str, str] = {}
         for name, key in keys.items():
             new = name.removesuffix(key) + usual[key] if key in usual and name.endswith(key) else name
@@ -132,7 +129,7 @@ class Translated(Reader):
     def _layouts(self, keys: Mapping[str, str], backend: str) -> dict[str, Meaning]:
         cells = self._cells if self.framework == "tensorflow" != backend else {}
         found = {
-            name: layout_of(self, keys[name], cells[neutral(name)])
+            name: _layout_of(self, keys[name], cells[neutral(name)])
             for name in self._sources
             if name in keys and neutral(name) in cells
         }
@@ -171,16 +168,42 @@ def _within(prefix: str, names: Iterable[str]) -> list[str]:
     return [name.removeprefix(start) for name in names if name.startswith(start)]
 
 
-def _new_names(
-    keys: list[str], rename: Callable[[str], str | None], adapt: Callable[[str], str]
-) -> dict[str, str]:
-    """Return the key for each name."""
+def _usual_names(reader: Reader) -> dict[str, str]:
+    """Name the weights of standard layers in a Keras file, which numbers them."""
+    layers = collections.defaultdict(list)
+    for key in reader.tensors:
+        layers[key.rpartition(".vars.")[0]].append(key)
     found: dict[str, str] = {}
-    for key in keys:
-        if (name := rename(key)) is None:
-            continue
-        if not isinstance(name, str):
-            raise ArgumentError(f"rename gives {name!r:.100} for {key!r}. Return a string or None.")
-        if found.setdefault(name := adapt(name), key) != key:
-            raise ArgumentError(f"rename gives {name!r} for both {found[name]!r} and {key!r}.")
+    for layer, own in layers.items():
+        keys = [f"{layer}.vars.{number}" for number in range(len(own))]
+        if set(keys) == set(own):
+            kinds = _KERNELS if len(reader.tensors[keys[0]].shape) > 1 else _VECTORS
+            path, names = _path(layer, reader.meaning), kinds.get(len(keys), ())
+            found |= {key: join(path, name) for key, name in zip(keys, names, strict=False)}
     return found
+
+
+def _path(layer: str, names: Mapping[str, str]) -> str:
+    """Attributes stay. A member of ``layers``, and a projection of attention, goes by its name."""
+    parts = layer.split(".")
+    path: list[str] = []
+    for depth, part in enumerate(parts):
+        name = names.get(".".join(parts[: depth + 1]))
+        if name and depth and parts[depth - 1] == "layers":
+            path[-1] = name
+        else:
+            path.append(name if name and part.endswith("_dense") else part)
+    return join(*path)
+
+
+def _layout_of(reader: Reader, key: str, target: Cell) -> Meaning | None:
+    """Return what a saved tensor's dimensions mean, taking it to be of the target's kind of layer."""
+    dims = target.dims or ()
+    is_kernel = key.rpartition(".")[2] == "kernel" or reader.format == "Keras"
+    if not is_kernel or dims.count("in") != 1 or dims.count("out") != 1:
+        return None
+    if target.flipped or target.transposed:
+        return Meaning(dims=(*window(len(dims) - 2), "out", "in"), flipped=True)
+    # Keras keeps a depthwise kernel by channel and multiplier, which together are the outputs.
+    is_depthwise = len(dims) > 2 and target.get().shape[dims.index("in")] == 1
+    return Meaning(dims=(*window(len(dims) - 2), "out" if is_depthwise else "in", "out"))
