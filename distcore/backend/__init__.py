@@ -1,9 +1,8 @@
-"""The contract between the core and a plugin. Its optional parts are in `checkpoints` and `roles`."""
+"""The contract between the core and a plugin. Optional parts are in `checkpoints`, `draws` and `roles`."""
 
 from distcore.activity import calling_line, is_user_code
 from distcore.backend.contract import Backend
 from distcore.backend.defaults import NestTraining
-from distcore.backend.draws import Generator
 from distcore.backend.exchanges import broadcast_in_place, gather_entries, gather_uneven
 from distcore.backend.heap import Heap
 from distcore.backend.info import BackendInfo
@@ -33,7 +32,6 @@ __all__ = [
     "Body",
     "Entries",
     "Feed",
-    "Generator",
     "Heap",
     "Job",
     "Lane",

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from distcore.backend.alignment import Alignment
 from distcore.backend.checkpoints import Opaque
 
 
 def open_generator(node: Any) -> Opaque | None:
     """Describe a generator, or the module `random` or `numpy.random`. Return None for anything else."""
     if node is random or (isinstance(node, random.Random) and not isinstance(node, random.SystemRandom)):
-        return _generator(node, "random.Random", node.getstate, node.setstate)
+        return _generator(node, "random.Random", node.getstate, lambda new: node.setstate(new[:3]))
     if node is np.random or isinstance(node, np.random.RandomState):
         kind = f"numpy.RandomState({node.get_state(legacy=False)['bit_generator']})"
         return _generator(node, kind, lambda: _listed(node.get_state(legacy=False)), node.set_state)
@@ -23,10 +24,24 @@ def open_generator(node: Any) -> Opaque | None:
     return None
 
 
-def global_generators(framework: Mapping[str, Opaque]) -> dict[str, Opaque]:
-    """Return the generators that unseeded calls draw from: Python's, NumPy's and a framework's."""
+def global_generators(framework: Mapping[str, Opaque], *, stand_ins: bool = True) -> dict[str, Opaque]:
+    """Return the generators that unseeded calls draw from: Python's, NumPy's and a framework's.
+
+    With `stand_ins`, Python's state also has what seeds the loop's draws while a thread reads ahead.
+    """
     own: dict[str, Any] = {"python": open_generator(random), "numpy": open_generator(np.random)}
+    if stand_ins:
+        own["python"] = _generator(random, "random.Random", _with_stand_ins, _put_with_stand_ins)
     return own | dict(framework)
+
+
+def _with_stand_ins() -> tuple[Any, ...]:
+    return (*random.getstate(), Alignment.stand_ins_made)
+
+
+def _put_with_stand_ins(state: tuple[Any, ...]) -> None:
+    random.setstate(state[:3])
+    Alignment.stand_ins_made = state[3] if len(state) > 3 else 0
 
 
 def _generator(node: Any, kind: str, get: Any, put: Any) -> Opaque:

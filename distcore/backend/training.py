@@ -13,7 +13,8 @@ import xxhash
 from distcore import collectives
 from distcore.allreduce import Peers, Reduction
 from distcore.allreduce.transports import Auto
-from distcore.backend.draws import HOST, Alignment, Generators
+from distcore.backend.alignment import Alignment
+from distcore.backend.draws import HOST, Generators
 from distcore.backend.network import Network
 from distcore.cluster.infeed import InfeedContext
 from distcore.collectives.operands import Operands
@@ -319,6 +320,8 @@ class Training(ABC):
             for key, child in zip(*opened[:2], strict=False):
                 self._add_to_digest(state, key)
                 self._add_to_digest(state, child)
+        elif hasattr(value, "__array_interface__"):  # Such as an image.
+            self._add_to_digest(state, np.asarray(value))
         else:
             # The same file may have another folder on each host.
             state.update(

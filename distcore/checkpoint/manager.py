@@ -26,7 +26,6 @@ from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime import Runtime, data_workers
 from distcore.runtime.guards import Allow
 from distcore.runtime.parts import parts_of
-from distcore.runtime.training import positions
 
 
 class Manager:
@@ -125,7 +124,6 @@ class Manager:
             if self._save_on_sigterm:
                 self._termination.listen()
         self._claim(step)
-        positions.end_left_passes()
         due, self._seen = self._is_due(step), step
         if due:
             self.save(step, state)

@@ -11,7 +11,8 @@ import torch
 
 from distcore import ArgumentError, Plan
 from distcore.allreduce import Reduction
-from distcore.backend import Feed, Generator, Network, Placement, Step, Training
+from distcore.backend import Feed, Network, Placement, Step, Training
+from distcore.backend.draws import Generator
 from distcore.tensors import Tensor, nest
 from distcore_torch._private import shard_of, untraced
 from distcore_torch.input import feeding

@@ -296,45 +296,8 @@ def test_a_source_that_reshuffles_resumes_in_any_pass(rt, tmp_path, taken):
 
     run(rt.shard_batches(Reshuffled(0)), 0, taken)
     state = load(rt, tmp_path, {"input": rt.shard_batches(Reshuffled(0)), "epoch": 0})
+    state["input"].continue_pass()
     assert run(state["input"], state["epoch"], None) == run(rt.shard_batches(Reshuffled(0)), 0, None)[taken:]
-
-
-def short_epochs(rt, path, state, loop, saves_at=None):
-    """Train up to step 15 in epochs of three batches, and return the batches. Stop after the save."""
-    seen = []
-
-    def saves():
-        return state["step"] == saves_at and not save(rt, path, state)
-
-    while state["step"] < 15:
-        count = 3 - state["step"] % 3
-        for number, batch in enumerate(itertools.islice(state["input"], count + (loop == "tests first"))):
-            if number == count:
-                break
-            seen.append(np.asarray(batch).tolist())
-            state["step"] += 1
-            if loop != "saves after" and saves():
-                return seen
-        if saves():
-            return seen
-    return seen
-
-
-@pytest.mark.parametrize("loop", ["saves inside", "saves after", "tests first"])
-@pytest.mark.parametrize("form", [lambda x: x, lambda x: lambda context: x], ids=["all", "own"])
-def test_epochs_that_are_cut_short_resume_exactly_or_raise(rt, tmp_path, form, loop):
-    def fresh():
-        return {"input": rt.shard_batches(form(Reshuffled(0))), "step": 0}
-
-    expected = short_epochs(rt, tmp_path, fresh(), loop)
-    for step in (3, 6, 9) if loop == "saves after" else range(1, 8):
-        short_epochs(rt, tmp_path, fresh(), loop, step)
-        state = load(rt, tmp_path, fresh())
-        if step == 3 or (step == 6 and loop == "tests first"):
-            with pytest.raises(dc.CheckpointError, match=r"leaves each pass after .* feed.end_pass"):
-                short_epochs(rt, tmp_path, state, loop)
-            (state := load(rt, tmp_path, fresh()))["input"].end_pass()
-        assert short_epochs(rt, tmp_path, state, loop) == expected[step:], step
 
 
 def test_a_job_that_stops_after_some_steps_continues_its_pass(rt, tmp_path):
@@ -342,15 +305,17 @@ def test_a_job_that_stops_after_some_steps_continues_its_pass(rt, tmp_path):
     for job in range(3):
         feed = rt.shard_batches(batches)
         next(iter(feed))  # A look at the data.
-        seen += map(np.asarray, itertools.islice(load(rt, tmp_path, feed) if job else feed, 2))
+        if job:
+            load(rt, tmp_path, feed).continue_pass()
+        seen += map(np.asarray, itertools.islice(feed, 2))
         save(rt, tmp_path, feed)
     np.testing.assert_equal(seen, batches[:6])
 
 
 @pytest.mark.parametrize("form", [lambda x: x, iter, lambda x: lambda context: x], ids=["all", "once", "own"])
 def test_a_source_that_does_not_repeat_itself_is_refused(rt, tmp_path, form):
-    next(iter(feed := rt.shard_batches(form(Reshuffled(0)))))
-    save(rt, tmp_path, {"input": feed})
+    for _ in itertools.islice(feed := rt.shard_batches(form(Reshuffled(0))), 1):
+        save(rt, tmp_path, {"input": feed})
     with pytest.raises(dc.CheckpointError, match="Seed it alike"):
         list(load(rt, tmp_path, {"input": rt.shard_batches(form(Reshuffled(1)))})["input"])
     state = {"input": rt.shard_batches(form(Reshuffled(1)))}
@@ -361,8 +326,8 @@ def test_labels_show_the_order_of_examples_that_are_changed_at_random(rt, tmp_pa
     def source():
         return [(np.random.default_rng().random(16), np.arange(16) + start) for start in (0, 16)]
 
-    next(iter(feed := rt.shard_batches(source())))
-    save(rt, tmp_path, feed)
+    for _ in itertools.islice(feed := rt.shard_batches(source()), 1):
+        save(rt, tmp_path, feed)
     assert [np.asarray(y)[0] for _, y in load(rt, tmp_path, rt.shard_batches(source()))] == [16]
 
 
@@ -381,7 +346,8 @@ def test_an_iterator_resumes_but_cannot_go_back(rt, tmp_path):
     feed = numbers()
     next(iter(feed)), next(iter(feed))
     save(rt, tmp_path, feed)
-    assert [np.asarray(batch)[0] for batch in load(rt, tmp_path, numbers())] == [2, 3, 4]
+    (resumed := load(rt, tmp_path, numbers())).continue_pass()
+    assert [np.asarray(batch)[0] for batch in resumed] == [2, 3, 4]
     next(iter(feed))
     with pytest.raises(dc.CheckpointError, match="cannot go back"):
         load(rt, tmp_path, feed)

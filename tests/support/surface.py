@@ -31,6 +31,7 @@ FOR_USERS = (
 FOR_PLUGINS = (
     "distcore.backend",
     "distcore.backend.checkpoints",
+    "distcore.backend.draws",
     "distcore.backend.roles",
     "distcore.checkpoint.translators",
     "distcore.tensors",

@@ -15,7 +15,7 @@ from distcore.checkpoint.state import structure
 from distcore.checkpoint.state.places import Place
 from distcore.checkpoint.store.values import is_leaf, is_plain, join
 from distcore.errors import ArgumentError
-from distcore.runtime.training.positions import Resumable
+from distcore.runtime.training.epochs import Resumable
 from distcore.sharding import Tiled
 from distcore.sharding.tiled import Tiling
 from distcore.tensors import nest
@@ -177,7 +177,7 @@ class Walk:
         if isinstance(value, GlobalGenerators):
             return Parts(global_generators(self.framework.generators()), lambda _: value)
         if isinstance(value, Resumable):
-            return value.position.parts(value)
+            return value.parts()
         return self.framework.open(value) or open_generator(value) or _stateful(value) or _container(value)
 
     def _wrapped(self, wrapper: VarWrapper) -> Cell:

@@ -2,14 +2,17 @@
 
 import contextlib
 import itertools
+import operator
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from distcore.backend import Backend, ShardedBatches, Training
+from distcore.backend import Backend, Training
+from distcore.backend.alignment import refusing_draws
 from distcore.backend.checkpoints import Checkpoints
-from distcore.backend.draws import ShareStream
+from distcore.backend.draws import Generators, ShareStream
 from distcore.cluster.infeed import InfeedContext, infeed_scope
 from distcore.control import threads
 from distcore.errors import ArgumentError, CheckpointError
@@ -22,10 +25,14 @@ from distcore.runtime.training.batches import (
     own_rows,
     split_batch,
 )
-from distcore.runtime.training.positions import Position, Resumable
+from distcore.runtime.training.epochs import Resumable
+from distcore.runtime.training.positions import Position
 from distcore.runtime.training.resuming import Mark, Start, resumed_indices, start_pass
 from distcore.runtime.training.shares import Share
 from distcore.tensors.examples import is_per_rank
+
+_LOADER_THREADS = ("QueueFeederThread", "_pin_memory_loop")
+"""In the names of threads that only carry batches from worker processes."""
 
 
 def shard_batches(backend: Backend, training: Training, source: Any, remainder: str) -> Any:
@@ -60,16 +67,15 @@ def _batches(training: Training, source: Iterable[Any]) -> Iterator[Batch]:
     return (Batch(training, tree) for tree in source)
 
 
-class GlobalFeed(Resumable, ShardedBatches):
+class GlobalFeed(Resumable):
     """Every process reads every batch, and keeps its own rows."""
 
     def __init__(
         self, training: Training, framework: type[Checkpoints], source: Iterable[Any], remainder: str
     ) -> None:
+        super().__init__(Position(framework, source), remainder)
         self._training = training
         self._source = source
-        self.remainder = remainder
-        self.position = Position(framework, source)
         self._to_pass_over = 0
         self.taken: int | None = None
         """The examples up to the end of the batch that a pipeline is about to give, if it counts them."""
@@ -82,11 +88,9 @@ class GlobalFeed(Resumable, ShardedBatches):
         batches, taken, _ = start_pass(position, training.ops, lambda: _batches(training, self._source))
         for batch in batches:
             if not position.batches:
-                position.checksum, position.indices = None, None
-                position.marks = [list(Mark.of(training.ops, batch))]
+                position.marks, position.indices = [list(Mark.of(training.ops, batch))], None
             position.advance([taken := taken + batch.rows])
             yield from self._split(batch)
-        position.end()
 
     def indices(
         self, read: Callable[[], Iterator[list[Any]]], size: int | None, load: Callable[[list[Any]], Any]
@@ -138,23 +142,25 @@ class GlobalFeed(Resumable, ShardedBatches):
         """Keep the checksum of a pipeline's first example, by which another kind of source can resume."""
         if not self.position.batches:
             first = _from_all(self._training, Mark.of(self._training.ops, batch).first_example)[0]
-            self.position.checksum, self.position.marks = None, [list(Mark(0, 0, first, []))]
+            self.position.marks = [list(Mark(0, 0, first, []))]
 
 
-class NativeFeed(Resumable, ShardedBatches):
+class NativeFeed(Resumable):
     """One of the framework's own pipelines, which asks a `GlobalFeed` for the rows to load."""
 
     def __init__(self, training: Training, pipeline: Any, feed: GlobalFeed) -> None:
+        super().__init__(feed.position, feed.remainder)
         self._training = training
         self._pipeline = pipeline
         self._feed = feed
-        self.position = feed.position
 
     def __len__(self) -> int:
         return len(self._pipeline)
 
-    def __iter__(self) -> Iterator[Any]:
-        return _OwnerThreadIterator(super().__iter__())
+    def _iterate(self, limit: int | None) -> Iterator[Any]:
+        # A sampler may draw when it runs out, so one that is used up must get that far in every run.
+        is_short = limit is not None and limit != operator.length_hint(self._pipeline)
+        return _OwnerThreadIterator(super()._iterate(limit if is_short else None))
 
     def _one_pass(self) -> Iterator[Any]:
         self._training.align_generators()
@@ -163,7 +169,6 @@ class NativeFeed(Resumable, ShardedBatches):
             self.position.advance(None if self._feed.taken is None else [self._feed.taken])
             yield item
         self._feed.pass_over(0)
-        self.position.end()
 
 
 class _OwnerThreadIterator(Iterator[Any]):
@@ -183,7 +188,7 @@ class _OwnerThreadIterator(Iterator[Any]):
         return next(self._batches)
 
 
-class OwnFeed(Resumable, ShardedBatches):
+class OwnFeed(Resumable):
     """Each process reads its own share. Shares may differ in the size and the number of their batches."""
 
     def __init__(
@@ -194,10 +199,9 @@ class OwnFeed(Resumable, ShardedBatches):
         remainder: str,
     ) -> None:
         self._training = training
-        self.remainder = remainder
         with infeed_scope(*training.infeed()) as self._context:
             self._source = make(self._context)
-        self.position = Position(framework, self._source, *self._context)
+        super().__init__(Position(framework, self._source, *self._context), remainder)
         shards = [tuple(training.shards_of(rank)) for rank in range(training.network.world_size)]
         self._readers = [shards.index(each) for each in sorted(set(shards))]
         """The first rank of each share."""
@@ -215,7 +219,7 @@ class OwnFeed(Resumable, ShardedBatches):
             said = _from_all(training, [rows, batch is not None, latest is not None, share.note, taken, mark])
             (counts, going, seen), notes = np.array([each[:3] for each in said]).T, [each[3] for each in said]
             if not (going.all() if self.remainder == "drop" else going.any()):
-                return position.end()
+                return
             if not position.batches:
                 position.marks = [said[rank][5] for rank in self._readers]
             position.advance([said[rank][4] for rank in self._readers])
@@ -242,25 +246,9 @@ class OwnFeed(Resumable, ShardedBatches):
 
     def _start(self) -> Start:
         """Begin a pass. If one share cannot resume, all ranks raise."""
-
-        def read() -> Iterator[Batch]:
-            reading = self._reading()
-            with reading():
-                iterator = iter(self._source)
-
-            def batches() -> Iterator[Batch]:
-                while True:
-                    with reading():
-                        trees = list(itertools.islice(iterator, 1))
-                    if not trees:
-                        return
-                    yield Batch(self._training, trees[0])
-
-            return batches()
-
         is_resuming, problem = self.position.is_resuming, None
         try:
-            start = start_pass(self.position, self._training.ops, read)
+            start = start_pass(self.position, self._training.ops, self._read)
         except CheckpointError as error:
             problem = str(error)
         for each in _from_all(self._training, problem) if is_resuming else [problem]:
@@ -268,16 +256,34 @@ class OwnFeed(Resumable, ShardedBatches):
                 raise CheckpointError(each)
         return start
 
-    def _reading(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
-        """Return what makes the scopes in which this pass runs the source."""
-        training, stream = self._training, None
-        # On an input thread, swapping the generators would take them from the thread that trains.
-        if training.network.world_size > 1 and threads.is_owner_thread() and not is_per_rank():
-            stream = ShareStream(training.generators(), self.position.seeds(training), self._context[0])
+    def _read(self) -> Iterator[Batch]:
+        """Start the source again. Among several processes, it gets draws of its own or must not draw."""
+        training = self._training
+        if training.network.world_size == 1 or is_per_rank():
+            return self._read_within(contextlib.nullcontext)
+        generators = training.generators()
+        if not threads.is_owner_thread():  # Swapping the generators would take them from the loop.
+            return self._read_within(lambda: refusing_draws([threading.current_thread()], generators))
+        stream = ShareStream(generators, self.position.seeds(training), self._context[0])
+        return _refusing_draws_ahead(self._read_within(stream.drawing), generators)
 
-        @contextlib.contextmanager
-        def reading() -> Iterator[None]:
-            with infeed_scope(*self._context), stream.drawing() if stream else contextlib.nullcontext():
-                yield
+    def _read_within(self, scope: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[Batch]:
+        trees = itertools.chain.from_iterable([self._source])  # So that `iter` runs in the scope too.
+        while True:
+            with infeed_scope(*self._context), scope():
+                found = list(itertools.islice(trees, 1))
+            if not found:
+                return
+            yield Batch(self._training, found[0])
 
-        return reading
+
+def _refusing_draws_ahead(batches: Iterator[Batch], generators: Generators) -> Iterator[Batch]:
+    """Yield a share's batches. Threads that its source starts must not draw between them."""
+    started: set[threading.Thread] = set()
+    before = set(threading.enumerate())
+    for batch in batches:
+        started = set(threading.enumerate()) - (before - started)
+        readers = [each for each in started if not any(name in each.name for name in _LOADER_THREADS)]
+        with refusing_draws(readers, generators):
+            yield batch
+        before = set(threading.enumerate())

@@ -24,9 +24,10 @@ _REMEDY = (
 class Mark(NamedTuple):
     """Checksums of the first batch of a pass."""
 
-    rows: int
+    rows: int | None
+    """None, like `first_example`, in a checkpoint of the first release."""
     whole: int
-    first_example: int
+    first_example: int | None
     fields: list[int]
     """Of those that tell the order. Labels do, even if images are changed at random."""
 
@@ -49,6 +50,8 @@ class Mark(NamedTuple):
 
     def begins_like(self, saved: "Mark") -> bool:
         """Whether two passes seem to have one order, whatever the size of their batches."""
+        if saved.rows is None:
+            return self.whole == saved.whole
         if self.rows != saved.rows:
             return self.first_example == saved.first_example
         return self[:3] == saved[:3] or not set(self.fields).isdisjoint(saved.fields)
@@ -106,7 +109,7 @@ def resumed_indices(
             raise other_order()
     elif position.was_loaded and position.batches and position.own_mark is not None:
         head, batches = _peeked(batches, 1)
-        if not head or mark_of(head).first_example != Mark(*position.own_mark).first_example:
+        if not head or Mark(*position.own_mark).first_example not in (None, mark_of(head).first_example):
             raise other_order()
     if position.was_loaded and position.batches:
         if (wanted := position.own_examples) is None:
@@ -149,16 +152,14 @@ def _find_pass(
     A seeded source such as a ``tf.data.Dataset`` reshuffles for each pass, so this begins the earlier ones.
     """
     saved = position.own_mark and Mark(*position.own_mark)
-    if position.has_been_read or not (saved or position.checksum is not None):
+    if position.has_been_read or not saved:
         return read(), None
     for attempt in range(max(position.passes, 1) if position.is_repeatable else 1):
         if attempt:
             position.rewind()
         first = next(batches := read(), None)
-        if first is not None:
-            mark, batches = Mark.of(ops, first), itertools.chain([first], batches)
-            if mark.begins_like(saved) if saved else mark.whole == position.checksum:
-                return batches, True
+        if first is not None and Mark.of(ops, first).begins_like(saved):
+            return itertools.chain([first], batches), True
     return batches, False
 
 

@@ -4,13 +4,15 @@ import collections
 import dataclasses
 import random
 import threading
+import types
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from distcore.cluster import InfeedContext
-from distcore.errors import ArgumentError
+from distcore.errors import ArgumentError, UnsupportedError
 from distcore.tensors.examples import PerExample
 from distcore.testing import Case
 from distcore.testing.fixtures import distributed, seed
@@ -81,6 +83,9 @@ def check_a_batch_that_differs_between_ranks_is_refused(case: Case) -> None:
     for value in (odd, rt.tensor(odd), [str(odd[0, 1])] * rows, odd[0, 1]):
         with case.raises(ArgumentError, rf"batch\['y'\] differs between rank 0 and rank {rt.world_size - 1}"):
             rt.shard_batch({"x": same, "y": value})
+    image = types.SimpleNamespace(__array_interface__=odd.__array_interface__)
+    with case.raises(ArgumentError, "differs between rank 0"):
+        rt.shard_batch({"x": same, "images": [image] * rows})
     batches = iter(rt.shard_batches([same, same, odd]))
     next(batches), next(batches)
     with case.raises(ArgumentError, "differs between rank 0"):
@@ -141,6 +146,37 @@ def check_draws_differ_between_shares_and_shuffles_do_not(case: Case) -> None:
     after = _draws()
     seed(0)
     case.expect(rt.world_size == 1 or (after == _draws()).all(), "the source disturbed the shared generators")
+
+
+def check_a_share_that_is_read_ahead_cannot_use_the_global_generators(case: Case) -> None:
+    rt, rows = case.rt, len(case.rt.devices) // case.rt.world_size
+    if rt.world_size == 1:
+        return
+    own, has_trained, has_drawn = np.random.default_rng(rt.seed(0)), threading.Event(), threading.Event()
+
+    def read(draw: Any) -> Any:
+        return rt.shard_batches(lambda _: (np.full(rows, draw(), np.float32) for _ in range(2)))
+
+    with ThreadPoolExecutor(1, "reader") as pool:
+        case.expect(len(pool.submit(list, read(own.random)).result()) == 2)
+        for draw in (lambda: random.random(), lambda: np.random.rand()):
+            with case.raises(UnsupportedError, "random.rand.*rt.seed"):
+                pool.submit(list, read(draw)).result()
+
+    def draw_ahead() -> None:
+        has_trained.wait(60)
+        np.random.rand()
+        has_drawn.set()
+
+    def with_a_thread(context: InfeedContext) -> Iterator[np.ndarray]:
+        threading.Thread(target=draw_ahead).start()
+        yield np.zeros(rows, np.float32)
+
+    next(batches := iter(rt.shard_batches(with_a_thread)))
+    has_trained.set()
+    has_drawn.wait(60)
+    with case.raises(UnsupportedError, "numpy.random.rand"):
+        next(batches)
 
 
 def check_local_gives_this_ranks_rows(case: Case) -> None:

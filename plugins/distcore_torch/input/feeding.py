@@ -15,7 +15,8 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from distcore import ArgumentError
-from distcore.backend import Feed, Generator, Training
+from distcore.backend import Feed, Training
+from distcore.backend.draws import derive_seed
 from distcore_torch.input.loading import CPU, Loading, Order, as_it_is
 from distcore_torch.tensors import TorchOps
 
@@ -135,20 +136,18 @@ class OwnRows:
         source, training, position = self._source, self._training, self._feed.position
         is_alone = training.network.world_size == 1
         seeds = {} if is_alone else position.seeds(training)
-        # A loader draws its workers' seed when it starts them. That draw comes before its sampler's.
-        generator = torch.Generator().manual_seed(0)
-        if not (is_alone or (source.persistent_workers and position.number)):
-            torch.empty((), dtype=torch.int64).random_(generator=source.generator)
-        if not is_alone:
-            if source.num_workers:  # There one seed decides the draws of all generators.
-                seeds = dict.fromkeys(seeds, seeds.get("loader", seeds["torch"]))
-            generator.manual_seed(
-                Generator.derive_seed(seeds["torch"], training.first_ranks()[training.network.rank])
-            )
-        # Persistent workers that start in a later pass, as after a load, had their seed drawn in the first.
+        if seeds and source.num_workers:  # There one seed decides the draws of all generators.
+            seeds = dict.fromkeys(seeds, seeds.get("loader", seeds["torch"]))
+        # A loader draws its workers' seed before its sampler draws; with persistent ones, in its first pass.
         is_late = source.persistent_workers and position.number > 0
-        if is_alone and is_late:
-            generator.manual_seed(Generator.derive_seed(torch.initial_seed(), position.number))
+        generator = source.generator
+        if not is_alone or is_late or position.batches:
+            # That seed would give workers the draws of another rank, or those from before a checkpoint.
+            if not is_late:
+                torch.empty((), dtype=torch.int64).random_(generator=generator)
+            place = training.first_ranks()[training.network.rank], position.number, position.batches
+            seed = derive_seed(seeds.get("torch", torch.initial_seed()), *place)
+            generator = torch.Generator().manual_seed(seed)
         if self._loader is None or not source.persistent_workers or (position.was_loaded and not is_late):
             loading = Loading(source.dataset, source.collate_fn, source.worker_init_fn, self._device)
             orders = _Orders(source, self._feed, training)
@@ -160,7 +159,7 @@ class OwnRows:
                 collate_fn=as_it_is,
                 worker_init_fn=loading.start_worker,
                 pin_memory=source.pin_memory and (orders.is_stacked or is_alone),
-                generator=source.generator if is_alone and not is_late else generator,
+                generator=generator,
                 **{name: getattr(source, name) for name in _SETTINGS},
             )
         self._loader.sampler.seeds = seeds

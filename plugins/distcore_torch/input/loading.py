@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from distcore.backend import Generator, Training
+from distcore.backend import Training
+from distcore.backend.draws import seeded
 from distcore_torch.input.generators import default_generators
 from distcore_torch.tensors import TorchOps
 
@@ -66,7 +67,7 @@ class Loading:
             return self._collate(examples)
 
     def _drawing(self, order: Order, place: Any) -> Any:
-        return Generator.seeded(default_generators(self._device), order.seeds, order.number, place)
+        return seeded(default_generators(self._device), order.seeds, order.number, place)
 
 
 def as_it_is(batch: Any) -> Any:

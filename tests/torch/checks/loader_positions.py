@@ -1,7 +1,8 @@
 """Loaders resume with persistent workers, and after epochs that are cut short."""
 
-import itertools
+import random
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
@@ -47,21 +48,51 @@ def check_epochs_of_a_fixed_length_resume_with_a_new_pass(case):
     def start(has_generator):
         torch.manual_seed(0)
         generator = torch.Generator().manual_seed(1) if has_generator else None
-        loader = DataLoader(range(20), 2, shuffle=True, generator=generator)
+        loader = DataLoader(range(6), 2, shuffle=True, generator=generator)
         return {"input": rt.shard_batches(loader), "random": dc.checkpoint.GlobalGenerators()}
 
-    def epoch(state):
-        return [rt.gather(batch).tolist() for batch in itertools.islice(state["input"], 2)]
+    def epochs(state, length):
+        feed = state["input"]
+        return (rt.gather(batch).tolist() for _ in range(feed.epoch, 3) for batch in feed.take(length))
 
-    for has_generator in False, True:
+    for has_generator, length in (False, 2), (True, 2), (True, 3):
         with shared_folder(case) as path:
-            state, expected = start(has_generator), []
-            for number in range(3):
-                expected.append(epoch(state))
-                dc.checkpoint.save(rt, path / str(number), state)
-            case.equal(epoch(dc.checkpoint.load(rt, path / "1", start(has_generator))), expected[2])
-            epoch(state := dc.checkpoint.load(rt, path / "0", start(has_generator))), epoch(state)
-            with case.raises(dc.CheckpointError, "end_pass"):
-                epoch(state)
-            (state := dc.checkpoint.load(rt, path / "0", start(has_generator)))["input"].end_pass()
-            case.equal([epoch(state), epoch(state)], expected[1:])
+            expected = []
+            for batch in epochs(state := start(has_generator), length):
+                expected.append(batch)
+                dc.checkpoint.save(rt, path / str(len(expected)), state)
+            for step in 1, length, length + 1:
+                state = dc.checkpoint.load(rt, path / str(step), start(has_generator))
+                case.expect(list(epochs(state, length)) == expected[step:], f"{length=}, {step=}")
+
+
+class Noisy:
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.tensor([index, torch.rand(()), random.random(), np.random.rand()]).double()
+
+
+def check_workers_repeat_no_draw_after_a_load(case):
+    rt = case.rt
+
+    def start(is_persistent):
+        torch.manual_seed(0)
+        loader = DataLoader(Noisy(), 2, shuffle=True, num_workers=1, persistent_workers=is_persistent)
+        return {"input": rt.shard_batches(loader), "random": dc.checkpoint.GlobalGenerators()}
+
+    def rows(*passes):
+        return np.concatenate([rt.gather(batch) for batches in passes for batch in batches])
+
+    for is_persistent in False, True:
+        batches = iter((state := start(is_persistent))["input"])
+        before = rows([next(batches), next(batches)])
+        with shared_folder(case) as path:
+            dc.checkpoint.save(rt, path, state)
+            expected = rows(batches, state["input"])
+            feed = dc.checkpoint.load(rt, path, start(is_persistent))["input"]
+        after = rows(feed, feed)
+        case.equal(after[:, 0], expected[:, 0], "the order")
+        draws = np.concatenate([before, after])[:, 1:]
+        case.expect(len(np.unique(draws)) == draws.size, str(draws))

@@ -4,6 +4,7 @@ import itertools
 import queue
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -164,10 +165,27 @@ def check_the_loops_draws_agree_while_a_thread_reads_ahead(case):
     case.equal(random.random(), random.Random(0).random())
     drawn = rt.all_gather(torch.tensor([[np.random.beta(1, 1), beta(1, 1)]]))
     case.expect((drawn == drawn[0]).all() and drawn[0, 0] != drawn[0, 1], str(drawn))
+    with shared_folder(case) as path:
+        save(rt, path, dc.checkpoint.GlobalGenerators())
+        rt.shard_batch(torch.ones(rt.world_size))
+        expected = beta(1, 1)
+        load(rt, path, dc.checkpoint.GlobalGenerators())
+    rt.shard_batch(torch.ones(rt.world_size))
+    case.equal(beta(1, 1), expected, "resumed")
     last = [batches.get(), batches.get()]
     reader.join()
     rt.shard_batch(last[-1])
     case.equal(np.random.beta(1, 1), np.random.RandomState(0).beta(1, 1))
+
+
+def check_a_share_that_is_read_ahead_cannot_use_the_default_generator(case):
+    def read(generator):
+        return case.rt.shard_batches(lambda _: DataLoader(range(4), 2, shuffle=True, generator=generator))
+
+    with ThreadPoolExecutor(1, "reader") as pool:
+        case.expect(len(pool.submit(list, read(torch.Generator())).result()) == 2)
+        with case.raises(dc.UnsupportedError, "PyTorch's random_"):
+            pool.submit(list, read(None)).result()
 
 
 def check_the_sum_of_bits_notices_any_element(case):

@@ -385,9 +385,10 @@ def check_a_loader_and_another_source_resume_from_each_other(case):
     sources = [DataLoader(rows, 4), list(rows.view(4, 4))]
     others = [list(rows.flip(0).view(4, 4)), DataLoader(rows.flip(0), 4)]
     for source, same, other in zip(sources, sources[::-1], others, strict=True):
-        next(iter(first := rt.shard_batches(source)))
+        next(batches := iter(first := rt.shard_batches(source)))
         with shared_folder(case) as path:
             save(rt, path, first)
+            del batches
             resumed = load(rt, path, rt.shard_batches(same))
             case.equal(list(resumed), list(rows.view(4, 4))[1:])
             with case.raises(dc.CheckpointError, "does not begin as it did"):
