@@ -9,7 +9,7 @@ import pytest
 PLUGINS = Path(__file__).parents[1] / "plugins"
 ALLOWED = {
     # grimp does not see C extensions, and takes an import of one for an import of its package.
-    ("distcore.tensors.results", "distcore.tensors"),
+    ("distcore.tensors.buffers", "distcore.tensors"),
     ("distcore.comm.shm.memory", "distcore.comm.shm"),
 }
 

@@ -3,9 +3,9 @@
 from distcore.activity import calling_line, is_user_code
 from distcore.backend.contract import Backend
 from distcore.backend.defaults import NestTraining
+from distcore.backend.discovery import BackendInfo
 from distcore.backend.exchanges import broadcast_in_place, gather_entries, gather_uneven
 from distcore.backend.heap import Heap
-from distcore.backend.info import BackendInfo
 from distcore.backend.job import Job
 from distcore.backend.network import Lane, Network, Partition
 from distcore.backend.patching import Patch

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from distcore.tensors import buffers, results
+from distcore.tensors import buffers
 
 _LIBRARY = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBRARY, "gnu_get_libc_version")
@@ -79,7 +79,7 @@ class Heap:
     @staticmethod
     def empty(shape: Sequence[int], dtype: np.dtype[Any], *, pooled: bool = False) -> np.ndarray:
         """Return an uninitialised, aligned array. `pooled` memory is used again once it is freed."""
-        return (results.empty_result if pooled else buffers.aligned_empty)(shape, dtype)
+        return (buffers.empty_result if pooled else buffers.aligned_empty)(shape, dtype)
 
     @staticmethod
     def alignment(size: int) -> int:
@@ -89,12 +89,12 @@ class Heap:
     @staticmethod
     def allocate(size: int) -> tuple[int, int]:
         """Return the address of pooled bytes, and that of the C function which frees them without the GIL."""
-        return results.allocate(size)
+        return buffers.allocate(size)
 
     @staticmethod
     def free_idle() -> int:
         """Give back the pooled memory that waits to be used again, and return its size."""
-        return results.free_idle()
+        return buffers.free_idle()
 
 
 def _resident_bytes() -> int:

@@ -24,8 +24,8 @@ from distcore.runtime.sharded_api import ShardedApi
 from distcore.runtime.training.api import TrainingApi
 from distcore.runtime.untraced import untraced_functions
 from distcore.tensors import Tensor, totals
+from distcore.tensors.buffers import free_idle
 from distcore.tensors.dtypes import host_array
-from distcore.tensors.results import free_idle
 from distcore.variables import VarWrapper
 
 

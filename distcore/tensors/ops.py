@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from distcore.errors import ArgumentError, UnsupportedError
+from distcore.tensors.buffers import empty_result
 from distcore.tensors.cell import StateCell
 from distcore.tensors.devices import LocalDevices
 from distcore.tensors.dtypes import host_array, numpy_dtype
-from distcore.tensors.results import empty_result
 from distcore.tensors.sparse import Entries
 
 Tensor: TypeAlias = Any

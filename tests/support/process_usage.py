@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from distcore.tensors.results import free_idle
+from distcore.tensors.buffers import free_idle
 
 _LIBRARY = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD = -1

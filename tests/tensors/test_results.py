@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from distcore.tensors.results import allocate, empty_result, free_idle
+from distcore.tensors.buffers import allocate, empty_result, free_idle
 
 MIB = 1 << 20
 BYTE = np.dtype(np.uint8)

@@ -88,10 +88,8 @@ class TrainingApi(RuntimeBase):
             raise ArgumentError(
                 f"create takes a function that builds a model, not a {type(factory).__name__}."
             )
-        with self._laying_out("create", plan, algorithm, compression, error_feedback, defer) as (
-            checked,
-            reduction,
-        ):
+        laying_out = self._laying_out("create", plan, algorithm, compression, error_feedback, defer)
+        with laying_out as (checked, reduction):
             return self._training.create(factory, reduction, checked)
 
     def compare(

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -217,11 +217,13 @@ def split_batch(training: Training, batch: Batch, remainder: str) -> Any:
     """Place a global batch that has been checked."""
     kept = kept_rows(batch.rows, training.batch_shards, remainder)
 
-    def slice_ragged(tensor: Any) -> Any:
+    def place(tensor: Any) -> Any:
+        if not training.ops.is_ragged(tensor):
+            return training.shard_rows(tensor)
         rows = own_rows(training, kept) or [0]
         return tensor if training.batches_look_whole else tensor[rows[0] : rows[-1] + 1]
 
-    arrays = _placed(training, batch.resized(kept), training.shard_rows, slice_ragged)
+    arrays = {path: place(tensor) for path, tensor in batch.resized(kept).items()}
     lists = {path: resized_list(entries, kept) for path, entries in batch.lists.items()}
     return batch.assemble(arrays, lists, np.arange(kept) < batch.rows, remainder == "pad")
 
@@ -230,18 +232,13 @@ def join_batch(
     training: Training, batch: Batch, lists: Mapping[str, list[Any]], real: np.ndarray, remainder: str
 ) -> Any:
     """Place a batch that holds only this process's rows, given the global batch's lists and its real rows."""
-    own = batch.resized(len(own_rows(training, len(real))))
-    for path in own if training.batches_look_whole and training.network.world_size > 1 else ():
-        if training.ops.is_ragged(own[path]):
+    arrays = batch.resized(len(own_rows(training, len(real))))
+    for path, tensor in arrays.items():
+        if not training.ops.is_ragged(tensor):
+            arrays[path] = training.join_rows(tensor)
+        elif training.batches_look_whole and training.network.world_size > 1:
             raise ArgumentError(
                 f"shard_batches: {path} is ragged, and shares of it make no global batch. Pad it to a fixed "
                 "length, or pass global batches."
             )
-    arrays = _placed(training, own, training.join_rows, lambda tensor: tensor)
     return batch.assemble(arrays, lists, real, remainder == "pad")
-
-
-def _placed(
-    training: Training, arrays: Mapping[str, Any], dense: Callable[[Any], Any], ragged: Callable[[Any], Any]
-) -> dict[str, Any]:
-    return {path: (ragged if training.ops.is_ragged(each) else dense)(each) for path, each in arrays.items()}

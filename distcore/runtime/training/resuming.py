@@ -44,9 +44,9 @@ class Mark(NamedTuple):
         fields = [[row.tobytes() for row in array] for array in arrays]
         fields += [[ascii(text).encode() for text in each] for each in texts if each]
         telling = [rows for rows in fields if sum(row != rows[0] for row in rows) >= _TELLING_ROWS]
-        whole = _checksum([array.tobytes() for array in numeric(batch.dense())])
-        first = _checksum([row for rows in fields for row in rows[:1]])
-        return cls(batch.rows, whole, first, list(map(_checksum, telling)))
+        whole = zlib.crc32(b"".join(array.tobytes() for array in numeric(batch.dense())))
+        first = zlib.crc32(b"".join(rows[0] for rows in fields if rows))
+        return cls(batch.rows, whole, first, [zlib.crc32(b"".join(rows)) for rows in telling])
 
     def begins_like(self, saved: "Mark") -> bool:
         """Whether two passes seem to have one order, whatever the size of their batches."""
@@ -78,7 +78,7 @@ def start_pass(position: Position, ops: TensorOps, read: Callable[[], Iterator[B
         if not position.batches:
             return Start(read() if is_same is not None else batches, 0, None)
         if is_same is False:
-            raise other_order()
+            raise _other_order()
         return _skipped(position, batches, count)
     finally:
         position.caught_up()
@@ -106,11 +106,11 @@ def resumed_indices(
         if not position.batches:
             batches = read()
         elif not is_same:
-            raise other_order()
+            raise _other_order()
     elif position.was_loaded and position.batches and position.own_mark is not None:
         head, batches = _peeked(batches, 1)
         if not head or Mark(*position.own_mark).first_example not in (None, mark_of(head).first_example):
-            raise other_order()
+            raise _other_order()
     if position.was_loaded and position.batches:
         if (wanted := position.own_examples) is None:
             taken = sum(map(len, itertools.islice(batches, position.batches)))
@@ -129,7 +129,7 @@ def resumed_indices(
         yield indices, taken
 
 
-def other_order() -> CheckpointError:
+def _other_order() -> CheckpointError:
     """Return the error for a source that does not repeat itself."""
     return CheckpointError(
         "shard_batches: the source does not begin as it did before the checkpoint, so resuming within its "
@@ -196,10 +196,3 @@ def _cut(indices: Iterator[Any], size: int) -> Iterator[list[Any]]:
 
 def _of_indices(indices: list[Any]) -> int:
     return zlib.crc32(json.dumps(indices).encode())
-
-
-def _checksum(parts: list[bytes]) -> int:
-    checksum = 0
-    for part in parts:
-        checksum = zlib.crc32(part, checksum)
-    return checksum
