@@ -7,10 +7,8 @@ import sys
 import sysconfig
 import time
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FrameType, TracebackType
+from types import CodeType, FrameType
 from typing import TypeAlias
-
-from distcore.errors import CommunicationError
 
 LANES = 3
 
@@ -18,7 +16,6 @@ Site: TypeAlias = tuple[CodeType, int] | str | None
 """A source line, or a code object and an instruction's offset, whose source line is computed on demand."""
 
 Listener: TypeAlias = Callable[["Span"], None]
-Diagnosis: TypeAlias = Callable[[CommunicationError, "Span"], BaseException | None]
 
 _USER, _LIBRARY, _OWN = range(3)
 _PACKAGE = os.path.join(os.path.dirname(__file__), "")
@@ -30,21 +27,19 @@ _latest: list["Span | None"] = [None] * LANES
 _awaited: list[int] = []
 _origins: dict[str, int] = {}
 _listener: Listener | None = None
-_diagnosis: Diagnosis | None = None
 
 
 class Span:
     """One collective, recorded by ``with Span(...)``. A span inside another on its lane is not recorded.
 
     Attributes:
-        sequence: Its number on its lane in this process, from 1.
         nbytes: What this rank contributes.
         ranks: The ranks that take part. Empty means all.
         start, end: By `time.monotonic`. The end is None while it runs.
         waited: The seconds until the last rank arrived, or None while that is not known.
     """
 
-    __slots__ = ("algorithm", "end", "lane", "name", "nbytes", "ranks", "sequence", "site", "start", "waited")
+    __slots__ = ("algorithm", "end", "lane", "name", "nbytes", "ranks", "site", "start", "waited")
 
     def __init__(
         self,
@@ -61,7 +56,6 @@ class Span:
         self.algorithm = algorithm
         self.ranks = ranks
         self.site = site or calling_site()
-        self.sequence = 0
         self.start = time.monotonic()
         self.end: float | None = None
         self.waited: float | None = None
@@ -71,25 +65,17 @@ class Span:
         """The source line that made the call, as ``file:number``. Empty on a thread of distcore's own."""
         return line_of(self.site)
 
-    def __enter__(self) -> "Span":
+    def __enter__(self) -> None:
         before = _latest[self.lane]
         if before is None or before.end is not None:
-            self.sequence = 1 if before is None else before.sequence + 1
             _latest[self.lane] = self
             if _listener:
                 _listener(self)
-        return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        try:
-            if self.sequence and _diagnosis and isinstance(error, CommunicationError):
-                better = _diagnosis(error, self)
-                if better is not None and better is not error:
-                    raise better from error
-        finally:
-            self.end = time.monotonic()
-            if self.sequence and _listener:
-                _listener(self)
+    def __exit__(self, *exception: object) -> None:
+        self.end = time.monotonic()
+        if _listener and _latest[self.lane] is self:
+            _listener(self)
 
 
 def latest() -> list[Span | None]:
@@ -101,12 +87,6 @@ def listen(listener: Listener | None) -> None:
     """Have each span reported as it begins and as it ends, on the thread that runs it."""
     global _listener
     _listener = listener
-
-
-def diagnose(diagnosis: Diagnosis | None) -> None:
-    """Set a function that may replace each `CommunicationError` with a better one as it leaves its span."""
-    global _diagnosis
-    _diagnosis = diagnosis
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from distcore.comm.shm.group import SharedMemoryGroup
 from distcore.comm.topology import Groups, Topology
 from distcore.control.checks import INNER, Call, CollectiveChecker, RankChecks
 from distcore.control.checks.description import describe
-from distcore.errors import ArgumentError, CommunicationError
+from distcore.errors import ArgumentError
 from distcore.sharding import Mesh
 from distcore.tensors import TensorOps
 
@@ -76,16 +76,6 @@ class Network:
         self._partition = functools.lru_cache(_KEPT_PARTITIONS)(self._find_partition)
         self.checks = checks
         """The collective checks, if the job has several ranks."""
-
-    def abort(self, error: CommunicationError) -> None:
-        """See `RankChecks.abort`."""
-        if self.checks:
-            self.checks.abort(error)
-
-    def close(self) -> None:
-        """End the threads and drop the connections that the checks use."""
-        if self.checks:
-            self.checks.close()
 
     def checker(
         self, ranks: Sequence[int] | None = None, lane: Lane = Lane.CALLER

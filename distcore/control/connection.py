@@ -139,8 +139,7 @@ def _close_inherited() -> None:
 
 
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited)
+os.register_at_fork(after_in_child=_close_inherited)
 
 
 def same_user(stream: socket.socket) -> bool:

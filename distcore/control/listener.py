@@ -35,7 +35,6 @@ _PROTOCOL = "distcore 2"
 _MAX_GREETING_BYTES = 4096
 _SEND_SECONDS = 1.0
 _CONNECT_SECONDS = 5.0
-_PORT_ATTEMPTS = 10
 
 
 @attrs.frozen
@@ -78,13 +77,13 @@ class Endpoint:
 class Listener:
     """Accepts and authenticates callers. It never blocks on one, so a silent caller delays no other."""
 
-    def __init__(self, endpoint: Endpoint, deadline: float) -> None:
-        """Raise `OSError` if the place is taken or elsewhere. A name has until `deadline` to resolve."""
+    def __init__(self, endpoint: Endpoint, sockets: list[socket.socket]) -> None:
+        """Take over sockets that listen at the endpoint."""
         self.refused = 0
         """How many callers spoke the protocol and had the wrong token or purpose."""
         self._endpoint = endpoint
         self._unauthenticated: dict[Connection, str] = {}
-        self._sockets = _listen(endpoint, deadline)
+        self._sockets = sockets
         self._selector = selectors.DefaultSelector()
         for server in self._sockets:
             server.setblocking(False)
@@ -157,19 +156,6 @@ class Listener:
         del self._unauthenticated[connection]
         self._selector.unregister(connection.socket)
         return connection
-
-
-def listen_on_free_port(host: str, purpose: str, token: str) -> tuple[Address, Listener]:
-    """Listen at some port of a numeric address of this machine."""
-    for _ in range(_PORT_ATTEMPTS):
-        try:
-            address = Address.free(host)
-            return address, Listener(Endpoint(address, purpose, token), 0.0)
-        except OSError as error:
-            problem = error
-            if error.errno != errno.EADDRINUSE:  # Another process may take a free port first.
-                break
-    raise CommunicationError(f"This process cannot listen on {host}: {problem}.")
 
 
 def connect(endpoint: Endpoint, greeting: Any, deadline: float) -> Connection:
@@ -252,9 +238,11 @@ def _resolve(endpoint: Endpoint, address: Address) -> list[str]:
     return hosts
 
 
-def _listen(endpoint: Endpoint, deadline: float) -> list[socket.socket]:
+def listen(endpoint: Endpoint, deadline: float) -> Listener:
+    """Raise `OSError` if the place is taken or elsewhere. A name has until `deadline` to resolve."""
     if isinstance(endpoint.place, str):
-        return [socket.create_server(f"\0{endpoint.place}", family=socket.AF_UNIX, backlog=socket.SOMAXCONN)]
+        server = socket.create_server(f"\0{endpoint.place}", family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+        return Listener(endpoint, [server])
     while True:
         try:
             hosts = list(filter(interfaces.is_own, _resolve(endpoint, endpoint.place)))
@@ -281,4 +269,4 @@ def _listen(endpoint: Endpoint, deadline: float) -> list[socket.socket]:
     with contextlib.ExitStack() as cleanup:
         servers = [cleanup.enter_context(listen_at(Address(host, endpoint.place.port))) for host in hosts]
         cleanup.pop_all()
-    return servers
+    return Listener(endpoint, servers)

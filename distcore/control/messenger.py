@@ -1,14 +1,15 @@
 """A rank's listener, and messages between any two ranks over connections that are made when first needed."""
 
 import contextlib
+import socket
 import threading
 import time
 from typing import Any, TypeAlias
 
-from distcore.cluster.address import Address
+from distcore.cluster.address import Address, family_of
 from distcore.control import pauses
 from distcore.control.connection import Connection
-from distcore.control.listener import Endpoint, connect, listen_on_free_port
+from distcore.control.listener import Endpoint, Listener, connect
 from distcore.control.store import Store
 from distcore.errors import CommunicationError, CommunicationTimeoutError
 
@@ -34,7 +35,9 @@ class Messenger:
         self._arrived = threading.Condition()
         self._stopped = self._closed = False
         self._token = store.new_token()
-        address, self._listener = listen_on_free_port(store.host, f"rank {self.rank}", self._token)
+        server = socket.create_server((store.host, 0), family=family_of(store.host), backlog=socket.SOMAXCONN)
+        address = Address(store.host, server.getsockname()[1])
+        self._listener = Listener(Endpoint(address, f"rank {self.rank}", self._token), [server])
         try:
             self.addresses = [Address.parse(text) for text in store.exchange(str(address))]
         except BaseException:

@@ -22,7 +22,7 @@ from distcore.cluster.address import LOOPBACK, Address
 from distcore.cluster.detection import rendezvous_place
 from distcore.control import pauses
 from distcore.control.connection import Connection
-from distcore.control.listener import Endpoint, Listener, connect
+from distcore.control.listener import Endpoint, Listener, connect, listen
 from distcore.control.monitor import Monitor
 from distcore.errors import ClusterError, CommunicationError, CommunicationTimeoutError
 
@@ -159,7 +159,7 @@ class Store:
 
     def _accept_all(self, deadline: float) -> None:
         try:
-            listener = self._listener = Listener(self._endpoint, deadline)
+            listener = self._listener = listen(self._endpoint, deadline)
         except OSError as error:
             remedy = (
                 f"Choose a free port, and check that only one process is {self.noun} 0."

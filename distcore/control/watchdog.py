@@ -41,16 +41,13 @@ _open: list["Watchdog"] = []
 """Oldest first. The oldest watches the waits that cannot be assigned to one runtime."""
 _reported: set[int] = set()
 """The ranks under which this process has told the launcher of an error."""
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_open.clear)
-    os.register_at_fork(after_in_child=_reported.clear)
+os.register_at_fork(after_in_child=_open.clear)
+os.register_at_fork(after_in_child=_reported.clear)
 
 
-def explain(error: CommunicationError, span: activity.Span | None = None) -> CommunicationError:
+def explain(error: CommunicationError) -> CommunicationError:
     """Return the diagnosis behind the failure of a call, or the same error if no rank is late or gone."""
-    for watchdog in _open[-1:]:
-        return watchdog.explain(error, Wait.of(span) if span else None)
-    return error
+    return _open[-1].explain(error) if _open else error
 
 
 class Watchdog:
@@ -61,8 +58,8 @@ class Watchdog:
         self.abort_own: Abort = lambda error: None
         self.abort_framework: Abort = lambda error: None
         self._store = store
-        self._rank = store.number
-        self._timeout = timeout
+        self.rank = store.number
+        self.timeout = timeout
         self._told = False
         """Whether the program knows of the fault."""
         self._explained = self._logged = self._leaving = self._suspected = False
@@ -72,11 +69,10 @@ class Watchdog:
         """A wait, and the age at which it is next logged."""
         self._closed = threading.Event()
         hosts = [address.host for address in messenger.addresses]
-        self.membership = Membership(self._rank, connect_neighbours(messenger), hosts, self.stalls.status)
+        self.membership = Membership(self.rank, connect_neighbours(messenger), hosts, self.stalls.status)
         self._thread = threading.Thread(target=self._watch, name="distcore-watchdog", daemon=True)
         _open.append(self)
         _withdraw_reports()
-        activity.diagnose(explain)
         self._thread.start()
 
     def reduce(self, value: Any, combine: Combine) -> Any:
@@ -98,9 +94,9 @@ class Watchdog:
         wait = wait or self.stalls.wait or Wait(key=error, place=FRAMEWORK)
         with self.stalls.inside(wait):
             if isinstance(error, TimeoutError) and not membership.fault:
-                early = 0 < wait.seconds < self._timeout - GRACE_SECONDS  # By a framework's own limit.
+                early = 0 < wait.seconds < self.timeout - GRACE_SECONDS  # By a framework's own limit.
                 snapshot = self._poll_at_timeout(wait)
-                membership.declare(snapshot.timeout_fault(round(wait.seconds) if early else self._timeout))
+                membership.declare(snapshot.timeout_fault(round(wait.seconds) if early else self.timeout))
             membership.wait_until(functools.partial(self._gone, wait.ranks), _EXPLANATION_SECONDS)
         if not membership.fault and not self._gone(wait.ranks):
             return error
@@ -126,8 +122,8 @@ class Watchdog:
             if (fault := self.membership.fault) and (secondary or self._explained):
                 self._report(fault, trace)
             else:
-                _send(FailureReport(self._rank, os.getpid(), False, (), faults.summary(error), trace))
-                self.membership.declare(faults.failed(self._rank, error))
+                _send(FailureReport(self.rank, os.getpid(), False, (), faults.summary(error), trace))
+                self.membership.declare(faults.failed(self.rank, error))
         self.membership.leave()
 
     def log_fault(self) -> None:
@@ -149,7 +145,6 @@ class Watchdog:
             self._thread.join()
             self.membership.close()
             _open.remove(self)
-            activity.diagnose(explain if _open else None)
 
     def _watch(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):
@@ -163,7 +158,7 @@ class Watchdog:
                     self._release()
 
     def _longest_timeout(self) -> float:
-        return max(each._timeout for each in _open.copy()) if _open[0] is self else self._timeout
+        return max(each.timeout for each in _open.copy()) if _open[0] is self else self.timeout
 
     def _investigate(self, wait: Wait) -> None:
         """Find out who keeps this rank waiting, if a warning or an error is due."""
@@ -219,7 +214,7 @@ class Watchdog:
         if not self._suspected:
             self._suspected = True
             text = (
-                f"Rank {departed} left the job, and rank {self._rank} is waiting in {wait.place}. If that is "
+                f"Rank {departed} left the job, and rank {self.rank} is waiting in {wait.place}. If that is "
                 "a collective, it cannot end."
             )
             logger.warning("%s", text)
@@ -273,11 +268,11 @@ class Watchdog:
         os._exit(1)
 
     def _diagnosis(self, fault: Fault, wait: Wait) -> CommunicationError:
-        own = f"Rank {self._rank} has waited" in fault.text
-        return fault.error("" if own else f"Rank {self._rank} was in {wait.place}.")
+        own = f"Rank {self.rank} has waited" in fault.text
+        return fault.error("" if own else f"Rank {self.rank} was in {wait.place}.")
 
     def _report(self, fault: Fault, trace: str) -> None:
-        _send(FailureReport(self._rank, os.getpid(), True, fault.culprits, fault.text, trace))
+        _send(FailureReport(self.rank, os.getpid(), True, fault.culprits, fault.text, trace))
 
 
 def _send(report: FailureReport) -> None:

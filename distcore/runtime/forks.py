@@ -5,10 +5,10 @@ import ctypes
 import os
 from typing import Any
 
-from distcore.backend import Network
+from distcore.control.checks import RankChecks
 from distcore.errors import CommunicationError
 
-_joined: list[Network] = []
+_joined: list[RankChecks] = []
 
 
 class Resources(contextlib.ExitStack):
@@ -25,19 +25,16 @@ class Resources(contextlib.ExitStack):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         return False
 
-    def guard(self, network: Network) -> None:
-        """Have a child refuse the network's collectives, which it would run in its parent's place."""
-        _joined.append(network)
-        self.callback(_joined.remove, network)
+    def guard(self, checks: RankChecks) -> None:
+        """Have a child refuse the job's collectives, which it would run in its parent's place."""
+        _joined.append(checks)
+        self.callback(_joined.remove, checks)
 
 
 def _refuse_collectives() -> None:
-    for network in _joined:
-        if network.checks:
-            network.checks.lanes.fail(
-                CommunicationError("this process is a forked child. Leave the collectives to its parent.")
-            )
+    error = CommunicationError("this process is a forked child. Leave the collectives to its parent.")
+    for checks in _joined:
+        checks.lanes.fail(error)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_refuse_collectives)
+os.register_at_fork(after_in_child=_refuse_collectives)

@@ -20,9 +20,9 @@ from distcore.control.messenger import Messenger
 from distcore.control.store import RankStore
 from distcore.control.watchdog import Watchdog
 from distcore.errors import ArgumentError
-from distcore.ps.participation import collective_cluster
 from distcore.runtime import data_workers, timeline
 from distcore.runtime.forks import Resources
+from distcore.runtime.role import collective_cluster
 from distcore.runtime.runtime import Runtime
 
 logger = logging.getLogger("distcore")
@@ -82,7 +82,7 @@ def init(
             resources.callback(watchdog.close)
             resources.enter_context(Leaving(watchdog))
             job = attrs.evolve(job, reduce=watchdog.reduce, linger=watchdog.linger, check=watchdog.check)
-        memory = SharedMemory.connect(cluster.rank, cluster.world_size, job.exchange, timeout)
+        memory = SharedMemory(cluster.rank, cluster.world_size, job.exchange, timeout)
         resources.callback(memory.close)
         started = factory(job)
         resources.callback(started.close)
@@ -93,15 +93,13 @@ def init(
             )
         devices = _number_devices(memory.host_of, devices_per_process, started.device_type)
         if watchdog:
-            requests = watchdog.membership.requests
-            checks = RankChecks(started.ops, memory, messenger, requests, job.exchange, job.timeout)
-        network = Network(started.ops, started.engine, memory, devices, cluster.rank, checks)
-        resources.callback(network.close)
-        resources.guard(network)
-        if watchdog:
+            checks = RankChecks(started.ops, memory, messenger, watchdog)
+            resources.callback(checks.close)
+            resources.guard(checks)
             watchdog.stalls.compiled = started.running_collective
-            watchdog.abort_own, watchdog.abort_framework = network.abort, started.abort
+            watchdog.abort_own, watchdog.abort_framework = checks.abort, started.abort
             resources.enter_context(Leaving(watchdog, started))
+        network = Network(started.ops, started.engine, memory, devices, cluster.rank, checks)
         timeline.follow()
         network.world()
         runtime = Runtime(started, network, resources, described)

@@ -185,7 +185,7 @@ def fallback(cause):
     elif cause == "no-extension" and RANK == 1:
         sys.modules["distcore.comm.shm._kernel"] = None
     memory = connect()
-    return [memory.reason, memory.disabled, memory.hosts, memory.channel([RANK], 0), shared_files()]
+    return [memory.reason, memory.disabled, memory.host_of, memory.channel([RANK], 0), shared_files()]
 
 
 def two_hosts():
@@ -200,10 +200,10 @@ def two_hosts():
             for rank, item in enumerate(exchange(value))
         ]
 
-    memory = SharedMemory.connect(RANK, WORLD_SIZE, across_hosts, 60)
+    memory = SharedMemory(RANK, WORLD_SIZE, across_hosts, 60)
     total = np.array(10**RANK)
-    memory.channel(memory.hosts[RANK % 2], 0).all_reduce([total], [total], "int64", "sum")
-    return [memory.hosts, memory.channel(EVERYONE, 0), int(total)]
+    memory.channel(EVERYONE[RANK % 2 :: 2], 0).all_reduce([total], [total], "int64", "sum")
+    return [memory.host_of, memory.channel(EVERYONE, 0), int(total)]
 
 
 print(json.dumps(globals()[ARGUMENTS[0]](*ARGUMENTS[1:])))

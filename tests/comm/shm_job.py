@@ -35,4 +35,4 @@ def connect(timeout=60.0):
     # Imported late, so that a scenario can first take the extension away.
     from distcore.comm.shm import SharedMemory
 
-    return SharedMemory.connect(RANK, WORLD_SIZE, exchange, timeout)
+    return SharedMemory(RANK, WORLD_SIZE, exchange, timeout)

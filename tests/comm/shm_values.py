@@ -144,7 +144,7 @@ def main():
         for check in (broadcast, all_gather, all_to_all):
             check(channel, np.random.default_rng(0), RANK, rows, "sum")
     memory.close()
-    print(json.dumps({"hosts": memory.hosts, "reason": memory.reason, "checked": sorted(checked)}))
+    print(json.dumps({"hosts": memory.host_of, "reason": memory.reason, "checked": sorted(checked)}))
 
 
 main()

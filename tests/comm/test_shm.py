@@ -40,7 +40,7 @@ def launch(tmp_path):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])
 def test_random_collectives_give_the_bits_that_numpy_gives(launch, ranks):
     checked = ["all_gather", "all_reduce", "all_to_all", "broadcast", "permute", "reduce_scatter"]
-    expected = {"hosts": [list(range(ranks))], "reason": None, "checked": checked}
+    expected = {"hosts": [0] * ranks, "reason": None, "checked": checked}
     assert launch("shm_values.py", ranks, "126") == [expected] * ranks
 
 
@@ -120,11 +120,11 @@ def test_all_ranks_fall_back_together(launch, cause, reason):
     first, *others = launch("shm_faults.py", 3, "fallback", cause)
     assert others == [first, first]
     assert first[0].startswith(reason)
-    assert first[1:] == [cause == "switch", [[0], [1], [2]], None, []]
+    assert first[1:] == [cause == "switch", [0, 0, 0], None, []]
 
 
 def test_ranks_that_cannot_reach_each_other_get_a_segment_per_host(launch):
-    hosts = [[0, 2], [1, 3]]
+    hosts = [0, 1, 0, 1]
     assert launch("shm_faults.py", 4, "two_hosts") == [
         [hosts, None, total] for total in (101, 1010, 101, 1010)
     ]

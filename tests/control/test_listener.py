@@ -13,7 +13,7 @@ import pytest
 from distcore.cluster import Address
 from distcore.cluster.address import listen_at
 from distcore.control.connection import Connection
-from distcore.control.listener import MAX_UNAUTHENTICATED, Endpoint, Listener, connect
+from distcore.control.listener import MAX_UNAUTHENTICATED, Endpoint, connect, listen
 from distcore.errors import CommunicationError
 
 TOKEN = "correct horse battery staple"
@@ -41,7 +41,7 @@ def endpoint():
 
 @pytest.fixture
 def listener(endpoint, stack):
-    return stack.enter_context(contextlib.closing(Listener(endpoint, soon())))
+    return stack.enter_context(contextlib.closing(listen(endpoint, soon())))
 
 
 def open_plain(stack, endpoint):
@@ -68,7 +68,7 @@ def serve_until(listener, future):
 def test_a_caller_with_the_token_is_admitted(place, pool):
     where = Address(place, Address.free().port) if place else f"distcore-test-{secrets.token_hex(8)}"
     endpoint = Endpoint(where, "test", TOKEN)
-    with contextlib.closing(Listener(endpoint, soon())) as listener:
+    with contextlib.closing(listen(endpoint, soon())) as listener:
         assert admits(listener, endpoint, pool)
 
 

@@ -13,7 +13,7 @@ from distcore.control.store import RankStore
 
 cluster = Cluster.detect()
 store = RankStore(cluster, 60, os.environ.get("DISTCORE_TOKEN", ""))
-memory = SharedMemory.connect(cluster.rank, cluster.world_size, store.exchange, 60)
+memory = SharedMemory(cluster.rank, cluster.world_size, store.exchange, 60)
 island = [rank for rank, host in enumerate(memory.host_of) if host == memory.host_of[cluster.rank]]
 # More than /dev/shm holds.
 values = np.full(10_000_000 if "--large" in sys.argv else 1, 10**cluster.rank)

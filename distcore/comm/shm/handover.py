@@ -33,9 +33,11 @@ def listen(listener: socket.socket, backlog: int) -> str:
     return name
 
 
-def reach_first(names: Sequence[str]) -> tuple[int, socket.socket] | None:
+def reach_first(names: Sequence[str | None]) -> tuple[int, socket.socket] | None:
     """Connect to the first of the listeners that this user runs on this host. Return its index too."""
     for index, name in enumerate(names):
+        if name is None:
+            continue
         with contextlib.ExitStack() as cleanup, contextlib.suppress(ConnectionRefusedError):
             link = cleanup.enter_context(socket.socket(socket.AF_UNIX))
             link.setblocking(False)

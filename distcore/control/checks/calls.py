@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import time
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Protocol
@@ -32,7 +31,6 @@ SHARED, NATIVE = "shared memory", "native"
 _UNDESCRIBED = describe("")
 _REFUSAL_SECONDS = 1.0
 """How long a rank delays its own error so that the others get it first, in case the process exits."""
-_SECOND_TRY_SECONDS = 5.0
 
 
 class Checker(Protocol):
@@ -179,19 +177,20 @@ class Call:
             self._agrees = checker.compare(description, self.span, self._checksum)
 
     def _end(self, error: BaseException | None) -> None:
-        lanes, lane = self.checker.lanes, self.checker.lane
+        lanes, lane, span = self.checker.lanes, self.checker.lane, self.span
         try:
-            if self.span is not None:
-                # A mismatch leaves the ranks in step. Data that was cut short may not.
-                if error is not None and _leaves_out_of_step(error):
-                    lanes.retire(lane, error)
-                self.span.__exit__(None, error, None)
+            if error is not None and span is not None and _leaves_out_of_step(error):
+                lanes.retire(lane, error)
+                diagnosis = lanes.explain(error, span) if isinstance(error, CommunicationError) else error
+                if diagnosis is not error:
+                    raise diagnosis from error
         finally:
+            if span is not None:
+                span.__exit__()
             lanes.release(lane)
 
     def _refuse(self, error: BaseException) -> None:
-        """Send the group an error in place of the call. Another thread waits for them, so this can raise."""
-        checker, told = self.checker, threading.Event()
+        """Send the group an error in place of the call, on another thread so that this one can raise it."""
         self._site, self.blocks_the_program = self._site or activity.calling_site(), False
         self.description = Description(self.name, ((REFUSED, f"{type(error).__name__}: {error}"),), None, ())
 
@@ -200,19 +199,15 @@ class Call:
                 try:
                     self._begin()
                 finally:
-                    deferred = checker.lanes.each[checker.lane].deferred
                     self._end(None)
-                    told.set()
-                if deferred:
-                    time.sleep(_SECOND_TRY_SECONDS)
-                    checker.lanes.send_deferred(checker.lane, deferred)
 
+        teller = threading.Thread(target=tell, name="distcore-refusal", daemon=True)
         try:
-            threading.Thread(target=tell, name="distcore-refusal", daemon=True).start()
+            teller.start()
         except RuntimeError:  # Python is exiting, which the other ranks will detect.
             self._end(None)
         else:
-            told.wait(_REFUSAL_SECONDS)
+            teller.join(_REFUSAL_SECONDS)
 
 
 class _Inner(Call):
@@ -260,6 +255,7 @@ def _freed(shape: tuple[Any, ...], dim: Any) -> tuple[Any, ...]:
 
 
 def _leaves_out_of_step(error: BaseException) -> bool:
+    """Whether an error may have cut the data short. After a mismatch, none has moved."""
     if isinstance(error, MismatchError):
         return False
     return isinstance(error, CommunicationError) or not isinstance(error, Exception)

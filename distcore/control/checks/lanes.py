@@ -1,32 +1,18 @@
 """Which call is running on each lane, and whether the lane still works."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from distcore import activity
 from distcore.control import pauses
+from distcore.control.stalls import Wait
+from distcore.control.watchdog import Watchdog
 from distcore.errors import CommunicationError, CommunicationTimeoutError, MismatchError
-
-_DEFERRED_LOCK_SECONDS = 0.1
 
 C = TypeVar("C")
 """The type of a call."""
-
-
-class DeferredError(NamedTuple):
-    """An error that this rank raised on one source line, while the rest of its group waits on another.
-
-    The others may never make the failed call, so they keep waiting. If this rank's next call is the one that
-    they wait in, the error is dropped. If it is another, or if none comes, they are sent the error.
-    """
-
-    ranks: tuple[int, ...]
-    awaited: tuple[int, str]
-    """The digest and the source line of the others' call."""
-    send: Callable[[], None]
 
 
 class LaneState(Generic[C]):
@@ -35,7 +21,6 @@ class LaneState(Generic[C]):
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.holder: C | None = None
-        self.deferred: DeferredError | None = None
         self.failure: BaseException | None = None
 
 
@@ -52,14 +37,14 @@ class Lanes(Generic[C]):
         failure: Why no lane works any more, if none does.
     """
 
-    def __init__(self, rank: int, timeout: float, checking: bool, close_lane: Callable[[int], None]) -> None:
-        self.rank = rank
+    def __init__(self, watchdog: Watchdog, checking: bool, close_lane: Callable[[int], None]) -> None:
+        self.rank = watchdog.rank
         self.checking = checking
         self.each = [LaneState[C]() for _ in range(activity.LANES)]
         self.current = _Current[C]()
         self.failure: CommunicationError | None = None
         self.failed = threading.Event()
-        self._timeout = timeout
+        self._watchdog = watchdog
         self._close_lane = close_lane
 
     def acquire(self, lane: int, call: C) -> None:
@@ -80,16 +65,9 @@ class Lanes(Generic[C]):
         state.holder = None
         state.lock.release()
 
-    def send_deferred(self, lane: int, deferred: DeferredError) -> None:
-        """Send a deferred error, unless a later call has dealt with it or is about to."""
-        state = self.each[lane]
-        with contextlib.suppress(CommunicationError):
-            if state.lock.acquire(timeout=_DEFERRED_LOCK_SECONDS):
-                try:
-                    if state.deferred is deferred and not (self.failure or state.failure):
-                        deferred.send()
-                finally:
-                    state.lock.release()
+    def explain(self, error: CommunicationError, span: activity.Span) -> CommunicationError:
+        """Return the diagnosis behind the failure of a call, or the same error if no rank is late or gone."""
+        return self._watchdog.explain(error, Wait.of(span))
 
     def retire(self, lane: int, cause: BaseException) -> None:
         """Refuse further calls on a lane whose ranks may be out of step."""
@@ -111,7 +89,8 @@ class Lanes(Generic[C]):
             )
             self.retire(lane, error)
             raise error
-        start, limit = time.monotonic(), 2 * self._timeout  # The running call's error can name the straggler.
+        # Wait longer than the running call, whose timeout error can name the straggler.
+        start, limit = time.monotonic(), 2 * self._watchdog.timeout
         with activity.awaiting(lane):
             while not self.each[lane].lock.acquire(timeout=pauses.READ_EVERY_SECONDS):
                 if pauses.seconds_since(start) > limit:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from distcore import activity
@@ -12,9 +12,11 @@ from distcore.control.checks.calls import Call
 from distcore.control.checks.checker import CollectiveChecker
 from distcore.control.checks.digest_log import DigestLog
 from distcore.control.checks.lanes import Lanes
-from distcore.control.checks.rounds import MemoryRounds, Rounds, SocketRounds
+from distcore.control.checks.rounds import MemoryRounds, SocketRounds
 from distcore.control.messenger import Messenger
-from distcore.control.overlay import Requests, pack_ranks
+from distcore.control.overlay import pack_ranks
+from distcore.control.store import exchange
+from distcore.control.watchdog import Watchdog
 from distcore.errors import ClusterError, CommunicationError, MismatchError
 from distcore.tensors import TensorOps
 
@@ -35,15 +37,9 @@ class RankChecks:
     """Gives each group of two or more processes its `CollectiveChecker`. Making it is collective."""
 
     def __init__(
-        self,
-        ops: TensorOps,
-        memory: SharedChannels,
-        messenger: Messenger,
-        requests: Requests,
-        exchange: Callable[[Any], list[Any]],
-        timeout: float,
+        self, ops: TensorOps, memory: SharedChannels, messenger: Messenger, watchdog: Watchdog
     ) -> None:
-        switches = exchange(read_count(os.environ, CHECKS) != 0)
+        switches = exchange(watchdog.reduce, read_count(os.environ, CHECKS) != 0)
         if len(set(switches)) > 1:
             raise ClusterError(
                 f"{CHECKS} is 0 on rank {switches.index(False)} and not on rank {switches.index(True)}. "
@@ -51,10 +47,10 @@ class RankChecks:
             )
         self._ops = ops
         self._memory = memory
-        rank = messenger.rank
+        rank, requests = messenger.rank, watchdog.membership.requests
         self._checkers: dict[tuple[tuple[int, ...], int], CollectiveChecker] = {}
         self._messenger = messenger
-        self.lanes: Lanes[Call] = Lanes(rank, timeout, switches[0], messenger.close_channel)
+        self.lanes: Lanes[Call] = Lanes(watchdog, switches[0], messenger.close_channel)
         self.digest_log = DigestLog(requests, rank)
         requests.handlers |= {
             deadlock.BLOCKED: lambda _: [_summary(call, span) for call, span in self._blocked()],
@@ -70,11 +66,10 @@ class RankChecks:
         """Return the checker of a group that includes this rank, on a lane. It does not communicate."""
         ranks = tuple(sorted(ranks))
         if (ranks, lane) not in self._checkers:
-            rounds: Rounds
-            if channel := self._memory.channel(ranks, lane):
-                rounds = MemoryRounds(channel, len(ranks))
-            else:
-                rounds = SocketRounds(self._messenger, ranks, lane)
+            channel = self._memory.channel(ranks, lane)
+            rounds = (
+                MemoryRounds(channel, len(ranks)) if channel else SocketRounds(self._messenger, ranks, lane)
+            )
             self._checkers.setdefault(
                 (ranks, lane), CollectiveChecker(self._ops, self.lanes, lane, ranks, rounds)
             )
@@ -85,12 +80,6 @@ class RankChecks:
         self.lanes.fail(error)
         self._messenger.interrupt()
         self._memory.close()
-
-    def leave(self) -> None:
-        """Send any deferred errors, since this rank makes no more calls."""
-        for lane, state in enumerate(self.lanes.each):
-            if deferred := state.deferred:
-                self.lanes.send_deferred(lane, deferred)
 
     def close(self) -> None:
         """End the threads and drop the connections."""

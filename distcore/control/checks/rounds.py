@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -17,18 +17,8 @@ CROSSED = "Ranks disagree"
 _RADIX = 4
 
 
-class Rounds(Protocol):
-    """The exchanges among the members of one group on one lane."""
-
-    def agree(self, digest: int, name: str, nbytes: int, /) -> bool:
-        """Return whether every member gave this digest. The rest describes the call in errors."""
-
-    def gather(self, value: Any) -> list[Any]:
-        """Return every member's JSON value, in order."""
-
-
 class MemoryRounds:
-    """For processes that share memory."""
+    """For processes that share memory. The methods are those of `SocketRounds`."""
 
     def __init__(self, channel: Any, size: int) -> None:
         """`channel` is the shared-memory kernel's."""
@@ -68,9 +58,11 @@ class SocketRounds:
             stride *= _RADIX
 
     def agree(self, digest: int, name: str, nbytes: int, /) -> bool:
+        """Return whether every member gave this digest. The rest describes the call in errors."""
         return self._spread(digest, lambda ours, theirs: ours if ours == theirs else None) is not None
 
     def gather(self, value: Any) -> list[Any]:
+        """Return every member's JSON value, in order."""
         heard = self._spread({str(self._rank): value}, lambda ours, theirs: ours | theirs)
         return [heard[str(rank)] for rank in self._ranks]
 
@@ -88,3 +80,7 @@ class SocketRounds:
                     )
                 heard = merge(heard, theirs)
         return heard
+
+
+Rounds = MemoryRounds | SocketRounds
+"""The exchanges among the members of one group on one lane."""
