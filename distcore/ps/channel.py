@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distcore.control.listener import Endpoint, Listener
-from distcore.control.store import Store
+from distcore.control.store import Store, from_runs
 from distcore.errors import CommunicationError, CommunicationTimeoutError
 from distcore.ps.coordinator import StepCoordinator
 
@@ -62,7 +62,7 @@ class ControlChannel(Store):
 
     def gather(self, method: str, value: Any = None) -> list[Any]:
         """Wait for all workers to be in one method of the runtime, and return each one's value."""
-        return list(self._ask("gather", method, value))
+        return from_runs(self._ask("gather", method, value))
 
     def next_step(self, start: int, stop: int) -> int | None:
         """Return a step that no other worker gets or, once all have been run, None."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from distcore.control.pauses import seconds_since
+from distcore.control.store import to_runs
 from distcore.errors import CommunicationError
 
 FINISH = "close"
@@ -45,7 +46,7 @@ class StepCoordinator:
             return False
         if method == STEPS:
             self._next_step = 0
-        self._reply(range(self._workers), [self._arrived.pop(each) for each in range(self._workers)])
+        self._reply(range(self._workers), to_runs(map(self._arrived.pop, range(self._workers))))
         return True
 
     def next_step(self, worker: int, start: int, stop: int) -> None:
