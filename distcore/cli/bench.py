@@ -25,7 +25,6 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "bench",
         help="time all-reduce by size",
         description="Time a float32 all-reduce with algorithm='auto' and 'native', and check its results.",
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add("-n", "--processes", type=int, default=2, metavar="N", help="how many to start (default: 2)")

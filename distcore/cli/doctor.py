@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 from distcore.backend import BackendInfo, discovery
-from distcore.cluster import detection, gpus
+from distcore.cluster import Cluster, detection, gpus
+from distcore.cluster import environment as env
 from distcore.comm import shm
 from distcore.errors import DistcoreError
 from distcore.launch import cores
@@ -95,10 +96,11 @@ def _state(info: BackendInfo) -> tuple[bool, str]:
         return True, f"not installed: {discovery.install_command(info)}"
     # In a process of its own, so that a framework that crashes on import does not end the report.
     code = f"import sys, {__name__} as doctor; doctor.describe(sys.argv[1])"
+    environ = {name: value for name, value in os.environ.items() if not name.startswith(env.PREFIX)}
     try:
         child = subprocess.run(
             [sys.executable, "-P", "-c", code, info.name],
-            env=detection.without_launchers(os.environ),
+            env=environ | Cluster().to_environ(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

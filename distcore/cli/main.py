@@ -1,10 +1,12 @@
 """Reading the command line and choosing a command."""
 
 import argparse
+import functools
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from typing import Any
 
 from distcore.cli import bench, checkpoint, doctor, plan, run, simulate
 from distcore.errors import ArgumentError, DistcoreError
@@ -15,13 +17,10 @@ COMMANDS = (run, plan, checkpoint, doctor, bench, simulate)
 
 def make_parser() -> argparse.ArgumentParser:
     """Return the parser of every command."""
-    parser = argparse.ArgumentParser(
-        prog="distcore",
-        description="One distribution layer for PyTorch, JAX and TensorFlow.",
-        allow_abbrev=False,
-    )
+    exact: Any = functools.partial(argparse.ArgumentParser, allow_abbrev=False)
+    parser = exact(prog="distcore", description="One distribution layer for PyTorch, JAX and TensorFlow.")
     parser.add_argument("--version", action="version", version=f"distcore {_version()}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, parser_class=exact)
     for command in COMMANDS:
         command.add_parser(subparsers)
     return parser

@@ -24,7 +24,6 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         help="check a plan against a model, or suggest one",
         usage="%(prog)s PLAN --devices N [--model MODEL] [options]",
         description="Show how a plan splits a model, and the memory that each device needs. Uses no device.",
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add("plan", metavar="PLAN", help="the plan file; with --suggest, the file to write, or - to print it")
@@ -36,11 +35,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add("--optimizer", choices=OPTIMIZER_SLOTS, default="adam", help="whose state to count (default: adam)")
     add("--memory", metavar="SIZE", help="the budget per device, such as 16GB; exit with 1 if it is exceeded")
     add("--suggest", action="store_true", help="write a starting plan that fits --memory")
-    parser.set_defaults(handler=plan_command)
-
-
-def plan_command(arguments: argparse.Namespace) -> int:
-    return guarded(lambda: _run(arguments))
+    parser.set_defaults(handler=lambda arguments: guarded(lambda: _run(arguments)))
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -21,46 +21,22 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         help="run a program as several processes",
         description="Run a Python program as one job of several processes, on this machine or on several.",
         usage="distcore run (-n N | --cluster FILE) [options] (SCRIPT | -m MODULE) [ARGS ...]",
-        allow_abbrev=False,
     )
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     add("-n", "--processes", type=int, metavar="N", help=f"how many on this machine, 1 to {MAX_PROCESSES}")
     add("--cluster", metavar="FILE", help="run one process for each task of a cluster file")
     add = parser.add_argument
     add("--backend", metavar="B", help="the backend that dc.init() uses when the program names none")
-    add(
-        "--devices-per-process", type=int, metavar="K", help="how many devices each process owns (default: 1)"
-    )
+    add("--devices-per-process", type=int, metavar="K", help="how many devices each process has (default: 1)")
     add("--cpu", action="store_true", help="hide the GPUs from the job")
-    add(
-        "--no-pin",
-        dest="pin",
-        action="store_false",
-        help="do not confine each process to its share of the cores",
-    )
+    add("--no-pin", dest="pin", action="store_false", help="let every process run on any core")
     add("-m", dest="module", action="store_true", help="run a module, as `python -m` does")
-    add(
-        "program",
-        nargs=argparse.REMAINDER,
-        metavar="SCRIPT ARGS",
-        help="what follows SCRIPT goes to it untouched",
-    )
+    add("program", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="ARGS go to the script untouched")
     add = parser.add_argument_group("recovery").add_argument
-    add(
-        "--grace",
-        type=float,
-        default=30.0,
-        metavar="SECONDS",
-        help="time to save after SIGTERM (default: 30)",
-    )
+    add("--grace", type=float, default=30, metavar="SECONDS", help="time to save after SIGTERM (default: 30)")
     add("--max-restarts", type=int, default=0, metavar="K", help="start a failed job again up to K times")
-    add(
-        "--min-processes",
-        type=int,
-        metavar="M",
-        help="let a job that keeps failing, or loses a node, restart on as few as M processes in all",
-    )
-    add = parser.add_argument_group("seeing").add_argument
+    add("--min-processes", type=int, metavar="M", help="let those restarts have as few as M processes in all")
+    add = parser.add_argument_group("observing").add_argument
     add("--trace", metavar="FILE", help="write a timeline of all ranks for Perfetto, and end with a summary")
     add(
         "--log",

@@ -26,7 +26,6 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "simulate",
         help="rank all-reduce algorithms by a model",
         description="Rank the all-reduce algorithms by a model of latency and bandwidth. Nothing is run.",
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add("--hosts", type=int, default=1, metavar="N", help="(default: 1)")

@@ -19,7 +19,7 @@ def family_of(host: str) -> socket.AddressFamily:
 
 @attrs.frozen
 class Address:
-    """A host and a port. An IPv6 host has brackets only in the joined form."""
+    """A host and a port. An IPv6 host is stored without the brackets that `str` puts around it."""
 
     host: str
     port: int
@@ -59,7 +59,7 @@ def several_free(count: int, host: str = LOOPBACK) -> list[Address]:
 
 def numeric_hosts(host: str) -> list[str]:
     """Return the numeric addresses of a host, or raise `socket.gaierror`."""
-    # Callers wait for a name to appear, so one that never can is an error of another kind.
+    # Callers retry after `gaierror`, so a name that can never resolve raises `ClusterError` instead.
     if re.fullmatch(r"[\w.:%-]+", host):
         with contextlib.suppress(UnicodeError):
             found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)

@@ -15,7 +15,7 @@ from distcore.reading import brief
 MAX_PROCESSES = 1 << 20
 _MAX_ADDRESS_CHARACTERS = 300
 
-_OTHER_WORDS = {
+_SYNONYMS = {
     "parameter_server": "ps",
     "server": "ps",
     "chief": "worker",
@@ -44,20 +44,24 @@ def check_count(name: str, value: object, least: int = 0, most: int = MAX_PROCES
 
 
 def suggest(name: object, valid: Collection[str]) -> str:
-    """Like `offer`, but knows the other words for a job or a key, and ignores case."""
+    """Suggest a valid name as `offer` does, but also for a synonym, and ignoring case."""
     word = str(name)[:100].lower()
-    meant = _OTHER_WORDS.get(word) or _OTHER_WORDS.get(word.removesuffix("s"))
+    meant = _SYNONYMS.get(word) or _SYNONYMS.get(word.removesuffix("s"))
     return offer(meant if meant in valid else word, valid)
 
 
-def describe(value: Any, default: Any) -> str:
-    """Return the ``repr`` of an attrs value, without the fields that equal those of `default`."""
-    given = (
-        f"{field.alias}={getattr(value, field.name)!r}"
+def changed(value: Any, default: Any) -> dict[str, Any]:
+    """Return the arguments of an attrs value that differ from those of `default`."""
+    return {
+        field.alias: getattr(value, field.name)
         for field in attrs.fields(type(value))
         if field.eq and getattr(value, field.name) != getattr(default, field.name, attrs.NOTHING)
-    )
-    return f"{type(value).__name__}({', '.join(given)})"
+    }
+
+
+def describe(value: Any, default: Any) -> str:
+    """Return a ``repr`` that shows only those arguments."""
+    return f"{type(value).__name__}({', '.join(f'{k}={v!r}' for k, v in changed(value, default).items())})"
 
 
 def check_choice(name: str, value: object, valid: Collection[str]) -> None:
@@ -66,7 +70,7 @@ def check_choice(name: str, value: object, valid: Collection[str]) -> None:
 
 
 def address(text: str) -> Address:
-    """Read ``HOST:PORT``, and refuse now a host that no resolver would know."""
+    """Read ``HOST:PORT``. A host with characters that no name can have is refused before any look-up."""
     if len(text) > _MAX_ADDRESS_CHARACTERS:
         raise ClusterError(f"{brief(text)} is too long for an address. Write HOST:PORT.")
     parsed = Address.parse(text.strip())
@@ -99,7 +103,7 @@ flag = instance(bool | None, "Give true or false, or leave it out.")
 
 @contextlib.contextmanager
 def prefixing(prefix: str) -> Iterator[None]:
-    """Say where the value came from that a `ClusterError` complains of."""
+    """Start the message of any `ClusterError` with a prefix that says where the bad value came from."""
     try:
         yield
     except ClusterError as error:

@@ -1,4 +1,4 @@
-"""Who takes part in a job, and in which role."""
+"""`Cluster`: the processes of a job, their roles, and which of them this one is."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import attrs
 
-from distcore.cluster import checks, encoding, files, roles
+from distcore.cluster import checks, documents, files, roles
 from distcore.cluster import environment as env
 from distcore.cluster.address import Address
 from distcore.cluster.device_names import parse_device_string
@@ -15,7 +15,6 @@ from distcore.cluster.job_spec import JobSpec
 from distcore.cluster.layout import ClusterLayout
 from distcore.cluster.placers import VarPlacer, make_placer
 from distcore.cluster.schedulers.choice import choose
-from distcore.cluster.tasks import check_startable, own_processes
 from distcore.errors import ClusterError
 from distcore.reading import brief
 
@@ -128,11 +127,11 @@ class Cluster(ClusterLayout):
     )
     """Where the tasks find worker 0 at start-up; by default its target.
 
-    This is what the launcher said. Rank 0 may listen elsewhere, for one because torchrun's own store holds
-    that port: `detection.rendezvous_place` says where.
+    This is what the launcher said. Rank 0 listens elsewhere if, say, torchrun's own store holds that port.
+    `distcore doctor --job` shows where.
     """
     split_id: int = _count(0, least=-checks.MAX_PROCESSES)
-    """The copy of the model that `worker_device_in_model_split` speaks of."""
+    """Which copy of the model `worker_device_in_model_split` returns the devices of."""
     present_devices: tuple[str, ...] = attrs.field(default=(), converter=_to_devices)
     """The devices that really exist, if known. `list_devices` checks the job specs against them."""
     eager: bool = attrs.field(default=False, validator=checks.instance(bool, "Give true or false."))
@@ -184,7 +183,7 @@ class Cluster(ClusterLayout):
             env.LOCAL_RANK: str(self.local_rank),
             env.LOCAL_WORLD_SIZE: str(self.local_world_size),
             env.COORDINATOR: str(self.coordinator or ""),
-            env.CLUSTER: encoding.describe(*map(arguments_of, (self, Cluster(), implied))),
+            env.CLUSTER: documents.encode(*map(arguments_of, (self, Cluster(), implied))),
         }
 
     @property
@@ -200,7 +199,7 @@ class Cluster(ClusterLayout):
     @property
     def has_parameter_servers(self) -> bool:
         """Whether some tasks are parameter servers in processes of their own."""
-        return bool(own_processes(self._specs)["ps"])
+        return bool(roles.own_processes(self._specs)["ps"])
 
     @property
     def add_summary(self) -> bool:
@@ -226,17 +225,17 @@ class Cluster(ClusterLayout):
     def tasks(self) -> tuple[Task, ...]:
         """Return one task for each process: the workers, then the servers, the evaluators and the rest."""
         specs = self._specs
-        check_startable(specs)
+        roles.check_startable(specs)
         return tuple(
             Task(job, i, specs[job].addresses[i] if specs[job].targets else None, self.for_task(job, i))
-            for job, indices in own_processes(specs).items()
+            for job, indices in roles.own_processes(specs).items()
             for i in indices
         )
 
     def get_placer(self, strategy: str | None = None) -> VarPlacer:
         """Return a fresh placer: ``"least_loaded"`` by default, or one that a plugin adds.
 
-        An evaluator's keeps everything on its own first device, whatever the strategy.
+        An evaluator's placer keeps everything on its own first device, whatever the strategy.
         """
         return make_placer(self, strategy)
 

@@ -1,24 +1,30 @@
-"""Finding a process's place in its job from the variables that a launcher sets.
-
-`Cluster.coordinator` reports what the launcher said. `rendezvous_place` says where rank 0 really listens.
-"""
+"""Finding a process's place in its job, from a launcher's variables and from the other ranks."""
 
 import contextlib
-from collections.abc import Mapping
+import os
+import socket
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from distcore.cluster import environment as env
+import attrs
+
+from distcore.cluster import gpus, torch_variables
 from distcore.cluster.address import Address
 from distcore.cluster.cluster import Cluster, check_coordinator
 from distcore.cluster.schedulers.choice import Detection, choose
+from distcore.cluster.schedulers.claims import digest
 from distcore.errors import ClusterError
-
-_PREFIXES = (env.PREFIX, "TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "PMIX_", "MPI_LOCAL", "SLURM_")
-_NAMES = ("RANK", "WORLD_SIZE", "TF_CONFIG", "JOB_COMPLETION_INDEX")
 
 
 def detect(environ: Mapping[str, str] | None = None) -> Detection[Cluster]:
     """Return the cluster that some variables describe, by default this process's, with the evidence."""
     return choose(Cluster, environ)
+
+
+def cluster_to_join(given: Cluster | None) -> Cluster:
+    """Return the cluster of a process that calls `dc.init`. From now on, distcore distributes its work."""
+    torch_variables.hide_from_accelerate()
+    return given or Cluster.detect()
 
 
 def rendezvous_place(cluster: Cluster, environ: Mapping[str, str] | None = None) -> Address | str | None:
@@ -27,7 +33,8 @@ def rendezvous_place(cluster: Cluster, environ: Mapping[str, str] | None = None)
     That is the cluster's coordinator, unless it came from this environment's launcher and not from the user:
 
     - A job on one host meets at a socket named after the job. That needs no free port and no token.
-    - torchrun's own store holds MASTER_PORT, so a job on several hosts meets on a port derived from it.
+    - PyTorch's store or JAX's service may hold the launcher's port, so a job on several hosts meets on a port
+      derived from it.
     """
     check_coordinator(cluster)
     with contextlib.suppress(ClusterError):  # A cluster given in code does not depend on the environment.
@@ -37,6 +44,16 @@ def rendezvous_place(cluster: Cluster, environ: Mapping[str, str] | None = None)
     return cluster.coordinator
 
 
-def without_launchers(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return an environment for a child that is a one-process job, whatever started its parent."""
-    return {k: v for k, v in environ.items() if not k.startswith(_PREFIXES) and k not in _NAMES}
+def with_local_rank(cluster: Cluster, exchange: Callable[[Any], list[Any]]) -> Cluster:
+    """Number the ranks that share a host although each was told that it is alone there. All ranks call this.
+
+    Without ``LOCAL_RANK`` they would all take the first GPU. Ranks that see different GPUs stay apart.
+    """
+    visible = (os.environ.get(name, "all") for name in (gpus.VISIBLE_DEVICES, "NVIDIA_VISIBLE_DEVICES"))
+    host = digest((socket.gethostname(), *visible))[:16]
+    hosts = exchange(host if cluster.local_world_size == 1 else None)
+    if cluster.local_world_size > 1:
+        return cluster
+    return attrs.evolve(
+        cluster, local_rank=hosts[: cluster.rank].count(host), local_world_size=hosts.count(host)
+    )

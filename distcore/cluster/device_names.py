@@ -27,7 +27,7 @@ def make_device_string(job_name: str, replica: int, task: int, device_type: str,
 
 
 def parse_device_string(text: str) -> DeviceName:
-    """Take a device string apart. Unknown parts are ignored, and of two alike the last counts."""
+    """Take a device string apart. Unknown parts are ignored, and a repeated part replaces the earlier one."""
     if not isinstance(text, str):
         raise ClusterError(f"{brief(text)} is not a device string, such as '/job:ps/task:0/device:CPU:0'.")
     parts: dict[str, Any] = {}

@@ -1,14 +1,13 @@
-"""The cluster file."""
+"""Reading a cluster file, which is TOML."""
 
 import os
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import attrs
 
 from distcore.cluster import checks, documents, roles
 from distcore.cluster.job_spec import JobSpec
-from distcore.cluster.tasks import check_startable, own_processes
 from distcore.errors import ClusterError
 from distcore.reading import TomlReader, brief
 
@@ -31,15 +30,8 @@ _READER = TomlReader(
 )
 
 
-class _Cluster(Protocol):
-    def for_task(self, job: str, task: int) -> object: ...
-
-
-AnyCluster = TypeVar("AnyCluster", bound=_Cluster)
-
-
-def read(kind: Callable[..., AnyCluster], path: str | os.PathLike[str]) -> AnyCluster:
-    """Return worker 0's view of the cluster in a file, having checked every task's."""
+def read(make: Callable[..., Any], path: str | os.PathLike[str]) -> Any:
+    """Return the cluster in a file as worker 0 sees it. `make` takes the arguments of `Cluster`."""
     if not isinstance(path, str | os.PathLike):
         raise ClusterError(f"Give the path of a cluster file, not {brief(path)}.")
     source = os.fsdecode(path)
@@ -49,15 +41,15 @@ def read(kind: Callable[..., AnyCluster], path: str | os.PathLike[str]) -> AnyCl
         specs = {job: _spec(job, document.get(job)) for job in roles.JOBS}
         if specs["worker"].replicas == 0:
             raise ClusterError(f"The cluster has no workers. {_EXAMPLE}")
-        check_startable(specs)
+        roles.check_startable(specs)
         settings: dict[str, Any] = {key: document[key] for key in documents.SETTINGS if key in document}
         mode = settings.setdefault("mode", "async" if specs["ps"].replicas else "sync")
         checks.check_choice("mode", mode, roles.MODES)
         settings.update(specs)
-        cluster = kind(job=roles.WORKER_ROLES[mode], **settings)
-        for job, tasks in own_processes(specs).items():
+        cluster = make(job=roles.WORKER_ROLES[mode], **settings)
+        for job, tasks in roles.own_processes(specs).items():
             if tasks:
-                cluster.for_task(job, tasks[0])
+                cluster.for_task(job, tasks[0])  # This raises if the cluster does not allow that role.
         return cluster
 
 

@@ -36,7 +36,7 @@ def _visible(environ: Mapping[str, str]) -> list[str]:
 
 
 def own(visible: int, local_rank: int, wanted: int) -> range:
-    """Return a process's positions among the GPUs that it sees. A scheduler may show it only its own."""
+    """Return which of its visible GPUs a process takes: all, if a scheduler has shown it only its own."""
     if visible in (0, wanted):
         return range(visible)
     first = local_rank * wanted
@@ -49,7 +49,7 @@ def own(visible: int, local_rank: int, wanted: int) -> range:
 
 
 def share_out(needs: Sequence[int], together: int, environ: Mapping[str, str]) -> list[str]:
-    """Return the GPUs that each task sees. The first `together` see each other's too, as NCCL prefers."""
+    """Return each task's visible GPUs. The first `together` tasks also see each other's, for NCCL's sake."""
     found = _visible(environ) if any(needs) else []
     if len(found) < sum(needs):
         raise ArgumentError(
@@ -64,7 +64,7 @@ def share_out(needs: Sequence[int], together: int, environ: Mapping[str, str]) -
 
 
 def of_slots(slots: Sequence[int], environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the variable that shows only the GPUs which these local ranks have, if there are GPUs."""
+    """Return the variable that hides all GPUs but those of these local ranks. Without GPUs there is none."""
     each, found = env.read_count(environ, env.DEVICES_PER_PROCESS) or 1, _visible(environ)
     kept = [gpu for slot in slots for gpu in found[slot * each : (slot + 1) * each]]
     return {VISIBLE_DEVICES: ",".join(kept)} if found else {}

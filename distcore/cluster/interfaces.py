@@ -3,9 +3,10 @@
 import ipaddress
 import os
 import socket
+from collections.abc import Mapping
 
 from distcore.cluster import environment as env
-from distcore.cluster.address import Address
+from distcore.cluster.address import Address, family_of
 from distcore.errors import ClusterError, offer
 
 
@@ -73,11 +74,19 @@ def choose(interface: str | None, route: str) -> str:
     return min(addresses_of(interface), key=lambda own: (own != route, (":" in own) != (":" in route)))
 
 
-def direct_nccl(address: str) -> None:
-    """Keep NCCL on the interface of an address, if that is loopback or the user's choice.
+def engine_variables(address: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that keep PyTorch's gloo, and NCCL, on the interface of an address.
 
-    Otherwise NCCL is the better judge of which network is fastest.
+    Unless that is loopback or the user's choice, NCCL is the better judge of which network is fastest.
     """
-    if (is_loopback(address) or os.environ.get(env.INTERFACE)) and (name := name_of(address)):
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
-        os.environ.setdefault("NCCL_SOCKET_FAMILY", "AF_INET6" if ":" in address else "AF_INET")
+    name = name_of(address)
+    variables = {"GLOO_SOCKET_IFNAME": name} if name else {}
+    if name and (is_loopback(address) or environ.get(env.INTERFACE)):
+        variables |= {"NCCL_SOCKET_IFNAME": f"={name}", "NCCL_SOCKET_FAMILY": family_of(address).name}
+    return variables
+
+
+def direct_nccl(address: str) -> None:
+    """Set those variables in this process, unless the user has."""
+    for name, value in engine_variables(address, os.environ).items():
+        os.environ.setdefault(name, value)

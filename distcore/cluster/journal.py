@@ -1,8 +1,8 @@
-"""What a process leaves for its launcher: that it has joined the job, and the events of its timeline.
+"""A file in which each process records, for its launcher, that it has joined the job and its trace events.
 
-The launcher's processes inherit one file that has no name, and each writes to its own region of it. So what
-they wrote outlasts SIGKILL, and nothing outlasts the launcher. A region is a slot for the mark of joining,
-then a ring of slots for events.
+The processes inherit one anonymous file, and each writes to its own region of it. So the records survive
+SIGKILL, and vanish with the launcher. A region starts with a slot that marks the joining, and the rest is a
+ring buffer of events.
 """
 
 import contextlib
@@ -26,20 +26,20 @@ _NUMBERS = 5
 
 
 class Event(NamedTuple):
-    """A stretch of one process's time, in nanoseconds of its host's monotonic clock."""
+    """A collective or a span in a trace. Times are nanoseconds of the host's monotonic clock."""
 
     number: int
     """Counts a process's events, from 1."""
     start: int
     end: int
-    """0 while it lasts."""
+    """0 until it has ended."""
     nbytes: int = 0
     turn: int = 0
-    """Counts a group's collectives, from 1. It is 0 for anything else."""
+    """A collective's sequence number in its process group, from 1. It is 0 for a span."""
     group: str = ""
-    """The same on all who take part in a collective."""
+    """The id of a collective's process group, which is the same on all its ranks."""
     track: str = ""
-    """Events of one track nest."""
+    """The row of the timeline. Events in one row nest."""
     name: str = ""
     algorithm: str = ""
     ranks: str = ""
@@ -47,7 +47,7 @@ class Event(NamedTuple):
 
 
 class JournalRegion:
-    """One process's part of a journal. A failed write is passed over, since the job matters more."""
+    """One process's part of a journal. A failed write is ignored, so that tracing never fails a job."""
 
     def __init__(self, descriptor: int, offset: int, capacity: int) -> None:
         self.capacity = capacity
@@ -104,7 +104,7 @@ class JournalRegion:
 
 
 class Journal:
-    """The launcher's side. The file is sparse, so it takes up only what is written."""
+    """The whole file, which the launcher makes. It is sparse, so it takes up only what is written."""
 
     def __init__(self, processes: int, capacity: int) -> None:
         if hasattr(os, "memfd_create"):
@@ -129,7 +129,7 @@ def own() -> JournalRegion | None:
 
 @functools.cache
 def _inherited() -> tuple[JournalRegion | None, int]:
-    # A process's own children get the variable without the file, and may have another under its number.
+    # A rank's children inherit the variable but not the file, so the descriptor may be another file's.
     with contextlib.suppress(ValueError, OverflowError, OSError):
         descriptor, device, inode, offset, capacity = map(int, os.environ.get(env.JOURNAL, "").split(":"))
         status = os.fstat(descriptor)

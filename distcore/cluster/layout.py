@@ -1,4 +1,4 @@
-"""What follows from a cluster's job specs: its role, counts and device tables."""
+"""The roles, counts and device tables that are computed from a cluster's job specs."""
 
 from distcore.cluster import checks, roles
 from distcore.cluster.device_names import make_device_string, parse_device_string
@@ -13,7 +13,7 @@ DeviceTable = tuple[tuple[str, ...], ...]
 
 
 class ClusterLayout:
-    """The values that `Cluster` derives from these fields of its own."""
+    """A base class of `Cluster`, with the properties that are computed from the fields below."""
 
     __slots__ = ()
 
@@ -118,7 +118,7 @@ class ClusterLayout:
     @property
     def input_targets(self) -> tuple[str, ...]:
         """The targets of the input job, as they were given."""
-        check_targets("input", self.input)
+        roles.check_targets("input", self.input)
         return self.input.targets
 
     @property
@@ -208,12 +208,3 @@ class ClusterLayout:
             if (name.job, name.type) == (spec.bare_name, kind)
         ]
         return [text for *_, text in sorted(found)]
-
-
-def check_targets(job: str, spec: JobSpec) -> None:
-    """Refuse a job that has targets, but not one for each task."""
-    if spec.targets and len(spec.targets) != spec.replicas:
-        raise ClusterError(
-            f"{job}.targets lists {len(spec.targets)} addresses and {job}.replicas is {spec.replicas}. "
-            "Give one address for each task."
-        )

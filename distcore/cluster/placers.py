@@ -20,7 +20,7 @@ DEFAULT_STRATEGY = "least_loaded"
 class VarPlacer(abc.ABC):
     """Gives variables and operations their devices. A strategy is a subclass with `assign_variable`.
 
-    Every worker has a placer of its own, so a strategy must answer the same calls in the same way.
+    Every worker has a placer of its own, so a strategy must be deterministic.
     """
 
     def __init__(self, cluster: ClusterLayout) -> None:

@@ -1,11 +1,13 @@
-"""What a task can be, and what each role asks of the cluster."""
+"""The roles that a task can have, and the processes that a cluster's job specs describe."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from distcore.cluster.job_spec import JobSpec
+from distcore.cluster.address import Address
+from distcore.cluster.job_spec import LOCAL_JOB, JobSpec
 from distcore.errors import ClusterError
 
+MAX_TASKS = 4096
 MODES = ("sync", "async")
 
 JOBS = ("worker", "ps", "evaler", "decoder", "input", "controller", "train_summaries")
@@ -35,7 +37,7 @@ ROLES = {
 }
 
 WORKER_ROLES = {"sync": "trainer_client", "async": "trainer"}
-"""By mode, what a worker is unless told otherwise."""
+"""A worker's default role in each mode."""
 
 
 def check(mode: str, job: str, task: int, specs: Mapping[str, JobSpec]) -> None:
@@ -59,4 +61,41 @@ def check(mode: str, job: str, task: int, specs: Mapping[str, JobSpec]) -> None:
         raise ClusterError(
             f"worker.replicas is {replicas} and ps.replicas is 0, but asynchronous workers share their "
             "variables through parameter servers. Add some, or use sync mode."
+        )
+
+
+def own_processes(specs: Mapping[str, JobSpec]) -> dict[str, range]:
+    """Return each job's tasks that need a process, because they are not colocated with an earlier job's."""
+    taken: dict[str, int] = {}
+    tasks = {}
+    for job in JOBS:
+        spec = specs[job]
+        replicas = spec.replicas if job == "worker" or spec.name != LOCAL_JOB else 0
+        tasks[job] = range(taken.get(spec.name, 0), replicas)
+        taken[spec.name] = max(replicas, taken.get(spec.name, 0))
+    return tasks
+
+
+def check_startable(specs: Mapping[str, JobSpec]) -> None:
+    """Refuse job specs whose tasks could not all run at once."""
+    tasks = own_processes(specs)
+    if (total := sum(map(len, tasks.values()))) > MAX_TASKS:
+        raise ClusterError(f"The cluster has {total} tasks. Describe at most {MAX_TASKS}.")
+    owners: dict[Address, str] = {}
+    for job, spec in specs.items():
+        check_targets(job, spec)
+        for index in tasks[job] if spec.addresses else ():
+            task, address = f"{job}.targets[{index}]", spec.addresses[index]
+            if owners.setdefault(address, task) != task:
+                raise ClusterError(
+                    f"{owners[address]} and {task} are both {address}. Give each task an address of its own."
+                )
+
+
+def check_targets(job: str, spec: JobSpec) -> None:
+    """Refuse a job that has targets, but not one for each task."""
+    if spec.targets and len(spec.targets) != spec.replicas:
+        raise ClusterError(
+            f"{job}.targets lists {len(spec.targets)} addresses and {job}.replicas is {spec.replicas}. "
+            "Give one address for each task."
         )

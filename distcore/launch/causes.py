@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from distcore.control.reports import FailureReport, Inbox
-from distcore.launch.job import ProcessRole
+from distcore.launch.job import Worker
 from distcore.launch.outcome import Outcome
 
 SECONDARY_SECONDS = 8.0
@@ -28,10 +28,10 @@ _IGNORED = re.compile("^Exception ignored ")
 class RootCause:
     """Searches the reports and exits of this node's processes for the first failure that is not secondary."""
 
-    def __init__(self, parts: Sequence[ProcessRole], inbox: Inbox) -> None:
+    def __init__(self, workers: Sequence[Worker], inbox: Inbox) -> None:
         self.failure: Outcome | None = None
-        self._parts = {part.name: part for part in parts}
-        self._names = {part.rank: part.name for part in parts}
+        self._workers = {worker.name: worker for worker in workers}
+        self._names = {worker.rank: worker.name for worker in workers}
         self._inbox = inbox
         self._reports: dict[str, FailureReport] = {}
         self._suspects: dict[str, None] = {}
@@ -69,7 +69,7 @@ class RootCause:
             unsaid = report.secondary and report.message not in report.traceback
             found = (report.traceback + report.message * unsaid).rstrip().split("\n")
         else:
-            text = errors.get(self._parts[self._evidence_from].label, b"").decode(errors="backslashreplace")
+            text = errors.get(self._workers[self._evidence_from].label, b"").decode(errors="backslashreplace")
             lines = [_COLOUR.sub("", line).rstrip().rpartition("\r")[2] for line in text.split("\n")]
             found = _traceback(lines) or [line for line in lines if line][-_LINES_WITHOUT_TRACEBACK:]
         heading = f"distcore: the first failure, on {self._evidence_from}:"
@@ -85,7 +85,7 @@ class RootCause:
                 self._suspects[name] = None
 
     def _own_failure(self, name: str, exits: Mapping[str, int]) -> Outcome:
-        rank = self._parts[name].rank
+        rank = self._workers[name].rank
         # SIGKILL comes from outside, so whatever the process last wrote would mislead.
         self._evidence_from = "" if exits.get(name) == -signal.SIGKILL and name not in self._reports else name
         if name not in exits:

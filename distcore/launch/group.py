@@ -12,20 +12,21 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
 from distcore.cluster import environment as env
-from distcore.cluster.journal import Journal
+from distcore.cluster.journal import MAX_EVENTS, Journal
 from distcore.control.reports import Inbox
 from distcore.errors import ArgumentError
 from distcore.launch import supervisor
-from distcore.launch.job import WorkerSpec
+from distcore.launch.job import LocalJob, Worker
 from distcore.launch.outcome import Outcome
 
 
 class WorkerGroup:
     """Workers under a supervisor process. Closing the group ends every process of the job."""
 
-    def __init__(self, workers: Sequence[WorkerSpec], events: int, grace: float) -> None:
-        """Start the workers. The journal keeps that many `events` of each."""
+    def __init__(self, job: LocalJob, workers: Sequence[Worker]) -> None:
         self.stdout: dict[str, int] = {}
         """For each label, the descriptor from which its standard output is read. The reader closes it."""
         self.stderr: dict[str, int] = {}
@@ -33,10 +34,10 @@ class WorkerGroup:
         """The return codes of the workers that ended by themselves, in that order, as soon as they do."""
         self.ends: dict[str, int] = {}
         """When each worker was known to have ended, by `time.monotonic_ns`."""
-        self._names = [worker.part.name for worker in workers]
-        self._training = {worker.part.name for worker in workers if worker.part.rank is not None}
+        self.workers = workers
         self._dismissed = False
         self._report = b""
+        events = MAX_EVENTS if job.trace else 0
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self.journal = journal = ours.enter_context(contextlib.closing(Journal(len(workers), events)))
             self.inbox = ours.enter_context(contextlib.closing(Inbox()))
@@ -46,12 +47,12 @@ class WorkerGroup:
             described, inherited = [], [remote.fileno(), journal.descriptor]
             for worker, region in zip(workers, journal.regions, strict=True):
                 environ = {**worker.environ, **region.to_environ(), env.REPORTS: self.inbox.address}
-                described.append(_describe(worker) | {"environ": environ, "journal": journal.descriptor})
+                described.append(attrs.asdict(attrs.evolve(worker, environ=environ)))
                 for name, readers in (("stdout", self.stdout), ("stderr", self.stderr)):
                     reader, writer = os.pipe()
                     ours.callback(os.close, reader)
                     theirs.callback(os.close, writer)
-                    readers[worker.part.label], described[-1][name] = reader, writer
+                    readers[worker.label], described[-1][name] = reader, writer
                     inherited.append(writer)
             # The new session has no controlling terminal, so rank 0 reads the user's without getting SIGTTIN.
             self._supervisor = subprocess.Popen(
@@ -61,21 +62,23 @@ class WorkerGroup:
                 start_new_session=True,
             )
             theirs.close()
-            self._send(
-                json.dumps({"launcher": os.getpid(), "grace": grace, "workers": described}).encode() + b"\n"
-            )
+            common = {"command": job.command, "journal": journal.descriptor}
+            described = [worker | common for worker in described]
+            line = json.dumps({"launcher": os.getpid(), "grace": job.grace, "workers": described})
+            self._send(f"{line}\n".encode())
             ours.pop_all()
 
     @property
     def trained(self) -> bool:
         """Whether every task that trains has succeeded."""
-        return all(self.exits.get(name) == 0 for name in self._training) and not any(self.exits.values())
+        training = (worker.name for worker in self.workers if worker.rank is not None)
+        return all(name in self.exits for name in training) and not any(self.exits.values())
 
     @property
     def has_joined_workers(self) -> bool:
         """Whether a worker still runs that has joined the job, and so hears of a failure by itself."""
-        regions = zip(self._names, self.journal.regions, strict=True)
-        return any(name not in self.exits and region.has_joined() for name, region in regions)
+        regions = zip(self.workers, self.journal.regions, strict=True)
+        return any(worker.name not in self.exits and region.has_joined() for worker, region in regions)
 
     def dismiss_servers(self) -> None:
         """End the servers, unless they soon end by themselves."""
@@ -94,7 +97,7 @@ class WorkerGroup:
     def wait(self, seconds: float) -> Outcome | None:
         """Return the supervisor's outcome once every process has gone, or None if there is none yet."""
         outcome = self._receive(seconds)
-        for name in self._names if outcome else self.exits:
+        for name in [worker.name for worker in self.workers] if outcome else self.exits:
             self.ends.setdefault(name, time.monotonic_ns())
         return outcome
 
@@ -131,16 +134,6 @@ class WorkerGroup:
     def _send(self, data: bytes) -> None:
         with contextlib.suppress(OSError):  # `wait` reports a supervisor that has gone.
             self._control.sendall(data)
-
-
-def _describe(worker: WorkerSpec) -> dict[str, Any]:
-    return {
-        "name": worker.part.name,
-        "reads_input": worker.part.reads_input,
-        "serves": worker.part.serves,
-        "command": worker.command,
-        "cpus": worker.cpus,
-    }
 
 
 def _read_outcome(report: dict[str, Any]) -> Outcome:

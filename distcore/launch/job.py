@@ -141,28 +141,17 @@ class LocalJob:
 
 
 @attrs.frozen
-class ProcessRole:
-    """One process's role in a job."""
+class Worker:
+    """One process that the launcher starts."""
 
     label: str
     """What its lines of output start with."""
     name: str
     """What messages call it."""
     environ: Mapping[str, str] = attrs.field(repr=False, hash=False)
-    """The variables that tell it its role."""
-    reads_input: bool = False
     rank: int | None = None
-    """Its rank, if it is one of the workers, which train."""
+    """None for a task that does not train. Rank 0 reads standard input."""
     serves: bool = False
     """Whether it is needed only until the tasks that train have ended."""
-
-
-@attrs.frozen
-class WorkerSpec:
-    """One process to start."""
-
-    part: ProcessRole
-    command: tuple[str, ...]
-    environ: Mapping[str, str] = attrs.field(repr=False, hash=False)
-    cpus: tuple[int, ...]
+    cpus: tuple[int, ...] = ()
     """The CPUs it is pinned to; empty when it is not pinned."""

@@ -12,12 +12,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, TextIO
 
-from distcore.cluster.journal import MAX_EVENTS
+import attrs
+
 from distcore.errors import ArgumentError, CommunicationTimeoutError, DistcoreError
 from distcore.launch.attempts import OUTPUT_CLOSED, TIMED_OUT, AttemptMonitor
 from distcore.launch.causes import RootCause
 from distcore.launch.group import WorkerGroup
-from distcore.launch.job import LocalJob, WorkerSpec
+from distcore.launch.job import LocalJob, Worker
 from distcore.launch.nodes import NodeStore
 from distcore.launch.outcome import Outcome
 from distcore.launch.output import start_relays
@@ -68,23 +69,16 @@ def launch(
     return outcome.code
 
 
+@attrs.frozen
 class _Launcher:
     """Makes attempts at a job until one succeeds or no more are due, and says how it went."""
 
-    def __init__(
-        self,
-        job: LocalJob,
-        nodes: NodeStore,
-        monitor: AttemptMonitor,
-        trace: Trace | None,
-        stdout: BinaryIO,
-        stderr: BinaryIO,
-    ) -> None:
-        self._job = job
-        self._nodes = nodes
-        self._monitor = monitor
-        self._trace = trace
-        self._stdout, self._stderr = stdout, stderr
+    _job: LocalJob
+    _nodes: NodeStore
+    _monitor: AttemptMonitor
+    _trace: Trace | None
+    _stdout: BinaryIO
+    _stderr: BinaryIO
 
     def run(self) -> Outcome:
         outcome = self._attempts()
@@ -119,7 +113,6 @@ class _Launcher:
     def _attempt(self, attempt: Attempt) -> Outcome:
         """Run this node's processes once. Nothing of theirs is left afterwards."""
         workers = plan_workers(self._job, self._nodes, attempt)
-        parts = [worker.part for worker in workers]
         if self._trace:
             self._trace.begin()
         with contextlib.ExitStack() as stack:
@@ -129,17 +122,16 @@ class _Launcher:
                 stack.callback(relay.abandon)
             # A single process's traceback is already the last thing in the output.
             repeat = len(workers) > 1 or self._nodes.size > 1
-            outcome = self._monitor.follow(group, relays, RootCause(parts, group.inbox), repeat)
+            outcome = self._monitor.follow(group, relays, RootCause(workers, group.inbox), repeat)
             logger.info("attempt %d has ended: %s", attempt.number, outcome.reason or "all succeeded")
             if self._trace:
-                ending = (self._nodes.failure or outcome).reason
-                self._trace.add(parts, group.journal.regions, group.ends, ending)
+                self._trace.add(group, (self._nodes.failure or outcome).reason)
         return outcome
 
-    def _start(self, workers: Sequence[WorkerSpec]) -> WorkerGroup:
+    def _start(self, workers: Sequence[Worker]) -> WorkerGroup:
         count = len(workers)
         try:
-            return WorkerGroup(workers, MAX_EVENTS if self._trace else 0, self._job.grace)
+            return WorkerGroup(self._job, workers)
         except OSError as error:
             remedy = f" Raise `ulimit -n` above {4 * count + 32}." if error.errno == errno.EMFILE else ""
             raise DistcoreError(f"Could not start {count} processes: {error}.{remedy}") from None

@@ -4,20 +4,24 @@ import logging
 import os
 from collections.abc import Sequence
 
-from distcore.cluster import Address, Cluster, gpus
+import attrs
+
+from distcore.cluster import Address, Cluster, gpus, interfaces, torch_variables
 from distcore.cluster import environment as env
+from distcore.cluster.address import several_free
 from distcore.errors import ArgumentError
 from distcore.launch import cores, tasks
-from distcore.launch.job import LocalJob, ProcessRole, WorkerSpec
+from distcore.launch.job import LocalJob, Worker
 from distcore.launch.nodes import NodeStore
 from distcore.launch.restarts import Attempt
 
 logger = logging.getLogger("distcore")
 
 
-def plan_workers(job: LocalJob, nodes: NodeStore, attempt: Attempt) -> list[WorkerSpec]:
+def plan_workers(job: LocalJob, nodes: NodeStore, attempt: Attempt) -> list[Worker]:
     """Share this machine out for one attempt, with new ports and a new token. All nodes call this."""
-    common = {"PYTHONUNBUFFERED": "1", **os.environ, **job.environ, env.TOKEN: nodes.new_token()}
+    inherited = torch_variables.without_any(os.environ)
+    common = {"PYTHONUNBUFFERED": "1", **inherited, **job.environ, env.TOKEN: nodes.new_token()}
     for name, value in [
         (env.ATTEMPT, attempt.number),
         (env.BACKEND, job.backend),
@@ -40,42 +44,44 @@ def plan_workers(job: LocalJob, nodes: NodeStore, attempt: Attempt) -> list[Work
             f"The minimum of processes is {job.min_processes}, and the job has only {attempt.size}. Lower it."
         )
     if job.cluster is not None:
-        parts = tasks.own_parts(job.cluster, nodes, job.node.coordinator if nodes.size > 1 else None, common)
+        own = tasks.own_tasks(job.cluster, nodes, job.node.coordinator if nodes.size > 1 else None, common)
     else:
-        parts = _ranks(attempt, nodes)
-        if len(parts) != job.processes:  # A rank that was given up may have failed because of its GPU.
+        own = _ranks(attempt, nodes)
+        if len(own) != job.processes:  # A rank that was given up may have failed because of its GPU.
             common |= gpus.of_slots(attempt.slots[nodes.number], common)
-        gpus.check_enough(len(parts), common)
-    nodes.contents = dict(nodes.exchange([nodes.number, _listing(parts)]))
+        gpus.check_enough(len(own), common)
+    nodes.contents = dict(nodes.exchange([nodes.number, _listing(own)]))
+    if len(own) > 1 or nodes.size > 1:  # For process groups that the program makes before `dc.init`.
+        common = interfaces.engine_variables(nodes.host, common) | common
 
     workers = []
-    for part, share in zip(parts, cores.share_out(cores.available(), len(parts)), strict=True):
-        environ = common | cores.thread_limits(len(share) or 1, common) | dict(part.environ)
-        workers.append(WorkerSpec(part, job.command, environ, share if job.pin else ()))
-        logger.debug("%s gets the CPUs %s", part.name, workers[-1].cpus or "of the launcher")
-    logger.info("attempt %d starts %s", attempt.number, _listing(parts) or "nothing on this node")
+    for worker, share in zip(own, cores.share_out(cores.available(), len(own)), strict=True):
+        environ = common | cores.thread_limits(len(share) or 1, common) | dict(worker.environ)
+        workers.append(attrs.evolve(worker, environ=environ, cpus=share if job.pin else ()))
+        logger.debug("%s gets the CPUs %s", worker.name, workers[-1].cpus or "of the launcher")
+    logger.info("attempt %d starts %s", attempt.number, _listing(own) or "nothing on this node")
     return workers
 
 
-def _listing(parts: Sequence[ProcessRole]) -> str:
-    if len(parts) > 1 and all(part.name == f"rank {part.rank}" for part in parts):
-        return f"ranks {parts[0].rank} to {parts[-1].rank}"
-    return ", ".join(part.name for part in parts[:8]) + " and more" * (len(parts) > 8)
+def _listing(workers: Sequence[Worker]) -> str:
+    if len(workers) > 1 and all(worker.name == f"rank {worker.rank}" for worker in workers):
+        return f"ranks {workers[0].rank} to {workers[-1].rank}"
+    return ", ".join(worker.name for worker in workers[:8]) + " and more" * (len(workers) > 8)
 
 
-def _ranks(attempt: Attempt, nodes: NodeStore) -> list[ProcessRole]:
-    coordinators = dict(nodes.exchange([nodes.number, str(Address.free(nodes.host))]))
+def _ranks(attempt: Attempt, nodes: NodeStore) -> list[Worker]:
+    offers = dict(nodes.exchange([nodes.number, list(map(str, several_free(2, nodes.host)))]))
+    coordinator, master = map(Address.parse, offers[attempt.nodes[0]])
     first, processes = attempt.first_rank(nodes.number), len(attempt.slots[nodes.number])
-    parts = []
+    workers = []
     for rank in range(first, first + processes):
         cluster = Cluster(
             rank=rank,
             world_size=attempt.size,
             local_rank=rank - first,
             local_world_size=processes,
-            coordinator=coordinators[attempt.nodes[0]],
+            coordinator=coordinator,
         )
-        parts.append(
-            ProcessRole(str(rank), f"rank {rank}", cluster.to_environ(), reads_input=rank == 0, rank=rank)
-        )
-    return parts
+        variables = torch_variables.describe(cluster, attempt.nodes.index(nodes.number), master)
+        workers.append(Worker(str(rank), f"rank {rank}", variables | cluster.to_environ(), rank))
+    return workers

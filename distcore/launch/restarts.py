@@ -63,23 +63,18 @@ def follow(
     return Attempt(last.number + 1, slots)
 
 
+@attrs.define
 class RestartCoordinator:
     """The launchers' decisions between attempts. All nodes make the same calls."""
 
-    def __init__(
-        self,
-        job: LocalJob,
-        nodes: NodeStore,
-        stopped: Callable[[], Outcome | None],
-        say: Callable[[str], None],
-    ) -> None:
-        self._job = job
-        self._nodes = nodes
-        self._stopped = stopped
-        self._say = say
-        self._last: Attempt | None = None
-        self._failure = Outcome()
-        self._began = self._ended = -math.inf
+    _job: LocalJob
+    _nodes: NodeStore
+    _stopped: Callable[[], Outcome | None]
+    _say: Callable[[str], None]
+    _last: Attempt | None = None
+    _failure: Outcome = attrs.Factory(Outcome)
+    _began: float = -math.inf
+    _ended: float = -math.inf
 
     def next_attempt(self) -> Attempt | Outcome:
         """Wait until the next attempt can start and return it, or else why it cannot."""

@@ -113,7 +113,7 @@ class _Supervisor:
             process = subprocess.Popen(
                 worker["command"],
                 env=worker["environ"],
-                stdin=None if worker["reads_input"] else subprocess.DEVNULL,
+                stdin=None if worker["rank"] == 0 else subprocess.DEVNULL,
                 stdout=worker["stdout"],
                 stderr=worker["stderr"],
                 pass_fds=[worker["journal"]],

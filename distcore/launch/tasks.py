@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from distcore.cluster import Address, Cluster, Task, gpus, interfaces
+from distcore.cluster import Address, Cluster, Task, gpus, interfaces, torch_variables
 from distcore.cluster.address import numeric_hosts, several_free
 from distcore.errors import ClusterError
-from distcore.launch.job import MAX_PROCESSES, ProcessRole
+from distcore.launch.job import MAX_PROCESSES, Worker
 from distcore.launch.nodes import NodeStore
 
 _SERVERS = ("ps", "input")
@@ -17,34 +17,29 @@ _ADDRESSED = ("worker", "ps")
 """The jobs that get free ports if they have no targets."""
 
 
-def own_parts(
+def own_tasks(
     cluster: Cluster, nodes: NodeStore, taken: Address | None, environ: Mapping[str, str]
-) -> list[ProcessRole]:
-    """Return the roles of this node's processes. The launchers use `taken`. All nodes call this."""
+) -> list[Worker]:
+    """Return this node's processes. `taken` is the launchers' own coordinator. All nodes call this."""
     _check_same(cluster, nodes)
     tasks = cluster.tasks()
     hosts = dict.fromkeys(task.address.host for task in tasks if task.address)
     places = place(tasks, nodes.exchange([host for host in hosts if _is_here(host)]))
-    cluster = _with_addresses(cluster, tasks, places, nodes, taken)
+    cluster, master = _with_addresses(cluster, tasks, places, nodes, taken)
     own = [task for task, node in zip(cluster.tasks(), places, strict=True) if node == nodes.number]
-    workers = sum(task.job == "worker" for task in own)
-    visible = gpus.share_out([getattr(cluster, task.job).gpus_per_replica for task in own], workers, environ)
-    parts = []
+    training = sum(task.job == "worker" for task in own)
+    visible = gpus.share_out([getattr(cluster, task.job).gpus_per_replica for task in own], training, environ)
+    workers = []
     for index, (task, devices) in enumerate(zip(own, visible, strict=True)):
-        view, trains = task.cluster, task.job == "worker"
-        if trains:  # They come first.
-            view = attrs.evolve(view, local_rank=index, local_world_size=workers)
-        parts.append(
-            ProcessRole(
-                label=str(task),
-                name=str(task),
-                environ=view.to_environ() | {gpus.VISIBLE_DEVICES: devices},
-                reads_input=trains and task.index == 0,
-                rank=view.rank if trains else None,
-                serves=task.job in _SERVERS,
-            )
+        view, rank, variables = task.cluster, None, {gpus.VISIBLE_DEVICES: devices}
+        if task.job == "worker":  # They come first.
+            view, rank = attrs.evolve(view, local_rank=index, local_world_size=training), task.index
+            if cluster.synchronous:
+                variables |= torch_variables.describe(view, nodes.number, master)
+        workers.append(
+            Worker(str(task), str(task), variables | view.to_environ(), rank, task.job in _SERVERS)
         )
-    return parts
+    return workers
 
 
 def place(tasks: Sequence[Task], hosts_of_nodes: Sequence[Sequence[str]]) -> list[int]:
@@ -87,9 +82,10 @@ def _is_here(host: str) -> bool:
 
 def _with_addresses(
     cluster: Cluster, tasks: Sequence[Task], places: Sequence[int], nodes: NodeStore, taken: Address | None
-) -> Cluster:
-    spare = several_free(places.count(nodes.number) + 1, nodes.host)
-    free = [iter(offer) for offer in nodes.exchange(list(map(str, spare)))]
+) -> tuple[Cluster, Address]:
+    """Return the cluster with free ports where it names none, and one more address for PyTorch's store."""
+    spare = several_free(places.count(nodes.number) + 2, nodes.host)
+    free = [map(Address.parse, offer) for offer in nodes.exchange(list(map(str, spare)))]
     specs = {}
     for job in _ADDRESSED:
         spec = getattr(cluster, job)
@@ -99,4 +95,4 @@ def _with_addresses(
     if taken and taken in cluster.ps.addresses:
         raise ClusterError(f"{taken} is both a server's target and the nodes' coordinator. Change one port.")
     coordinator = next(free[places[0]]) if cluster.coordinator in (None, taken) else cluster.coordinator
-    return attrs.evolve(cluster, coordinator=coordinator, **specs)
+    return attrs.evolve(cluster, coordinator=coordinator, **specs), next(free[places[0]])

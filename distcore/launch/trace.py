@@ -6,15 +6,14 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from distcore.cluster.journal import Event, JournalRegion
+from distcore.cluster.journal import Event
 from distcore.errors import ArgumentError
-from distcore.launch.arrivals import Arrivals
-from distcore.launch.job import ProcessRole
+from distcore.launch.group import WorkerGroup
 from distcore.launch.nodes import NodeStore
-from distcore.launch.summary import TraceSummary
+from distcore.launch.summary import Arrivals, TraceSummary
 
 _EVENTS_IN_A_PIECE = 2000
 _OPENING = '{"displayTimeUnit":"ms","traceEvents":[\n'
@@ -58,14 +57,8 @@ class Trace:
         """Call this just before an attempt's processes start."""
         self._readings = self._nodes.read_clocks()
 
-    def add(
-        self,
-        parts: Sequence[ProcessRole],
-        regions: Sequence[JournalRegion],
-        ends: Mapping[str, int],
-        ending: str,
-    ) -> None:
-        """Add an attempt, given when each of this node's processes ended and, if it failed, why."""
+    def add(self, group: WorkerGroup, ending: str) -> None:
+        """Add an attempt whose processes have ended, with the reason if it failed."""
         now = time.monotonic_ns()
         later = self._nodes.read_clocks()
         clocks = {node: _clock(first, later.get(node, first)) for node, first in self._readings.items()}
@@ -86,7 +79,7 @@ class Trace:
                     if spool:
                         spool.write(json.dumps([name, rank, clock(ended), events]) + "\n")
 
-            self._nodes.collect(_pieces(parts, regions, ends), take)
+            self._nodes.collect(_pieces(group), take)
             with self._noting_errors():
                 if spool and self._file and not self.error:
                     spool.seek(0)
@@ -171,13 +164,16 @@ class Trace:
             self.error = self.error or error
 
 
-def _pieces(
-    parts: Sequence[ProcessRole], regions: Sequence[JournalRegion], ends: Mapping[str, int]
-) -> Iterator[Any]:
-    for part, region in zip(parts, regions, strict=True):
+def _pieces(group: WorkerGroup) -> Iterator[Any]:
+    for worker, region in zip(group.workers, group.journal.regions, strict=True):
         events = region.events()
         for first in range(0, len(events) or 1, _EVENTS_IN_A_PIECE):
-            yield part.name, part.rank, ends[part.name], events[first : first + _EVENTS_IN_A_PIECE]
+            yield (
+                worker.name,
+                worker.rank,
+                group.ends[worker.name],
+                events[first : first + _EVENTS_IN_A_PIECE],
+            )
 
 
 def _clock(first: Reading, last: Reading) -> Callable[[int], int]:

@@ -10,7 +10,7 @@ import attrs
 from distcore import logs
 from distcore.backend import Job, Network, discovery
 from distcore.backend.leaving import Leaving
-from distcore.cluster import Cluster, Device
+from distcore.cluster import Cluster, Device, detection
 from distcore.cluster import environment as env
 from distcore.cluster.devices import MAX_DEVICES_PER_PROCESS
 from distcore.comm.shm import SharedMemory
@@ -51,7 +51,7 @@ def init(
         raise ArgumentError(f"timeout is {timeout!r}. Give seconds, above 0 and at most {MAX_TIMEOUT:.0f}.")
     if cluster is not None and not isinstance(cluster, Cluster):
         raise ArgumentError(f"cluster is a {type(cluster).__name__}. Pass a dc.Cluster, or leave it out.")
-    described = cluster or Cluster.detect()
+    described = detection.cluster_to_join(cluster)
     devices_per_process = _device_count(devices_per_process, described)
     registry = discovery.discover()
     name = backend or os.environ.get(env.BACKEND)
@@ -68,7 +68,7 @@ def init(
         store.agree("backend", info.name)
         store.agree("devices_per_process", devices_per_process)
         job = Job(
-            cluster=cluster,
+            cluster=detection.with_local_rank(cluster, store.exchange),
             devices_per_process=devices_per_process,
             timeout=float(timeout),
             host=store.host,

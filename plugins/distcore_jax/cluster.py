@@ -28,24 +28,30 @@ def start(job: Job) -> list[list[jax.Device]]:
     started = _private.backends_started()
     if not started and wanted > max(jax.config.jax_num_cpu_devices, 1):
         jax.config.update("jax_num_cpu_devices", wanted)
-    if cluster.world_size == 1:
-        devices = [jax.local_devices()]
-    else:
-        if not jax.distributed.is_initialized():
-            if late := [rank for rank, flag in enumerate(job.exchange(started)) if flag]:
-                raise BackendError(
-                    f"JAX has already started on rank {late[0]}, without the other ranks. {_INIT_FIRST}"
-                )
-            _connect(job)
-        if (jax.process_index(), jax.process_count()) != (cluster.rank, cluster.world_size):
+    if cluster.world_size > 1 and not jax.distributed.is_initialized():
+        if late := [rank for rank, flag in enumerate(job.exchange(started)) if flag]:
             raise BackendError(
-                f"JAX runs as process {jax.process_index()} of {jax.process_count()}, but this is rank "
-                f"{cluster.rank} of {cluster.world_size}. Leave jax.distributed.initialize to dc.init."
+                f"JAX has already started on rank {late[0]}, without the other ranks. {_INIT_FIRST}"
             )
-        devices = [jax.local_devices(rank) for rank in range(cluster.world_size)]
-        if jax.__version_info__ >= (0, 11) and jax.default_backend() == "cpu":
-            # Gloo's messages are matched by a fingerprint of the program that covers its source lines.
-            jax.config.update("jax_traceback_in_locations_limit", 0)
+        with _with_cpu_platform():
+            _connect(job)
+    elif not started:
+        with _with_cpu_platform():
+            jax.devices()
+    # A rank of a larger job may run alone for a while, but the hosts of a TPU slice cannot.
+    if jax.process_count() != cluster.world_size and (
+        cluster.world_size > 1 or jax.default_backend() == "tpu"
+    ):
+        raise BackendError(
+            f"JAX runs as {jax.process_count()} processes, but the job has {cluster.world_size}. Leave "
+            "jax.distributed.initialize to dc.init. On a TPU slice, run the program on every host, with "
+            "DISTCORE_RANK, DISTCORE_WORLD_SIZE and DISTCORE_COORDINATOR set."
+        )
+    # A TPU slice numbers the processes by their places in it, whatever their ranks.
+    devices = [jax.local_devices(index) for index in job.exchange(jax.process_index())]
+    if cluster.world_size > 1 and jax.__version_info__ >= (0, 11) and jax.default_backend() == "cpu":
+        # Gloo's messages are matched by a fingerprint of the program that covers its source lines.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
     if (found := min(map(len, devices))) < wanted:
         platform = jax.default_backend()
         remedy = _INIT_FIRST if platform == "cpu" else "Ask for fewer, or set JAX_PLATFORMS=cpu."
@@ -53,6 +59,19 @@ def start(job: Job) -> list[list[jax.Device]]:
             f"devices_per_process is {wanted}, but JAX has started with {found} ({platform}). {remedy}"
         )
     return [own[:wanted] for own in devices]
+
+
+@contextlib.contextmanager
+def _with_cpu_platform() -> Iterator[None]:
+    """While JAX starts, add the CPU to ``JAX_PLATFORMS``, since it is where distcore keeps host arrays."""
+    chosen = jax.config.jax_platforms
+    if not chosen or "cpu" in chosen.split(","):
+        yield
+        return
+    jax.config.update("jax_platforms", f"{chosen},cpu")
+    yield
+    if jax.default_backend() == "cpu":  # JAX skips CUDA if it sees no GPU.
+        raise BackendError(f"JAX_PLATFORMS is {chosen!r}, but JAX finds no such device. Set it to cpu.")
 
 
 def _connect(job: Job) -> None:
@@ -73,7 +92,7 @@ def _connect(job: Job) -> None:
                 coordinator_bind_address=address,
                 num_processes=cluster.world_size,
                 process_id=cluster.rank,
-                local_device_ids=own_gpus or None,
+                local_device_ids=None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else own_gpus or None,
                 cluster_detection_method="deactivate",
                 initialization_timeout=seconds,
                 heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,

@@ -15,7 +15,11 @@ _LOCAL = "local"
 
 class JaxDevices(LocalDevices):
     def __init__(self, natives: Sequence[jax.Device]) -> None:
-        super().__init__(natives, jax.local_devices(backend="cpu")[0])
+        try:
+            host = jax.local_devices(backend="cpu")[0]
+        except RuntimeError:  # The program has started JAX itself, with JAX_PLATFORMS naming no CPU.
+            host = natives[0]
+        super().__init__(natives, host)
 
     def of(self, tensor: jax.Array) -> jax.Device | None:
         # Moving an array commits it, after which it no longer combines with global ones.

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 import pytest
 
-from distcore.cluster import Cluster, DeviceName, JobSpec, encoding, make_device_string, parse_device_string
+from distcore.cluster import Cluster, DeviceName, JobSpec, documents, make_device_string, parse_device_string
 from distcore.cluster.cluster import arguments_of
 from distcore.errors import ClusterError
 
@@ -239,4 +239,4 @@ def test_a_subclass_receives_the_metrics_of_every_copy():
 
 def test_every_argument_of_a_cluster_has_a_variable_or_is_in_its_description():
     own_variables = ["local_rank", "local_world_size", "coordinator"]
-    assert sorted([*encoding.KEYS, *own_variables]) == sorted(arguments_of(Cluster()))
+    assert sorted([*documents.ENCODED, *own_variables]) == sorted(arguments_of(Cluster()))

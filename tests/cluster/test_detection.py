@@ -8,7 +8,7 @@ import pytest
 from launcher_runs import on_this_host
 from launching import run
 
-from distcore.cluster import Address, Cluster, detection
+from distcore.cluster import Address, Cluster, detection, torch_variables
 from distcore.errors import ClusterError
 
 
@@ -40,6 +40,17 @@ OPEN_MPI = variables(
 HYDRA = variables("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=3 MPI_LOCALNRANKS=4")
 GIVEN = {"DISTCORE_COORDINATOR": "[::1]:29500"}
 POD = variables("JOB_COMPLETION_INDEX=2 HOSTNAME=train-job-2 DISTCORE_WORLD_SIZE=3")
+BY_HAND = variables("RANK=5 WORLD_SIZE=7 MASTER_ADDR=node0 MASTER_PORT=29500")
+# These follow the sources of Kubeflow Trainer's plugins, and of JAX's detection of TPUs.
+KUBEFLOW_JAX = variables(
+    "JOB_COMPLETION_INDEX=2 JAX_PROCESS_ID=2 JAX_NUM_PROCESSES=4 JAX_COORDINATOR_ADDRESS=t-node-0-0.t:29500"
+)
+KUBEFLOW_TORCH = variables(
+    "JOB_COMPLETION_INDEX=2 PET_NODE_RANK=2 PET_NNODES=4 PET_NPROC_PER_NODE=auto "
+    "PET_MASTER_ADDR=t-node-0-0.t PET_MASTER_PORT=29500"
+)
+TPU = variables("JOB_COMPLETION_INDEX=2 TPU_WORKER_ID=2 TPU_WORKER_HOSTNAMES=t-0.t,t-1.t,t-2.t,t-3.t")
+SLICES = variables("MEGASCALE_NUM_SLICES=3 MEGASCALE_SLICE_ID=1 MEGASCALE_COORDINATOR_ADDRESS=s-0.t:8080")
 TF_JOBS = {"worker": ["b:1", "a:2"], "chief": ["a:1"], "ps": ["p:1", "p:2"]}
 
 
@@ -75,6 +86,15 @@ def ranks(environ):
         (variables("PMI_RANK=3 PMI_SIZE=4") | GIVEN, "MPICH", (3, 4, 0, 1), "::1"),
         (tf_config("worker", 1), "TF_CONFIG", (2, 3, 1, 2), "a"),
         (POD | GIVEN, "Kubernetes", (2, 3, 0, 1), "::1"),
+        (POD | {"MASTER_ADDR": "pod0"}, "Kubernetes", (2, 3, 0, 1), "pod0"),
+        (SRUN | BY_HAND, "torchrun", (5, 7, 1, 3), "node0"),
+        (OPEN_MPI | BY_HAND | variables("RANK=1 WORLD_SIZE=3"), "torchrun", (1, 3, 1, 3), "node0"),
+        (OPEN_MPI | variables("OMPI_COMM_WORLD_SIZE=6 MASTER_ADDR=node0"), "Open MPI", (1, 6, 1, 3), "node0"),
+        (KUBEFLOW_JAX, "Kubeflow's JAX runtime", (2, 4, 0, 1), "t-node-0-0.t"),
+        (KUBEFLOW_JAX | GIVEN, "Kubeflow's JAX runtime", (2, 4, 0, 1), "::1"),
+        (KUBEFLOW_TORCH, "Kubeflow's PyTorch runtime", (2, 4, 0, 1), "t-node-0-0.t"),
+        (TPU, "TPU slices", (2, 4, 0, 1), "t-0.t"),
+        (TPU | SLICES, "TPU slices", (6, 12, 0, 1), "s-0.t"),
     ],
 )
 def test_each_launcher(environ, launcher, expected, host, monkeypatch):
@@ -84,7 +104,7 @@ def test_each_launcher(environ, launcher, expected, host, monkeypatch):
     assert (found.launcher, ranks(environ), found.cluster.coordinator.host) == (launcher, expected, host)
     assert set(found.variables) <= set(environ.items())
     assert Cluster.detect(found.cluster.to_environ()) == found.cluster
-    assert Cluster.detect(detection.without_launchers(environ)) == Cluster()
+    assert Cluster.detect(environ | Cluster().to_environ()) == Cluster()
 
 
 @pytest.mark.parametrize(
@@ -94,6 +114,9 @@ def test_each_launcher(environ, launcher, expected, host, monkeypatch):
         variables("SLURM_JOB_ID=31 SLURM_NTASKS=4 SLURM_JOB_NODELIST=a[1-2]"),
         BATCH,
         BATCH | {"WORLD_SIZE": "12"},
+        BATCH | variables("JAX_NUM_PROCESSES=12 JAX_COORDINATOR_ADDRESS=gpu07:1"),
+        variables("JOB_COMPLETION_INDEX=0 TPU_WORKER_ID=0 TPU_WORKER_HOSTNAMES=localhost"),
+        variables("WORLD_SIZE=1 LOCAL_RANK=-1 MASTER_ADDR=localhost"),
         SRUN | FIRST_TASK | variables("SLURM_STEP_ID=4294967290 SLURM_PTY_PORT=4000"),
         SRUN | FIRST_TASK | variables("SLURM_STEP_ID=0 SLURM_PTY_PORT=4000 SLURM_JOB_NAME=bash"),
         variables("JOB_COMPLETION_INDEX=4"),
@@ -124,6 +147,7 @@ OWN = Cluster(rank=1, world_size=2, coordinator="127.0.0.1:5").to_environ()
         (variables("RANK=0 WORLD_SIZE=1 LOCAL_RANK=0 TORCHELASTIC_RUN_ID=none"), SRUN),
         (TORCHRUN, OPEN_MPI),
         (TORCHRUN, POD),
+        (TORCHRUN, KUBEFLOW_TORCH | variables("PET_NPROC_PER_NODE=4 JOB_COMPLETION_INDEX=")),
         (TORCHRUN, tf_config("chief", 0)),
         (TORCHRUN, {"TF_CONFIG": "{broken"}),
         (OPEN_MPI, SRUN),
@@ -136,6 +160,19 @@ def test_the_inner_launcher_counts(inner, outer):
     found = detection.detect(outer | inner)
     assert found.cluster == Cluster.detect(inner)
     assert len(found.passed_over) == 1
+
+
+def test_the_launchers_copies_of_torchruns_variables_are_not_taken_for_torchrun():
+    copies = torch_variables.describe(Cluster.detect(OWN), 0, Address("127.0.0.1", 6))
+    assert detection.detect(OWN | copies).passed_over == ()
+    assert Cluster.detect(copies) == Cluster()
+    for inner in (HYDRA, TORCHRUN):
+        assert Cluster.detect(copies | inner) == Cluster.detect(inner)
+
+
+def test_open_mpis_hosts_derive_one_port_from_master_addr():
+    first = OPEN_MPI | variables("OMPI_COMM_WORLD_SIZE=6 MASTER_ADDR=node0 PMIX_SERVER_URI2=a")
+    assert place(first) == place(first | {"PMIX_SERVER_URI2": "b"}) != Address("node0", 29500)
 
 
 @pytest.mark.parametrize("listed", [{}, {"evaluator": ["e:1"]}])
@@ -227,7 +264,7 @@ def test_real_mpiexec_jobs_have_a_socket_each_also_behind_wrapper_scripts():
         (TORCHRUN | {"LOCAL_RANK": "4"}, "LOCAL_RANK is 4 and LOCAL_WORLD_SIZE is 4"),
         (TORCHRUN | {"LOCAL_WORLD_SIZE": "9"}, "LOCAL_WORLD_SIZE is 9 and WORLD_SIZE is 8"),
         (TORCHRUN | {"MASTER_PORT": "70000"}, "MASTER_PORT is 70000"),
-        (TORCHRUN | {"MASTER_PORT": ""}, "Set DISTCORE_COORDINATOR.*MASTER_ADDR and MASTER_PORT"),
+        (TORCHRUN | {"MASTER_ADDR": ""}, "Set DISTCORE_COORDINATOR.*MASTER_ADDR and MASTER_PORT"),
         (TORCHRUN | {"MASTER_ADDR": "node0:29500"}, "MASTER_ADDR is 'node0:29500'"),
         (TORCHRUN | {"MASTER_ADDR": "gpu[08-09]"}, "MASTER_ADDR is"),
         (TORCHRUN | {"DISTCORE_COORDINATOR": "node0"}, "DISTCORE_COORDINATOR: 'node0' is not an address"),
@@ -246,6 +283,22 @@ def test_real_mpiexec_jobs_have_a_socket_each_also_behind_wrapper_scripts():
         (HYDRA | {"PMI_SIZE": "8"}, "PMI_RANK, PMI_SIZE.*Set DISTCORE_COORDINATOR"),
         (variables("PMI_PORT=a:1 PMI_ID=0 MPI_LOCALRANKID=0"), "without -pmi-port"),
         (variables("PMIX_RANK=1 PMIX_NAMESPACE=job"), "PMIX_RANK is set.*DISTCORE_WORLD_SIZE"),
+        (variables("WORLD_SIZE=8 MASTER_ADDR=node0"), "WORLD_SIZE is set for a job of several.*To run alone"),
+        (BATCH | variables("LOCAL_RANK=1 WORLD_SIZE=4"), "LOCAL_RANK is set for a job of several"),
+        (variables("JAX_COORDINATOR_ADDRESS=a:1"), "JAX_COORDINATOR_ADDRESS is set for a job of several"),
+        (KUBEFLOW_JAX | {"JAX_PROCESS_ID": ""}, "JAX_NUM_PROCESSES is set for a job of several"),
+        (KUBEFLOW_JAX | {"JAX_NUM_PROCESSES": ""}, "Set both JAX_PROCESS_ID and JAX_NUM_PROCESSES"),
+        (KUBEFLOW_JAX | {"JAX_COORDINATOR_ADDRESS": ""}, "Or set JAX_COORDINATOR_ADDRESS"),
+        (
+            KUBEFLOW_JAX | variables("SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_STEP_ID=0"),
+            "describe a job of one process, but JAX_PROCESS_ID",
+        ),
+        (KUBEFLOW_TORCH | {"PET_NODE_RANK": ""}, "PET_NNODES is set for a job of several"),
+        (KUBEFLOW_TORCH | {"PET_MASTER_ADDR": ""}, "Or set PET_MASTER_ADDR"),
+        (KUBEFLOW_TORCH | {"PET_NPROC_PER_NODE": "8"}, "asks for 8 processes.*with torchrun"),
+        (TPU | {"TPU_WORKER_ID": ""}, "TPU_WORKER_ID is not set, and TPU_WORKER_HOSTNAMES gives 4"),
+        (TPU | {"TPU_WORKER_HOSTNAMES": ""}, "TPU_WORKER_ID is set for a job of several"),
+        (TPU | SLICES | {"MEGASCALE_SLICE_ID": "3"}, "MEGASCALE_SLICE_ID is 3"),
         (POD, "Set DISTCORE_COORDINATOR.*train-job-0.SERVICE"),
         (POD | GIVEN | {"DISTCORE_WORLD_SIZE": ""}, "DISTCORE_WORLD_SIZE is not. Set it to .* completions"),
         (
@@ -284,6 +337,7 @@ def test_bad_variables_are_named(environ, message):
 def test_any_mix_of_variables_gives_a_cluster_or_an_error_that_names_one(seed):
     rng = random.Random(seed)
     sets = [TORCHRUN, SRUN, OPEN_MPI, HYDRA, POD, GIVEN, OWN, tf_config("worker", 1)]
+    sets += [KUBEFLOW_JAX, KUBEFLOW_TORCH, TPU | SLICES]
     odd = [
         "",
         "0",

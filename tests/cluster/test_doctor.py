@@ -9,8 +9,9 @@ from distcore.cluster import detection
 @pytest.fixture
 def doctor(monkeypatch, capsys):
     def run(*arguments, **environ):
-        for name in os.environ.keys() - detection.without_launchers(os.environ).keys():
-            monkeypatch.delenv(name)
+        for name in list(os.environ):
+            if name.startswith(("DISTCORE_", "SLURM_", "PMI", "JOB_COMPLETION")):
+                monkeypatch.delenv(name)
         for name, value in environ.items():
             monkeypatch.setenv(name, value)
         code = cli.main(["doctor", *arguments])

@@ -1,11 +1,15 @@
 """Starting and ending JAX jobs."""
 
+import contextlib
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
 import launching
 import pytest
+
+from distcore.cluster import Address
 
 PRELUDE = """
 import os, signal, sys, time
@@ -116,3 +120,70 @@ for options in {"cluster": dc.Cluster(), "devices_per_process": 2}, {}:
 """
     exit_code, output = run(program)
     assert (exit_code, output.count("] 2\n"), output.count("Call dc.init before")) == (0, 2, 4), output
+
+
+def test_ranks_need_not_be_jaxs_process_indices():
+    """A TPU slice assigns the indices. Here the program does."""
+    program = """
+address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
+index = 1 - int(os.environ["RANK"])
+from distcore_jax import _private
+jax.distributed.initialize(address, 2, index, None, "deactivate", coordinator_bind_address=address)
+_private.bind_gloo("127.0.0.1")
+with dc.init() as rt:
+    batch = rt.shard_batch(np.arange(4.0))
+    loss, gradient = rt.value_and_grad(lambda w, x: rt.mean(w * x * x))(rt.distribute(jnp.ones(())), batch)
+    print(batch.addressable_data(0), loss, gradient, rt.all_gather(jnp.array([rt.rank])).ravel())
+"""
+    code, output = run(program)
+    assert code == 0, output
+    assert {"[0] [0. 1.] 3.5 3.5 [0 1]", "[1] [2. 3.] 3.5 3.5 [0 1]"} <= set(output.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("start", "expected"),
+    [
+        (
+            "jax.config.update('jax_platforms', 'cuda')",
+            "JAX_PLATFORMS is 'cuda', but JAX finds no such device",
+        ),
+        (
+            "from jax._src import xla_bridge as x; x.register_backend_factory('other', x.make_cpu_client)\n"
+            "jax.config.update('jax_platforms', 'other'); jnp.ones(1)",
+            "sum 2",
+        ),
+    ],
+    ids=["absent", "started"],
+)
+def test_platforms_without_the_cpu(start, expected):
+    _, output = run(f"{start}\nprint('sum', dc.init().all_reduce(2))", processes=1)
+    assert expected in output
+
+
+PODS = {
+    "jax": "JAX_PROCESS_ID={rank} JAX_NUM_PROCESSES=2 JAX_COORDINATOR_ADDRESS=127.0.0.1:{port}",
+    "torch": "PET_NODE_RANK={rank} PET_NNODES=2 PET_MASTER_ADDR=127.0.0.1 PET_MASTER_PORT={port}",
+    "tpu": "TPU_WORKER_ID={rank} TPU_WORKER_HOSTNAMES=a,b DISTCORE_COORDINATOR=127.0.0.1:{port}",
+    "mpi": "OMPI_COMM_WORLD_RANK={rank} OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=1 "
+    "MASTER_ADDR=127.0.0.1 MASTER_PORT={port}",
+}
+
+
+@pytest.mark.parametrize(
+    "kind", ["tpu", *(pytest.param(kind, marks=pytest.mark.full) for kind in ("jax", "torch", "mpi"))]
+)
+def test_processes_that_a_scheduler_starts_are_one_job_and_number_themselves_on_their_host(kind):
+    program = (
+        PRELUDE + "with dc.init() as rt: print(rt.all_reduce(rt.rank + 1), rt.backend.job.cluster.local_rank)"
+    )
+    port = Address.free().port
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank in range(2):
+            environ = dict(pair.split("=") for pair in PODS[kind].format(rank=rank, port=port).split())
+            environ["JAX_PLATFORMS"] = "cpu"
+            processes.append(
+                stack.enter_context(launching.Process(sys.executable, "-c", program, environ=environ))
+            )
+        endings = [process.wait(120) for process in processes]
+    assert [ending.stdout for ending in endings] == ["3 0\n", "3 1\n"], endings

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -19,7 +20,7 @@ def environments(jobs, **options):
     output = io.BytesIO()
     script = jobs.script("import json; print(json.dumps(dict(os.environ)))")
     assert launch(LocalJob([sys.executable, script], **options), timeout=60, stdout=output) == 0
-    return [json.loads(line[4:]) for line in sorted(output.getvalue().splitlines())]
+    return [json.loads(line.partition(b"] ")[2]) for line in sorted(output.getvalue().splitlines())]
 
 
 def test_every_rank_is_told_its_place_in_the_job(jobs):
@@ -30,9 +31,25 @@ def test_every_rank_is_told_its_place_in_the_job(jobs):
         assert Cluster.detect(environ) == Cluster(rank=rank, world_size=3, coordinator=coordinator)
         assert (environ["DISTCORE_BACKEND"], environ["DISTCORE_DEVICES_PER_PROCESS"]) == ("jax", "2")
         assert (environ["EXTRA"], environ["DISTCORE_TOKEN"]) == ("é", found[0]["DISTCORE_TOKEN"])
+        ranks = [
+            environ[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
+        ]
+        assert ranks == [str(rank), "3", str(rank), "3", "0"]
+        assert (environ["MASTER_ADDR"], environ["GLOO_SOCKET_IFNAME"]) == ("127.0.0.1", "lo")
+        assert environ["MASTER_PORT"] == found[0]["MASTER_PORT"] != str(coordinator.port)
     (other,) = environments(jobs, processes=1)
     assert other["DISTCORE_TOKEN"] != found[0]["DISTCORE_TOKEN"]
     assert "DISTCORE_BACKEND" not in other
+
+
+@pytest.mark.parametrize(("servers", "expected"), [(0, [None, "0", "1"]), (1, [None] * 4)])
+def test_only_synchronous_workers_get_torchruns_variables(jobs, monkeypatch, servers, expected):
+    monkeypatch.setenv("RANK", "7")
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    Path("cluster.toml").write_text(f"[worker]\nreplicas = 2\n[ps]\nreplicas = {servers}\n[evaler]")
+    found = environments(jobs, cluster=Cluster.from_file("cluster.toml"))
+    assert [environ.get("RANK") for environ in found] == expected
+    assert not any("TORCHELASTIC_USE_AGENT_STORE" in environ for environ in found)
 
 
 def test_the_caller_is_left_as_it_was(jobs):

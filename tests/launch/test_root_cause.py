@@ -5,7 +5,7 @@ import pytest
 from distcore.control.reports import FailureReport, Inbox
 from distcore.launch import causes
 from distcore.launch.causes import RootCause
-from distcore.launch.job import ProcessRole
+from distcore.launch.job import Worker
 
 # Rank 1 fails and is slow to exit. The others notice, report secondary failures, and exit before it.
 SLOW_CULPRIT = """
@@ -94,7 +94,7 @@ def test_ranks_that_have_joined_get_time_to_notice_a_failure(jobs):
 def judge(monkeypatch):
     inbox = Inbox()
     monkeypatch.setenv("DISTCORE_REPORTS", inbox.address)
-    yield RootCause([ProcessRole(str(rank), f"rank {rank}", {}, rank=rank) for rank in range(3)], inbox)
+    yield RootCause([Worker(str(rank), f"rank {rank}", {}, rank=rank) for rank in range(3)], inbox)
     inbox.close()
 
 

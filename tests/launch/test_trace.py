@@ -11,8 +11,7 @@ from trace_files import named, read_trace
 from distcore.cli import main
 from distcore.cluster import Address, journal
 from distcore.cluster.journal import Event, Journal
-from distcore.launch.arrivals import Arrivals
-from distcore.launch.summary import TraceSummary
+from distcore.launch.summary import Arrivals, TraceSummary
 from distcore.launch.trace import _clock
 
 RANKS = """

@@ -47,3 +47,52 @@ def test_torchrun_on_two_hosts_matches_one_process():
 
 ON_HOSTS = [HOST_CHECKS, *PROCESS_SUITE]
 test_across_hosts = checks_test(JobOnHosts("torch", ON_HOSTS, 3), JobOnHosts("torch", [], 4, full=ON_HOSTS))
+
+
+OWN_GROUP = """
+import os, torch, torch.distributed as dist, distcore as dc
+dist.init_process_group("gloo")
+dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))
+with dc.init("torch") as rt:
+    print(int(total), rt.all_reduce(rt.rank + 1), os.environ["GROUP_RANK"], os.environ["GLOO_SOCKET_IFNAME"])
+dist.destroy_process_group()
+"""
+
+ACCELERATE_LAST = """
+import torch, distcore as dc
+with dc.init("torch") as rt:
+    from accelerate import Accelerator
+    print(len(list(Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(range(6))))))
+"""
+
+ACCELERATE_FIRST = """
+import accelerate, distcore as dc
+print(accelerate.PartialState(cpu=True).num_processes)
+dc.init("torch")
+"""
+
+
+def run_on_two_hosts(folder, program):
+    """The store of PyTorch's own group listens on every address, so these jobs stay in namespaces."""
+    (script := folder / "job.py").write_text(program)
+    with network_hosts(2) as hosts:
+        return hosts.distcore_run("--cpu", "--interface=net1", script, processes=1, timeout=120)
+
+
+def test_a_program_makes_its_own_group_before_init(tmp_path):
+    endings = run_on_two_hosts(tmp_path, OWN_GROUP)
+    assert [ending.stdout for ending in endings] == ["[0] 3 3 0 net1\n", "[1] 3 3 1 net1\n"], endings
+
+
+def test_after_init_accelerate_leaves_the_data_whole(tmp_path):
+    pytest.importorskip("accelerate")
+    endings = run_on_two_hosts(tmp_path, ACCELERATE_LAST)
+    assert [ending.stdout for ending in endings] == ["[0] 6\n", "[1] 6\n"], endings
+
+
+@pytest.mark.full
+def test_before_init_accelerate_sees_the_job_and_init_refuses(tmp_path):
+    pytest.importorskip("accelerate")
+    first, _ = run_on_two_hosts(tmp_path, ACCELERATE_FIRST)
+    assert (first.code, first.stdout) == (1, "[0] 2\n"), str(first)
+    assert "Call dc.init before making an Accelerator" in first.stderr

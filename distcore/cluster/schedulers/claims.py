@@ -12,9 +12,11 @@ from distcore.cluster import checks
 from distcore.cluster import environment as env
 from distcore.cluster.address import Address
 from distcore.errors import ClusterError
+from distcore.reading import brief
 
 DERIVED_PORTS = range(20000, 29400)
 """Below the ports of torchrun, of Kubernetes's node services and of Linux's outgoing connections."""
+_DEFAULT_MASTER_PORT = 29500
 
 
 class Variables:
@@ -24,9 +26,16 @@ class Variables:
         self._environ = environ
         self.read: dict[str, str] = {}
 
+    def __str__(self) -> str:
+        return ", ".join(self.read)
+
     def has(self, *names: str) -> bool:
         """Whether any of these is set."""
         return any(self._get(name) for name in names)
+
+    def exceeds(self, name: str, limit: int) -> bool:
+        """Whether a variable holds a whole number above the limit. Any other value is no error."""
+        return self._get(name).isdecimal() and float(self._get(name)) > limit
 
     def first(self, *names: str) -> str:
         """Return the first name that is set, or else the first."""
@@ -57,6 +66,8 @@ class Variables:
 
 @attrs.frozen(kw_only=True)
 class Claim:
+    """What one launcher's variables say about this process and its job."""
+
     rank: int
     world_size: int
     local_rank: int | None = None
@@ -64,19 +75,31 @@ class Claim:
     one_host: bool = False
     """Whether the job is known to be on one host. Every rank must come to the same answer."""
     identity: tuple[str, ...] = ()
-    """What all ranks of the job know, and what sets it apart from the other jobs on their hosts."""
+    """The job's id: the same on all its ranks, and different from that of any other job on their hosts."""
     coordinator: Address | None = None
     port_is_taken: bool = False
-    """Whether the launcher, or the framework, listens on the coordinator itself."""
+    """Whether the launcher or the framework may listen on the coordinator's port."""
     fields: Mapping[str, Any] | None = None
-    """More arguments of `Cluster`, if the launcher describes jobs. Its defaults then fill any gaps."""
+    """More arguments of `Cluster`, from a launcher that knows roles. Local ranks then default as there."""
     may_be_inherited: bool = False
-    """Whether these look like a container's presets, which must not make each rank of a job train alone."""
+    """Whether a size of 1 may come from a container's image or a wrapper, and so hide a larger job."""
     advice: str = ""
     """How to set the coordinator, if it is missing."""
 
+    def meeting_at(self, coordinator: Address, job_id: str = "") -> "Claim":
+        """Return the claim with a coordinator that was meant for a framework's own rendezvous."""
+        return attrs.evolve(
+            self,
+            one_host=self.one_host or (self.local_world_size is None and _is_loopback(coordinator.host)),
+            identity=(str(coordinator.port), job_id),
+            coordinator=coordinator,
+            port_is_taken=True,
+        )
 
-def read_ranks(variables: Variables, rank: str, size: str, local_rank: str, local_size: str) -> Claim:
+
+def read_ranks(
+    variables: Variables, rank: str, size: str, local_rank: str = "", local_size: str = ""
+) -> Claim:
     """Read the four variables of these names, of which the last two may be unset."""
     own, total, local, local_total = map(variables.count, (rank, size, local_rank, local_size))
     if own is None or total is None:
@@ -107,6 +130,22 @@ def read_ranks(variables: Variables, rank: str, size: str, local_rank: str, loca
     )
 
 
+def read_master(variables: Variables, prefix: str = "") -> Address | None:
+    """Read ``MASTER_ADDR`` and ``MASTER_PORT``, whose names may have a prefix."""
+    host = variables.text(f"{prefix}MASTER_ADDR")
+    if not host:
+        return None
+    host = host[1:-1] if host.startswith("[") and host.endswith("]") else host
+    if host.count(":") == 1 or any(mark.isspace() or mark in "/[]," for mark in host) or not host:
+        raise ClusterError(
+            f"{prefix}MASTER_ADDR is {brief(host)}. Give one host name or address, without a port."
+        )
+    port = variables.count(f"{prefix}MASTER_PORT")
+    if port is not None and not 0 < port < 65536:
+        raise ClusterError(f"{prefix}MASTER_PORT is {port}. Give a port from 1 to 65535.")
+    return Address(host, port or _DEFAULT_MASTER_PORT)
+
+
 def digest(identity: tuple[str, ...]) -> str:
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
 
@@ -115,8 +154,8 @@ def derived_port(identity: tuple[str, ...]) -> int:
     return DERIVED_PORTS[int(digest(identity), 16) % len(DERIVED_PORTS)]
 
 
-def names_loopback(host: str) -> bool:
-    """Whether a host is loopback on any machine, which takes no look-up to know."""
+def _is_loopback(host: str) -> bool:
+    """Whether a host name or address means loopback, judged without looking it up."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,28 +1,30 @@
-"""The variables of `distcore run`, torchrun and Kubernetes.
+"""The variables of `distcore run`, torchrun, Open MPI's mpirun and MPICH's mpiexec."""
 
-A reader returns None if its launcher is absent, and a sentence if some of its variables are set but do not
-make this process a rank.
-"""
+import contextlib
+import os
 
 import attrs
 
-from distcore.cluster import encoding
+from distcore.cluster import documents
 from distcore.cluster import environment as env
-from distcore.cluster.address import Address
-from distcore.cluster.schedulers.claims import Claim, Variables, names_loopback, read_ranks
+from distcore.cluster.schedulers import slurm
+from distcore.cluster.schedulers.claims import Claim, Variables, read_master, read_ranks
+from distcore.cluster.schedulers.pods import POD_INDEX
 from distcore.errors import ClusterError
-from distcore.reading import brief
 
-_POD_INDEX = "JOB_COMPLETION_INDEX"
+_OPEN_MPI = tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+_MPICH = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+# Before Open MPI 5 only 16 bits of a job's number are unique, so the server's address is added.
+_OPEN_MPI_JOB = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMIX_SERVER_URI2")
 
 
 def distcore_run(variables: Variables) -> Claim | None:
     names = (env.RANK, env.WORLD_SIZE, env.LOCAL_RANK, env.LOCAL_WORLD_SIZE)
-    if not variables.has(*names, env.CLUSTER) or (variables.has(_POD_INDEX) and not variables.has(env.RANK)):
+    if not variables.has(*names, env.CLUSTER) or (variables.has(POD_INDEX) and not variables.has(env.RANK)):
         return None
     claim = read_ranks(variables, *names)
-    # Whoever sets these by hand names a coordinator too: nothing here tells one job from another.
-    return attrs.evolve(claim, one_host=False, fields=encoding.from_document(variables.json(env.CLUSTER)))
+    # These variables hold no job id from which to name a socket, so even one host needs a coordinator.
+    return attrs.evolve(claim, one_host=False, fields=documents.decode(variables.json(env.CLUSTER)))
 
 
 def torchrun(variables: Variables) -> Claim | str | None:
@@ -34,39 +36,50 @@ def torchrun(variables: Variables) -> Claim | str | None:
         if not variables.has("WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"):
             return "RANK is set, but WORLD_SIZE is not"
     claim = read_ranks(variables, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    if claim.world_size == 1 and not variables.has("TORCHELASTIC_RUN_ID", "LOCAL_RANK"):
-        claim = attrs.evolve(claim, may_be_inherited=True)
-    host, port = variables.text("MASTER_ADDR"), variables.count("MASTER_PORT")
-    if not host or port is None:
-        advice = "Or set both MASTER_ADDR and MASTER_PORT."
-        return attrs.evolve(claim, one_host=False, advice=advice)
-    host = host[1:-1] if host.startswith("[") and host.endswith("]") else host
-    if host.count(":") == 1 or any(mark.isspace() or mark in "/[]," for mark in host) or not host:
-        raise ClusterError(f"MASTER_ADDR is {brief(host)}. Give one host name or address, without a port.")
-    if not 0 < port < 65536:
-        raise ClusterError(f"MASTER_PORT is {port}. Give a port from 1 to 65535.")
-    one_host = claim.one_host or (claim.local_world_size is None and names_loopback(host))
-    return attrs.evolve(
-        claim,
-        one_host=one_host,
-        identity=("torchrun", str(port), variables.text("TORCHELASTIC_RUN_ID")),
-        coordinator=Address(host, port),
-        port_is_taken=True,
-    )
+    claim = attrs.evolve(claim, may_be_inherited=not variables.has("TORCHELASTIC_RUN_ID", "LOCAL_RANK"))
+    if master := read_master(variables):
+        return claim.meeting_at(master, variables.text("TORCHELASTIC_RUN_ID"))
+    return attrs.evolve(claim, one_host=False, advice="Or set MASTER_ADDR and MASTER_PORT.")
 
 
-def kubernetes(variables: Variables) -> Claim | str | None:
-    """An indexed job tells a pod its index, but neither the number of pods nor where they are."""
-    if not variables.has(_POD_INDEX):
+def open_mpi(variables: Variables) -> Claim | None:
+    if not variables.has(*_OPEN_MPI[:2]):
         return None
-    size = variables.first(env.WORLD_SIZE, "WORLD_SIZE")
-    if not variables.has(size):
-        missing = f"{_POD_INDEX} is set, but {env.WORLD_SIZE} is not"
-        if variables.has(env.COORDINATOR):
-            raise ClusterError(f"{missing}. Set it to the Job's number of completions.")
-        return f"{missing}, so the pods are independent"
-    claim = read_ranks(variables, _POD_INDEX, size, env.LOCAL_RANK, env.LOCAL_WORLD_SIZE)
-    job, _, index = variables.text("HOSTNAME").rpartition("-")
-    pod = f"{job if job and index == str(claim.rank) else 'JOB'}-0"
-    advice = f"With a headless Service as the pods' subdomain, that is {pod:.70}.SERVICE:29400."
-    return attrs.evolve(claim, one_host=False, advice=advice)
+    claim = read_ranks(variables, *_OPEN_MPI)
+    if variables.has("PMI_RANK") and variables.has("MPI_LOCALRANKID"):
+        other = read_ranks(variables, *_MPICH)
+        if (other.rank, other.world_size) != (claim.rank, claim.world_size):
+            raise ClusterError(
+                f"{_OPEN_MPI[0]} and {_OPEN_MPI[1]} say rank {claim.rank} of {claim.world_size}, but "
+                f"PMI_RANK and PMI_SIZE say rank {other.rank} of {other.world_size}. "
+                "Unset those of the outer launcher."
+            )
+    job = tuple(filter(None, map(variables.text, _OPEN_MPI_JOB))) or (_proxy_id(),)
+    advice = f"Pass it on with mpirun -x {env.COORDINATOR}. MASTER_ADDR would do too."
+    return attrs.evolve(claim, identity=("Open MPI", *job), advice=advice)
+
+
+def mpich(variables: Variables) -> Claim | None:
+    """Also serves MPICH's derivatives, which share its launcher, Hydra."""
+    if not variables.has(*_MPICH[2:]):
+        # `srun --mpi=pmi2` sets PMI_RANK and PMI_SIZE too, and Slurm's own variables say more.
+        if not variables.has(*_MPICH[:2]) or slurm.is_step(variables):
+            return None
+    elif variables.has("PMI_PORT") and not variables.has("PMI_SIZE"):
+        raise ClusterError("PMI_PORT is set and PMI_SIZE is not. Run mpiexec without -pmi-port.")
+    claim = read_ranks(variables, *_MPICH)
+    return attrs.evolve(claim, identity=("MPICH", _proxy_id()) if claim.one_host else ())
+
+
+def _proxy_id() -> str:
+    """Return the id of the process that started this host's ranks, which stands in for a job id.
+
+    That is Hydra's nearest proxy among the ancestors, whatever wrapper scripts lie between; else the parent.
+    """
+    import psutil  # type: ignore[import-untyped]
+
+    with contextlib.suppress(psutil.Error):
+        for ancestor in psutil.Process().parents():
+            if ancestor.name() == "hydra_pmi_proxy":
+                return str(ancestor.pid)
+    return str(os.getppid())

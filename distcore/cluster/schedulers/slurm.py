@@ -9,6 +9,8 @@ from distcore.cluster.schedulers import hostlist
 from distcore.cluster.schedulers.claims import Claim, Variables, derived_port, read_ranks
 from distcore.errors import ClusterError
 
+JOB_ID = ("SLURM_JOB_ID", "SLURM_JOBID")
+
 _STEP_ID = ("SLURM_STEP_ID", "SLURM_STEPID")
 _STEP_MARKS = (*_STEP_ID, "SLURM_STEP_NODELIST", "SLURM_STEP_NUM_TASKS")
 _SIZE = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS")
@@ -28,19 +30,19 @@ def is_step(variables: Variables) -> bool:
 
 def srun(variables: Variables) -> Claim | str | None:
     if not is_step(variables):
-        present = variables.has("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_PROCID", "SLURM_NTASKS")
+        present = variables.has(*JOB_ID, "SLURM_PROCID", "SLURM_NTASKS")
         return "this is a batch script or a shell in a job, not a task that srun started" if present else None
     step = variables.text(variables.first(*_STEP_ID))
     if _is_shell(variables, step):
         return "this is the interactive shell of a job, not one of several tasks"
     size, listed = variables.first(*_SIZE), variables.first(*_HOSTS)
-    claim = read_ranks(variables, "SLURM_PROCID", size, "SLURM_LOCALID", "")
+    claim = read_ranks(variables, "SLURM_PROCID", size, "SLURM_LOCALID")
     with checks.prefixing(f"{listed}: "):
         hosts = hostlist.expand_hosts(variables.text(listed))
     node = variables.count("SLURM_NODEID")
     if hosts and node is not None and node >= len(hosts):
         raise ClusterError(f"SLURM_NODEID is {node}, but {listed} has {len(hosts)} hosts. Make them agree.")
-    identity = ("Slurm", variables.text(variables.first("SLURM_JOB_ID", "SLURM_JOBID")), step)
+    identity = ("Slurm", variables.text(variables.first(*JOB_ID)), step)
     if claim.rank == 0 and node and not variables.has(env.COORDINATOR):
         raise ClusterError(
             f"SLURM_PROCID is 0 and SLURM_NODEID is {node}, but the other tasks look for rank 0 on the "
@@ -51,6 +53,7 @@ def srun(variables: Variables) -> Claim | str | None:
         local_world_size=_tasks_on_node(variables, claim, size, node),
         one_host=len(hosts) == 1,
         identity=identity,
+        may_be_inherited=True,
         coordinator=Address(hosts[0], derived_port(identity)) if hosts else None,
         advice=f"Slurm's {listed} would do too.",
     )

@@ -5,7 +5,6 @@ from typing import Any
 from distcore.cluster import checks, roles
 from distcore.cluster.job_spec import JobSpec
 from distcore.cluster.schedulers.claims import Claim, Variables
-from distcore.cluster.tasks import check_startable
 from distcore.errors import ClusterError
 from distcore.reading import brief
 
@@ -36,12 +35,12 @@ def tf_config(variables: Variables) -> Claim | str | None:
         specs = dict.fromkeys(roles.JOBS, JobSpec(replicas=0))
         for job in dict.fromkeys(_JOBS.values()):
             targets = [target for each in _JOBS if _JOBS[each] == job for target in listed.get(each, ())]
-            # An evaluator talks to nobody, so it need not be listed.
+            # No task connects to an evaluator, so it need not be listed.
             replicas = len(targets) or (index + 1 if job == _JOBS[kind] else 0)
             specs[job] = JobSpec(name=job, replicas=replicas, targets=targets)
         if not specs["worker"].replicas:
             raise ClusterError("cluster lists no chief and no worker. Add one.")
-        check_startable(specs)
+        roles.check_startable(specs)
     mode = "async" if specs["ps"].replicas else "sync"
     task = index + len(chiefs) if kind == "worker" else index
     trains = _JOBS[kind] == "worker"
