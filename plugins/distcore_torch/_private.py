@@ -60,16 +60,8 @@ def nccl_group(store: dist.Store, index: int, size: int, timeout: datetime.timed
     return dist.ProcessGroupNCCL(store, index, size, options)
 
 
-def all_gather_into(group: Any, output: torch.Tensor, tensor: torch.Tensor) -> dist.Work:
-    """Start gathering vectors into one."""
-    return group._allgather_base(output, tensor)
-
-
-def reduce_scatter_into(group: Any, output: torch.Tensor, tensor: torch.Tensor, op: Any) -> dist.Work:
-    """Start reducing a vector, of which each member keeps a part."""
-    options = dist.ReduceScatterOptions()
-    options.reduceOp = op
-    return group._reduce_scatter_base(output, tensor, options)
+ALL_GATHER_INTO, REDUCE_SCATTER_INTO = "_allgather_base", "_reduce_scatter_base"
+"""A group's methods for those collectives on single vectors."""
 
 
 def find_group(name: str) -> dist.ProcessGroup | None:

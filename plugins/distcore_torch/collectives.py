@@ -1,6 +1,6 @@
 """`AllReduceAlgorithm`: the collectives that algorithms run on, over gloo for CPUs and NCCL for GPUs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class TorchEngine(Engine):
         result = _writable(tensor, overwrite)
         options = dist.AllreduceOptions()
         options.reduceOp = _OPS[op]
-        self._run("all_reduce", tensor, lambda group: group.allreduce([_wire(result)], options))
+        self._run("all_reduce", tensor, "allreduce", [_wire(result)], options)
         return result
 
     @untraced
@@ -41,15 +41,13 @@ class TorchEngine(Engine):
         result = _writable(tensor, overwrite)
         options = dist.BroadcastOptions()
         options.rootRank = root
-        self._run("broadcast", tensor, lambda group: group.broadcast([_wire(result)], options))
+        self._run("broadcast", tensor, "broadcast", [_wire(result)], options)
         return result
 
     @untraced
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         result = tensor.new_empty((self._size, *tensor.shape))
-        self._run(
-            "all_gather", tensor, lambda group: _private.all_gather_into(group, _wire(result), _wire(tensor))
-        )
+        self._run("all_gather", tensor, _private.ALL_GATHER_INTO, _wire(result), _wire(tensor))
         return result
 
     @untraced
@@ -61,10 +59,10 @@ class TorchEngine(Engine):
                 return parts.sum(0, dtype=parts.dtype)
             return parts.amin(0) if op == "min" else parts.amax(0)
         result = stacked.new_empty(stacked.shape[1:])
+        options = dist.ReduceScatterOptions()
+        options.reduceOp = _OPS[op]
         self._run(
-            "reduce_scatter",
-            stacked,
-            lambda group: _private.reduce_scatter_into(group, _wire(result), _wire(stacked), _OPS[op]),
+            "reduce_scatter", stacked, _private.REDUCE_SCATTER_INTO, _wire(result), _wire(stacked), options
         )
         return result
 
@@ -80,27 +78,21 @@ class TorchEngine(Engine):
         receives = [tensor.numel() * ((member, self._index) in pairs) for member in members]
         result = tensor.new_zeros(tensor.shape)
         output, source = _wire(result)[: sum(receives)], _wire(tensor)[: sum(sends)]
-        self._run(
-            "permute",
-            tensor,
-            lambda group: group.alltoall_base(output, source, receives, sends, dist.AllToAllOptions()),
-        )
+        self._run("permute", tensor, "alltoall_base", output, source, receives, sends, dist.AllToAllOptions())
         return result
 
     @untraced
     def barrier(self) -> None:
-        self._run("barrier", None, lambda group: group.barrier(dist.BarrierOptions()))
+        self._run("barrier", None, "barrier", dist.BarrierOptions())
 
     def _trade(self, name: str, stacked: torch.Tensor) -> torch.Tensor:
         result = stacked.new_empty(stacked.shape)
         self._run(
-            name,
-            stacked,
-            lambda group: group.alltoall_base(_wire(result), _wire(stacked), [], [], dist.AllToAllOptions()),
+            name, stacked, "alltoall_base", _wire(result), _wire(stacked), [], [], dist.AllToAllOptions()
         )
         return result
 
-    def _run(self, name: str, tensor: torch.Tensor | None, start: Callable[[Any], dist.Work]) -> None:
+    def _run(self, name: str, tensor: torch.Tensor | None, method: str, *args: Any) -> None:
         device_type = "cpu" if tensor is None else tensor.device.type
         if not self._groups:
             raise CommunicationError(f"{name}: this runtime is closed. Call dc.init again.")
@@ -109,7 +101,7 @@ class TorchEngine(Engine):
                 f"{name}: the tensor is on a {device_type} device. Move it to {' or '.join(self._groups)}."
             )
         try:
-            start(self._groups[device_type]).wait()
+            getattr(self._groups[device_type], method)(*args).wait()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

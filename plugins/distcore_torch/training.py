@@ -30,7 +30,6 @@ from distcore_torch.rows.rules import reductions
 from distcore_torch.rows.tensor import Rows
 from distcore_torch.rows.total import Total, as_total
 from distcore_torch.sharding import TorchSharding
-from distcore_torch.transport import compiling
 
 _MEAN = Reduction("mean")
 _numbers = itertools.count()
@@ -53,7 +52,7 @@ class TorchTraining(Training):
         self._models = Models(sharding, reducers, self.batches, device)
         self._reduction = _MEAN
         self._number = next(_numbers)
-        compiling.TOTALS[self._number] = self._total
+        _TOTALS[self._number] = self._total
         if network.world_size > 1:
             share_sampler_order()
 
@@ -62,7 +61,7 @@ class TorchTraining(Training):
         self._models.close()
         self._reducers.close()
         self.batches.close()
-        compiling.TOTALS.pop(self._number, None)
+        _TOTALS.pop(self._number, None)
 
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
         return self._distribute(Model(self.ops, model, "distribute"), optimizer, reduction, plan), optimizer
@@ -129,15 +128,10 @@ class TorchTraining(Training):
         return self._reducers.syncing(False)
 
     def gradients_in(self, tree: Any) -> Any:
-        def gradients(leaf: Any) -> Any:
-            return (
-                Model(self.ops, leaf, "gradients").gradients() if isinstance(leaf, torch.nn.Module) else leaf
-            )
-
-        return (
-            gradients(tree)
-            if isinstance(tree, torch.nn.Module)
-            else nest.map_leaves(self.ops, gradients, tree)
+        if isinstance(tree, torch.nn.Module):
+            return Model(self.ops, tree, "gradients").gradients()
+        return nest.map_leaves(
+            self.ops, lambda x: self.gradients_in(x) if isinstance(x, torch.nn.Module) else x, tree
         )
 
     def keep_gradients(self, model: Any, gradients: Any) -> None:
@@ -182,11 +176,8 @@ class TorchTraining(Training):
     def terms_of_mean(self, values: Any, weight: Any) -> tuple[Callable[[Tensor], Tensor], Any, Any]:
         if type(values) is Rows or type(weight) is Rows:
             return reductions.terms_of_mean(self.ops, values, weight)
-        return (
-            as_total if type(values) is Total and not scope.now.local else self.sum_over_batch,
-            values,
-            weight,
-        )
+        is_added_up = type(values) is Total and not scope.now.local
+        return as_total if is_added_up else self.sum_over_batch, values, weight
 
     def _axes(self) -> BatchAxes:
         return None if self.rows is None else (self.rows.mesh, self.rows.axes_of(0))
@@ -213,7 +204,7 @@ class TorchTraining(Training):
         if self.network.world_size == 1:
             return partial
         if torch.compiler.is_compiling():
-            return compiling.total(partial, self._number, False)
+            return _compiled_total(partial, self._number, False)
         total = self._reducers.total(self.batch_peers(), partial)
         if self.rows is not None and total.requires_grad:
             total.register_hook(self._check_gradient)
@@ -271,3 +262,26 @@ def _is_scalar(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return bool(value.ndim == 0 and value.is_floating_point())
     return isinstance(value, float | np.floating)
+
+
+# The one collective that torch.compile keeps inside a graph
+
+_TOTALS: dict[int, Callable[[torch.Tensor, bool], torch.Tensor]] = {}
+"""Each open runtime's sum over its ranks. A graph holds only the number under which to find it."""
+
+
+@torch.library.custom_op("distcore::total", mutates_args=())
+def _compiled_total(partial: torch.Tensor, number: int, backward: bool) -> torch.Tensor:
+    """Sum over the ranks. As an operator, this lets `Runtime.mean` compile without a graph break."""
+    return _TOTALS[number](partial, backward)
+
+
+def _remember_number(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.number = inputs[1]
+
+
+_compiled_total.register_fake(lambda partial, number, backward: partial.new_empty(partial.shape))
+_compiled_total.register_autograd(
+    lambda ctx, gradient: (_compiled_total(gradient, ctx.number, True), None, None),
+    setup_context=_remember_number,
+)

@@ -1,6 +1,8 @@
 """Noticing the layers and parameters that a program gives a model after `distribute`."""
 
 import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -101,8 +103,10 @@ class NewLayerWatch:
         }
 
     def _members(self) -> list[int]:
-        tables = (t for m in self._modules for t in (_private.child_table(m), _private.parameter_table(m)))
-        return [id(member) for table in tables for member in table.values()]
+        tables = itertools.chain(
+            map(_private.child_table, self._modules), map(_private.parameter_table, self._modules)
+        )
+        return list(map(id, itertools.chain.from_iterable(map(operator.methodcaller("values"), tables))))
 
     def _new_tensors(self) -> tuple[dict[str, torch.Tensor], bool]:
         """Return the new tensors by name, and whether there are new modules."""

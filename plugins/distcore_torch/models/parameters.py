@@ -91,8 +91,5 @@ def weight_dims(layer: nn.Module | None) -> Any:
     if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
         return "out", "in"
     is_gpt2_dense = type(layer).__name__ == "Conv1D"
-    return (
-        ("in", "out")
-        if is_gpt2_dense or isinstance(layer, (nn.Embedding, nn.EmbeddingBag, *TRANSPOSED))
-        else None
-    )
+    is_input_first = isinstance(layer, (nn.Embedding, nn.EmbeddingBag, *TRANSPOSED))
+    return ("in", "out") if is_gpt2_dense or is_input_first else None

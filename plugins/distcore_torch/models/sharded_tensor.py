@@ -282,11 +282,8 @@ def shard_in(stored: ParameterLayout, tensor: Any) -> torch.Tensor | None:
         return tensor.shard if tensor.stored is stored or tensor.stored.is_like(stored) else None
     if type(tensor) is not DTensor:
         return None
-    fits = (tensor.shape, tensor.placements, tensor.device_mesh) == (
-        stored.shape,
-        stored.placements,
-        stored.mesh,
-    )
+    layout = tensor.shape, tensor.placements, tensor.device_mesh
+    fits = layout == (stored.shape, stored.placements, stored.mesh)
     return _private.arrived(_private.shard_of(tensor)).detach() if fits else None
 
 

@@ -86,7 +86,7 @@ class TorchModel(ParallelModel):
             for around in self.wrappers[module]:
                 wrapping.wrap(module, around)
         if self.stored:
-            from distcore_torch.models.sharded_modules import install  # DTensor is slow to import.
+            from distcore_torch.models.gathering import install  # DTensor is slow to import.
 
             install(self.modules, self.units, self.on_use)
         else:

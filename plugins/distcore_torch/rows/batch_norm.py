@@ -85,7 +85,6 @@ def normalize(
         for running, value in ((running_mean, mean), (running_var, unbiased)):
             running.data.lerp_(value.detach().to(running.dtype), momentum)
     scale = (variance + eps).rsqrt().to(wide.dtype)
-    result = (wide - mean.to(wide.dtype).view(shape)) * (scale if weight is None else scale * weight).view(
-        shape
-    )
+    scale = scale if weight is None else scale * weight
+    result = (wide - mean.to(wide.dtype).view(shape)) * scale.view(shape)
     return (result if bias is None else result + bias.view(shape)).to(x.dtype)

@@ -61,9 +61,7 @@ def call(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any,
     """Call a module's ``forward`` with torch.compile's hook back in place, if there is one."""
     if now.compiler is None:
         return forward(*args, **kwargs)
-    is_one_layer = type(module).__module__.startswith("torch.nn.") and not any(
-        True for _ in module.children()
-    )
+    is_one_layer = type(module).__module__.startswith("torch.nn.") and not _private.child_table(module)
     if is_one_layer and not is_outermost:
         return forward(*args, **kwargs)
     entry = _entry_of(type(module).__name__)

@@ -45,14 +45,8 @@ def describe(value: Any, sizes: list[int], depth: int = 0) -> Any:
         return value if kind is not bool else (kind, value)
     if kind is Rows:
         sizes += value.sizes()
-        return (
-            value.row_dim,
-            value.owners,
-            value.ndim,
-            value.dtype,
-            value.part.requires_grad,
-            bool(value.numbers),
-        )
+        part = value.part
+        return value.row_dim, value.owners, part.ndim, part.dtype, part.requires_grad, bool(value.numbers)
     if isinstance(value, Tensor):
         sizes += () if value.is_nested else value.shape
         return value.ndim, value.dtype

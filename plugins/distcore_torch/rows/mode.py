@@ -42,16 +42,16 @@ class WholeBatches(TorchFunctionMode):
 
 def mode_on() -> contextlib.AbstractContextManager[Any]:
     """Return a scope with the mode on."""
-    return contextlib.nullcontext() if isinstance(_private.innermost_mode(), WholeBatches) else WholeBatches()
+    return contextlib.nullcontext() if _is_on() else WholeBatches()
 
 
 def mode_off() -> contextlib.AbstractContextManager[Any]:
     """Return a scope without the mode. Under another that the program has entered, it stays and idles."""
-    return (
-        _private.without_mode()
-        if isinstance(_private.innermost_mode(), WholeBatches)
-        else contextlib.nullcontext()
-    )
+    return _private.without_mode() if _is_on() else contextlib.nullcontext()
+
+
+def _is_on() -> bool:
+    return isinstance(_private.innermost_mode(), WholeBatches)
 
 
 def in_this_scope(function: Callable[..., Any]) -> Callable[..., Any]:

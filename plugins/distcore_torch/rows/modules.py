@@ -120,10 +120,8 @@ class ModelCalls:
         if self._group.size == 1:
             mixes_rows()
             return self._shared(run.on_own_rows(args, kwargs))
-        if (
-            _is_declared(module, args)
-            and (output := _call_declared(run, module, args, kwargs)) is not NotImplemented
-        ):
+        output = _call_declared(run, module, args, kwargs) if _is_declared(module, args) else NotImplemented
+        if output is not NotImplemented:
             return output
         if module not in self._verdicts:
             self._verdicts[module] = Verdicts()
@@ -268,11 +266,8 @@ def _call_declared(run: _Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
     lead, owners = found[0], found[0].owners
 
     def aligned(rows: Rows) -> Rows:
-        return (
-            rows
-            if rows.owners.size != owners.size
-            else lead.like(own(rows, rows.row_dim, owners), rows.row_dim)
-        )
+        is_alike = rows.owners.size == owners.size
+        return lead.like(own(rows, rows.row_dim, owners), rows.row_dim) if is_alike else rows
 
     def wrap(value: Any) -> Any:
         if not isinstance(value, Tensor) or type(value) is Rows:

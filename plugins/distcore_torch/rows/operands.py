@@ -55,6 +55,8 @@ class Operands:
         self._copies = copies
         self._lines: set[str] = set()
         self._unchanged = WeakIdKeyDictionary()
+        self._recent: dict[tuple[int, bool], tuple[Tensor, int]] = {}
+        """The waiting tensors and their versions, since each block of a model may get the same mask."""
 
     def check(self, tensor: Any) -> None:
         """Have a tensor compared between the ranks. All of them must call this."""
@@ -78,6 +80,7 @@ class Operands:
         """Return what these ranks have yet to compare, and leave that to the caller."""
         if not (self._waiting.get(peers) and peers.can_compare):
             return []
+        self._recent.clear()
         taken, self._waiting[peers] = self._waiting[peers], []
         return taken
 
@@ -93,6 +96,8 @@ class Operands:
         if not (lists and getattr(tensor, "has_constants", True)):
             return None
         with _private.unseen():
+            if (known := self._recent.get((id(tensor), in_model))) and known[1] == _private.version(tensor):
+                return None
             if not _may_differ(tensor) or not _may_differ(base := _private.viewed(tensor)):
                 return None
             if tensor.numel() > _LARGE:
@@ -100,6 +105,8 @@ class Operands:
                 if self._unchanged.get(base) == state:
                     return None
                 self._unchanged[base] = state
+            else:
+                self._recent[id(tensor), in_model] = tensor, _private.version(tensor)
         operand = Operand.of(tensor, line or calling_line())
         for waiting in lists:
             waiting.append(operand)

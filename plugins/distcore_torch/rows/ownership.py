@@ -67,10 +67,6 @@ class Ownership:
         """Whether the same ranks hold the same positions."""
         return self is other or ((self.has_padding or other.has_padding) and self.unpadded is other.unpadded)
 
-    @property
-    def is_balanced(self) -> bool:
-        return max(self.counts) - min(self.counts) <= 1
-
     def by_position(self) -> np.ndarray:
         """Return each position's code."""
         return np.repeat(self.codes, self.lengths)

@@ -1,1 +1,1 @@
-"""Helpers for communication: checks, a background worker, and collectives in DTensor and torch.compile."""
+"""Helpers for communication: checks between ranks, and DTensor's collectives."""

@@ -24,17 +24,15 @@ _SUM = Reduction("sum")
 class Reducer:
     """Averages the gradients of parameters over one group of ranks, whichever model they are in."""
 
-    def __init__(self, peers: Callable[[Lane], Peers], worker: Worker, deferral: Deferral) -> None:
+    def __init__(self, peers: Callable[[Lane], Peers], shared: "Reducers") -> None:
         self.peers = peers(Lane.CALLER)
         self._background = functools.cache(lambda: peers(Lane.BACKGROUND))
-        self._worker = worker
-        self._deferral = deferral
+        self._shared = shared
         self._has_work = self.peers.size > 1
         """False for a single rank, unless gradients are deferred: it must delay them as several would."""
         self._slots: list[Slot] = []
         self._round: Round | None = None
         self._rounds = itertools.count(1)
-        self._syncing = True
 
     def has(self, parameter: torch.Tensor) -> bool:
         """Whether the parameter is distributed."""
@@ -45,7 +43,7 @@ class Reducer:
         self._background()
         self._drop_collected()
         if reduction.defer:
-            self._deferral.connect()
+            self._shared.deferral.connect()
             self._has_work = True
         for parameter in parameters:
             if not self.has(parameter):
@@ -59,15 +57,6 @@ class Reducer:
         for position, slot in enumerate(self._slots):
             slot.position = position
 
-    @contextlib.contextmanager
-    def syncing(self, enabled: bool) -> Iterator[None]:
-        """Return a scope in which backward does, or does not, average."""
-        before, self._syncing = self._syncing, enabled
-        try:
-            yield
-        finally:
-            self._syncing = before
-
     def close(self) -> None:
         """Remove the hooks."""
         for slot in self._slots:
@@ -79,17 +68,18 @@ class Reducer:
     @untraced
     def join(self) -> Round | None:
         """Make the running backward take part in averaging, even if it reaches no parameter on this rank."""
+        if self._round is not None and _private.backward_id() in self._round.passes:
+            return self._round
         require_owner_thread("Training")  # A backward on another thread would share this round.
-        if not (self._syncing and self._slots and self._has_work):
+        if not (self._shared.is_syncing and self._slots and self._has_work):
             return None
         if self._round is None:
             compares = next(self._rounds) % COMPARED_EVERY == 0
-            self._round = Round(self._background(), self._worker, self._deferral, self._slots, compares)
-        if (number := _private.backward_id()) not in self._round.passes:
-            self._round.passes.add(number)
-            follow_backward(
-                functools.partial(self._fail, self._round), functools.partial(self._end, self._round)
+            self._round = Round(
+                self._background(), self._shared.worker, self._shared.deferral, self._slots, compares
             )
+        self._round.passes.add(_private.backward_id())
+        follow_backward(functools.partial(self._fail, self._round), functools.partial(self._end, self._round))
         return self._round
 
     @untraced
@@ -136,16 +126,16 @@ class Reducers:
 
     def __init__(self, network: Network, worker: Worker, deferral: Deferral) -> None:
         self._network = network
-        self._deferral = deferral
-        self._new = functools.partial(Reducer, worker=worker, deferral=deferral)
-        self._by_peers = {network.world(): self._new(network.world)}
+        self.worker, self.deferral = worker, deferral
+        self.is_syncing = True
+        self._by_peers = {network.world(): Reducer(network.world, self)}
 
     def along(self, layout: Layout) -> Reducer:
         """Return the one for the ranks that have the other rows of a batch."""
         peers: Callable[[Lane], Peers] = self._network.world
         if not layout.is_data_parallel:
             peers = functools.partial(self._network.along, layout.mesh, layout.batch_axes)
-        return self._by_peers.setdefault(peers(Lane.CALLER), self._new(peers))
+        return self._by_peers.setdefault(peers(Lane.CALLER), Reducer(peers, self))
 
     def covers(self, parameter: torch.Tensor) -> bool:
         """Whether the parameter's gradient needs no further averaging."""
@@ -159,7 +149,7 @@ class Reducers:
     def flush(self, parameters: Sequence[torch.Tensor]) -> None:
         """Give the parameters the gradients that are deferred."""
         for parameter in self.deferring(parameters):
-            parameter.grad = self._deferral.take(SLOTS[parameter].reduction, parameter)
+            parameter.grad = self.deferral.take(SLOTS[parameter].reduction, parameter)
 
     def total(self, peers: Peers, partial: torch.Tensor) -> torch.Tensor:
         """Sum a tensor over the shards of a batch, differentiably."""
@@ -180,11 +170,12 @@ class Reducers:
 
     @contextlib.contextmanager
     def syncing(self, enabled: bool) -> Iterator[None]:
-        """See `Reducer.syncing`."""
-        with contextlib.ExitStack() as scopes:
-            for reducer in self._by_peers.values():
-                scopes.enter_context(reducer.syncing(enabled))
+        """Return a scope in which backward does, or does not, average."""
+        before, self.is_syncing = self.is_syncing, enabled
+        try:
             yield
+        finally:
+            self.is_syncing = before
 
     def close(self) -> None:
         """Remove all hooks."""

@@ -75,6 +75,13 @@ def _items(x: Tensor, index: Any) -> list[Any] | None:
     return items
 
 
+def _item_for_rows(x: Rows, items: list[Any]) -> tuple[int, int]:
+    """Return the place of the item that indexes the rows, and which of its own dimensions does."""
+    starts = np.cumsum([0, *map(_width, items)])
+    at = int(np.searchsorted(starts, x.row_dim, side="right")) - 1
+    return at, x.row_dim - int(starts[at])
+
+
 class _Local:
     """An index, turned into one for this rank's part.
 
@@ -102,8 +109,7 @@ class _Local:
 def _localize(x: Any, items: list[Any], is_writing: bool) -> _Local | None:
     if type(x) is not Rows:
         return None if is_writing else _into_whole(x, items)
-    first = np.cumsum([0, *map(_width, items)])
-    at = int(np.searchsorted(first, x.row_dim, side="right")) - 1
+    at, dim = _item_for_rows(x, items)
     item, owners = items[at], x.owners
     if isinstance(item, slice):
         if item != _ALL:
@@ -119,17 +125,12 @@ def _localize(x: Any, items: list[Any], is_writing: bool) -> _Local | None:
     if _is_mask(item):
         if sum(isinstance(each, Tensor) for each in items) > 1:
             return None
-        dim = x.row_dim - int(first[at])
         items[at] = own(item, dim, owners)
         return _Local(x.part, items, _selection(Rows.of(items[at], dim, owners)), at, 1)
     if isinstance(item, int) or any(map(_is_mask, items)):
         return None
-    if (
-        type(item) is Rows
-        and item.numbers
-        and item.numbers[0].matches(owners)
-        and item.owners.matches(owners)
-    ):
+    is_numbering = type(item) is Rows and item.numbers and item.numbers[0].matches(owners)
+    if is_numbering and item.owners.matches(owners):
         back = item.ndim - item.row_dim
         places = torch.arange(owners.count, device=x.device).view(-1, *[1] * (back - 1))
         items[at] = places.expand(item.part.shape)
@@ -180,7 +181,7 @@ def _get(func: Any, x: Any, index: Any) -> Any:
     if (items := _items(x, index)) is None:
         return NotImplemented
     if type(x) is Rows:
-        at = int(np.searchsorted(np.cumsum(list(map(_width, items))), x.row_dim, side="right"))
+        at, _ = _item_for_rows(x, items)
         if isinstance(items[at], int):
             return _one_row(x, items, at)
     if (local := _localize(x, items, is_writing=False)) is None:
@@ -207,12 +208,11 @@ def _set(func: Any, x: Any, index: Any, value: Any, *, accumulate: bool = False)
     if x.numbers or getattr(value, "numbers", None):
         mixes_rows()
         (x.numbers or []).clear()
-    first = np.cumsum([0, *map(_width, items)])
-    at = int(np.searchsorted(first, x.row_dim, side="right")) - 1
+    at, dim = _item_for_rows(x, items)
     tensors = sum(isinstance(item, Tensor) for item in items)
     is_scalar = not isinstance(value, Tensor) or (type(value) is not Rows and value.numel() == 1)
     if _is_mask(items[at]) and tensors == 1 and is_scalar and not accumulate:
-        items[at] = own(items[at], x.row_dim - int(first[at]), x.owners)
+        items[at] = own(items[at], dim, x.owners)
         return func(x.part, tuple(items), whole_of(value, x.owners))
     if isinstance(items[at], int):
         rows = pick(x, np.array([range(x.owners.size)[items[at]]]), is_view=True)

@@ -25,9 +25,9 @@ def leading(mixed: int | None, inputs: int = 1) -> Rule:
 
     def layer(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         lead = leader(args[:inputs]) if inputs > 1 else args[0] if args else None
-        if type(lead) is not Rows or lead.row_dim >= (
-            min(1, lead.ndim - 1) if mixed is None else lead.ndim - mixed
-        ):
+        if type(lead) is not Rows:
+            return NotImplemented
+        if lead.row_dim >= (min(1, lead.ndim - 1) if mixed is None else lead.ndim - mixed):
             return NotImplemented
         given = args[:inputs]
         result = on_parts(
@@ -38,27 +38,24 @@ def leading(mixed: int | None, inputs: int = 1) -> Rule:
     return layer
 
 
+_POOLS = """
+    avg_pool{0}d max_pool{0}d max_pool{0}d_with_indices lp_pool{0}d adaptive_avg_pool{0}d
+    adaptive_max_pool{0}d adaptive_max_pool{0}d_with_indices
+"""
+_MATRICES = "inverse det logdet slogdet cholesky inv eigh eigvalsh qr svd svdvals matrix_exp"
+_BY_EXAMPLE = "interpolate group_norm local_response_norm prelu channel_shuffle feature_alpha_dropout"
+
 for _n in (1, 2, 3):
     rule(f"conv{_n}d conv_transpose{_n}d dropout{_n}d", functional)(leading(_n + 1))
-    _POOLS = "avg_pool{0}d max_pool{0}d max_pool{0}d_with_indices lp_pool{0}d adaptive_avg_pool{0}d"
-    rule(f"{_POOLS} adaptive_max_pool{{0}}d adaptive_max_pool{{0}}d_with_indices".format(_n), functional)(
-        leading(_n)
-    )
+    rule(_POOLS.format(_n), functional)(leading(_n))
     rule(f"max_unpool{_n}d", functional)(leading(_n, inputs=2))
-rule("interpolate group_norm local_response_norm prelu channel_shuffle feature_alpha_dropout", functional)(
-    leading(None)
-)
+rule(_BY_EXAMPLE, functional)(leading(None))
 rule("pixel_shuffle pixel_unshuffle unfold", functional)(leading(3))
 rule("fold", functional)(leading(2))
 rule("grid_sample", functional)(leading(None, inputs=2))
 rule("bilinear", functional)(leading(1, inputs=2))
 rule("stft diag_embed", torch, Tensor)(leading(1))
-rule(
-    "inverse det logdet slogdet cholesky inv eigh eigvalsh qr svd svdvals matrix_exp",
-    torch,
-    Tensor,
-    torch.linalg,
-)(leading(2))
+rule(_MATRICES, torch, Tensor, torch.linalg)(leading(2))
 
 
 @rule("pairwise_distance", functional)
