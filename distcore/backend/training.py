@@ -276,6 +276,23 @@ class Training(ABC):
         """Return the feed, or something better for one of the framework's own input pipelines."""
         return feed
 
+    def watch_order(self, source: Any, shares: int) -> Callable[[], int]:
+        """Return a function that gives a checksum of how a pipeline shuffles before it takes one of `shares`.
+
+        It is called for each batch of one pass, and the ranks' results go to `require_one_order`.
+        """
+        return lambda: 0
+
+    @staticmethod
+    def require_one_order(checksums: Sequence[int]) -> None:
+        """Raise an error unless the results of `watch_order` show that the ranks' shares cannot overlap."""
+        if len(set(checksums)) > 1:
+            raise ArgumentError(
+                "Ranks have a dataset in different orders before each takes its share, so the shares would "
+                "overlap. Shuffle after taking the share. Or keep the order deterministic, give a shuffle "
+                "and list_files one seed on all ranks, and iterate over the dataset equally often on each."
+            )
+
     def terms_of_mean(self, values: Any, weight: Any) -> tuple[Callable[[Tensor], Tensor], Any, Any]:
         """Return how to add up the ranks' terms of a mean, and the values and weights of this rank's."""
         return self.sum_over_batch, values, weight

@@ -57,6 +57,7 @@ class Feeding:
         self._training = adapter.training
         self.origin = Origin.UNKNOWN
         """Of the input of the innermost running `fit` or `evaluate`."""
+        self._order: Callable[[], int] = lambda: 0
 
     @contextlib.contextmanager
     def reading(self, given: dict[str, Any]) -> Iterator[None]:
@@ -71,11 +72,12 @@ class Feeding:
                 given[name] = self._adapter.as_input(functools.partial(self._without_padding, given[name]))
             elif name in given:
                 given[name] = self.gathered(given[name])  # Keras cuts batches of its own.
-        before, self.origin = self.origin, self._origin_of(given)
+        before, self.origin = (self.origin, self._order), self._origin_of(given)
+        self._order = self._training.watch_order(given.get("x"), self._adapter.peers.size)
         try:
             yield
         finally:
-            self.origin = before
+            self.origin, self._order = before
 
     def gathered(self, data: Any) -> Any:
         """Return a nest with whole arrays in place of the tensors of a sharded batch."""
@@ -95,8 +97,10 @@ class Feeding:
         if any(map(self._adapter.is_sharded, leaves)):
             is_for_this_plan = any(map(self._training.ops.is_global, leaves)) == (rows is not None)
             return batch if is_for_this_plan else self._sharded(self.gathered(batch), rows)
+        checksum = self._order() << 1 if origin is Origin.SHARES else checksum
         counts, checksums = self._from_all(next((t.shape[0] for t in leaves if len(t.shape)), 0), checksum)
         if origin is Origin.SHARES and rows is None:
+            self._training.require_one_order(checksums)
             return self._adapter.shard(batch, counts)
         if origin is Origin.SHARES or (len(set(checksums)) > 1 and origin is Origin.UNKNOWN):
             unproved = "nothing proves that they hold different examples, so each might count several times"

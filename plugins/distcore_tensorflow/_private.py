@@ -13,7 +13,7 @@ from tensorflow.core.protobuf import error_codes_pb2
 from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
-from tensorflow.python.data.ops import shard_op, structured_function
+from tensorflow.python.data.ops import structured_function
 from tensorflow.python.eager import cancellation, context, record
 from tensorflow.python.framework import auto_control_deps_utils, func_graph, op_def_registry, ops
 from tensorflow.python.ops import (
@@ -306,13 +306,6 @@ def shape_behind(handle: tf.Tensor) -> tf.TensorShape:
     return tf.TensorShape(known[0].shape if known else None)
 
 
-def is_a_share(dataset: Any) -> bool:
-    """Whether a dataset comes from one on which `shard` was called."""
-    if not isinstance(dataset, tf.data.Dataset):
-        return False
-    return isinstance(dataset, shard_op._ShardDataset) or any(map(is_a_share, inputs_of(dataset)))
-
-
 def is_recomputation(function: Any) -> bool:
     """Whether `tf.recompute_grad` made this function with a custom gradient."""
     return getattr(function, "__module__", None) == custom_gradient.__name__
@@ -368,6 +361,15 @@ def without_sizes(spec: tf.TypeSpec) -> tf.TypeSpec:
 def settings_of(dataset: tf.data.Dataset) -> dict[str, Any]:
     """Return what the last step of a dataset was given, mostly by the names of its arguments."""
     return {name.lstrip("_"): value for name, value in vars(dataset).items() if "variant" not in name}
+
+
+def state_of_a_new_pass(shuffle: tf.data.Dataset) -> bytes:
+    """Return the seeds that a shuffle draws next, in some encoding. That uses them up."""
+    types, shapes = shuffle._flat_types, shuffle._flat_shapes
+    iterator = tf.raw_ops.AnonymousIteratorV3(output_types=types, output_shapes=shapes)
+    tf.raw_ops.MakeIterator(dataset=shuffle._variant_tensor, iterator=iterator)
+    state = tf.raw_ops.SerializeIterator(resource_handle=iterator, external_state_policy=1)
+    return tf.io.serialize_tensor(state).numpy()
 
 
 def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:

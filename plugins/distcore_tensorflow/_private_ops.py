@@ -61,6 +61,11 @@ def intercepting(
         yield
 
 
+def inputs_among(op: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return an op's inputs, from what follows its name in a call of `patches.RUNNING_AN_OP_FAST`."""
+    return arguments[: len(_definition(op).input_arg)]
+
+
 def _eager_results(op: str, results: list[tf.Tensor]) -> Any:
     """Return results as `patches.RUNNING_AN_OP_FAST` does."""
     outputs = _definition(op).output_arg

@@ -23,9 +23,9 @@ from distcore_tensorflow.sharded.workarounds import running_synchronously
 from distcore_tensorflow.sharding import TensorFlowSharding
 from distcore_tensorflow.tensors import TensorFlowOps
 from distcore_tensorflow.training import TensorFlowTraining
-from distcore_tensorflow.transport import threads
 from distcore_tensorflow.transport.failures import failure_behind
 from distcore_tensorflow.transport.ordering import Sequencer
+from distcore_tensorflow.variables import refusing_retired_storage
 
 _LINGER_SECONDS = 2.0
 
@@ -42,7 +42,7 @@ class TensorFlowBackend(Backend):
     }
     version = tf.__version__
     ops: TensorFlowOps
-    _placer: Any = None
+    _placer: Placer
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -62,9 +62,9 @@ class TensorFlowBackend(Backend):
         self._resources.callback(launcher.close)
         self._resources.enter_context(noting_arguments())
         self._resources.enter_context(running_synchronously())
+        self._resources.enter_context(refusing_retired_storage())
         if self._sequencer:
-            self._resources.enter_context(threads.only_on_owner_thread(self._sequencer))
-            self._resources.enter_context(self._sequencer.ordering_loops())
+            self._resources.enter_context(self._sequencer.patching())
         self._placer = Placer(network, launcher)
         return TensorFlowSharding(network, self._placer)
 
@@ -88,11 +88,6 @@ class TensorFlowBackend(Backend):
 
     def failure_behind(self, error: BaseException) -> CommunicationError | None:
         return failure_behind(error)
-
-    def finish(self) -> None:
-        if self._placer:
-            with contextlib.suppress(tf.errors.OpError):
-                self._placer.drain()
 
     def close(self) -> None:
         self.job.linger(_LINGER_SECONDS)  # An op returns before its last bytes have left.

@@ -36,23 +36,28 @@ def evidence(training: Training, dataset: tf.data.Dataset) -> Evidence:
         return Evidence()
 
 
+def is_a_share(dataset: Any) -> bool:
+    """Whether this is a dataset that comes from one on which `shard` was called."""
+    return isinstance(dataset, tf.data.Dataset) and "ShardDataset" in map(kind_of, steps_of(dataset))
+
+
 def _sharded_sources(dataset: tf.data.Dataset, size: int, rank: int) -> list[tf.data.Dataset]:
     """Return the datasets from which all the examples come by ``shard(size, rank)``, or none."""
     settings, inputs = _private.settings_of(dataset), _private.inputs_of(dataset)
-    if _kind(dataset) == "ShardDataset":
+    if kind_of(dataset) == "ShardDataset":
         return inputs if (settings["num_shards"], settings["index"]) == (size, rank) else []
     found = [_sharded_sources(each, size, rank) for each in settings.get("data_inputs", inputs)]
     # What is zipped with a share, such as the numbers of `enumerate`, only adds to its examples.
-    return [each for some in found for each in some] if all(found) or _kind(dataset) == "ZipDataset" else []
+    return [each for some in found for each in some] if all(found) or kind_of(dataset) == "ZipDataset" else []
 
 
 def _contents(dataset: tf.data.Dataset) -> Iterator[Any]:
     """Yield everything that decides which examples a dataset has, other than its random state."""
-    for step in _steps(dataset):
+    for step in steps_of(dataset):
         yield _describe(step, _SEEDS)
         functions = _private.functions_of(step)
         ops = _op_types(functions)
-        if any("PyFunc" in op for op in ops) or not (_private.inputs_of(step) or _kind(step) in _IN_MEMORY):
+        if any("PyFunc" in op for op in ops) or not (_private.inputs_of(step) or kind_of(step) in _IN_MEMORY):
             raise _Unproved
         if any(map(_READS_FILES.search, ops)):
             yield socket.gethostname(), os.getcwd()
@@ -61,27 +66,33 @@ def _contents(dataset: tf.data.Dataset) -> Iterator[Any]:
 def _order(dataset: tf.data.Dataset, in_order: bool) -> Iterator[Any]:
     """Yield everything that decides the order of a dataset's examples, which must not depend on chance."""
     has_random_values = False
-    for step in _steps(dataset):
+    for step in steps_of(dataset):
         yield _describe(step, ())
-        settings, functions = _private.settings_of(step), _private.functions_of(step)
+        functions = _private.functions_of(step)
         has_random_values |= any(_RANDOM.search(op) or "PyFunc" in op for op in _op_types(functions))
         # A map leaves each example in its place. Any other function chooses examples by their values.
         chooses_at_random = (
-            has_random_values and functions and _kind(step) not in ("MapDataset", "ParallelMapDataset")
+            has_random_values and functions and kind_of(step) not in ("MapDataset", "ParallelMapDataset")
         )
-        is_unseeded = all(name in settings and settings[name] == 0 for name in _SEEDS)
-        is_racing = settings.get("deterministic") in (("false",) if in_order else ("false", "default"))
-        if chooses_at_random or is_unseeded or is_racing:
+        if chooses_at_random or is_by_chance(step, in_order):
             raise _Unproved
 
 
-def _steps(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+def is_by_chance(step: tf.data.Dataset, in_order: bool) -> bool:
+    """Whether a step has no seed, or lets its threads race. `in_order` is the dataset's default for that."""
+    settings = _private.settings_of(step)
+    is_unseeded = all(name in settings and tf.get_static_value(settings[name]) == 0 for name in _SEEDS)
+    return is_unseeded or settings.get("deterministic") in (("false",) if in_order else ("false", "default"))
+
+
+def steps_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Return a dataset and all that it is made from, sources first."""
-    steps = [*(step for each in _private.inputs_of(dataset) for step in _steps(each)), dataset]
+    steps = [*(step for each in _private.inputs_of(dataset) for step in steps_of(each)), dataset]
     return list({id(step): step for step in steps}.values())
 
 
-def _kind(step: tf.data.Dataset) -> str:
+def kind_of(step: tf.data.Dataset) -> str:
+    """Return the name of the last step of a dataset, such as ``ShuffleDataset``."""
     return type(step).__name__.lstrip("_").removesuffix("V2")
 
 
@@ -94,7 +105,7 @@ def _describe(step: tf.data.Dataset, left_out: tuple[str, ...]) -> list[Any]:
     settings = [
         value for name, value in _private.settings_of(step).items() if name not in (*left_out, "name")
     ]
-    found = [_kind(step), *map(_comparable, tf.nest.flatten(settings))]
+    found = [kind_of(step), *map(_comparable, tf.nest.flatten(settings))]
     for function in _private.functions_of(step):
         if any(tensor.dtype == tf.variant for tensor in function.captured_inputs):
             raise _Unproved

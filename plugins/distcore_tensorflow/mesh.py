@@ -47,6 +47,10 @@ class Grid:
                     placed.append(tf.identity(shards[device]))
             return dtensor.pack(placed, self.layout(spec, placed[0].shape.rank))
 
+    def replicate(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Make a DTensor from a value that all processes have."""
+        return self.pack(dict.fromkeys(self.local_ids, tensor), ShardingSpec.replicated(self.mesh))
+
     def unpack(self, tensor: tf.Tensor) -> dict[int, tf.Tensor]:
         """Undo `pack`."""
         with outside_graphs():

@@ -1,5 +1,9 @@
 """Every patch of TensorFlow. They were tested on TensorFlow 2.22. `distcore_keras.patches` has Keras's."""
 
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
 from distcore.backend import Patch
 
 _PYTHON = "tensorflow.python."
@@ -51,6 +55,18 @@ FEEDING_A_LOOPS_GRADIENT = Patch(
     "The gradient of a loop has to keep its place among the collectives.",
     used_by=f"{_OPS}while_v2:_WhileGrad",
 )
+TRACING_FOR_A_DATASET = Patch(
+    f"{_PYTHON}data.ops.structured_function:StructuredFunctionWrapper.__init__",
+    "Random draws in a dataset differ between ranks if it is a rank's own share.",
+    parameters="self func transformation_name dataset",
+)
+_PASSES = "Shares of a shuffled dataset overlap unless all ranks have begun equally many passes over it."
+BEGINNING_A_PASS = Patch(
+    "tensorflow:data.Dataset._apply_debug_options",
+    _PASSES,
+    used_by=f"{_PYTHON}data.ops.iterator_ops:OwnedIterator._create_iterator",
+)
+PASSING_A_DATASET = Patch("tensorflow:data.DatasetSpec._to_components", _PASSES, parameters="self value")
 
 # From `distribute` or the first batch
 
@@ -159,11 +175,6 @@ MAP_FN, VECTORIZED_MAP = (
     Patch(f"tensorflow:{name}", "Each rank maps over its own rows.", parameters="fn elems")
     for name in ("map_fn", "vectorized_map")
 )
-TRACING_FOR_A_DATASET = Patch(
-    f"{_PYTHON}data.ops.structured_function:StructuredFunctionWrapper.__init__",
-    "Random draws in a dataset differ between ranks if it is a rank's own share.",
-    parameters="self func transformation_name dataset",
-)
 
 # From the first sharded tensor, or a plan that splits
 
@@ -179,26 +190,18 @@ REFUSING_AN_OP = Patch(
 )
 """If it returns instead of raising, the op goes on to `RUNNING_AN_OP`."""
 FORMATTING = Patch(f"{_TENSOR}_EagerTensorBase.__format__", "A sharded loss prints as a number.")
-DTENSOR_OPS = {
-    name: Patch(
-        f"{_OPS}gen_{module}_ops:{name}",
-        "DTensor refuses some uses of this op, or gets them wrong.",
-        parameters=names,
-    )
-    for module, names, ops in (
-        ("math", "condition t e name", "select_v2"),
-        ("math", "x y adj_x adj_y", "batch_mat_mul_v2"),
-        ("array", "input begin end strides", "strided_slice"),
-        ("array", "axis value num_split name", "split"),
-        ("array", "value size_splits axis num_split name", "split_v"),
-        ("nn", "input", "conv2d conv3d depthwise_conv2d_native max_pool max_pool3d avg_pool3d"),
-        ("nn", "value", "avg_pool"),
-    )
-    for name in ops.split()
-}
 READING_A_VARIABLE = Patch(
     f"{_OPS}resource_variable_ops:ResourceVariable._read_variable_op",
     "A variable gets another class and other storage in place, so that ties and references to it survive.",
     parameters="self no_copy",
     used_by=f"{_OPS}resource_variable_ops:ResourceVariable.read_value",
 )
+
+
+@contextlib.contextmanager
+def wrapping(arounds: Mapping[Patch, Callable[..., Any]]) -> Iterator[None]:
+    """Return a scope in which each target calls its ``around(original, ...)`` instead."""
+    with contextlib.ExitStack() as stack:
+        for patch, around in arounds.items():
+            stack.enter_context(patch.wrapping(around))
+        yield

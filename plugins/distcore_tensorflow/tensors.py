@@ -16,7 +16,6 @@ from distcore_keras import Variable, storage
 from distcore_tensorflow import _private
 from distcore_tensorflow.rows import tags
 from distcore_tensorflow.rows.comm import all_rows
-from distcore_tensorflow.sharded import workarounds
 from distcore_tensorflow.sharded.layouts import is_dtensor, layout_of, mesh_of, noted
 from distcore_tensorflow.transport import memory
 from distcore_tensorflow.transport.failures import passing_errors_out
@@ -76,8 +75,7 @@ def linear_map(
         return result
 
     def backward(cotangent: Tensor) -> Tensor:
-        with contextlib.nullcontext() if mesh is None else workarounds.avoiding_crashes():
-            return linear_map(adjoint, forward, dense(cotangent))
+        return linear_map(adjoint, forward, dense(cotangent))
 
     mesh, source = mesh_of(result), mesh_of(tensor)
     crosses = mesh is not None and source is not None and mesh != source
@@ -201,7 +199,7 @@ class TensorFlowOps(TensorOps):
             return None
         tensor = dense(tensor) if tags.rows_of(tensor) is None else self.own_rows(tensor)
         if vars(tensor).get("distcore_was_whole") and _private.is_watched([tensor]):
-            tags.state.step.has_sent_rows = True
+            tags.state.has_sent_rows = True
         return tensor
 
     def entries(self, tensor: Tensor) -> Entries | None:

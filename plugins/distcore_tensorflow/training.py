@@ -14,7 +14,7 @@ from distcore.backend import Heap, Layout, Network, Parameter, Placement, Step, 
 from distcore.tensors import Tensor, nest
 from distcore_keras import storage
 from distcore_keras.fitting import Fitting
-from distcore_tensorflow import _private
+from distcore_tensorflow import _private, shuffles
 from distcore_tensorflow.keras_adapter import TensorFlowAdapter
 from distcore_tensorflow.models.sharded_init import gather_unplaced, sharded_init
 from distcore_tensorflow.models.sharded_models import ShardedModels, rows_under
@@ -23,10 +23,16 @@ from distcore_tensorflow.models.structure import MODELS, STRUCTURE, as_source
 from distcore_tensorflow.parallel.data.batch_norm import sharing_statistics
 from distcore_tensorflow.parallel.data.gradients import flush
 from distcore_tensorflow.parallel.data.replicas import Replicas
-from distcore_tensorflow.parallel.data.tapes import differentiate, local_gradients, tapes
+from distcore_tensorflow.parallel.data.tapes import averaging, differentiate, local_gradients
 from distcore_tensorflow.parallel.model import Models, TensorFlowModel
 from distcore_tensorflow.rows import tags
-from distcore_tensorflow.rows.batches import as_rows, heeding_tags, terms_of_mean, with_padding
+from distcore_tensorflow.rows.batches import (
+    as_rows,
+    drawing_by_share,
+    heeding_tags,
+    terms_of_mean,
+    with_padding,
+)
 from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.draws import as_seeded
 from distcore_tensorflow.sharded.placing import Placer
@@ -48,18 +54,19 @@ class TensorFlowTraining(Training):
         fitting = Fitting(TensorFlowAdapter(self, self._comm, self._replicas, sharded))
         self._models = Models(network, self._replicas, sharded, fitting, self._patch_framework)
         self._stepped_paths: list[str] = []
-        self._patches: contextlib.ExitStack | None = None
+        self._patches, self._is_patched = contextlib.ExitStack(), False
+        if self._peers.size > 1:
+            self._patches.enter_context(drawing_by_share(self._comm))
+            self._patches.enter_context(shuffles.counting_passes(self._peers.size))
 
     def close(self) -> None:
         """Leave tapes and models as they were before any was distributed."""
         self._models.close()
-        if self._patches:
-            self._patches.close()
+        self._patches.close()
 
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
         handle = TensorFlowModel(self._models, model, optimizer, reduction, plan.splits_model)
         self.parallelize(handle, plan)
-        self._comm.constants.start_again()
         return handle.model, optimizer
 
     def lay_out(self, plan: Plan, parameters: Sequence[Parameter]) -> Layout:
@@ -175,6 +182,9 @@ class TensorFlowTraining(Training):
     def join_rows(self, own: Tensor | np.ndarray) -> Tensor:
         return self._looking_whole(super().join_rows(own))
 
+    def watch_order(self, source: Any, shares: int) -> Callable[[], int]:
+        return shuffles.watching(source, shares)
+
     def mark_padding(self, batch: Any, real: np.ndarray) -> Any:
         return nest.map_leaves(self.ops, lambda leaf: with_padding(self._peers, leaf, real), batch)
 
@@ -198,9 +208,9 @@ class TensorFlowTraining(Training):
         return self._placer.lay_out_like(dense(gradient), dense(source))
 
     def _patch_framework(self) -> None:
-        if self._patches is None:
-            self._patches = contextlib.ExitStack()
-            self._patches.enter_context(tapes.averaging(self._comm, self._replicas))
+        if not self._is_patched:
+            self._is_patched = True
+            self._patches.enter_context(averaging(self._comm, self._replicas))
             if self._peers.size > 1:
                 self._patches.enter_context(sharing_statistics(self._comm, self._replicas.__contains__))
                 self._patches.enter_context(heeding_tags(self._comm))

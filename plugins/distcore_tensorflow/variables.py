@@ -1,14 +1,17 @@
 """`VarWrapper`: the storage of TensorFlow's, DTensor's and Keras's variables."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
+from distcore import ArgumentError
 from distcore.backend import Storage, Write
 from distcore.tensors import Tensor
 from distcore_keras import Variable, set_storage, storage
+from distcore_tensorflow import patches
 from distcore_tensorflow.sharded.layouts import layout_of, mesh_of, noted
 from distcore_tensorflow.sharded.placing import Placer
 from distcore_tensorflow.tensors import dense
@@ -20,6 +23,25 @@ def make_variable(value: Tensor, trainable: bool, name: str | None = None) -> tf
     """Return a `DVariable` for a DTensor, and else a plain variable."""
     kind = tf.Variable if layout_of(value) is None else dtensor.DVariable
     return kind(value, trainable=trainable, name=name)
+
+
+def retire(variable: tf.Variable) -> None:
+    """Have the functions that hold a variable's present storage raise an error, instead of going stale."""
+    variable.handle.distcore_retired = variable.name
+
+
+def refusing_retired_storage() -> contextlib.AbstractContextManager[None]:
+    """Return the scope in which they do."""
+
+    def run(original: Callable[..., Any], function: Any, /, *inputs: tf.Tensor) -> Any:
+        for name in filter(None, (getattr(each, "distcore_retired", None) for each in inputs)):
+            raise ArgumentError(
+                f"This tf.function holds the storage that {name!r} had before it was sharded, resharded or "
+                "moved. Make the function anew. After a VarWrapper's reshard, use the wrapper or its raw_var."
+            )
+        return original(function, *inputs)
+
+    return patches.RUNNING_A_FUNCTION.wrapping(run)
 
 
 class VariableStorage(Storage):
@@ -42,6 +64,7 @@ class VariableStorage(Storage):
     def replace(self, value: Tensor) -> None:
         old = storage(self.raw)
         new = make_variable(value, old.trainable, old.name.partition(":")[0])
+        retire(old)
         if isinstance(self.raw, Variable) and new.shape == old.shape:
             set_storage(self.raw, new)
         else:

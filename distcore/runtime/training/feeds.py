@@ -209,6 +209,7 @@ class OwnFeed(Resumable):
     def _one_pass(self) -> Iterator[Any]:
         training, position = self._training, self.position
         parts = len(training.shards_of(training.network.rank))
+        order = training.watch_order(self._source, self._context.num_infeed_hosts)
         batches, taken, latest = self._start()
         while True:
             batch = next(batches, None)
@@ -216,7 +217,9 @@ class OwnFeed(Resumable):
             latest, taken = batch if rows else latest, taken + rows
             share = Share(training, latest)
             mark = list(Mark.of(training.ops, batch)) if batch and not position.batches else None
-            said = _from_all(training, [rows, batch is not None, latest is not None, share.note, taken, mark])
+            mine = [rows, batch is not None, latest is not None, share.note, taken, mark, order()]
+            said = _from_all(training, mine)
+            training.require_one_order([each[6] for each in said])
             (counts, going, seen), notes = np.array([each[:3] for each in said]).T, [each[3] for each in said]
             if not (going.all() if self.remainder == "drop" else going.any()):
                 return

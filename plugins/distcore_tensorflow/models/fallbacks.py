@@ -1,9 +1,9 @@
-"""What DTensor cannot compile still runs: a function op by op, and an op on whole tensors."""
+"""What DTensor refuses still runs: a function op by op, and an op on replicated or on whole tensors."""
 
 import contextlib
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,7 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from distcore import ShardingError, UnsupportedError
-from distcore.backend import Placement
-from distcore.sharding import ShardingSpec
+from distcore.backend import Patch, Placement
 from distcore_tensorflow import _private, patches
 from distcore_tensorflow.models import miscompiled
 from distcore_tensorflow.rows.comm import BatchComm
@@ -23,6 +22,8 @@ from distcore_tensorflow.sharded.programs import GlobalCode
 from distcore_tensorflow.transport.comparing import is_same_everywhere
 
 _COMPILERS_ERROR = re.compile(r"error: (?:loc\(.*?\): )?(.*)(?s:.*)(?:see current operation|dtensor/mlir)")
+_ORDINARY_INPUT = re.compile(r"got a regular tensor for input (\d+)")
+_RETRIED = (_ORDINARY_INPUT, _COMPILERS_ERROR)
 _OP_BY_OP = "%s: DTensor cannot compile this tf.function, so it runs eagerly, which is slower. %s"
 
 
@@ -42,17 +43,17 @@ class Fallbacks:
         self._eager: weakref.WeakSet[Any] = weakref.WeakSet()
         self._sound: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    @contextlib.contextmanager
-    def in_force(self) -> Iterator[None]:
+    def in_force(self) -> contextlib.AbstractContextManager[None]:
         """Return the scope in which ops and functions fall back, and Python can read a split tensor."""
-        with (
-            patches.REFUSING_AN_OP.wrapping(_refuse_unless_uncompiled),
-            patches.RUNNING_AN_OP.wrapping(self._run_op),
-            patches.RUNNING_A_FUNCTION.wrapping(self._run_function),
-            patches.CALLING_A_FUNCTION.wrapping(self._call_function),
-            patches.EAGER_TENSOR["_numpy"].wrapping(self._values),
-        ):
-            yield
+        arounds: dict[Patch, Any] = {
+            patches.REFUSING_AN_OP: _refuse_unless_retried,
+            patches.RUNNING_AN_OP: self._run_op,
+            patches.RUNNING_A_FUNCTION: self._run_function,
+            patches.CALLING_A_FUNCTION: self._call_function,
+            patches.EAGER_TENSOR["_numpy"]: self._values,
+            patches.FORMATTING: _format,
+        }
+        return patches.wrapping(arounds)
 
     def ordinary(self, value: Any) -> Any:
         """Return the whole of an eager DTensor as an ordinary tensor, and anything else as it is."""
@@ -72,8 +73,7 @@ class Fallbacks:
         with plain():
             if is_random and grid.spans_job and self._comm.peers.size > 1:
                 results = self._comm.peers.from_first(results, "random draw")
-            whole = ShardingSpec.replicated(grid.mesh)
-            return [grid.pack(dict.fromkeys(grid.local_ids, result), whole) for result in results]
+            return list(map(grid.replicate, results))
 
     def _values(self, original: Callable[[tf.Tensor], np.ndarray], tensor: tf.Tensor) -> np.ndarray:
         """Gather a split tensor that Python reads, but not while tracing, which one rank may do alone."""
@@ -85,38 +85,42 @@ class Fallbacks:
     def _run_op(
         self, run: Callable[..., Any], op: Any, /, num_outputs: int, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        def retry(changed: list[Any]) -> Any:
+            return self._run_op(run, op, num_outputs, changed, *args, **kwargs)
+
         try:
             return run(op, num_outputs, inputs, *args, **kwargs)
         except tf.errors.OpError as error:
-            if not (found := _COMPILERS_ERROR.search(error.message)) or not any(map(is_dtensor, inputs)):
+            ordinary, uncompiled = (each.search(error.message) for each in _RETRIED)
+            if not (ordinary or uncompiled) or not any(map(is_dtensor, inputs)):
                 raise
-            if not (isinstance(op, bytes) and _private.is_stateless_op(op.decode())):
-                raise self._refusal(found[1]) from error
-        return self.on_whole(lambda whole: run(op, num_outputs, whole, *args, **kwargs), list(inputs))
+            is_pure = isinstance(op, bytes) and _private.is_stateless_op(op.decode())
+            if uncompiled and not is_pure:
+                raise self._refusal(uncompiled[1]) from error
+        if ordinary:
+            return retry(self._replicating(int(ordinary[1]), list(inputs)))
+        return self.on_whole(retry, list(inputs))
+
+    def _replicating(self, index: int, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Put one of an op's inputs, which is an ordinary tensor, on the mesh of the others."""
+        tensor, grid = inputs[index], self._placer.grid_of(next(filter(None, map(mesh_of, inputs))))
+        with _private.stop_recording(), tf.device(None):
+            if grid.spans_job:  # It has the op's line, and would otherwise report the same difference later.
+                self._comm.constants.compare()
+            if grid.spans_job and not is_same_everywhere(self._comm.peers, [tensor.numpy()]):
+                raise ShardingError(
+                    f"An ordinary tensor of shape {tuple(tensor.shape)} meets a sharded one, but differs "
+                    "between ranks. Pass a batch through rt.shard_batch, and draw random numbers with a seed."
+                )
+            inputs[index] = grid.replicate(tensor)
+        return inputs
 
     def _run_function(self, run: Callable[..., Any], function: Any, /, *inputs: tf.Tensor) -> Any:
         if tf.executing_eagerly() and function not in self._sound and any(map(is_dtensor, inputs)):
             if reason := miscompiled.find(function):
                 raise self._refusal(reason)
-            self._compare_ordinary_variables(function, inputs)
             self._sound.add(function)
         return run(function, *inputs)
-
-    def _compare_ordinary_variables(self, function: Any, inputs: tuple[tf.Tensor, ...]) -> None:
-        """DTensor assumes that the ordinary variables that a step reads are the same on all ranks."""
-        peers, written = self._comm.peers, _private.written_inputs(function)
-        read = [each for i, each in enumerate(inputs) if each.dtype == tf.resource and i not in written]
-        kinds = [(handle, _private.dtype_behind(handle)) for handle in read if not is_dtensor(handle)]
-        floats = [(handle, dtype) for handle, dtype in kinds if dtype and dtype.is_floating]
-        if not floats or not self._placer.grid_of(mesh_of(next(filter(is_dtensor, inputs)))).spans_job:
-            return
-        with _private.stop_recording(), plain():
-            values = [tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype).numpy() for h, dtype in floats]
-            if not is_same_everywhere(peers, values):
-                raise ShardingError(
-                    f"{self._comm.line()}: This function has sharded tensors, and reads an ordinary "
-                    "variable that differs between ranks. Pass the variable or its model to rt.distribute."
-                )
 
     def _refusal(self, reason: str) -> _NotCompiled:
         refusal = _NotCompiled(
@@ -146,6 +150,12 @@ def _converting(kind: type) -> Callable[[Any], Any]:
     return lambda value: tf.convert_to_tensor(value) if isinstance(value, kind) else value
 
 
-def _refuse_unless_uncompiled(refuse: Callable[..., None], status: Any, name: Any) -> None:
-    if not _COMPILERS_ERROR.search(status.message):
+def _format(original: Callable[..., str], tensor: tf.Tensor, spec: str) -> str:
+    """Format a scalar, such as a loss, as a number. TensorFlow would format a DTensor's description."""
+    is_number = tensor.shape.rank == 0 and mesh_of(tensor) is not None
+    return format(tensor.numpy(), spec) if is_number else original(tensor, spec)
+
+
+def _refuse_unless_retried(refuse: Callable[..., None], status: Any, name: Any) -> None:
+    if not any(each.search(status.message) for each in _RETRIED):
         refuse(status, name)

@@ -8,6 +8,7 @@ from distcore import ArgumentError, UnsupportedError
 from distcore.backend import Update
 from distcore_tensorflow import _private
 from distcore_tensorflow.tensors import dense
+from distcore_tensorflow.variables import retire
 
 
 class Redirected(_private.RedirectedVariable):
@@ -65,9 +66,10 @@ class Redirected(_private.RedirectedVariable):
 
 def transform(variable: tf.Variable, kind: type, handle: Any, shape: Any = None) -> None:
     """Give a variable another class and other storage. Whatever refers to it goes on doing so."""
-    if not isinstance(variable, Redirected) and handle is not variable.handle:
-        # A function that was traced earlier keeps the old storage. Emptied, it fails instead of going stale.
-        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros(0, variable.dtype))
+    if handle is not variable.handle:
+        retire(variable)
+        if not isinstance(variable, Redirected):  # A function that was traced earlier would keep its memory.
+            tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros(0, variable.dtype))
     variable.__class__ = kind
     _private.set_handle(variable, handle, shape)
 

@@ -12,11 +12,15 @@ from distcore_keras import Optimizer, storage
 from distcore_keras.layers import UnbuiltLayers, metric_variables_in, variables_in
 from distcore_keras.optimizers import state_of
 from distcore_keras.parameters import Described
-from distcore_tensorflow.models.mixing import ordinary_code, right_results
+from distcore_tensorflow import _private
+from distcore_tensorflow.models.fallbacks import Fallbacks
+from distcore_tensorflow.models.op_layouts import guiding_ops, window_rules
 from distcore_tensorflow.models.optimizers import following_parameters, state_layouts
+from distcore_tensorflow.models.ordinary_values import comparing, updating_once
 from distcore_tensorflow.models.redirected import Redirected, make_ordinary
 from distcore_tensorflow.models.sharded_parameter import ParameterLayout, adopt
 from distcore_tensorflow.rows.comm import BatchComm
+from distcore_tensorflow.sharded import workarounds
 from distcore_tensorflow.sharded.placing import Placer
 from distcore_tensorflow.transport.comparing import copy_from_first
 
@@ -43,16 +47,14 @@ class ShardedModels:
     def __init__(self, training: Training, placer: Placer, comm: BatchComm) -> None:
         self._training, self.placer, self._comm = training, placer, comm
         self._unbuilt = UnbuiltLayers()
-        self._plan_patches: contextlib.ExitStack | None = None
-        self._op_patches = contextlib.ExitStack()
-        placer.on_first_mesh = self._patch_ops
+        self._has_models = False
+        self._patches = contextlib.ExitStack()
+        placer.on_first_mesh = self._patch
 
     def close(self) -> None:
         """Leave TensorFlow and Keras as they were."""
         self._unbuilt.close()
-        self._op_patches.close()
-        if self._plan_patches:
-            self._plan_patches.close()
+        self._patches.close()
 
     def add(
         self, parts: Sequence[Any], optimizers: Sequence[Any], described: Sequence[Described], layout: Layout
@@ -60,11 +62,9 @@ class ShardedModels:
         """Shard layers, variables and optimizers in place. Return the described variables' layouts."""
         if not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
             raise UnsupportedError("distribute: this plan can split only the state of a Keras 3 optimizer.")
-        if self._plan_patches is None:
-            self._plan_patches = contextlib.ExitStack()
-            self._plan_patches.enter_context(following_parameters(self._adopt_all))
-            self._plan_patches.enter_context(ordinary_code(self._training, self.placer))
-            self._patch_ops()
+        if not self._has_models:
+            self._has_models = True
+            self._patch()
         self._unbuilt.refuse_weights(parts)
         scalar = self._layout((), ShardingSpec.replicated(layout.mesh))
         by_path = {p.path: self._layout(p.shape, layout.specs[p.path]) for _, p, _ in described}
@@ -90,10 +90,18 @@ class ShardedModels:
     def _layout(self, shape: Sequence[int], spec: ShardingSpec) -> ParameterLayout:
         return ParameterLayout(self._training.placement, self.placer, shape, spec)
 
-    def _patch_ops(self) -> None:
-        """Patch the ops on DTensors. This is done again after other patches, since it has to be outermost."""
-        self._op_patches.close()
-        self._op_patches.enter_context(right_results(self._training, self.placer, self._comm))
+    def _patch(self) -> None:
+        """Patch the ops on DTensors. The first model does it again, since these have to be outermost."""
+        for op in _private.stateless_ops():
+            workarounds.allow_op(op)
+        self._patches.close()
+        enter = self._patches.enter_context
+        fallbacks = Fallbacks(self._comm, self._training.placement, self.placer)
+        enter(following_parameters(self._adopt_all))
+        enter(fallbacks.in_force())
+        enter(guiding_ops(fallbacks, window_rules(self._training, self.placer) if self._has_models else {}))
+        enter(updating_once(self.placer))
+        enter(comparing(self._comm, self.placer))
 
     def _adopt_all(self, pairs: Sequence[tuple[Any, ParameterLayout]]) -> None:
         ordinary = [variable for variable, _ in pairs if not isinstance(storage(variable), Redirected)]

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from distcore.backend import is_user_code
+from distcore.backend import Patch, is_user_code
 from distcore.tensors import totals
 from distcore_tensorflow import _private, patches
-from distcore_tensorflow.rows import draws, step
-from distcore_tensorflow.rows.comm import BatchComm
+from distcore_tensorflow.rows import draws
+from distcore_tensorflow.rows.comm import current
 from distcore_tensorflow.rows.shaping import whole_sizes
-from distcore_tensorflow.rows.tags import Mark, Mode, Rows, begin_step, plain, seen_tag, state, tagged
+from distcore_tensorflow.rows.tags import Mark, Mode, Rows, is_collective, plain, seen_tag, state, tagged
 from distcore_tensorflow.sharded.layouts import outside_graphs
 
 Method = Callable[..., Any]
@@ -26,72 +26,17 @@ def _cut(tensor: tf.Tensor) -> Rows | None:
 
 
 @contextlib.contextmanager
-def looking_whole(comm: Callable[[], BatchComm]) -> Iterator[None]:
+def looking_whole() -> Iterator[None]:
     """Change the methods of tensors that do not go through an op."""
-
-    def as_read(tensor: tf.Tensor) -> tf.Tensor:
-        tag = seen_tag(tensor)
-        is_choice = tag is Mark.CHOICE and comm().has_batches and tensor.shape.num_elements() == 1
-        if not (isinstance(tag, Rows) or is_choice):
-            return tensor if tag is None else draws.as_seeded(tensor)
-        with plain(), outside_graphs(), _private.stop_recording():
-            return comm().whole(tensor, asked=True)
-
-    def values(original: Method) -> Method:
-        def read(tensor: tf.Tensor) -> Any:
-            if tensor.distcore_tag is None:
-                return original(tensor)
-            value = original(as_read(tensor))
-            if (tag := seen_tag(tensor)) is Mark.TOTAL or isinstance(tag, Rows):
-                totals.note_read(value)
-            return value
-
-        return read
-
-    def iteration(original: Method) -> Method:
-        def iterate(tensor: tf.Tensor) -> Any:
-            if (rows := _cut(tensor)) and rows.dim == 0 and tf.executing_eagerly():
-                with plain():
-                    tensor = comm().whole(tensor)  # Once, and not for each row.
-            return original(tensor)
-
-        return iterate
-
-    def length(original: Method) -> Method:
-        def count(tensor: tf.Tensor) -> int:
-            if not (_cut(tensor) and is_user_code(sys._getframe(1).f_code.co_filename)):
-                return original(tensor)
-            if not state.step.has_sent_rows:
-                totals.note_count()
-                return original(tensor)
-            if state.step.has_summed:
-                begin_step()
-                comm().refuse(step.AMBIGUOUS, step.REMEDY)
-            comm().log_once(step.NOTICE, step.REMEDY)
-            totals.note_per_rank_code()
-            state.mode, state.step.is_per_rank = Mode.PER_RANK, True
-            return original(tensor)
-
-        return count
-
-    methods = {
-        "shape": _shape,
-        "_shape_tuple": _shape_tuple,
-        "_numpy": values,
-        "_copy": _copy,
-        "__array__": _array,
-        "__len__": length,
-        "__iter__": iteration,
-        "__repr__": _text,
-        "__str__": _text,
-    }
-    with contextlib.ExitStack() as stack:
-        for name, make in methods.items():
-            stack.enter_context(patches.EAGER_TENSOR[name].installed(make))
-        stack.enter_context(patches.TRACED_SHAPE.installed(_shape))
-        stack.enter_context(patches.SETTING_A_SHAPE.installed(_set_shape))
-        stack.enter_context(patches.TAKING_A_SHAPE.installed(_taking_a_shape))
-        stack.enter_context(_private.withholding_buffers(lambda t: seen_tag(t) not in (None, Mark.TOTAL)))
+    arounds: dict[Patch, Any] = {patches.EAGER_TENSOR[name]: around for name, around in _METHODS.items()}
+    with (
+        patches.wrapping(
+            arounds | {patches.SETTING_A_SHAPE: _set_shape, patches.TAKING_A_SHAPE: _take_shape}
+        ),
+        patches.EAGER_TENSOR["shape"].installed(_shape),
+        patches.TRACED_SHAPE.installed(_shape),
+        _private.withholding_buffers(lambda tensor: seen_tag(tensor) not in (None, Mark.TOTAL)),
+    ):
         yield
 
 
@@ -109,54 +54,77 @@ def _shape(original: Any) -> property:
     return property(shape)
 
 
-def _shape_tuple(original: Method) -> Method:
-    return lambda tensor: tuple(tensor.shape) if _cut(tensor) else original(tensor)
+def _shape_tuple(original: Method, tensor: tf.Tensor) -> Any:
+    return tuple(tensor.shape) if _cut(tensor) else original(tensor)
 
 
-def _set_shape(original: Method) -> Method:
-    def set_shape(tensor: tf.Tensor, shape: Any) -> None:
-        rows = _cut(tensor)
-        original(tensor, rows.own_shape(tensor.shape.merge_with(shape)) if rows else shape)
-
-    return set_shape
+def _set_shape(original: Method, tensor: tf.Tensor, shape: Any) -> None:
+    rows = _cut(tensor)
+    original(tensor, rows.own_shape(tensor.shape.merge_with(shape)) if rows else shape)
 
 
-def _copy(original: Method) -> Method:
-    def copy(tensor: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
-        if (tag := seen_tag(tensor)) is None:
-            return original(tensor, *args, **kwargs)
+def _take_shape(
+    original: Method, input: Any, name: Any = None, optimize: bool = True, out_type: Any = None
+) -> tf.Tensor:
+    if not (isinstance(input, tf.Tensor) and _cut(input) and input.shape.rank is not None):
+        return original(input, name, optimize, out_type)
+    with plain():
+        return whole_sizes(input, out_type)
+
+
+def _length(original: Method, tensor: tf.Tensor) -> int:
+    # The caller is beyond this function and the patch's wrapper.
+    if _cut(tensor) and is_user_code(sys._getframe(2).f_code.co_filename):
+        totals.note_count()
+    return original(tensor)
+
+
+def _values(original: Method, tensor: tf.Tensor) -> Any:
+    if (tag := seen_tag(tensor)) is None:
+        return original(tensor)
+    is_choice = tag is Mark.CHOICE and current().has_batches and tensor.shape.num_elements() == 1
+    if isinstance(tag, Rows) or is_choice:
+        with plain(), outside_graphs(), _private.stop_recording():
+            value = original(current().whole(tensor, asked=True))
+    else:
+        value = original(draws.as_seeded(tensor))
+    if is_collective(tag):
+        totals.note_read(value)
+    return value
+
+
+def _iterate(original: Method, tensor: tf.Tensor) -> Any:
+    if (rows := _cut(tensor)) and rows.dim == 0 and tf.executing_eagerly():
         with plain():
-            return tagged(original(draws.as_seeded(tensor), *args, **kwargs), tag)
-
-    return copy
-
-
-def _array(original: Method) -> Method:
-    def array(tensor: tf.Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(original(tensor), dtype)
-
-    return array
+            tensor = current().whole(tensor)  # Once, and not for each row.
+    return original(tensor)
 
 
-def _text(original: Method) -> Method:
+def _copy(original: Method, tensor: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
+    if (tag := seen_tag(tensor)) is None:
+        return original(tensor, *args, **kwargs)
+    with plain():
+        return tagged(original(draws.as_seeded(tensor), *args, **kwargs), tag)
+
+
+def _array(original: Method, tensor: tf.Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    return np.array(original(tensor), dtype)
+
+
+def _text(original: Method, tensor: tf.Tensor) -> str:
     """Printing shows this rank's rows, so that one rank alone can do it."""
-
-    def text(tensor: tf.Tensor) -> str:
-        if not _cut(tensor):
-            with plain():
-                return original(tensor)
-        shape = tensor.shape
-        with plain():
-            return f"This rank's rows of a tensor of shape {shape}: {original(tensor)}"
-
-    return text
+    heading = f"This rank's rows of a tensor of shape {tensor.shape}: " if _cut(tensor) else ""
+    with plain():
+        return heading + original(tensor)
 
 
-def _taking_a_shape(original: Method) -> Method:
-    def shape(input: Any, name: Any = None, optimize: bool = True, out_type: Any = None) -> tf.Tensor:
-        if not (isinstance(input, tf.Tensor) and _cut(input) and input.shape.rank is not None):
-            return original(input, name, optimize, out_type)
-        with plain():
-            return whole_sizes(input, out_type)
-
-    return shape
+_METHODS = {
+    "_shape_tuple": _shape_tuple,
+    "_numpy": _values,
+    "_copy": _copy,
+    "__array__": _array,
+    "__len__": _length,
+    "__iter__": _iterate,
+    "__repr__": _text,
+    "__str__": _text,
+}

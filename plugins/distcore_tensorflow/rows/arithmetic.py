@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from distcore_tensorflow import _private
-from distcore_tensorflow.rows.calls import Call, Results, constant, dims, need, rule
-from distcore_tensorflow.rows.tags import Mark, Rows, rows_of, state, tagged
+from distcore_tensorflow.rows.calls import Call, Results, dims, need, row_wise, rule
+from distcore_tensorflow.rows.tags import Mark, Rows, rows_of, tagged
 
 _BY_ELEMENT = """
     Abs Acos Acosh Add AddN AddV2 Angle ApproximateEqual AsString Asin Asinh Atan Atan2 Atanh BesselI0
@@ -29,6 +29,7 @@ _BY_ROW = """
     MaxPool3D MaxPoolV2 ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor ScaleAndTranslate
     SpaceToBatchND SpaceToDepth
 """
+_ALONG_AN_AXIS = "Cumprod Cumsum CumulativeLogsumexp ReverseV2 Roll"
 _LAST_DIMS = {
     1: """FFT HSVToRGB IFFT IRFFT LogSoftmax MatrixDiagV3 NthElement RFFT RGBToHSV Softmax TopKV2
         Bitcast DecodeRaw""",
@@ -68,26 +69,14 @@ def _select(call: Call) -> Results:
     return call.run(parts, rows)
 
 
-@rule("BiasAdd")
-def _add_bias(call: Call) -> Results:
-    tensor, rows = call.first()
-    channels = 1 if call.attrs.get("data_format") in ("NCHW", b"NCHW") else need(tensor.shape.rank) - 1
-    need(rows.dim != channels)
-    return call.run_whole_but({0: tensor}, rows)
+def _channel_dim(call: Call, ndim: int) -> int:
+    return 1 if call.attrs.get("data_format") in ("NCHW", b"NCHW") else need(ndim) - 1
 
 
-@rule(_BY_ROW)
-def _by_row(call: Call) -> Results:
-    tensor, rows = call.first()
-    need(rows.dim == 0)
-    return call.run_whole_but({0: tensor}, rows)
-
-
-@rule(" ".join(_TRAILING))
-def _within_last_dims(call: Call) -> Results:
-    tensor, rows = call.first()
-    need(rows.dim < need(tensor.shape.rank) - _TRAILING[call.op])
-    return call.run_whole_but({0: tensor}, rows)
+row_wise(_BY_ROW, lambda call, dim, ndim: dim == 0)
+row_wise(" ".join(_TRAILING), lambda call, dim, ndim: dim < need(ndim) - _TRAILING[call.op])
+row_wise("BiasAdd", lambda call, dim, ndim: dim != _channel_dim(call, ndim))
+row_wise(_ALONG_AN_AXIS, lambda call, dim, ndim: dim not in dims(call.inputs[-1], ndim))
 
 
 @rule("InTopKV2 LowerBound SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits UpperBound")
@@ -123,23 +112,15 @@ def _assert(call: Call) -> Results:
     return call.run_whole_but({1: call.inputs[1]}, None)  # The data is only for the message.
 
 
-@rule("Cumprod Cumsum CumulativeLogsumexp ReverseV2")
-def _along(call: Call) -> Results:
-    tensor, rows = call.first()
-    need(rows.dim not in dims(constant(call.inputs[1]), need(tensor.shape.rank)))
-    return call.run(call.inputs, rows)
-
-
 @rule("All Any ArgMax ArgMin EuclideanNorm Max Mean Min Prod Sum")
 def _reduce(call: Call) -> Results:
     tensor, rows = call.first()
-    axes = sorted(set(dims(constant(call.inputs[1]), need(tensor.shape.rank))))
+    axes = sorted(set(dims(call.inputs[1], tensor.shape.rank)))
     keeps = bool(call.attrs.get("keep_dims"))
     if rows.dim not in axes:
         return call.run(call.inputs, rows if keeps else rows.at(rows.dim - sum(a < rows.dim for a in axes)))
     need(not call.op.startswith("Arg"))
     if call.op == "Sum":
-        state.step.has_summed = True
         return [call.comm.total(call.run(call.inputs, None)[0])]
     if call.op == "Mean":
         need(not tensor.dtype.is_integer)

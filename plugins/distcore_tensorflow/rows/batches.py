@@ -1,7 +1,7 @@
 """Making sharded batches, and installing the patches through which they act like the global batch."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -10,16 +10,25 @@ import numpy as np
 import tensorflow as tf
 
 from distcore.allreduce import Peers
+from distcore.cluster import current_infeed
+from distcore_tensorflow import datasets, patches
+from distcore_tensorflow.rows import control_flow, derivatives, draws, functions
 from distcore_tensorflow.rows.appearance import looking_whole
 from distcore_tensorflow.rows.calls import need
 from distcore_tensorflow.rows.comm import BatchComm, in_use
-from distcore_tensorflow.rows.control_flow import through_control_flow
-from distcore_tensorflow.rows.derivatives import through_custom_gradients
 from distcore_tensorflow.rows.dispatch import intercepting
-from distcore_tensorflow.rows.draws import following_generators
-from distcore_tensorflow.rows.functions import across_functions
-from distcore_tensorflow.rows.mapping import mapping_by_row
-from distcore_tensorflow.rows.tags import Mark, Padded, Rows, begin_step, plain, retagged, rows_of, tagged
+from distcore_tensorflow.rows.tags import (
+    Mark,
+    Mode,
+    Padded,
+    Rows,
+    in_mode,
+    plain,
+    retagged,
+    rows_of,
+    state,
+    tagged,
+)
 
 _wrappers = contextlib.ExitStack()
 
@@ -29,16 +38,10 @@ def heeding_tags(comm: BatchComm) -> Iterator[None]:
     """Return a scope in which TensorFlow heeds tags. Such scopes may end in any order."""
     in_use.append(comm)
     if len(in_use) == 1:
-        for wrap in (
-            intercepting,
-            looking_whole,
-            across_functions,
-            through_control_flow,
-            through_custom_gradients,
-            following_generators,
-            mapping_by_row,
-        ):
-            _wrappers.enter_context(wrap(lambda: in_use[-1]))
+        _wrappers.enter_context(intercepting())
+        _wrappers.enter_context(looking_whole())
+        for module in (functions, control_flow, derivatives, draws):
+            _wrappers.enter_context(patches.wrapping(module.WRAPPERS))
     try:
         yield
     finally:
@@ -47,12 +50,26 @@ def heeding_tags(comm: BatchComm) -> Iterator[None]:
         in_use.remove(comm)
 
 
+def drawing_by_share(comm: BatchComm) -> contextlib.AbstractContextManager[None]:
+    """Return a scope in which a rank's own dataset draws its own numbers, also before a model is there."""
+
+    def trace(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        is_own = state.mode is Mode.PER_RANK or current_infeed().num_infeed_hosts > 1
+        if is_own or datasets.is_a_share(kwargs.get("dataset")):
+            with heeding_tags(in_use[-1] if in_use else comm), in_mode(Mode.PER_RANK):
+                return original(*args, **kwargs)
+        with plain():
+            return original(*args, **kwargs)
+
+    return patches.TRACING_FOR_A_DATASET.wrapping(trace)
+
+
 def as_rows(comm: BatchComm, own: tf.Tensor, counts: Sequence[int]) -> tf.Tensor:
     """Return this rank's rows as a tensor of the batch, given every rank's number of rows."""
     rows = Rows.of(counts if any(counts) else [1] * len(counts), comm.peers.index)
     for each in in_use:
         each.batch = sum(counts), rows
-    begin_step()
+    state.has_sent_rows = False
     return retagged(own, rows)
 
 

@@ -70,6 +70,16 @@ def rule(ops: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def row_wise(ops: str, condition: Callable[[Call, int, int], Any]) -> None:
+    """Register ops that treat each row of their first input alone if ``condition(call, row_dim, ndim)``."""
+
+    @rule(ops)
+    def apply(call: Call) -> Results:
+        tensor, rows = call.first()
+        need(condition(call, rows.dim, tensor.shape.rank))
+        return call.run_whole_but({0: tensor}, rows)
+
+
 def need(value: Any) -> Any:
     """Return a value, or give up on the rule if it is None or False."""
     if value is None or value is False or value is np.False_:
@@ -83,9 +93,9 @@ def constant(tensor: tf.Tensor) -> Any:
     return np.asarray(need(tf.get_static_value(tensor))).tolist()
 
 
-def dims(axes: Any, rank: int) -> list[int]:
-    """Return one axis or several as positive numbers."""
-    listed = np.ravel(axes).tolist()
+def dims(axes: Any, rank: int | None) -> list[int]:
+    """Return one axis or several, which may be in a constant tensor, as positive numbers."""
+    listed, rank = np.ravel(constant(axes) if isinstance(axes, tf.Tensor) else axes).tolist(), need(rank)
     need(all(-rank <= axis < rank for axis in listed))
     return [axis % rank for axis in listed]
 

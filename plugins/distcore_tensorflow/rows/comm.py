@@ -10,7 +10,6 @@ import tensorflow as tf
 from distcore import ShardingError, UnsupportedError
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import calling_line
-from distcore_tensorflow import _private
 from distcore_tensorflow.rows.constants import Constants
 from distcore_tensorflow.rows.tags import (
     RANDOM,
@@ -35,12 +34,17 @@ in_use: list["BatchComm"] = []
 """That of each runtime that heeds tags. They have the same ranks, so the latest serves all."""
 
 
+def current() -> "BatchComm":
+    """Return the one that serves the patches of TensorFlow."""
+    return in_use[-1]
+
+
 def all_rows(tensor: Any) -> Any:
     """Return the whole of a tensor that only looks whole, without a tag."""
     if not isinstance(seen_tag(tensor), Rows) or not in_use:
         return tensor
     with plain():
-        return retagged(in_use[-1].whole(tensor, asked=True), None)
+        return retagged(current().whole(tensor, asked=True), None)
 
 
 def size_of(tensor: tf.Tensor, dim: int) -> Any:
@@ -90,7 +94,7 @@ class BatchComm:
 
     def total(self, partial: tf.Tensor) -> tf.Tensor:
         """Add up the ranks' tensors."""
-        self._before_collective(partial)
+        self._before_collective()
         if partial.dtype.is_complex:
             summed = tf.complex(
                 *tf.unstack(self.total(tf.stack([tf.math.real(partial), tf.math.imag(partial)])))
@@ -120,7 +124,7 @@ class BatchComm:
                 "This needs all rows of a tf.TensorArray, or of a tensor of unknown rank.",
                 "Stack the array, or use tf.ensure_shape, first.",
             )
-        self._before_collective(tensor)
+        self._before_collective()
         if not asked:
             self._log_gather(tensor, tag)
         gathered = self._gather_any(tensor, tag)
@@ -141,11 +145,7 @@ class BatchComm:
         # An ordinary tensor may differ between ranks here, since each uses only its own rows of it.
         tensor = tensor if tag_of(tensor) is None else self.whole(tensor)
         size = size_of(tensor, rows.dim)
-        if (
-            state.step.has_sent_rows
-            and tensor.dtype != tf.string
-            and not (broadcasts and tensor.shape[rows.dim] == 1)
-        ):
+        if state.has_sent_rows and tensor.dtype != tf.string and tensor.shape[rows.dim] != 1:
             self._require_alike(tensor)
         if not isinstance(size, int):
             start, length = rows.start(size), rows.own(size)
@@ -175,19 +175,19 @@ class BatchComm:
             return self.whole(value.flow) if isinstance(tag, Rows) else value
         return self.whole(value) if isinstance(tag, Rows) or wanted is Mark.TOTAL else value
 
-    def _before_collective(self, tensor: tf.Tensor) -> None:
+    def _before_collective(self) -> None:
         if state.within_a_row:
             raise NotByRow
-        self.constants.before_collective((_private.may_record(), tensor.shape.rank))
+        self.constants.before_collective()
 
     def _require_alike(self, tensor: tf.Tensor) -> None:
-        """Refuse per-rank labels, such as ``rank * n + range(n)``, where `n` is the whole batch's size."""
+        """Refuse Horovod's labels for gathered rows, ``rank * n + range(n)``, since `n` counts all rows."""
         values = tf.reshape(tf.cast(tensor, tf.float64), [-1])
         digest = tf.reduce_sum(values * tf.cast(tf.range(tf.size(values)) + 1, tf.float64))
         most, least = tf.unstack(
             Reduction("max")(self.peers, [self.peers.ops.operand(tf.stack([digest, -digest]))])[0], 2
         )
-        what = "A tensor with a row for each of the whole batch differs between ranks."
+        what = "This step gathers rows, and a tensor with one for each of the batch differs between ranks."
         if not tf.executing_eagerly():
             tf.raw_ops.Assert(condition=~(most > -least), data=[f"{self.line()}: {what} {PER_RANK}"])
         elif most > -least:

@@ -1,16 +1,18 @@
 """Checking that the ordinary tensors that meet a batch, such as a projection matrix, are alike on all ranks.
 
-One rank may run or trace an op on its rows alone, so nothing is exchanged there. Each rank summarizes what a
-line of the program uses in its first step, and ranks compare their summaries at a later collective.
+One rank may run or trace an op on its rows alone, so nothing is exchanged there. Each rank summarizes what
+the lines of the program use, and ranks compare a digest of their summaries at a later collective.
 """
 
 import collections
 import contextlib
+import functools
 import weakref
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 import tensorflow as tf
 
@@ -18,156 +20,208 @@ from distcore import ShardingError
 from distcore.allreduce import Peers
 from distcore.backend import acts_for_owner
 from distcore_tensorflow import _private
-from distcore_tensorflow.rows.tags import plain, state
+from distcore_tensorflow.rows.tags import plain
 from distcore_tensorflow.sharded.layouts import mesh_of
 from distcore_tensorflow.transport.comparing import gather
 
-_SAMPLE = 1 << 14
+_SAMPLE = 1 << 12
+_PROJECTION = np.cos(np.arange(2 * _SAMPLE))
 _TOLERANCE = 1e-5
 """Ranks may round differently in what they compute from equal values."""
-_MOST_USES = 256
-"""Of one line, in a step that never ends."""
-_QUIET = 2
-"""After so many comparisons in a row with nothing to compare, eager collectives stop making them."""
+_MOST_USES = 1 << 13
+"""Between two comparisons. Only a rank that works alone for long has more."""
+_FROM_OUTSIDE = ("Collective", "EagerPyFunc", "IteratorGetNext", "PyFunc")
+"""How the types of the ops begin whose results do not follow from their inputs."""
 
-_Summary = tuple[float, float]
-"""A tensor's product with a fixed vector, and its norm."""
+
+class _Use(NamedTuple):
+    """The summary of a value that a line has used."""
+
+    line: str
+    key: int
+    """Stands for the line and the kind of value, on all ranks."""
+    projection: float
+    norm: float
+
+
+@attrs.define
+class _Trace:
+    """What a traced function uses beside a batch whenever it runs."""
+
+    constants: list[_Use] = attrs.Factory(list)
+    variables: list[tuple[tf.Tensor, str]] = attrs.Factory(list)
+    """Their handles, each with its line."""
+    arguments: dict[str, str] = attrs.Factory(dict)
+    """The lines, by the names of the placeholders."""
+    communicates: bool = False
 
 
 class Constants:
-    """What the lines of one runtime's program have used beside a batch."""
+    """What the lines of one runtime's program have used beside a batch since the last comparison."""
 
     def __init__(
         self, peers: Peers, is_replica: Callable[[tf.Tensor], bool], line: Callable[[], str]
     ) -> None:
         self._peers, self._is_replica, self._line = peers, is_replica, line
-        self.clock = 0
-        """Counts the collectives on batches. Only what ranks have used at the same count is compared."""
-        self.pending: dict[int, tuple[str, set[_Summary]]] = {}
-        """A line with what it has used, under a key that is the same on all ranks."""
-        self._first_steps: dict[str, tuple[object, int]] = {}
-        self._quiet: collections.Counter[Any] = collections.Counter()
-        self._compared_functions: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def start_again(self) -> None:
-        """Forget what lines have used, because a model has been distributed."""
-        for record in (self.pending, self._first_steps, self._quiet):
-            record.clear()
+        self._clock = 0
+        """Counts the collectives since then. Only what ranks have used at the same count is compared."""
+        self._pending: collections.deque[tuple[int, _Use]] = collections.deque(maxlen=_MOST_USES)
+        self._traces: weakref.WeakKeyDictionary[tf.Graph, _Trace] = weakref.WeakKeyDictionary()
 
     def note(self, tensor: Any) -> None:
         """Note a value without a tag that meets a batch."""
-        if not isinstance(tensor, tf.Tensor):
+        if isinstance(tensor, tf.Tensor) and tf.executing_eagerly():
+            self.note_value(tensor, self._line())
+        elif isinstance(tensor, tf.Tensor):
+            self._note_sources(tensor, None)
+
+    def note_value(self, value: Any, line: str, kind: Any = None) -> None:
+        """Note an array, an eager tensor or a variable's handle. Only those of one `kind` are compared."""
+        self._pending.extend((self._clock, use) for use in _summarize(value, line, kind))
+
+    def before_collective(self, has_gradient: bool = False) -> None:
+        """Compare now, unless gradients will follow, whose exchange carries the digest."""
+        for trace in self._being_traced():
+            trace.communicates = True
+        if tf.executing_eagerly():
+            self._clock += 1
+            if not (has_gradient or _private.may_record()):
+                self.compare()
+
+    def note_call(self, graph: tf.Graph, inputs: list[tf.Tensor]) -> None:
+        """Note what a traced function uses in this call, or in each call of the function being traced."""
+        if (trace := self._traces.get(graph)) is None:
             return
-        if not tf.executing_eagerly():
-            return self._note_sources(tensor, None)
-        first, uses = self._first_steps.get(line := self._line(), (state.step, 0))
-        if first is state.step and uses < _MOST_USES:
-            self._first_steps[line] = first, uses + 1
-            self._summarize(tensor, line)
-
-    def before_collective(self, kind: Any) -> None:
-        """Compare at the first few eager collectives of a kind, which is the same on all ranks."""
-        for graph in _private.graphs_being_traced():
-            graph.distcore_communicates = True
+        for inner, outer in zip(graph.inputs, inputs, strict=False):
+            if inner.name in trace.arguments and outer.distcore_tag is None:
+                note = self.note_value if tf.executing_eagerly() else self._note_sources
+                note(outer, trace.arguments[inner.name])
+        for caller in self._being_traced():
+            caller.constants += trace.constants
+            caller.variables += trace.variables
         if tf.executing_eagerly():
-            if self._quiet[kind] < _QUIET:
-                self._quiet[kind] = 0 if self.compare() else self._quiet[kind] + 1
-            self.clock += 1
+            self._pending.extend((self._clock, use) for use in trace.constants)
+            for handle, line in trace.variables:
+                self.note_value(handle, line)
 
-    def before_gradient(self) -> None:
-        """End those comparisons. From here on, the exchange of gradients says when one is due."""
-        self.before_collective("gradient")
-        if tf.executing_eagerly():
-            self._quiet = collections.Counter(dict.fromkeys(self._quiet, _QUIET))
+    def after_call(self, graph: tf.Graph) -> None:
+        """Count the call of a traced function as a collective, if it has one."""
+        if graph in self._traces and self._traces[graph].communicates and acts_for_owner():
+            self.before_collective()
 
-    def before_trace_runs(self, graph: tf.Graph, inputs: list[tf.Tensor]) -> None:
-        """Note the arguments that meet a batch in a traced function, when it is first given any."""
-        if lines := getattr(graph, "distcore_arguments", None):
-            for inner, outer in zip(graph.inputs, inputs, strict=False):
-                if inner.name in lines and outer.distcore_tag is None:
-                    self._note_sources(outer, lines[inner.name])
-            if tf.executing_eagerly():
-                lines.clear()
-        if hasattr(graph, "distcore_communicates"):
-            self.clock += tf.executing_eagerly()
-            for outer_graph in _private.graphs_being_traced():
-                outer_graph.distcore_communicates = True
+    def digest(self) -> int:
+        """Return 31 bits that are the same on all ranks if they have used exactly the same."""
+        return zlib.crc32(self._table().tobytes()) >> 1
 
-    def after_call(self, function: Any, clock_before: int) -> None:
-        """Compare after the first call of a `tf.function` with a collective, which all ranks make."""
-        has_communicated = self.clock != clock_before and tf.executing_eagerly() and acts_for_owner()
-        if has_communicated and function not in self._compared_functions:
-            self._compared_functions.add(function)
-            self.compare()
-
-    def compare(self) -> bool:
-        """Raise an error if ranks have used different values. Return whether any had something to compare."""
-        pending, self.pending = self.pending, {}
-        mine = [number for key, (_, used) in pending.items() for each in used for number in (key, *each)]
+    def compare(self, digests_agree: bool | None = None) -> None:
+        """Raise an error if ranks have used different values. The caller may have exchanged the digests."""
         with plain():
-            if not (most := max(count for (count,) in gather(self._peers, [len(mine)]))):
-                return False
-            bits = np.pad(np.array(mine, np.float64), (0, most - len(mine))).view(np.int64)
-            tables = (
-                np.array(gather(self._peers, bits.tolist())).view(np.float64).reshape(self._peers.size, -1, 3)
-            )
+            if digests_agree is None:
+                digests_agree = len({digest for (digest,) in gather(self._peers, [self.digest()])}) == 1
+            table = self._table()
+            lines = {} if digests_agree else {clock << 32 | use.key: use.line for clock, use in self._pending}
+            self._pending.clear()
+            self._clock = 0
+            if digests_agree:
+                return
+            most = max(count for (count,) in gather(self._peers, [table.size]))
+            bits = np.pad(table.ravel(), (0, most - table.size)).view(np.int64)
+            tables = np.array(gather(self._peers, bits.tolist())).view(np.float64).reshape(-1, most // 3, 3)
         for key in np.unique(tables[..., 0][tables[..., 0] > 0]):
             first, *others = (found for table in tables if len(found := table[table[:, 0] == key, 1:]))
             if not all(_agree(first, other) for other in others):
                 raise ShardingError(
-                    f"{pending.get(int(key), [self._line()])[0]}: a tensor, array or variable that meets the "
-                    "batch here differs between ranks, so they do not compute one device's result. Seed it "
-                    "alike, or use rt.broadcast or rt.distribute on it. Code that is meant for each rank's "
-                    "own rows goes inside `with rt.per_rank():`."
+                    f"{lines.get(int(key), self._line())}: a tensor, number or variable that meets the batch "
+                    "here differs between ranks, so they do not compute one device's result. Seed it alike, "
+                    "or use rt.broadcast or rt.distribute on it. Code that is meant for each rank's own rows "
+                    "goes inside `with rt.per_rank():`."
                 )
-        return True
+
+    def _table(self) -> np.ndarray:
+        return np.array([(clock << 32 | use.key, use.projection, use.norm) for clock, use in self._pending])
+
+    def _being_traced(self) -> list[_Trace]:
+        return [self._traces.setdefault(graph, _Trace()) for graph in _private.graphs_being_traced()]
 
     def _note_sources(self, tensor: tf.Tensor, line: str | None) -> None:
-        """Follow a traced tensor back to the constants, captured values and arguments that it comes from."""
-        waiting = [tensor]
-        while waiting:
-            last = waiting.pop()
-            if last.distcore_tag is not None or "distcore_noted" in vars(last):
-                continue
-            if not tf.is_symbolic_tensor(last):
-                if last.dtype != tf.resource or not self._is_replica(last):
-                    self._summarize(last, line := line or self._line())
-                continue
-            last.distcore_noted = True
-            if last.op.type == "Const":
-                # Sizes and axes are left out, since one rank may know a size that another traces.
-                if not last.dtype.is_integer or last.shape.num_elements() > 4:
-                    self._summarize(last, line := line or self._line())
-            elif last.op.type != "Placeholder":
-                waiting += [] if last.op.type in ("Shape", "ShapeN", "Size") else last.op.inputs
-            elif outer := [outer for outer, inner in getattr(last.graph, "captures", ()) if inner is last]:
-                waiting += outer
-            else:
-                known, line = getattr(last.graph, "distcore_arguments", {}), line or self._line()
-                last.graph.distcore_arguments = known | {last.name: line}
+        """Have the functions being traced note the constants, variables and arguments behind a tensor."""
+        sources, traces = _sources(tensor), self._being_traced()
+        # One rank may know a size that another traces, and so have other small integers.
+        outermost = list(_private.graphs_being_traced())[-1:]
+        knows_sizes = all(each.shape.is_fully_defined() for graph in outermost for each in graph.inputs)
+        for source in sources:
+            line = line or self._line()
+            if source.dtype == tf.resource and not tf.is_symbolic_tensor(source):
+                for trace in () if self._is_replica(source) else traces:
+                    trace.variables.append((source, line))
+            elif not tf.is_symbolic_tensor(source) or source.op.type == "Const":
+                is_size = source.dtype.is_integer and source.shape.num_elements() <= 4
+                uses = [] if is_size and not knows_sizes else _summarize(source, line, is_size or None)
+                for trace in traces:
+                    trace.constants += uses
+            elif source.op.type == "Placeholder":
+                self._traces.setdefault(source.graph, _Trace()).arguments[source.name] = line
+            elif source.dtype.is_numeric or source.dtype.is_bool:
+                tf.numpy_function(functools.partial(self.note_value, line=line), [source], [])
 
-    def _summarize(self, tensor: tf.Tensor, line: str) -> None:
-        if mesh_of(tensor) is not None or (values := _values(tensor)) is None:
-            return
-        flat = values.reshape(-1)[:: values.size // _SAMPLE | 1].real.astype(np.float64)
-        flat = np.clip(np.nan_to_num(flat), -1e100, 1e100)
-        key = 1 + zlib.crc32(f"{self.clock} {line.rpartition('/')[2]} {values.dtype} {values.ndim}".encode())
-        summary = float(flat @ np.cos(np.arange(flat.size))), float(np.linalg.norm(flat))
-        self.pending.setdefault(key, (line, set()))[1].add(summary)
+
+def _sources(tensor: tf.Tensor) -> list[tf.Tensor]:
+    """Follow a traced tensor back to where its values enter the function. Each source is found only once."""
+    found, waiting = [], [tensor]
+    while waiting:
+        last = waiting.pop()
+        if last.distcore_tag is not None or "distcore_noted" in vars(last):
+            continue
+        if not tf.is_symbolic_tensor(last):
+            found.append(last)
+            continue
+        last.distcore_noted = True
+        if last.op.type == "Placeholder":
+            captured = [outer for outer, inner in getattr(last.graph, "captures", ()) if inner is last]
+            waiting += captured
+            found += [] if captured else [last]
+        elif last.op.type == "Const" or last.op.type.startswith(_FROM_OUTSIDE):
+            found.append(last)
+        elif last.op.type == "IdentityN":  # A custom gradient passes its inputs through this op too.
+            waiting.append(last.op.inputs[last.value_index])
+        elif last.op.type not in ("Shape", "ShapeN", "Size"):
+            waiting += last.op.inputs
+    return found
+
+
+def _summarize(value: Any, line: str, kind: Any) -> list[_Use]:
+    """Return the summary of a sample of the numbers in a value, unless it has none or is a DTensor."""
+    values = _values(value) if isinstance(value, tf.Tensor) else np.asarray(value)
+    if values is None or values.dtype.kind in "OSU":
+        return []
+    flat = values.reshape(-1)[:: values.size // _SAMPLE | 1].real.astype(np.float64)
+    flat[~(abs(flat) < 1e100)] = -1
+    key = zlib.crc32(f"{line.rpartition('/')[2]} {values.dtype.num} {values.ndim} {kind}".encode()) | 1
+    return [_Use(line, key, (flat * _PROJECTION[: flat.size]).sum(), (flat * flat).sum() ** 0.5)]
 
 
 def _values(tensor: tf.Tensor) -> np.ndarray | None:
     """Return the numbers in a constant, an eager tensor, or the variable that has this handle."""
+    if mesh_of(tensor) is not None:
+        return None
     if tensor.dtype == tf.resource and (dtype := _private.dtype_behind(tensor)):
         # It may be a lookup table, or a variable that its function has yet to initialize.
-        with tf.init_scope(), _private.stop_recording(), contextlib.suppress(tf.errors.OpError):
+        with _private.stop_recording(), contextlib.suppress(tf.errors.OpError):
             tensor = tf.raw_ops.ReadVariableOp(resource=tensor, dtype=dtype)
     if not (tensor.dtype.is_numeric or tensor.dtype.is_bool):
         return None
-    return np.asarray(tf.get_static_value(tensor) if tf.is_symbolic_tensor(tensor) else tensor.numpy())
+    if tf.is_symbolic_tensor(tensor):
+        return np.asarray(tf.get_static_value(tensor))
+    if "GPU" in tensor.device and (size := tensor.shape.num_elements()) > _SAMPLE and tf.executing_eagerly():
+        with _private.stop_recording():
+            tensor = tf.reshape(tensor, [-1])[:: size // _SAMPLE | 1]
+    return _private.alias(tensor)
 
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether one rank has used only what the other has, which may have run the line more often."""
+    """Whether two ranks have used the same, or one has run the line more often and used all that too."""
+    if len(first) == len(second):
+        return bool((abs(first - second) <= _TOLERANCE * second[:, 1:]).all())
+    first, second = np.unique(first, axis=0), np.unique(second, axis=0)
     matches = (abs(first[:, None] - second) <= _TOLERANCE * second[:, 1:]).all(-1)
     return bool(matches.any(0).all() or matches.any(1).all())

@@ -1,23 +1,27 @@
-"""Carrying tags through traced branches and loops. All ranks take the same way through them."""
+"""Carrying tags through traced branches, loops and maps. All ranks take the same way through them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from distcore.backend import Patch
 from distcore_tensorflow import patches
-from distcore_tensorflow.rows.comm import BatchComm
+from distcore_tensorflow.rows.comm import current
 from distcore_tensorflow.rows.functions import leaves_of
 from distcore_tensorflow.rows.tags import (
     RANDOM,
     Mark,
     Mode,
+    NotByRow,
     Rows,
     Tag,
     in_mode,
     joined,
     plain,
+    retagged,
+    rows_of,
     state,
     tag_of,
     tagged,
@@ -29,19 +33,20 @@ class _Retrace(Exception):
     """A loop's body gives rows or draws for a variable that did not start as such."""
 
 
-def _conformed(comm: BatchComm, tree: Any, tags: list[Tag]) -> Any:
+def _conformed(tree: Any, tags: list[Tag]) -> Any:
     leaves = leaves_of(tree)
     if len(leaves) != len(tags) or not any(isinstance(tag, Rows) for tag in (*tags, *map(tag_of, leaves))):
         return tree
     conformed = [
-        None if leaf is None else comm.conformed(leaf, tag) for leaf, tag in zip(leaves, tags, strict=True)
+        None if leaf is None else current().conformed(leaf, tag)
+        for leaf, tag in zip(leaves, tags, strict=True)
     ]
     return tf.nest.pack_sequence_as(tree, conformed, expand_composites=True)
 
 
-def _decided(comm: BatchComm, choice: Any) -> Any:
+def _decided(choice: Any) -> Any:
     """A condition without a tag may differ between ranks on purpose."""
-    return comm.whole(choice) if tag_of(choice) and tracing_a_step() else choice
+    return current().whole(choice) if tag_of(choice) and tracing_a_step() else choice
 
 
 def _merged(first: Tag, second: Tag) -> Tag:
@@ -55,7 +60,7 @@ def _merged(first: Tag, second: Tag) -> Tag:
     )
 
 
-def _branch(comm: BatchComm, choice: Any, branches: list[Any], build: Callable[[Any, list[Any]], Any]) -> Any:
+def _branch(choice: Any, branches: list[Any], build: Callable[[Any, list[Any]], Any]) -> Any:
     tags: list[Tag] = []
 
     def followed(branch: Callable[[], Any]) -> Callable[[], Any]:
@@ -64,21 +69,21 @@ def _branch(comm: BatchComm, choice: Any, branches: list[Any], build: Callable[[
                 results = branch()
             found = list(map(tag_of, leaves_of(results)))
             tags[:] = map(_merged, tags, found) if tags else found
-            return _conformed(comm, results, tags)
+            return _conformed(results, tags)
 
         return run
 
     with plain():
-        choice = _decided(comm, choice)
+        choice = _decided(choice)
         results = build(choice, list(map(followed, branches)))
     for leaf, tag in zip(leaves_of(results), tags, strict=False):
         tagged(leaf, tag if isinstance(tag, Rows) or tag is Mark.EMPTY else joined([tag, tag_of(choice)]))
     return results
 
 
-def _loop(
-    comm: BatchComm, original: Callable[..., Any], cond: Any, body: Any, loop_vars: Any, **options: Any
-) -> Any:
+def _loop(original: Callable[..., Any], cond: Any, body: Any, loop_vars: Any, **options: Any) -> Any:
+    if state.mode is not Mode.GLOBAL:
+        return original(cond, body, loop_vars, **options)
     tags = list(map(tag_of, leaves_of(loop_vars)))
     last: list[Tag] = []
 
@@ -99,16 +104,16 @@ def _loop(
         if len(needed) == len(tags) and needed != tags:
             tags[:] = needed
             raise _Retrace
-        return _conformed(comm, results, tags)
+        return _conformed(results, tags)
 
     invariants = options.pop("shape_invariants", None)
     with plain():
         while True:
             with contextlib.suppress(_Retrace):
                 results = original(
-                    lambda *variables: _decided(comm, entered(cond, variables)),
+                    lambda *variables: _decided(entered(cond, variables)),
                     step,
-                    _conformed(comm, loop_vars, tags),
+                    _conformed(loop_vars, tags),
                     shape_invariants=_own_invariants(invariants, tags),
                     **options,
                 )
@@ -129,28 +134,50 @@ def _own_invariants(invariants: Any, tags: list[Tag]) -> Any:
     return tf.nest.pack_sequence_as(invariants, shapes)
 
 
-@contextlib.contextmanager
-def through_control_flow(comm: Callable[[], BatchComm]) -> Iterator[None]:
-    """Follow the tags in `tf.cond`, `tf.switch_case` and `tf.while_loop`."""
+def _trace_cond(
+    original: Callable[..., Any], pred: Any, true_fn: Any, false_fn: Any, name: Any = "cond"
+) -> Any:
+    if state.mode is not Mode.GLOBAL:
+        return original(pred, true_fn, false_fn, name)
+    return _branch(pred, [true_fn, false_fn], lambda pred, both: original(pred, *both, name))
 
-    def cond(original: Callable[..., Any], pred: Any, true_fn: Any, false_fn: Any, name: Any = "cond") -> Any:
-        if state.mode is not Mode.GLOBAL:
-            return original(pred, true_fn, false_fn, name)
-        return _branch(comm(), pred, [true_fn, false_fn], lambda pred, both: original(pred, *both, name))
 
-    def case(original: Callable[..., Any], index: Any, branches: Any, *args: Any, **kwargs: Any) -> Any:
-        if state.mode is not Mode.GLOBAL:
-            return original(index, branches, *args, **kwargs)
-        return _branch(comm(), index, branches, lambda *chosen: original(*chosen, *args, **kwargs))
+def _trace_case(original: Callable[..., Any], index: Any, branches: Any, *args: Any, **kwargs: Any) -> Any:
+    if state.mode is not Mode.GLOBAL:
+        return original(index, branches, *args, **kwargs)
+    return _branch(index, branches, lambda *chosen: original(*chosen, *args, **kwargs))
 
-    def loop(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        if state.mode is not Mode.GLOBAL:
-            return original(*args, **options)
-        return _loop(comm(), original, *args, **options)
 
-    with (
-        patches.TRACING_A_COND.wrapping(cond),
-        patches.TRACING_A_CASE.wrapping(case),
-        patches.TRACING_A_LOOP.wrapping(loop),
-    ):
-        yield
+def _map_by_row(original: Callable[..., Any], fn: Any, elems: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run `tf.map_fn` or `tf.vectorized_map` on this rank's rows, if the function keeps to its row."""
+    leaves = tf.nest.flatten(elems)
+    rows = next(filter(None, map(rows_of, leaves)), None)
+    if rows is None or state.mode is not Mode.GLOBAL or state.within_a_row:
+        return original(fn, elems, *args, **kwargs)
+    if rows.dim == 0 and all(isinstance(leaf, tf.Tensor) and leaf.shape[0] != 1 for leaf in leaves):
+        with plain():
+            own = tf.nest.map_structure(lambda leaf: retagged(current().cut(leaf, rows), Mark.OWN), elems)
+        scope = tf.compat.v1.get_variable_scope()
+        caching, state.within_a_row = scope.caching_device, True
+        try:
+            results = original(fn, own, *args, **kwargs)
+        except NotByRow:
+            if scope.caching_device is not caching:  # map_fn restores it only if it returns.
+                scope.set_caching_device(caching)
+        else:
+            if all(isinstance(result, tf.Tensor) for result in tf.nest.flatten(results)):
+                return tf.nest.map_structure(lambda result: retagged(result, rows), results)
+        finally:
+            state.within_a_row = False
+    with plain():
+        whole = tf.nest.map_structure(current().whole, elems)
+    return original(fn, whole, *args, **kwargs)
+
+
+WRAPPERS: dict[Patch, Any] = {
+    patches.TRACING_A_COND: _trace_cond,
+    patches.TRACING_A_CASE: _trace_case,
+    patches.TRACING_A_LOOP: _loop,
+    patches.MAP_FN: _map_by_row,
+    patches.VECTORIZED_MAP: _map_by_row,
+}

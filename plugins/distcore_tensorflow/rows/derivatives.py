@@ -1,13 +1,13 @@
 """Gradients of what was computed on a batch, as one device would have them."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from distcore.backend import Patch
 from distcore_tensorflow import _private, patches
-from distcore_tensorflow.rows.comm import BatchComm
+from distcore_tensorflow.rows.comm import BatchComm, current
 from distcore_tensorflow.rows.functions import leaves_of
 from distcore_tensorflow.rows.tags import (
     Mark,
@@ -92,56 +92,47 @@ def _recomputing(backward: Any) -> Any:
     return wrapper
 
 
-@contextlib.contextmanager
-def through_custom_gradients(comm: Callable[[], BatchComm]) -> Iterator[None]:
-    """Carry tags through `tf.custom_gradient`, and refuse the derivatives that would lose them."""
+def _with_custom_gradient(original: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
+    """Carry tags through `tf.custom_gradient`."""
+    if state.mode is not Mode.GLOBAL:
+        with in_mode(state.mode):
+            return original(function, args, kwargs)
+    tags: list[Any] = []
 
-    def apply(original: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
-        if state.mode is not Mode.GLOBAL:
-            with in_mode(state.mode):
-                return original(function, args, kwargs)
-        tags: list[Any] = []
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with in_mode(Mode.GLOBAL):
+            result, backward = function(*args, **kwargs)
+        tags.extend(map(tag_of, results := leaves_of(result)))
+        if _private.is_recomputation(function):
+            return result, _recomputing(backward)
+        is_own = (getattr(function, "__module__", None) or "").startswith(_OWN_MODULES)
+        if is_own or not any(map(is_collective, tags)):
+            return result, backward
+        return result, _as_on_one_device(current(), backward, leaves_of(args), results)
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            with in_mode(Mode.GLOBAL):
-                result, backward = function(*args, **kwargs)
-            tags.extend(map(tag_of, results := leaves_of(result)))
-            if _private.is_recomputation(function):
-                return result, _recomputing(backward)
-            is_own = (getattr(function, "__module__", None) or "").startswith(_OWN_MODULES)
-            if is_own or not any(map(is_collective, tags)):
-                return result, backward
-            return result, _as_on_one_device(comm(), backward, leaves_of(args), results)
+    with plain():
+        result = original(_private.decorating(function, forward), args, kwargs)
+    list(map(tagged, leaves_of(result), tags))
+    return result
 
-        with plain():
-            result = original(_private.decorating(function, forward), args, kwargs)
-        list(map(tagged, leaves_of(result), tags))
-        return result
 
-    def start(original: Callable[..., Any], tape: tf.GradientTape) -> None:
-        original(tape)
-        if state.recomputing and state.mode is Mode.PLAIN:
-            tape.distcore_scope = in_mode(Mode.GLOBAL)
-            tape.distcore_scope.__enter__()
+def _start_tape(original: Callable[..., Any], tape: tf.GradientTape) -> None:
+    original(tape)
+    if state.recomputing and state.mode is Mode.PLAIN:
+        tape.distcore_scope = in_mode(Mode.GLOBAL)
+        tape.distcore_scope.__enter__()
 
-    def stop(original: Callable[..., Any], tape: tf.GradientTape) -> None:
-        if (scope := vars(tape).pop("distcore_scope", None)) is not None:
-            scope.__exit__()
-        original(tape)
 
-    def forward_mode(original: Callable[..., Any], accumulator: Any, primals: Any, **options: Any) -> Any:
-        if comes_from_a_batch(primals):
-            comm().refuse("Forward-mode derivatives of a sharded batch are not supported.")
-        return original(accumulator, primals, **options)
+def _stop_tape(original: Callable[..., Any], tape: tf.GradientTape) -> None:
+    if (scope := vars(tape).pop("distcore_scope", None)) is not None:
+        scope.__exit__()
+    original(tape)
 
-    with (
-        patches.CUSTOM_GRADIENTS[0].wrapping(apply),
-        patches.CUSTOM_GRADIENTS[1].wrapping(apply),
-        patches.STARTING_A_TAPE.wrapping(start),
-        patches.STOPPING_A_TAPE.wrapping(stop),
-        patches.FORWARD_MODE.wrapping(forward_mode),
-    ):
-        yield
+
+def _forward_mode(original: Callable[..., Any], accumulator: Any, primals: Any, **options: Any) -> Any:
+    if comes_from_a_batch(primals):
+        current().refuse("Forward-mode derivatives of a sharded batch are not supported.")
+    return original(accumulator, primals, **options)
 
 
 def as_total(gradient: Any) -> Any:
@@ -149,3 +140,11 @@ def as_total(gradient: Any) -> Any:
     if isinstance(gradient, tf.IndexedSlices):
         tagged(gradient.values, Mark.TOTAL)
     return tagged(gradient, Mark.TOTAL)
+
+
+WRAPPERS: dict[Patch, Any] = {
+    **dict.fromkeys(patches.CUSTOM_GRADIENTS, _with_custom_gradient),
+    patches.STARTING_A_TAPE: _start_tape,
+    patches.STOPPING_A_TAPE: _stop_tape,
+    patches.FORWARD_MODE: _forward_mode,
+}

@@ -1,7 +1,6 @@
 """Sending each op whose inputs have tags to its rule."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -9,7 +8,7 @@ import tensorflow as tf
 from distcore_tensorflow import _private, _private_ops
 from distcore_tensorflow.rows import arithmetic, draws, lists, shaping  # noqa: F401
 from distcore_tensorflow.rows.calls import RULES, WRITING, Call, NeedsWhole, Results
-from distcore_tensorflow.rows.comm import BatchComm
+from distcore_tensorflow.rows.comm import current
 from distcore_tensorflow.rows.tags import (
     RANDOM,
     Mark,
@@ -32,7 +31,7 @@ _REARRANGING = frozenset(("ConcatV2", "GatherV2", "ReverseV2", "Roll", "Split", 
 """Ops whose results are rows again, so that the work on them can be shared again."""
 
 
-def intercepting(comm: Callable[[], BatchComm]) -> contextlib.AbstractContextManager[None]:
+def intercepting() -> contextlib.AbstractContextManager[None]:
     """Return the scope in which ops go to their rules."""
 
     def is_ours(op: str, inputs: Any) -> bool:
@@ -41,7 +40,7 @@ def intercepting(comm: Callable[[], BatchComm]) -> contextlib.AbstractContextMan
         return state.mode is Mode.PER_RANK and op in _RANDOM_OPS
 
     def apply(op: str, inputs: list[Any], attrs: dict[str, Any], name: Any) -> Results:
-        call = Call(comm(), op, _private_ops.convert_inputs(op, inputs), attrs, name)
+        call = Call(current(), op, _private_ops.convert_inputs(op, inputs), attrs, name)
         with plain():
             return _apply(call)
 
@@ -70,6 +69,8 @@ def _apply(call: Call) -> Results:
     rows = next((tag for tag in tags if isinstance(tag, Rows)), None)
     if state.within_a_row and (rows or (Mark.OWN in tags and call.op.startswith(WRITING))):
         raise NotByRow
+    if call.op == "IdentityN":
+        return list(map(tagged, call.run(call.inputs, None), tags))
     if rows is None:
         return _apply_to_whole(call, tensors, tags)
     if call.op in RULES and not (tf.executing_eagerly() and any(map(mesh_of, tensors))):
@@ -83,8 +84,6 @@ def _apply(call: Call) -> Results:
 
 
 def _apply_to_whole(call: Call, tensors: list[tf.Tensor], tags: list[Any]) -> Results:
-    if call.op == "IdentityN":
-        return list(map(tagged, call.run(call.inputs, None), tags))
     if None in tags and Mark.TOTAL in tags and _private.is_watched(tensors):  # It is part of a loss.
         for tensor in (tensor for tensor in tensors if tag_of(tensor) is None):
             call.comm.constants.note(tensor)

@@ -6,24 +6,23 @@ function, and is left alone.
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from distcore.cluster import current_infeed
+from distcore.backend import Patch
 from distcore_keras import storage
 from distcore_keras.patches import NEW_SEED_GENERATOR, NEXT_SEED
-from distcore_tensorflow import _private, patches
+from distcore_tensorflow import _private
 from distcore_tensorflow.rows.calls import Call, NeedsWhole, Results, known_sizes, own_sizes
-from distcore_tensorflow.rows.comm import BatchComm
+from distcore_tensorflow.rows.comm import BatchComm, current
 from distcore_tensorflow.rows.tags import (
     RANDOM,
     Mark,
     Mode,
     Rows,
     Tag,
-    in_mode,
     is_collective,
     plain,
     retagged,
@@ -50,6 +49,7 @@ STATEFUL = frozenset(
     + [f"{kind}CandidateSampler" for kind in ("FixedUnigram", "LearnedUnigram", "LogUniform", "Uniform")]
 )
 STATELESS = frozenset([*_STATELESS_BY_SHAPE, "StatelessMultinomial", "StatelessShuffle"])
+DRAWING = STATEFUL | STATELESS
 GENERATOR = "RngReadAndSkip"
 """The op from which a `tf.random.Generator` has its seeds."""
 
@@ -191,33 +191,21 @@ def seed_place(op: str) -> int:
     return 0 if op in STATEFUL else 2 if op == "StatelessMultinomial" else 1
 
 
-@contextlib.contextmanager
-def following_generators(comm: Callable[[], BatchComm]) -> Iterator[None]:
-    """Mark the seeds of Keras's generators as random, and have a rank's own dataset draw its own numbers."""
+def _next_seed(original: Callable[..., Any], generator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Mark the seeds of Keras's generators as random."""
+    if (stored := storage(generator.state)) is not None and hasattr(stored, "handle"):
+        _agree_on_a_mesh(current(), stored.handle, stored.dtype)
+    seed = original(generator, *args, **kwargs)
+    if _tracing_on_a_mesh() or (stored is not None and current().peers.ops.is_global(stored)):
+        return seed
+    if state.mode is Mode.PER_RANK:
+        return seed + current().peers.index * _STRIDE
+    return retagged(seed, Mark.CHOICE) if state.mode is Mode.GLOBAL else seed
 
-    def next_seed(original: Callable[..., Any], generator: Any, *args: Any, **kwargs: Any) -> Any:
-        if (stored := storage(generator.state)) is not None and hasattr(stored, "handle"):
-            _agree_on_a_mesh(comm(), stored.handle, stored.dtype)
-        seed = original(generator, *args, **kwargs)
-        if _tracing_on_a_mesh() or (stored is not None and comm().peers.ops.is_global(stored)):
-            return seed
-        if state.mode is Mode.PER_RANK:
-            return seed + comm().peers.index * _STRIDE
-        return retagged(seed, Mark.CHOICE) if state.mode is Mode.GLOBAL else seed
 
-    def make(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        with creating_now() if _tracing_on_a_mesh() else contextlib.nullcontext():
-            original(*args, **kwargs)
+def _make_generator(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    with creating_now() if _tracing_on_a_mesh() else contextlib.nullcontext():
+        original(*args, **kwargs)
 
-    def trace_for_dataset(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        is_own = state.mode is Mode.PER_RANK or current_infeed().num_infeed_hosts > 1
-        is_own = is_own or _private.is_a_share(kwargs.get("dataset"))
-        with in_mode(Mode.PER_RANK if is_own else Mode.PLAIN):
-            return original(*args, **kwargs)
 
-    with (
-        NEW_SEED_GENERATOR.wrapping(make),
-        NEXT_SEED.wrapping(next_seed),
-        patches.TRACING_FOR_A_DATASET.wrapping(trace_for_dataset),
-    ):
-        yield
+WRAPPERS: dict[Patch, Any] = {NEW_SEED_GENERATOR: _make_generator, NEXT_SEED: _next_seed}

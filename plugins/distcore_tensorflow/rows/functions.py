@@ -1,15 +1,15 @@
 """Carrying tags into and out of a `tf.function`."""
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import tensorflow as tf
 
+from distcore.backend import Patch
 from distcore_tensorflow import _private, patches
-from distcore_tensorflow.rows.comm import BatchComm
+from distcore_tensorflow.rows.comm import current
 from distcore_tensorflow.rows.tags import (
     RANDOM,
     Mark,
@@ -24,7 +24,10 @@ from distcore_tensorflow.rows.tags import (
     tag_of,
     tagged,
 )
-from distcore_tensorflow.sharded.layouts import is_dtensor
+from distcore_tensorflow.sharded.layouts import ArgumentType, is_dtensor
+
+_twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""For functions with an input_signature, a copy without one."""
 
 
 def leaves_of(tree: Any) -> list[Any]:
@@ -33,10 +36,9 @@ def leaves_of(tree: Any) -> list[Any]:
 
 
 @attrs.frozen
-class _Tagged(tf.types.experimental.TraceType):
+class _Tagged(ArgumentType):
     """The type of a tagged argument. Its spec is that of what this rank holds."""
 
-    spec: Any
     tag: Tag
 
     def is_subtype_of(self, other: Any) -> bool:
@@ -56,12 +58,6 @@ class _Tagged(tf.types.experimental.TraceType):
     def to_tensors(self, value: Any) -> list[tf.Tensor]:
         return [value]
 
-    def from_tensors(self, tensors: Iterator[tf.Tensor]) -> tf.Tensor:
-        return next(tensors)
-
-    def flatten(self) -> list[tf.TensorSpec]:
-        return self.spec.flatten()
-
     def cast(self, value: Any, cast_context: Any) -> Any:
         if isinstance(value, tf.Tensor) and self.tag != tag_of(value):
             return value
@@ -69,15 +65,10 @@ class _Tagged(tf.types.experimental.TraceType):
             return self.spec.cast(value, cast_context)
 
 
-def _with_tags(spec_of: Callable[[tf.Tensor, Any], Any]) -> Callable[[tf.Tensor, Any], Any]:
-    def type_of(tensor: tf.Tensor, context: Any) -> Any:
-        tag = tensor.distcore_tag
-        if tag is None or state.resumed is not Mode.GLOBAL or not hasattr(context, "distcore_argument"):
-            return spec_of(tensor, context)
-        spec = spec_of(tensor, context)
-        return _Tagged(spec, tag)
-
-    return type_of
+def _type_with_tag(original: Callable[..., Any], tensor: tf.Tensor, context: Any) -> Any:
+    spec, tag = original(tensor, context), tensor.distcore_tag
+    is_heeded = state.resumed is Mode.GLOBAL and hasattr(context, "distcore_argument")
+    return _Tagged(spec, tag) if tag is not None and is_heeded else spec
 
 
 def _find_or_trace(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -108,61 +99,39 @@ def _capture(original: Callable[..., Any], graph: Any, tensor: Any, *args: Any, 
         return tagged(original(graph, tensor, *args, **kwargs), tag)
 
 
-@contextlib.contextmanager
-def across_functions(comm: Callable[[], BatchComm]) -> Iterator[None]:
-    """Trace a function for the tags of its arguments, and tag its results as they were while it was traced.
+def _run(original: Callable[..., Any], function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
+    """Tag the results as they were while traced. What was traced without tags gets whole tensors."""
+    heeded, graph = state.mode is Mode.GLOBAL, function.graph
+    if state.within_a_row and any(map(rows_of, tensor_inputs + captured_inputs)):
+        raise NotByRow
+    with plain():
+        tags = list(map(tag_of, tensor_inputs))
+        wanted = list(map(tag_of, graph.inputs[: len(tags)]))
+        if heeded and any(tag in RANDOM for tag in tags) and _runs_on_a_mesh(tensor_inputs + captured_inputs):
+            tensor_inputs = list(map(current().whole, tensor_inputs))
+        elif heeded and tags != wanted:
+            default = Mark.TOTAL if any(map(is_collective, tags)) else None
+            tensor_inputs = [
+                current().conformed(tensor, tag or default)
+                for tensor, tag in zip(tensor_inputs, wanted, strict=True)
+            ]
+        current().constants.note_call(graph, tensor_inputs)
+        results = original(function, tensor_inputs, captured_inputs)
+        current().constants.after_call(graph)
+    if heeded and (tags := getattr(graph, "distcore_result_tags", [])):
+        list(map(tagged, leaves_of(results), tags))
+    return results
 
-    A function that was traced without tags, such as a loaded one, gets whole tensors.
-    """
-    twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
-    def run(original: Callable[..., Any], function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
-        heeded, graph = state.mode is Mode.GLOBAL, function.graph
-        if state.within_a_row and any(map(rows_of, tensor_inputs + captured_inputs)):
-            raise NotByRow
-        with plain():
-            tags = list(map(tag_of, tensor_inputs))
-            wanted = list(map(tag_of, graph.inputs[: len(tags)]))
-            if (
-                heeded
-                and any(tag in RANDOM for tag in tags)
-                and _runs_on_a_mesh(tensor_inputs + captured_inputs)
-            ):
-                tensor_inputs = list(map(comm().whole, tensor_inputs))
-            elif heeded and tags != wanted:
-                default = Mark.TOTAL if any(map(is_collective, tags)) else None
-                tensor_inputs = [
-                    comm().conformed(tensor, tag or default)
-                    for tensor, tag in zip(tensor_inputs, wanted, strict=True)
-                ]
-            comm().constants.before_trace_runs(graph, tensor_inputs)
-            results = original(function, tensor_inputs, captured_inputs)
-        if heeded and (tags := getattr(graph, "distcore_result_tags", [])):
-            list(map(tagged, leaves_of(results), tags))
-        return results
-
-    def call(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """An input_signature has no room for tags, so rows go to a copy of the function without one."""
-        if function.input_signature is not None and state.mode is Mode.GLOBAL:
-            leaves = tf.nest.flatten((args, kwargs))
-            if any(map(rows_of, leaves)) and _fits(args, function.input_signature) and not kwargs:
-                if function not in twins:
-                    twins[function] = _private.without_signature(function)
-                return twins[function](*args)
-        constants = comm().constants
-        clock, results = constants.clock, original(function, *args, **kwargs)
-        constants.after_call(function, clock)
-        return results
-
-    with (
-        patches.TRACING_TYPE.installed(_with_tags),
-        patches.FINDING_OR_TRACING.wrapping(_find_or_trace),
-        patches.TRACING_A_FUNCTION.wrapping(_trace),
-        patches.CAPTURING.wrapping(_capture),
-        patches.CALLING_A_TRACE.wrapping(run),
-        patches.CALLING_A_FUNCTION.wrapping(call),
-    ):
-        yield
+def _call(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An input_signature has no room for tags, so rows go to a copy of the function without one."""
+    if function.input_signature is not None and state.mode is Mode.GLOBAL:
+        leaves = tf.nest.flatten((args, kwargs))
+        if any(map(rows_of, leaves)) and _fits(args, function.input_signature) and not kwargs:
+            if function not in _twins:
+                _twins[function] = _private.without_signature(function)
+            return _twins[function](*args)
+    return original(function, *args, **kwargs)
 
 
 def _runs_on_a_mesh(inputs: list[tf.Tensor]) -> bool:
@@ -176,3 +145,13 @@ def _fits(args: Any, signature: Any) -> bool:
         isinstance(value, tf.Tensor) and spec.is_compatible_with(value)
         for value, spec in zip(given, specs, strict=True)
     )
+
+
+WRAPPERS: dict[Patch, Any] = {
+    patches.TRACING_TYPE: _type_with_tag,
+    patches.FINDING_OR_TRACING: _find_or_trace,
+    patches.TRACING_A_FUNCTION: _trace,
+    patches.CAPTURING: _capture,
+    patches.CALLING_A_TRACE: _run,
+    patches.CALLING_A_FUNCTION: _call,
+}

@@ -6,9 +6,19 @@ from typing import Any
 import tensorflow as tf
 
 from distcore_tensorflow import _private
-from distcore_tensorflow.rows.calls import Call, Results, constant, dims, known_sizes, need, own_sizes, rule
+from distcore_tensorflow.rows.calls import (
+    Call,
+    Results,
+    constant,
+    dims,
+    known_sizes,
+    need,
+    own_sizes,
+    row_wise,
+    rule,
+)
 from distcore_tensorflow.rows.comm import size_of
-from distcore_tensorflow.rows.tags import Rows, rows_of, tag_of, tagged
+from distcore_tensorflow.rows.tags import Rows, rows_of, tagged
 
 
 def whole_sizes(tensor: tf.Tensor, dtype: Any = None) -> tf.Tensor:
@@ -39,11 +49,6 @@ def _size(call: Call) -> Results:
 @rule("Rank TensorListLength")
 def _unaffected(call: Call) -> Results:
     return call.run(call.inputs, None)
-
-
-@rule("IdentityN")
-def _identities(call: Call) -> Results:
-    return list(map(tagged, call.run(call.inputs, None), map(tag_of, call.inputs[0])))
 
 
 @rule("EnsureShape")
@@ -95,14 +100,14 @@ def _reshaped(before: tf.TensorShape, shape: tf.Tensor) -> list[Any]:
 @rule("ExpandDims")
 def _expand(call: Call) -> Results:
     tensor, rows = call.first()
-    (axis,) = dims(constant(call.inputs[1]), need(tensor.shape.rank) + 1)
+    (axis,) = dims(call.inputs[1], need(tensor.shape.rank) + 1)
     return call.run(call.inputs, rows.at(rows.dim + (axis <= rows.dim)))
 
 
 @rule("Squeeze")
 def _squeeze(call: Call) -> Results:
     tensor, rows = call.first()
-    axes = dims(call.attrs.get("squeeze_dims") or [], need(tensor.shape.rank))
+    axes = dims(call.attrs.get("squeeze_dims") or [], tensor.shape.rank)
     if not axes:  # A rank may have a single row.
         axes = [dim for dim, size in enumerate(tensor.shape) if dim != rows.dim and need(size) == 1]
     need(rows.dim not in axes)
@@ -127,26 +132,12 @@ def _broadcast(call: Call) -> Results:
     return [result]
 
 
-@rule("Tile")
-def _tile(call: Call) -> Results:
-    tensor, rows = call.first()
-    need(known_sizes(call.inputs[1])[rows.dim] == 1)
-    return call.run_whole_but({0: tensor}, rows)
+def _is_unpadded(call: Call, dim: int, _: int) -> bool:
+    return list(_entry(call.inputs[1], dim)) == [0, 0]
 
 
-@rule("MirrorPad Pad PadV2")
-def _pad(call: Call) -> Results:
-    tensor, rows = call.first()
-    known = need(tf.get_static_value(call.inputs[1], partial=True))
-    need(list(need(known[rows.dim])) == [0, 0])
-    return call.run_whole_but({0: tensor}, rows)
-
-
-@rule("Roll")
-def _roll(call: Call) -> Results:
-    tensor, rows = call.first()
-    need(rows.dim not in dims(constant(call.inputs[2]), need(tensor.shape.rank)))
-    return call.run_whole_but({0: tensor}, rows)
+row_wise("MirrorPad Pad PadV2", _is_unpadded)
+row_wise("Tile", lambda call, dim, ndim: known_sizes(call.inputs[1])[dim] == 1)
 
 
 @rule("ReverseSequence")
@@ -160,7 +151,7 @@ def _reverse_sequences(call: Call) -> Results:
 def _concatenate(call: Call) -> Results:
     tensors, axis = call.inputs
     lead = need(next(filter(rows_of, tensors), None))
-    need([need(rows_of(lead)).dim] != dims(constant(axis), need(lead.shape.rank)))
+    need([need(rows_of(lead)).dim] != dims(axis, lead.shape.rank))
     parts, rows = call.cut_alike(tensors)
     return call.run([parts, axis], rows)
 
@@ -175,7 +166,7 @@ def _stack(call: Call) -> Results:
 @rule("Unpack")
 def _unstack(call: Call) -> Results:
     tensor, rows = call.first()
-    (axis,) = dims(call.attrs.get("axis") or 0, need(tensor.shape.rank))
+    (axis,) = dims(call.attrs.get("axis") or 0, tensor.shape.rank)
     need(axis != rows.dim)
     return call.run(call.inputs, rows.at(rows.dim - (axis < rows.dim)))
 
@@ -185,7 +176,7 @@ def _split(call: Call) -> Results:
     place, axis = (1, call.inputs[0]) if call.op == "Split" else (0, call.inputs[2])
     tensor = call.inputs[place]
     rows = need(rows_of(tensor))
-    need([rows.dim] != dims(constant(axis), need(tensor.shape.rank)))
+    need([rows.dim] != dims(axis, tensor.shape.rank))
     return call.run_whole_but({place: tensor}, rows)
 
 
@@ -244,7 +235,7 @@ def _gather(call: Call) -> Results:
     shared, depth = call.attrs.get("batch_dims") or 0, need(indices.shape.rank)
     shared += depth if shared < 0 else 0
     is_stored = call.op == "ResourceGather"
-    (axis,) = [shared] if is_stored else dims(constant(call.inputs[2]), need(table.shape.rank))
+    (axis,) = [shared] if is_stored else dims(call.inputs[2], table.shape.rank)
     of_table, of_indices = rows_of(table), rows_of(indices)
     if any(rows and rows.dim < shared for rows in (of_table, of_indices)):
         need(not is_stored and (of_table or need(of_indices)).dim < shared)

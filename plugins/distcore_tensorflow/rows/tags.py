@@ -11,7 +11,6 @@ import attrs
 import tensorflow as tf
 
 from distcore_tensorflow import _private
-from distcore_tensorflow.rows.step import StepState
 
 
 @attrs.frozen
@@ -112,9 +111,8 @@ class _State(threading.local):
     """Whether tapes give this rank's own gradients, without averaging them."""
     recomputing = False
     """Whether `tf.recompute_grad` is in its backward pass."""
-
-    def __init__(self) -> None:
-        self.step = StepState()
+    has_sent_rows = False
+    """Whether this step has passed rows of the batch to a collective under a tape."""
 
 
 state = _State()
@@ -137,13 +135,6 @@ class in_mode:
 def plain() -> in_mode:
     """Return a scope in which every tensor is what this rank holds."""
     return in_mode()
-
-
-def begin_step() -> None:
-    """Forget what the thread's step has done, after its gradient or for a new batch."""
-    if state.step.is_per_rank and state.mode is Mode.PER_RANK:
-        state.mode = Mode.GLOBAL
-    state.step = StepState()
 
 
 def tag_of(value: Any) -> Any:

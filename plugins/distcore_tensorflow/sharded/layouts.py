@@ -89,10 +89,28 @@ def outside_graphs() -> contextlib.AbstractContextManager[Any]:
 
 
 @attrs.frozen
-class _OnMesh(tf.types.experimental.TraceType):
+class ArgumentType(tf.types.experimental.TraceType):
+    """A type of a tensor argument of `tf.function` that says more than its spec, and so has other traces."""
+
+    spec: Any
+
+    def to_tensors(self, value: Any) -> list[tf.Tensor]:
+        return self.spec.to_tensors(value)
+
+    def from_tensors(self, tensors: Iterator[tf.Tensor]) -> tf.Tensor:
+        return next(tensors)
+
+    def flatten(self) -> list[tf.TensorSpec]:
+        return self.spec.flatten()
+
+    def cast(self, value: Any, cast_context: Any) -> Any:
+        return self.spec.cast(value, cast_context)
+
+
+@attrs.frozen
+class _OnMesh(ArgumentType):
     """The type by which `tf.function` tells a DTensor argument from others."""
 
-    spec: tf.TensorSpec
     mesh: dtensor.Mesh = attrs.field(eq=dtensor.Mesh.to_string)
     layout: dtensor.Layout | None = attrs.field(eq=lambda layout: layout and layout.to_string())
 
@@ -106,18 +124,6 @@ class _OnMesh(tf.types.experimental.TraceType):
 
     def placeholder_value(self, placeholder_context: Any) -> Any:
         return noted(self.spec.placeholder_value(placeholder_context), self.layout, self.mesh)
-
-    def to_tensors(self, value: Any) -> list[tf.Tensor]:
-        return self.spec.to_tensors(value)
-
-    def from_tensors(self, tensors: Iterator[tf.Tensor]) -> tf.Tensor:
-        return next(tensors)
-
-    def flatten(self) -> list[tf.TensorSpec]:
-        return [self.spec]
-
-    def cast(self, value: Any, cast_context: Any) -> Any:
-        return self.spec.cast(value, cast_context)
 
 
 @attrs.frozen
@@ -145,26 +151,17 @@ def _wrapper_type(wrapper: VarWrapper, context: Any) -> _Wrapper:
 VarWrapper.__tf_tracing_type__ = _wrapper_type  # type: ignore[attr-defined]
 
 
-@contextlib.contextmanager
-def noting_arguments() -> Iterator[None]:
+def noting_arguments() -> contextlib.AbstractContextManager[None]:
     """Have `tf.function` trace once for each layout of its arguments, as DTensor compiles once for each."""
-    with (
-        patches.TRACING_TYPE.installed(_with_layouts),
-        patches.TYPING_AN_ARGUMENT.wrapping(_mark),
-    ):
-        yield
+    return patches.wrapping({patches.TRACING_TYPE: _type_with_layout, patches.TYPING_AN_ARGUMENT: _mark})
 
 
-def _with_layouts(spec_of: Callable[[tf.Tensor, Any], Any]) -> Callable[[tf.Tensor, Any], Any]:
-    def type_of(tensor: tf.Tensor, context: Any) -> Any:
-        spec = spec_of(tensor, context)
-        if isinstance(spec, _OnMesh):  # Another open runtime has seen to it.
-            return spec
-        if not hasattr(context, "distcore_argument") or tensor.dtype in (tf.resource, tf.variant):
-            return spec
-        return spec if (mesh := mesh_of(tensor)) is None else _OnMesh(spec, mesh, layout_of(tensor))
-
-    return type_of
+def _type_with_layout(original: Callable[..., Any], tensor: tf.Tensor, context: Any) -> Any:
+    if isinstance(spec := original(tensor, context), _OnMesh):  # Another open runtime has seen to it.
+        return spec
+    if not hasattr(context, "distcore_argument") or tensor.dtype in (tf.resource, tf.variant):
+        return spec
+    return spec if (mesh := mesh_of(tensor)) is None else _OnMesh(spec, mesh, layout_of(tensor))
 
 
 def _mark(

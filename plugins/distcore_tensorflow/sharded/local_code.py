@@ -12,7 +12,6 @@ from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor, TensorOps
 from distcore_tensorflow import _private
 from distcore_tensorflow.mesh import Grid
-from distcore_tensorflow.sharded import workarounds
 from distcore_tensorflow.sharded.layouts import mesh_of
 from distcore_tensorflow.sharded.region import MeshRegion
 from distcore_tensorflow.tensors import dense, linear_map
@@ -31,9 +30,10 @@ class LocalCode:
     ) -> None:
         self._is_gradient = is_gradient
         self.shards = shards
-        self._python = function
+        self.inline = function
+        """Traces the code into the current graph, since DTensor cannot compile two calls of one function."""
         # Outside the caller's graph and device scope, because the result serves every graph and device.
-        with tf.init_scope(), tf.device(None), _private.recording(), workarounds.avoiding_crashes():
+        with tf.init_scope(), tf.device(None), _private.recording():
             traced = tf.function(lambda *inputs: function(*inputs), autograph=False)
             self.function = traced.get_concrete_function(_SCALAR, _SCALAR, *shards)
         self.results = [tf.TensorSpec(result.shape, result.dtype) for result in self.function.outputs]
@@ -41,11 +41,6 @@ class LocalCode:
         for value in self._constants:
             if tf.is_symbolic_tensor(value) or value.dtype == tf.resource or mesh_of(value) is not None:
                 raise _captured("a variable, a sharded tensor or a traced one")
-
-    def inline(self, place: Tensor, call: Tensor, *shards: Tensor) -> list[Tensor]:
-        """Trace the code again, into the current graph: DTensor cannot compile two calls of one function."""
-        with workarounds.avoiding_crashes():
-            return self._python(place, call, *shards)
 
     def check_constants(self) -> None:
         """Refuse to lose the gradient of a tensor that the function closes over."""

@@ -57,13 +57,6 @@ class Placer:
         dims = [None if axis == dtensor.UNSHARDED else axis for axis in layout.sharding_specs]
         return ShardingSpec(self.grid_of(layout.mesh).mesh, dims)
 
-    def drain(self) -> None:
-        """Wait for the work that is queued on each mesh, in case DTensor was started before distcore."""
-        for grid in self._by_native.values():
-            if grid.spans_job:
-                zero = grid.pack(dict.fromkeys(grid.local_ids, tf.zeros(())), ShardingSpec(grid.mesh, ()))
-                tf.negative(zero).numpy()
-
     def program(
         self,
         body: Body,

@@ -9,8 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from distcore import UnsupportedError
+from distcore.backend import acts_for_owner, require_owner_thread
 from distcore_tensorflow import _private, patches
-from distcore_tensorflow.sharded.layouts import runs_on_mesh
+from distcore_tensorflow.sharded.layouts import is_dtensor, runs_on_mesh
 
 Collective = Callable[[], list[tf.Tensor]]
 
@@ -38,20 +39,24 @@ class Sequencer:
         count = int(self._traced_count.numpy())
         return count if count % 2 else next(iter(self._eager.copy().values()), None)
 
-    def owns(self, tensor: tf.Tensor) -> bool:
-        """Whether this is the counter's handle, which every function with a collective captures."""
-        return tensor is self._traced_count.handle
+    def patching(self) -> contextlib.AbstractContextManager[None]:
+        """Return the scope in which loops' gradients keep the order, and other threads stay out of it."""
+        counter = self._traced_count.handle
 
-    def ordering_loops(self) -> contextlib.AbstractContextManager[None]:
-        """Return a scope in which the gradient of a loop keeps its place among the collectives.
+        def loop_inputs(original: Callable[..., list[tf.Tensor]], *args: Any) -> list[tf.Tensor]:
+            """They would have the counter from the loop's results, which TensorFlow takes for another one."""
+            return [_private.before_loop(each, counter) for each in original(*args)]
 
-        It would take the counter from the loop's results, which TensorFlow mistakes for another variable.
-        """
+        def run(original: Callable[..., Any], function: Any, /, *inputs: tf.Tensor) -> Any:
+            """Whatever a function captures is among its inputs, also through the functions that it calls."""
+            is_elsewhere = not acts_for_owner() and tf.executing_eagerly()
+            if is_elsewhere and any(each is counter or is_dtensor(each) for each in inputs):
+                require_owner_thread("A tf.function with collectives or sharded tensors")
+            return original(function, *inputs)
 
-        def inputs(original: Callable[..., list[tf.Tensor]], *args: Any) -> list[tf.Tensor]:
-            return [_private.before_loop(each, self._traced_count.handle) for each in original(*args)]
-
-        return patches.FEEDING_A_LOOPS_GRADIENT.wrapping(inputs)
+        return patches.wrapping(
+            {patches.FEEDING_A_LOOPS_GRADIENT: loop_inputs, patches.RUNNING_A_FUNCTION: run}
+        )
 
     def run(self, collective: Collective, inputs: Sequence[tf.Tensor], *, timed: bool) -> list[tf.Tensor]:
         """Run or trace a collective. Without `timed`, it has to keep the timeout itself."""

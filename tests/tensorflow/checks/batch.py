@@ -1,7 +1,6 @@
 """Hand-written steps on a sharded batch, against the same code on the whole batch without distcore."""
 
 import logging
-from unittest import mock
 
 import keras
 import numpy as np
@@ -10,7 +9,6 @@ from keras import layers
 
 import distcore as dc
 from distcore.errors import ShardingError, UnsupportedError
-from distcore_tensorflow.rows import constants
 
 ROWS, WIDTH = 6, 4
 TOLERANCE = {"rtol": 2e-4, "atol": 2e-5}
@@ -194,17 +192,16 @@ def check_a_contrastive_loss_that_gathers_by_hand(case):
     def gradient(x, gather, offset):
         with tf.GradientTape() as tape:
             keys = gather(tf.tanh(x) @ weight)
-            loss = tf.reduce_mean(cross_entropy(offset + tf.range(count(x)), x @ weight @ tf.transpose(keys)))
+            loss = tf.reduce_mean(cross_entropy(offset + tf.range(len(x)), x @ weight @ tf.transpose(keys)))
         return tape.gradient(loss, weight)
 
-    rt, x, count = case.rt, case.random((ROWS, WIDTH)) / 8, len
+    rt, x = case.rt, case.random((ROWS, WIDTH)) / 8
     weight, offset = tf.Variable(np.eye(WIDTH, dtype=np.float32)), rt.rank * ROWS // rt.world_size
     expected = gradient(tf.constant(x), tf.identity, 0)
     rt.distribute(weight)
-    case.close(gradient(rt.shard_batch(x), rt.all_gather, offset), expected, **TOLERANCE)
+    case.close(gradient(rt.shard_batch(x), rt.all_gather, 0), expected, **TOLERANCE)
     with rt.per_rank():
         case.close(gradient(rt.shard_batch(x), rt.all_gather, offset), expected, **TOLERANCE)
-    count = lambda x: x.shape[0]  # noqa: E731
     with case.raises(UnsupportedError, r"batch.py:\d+: .* differs between ranks"):
         gradient(rt.shard_batch(x), rt.all_gather, offset)
 
@@ -247,13 +244,13 @@ def check_draws_differ_by_row_and_agree_for_the_step(case):
             distinct = [[len(np.unique(t.numpy(), axis=0)) for t in each] for each in (for_rows, for_all)]
             case.expect(distinct == [[ROWS] * 5, [1] * 7], f"seed {seed}: {distinct}")
     keras.utils.set_random_seed(0)
-    noisy = tf.data.Dataset.range(ROWS).shard(rt.world_size, rt.rank).map(lambda _: tf.random.normal(()))
-    case.expect(len(np.unique(rt.all_gather(next(iter(noisy))))) == rt.world_size)
 
 
 def check_draws_before_the_first_batch_serve_as_own_noise_and_as_common_data(case):
     with dc.init("tensorflow") as rt:
         keras.utils.set_random_seed(0)
+        noisy = tf.data.Dataset.range(ROWS).shard(rt.world_size, rt.rank).map(lambda _: tf.random.normal(()))
+        case.expect(len(np.unique(rt.all_gather(next(iter(noisy))))) == rt.world_size)
         model = rt.distribute(keras.Sequential([keras.Input((2,)), layers.Dense(3)]))
         draws = [draw((1, 2)) for draw in (keras.random.normal, tf.random.normal, tf.random.uniform)]
         for noise in (*draws, model(draws[1])):
@@ -293,13 +290,43 @@ def check_a_constant_that_differs_between_ranks_is_refused(case):
                 x = rt.shard_batch(values)
                 if rt.rank == 0:
                     steady(x @ own)  # Work on rows alone is no collective.
-                with mock.patch.object(constants, "gather", wraps=constants.gather) as exchange:
-                    case.close(run(x, steady), expected, **TOLERANCE)
-            case.expect(not exchange.called, "a steady step compares nothing")
+                case.close(run(x, steady), expected, **TOLERANCE)
         for use in uses:
             for run in case.modes(gradient):
                 with case.raises(ShardingError, differs):
                     run(rt.shard_batch(values), *use)
+
+
+def check_a_value_that_differs_only_in_a_later_step_is_refused(case):
+    def gradient(x, number, tensor, shift):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.roll(x @ weight, shift, 1) * number * tensor * variable * drawn() * 1.0)
+        return tape.gradient(loss, weight)
+
+    def drawn():
+        return tf.ensure_shape(tf.numpy_function(lambda: np.float32(values["drawn"]), [], tf.float32), ())
+
+    def step(run):
+        variable.assign(values["variable"])
+        number, tensor = float(values["number"]), tf.constant(values["tensor"], tf.float32)
+        return run(rt.shard_batch(x), number, tensor, values["shift"])
+
+    rt, x = case.rt, case.random((ROWS, WIDTH))
+    weight, variable = rt.distribute(tf.Variable(tf.eye(WIDTH))), tf.Variable(1.0)
+    values = dict.fromkeys(("number", "tensor", "variable", "drawn", "shift"), 1)
+    for run in case.modes(gradient):
+        for name in values:
+            case.close(step(run), x.T @ np.ones_like(x), name)
+            values[name] = 1 + rt.rank
+            with case.raises(ShardingError, r"batch.py:\d+: .* differs between ranks"):
+                step(run)
+            values[name] = 1
+    for scale in (1.0, 1.0, 1.0):
+        case.close(tf.reduce_sum(rt.shard_batch(x) * scale), x.sum())
+    with case.raises(ShardingError, "differs between ranks"):
+        tf.reduce_sum(rt.shard_batch(x) * (scale + rt.rank))
+    agreed = tf.function(lambda x, own: tf.reduce_sum(x * rt.broadcast(own)))
+    case.close(agreed(rt.shard_batch(x), tf.constant(1.0 + rt.rank)), x.sum())
 
 
 ALONG = [

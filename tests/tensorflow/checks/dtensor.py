@@ -10,7 +10,7 @@ from batch import ACROSS, ALONG, ROWS, TOLERANCE, WIDTH, masked_mean
 from keras import layers
 
 from distcore import Plan, ShardingSpec
-from distcore.errors import ShardingError, UnsupportedError
+from distcore.errors import ArgumentError, ShardingError, UnsupportedError
 
 BY_ROWS = Plan({"data": -1}, {"w": ["data", "-"]})
 """As `fsdp` would lay out a weight that was not so small."""
@@ -134,11 +134,38 @@ def check_a_step_changes_ordinary_variables_once_and_before_it_returns(case):
         case.equal(sums.numpy(), np.full(WIDTH, 12 * 14, np.float32))
 
 
-def check_an_ordinary_variable_that_differs_between_ranks_is_refused(case):
-    case.rt.distribute({"w": np.ones((WIDTH, WIDTH), np.float32)}, BY_ROWS)
-    teacher = tf.Variable(tf.fill([WIDTH], float(case.rt.rank)))
-    with case.raises(ShardingError, r"dtensor.py:\d+: .* differs between ranks"):
-        compiled(lambda x: x * teacher)(case.rt.shard_batch(case.random((ROWS, WIDTH))))
+def check_an_ordinary_value_that_differs_between_ranks_is_refused(case):
+    def step(run, number=1.0, tensor=1.0, variable=1.0):
+        teacher.assign(tf.fill([WIDTH], variable))
+        return run(rt.shard_batch(x), number, tf.constant(tensor)).numpy()
+
+    def total(x, number, tensor):
+        return tf.reduce_sum(x * number * tensor * teacher)
+
+    rt, x, teacher = case.rt, case.random((ROWS, WIDTH)), tf.Variable(tf.ones(WIDTH))
+    rt.distribute({"w": np.ones((WIDTH, WIDTH), np.float32)}, BY_ROWS)
+    for run in (total, compiled(total)):
+        for name in ("number", "tensor", "variable"):
+            case.close(step(run), x.sum(), name)
+            with case.raises(ShardingError, "differs between ranks"):
+                step(run, **{name: 1.0 + rt.rank})
+    teacher.assign(tf.ones(WIDTH))
+    loss = total(rt.shard_batch(x), 1.0, 1.0)
+    if rt.rank == 0:  # A replicated tensor needs no other rank.
+        case.close((loss / 2).numpy(), x.sum() / 2)
+    case.close(step(total), x.sum())
+
+
+def check_a_function_that_holds_replaced_storage_is_refused(case):
+    rt, weights = case.rt, [tf.Variable(tf.ones((ROWS, WIDTH))) for _ in range(2)]
+    wrapper = rt.wrap(weights[1])
+    norms = [compiled(lambda i=i: tf.reduce_sum(weights[i] ** 2)) for i in range(2)]
+    case.expect([float(norm()) for norm in norms] == [ROWS * WIDTH] * 2)
+    rt.distribute({"w": weights[0]}, BY_ROWS)
+    wrapper.reshard(ShardingSpec(rt.mesh(rows=-1), ["rows"]))
+    for norm in norms:
+        with case.raises(ArgumentError, "Make the function anew"):
+            norm()
 
 
 def check_eager_draws_differ_by_row_and_agree_between_ranks(case):

@@ -205,6 +205,42 @@ def check_batches_that_differ_are_refused_unless_proved_to_be_shares(case):
     case.close(model.evaluate(declared, verbose=0)[1], x.sum(), **TOLERANCE)
 
 
+def check_shares_of_a_shuffle_never_overlap(case):
+    def share(seed=1, passes=1):
+        shuffled = rows.shuffle(len(x), seed=seed)
+        shuffled = shuffled if passes == 1 else shuffled.repeat(passes)
+        return shuffled.shard(rt.world_size, rt.rank).batch(6).map(lambda y: (y, y))
+
+    def peek(data):
+        if rt.rank == 0:
+            next(iter(data))
+        return data
+
+    def total(data):
+        return model.evaluate(data, verbose=0)[1]
+
+    rt, x = case.rt, case.rng.normal(size=(36, 3)).astype("f")
+    model, rows = counting_model(rt), tf.data.Dataset.from_tensor_slices(x)
+    tf.random.set_seed(None)
+    for passes in (1, 2):
+        data = share(passes=passes)
+        for source in (data, rt.shard_batches(lambda _, data=data: data), data):
+            case.close(total(source), passes * x.sum(), **TOLERANCE)
+    data, further = share(), share(passes=2)
+    list(further.take(1 if rt.rank else -1))  # One pass each, but rank 0 has drawn a second order.
+    peeking = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: peek(data))
+    for run in (
+        lambda: total(peek(share())),
+        lambda: total(further),
+        lambda: model.fit(data, epochs=2, verbose=0, shuffle=False, callbacks=[peeking]),
+        lambda: list(rt.shard_batches(lambda _: peek(share()))),
+        lambda: list(rt.shard_batches(lambda _: share(None))),
+        lambda: list(rt.shard_batches(lambda _: share(rt.seed(0)).as_numpy_iterator())),
+    ):
+        with case.raises(ArgumentError, "shares would overlap"):
+            run()
+
+
 def check_a_dataset_that_all_ranks_have_gives_the_batches_of_rank_0(case):
     def parsed(line):
         return tf.strings.to_number(tf.strings.split(line)), line

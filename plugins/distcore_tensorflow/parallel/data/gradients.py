@@ -47,20 +47,19 @@ def _sparse_everywhere(
     peers: Peers, reduction: Reduction, gradients: list[Any], comm: BatchComm | None
 ) -> list[bool]:
     """Say which gradients stay slices. Traced code needs no exchange, since all ranks trace the same."""
-    if reduction.is_stateful or reduction.compression:
-        return [False] * len(gradients)
     kinds = [
         _NONE if g is None else _SPARSE if isinstance(g, tf.IndexedSlices) else _DENSE for g in gradients
     ]
     if tf.executing_eagerly() and peers.size > 1:
         require_owner_thread("Training")
-        # The same exchange says whether any rank has met new constants, so a steady step needs no other.
+        # The same exchange compares what has met the batch, so a step needs no other for that.
+        digest = comm.constants.digest() if comm else 0
         with tf.device("CPU:0"):
-            mine = tf.constant([*kinds, int(bool(comm and comm.constants.pending))])
-            *kinds, has_constants = Reduction("max")(peers, [mine])[0].numpy().tolist()
-        if comm and has_constants:
-            comm.constants.compare()
-    return [kind == _SPARSE for kind in kinds]
+            mine = tf.constant([*kinds, digest, -digest])
+            *kinds, most, minus_least = Reduction("max")(peers, [mine])[0].numpy().tolist()
+        if comm:
+            comm.constants.compare(digests_agree=most == -minus_least)
+    return [kind == _SPARSE and not (reduction.is_stateful or reduction.compression) for kind in kinds]
 
 
 def _average_slices(peers: Peers, source: Any, slices: Any, is_shared: bool) -> tf.IndexedSlices:

@@ -18,13 +18,16 @@ from distcore_tensorflow.parallel.data.gradients import average
 from distcore_tensorflow.parallel.data.replicas import Replicas
 from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.derivatives import as_total, comes_from_a_batch, of_rows, seeds_for
-from distcore_tensorflow.rows.tags import Mark, begin_step, plain, rows_of, state, tag_of, tagged
+from distcore_tensorflow.rows.tags import Mark, plain, rows_of, state, tag_of, tagged
 from distcore_tensorflow.tensors import VARIABLES
 
 Backward = Callable[[list[Any], list[Any], Any], list[Any]]
 """Takes targets, sources and output gradients, and returns this rank's gradients."""
 
 _MEAN = Reduction("mean")
+_clients: list[tuple[BatchComm, Replicas]] = []
+"""The open runtimes, which share the wrappers."""
+_wrappers = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
@@ -51,12 +54,12 @@ def differentiate(
     If the target comes from a batch, every gradient is that of one device.
     """
     is_global = comes_from_a_batch(target)
-    begin_step()
+    state.has_sent_rows = False
     # Tapes inside custom gradients, such as tf.recompute_grad's, feed this one.
     with local_gradients():
         if not is_global:
             return average(comm.peers, sources, backward(target, sources, seeds), reductions)
-        comm.constants.before_gradient()
+        comm.constants.before_collective(has_gradient=True)
         targets = tf.nest.flatten(target)
         given = [None] * len(targets) if seeds is None else tf.nest.flatten(seeds)
         gradients = backward(targets, sources, seeds_for(comm, targets, given))
@@ -69,90 +72,78 @@ def differentiate(
         ]
 
 
-class _Tapes:
-    """The wrappers on `tf.GradientTape`, which all runtimes of the process share."""
+@contextlib.contextmanager
+def averaging(comm: BatchComm, replicas: Replicas) -> Iterator[None]:
+    """Have every tape average the gradients of replicas, and of whatever a batch has met."""
+    if not _clients:
+        arounds: dict[Any, Any] = {
+            patches.GRADIENT: _of_tape,
+            patches.JACOBIAN: _jacobian,
+            patches.BATCH_JACOBIAN: _batch_jacobian,
+        }
+        _wrappers.enter_context(patches.wrapping(arounds | dict.fromkeys(patches.GRAPH_GRADIENTS, _of_graph)))
+    _clients.append((comm, replicas))
+    try:
+        yield
+    finally:
+        _clients.remove((comm, replicas))
+        if not _clients:
+            _wrappers.close()
 
-    def __init__(self) -> None:
-        self._clients: list[tuple[BatchComm, Replicas]] = []
-        self._wrappers = contextlib.ExitStack()
 
-    @contextlib.contextmanager
-    def averaging(self, comm: BatchComm, replicas: Replicas) -> Iterator[None]:
-        """Have every tape average the gradients of replicas, and of whatever a batch has met."""
-        if not self._clients:
-            arounds: dict[Any, Any] = {
-                patches.GRADIENT: self._of_tape,
-                patches.JACOBIAN: self._jacobian,
-                patches.BATCH_JACOBIAN: self._batch_jacobian,
-            }
-            for patch, around in (arounds | dict.fromkeys(patches.GRAPH_GRADIENTS, self._of_graph)).items():
-                self._wrappers.enter_context(patch.wrapping(around))
-        client = comm, replicas
-        self._clients.append(client)
-        try:
-            yield
-        finally:
-            self._clients.remove(client)
-            if not self._clients:
-                self._wrappers.close()
-
-    def _of_tape(
-        self,
-        method: Callable[..., Any],
-        tape: tf.GradientTape,
-        target: Any,
-        sources: Any,
-        output_gradients: Any = None,
-        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
-    ) -> Any:
-        backward = functools.partial(method, tape, unconnected_gradients=unconnected_gradients)
-        if state.local_gradients or state.recomputing or target is None:
+def _of_tape(
+    method: Callable[..., Any],
+    tape: tf.GradientTape,
+    target: Any,
+    sources: Any,
+    output_gradients: Any = None,
+    unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+) -> Any:
+    backward = functools.partial(method, tape, unconnected_gradients=unconnected_gradients)
+    if state.local_gradients or state.recomputing or target is None:
+        return backward(target, sources, output_gradients)
+    if state.within_a_row:  # The gradient of one example.
+        with local_gradients():
             return backward(target, sources, output_gradients)
-        if state.within_a_row:  # The gradient of one example.
-            with local_gradients():
-                return backward(target, sources, output_gradients)
-        gradients = self._gradients(backward, target, tf.nest.flatten(sources), output_gradients)
-        return tf.nest.pack_sequence_as(sources, gradients)
-
-    def _of_graph(
-        self, original: Callable[..., Any], ys: Any, xs: Any, grad_ys: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        def backward(targets: Any, sources: Any, seeds: Any) -> Any:
-            return original(targets, sources, seeds, *args, **kwargs)
-
-        if state.local_gradients:
-            return backward(ys, xs, grad_ys)
-        return self._gradients(backward, ys, tf.nest.flatten(xs), grad_ys)
-
-    def _gradients(self, backward: Backward, target: Any, sources: list[Any], seeds: Any) -> list[Any]:
-        if any(map(is_sharded, sources)):  # DTensor has reduced these.
-            with plain():
-                return list(map(fit_gradient, sources, backward(target, sources, seeds)))
-        found = [(*client, client[1].reductions(sources)) for client in reversed(self._clients)]
-        comm, replicas, reductions = next((each for each in found if any(each[2])), found[0])
-        if comes_from_a_batch(target):
-            pairs = zip(sources, reductions, strict=True)
-            replicas.require_alike([s for s, r in pairs if not r and isinstance(s, VARIABLES)])
-        return differentiate(comm, reductions, backward, target, sources, seeds)
-
-    def _jacobian(self, method: Callable[..., Any], tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-        if not state.local_gradients and comes_from_a_batch(target):
-            self._clients[-1][0].refuse(
-                "The Jacobian of what was computed on a sharded batch is not supported."
-            )
-        with local_gradients():
-            return method(tape, target, *args, **kwargs)
-
-    def _batch_jacobian(
-        self, method: Callable[..., Any], tape: Any, target: Any, source: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        rows = rows_of(source) if not state.local_gradients and comes_from_a_batch(target) else None
-        if comes_from_a_batch(target) and not (rows and rows.dim == 0 and rows.matches(rows_of(target))):
-            self._clients[-1][0].refuse(
-                "batch_jacobian needs a target and a source with the batch's rows first."
-            )
-        with local_gradients():
-            return tagged(method(tape, target, source, *args, **kwargs), rows)
+    gradients = _gradients(backward, target, tf.nest.flatten(sources), output_gradients)
+    return tf.nest.pack_sequence_as(sources, gradients)
 
 
-tapes = _Tapes()
+def _of_graph(
+    original: Callable[..., Any], ys: Any, xs: Any, grad_ys: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    def backward(targets: Any, sources: Any, seeds: Any) -> Any:
+        return original(targets, sources, seeds, *args, **kwargs)
+
+    if state.local_gradients:
+        return backward(ys, xs, grad_ys)
+    return _gradients(backward, ys, tf.nest.flatten(xs), grad_ys)
+
+
+def _gradients(backward: Backward, target: Any, sources: list[Any], seeds: Any) -> list[Any]:
+    if any(map(is_sharded, sources)):  # DTensor has reduced these.
+        with plain():
+            return list(map(fit_gradient, sources, backward(target, sources, seeds)))
+    found = [(*client, client[1].reductions(sources)) for client in reversed(_clients)]
+    comm, replicas, reductions = next((each for each in found if any(each[2])), found[0])
+    if comes_from_a_batch(target):
+        pairs = zip(sources, reductions, strict=True)
+        replicas.require_alike([s for s, r in pairs if not r and isinstance(s, VARIABLES)])
+    return differentiate(comm, reductions, backward, target, sources, seeds)
+
+
+def _jacobian(method: Callable[..., Any], tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    if not state.local_gradients and comes_from_a_batch(target):
+        _clients[-1][0].refuse("The Jacobian of what was computed on a sharded batch is not supported.")
+    with local_gradients():
+        return method(tape, target, *args, **kwargs)
+
+
+def _batch_jacobian(
+    method: Callable[..., Any], tape: Any, target: Any, source: Any, *args: Any, **kwargs: Any
+) -> Any:
+    rows = rows_of(source) if not state.local_gradients and comes_from_a_batch(target) else None
+    if comes_from_a_batch(target) and not (rows and rows.dim == 0 and rows.matches(rows_of(target))):
+        _clients[-1][0].refuse("batch_jacobian needs a target and a source with the batch's rows first.")
+    with local_gradients():
+        return tagged(method(tape, target, source, *args, **kwargs), rows)
