@@ -104,10 +104,9 @@ class LocalValues:
         if not is_joint:
             return False
         # One rank may trace a function again by itself, so a program is known by its contents.
-        source, digest = program.jaxpr.debug_info, self.digest_of_constants(program)
-        key = source.func_src_info, tuple(program.in_avals), digest
+        key = tuple(program.in_avals), self.digest_of_constants(program)
         if local or (jaxprs.constants(program) and key not in self._checked):
-            self.require_same(f"The compiled function {source.func_name}", local, program)
+            self.require_same(f"The compiled function {program.jaxpr.debug_info.func_name}", local, program)
             self._checked.add(key)
         return bool(local)
 
