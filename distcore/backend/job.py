@@ -42,6 +42,8 @@ class Job(OnHost):
 
     cluster: Cluster
     devices_per_process: int
+    may_take_all_devices: bool = False
+    """Whether nobody chose that number. A backend may then raise it in its own `Backend.job`."""
     timeout: float
     """Seconds that a collective may wait for a peer."""
     host: str

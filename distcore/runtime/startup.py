@@ -44,6 +44,7 @@ def init(
             installed.
         cluster: Defaults to `Cluster.detect`, which without a launcher is a one-process job.
         devices_per_process: Defaults to what the launcher was told, else to this task's job spec, else 1.
+            On JAX, ranks that are each alone on their host then take all its GPUs or TPUs.
         timeout: Seconds to wait for another rank, at start-up and in each collective.
     """
     logs.configure(os.environ.get(env.LOG))
@@ -52,7 +53,8 @@ def init(
     if cluster is not None and not isinstance(cluster, Cluster):
         raise ArgumentError(f"cluster is a {type(cluster).__name__}. Pass a dc.Cluster, or leave it out.")
     described = detection.cluster_to_join(cluster)
-    devices_per_process = _device_count(devices_per_process, described)
+    chosen = _device_count(devices_per_process, described)
+    devices_per_process = chosen or 1
     registry = discovery.discover()
     name = backend or os.environ.get(env.BACKEND)
     info = registry.find(name) if name else registry.choose()
@@ -70,6 +72,7 @@ def init(
         job = Job(
             cluster=detection.with_local_rank(cluster, store.exchange),
             devices_per_process=devices_per_process,
+            may_take_all_devices=chosen is None,
             timeout=float(timeout),
             host=store.host,
             reduce=store.reduce,
@@ -91,7 +94,7 @@ def init(
             logger.warning(
                 "distcore uses %s's own collectives, not shared memory: %s", info.name, memory.reason
             )
-        devices = _number_devices(memory.host_of, devices_per_process, started.device_type)
+        devices = _number_devices(memory.host_of, started.job.devices_per_process, started.device_type)
         if watchdog:
             checks = RankChecks(started.ops, memory, messenger, watchdog)
             resources.callback(checks.close)
@@ -109,10 +112,13 @@ def init(
         return runtime
 
 
-def _device_count(given: int | None, cluster: Cluster) -> int:
+def _device_count(given: int | None, cluster: Cluster) -> int | None:
+    """Return the number of devices that the program, the launcher or the job spec chose, if any did."""
     count = env.read_count(os.environ, env.DEVICES_PER_PROCESS) if given is None else given
     if count is None:
         count = cluster.num_devices_per_replica
+        if count == 1 and not (cluster.job_spec.gpus_per_replica or cluster.tpus_per_replica):
+            return None
     if not isinstance(count, numbers.Integral) or not 1 <= count <= MAX_DEVICES_PER_PROCESS:
         raise ArgumentError(f"devices_per_process is {count!r}. Give 1 to {MAX_DEVICES_PER_PROCESS}.")
     return int(count)

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import attrs
 import jax
 import numpy as np
 
@@ -43,6 +44,7 @@ class JaxBackend(Backend):
             threads.claim_caches()
         self._devices = cluster.start(job)
         own = self._devices[job.cluster.rank]
+        self.job = attrs.evolve(job, devices_per_process=len(own))
         self.device_type = own[0].platform
         self.ops = JaxOps(JaxDevices(own))
         if job.cluster.world_size > 1:

@@ -25,6 +25,7 @@ _HEARTBEAT_SECONDS = 10**8
 def start(job: Job) -> list[list[jax.Device]]:
     """Connect JAX to the other ranks, unless it is already, and return each rank's devices."""
     cluster, wanted = job.cluster, job.devices_per_process
+    takes_all = all(job.exchange(job.may_take_all_devices and cluster.local_world_size == 1))
     started = _private.backends_started()
     if not started and wanted > max(jax.config.jax_num_cpu_devices, 1):
         jax.config.update("jax_num_cpu_devices", wanted)
@@ -34,7 +35,7 @@ def start(job: Job) -> list[list[jax.Device]]:
                 f"JAX has already started on rank {late[0]}, without the other ranks. {_INIT_FIRST}"
             )
         with _with_cpu_platform():
-            _connect(job)
+            _connect(job, takes_all)
     elif not started:
         with _with_cpu_platform():
             jax.devices()
@@ -58,6 +59,8 @@ def start(job: Job) -> list[list[jax.Device]]:
         raise BackendError(
             f"devices_per_process is {wanted}, but JAX has started with {found} ({platform}). {remedy}"
         )
+    if takes_all and jax.default_backend() != "cpu":
+        wanted = found
     return [own[:wanted] for own in devices]
 
 
@@ -74,11 +77,13 @@ def _with_cpu_platform() -> Iterator[None]:
         raise BackendError(f"JAX_PLATFORMS is {chosen!r}, but JAX finds no such device. Set it to cpu.")
 
 
-def _connect(job: Job) -> None:
+def _connect(job: Job, takes_all: bool) -> None:
     cluster, seconds = job.cluster, math.ceil(job.timeout)
     own_gpus = [] if jax.config.jax_platforms == "cpu" else list(job.own_gpus())
     if own_gpus:
         job.direct_nccl()
+    if takes_all or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        own_gpus = []  # This leaves the choice to JAX.
     address = job.exchange(str(Address.free(job.host)) if cluster.rank == 0 else None)[0]
     # The preemption service swallows SIGTERM. Recoverable ranks disconnect without a barrier.
     jax.config.update("jax_enable_preemption_service", False)
@@ -92,7 +97,7 @@ def _connect(job: Job) -> None:
                 coordinator_bind_address=address,
                 num_processes=cluster.world_size,
                 process_id=cluster.rank,
-                local_device_ids=None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else own_gpus or None,
+                local_device_ids=own_gpus or None,
                 cluster_detection_method="deactivate",
                 initialization_timeout=seconds,
                 heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,

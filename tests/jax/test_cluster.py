@@ -187,3 +187,16 @@ def test_processes_that_a_scheduler_starts_are_one_job_and_number_themselves_on_
             )
         endings = [process.wait(120) for process in processes]
     assert [ending.stdout for ending in endings] == ["3 0\n", "3 1\n"], endings
+
+
+def test_a_process_that_is_alone_on_its_host_takes_all_accelerators():
+    """CPU devices stand in for them."""
+    program = """
+jax.config.update("jax_num_cpu_devices", 4)
+for platform, options in ("cpu", {}), ("gpu", {"devices_per_process": 1}), ("gpu", {}):
+    jax.default_backend = lambda: platform
+    with dc.init(**options) as rt:
+        batch = rt.shard_batch(np.arange(8.0))
+        print(len(rt.devices), len(batch.addressable_shards), rt.mean(batch))
+"""
+    assert run(program, processes=1) == (0, "[0] 1 1 3.5\n[0] 1 1 3.5\n[0] 4 4 3.5\n")
