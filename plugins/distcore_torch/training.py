@@ -50,7 +50,6 @@ class TorchTraining(Training):
         self._sharding = sharding
         self.batches = Batches(network, reducers.join, self.align_generators, self.digest)
         self._models = Models(sharding, reducers, self.batches, device)
-        self._reduction = _MEAN
         self._number = next(_numbers)
         _TOTALS[self._number] = self._total
         if network.world_size > 1:
@@ -77,7 +76,6 @@ class TorchTraining(Training):
         self, model: Model, optimizer: Any, reduction: Reduction, plan: Plan, init: ShardedInit | None = None
     ) -> Any:
         self.parallelize(NewModel(self._models, model, reduction, optimizer, init), plan)
-        self._reduction = reduction.stateless()
         return model.value
 
     def value_and_grad(self, loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
@@ -239,7 +237,7 @@ class TorchTraining(Training):
                 parameter.grad = self._sharding.dtensors.like(parameter.grad, parameter)
         others = [p for p in parameters if not self._reducers.covers(p)]
         if others and self.network.world_size > 1:
-            averaging = Averaging(self.network.world(), others, [self._reduction] * len(others))
+            averaging = Averaging(self.network.world(), others, [_MEAN] * len(others))
             gradients = {i: p.grad for i, p in enumerate(others) if p.grad is not None}
             averaging.finish(gradients, gradients)
             for i, gradient in averaging.results.items():
