@@ -24,8 +24,8 @@ from distcore_tensorflow.rows.tags import plain
 from distcore_tensorflow.sharded.layouts import mesh_of
 from distcore_tensorflow.transport.comparing import gather
 
-_SAMPLE = 1 << 12
-_PROJECTION = np.cos(np.arange(2 * _SAMPLE))
+_WIDTH = 1 << 12
+_PROJECTION = np.cos(np.arange(4 * _WIDTH))
 _TOLERANCE = 1e-5
 """Ranks may round differently in what they compute from equal values."""
 _MOST_USES = 1 << 13
@@ -190,14 +190,24 @@ def _sources(tensor: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _summarize(value: Any, line: str, kind: Any) -> list[_Use]:
-    """Return the summary of a sample of the numbers in a value, unless it has none or is a DTensor."""
+    """Return the summary of the numbers in a value, unless it has none or is a DTensor."""
     values = _values(value) if isinstance(value, tf.Tensor) else np.asarray(value)
     if values is None or values.dtype.kind in "OSU":
         return []
-    flat = values.reshape(-1)[:: values.size // _SAMPLE | 1].real.astype(np.float64)
+    flat = _folded(values.reshape(-1).real).astype(np.float64)
     flat[~(abs(flat) < 1e100)] = -1
     key = zlib.crc32(f"{line.rpartition('/')[2]} {values.dtype.num} {values.ndim} {kind}".encode()) | 1
     return [_Use(line, key, (flat * _PROJECTION[: flat.size]).sum(), (flat * flat).sum() ** 0.5)]
+
+
+def _folded(flat: np.ndarray) -> np.ndarray:
+    """Return a few thousand numbers that depend on all of a vector's, and on their order."""
+    if flat.size <= _WIDTH:
+        return flat
+    rows, rest = np.split(flat, [flat.size - flat.size % _WIDTH])
+    with np.errstate(all="ignore"):
+        sums = rows.reshape(-1, _WIDTH).sum(0, np.result_type(flat.dtype, np.float32))
+    return np.concatenate([sums, rest, flat[:: flat.size // _WIDTH | 1]], dtype=np.float64)
 
 
 def _values(tensor: tf.Tensor) -> np.ndarray | None:
@@ -212,9 +222,10 @@ def _values(tensor: tf.Tensor) -> np.ndarray | None:
         return None
     if tf.is_symbolic_tensor(tensor):
         return np.asarray(tf.get_static_value(tensor))
-    if "GPU" in tensor.device and (size := tensor.shape.num_elements()) > _SAMPLE and tf.executing_eagerly():
+    if "GPU" in tensor.device and (size := tensor.shape.num_elements()) > _WIDTH and tf.executing_eagerly():
         with _private.stop_recording():
-            tensor = tf.reshape(tensor, [-1])[:: size // _SAMPLE | 1]
+            flat = tf.cast(tf.reshape(tensor, [-1]), tf.float32)  # Only a sample and the sum leave the GPU.
+            tensor = tf.concat([flat[:: size // _WIDTH | 1], tf.reduce_sum(flat, keepdims=True)], 0)
     return _private.alias(tensor)
 
 

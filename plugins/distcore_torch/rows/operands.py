@@ -24,8 +24,8 @@ from distcore_torch.rows.scope import now
 from distcore_torch.transport.checks import differing, fingerprint
 
 _TOLERANCE = 1e-5
-_LARGE = 1 << 16
-"""A tensor with more elements is taken to be unchanged for as long as its version is."""
+_LARGE, _MOST_SKIPPED = 1 << 16, 30
+"""A tensor with more elements is skipped so often if its version is the same. NumPy's writes leave that."""
 _MOST_WAITING = 1024
 _DIFFERS = (
     "A tensor of shape {shape} is used with a batch at {line}, but differs between the ranks. Seed the "
@@ -102,9 +102,11 @@ class Operands:
                 return None
             if tensor.numel() > _LARGE:
                 state = _private.version(base), tensor.storage_offset(), tensor.shape, tensor.stride()
-                if self._unchanged.get(base) == state:
+                before, skipped = self._unchanged.get(base, (None, 0))
+                is_skipped = before == state and skipped < _MOST_SKIPPED
+                self._unchanged[base] = state, skipped + 1 if is_skipped else 0
+                if is_skipped:
                     return None
-                self._unchanged[base] = state
             else:
                 self._recent[id(tensor), in_model] = tensor, _private.version(tensor)
         operand = Operand.of(tensor, line or calling_line())

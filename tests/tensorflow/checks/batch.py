@@ -272,10 +272,13 @@ def check_a_constant_that_differs_between_ranks_is_refused(case):
     values, common = case.random((ROWS, WIDTH)), case.random((WIDTH, WIDTH))
     own = np.random.default_rng(case.rt.rank).normal(size=(WIDTH, WIDTH)).astype("f")
     tensor, variable, differs = tf.constant(own), tf.Variable(own), r"batch.py:\d+: .* differs between ranks"
+    large = case.random((WIDTH, 9000))
+    large[1, 4] += case.rt.rank
     uses = [
         (lambda h: h @ own,),
         (lambda h: h * tf.nn.softmax(tensor[:1]),),
         (lambda h: h @ variable,),
+        (lambda h: (h @ large)[:, :WIDTH],),
         (lambda h: tf.reduce_mean(h, 0) - own[0],),
         (lambda h, given: h @ given, tensor),
     ]

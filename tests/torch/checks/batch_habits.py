@@ -301,6 +301,14 @@ def check_one_element_that_differs_in_a_late_step_is_refused(case):
             case.expect(steps == 5, f"{steps} steps with loss {losses.index(loss_of)}")
 
 
+def check_a_write_through_numpy_to_a_large_tensor_is_found(case):
+    table = randn(1 << 12, 32)
+    with case.raises(dc.ArgumentError, "differs between the ranks"):
+        for _ in range(33):
+            (case.rt.shard_batch(X) @ table.T).mean()
+            table.numpy()[7, 3] = case.rt.rank
+
+
 def check_a_steady_step_compares_tensors_in_no_exchange_of_their_own(case):
     kept, changing, counts = randn(32, 32), torch.zeros(32), []
     for step in range(5):
