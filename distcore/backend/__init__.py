@@ -15,6 +15,7 @@ from distcore.backend.worker import Worker
 from distcore.comm.packing import group_indices
 from distcore.control.threads import acts_for_owner, require_owner_thread
 from distcore.hooks import hookimpl
+from distcore.imports import after_import
 from distcore.parallel import Layout, ParallelModel
 from distcore.parallel.fsdp import FSDP_MIN_ELEMENTS
 from distcore.parameters import Parameter, Use, head_size_of, projection_role, use_by_name
@@ -58,6 +59,7 @@ __all__ = [
     "Worker",
     "Write",
     "acts_for_owner",
+    "after_import",
     "broadcast_in_place",
     "calling_line",
     "gather_entries",

@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 
 from distcore.errors import BackendError
+from distcore.imports import after_import
 
 
 @attrs.frozen
@@ -34,9 +35,13 @@ class Patch:
         """Replace the target by ``make(original)`` for the rest of the process."""
         self._push(make)
 
+    def install_after_import(self, make: Callable[[Any], Any]) -> None:
+        """Do the same once the program has imported the target's module."""
+        after_import(self.target.partition(":")[0], lambda _: self.install(make))
+
     @contextlib.contextmanager
     def installed(self, make: Callable[[Any], Any]) -> Iterator[None]:
-        """Do the same for a while. Such scopes may end in any order, as the runtimes that hold them may."""
+        """Replace it for a while. Such scopes may end in any order, as the runtimes that hold them may."""
         layer, layers = self._push(make)
         try:
             yield

@@ -5,7 +5,6 @@ accelerate in a process that has called `dc.init`.
 """
 
 import functools
-import importlib.machinery
 import os
 import sys
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from typing import Any
 
 from distcore.cluster.address import Address
 from distcore.errors import ClusterError
+from distcore.imports import after_import
 
 _NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
 _RECORD = "_DISTCORE_TORCH_VARIABLES"
@@ -67,10 +67,7 @@ def _are_ours(environ: Mapping[str, str]) -> bool:
 
 @functools.cache
 def _patch_accelerate() -> None:
-    if _ACCELERATE in sys.modules:
-        _hide_during_setup(sys.modules[_ACCELERATE])
-    else:
-        sys.meta_path.insert(0, _PatchOnImport())
+    after_import(_ACCELERATE, _hide_during_setup)
 
 
 def _hide_during_setup(module: ModuleType) -> None:
@@ -86,17 +83,3 @@ def _hide_during_setup(module: ModuleType) -> None:
             os.environ.update(hidden)
 
     module.PartialState.__init__ = set_up_alone
-
-
-class _PatchOnImport:
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == _ACCELERATE else None
-        if spec:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                _hide_during_setup(module)
-
-            spec.loader.exec_module = execute_and_patch
-        return spec

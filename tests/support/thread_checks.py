@@ -89,6 +89,21 @@ def check_a_second_thread_places_reads_and_computes_alone(case):
         case.equal(elsewhere(rt.start_all_reduce, np.int32(1)).wait(), np.int32(rt.world_size))
 
 
+def check_batches_that_differ_on_input_threads_are_refused(case):
+    rt = case.rt
+
+    def is_refused(name, workers, offset):
+        batches = [np.full(len(rt.devices), float(n + offset), np.float32) for n in range(64)]
+        with ThreadPoolExecutor(workers, name) as pool:
+            errors = [task.exception() for task in [pool.submit(rt.shard_batch, each) for each in batches]]
+        return rt.all_reduce(any("batch differs between rank" in str(error) for error in errors), "max")
+
+    rt.shard_batch(np.ones(len(rt.devices), np.float32))
+    for workers, name in (1, "reader"), (2, "pool"):
+        case.expect(not is_refused(f"same {name}", workers, 0), name)
+        case.expect(is_refused(f"other {name}", workers, 100 * rt.rank), name)
+
+
 def check_a_second_thread_cannot_train(case):
     training_step = importlib.import_module(f"fault_{case.rt.backend.name}").training_step
     split = dc.Plan(mesh={"model": -1}, rules={"up": {"out": "model"}, "down": {"in": "model"}})

@@ -17,11 +17,10 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from distcore import ShardingError
-from distcore.backend import Tiling
+from distcore.backend import Tiling, after_import
 from distcore.sharding import Tiled
 from distcore_jax import patches
 from distcore_jax.guards import padded_sizes, padded_storage
-from distcore_jax.guards.imports import after_import, install_after_import
 from distcore_jax.guards.padded_storage import is_tiled
 from distcore_jax.guards.padding_rules import mark_of
 
@@ -30,11 +29,11 @@ from distcore_jax.guards.padding_rules import mark_of
 def watch() -> None:
     """Start guarding, for the rest of the process."""
     _watch_copies()
-    install_after_import(patches.ORBAX_SAVE, _saving_unpadded)
-    install_after_import(patches.ORBAX_RESTORE, _restoring_padded)
+    patches.ORBAX_SAVE.install_after_import(_saving_unpadded)
+    patches.ORBAX_RESTORE.install_after_import(_restoring_padded)
     after_import("flax.serialization", _extend_flax)
     for patch in patches.SAFETENSORS:
-        install_after_import(patch, _refusing_storage)
+        patch.install_after_import(_refusing_storage)
 
 
 def _map_tiled(function: Any, tree: Any) -> Any:
@@ -173,7 +172,7 @@ def _watch_copies() -> None:
     for patch in patches.COPY_TO_HOST:
         patch.install(functools.partial(on_true_values, patch.target.rpartition(".")[2]))
     copyreg.pickle(Tiled, _reduce_tiled)
-    install_after_import(patches.ALLGATHER, lambda gather: lambda inp, tiled: _cut(inp, gather(inp, tiled)))
+    patches.ALLGATHER.install_after_import(lambda gather: lambda inp, tiled: _cut(inp, gather(inp, tiled)))
 
 
 def _cut(array: Any, values: np.ndarray) -> np.ndarray:

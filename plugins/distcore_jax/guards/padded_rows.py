@@ -15,7 +15,6 @@ import numpy as np
 
 from distcore import UnsupportedError
 from distcore_jax import _private, patches
-from distcore_jax.guards.imports import install_after_import
 from distcore_jax.guards.marks import Marks
 
 Real: TypeAlias = tuple[bool, ...]
@@ -77,7 +76,7 @@ def scope(real: Real | None) -> contextlib.AbstractContextManager[Any]:
 def watch() -> None:
     """Wrap the batch-norm layers of Linen and NNX, once the program has imported them."""
     for patch in patches.BATCH_NORMS:
-        install_after_import(patch, _masking)
+        patch.install_after_import(_masking)
 
 
 def _has_rows(value: Any, real: Real, parameter_shapes: Collection[Any]) -> bool:

@@ -7,13 +7,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from distcore.backend import Patch
-
-
-def install_after_import(patch: Patch, make: Callable[[Any], Any]) -> None:
-    """Install a patch once its module has been imported."""
-    after_import(patch.target.partition(":")[0], lambda _: patch.install(make))
-
 
 def after_import(name: str, function: Callable[[ModuleType], None]) -> None:
     """Call a function with a module, now if it has been imported and else as soon as it is."""
