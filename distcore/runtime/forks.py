@@ -37,4 +37,5 @@ def _refuse_collectives() -> None:
         checks.lanes.fail(error)
 
 
-os.register_at_fork(after_in_child=_refuse_collectives)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_refuse_collectives)

@@ -77,6 +77,8 @@ class Runtime(CollectiveApi, ShardedApi, TrainingApi):
         self._closed = True
         atexit.unregister(self.close)
         totals.forget()
+        if self._network.checks:
+            self._network.checks.leave()
         self._resources.__exit__(*exception)
 
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Protocol
@@ -31,6 +32,7 @@ SHARED, NATIVE = "shared memory", "native"
 _UNDESCRIBED = describe("")
 _REFUSAL_SECONDS = 1.0
 """How long a rank delays its own error so that the others get it first, in case the process exits."""
+_SECOND_TRY_SECONDS = 5.0
 
 
 class Checker(Protocol):
@@ -190,7 +192,8 @@ class Call:
             lanes.release(lane)
 
     def _refuse(self, error: BaseException) -> None:
-        """Send the group an error in place of the call, on another thread so that this one can raise it."""
+        """Send the group an error in place of the call. Another thread waits for them, so this can raise."""
+        checker, told = self.checker, threading.Event()
         self._site, self.blocks_the_program = self._site or activity.calling_site(), False
         self.description = Description(self.name, ((REFUSED, f"{type(error).__name__}: {error}"),), None, ())
 
@@ -199,15 +202,19 @@ class Call:
                 try:
                     self._begin()
                 finally:
+                    deferred = checker.lanes.each[checker.lane].deferred
                     self._end(None)
+                    told.set()
+                if deferred:
+                    time.sleep(_SECOND_TRY_SECONDS)
+                    checker.lanes.send_deferred(checker.lane, deferred)
 
-        teller = threading.Thread(target=tell, name="distcore-refusal", daemon=True)
         try:
-            teller.start()
+            threading.Thread(target=tell, name="distcore-refusal", daemon=True).start()
         except RuntimeError:  # Python is exiting, which the other ranks will detect.
             self._end(None)
         else:
-            teller.join(_REFUSAL_SECONDS)
+            told.wait(_REFUSAL_SECONDS)
 
 
 class _Inner(Call):

@@ -1,10 +1,12 @@
 """Checking that all ranks of a process group make the same collective call."""
 
+import contextlib
+import functools
 import json
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -13,7 +15,7 @@ from distcore.control import threads
 from distcore.control.checks import table
 from distcore.control.checks.calls import INNER, Call
 from distcore.control.checks.description import THREAD, Description
-from distcore.control.checks.lanes import Lanes
+from distcore.control.checks.lanes import DeferredError, Lanes
 from distcore.control.checks.rounds import CROSSED, Rounds
 from distcore.errors import CommunicationError, MismatchError
 from distcore.tensors import TensorOps
@@ -32,6 +34,19 @@ _THREADS = (
 )
 
 
+class _Attempt(NamedTuple):
+    """What a member reports when the digests differ."""
+
+    digest: int
+    line: str
+    may_try_again: bool
+
+    @property
+    def place(self) -> str:
+        """The source line without its folder, which may differ between hosts."""
+        return os.path.basename(self.line)
+
+
 class CollectiveChecker:
     """Checks that the members of one process group make the same calls on one lane."""
 
@@ -42,6 +57,7 @@ class CollectiveChecker:
         self.lanes = lanes
         self.lane = lane
         self.ranks = ranks
+        self._state = lanes.each[lane]
         self._rounds = rounds
         self._traced: set[int] = set()
         self._compares_lines = False
@@ -83,19 +99,30 @@ class CollectiveChecker:
                 return None
             return self._rounds.gather([value, detail()])
 
-    def compare(self, description: Description, span: activity.Span, checksum: int = 0) -> bool:
+    def compare(
+        self, description: Description, span: activity.Span, checksum: int = 0, final: bool = False
+    ) -> bool:
         """Raise on all members unless they have one description. Return whether they have one checksum."""
         lanes, refusing = self.lanes, description.is_refusal
+        if deferred := self._state.deferred:
+            self._state.deferred = None
+            is_awaited = refusing or deferred.awaited == (description.digest, os.path.basename(span.line))
+            if deferred.ranks != self.ranks or not is_awaited:
+                deferred.send()
         digest = _REFUSAL_DIGEST if refusing else description.digest
         if self._compares_lines and not refusing:
-            digest = xxhash.xxh3_64_intdigest(os.fsencode(_place(span.line)), digest)
-        error = None
+            digest = xxhash.xxh3_64_intdigest(os.fsencode(os.path.basename(span.line)), digest)
+        error, agrees = None, True
         try:
-            agrees = self._rounds.agree(digest ^ checksum, description.name, span.nbytes)
-            if agrees or self._rounds.agree(digest, description.name, span.nbytes):
-                self._compares_lines = self._compares_lines and refusing
+            while not self._rounds.agree(digest ^ checksum, description.name, span.nbytes):
+                mine = _Attempt(description.digest, span.line, refusing and not final)
+                attempts = [_Attempt(*each) for each in self._rounds.gather(mine)]
+                if len({(each.digest, self._compares_lines and each.place) for each in attempts}) == 1:
+                    checksum, agrees = 0, False
+                elif (error := self._mismatch(description, mine, attempts)) or refusing:
+                    break
             else:
-                error = self._mismatch(description, span.line)
+                self._compares_lines = self._compares_lines and refusing
         except BaseException as failure:
             if isinstance(failure, CommunicationError) and CROSSED in str(failure):
                 lanes.failed.wait(_DEADLOCK_SECONDS)  # The deadlock detector's error shows every call.
@@ -109,30 +136,40 @@ class CollectiveChecker:
             raise error
         return agrees
 
-    def _mismatch(self, description: Description, own_line: str) -> MismatchError:
-        """Return the error that shows each rank's call."""
-        members: dict[tuple[int, str], list[int]] = {}
-        for rank, call in zip(self.ranks, self._rounds.gather([description.digest, own_line]), strict=True):
-            members.setdefault(tuple(call), []).append(rank)
+    def _send_error(self, refusal: Description, line: str) -> None:
+        """Give the rest of the group an error that was deferred."""
+        self._state.deferred = None
+        with contextlib.suppress(MismatchError):
+            self.compare(refusal, activity.Span(self.lane, "", site=line), final=True)
+
+    def _mismatch(
+        self, description: Description, mine: _Attempt, attempts: list[_Attempt]
+    ) -> MismatchError | None:
+        """Return the error, or None if the ranks that differ get another try."""
+        members: dict[_Attempt, list[int]] = {}
+        for rank, attempt in zip(self.ranks, attempts, strict=True):
+            members.setdefault(attempt, []).append(rank)
+        waiting = {(each.digest, each.place) for each in members if not each.may_try_again}
+        trying = {each.place for each in members if each.may_try_again}
+        if trying and len(waiting) == 1 and (awaited := min(waiting))[1] not in trying:
+            if mine.may_try_again:
+                send = functools.partial(self._send_error, description, mine.line)
+                self._state.deferred = DeferredError(self.ranks, awaited, send)
+            return None
         # Only one rank describes each distinct call, since the description of a model can be large.
         describers: dict[int, int] = {}
-        for (digest, _), ranks in members.items():
+        for attempt, ranks in members.items():
             if len(describers) < table.MAX_ROWS:
-                describers.setdefault(digest, ranks[0])
+                describers.setdefault(attempt.digest, ranks[0])
         said = self._rounds.gather(
             description.spelled_out() if self.lanes.rank in describers.values() else None
         )
         calls = {digest: said[self.ranks.index(rank)] for digest, rank in describers.items()}
-        rows = [table.Row(ranks, calls.get(digest), line) for (digest, line), ranks in members.items()]
+        rows = [table.Row(ranks, calls.get(each.digest), each.line) for each, ranks in members.items()]
         rows.sort(key=lambda each: each.ranks[0] not in describers.values())
-        self._compares_lines = len({_place(line) for _, line in members}) > 1
+        self._compares_lines = len({each.place for each in members}) > 1
         options = [call["options"] for call in calls.values() if table.REFUSED not in call["options"]]
         if len({each.get(THREAD) for each in options}) > 1:
             self.lanes.fail(error := MismatchError(table.report(rows, _THREADS)))
             return error
         return MismatchError(table.report(rows, _ADVICE if len(calls) > 1 else _OUT_OF_STEP))
-
-
-def _place(line: str) -> str:
-    """Return a source line without its folder, which may differ between hosts."""
-    return os.path.basename(line)

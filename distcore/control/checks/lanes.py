@@ -1,9 +1,10 @@
 """Which call is running on each lane, and whether the lane still works."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from distcore import activity
 from distcore.control import pauses
@@ -11,8 +12,23 @@ from distcore.control.stalls import Wait
 from distcore.control.watchdog import Watchdog
 from distcore.errors import CommunicationError, CommunicationTimeoutError, MismatchError
 
+_DEFERRED_LOCK_SECONDS = 0.1
+
 C = TypeVar("C")
 """The type of a call."""
+
+
+class DeferredError(NamedTuple):
+    """An error that this rank raised on one source line, while the rest of its group waits on another.
+
+    The others may never make the failed call, so they keep waiting. If this rank's next call is the one that
+    they wait in, the error is dropped. If it is another, or if none comes, they are sent the error.
+    """
+
+    ranks: tuple[int, ...]
+    awaited: tuple[int, str]
+    """The digest and the source line of the others' call."""
+    send: Callable[[], None]
 
 
 class LaneState(Generic[C]):
@@ -21,6 +37,7 @@ class LaneState(Generic[C]):
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.holder: C | None = None
+        self.deferred: DeferredError | None = None
         self.failure: BaseException | None = None
 
 
@@ -64,6 +81,17 @@ class Lanes(Generic[C]):
         state = self.each[lane]
         state.holder = None
         state.lock.release()
+
+    def send_deferred(self, lane: int, deferred: DeferredError) -> None:
+        """Send a deferred error, unless a later call has dealt with it or is about to."""
+        state = self.each[lane]
+        with contextlib.suppress(CommunicationError):
+            if state.lock.acquire(timeout=_DEFERRED_LOCK_SECONDS):
+                try:
+                    if state.deferred is deferred and not (self.failure or state.failure):
+                        deferred.send()
+                finally:
+                    state.lock.release()
 
     def explain(self, error: CommunicationError, span: activity.Span) -> CommunicationError:
         """Return the diagnosis behind the failure of a call, or the same error if no rank is late or gone."""

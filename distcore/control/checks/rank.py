@@ -81,6 +81,12 @@ class RankChecks:
         self._messenger.interrupt()
         self._memory.close()
 
+    def leave(self) -> None:
+        """Send any deferred errors, since this rank makes no more calls."""
+        for lane, state in enumerate(self.lanes.each):
+            if deferred := state.deferred:
+                self.lanes.send_deferred(lane, deferred)
+
     def close(self) -> None:
         """End the threads and drop the connections."""
         if self._detector:

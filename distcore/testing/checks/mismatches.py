@@ -150,7 +150,8 @@ def check_an_error_on_one_rank_reaches_the_others(case: Case) -> None:
         with case.raises(ArgumentError if odd else MismatchError, "" if odd else r"Rank \d+ raised \w+Error"):
             call()
         case.equal([rt.all_reduce(1), rt.start_all_reduce(1).wait()], [rt.world_size] * 2)
-    if odd:  # The others are on another source line.
+    # A call from another source line may be an extra one, so the others learn of it at that rank's next.
+    if odd:
         with case.raises(ArgumentError):
             rt.all_reduce("text")
     else:
