@@ -128,7 +128,10 @@ def _run_executable(original: Any, compiled: Any, /, *args: Any, **kwargs: Any) 
 
 
 def _runtime_of(primals: Any) -> LocalValues | None:
-    return next((each for each in list(_runtimes) if each.has_parameters(primals)), None)
+    runtime = next((each for each in list(_runtimes) if each.has_parameters(primals)), None)
+    if runtime is not None:
+        runtime.note_primals(primals)
+    return runtime
 
 
 def _jvp(original: Any, function: Any, primals: Any, tangents: Any, **options: Any) -> Any:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from distcore import ArgumentError
+from distcore import ArgumentError, DriftError
 from distcore.backend import Training
 from distcore_jax import _private, jaxprs
 from distcore_jax.guards.marks import Marks
@@ -20,6 +20,8 @@ from distcore_jax.guards.marks import Marks
 _BUILT_IN = "an array or a number that it closes over"
 _SAMPLE = 256
 """About how many elements are compared of an array that JAX takes to be replicated."""
+_DRIFT_EVERY = 256
+"""Replicas are compared after 1, 2, 4 and so on arrays of batches, and at least after this many."""
 _REMEDY = (
     "JAX takes it for the same on all ranks, so nothing would be reduced. Pass the whole batch through "
     "rt.shard_batch, or give rt.shard_batches a function that reads each process's share. Make other values, "
@@ -46,6 +48,8 @@ class LocalValues:
         self._checked: set[Any] = set()
         self._digests: Marks[int] = Marks()
         self._program_digests: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._arrays_sharded = 0
+        self._is_drift_check_due = False
         self._met: dict[str, set[int]] | None = None
         """While a derivative is taken eagerly, the digests of the local values that have met global ones."""
 
@@ -64,9 +68,22 @@ class LocalValues:
         arrays = (each for each in _private.leaves(values) if isinstance(each, jax.Array))
         return any(each.shape in self.parameter_shapes and _spans_processes(each) for each in arrays)
 
+    def note_primals(self, primals: Any) -> None:
+        """Note the parameters by which a derivative is about to be taken."""
+        if self._met is None and self._peers.can_compare and not _private.is_under_staging():
+            self._check_drift(map(_private.value_behind, _private.leaves(primals)))
+
     def note_step(self) -> None:
         """Note that all ranks run the function that is being traced."""
         self._inputs_of_steps.update(_private.first_inputs())
+
+    def note_batch(self) -> None:
+        """Count an array of a batch, and now and then have the next step compare its replicas."""
+        if self._peers.can_compare and not _private.is_under_staging():
+            count = self._arrays_sharded = self._arrays_sharded + 1
+            if count % _DRIFT_EVERY == 0 or count.bit_count() == 1:
+                self._is_drift_check_due = True
+                _private.forget_dispatches()
 
     def is_step(self, program: Any) -> bool:
         """Whether a program calls distcore on a batch, differentiates parameters, or returns them all."""
@@ -96,13 +113,15 @@ class LocalValues:
         is_split = any(not x.is_fully_replicated and x.sharding.num_devices == devices for x in spread)
         if _private.is_library_function(program):
             return is_split and self._check_operation(local, spread)
-        if self.is_step(program):
+        if is_step := self.is_step(program):
             # One rank may run a function of replicated arrays and scalars alone, as for a moving average.
             is_joint = is_noted or is_split or any(map(_is_more_than_scalar, local.values()))
         else:
             is_joint = is_split and not _private.is_own_function(program)
         if not is_joint:
             return False
+        if is_step:
+            self._check_drift(spread)
         # One rank may trace a function again by itself, so a program is known by its contents.
         key = tuple(program.in_avals), self.digest_of_constants(program)
         if local or (jaxprs.constants(program) and key not in self._checked):
@@ -146,16 +165,11 @@ class LocalValues:
 
     def require_close(self, caller: str, copies: Sequence[jax.Array]) -> None:
         """Raise unless arrays that JAX takes to be replicated are that, up to rounding."""
-        if self._peers.size == 1 or not copies:
-            return
-        samples = [np.asarray(each).ravel()[:: each.size // _SAMPLE | 1] for each in copies]
-        said = self._peers.poll(caller, [each.astype(np.float64).tolist() for each in samples])
-        for rank, theirs in enumerate(said):
-            if not all(map(_is_close, theirs, said[0])):
-                raise ArgumentError(
-                    f"{caller}: the values come from a process-local array that differs between rank 0 and "
-                    f"rank {rank}. {_REMEDY}"
-                )
+        if (rank := self._rank_apart(caller, copies)) is not None:
+            raise ArgumentError(
+                f"{caller}: the values come from a process-local array that differs between rank 0 and "
+                f"rank {rank}. {_REMEDY}"
+            )
 
     def digest_of_constants(self, program: Any) -> int:
         """Return a digest of the local arrays and the numbers that are built into a program."""
@@ -173,6 +187,25 @@ class LocalValues:
         copies = [x for x in spread if _is_replica(x) and x.ndim and x.shape not in self.parameter_shapes]
         self.require_close(caller, copies)
         return bool(arrays or copies)
+
+    def _check_drift(self, values: Iterable[Any]) -> None:
+        """Compare replicated parameters, if that is due. Eager code may have changed them on each rank."""
+        if self._is_drift_check_due:
+            self._is_drift_check_due = False
+            copies = [each for each in values if _is_replica(each) and each.shape in self.parameter_shapes]
+            if (rank := self._rank_apart("comparing replicas", copies)) is not None:
+                raise DriftError(
+                    f"A step's parameters differ between rank 0 and rank {rank}. They were changed with a "
+                    "value that the ranks do not have alike, such as unseeded noise. Seed it alike, or pass "
+                    "it through rt.broadcast. dc.check_replicas names the parameters."
+                )
+
+    def _rank_apart(self, caller: str, copies: Sequence[jax.Array]) -> int | None:
+        """Return a rank whose copies differ from rank 0's by more than rounding."""
+        if self._peers.size == 1 or not copies:
+            return None
+        said = self._peers.poll(caller, list(map(_sample, copies)))
+        return next((rank for rank, own in enumerate(said) if not all(map(_is_close, own, said[0]))), None)
 
     def _note_met(self, values: Iterable[Any]) -> None:
         for value in values:
@@ -209,6 +242,12 @@ def _is_replica(value: Any) -> bool:
     """Whether this is an array of floats of which JAX believes that all processes have the same copy."""
     is_global = isinstance(value, jax.Array) and not value.is_fully_addressable
     return is_global and value.is_fully_replicated and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def _sample(replica: jax.Array) -> list[float]:
+    own = replica.addressable_data(0)
+    whole = np.asarray(own) if own.device.platform == "cpu" else own  # Only the sample leaves an accelerator.
+    return np.asarray(whole.ravel()[:: whole.size // _SAMPLE | 1], np.float64).tolist()
 
 
 def _is_close(sample: list[float], first: list[float]) -> bool:

@@ -323,6 +323,29 @@ def check_copies_on_the_host_have_no_padding(case):
     case.equal(case.rt.gather(copy.deepcopy(params)), {"w": values})
 
 
+def check_parameters_that_eager_noise_has_set_apart_are_refused(case):
+    def loss(params, x):
+        return jnp.mean((x @ params["w"]) ** 2)
+
+    def plain_step(params, x):
+        return jax.tree.map(lambda p, g: p - 0.01 * g, params, jax.grad(loss)(params, x))
+
+    def train(step, noise):
+        params = rt.distribute({"w": np.ones((3, 7), np.float32)})
+        params = step(params, rt.shard_batch(x))
+        params = {"w": params["w"] + np.full((3, 7), noise, np.float32)}
+        for _ in range(2):
+            for _ in range(256):
+                batch = rt.shard_batch(x)
+            params = step(params, batch)
+
+    rt, x = case.rt, normal(case, len(case.rt.devices), 3)
+    for step in (jax.jit(plain_step), plain_step):
+        train(step, 0.1)
+        with case.raises(dc.DriftError, "parameters differ between rank 0 and rank 1"):
+            train(step, 0.1 * rt.rank)
+
+
 def check_numbers_of_the_whole_batch_are_not_summed_over_ranks(case):
     rt, rows = case.rt, 3 * len(case.rt.devices)
     loss = count = hits = elements = 0
