@@ -123,11 +123,11 @@ class JaxTraining(Training):
             self._local.note_step()
             require_owner_thread("Compiled code that calls shard_batch")
             return jax.lax.with_sharding_constraint(rows, sharding)
-        self._local.note_batch()
+        self._local.drift.note_batch()
         return replicas.place(rows, sharding, "shard_batch")
 
     def join_rows(self, own: Tensor | np.ndarray) -> Tensor:
-        self._local.note_batch()
+        self._local.drift.note_batch()
         mine, sharding = self.shards_of(self.network.rank), self._batch_sharding(1)
         share, parts = own.shape[0] // len(mine), {}
         for device, (index,) in sharding.addressable_devices_indices_map((self.batch_shards,)).items():

@@ -12,16 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from distcore import ArgumentError, DriftError
+from distcore import ArgumentError
 from distcore.backend import Training
 from distcore_jax import _private, jaxprs
+from distcore_jax.guards.drift import DriftChecks, rank_apart
 from distcore_jax.guards.marks import Marks
 
 _BUILT_IN = "an array or a number that it closes over"
-_SAMPLE = 256
-"""About how many elements are compared of an array that JAX takes to be replicated."""
-_DRIFT_EVERY = 256
-"""Replicas are compared after 1, 2, 4 and so on arrays of batches, and at least after this many."""
 _REMEDY = (
     "JAX takes it for the same on all ranks, so nothing would be reduced. Pass the whole batch through "
     "rt.shard_batch, or give rt.shard_batches a function that reads each process's share. Make other values, "
@@ -48,8 +45,7 @@ class LocalValues:
         self._checked: set[Any] = set()
         self._digests: Marks[int] = Marks()
         self._program_digests: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._arrays_sharded = 0
-        self._is_drift_check_due = False
+        self.drift = DriftChecks(self._peers)
         self._met: dict[str, set[int]] | None = None
         """While a derivative is taken eagerly, the digests of the local values that have met global ones."""
 
@@ -76,14 +72,6 @@ class LocalValues:
     def note_step(self) -> None:
         """Note that all ranks run the function that is being traced."""
         self._inputs_of_steps.update(_private.first_inputs())
-
-    def note_batch(self) -> None:
-        """Count an array of a batch, and now and then have the next step compare its replicas."""
-        if self._peers.can_compare and not _private.is_under_staging():
-            count = self._arrays_sharded = self._arrays_sharded + 1
-            if count % _DRIFT_EVERY == 0 or count.bit_count() == 1:
-                self._is_drift_check_due = True
-                _private.forget_dispatches()
 
     def is_step(self, program: Any) -> bool:
         """Whether a program calls distcore on a batch, differentiates parameters, or returns them all."""
@@ -165,7 +153,7 @@ class LocalValues:
 
     def require_close(self, caller: str, copies: Sequence[jax.Array]) -> None:
         """Raise unless arrays that JAX takes to be replicated are that, up to rounding."""
-        if (rank := self._rank_apart(caller, copies)) is not None:
+        if (rank := rank_apart(self._peers, caller, copies)) is not None:
             raise ArgumentError(
                 f"{caller}: the values come from a process-local array that differs between rank 0 and "
                 f"rank {rank}. {_REMEDY}"
@@ -186,26 +174,11 @@ class LocalValues:
             self.require_same(caller, arrays)
         copies = [x for x in spread if _is_replica(x) and x.ndim and x.shape not in self.parameter_shapes]
         self.require_close(caller, copies)
-        return bool(arrays or copies)
+        scalars = [each for name, each in local.items() if name not in arrays]
+        return self.drift.note_scalars(scalars) or bool(arrays or copies)
 
     def _check_drift(self, values: Iterable[Any]) -> None:
-        """Compare replicated parameters, if that is due. Eager code may have changed them on each rank."""
-        if self._is_drift_check_due:
-            self._is_drift_check_due = False
-            copies = [each for each in values if _is_replica(each) and each.shape in self.parameter_shapes]
-            if (rank := self._rank_apart("comparing replicas", copies)) is not None:
-                raise DriftError(
-                    f"A step's parameters differ between rank 0 and rank {rank}. They were changed with a "
-                    "value that the ranks do not have alike, such as unseeded noise. Seed it alike, or pass "
-                    "it through rt.broadcast. dc.check_replicas names the parameters."
-                )
-
-    def _rank_apart(self, caller: str, copies: Sequence[jax.Array]) -> int | None:
-        """Return a rank whose copies differ from rank 0's by more than rounding."""
-        if self._peers.size == 1 or not copies:
-            return None
-        said = self._peers.poll(caller, list(map(_sample, copies)))
-        return next((rank for rank, own in enumerate(said) if not all(map(_is_close, own, said[0]))), None)
+        self.drift.check_replicas(x for x in values if _is_replica(x) and x.shape in self.parameter_shapes)
 
     def _note_met(self, values: Iterable[Any]) -> None:
         for value in values:
@@ -242,14 +215,3 @@ def _is_replica(value: Any) -> bool:
     """Whether this is an array of floats of which JAX believes that all processes have the same copy."""
     is_global = isinstance(value, jax.Array) and not value.is_fully_addressable
     return is_global and value.is_fully_replicated and jnp.issubdtype(value.dtype, jnp.floating)
-
-
-def _sample(replica: jax.Array) -> list[float]:
-    own = replica.addressable_data(0)
-    whole = np.asarray(own) if own.device.platform == "cpu" else own  # Only the sample leaves an accelerator.
-    return np.asarray(whole.ravel()[:: whole.size // _SAMPLE | 1], np.float64).tolist()
-
-
-def _is_close(sample: list[float], first: list[float]) -> bool:
-    scale = np.abs(np.nan_to_num(first, posinf=0, neginf=0)).max(initial=1)
-    return len(sample) == len(first) and np.allclose(sample, first, 1e-3, 1e-6 * scale, equal_nan=True)

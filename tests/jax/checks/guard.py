@@ -346,6 +346,20 @@ def check_parameters_that_eager_noise_has_set_apart_are_refused(case):
             train(step, 0.1 * rt.rank)
 
 
+def check_a_scalar_that_differs_is_refused(case):
+    def train(weight):
+        for _ in range(280):
+            x = rt.shard_batch(rows)
+            weight * x
+            if rt.rank == 0:
+                x + 0.5
+
+    rt, rows = case.rt, normal(case, len(case.rt.devices), 3)
+    train(0.3)
+    with case.raises(dc.ArgumentError, r"A number that meets a split array at guard.py:\d+ differs"):
+        train(0.3 + rt.rank)
+
+
 def check_numbers_of_the_whole_batch_are_not_summed_over_ranks(case):
     rt, rows = case.rt, 3 * len(case.rt.devices)
     loss = count = hits = elements = 0
