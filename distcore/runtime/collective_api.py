@@ -16,7 +16,7 @@ from distcore.runtime.fast_path import FastPath
 from distcore.runtime.guards import Allow, allow
 from distcore.runtime.handles import Handle
 from distcore.runtime.parts import RuntimeBase
-from distcore.runtime.recounts import watch_sum
+from distcore.runtime.recounts import verify_gather, watch_sum
 from distcore.runtime.sharded.blocks import index_tensor
 from distcore.runtime.sharded.scope import current_scope
 from distcore.sharding import Mesh
@@ -142,9 +142,11 @@ class CollectiveApi(RuntimeBase):
         with call:
             transport, options = find_transport(algorithm), (("dim", dim), ("algorithm", algorithm), *where)
             free = dim if current_scope() is None and isinstance(dim, numbers.Integral) else None
-            return collectives.all_gather(
-                *self._enter(call, "all_gather", tree, axis, options, free), transport, dim
-            )
+            peers, operands = self._enter(call, "all_gather", tree, axis, options, free)
+            operands.check_summable("sum", peers.size)
+            result = collectives.all_gather(peers, operands, transport, dim)
+        verify_gather(self._ops, tree, result, dim, peers.size)
+        return result
 
     @allow(Allow.WHILE_OPEN)
     def reduce_scatter(

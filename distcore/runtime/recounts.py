@@ -1,5 +1,6 @@
-"""Refusing a sum over ranks of whole-batch numbers that the program has copied into ordinary values."""
+"""Refusing to count again a whole batch's numbers that the program has copied into ordinary values."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from distcore.collectives.operands import HOST_VALUES
 from distcore.errors import ArgumentError
 from distcore.runtime.sharded.scope import current_scope
 from distcore.tensors import TensorOps, nest
-from distcore.tensors.totals import SumCheck
+from distcore.tensors.totals import MOST_SIZES, SumCheck
 
 
 def watch_sum(ops: TensorOps, name: str, tree: Any) -> Callable[[Any, int], None] | None:
@@ -30,6 +31,15 @@ def watch_sum(ops: TensorOps, name: str, tree: Any) -> Callable[[Any, int], None
         check.verify(list(given.values()), [_array(ops, summed[place]) for place in given], ranks)
 
     return verify
+
+
+def verify_gather(ops: TensorOps, tree: Any, result: Any, dim: int, ranks: int) -> None:
+    """Raise if an `all_gather` of a nest has repeated a whole batch's rows."""
+    if (check := SumCheck.begin("all_gather")) is None or current_scope() or ops.is_tracing():
+        return
+    for leaf, whole in zip(nest.flatten(ops, tree)[0], nest.flatten(ops, result)[0], strict=True):
+        if _is_ordinary(ops, leaf) and math.prod(getattr(leaf, "shape", ())) > MOST_SIZES:
+            check.verify_gathered(np.array_split(_array(ops, whole), ranks, dim), np.array_equal)
 
 
 def _is_ordinary(ops: TensorOps, leaf: Any) -> bool:

@@ -6,7 +6,7 @@ NumPy carries no sign of where it came from, except that every rank has the same
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -17,6 +17,7 @@ from distcore.errors import ArgumentError
 from distcore.tensors.examples import is_per_rank
 
 __all__ = [
+    "MOST_SIZES",
     "REFUSAL",
     "RowCount",
     "SumCheck",
@@ -24,14 +25,17 @@ __all__ = [
     "note_count",
     "note_per_rank_code",
     "note_read",
+    "note_rows",
 ]
 
 REFUSAL = (
-    "comes from the whole batch already, so a sum over the ranks would count it once for each. Use it as it "
+    "comes from the whole batch already, so it would count once for each rank. Use it as it "
     "is, or compute it from rt.local(batch) to get this rank's share."
 )
 """Ends the message that refuses such a sum."""
 
+MOST_SIZES = 4
+"""A gathered array up to this size is taken for a shape, which ranks often have alike."""
 _MOST_PACKED = 64
 """An array up to this size may be unrelated numbers, so each is judged alone."""
 _MOST_TURNS = 64
@@ -51,6 +55,7 @@ class _Program:
     has_read: bool = False
     has_read_counts: bool = False
     """Whether it may have whole numbers from a batch. If not, those that it sums are its own."""
+    has_read_rows: bool = False
     has_read_one: bool = False
     """Whether it has read the number 1. If not, a sum of ones counts ranks or flags."""
     turns: collections.Counter[activity.Site] = attrs.Factory(collections.Counter)
@@ -85,15 +90,21 @@ def has_per_rank_code() -> bool:
 
 
 def note_count() -> None:
-    """Note that the program has asked for a batch's size, or for its rows, from which it can count."""
+    """Note that the program has asked for a batch's size."""
     _program.has_read = _program.has_read_counts = True
+
+
+def note_rows() -> None:
+    """Note that the program has read all rows of a batch, from which it can also count."""
+    _program.has_read_rows = True
+    note_count()
 
 
 def note_read(value: Any) -> None:
     """Note that the program has read a number, a list or an array that comes from the whole batch."""
     _program.has_read = True
     if isinstance(value, list) or np.size(value) != 1:
-        note_count()
+        note_rows()
     elif (number := np.asarray(value).item()) == 1:
         _program.has_read_one = _program.has_read_counts = True
     elif not isinstance(number, float) or number.is_integer():
@@ -108,7 +119,7 @@ def noted(gathered: np.ndarray) -> np.ndarray:
 
 
 class SumCheck:
-    """Judges one sum over ranks by its result, which shows whether all ranks gave the same values."""
+    """Judges one sum or gather over ranks by its result, which shows whether all gave the same values."""
 
     def __init__(self, name: str, turn: tuple[activity.Site, int]) -> None:
         self._name, self._turn = name, turn
@@ -125,18 +136,29 @@ class SumCheck:
 
     def verify(self, given: Sequence[np.ndarray], summed: Sequence[np.ndarray], ranks: int) -> None:
         """Raise if this rank's arrays, given their sums, have numbers that may be the whole batch's."""
-        differs = False
-        for own, total in zip(given if ranks > 1 else (), summed, strict=False):
-            alike = _is_alike(own, total, ranks)
-            if (alike & _may_be_read(own)).any() and (own.size <= _MOST_PACKED or alike.all()):
+        arrays = [(own, _is_alike(own, total, ranks)) for own, total in zip(given, summed, strict=True)]
+        # A count that is summed beside a loss of this rank's own is this rank's too.
+        has_own_fraction = any((_is_fraction(own) & ~alike).any() for own, alike in arrays)
+        for own, alike in arrays if ranks > 1 else ():
+            telling = _is_fraction(own) if has_own_fraction else _may_be_read(own)
+            if (alike & telling).any() and (own.size <= _MOST_PACKED or alike.all()):
                 raise ArgumentError(
                     f"{self._name}: all ranks gave the same value, so it seems to come from the whole batch "
-                    "already, and the sum would count it once for each rank. Use it as it is, or compute it "
-                    "from rt.local(batch). If it is each rank's own, use rt.all_gather(value).sum()."
+                    "already, and the sum would count it once for each rank. Use it as it is. If it is a "
+                    "count of each rank's own, add it up with rt.all_gather(count).sum()."
                 )
-            differs = differs or not alike.all()
-        if differs:
+        if not all(alike.all() for _, alike in arrays):
             _program.own_sums.add(self._turn)
+
+    def verify_gathered(self, parts: Sequence[Any], are_equal: Callable[[Any, Any], bool]) -> None:
+        """Raise if all ranks gave the same rows to a gather, which would then have each of them again."""
+        if not all(are_equal(parts[0], part) for part in parts[1:]):
+            _program.own_sums.add(self._turn)
+        elif _program.has_read_rows and len(parts) > 1:
+            raise ArgumentError(
+                f"{self._name}: all ranks gave the same values, so they seem to cover the whole batch "
+                "already, and gathering would repeat each row. Use them as they are."
+            )
 
 
 def _is_alike(own: np.ndarray, total: np.ndarray, ranks: int) -> np.ndarray:
@@ -146,9 +168,12 @@ def _is_alike(own: np.ndarray, total: np.ndarray, ranks: int) -> np.ndarray:
     return np.isclose(expected, total.astype(np.float64), rounding, 0)
 
 
+def _is_fraction(own: np.ndarray) -> np.ndarray:
+    values = own.astype(np.float64)
+    return np.isfinite(values) & (values != np.floor(values))
+
+
 def _may_be_read(own: np.ndarray) -> np.ndarray:
     """Return which numbers could be wrong when summed, given what the program has read."""
-    values = own.astype(np.float64)
-    is_count = (values != 0) & ((values != 1) | _program.has_read_one) & (own.dtype != bool)
-    is_fraction = values != np.floor(values)
-    return np.isfinite(values) & (is_fraction | (is_count & _program.has_read_counts))
+    is_count = np.isfinite(own) & (own != 0) & ((own != 1) | _program.has_read_one) & (own.dtype != bool)
+    return _is_fraction(own) | (is_count & _program.has_read_counts)

@@ -54,6 +54,11 @@ ALL_REDUCE, REDUCE = (
         ("reduce", "tensor dst op group async_op"),
     )
 )
+GATHER_OBJECT = Patch(
+    "torch.distributed:all_gather_object",
+    "A gather of the whole batch's rows must be refused.",
+    parameters="object_list obj",
+)
 PARAMETER_DATA = Patch("torch.nn:Parameter.data", "A change through .data may make replicas differ.")
 PARAMETER_GRAD = Patch("torch.nn:Parameter.grad", "Using a gradient before it is averaged must raise.")
 RANDOM_SAMPLER = Patch(

@@ -26,6 +26,20 @@ def check_what_numpy_derives_from_a_batch_is_not_summed(case):
         refused(case, np.array([values.mean(), 0.3 + rt.rank**2]))
 
 
+def check_a_batchs_rows_are_not_gathered_again(case):
+    rt = case.rt
+    values = rt.gather(batch(case))
+    with case.raises(dc.ArgumentError, "whole batch already"):
+        rt.all_gather(values > 1)
+    case.equal(rt.all_gather(values[rt.rank :: rt.world_size]).size, values.size)
+
+
+def check_a_count_beside_a_loss_of_a_ranks_own_is_summed(case):
+    rt = case.rt
+    len(batch(case))
+    case.equal(rt.all_reduce({"loss": 0.3 + rt.rank**2, "count": 50})["count"], 50 * rt.world_size)
+
+
 def check_a_count_from_the_shape_is_not_summed(case):
     refused(case, batch(case).shape[0] * 5 + 1)
 

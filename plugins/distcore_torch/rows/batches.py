@@ -110,6 +110,7 @@ def _install_patches() -> None:
         patch.install(_gathering_rows)
     patches.ALL_REDUCE.install(rules.collectives.refusing_totals)
     patches.REDUCE.install(rules.collectives.refusing_totals)
+    patches.GATHER_OBJECT.install(rules.collectives.refusing_rows)
     compiling.install_patch()
     counts.teach_yaml()
 

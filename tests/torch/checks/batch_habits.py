@@ -1,6 +1,7 @@
 """Programs written for one rank's rows: collectives, sums over ranks, saving, printing and compiling."""
 
 import io
+import itertools
 import json
 import logging
 from unittest import mock
@@ -119,6 +120,21 @@ def check_totals_of_arrays_and_a_reduce_are_recognized(case):
     dist.reduce(mine := torch.tensor(0.3 + rt.rank), dst=0)
     if rt.rank == 0:
         case.close(mine, sum(0.3 + rank for rank in range(rt.world_size)))
+
+
+def check_the_whole_batchs_results_are_not_gathered_again(case):
+    rt, x = case.rt, case.rt.shard_batch(X)
+    found = [None] * rt.world_size
+    dist.all_gather_object(found, rt.local(x).argmax(1).tolist())
+    case.equal(list(itertools.chain(*found)), X.argmax(1).tolist())
+    gathers = [
+        lambda: dist.all_gather_object(found, x.argmax(1).tolist()),
+        lambda: dist.all_gather([torch.zeros(()) for _ in found], x.mean()),
+        lambda: rt.all_gather(x.mean()),
+    ]
+    for gather in gathers:
+        with case.raises(dc.ArgumentError, "whole batch already"):
+            gather()
 
 
 def check_gathering_into_tensors_made_like_the_batch(case):

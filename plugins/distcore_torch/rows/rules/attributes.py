@@ -65,7 +65,7 @@ RULES[Tensor.data.__set__] = _set_data
 
 def _read(x: Rows) -> Tensor:
     """Gather a batch for Python code."""
-    totals.note_count()
+    totals.note_rows()
     return x.like(x.part.detach()).whole(asked=True)
 
 

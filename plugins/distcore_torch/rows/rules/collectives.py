@@ -3,6 +3,8 @@
 import functools
 import inspect
 import itertools
+import pickle
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distcore import ArgumentError
+from distcore.backend import is_user_code
 from distcore.tensors import totals
 from distcore_torch._private import without_torch_function
 from distcore_torch.rows.calls import TOTAL_RULES, argument, found_in, rule
@@ -36,7 +39,9 @@ def _collective(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     mixes_rows()
     name = func.__name__
     is_sum = "reduce" in name and kwargs.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM
-    if is_sum and not now.local and found_in((args, kwargs), (Total,), []):
+    source = argument(args, kwargs, int("all_gather" in name), "tensor input_tensor input")
+    repeats = type(source) is Total if "gather" in name else is_sum and found_in((args, kwargs), (Total,), [])
+    if repeats and not now.local:
         raise ArgumentError(f"torch.distributed.{name}: the value {totals.REFUSAL}")
     if name in ("all_gather", "gather"):
         at = int(name == "gather")
@@ -101,5 +106,30 @@ def refusing_totals(native: Callable[..., Any]) -> Callable[..., Any]:
     return reduce
 
 
+def refusing_rows(native: Callable[..., Any]) -> Callable[..., Any]:
+    """Return an ``all_gather_object`` that notices a list or an array with all of a batch's rows."""
+
+    @functools.wraps(native)
+    def gather(object_list: list[Any], obj: Any, *args: Any, **kwargs: Any) -> Any:
+        result = native(object_list, obj, *args, **kwargs)
+        has_rows = isinstance(obj, list | np.ndarray | Tensor) and bool(getattr(obj, "ndim", 1))
+        if has_rows and len(obj) > totals.MOST_SIZES and is_user_code(sys._getframe(1).f_code.co_filename):
+            check = totals.SumCheck.begin("torch.distributed.all_gather_object")
+            if check is not None:
+                check.verify_gathered(object_list, _are_equal)
+        return result
+
+    return gather
+
+
 def _values(tensor: Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True).copy()
+
+
+def _are_equal(first: Any, other: Any) -> bool:
+    """Compare by what was sent, except that a tensor's pickle holds the address of its memory."""
+    if isinstance(first, Tensor) and isinstance(other, Tensor):
+        return torch.equal(first.cpu(), other.cpu())
+    if isinstance(first, list) and isinstance(other, list):
+        return len(first) == len(other) and all(map(_are_equal, first, other))
+    return pickle.dumps(first) == pickle.dumps(other)
