@@ -62,6 +62,10 @@ class Adapter(ABC):
         """Distribute the variables that a model has gained. It has a mesh if a plan has sharded it."""
 
     @abstractmethod
+    def compare_replicas(self, model: Any, occasion: str) -> None:
+        """Raise `DriftError` if ranks differ in a model's weights or in its optimizer's settings."""
+
+    @abstractmethod
     def compile(self, step: Callable[[Any], Any], mesh: Mesh, eager: bool) -> Callable[[Any], Any]:
         """Return a sharded model's step as a function that gives ordinary tensors."""
 

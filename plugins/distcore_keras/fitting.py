@@ -30,13 +30,15 @@ class Fitting:
         self._is_alone = adapter.peers.size == 1
         self._feeding = Feeding(adapter)
         self._patches = patches.ObjectPatches()
+        self._begins_epoch = False
+        """Whether the next training step is the first of an epoch, which callbacks may have preceded."""
 
     def add(self, model: keras.Model, rows: ShardingSpec | None) -> None:
         """Take over a model, whenever it is compiled. `rows` is as `Training.rows` under its plan."""
         self._patches.restore(model)
         forget_steps(model)
         wrap = functools.partial(self._patches.wrap, model)
-        wrap(patches.FIT, self._run)
+        wrap(patches.FIT, self._run if self._is_alone else functools.partial(self._fit, model))
         wrap(patches.EVALUATE, self._run)
         wrap(patches.PREDICT, lambda predict, x, *a, **k: predict(self._feeding.gathered(x), *a, **k))
         if not self._is_alone:
@@ -52,6 +54,12 @@ class Fitting:
         for model in self._patches.close():
             forget_steps(model)
 
+    def _fit(self, model: keras.Model, fit: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._begins_epoch = True
+        history = self._run(fit, *args, **kwargs)
+        self._adapter.compare_replicas(model, "at the end of fit")
+        return history
+
     def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         require_owner_thread("Keras's fit or evaluate")
         call = inspect.signature(method).bind(*args, **kwargs)
@@ -66,13 +74,12 @@ class Fitting:
     ) -> Any:
         name = f"{kind}_function"
         if force or getattr(model, name) is None:
+            steps: Any = self._predictions if kind == "predict" else functools.partial(self._steps, kind)
             if rows is None:
-                function = functools.partial(self._steps, model, rows, self._keras_step(model, name, make))
+                function = functools.partial(steps, model, rows, self._keras_step(model, name, make))
             else:
                 step = self._adapter.compile(getattr(model, f"{kind}_step"), rows.mesh, model.run_eagerly)
-                function = functools.partial(
-                    self._predictions if kind == "predict" else self._steps, model, rows, step
-                )
+                function = functools.partial(steps, model, rows, step)
             setattr(model, name, function)
         return getattr(model, name)
 
@@ -88,7 +95,7 @@ class Fitting:
         return lambda batch: function(iter([batch]))
 
     def _steps(
-        self, model: keras.Model, rows: ShardingSpec | None, step: Step, batches: Iterator[Any]
+        self, kind: str, model: keras.Model, rows: ShardingSpec | None, step: Step, batches: Iterator[Any]
     ) -> Logs:
         # `train_on_batch` and `test_on_batch` pass a generator, perhaps from a callback of a running `fit`.
         origin = Origin.UNKNOWN if inspect.isgenerator(batches) else self._feeding.origin
@@ -98,6 +105,9 @@ class Fitting:
             if rows is not None:
                 _private.symbolic_build(model, batch)
                 self._adapter.take_in(model, rows.mesh)
+            if self._begins_epoch and kind == "train":
+                self._begins_epoch = False
+                self._adapter.compare_replicas(model, "at the start of an epoch")
             logs = step(batch)
         if logs is None:
             raise StopIteration
@@ -109,6 +119,7 @@ class Fitting:
 
     def _end_pass(self, results: Callable[[Logs], Logs], logs: Logs) -> Logs:
         self._feeding.end_pass()
+        self._begins_epoch = True
         return self._noted(results(logs))
 
     def _noted(self, logs: Logs) -> Logs:

@@ -39,6 +39,19 @@ def with_inner(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     return [optimizer, *(deeper for each in inner for deeper in with_inner(each))]
 
 
+def settings_of(holder: Any) -> dict[str, Any]:
+    """Return the public floats and the scalar variables of an optimizer, its schedule and those it wraps."""
+    settings: dict[str, Any] = {}
+    for name, value in getattr(holder, "__dict__", {}).items():
+        label = name.lstrip("_")
+        is_scalar = isinstance(value, keras.Variable) and value.ndim == 0
+        if isinstance(value, keras.Optimizer | keras.optimizers.schedules.LearningRateSchedule):
+            settings |= {f"{label}.{inner}": each for inner, each in settings_of(value).items()}
+        elif is_scalar or (isinstance(value, float) and label == name):
+            settings[label] = value
+    return settings
+
+
 def owned_slots(optimizer: keras.Optimizer) -> Iterator[tuple[Any, Any]]:
     """Yield each slot of an optimizer, and of those that it wraps, with its parameter."""
     for each in with_inner(optimizer):

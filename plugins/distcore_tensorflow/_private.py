@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,7 +16,13 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.data.ops import structured_function
 from tensorflow.python.eager import cancellation, context, record
-from tensorflow.python.framework import auto_control_deps_utils, func_graph, op_def_registry, ops
+from tensorflow.python.framework import (
+    auto_control_deps_utils,
+    func_graph,
+    op_def_registry,
+    ops,
+    override_binary_operator,
+)
 from tensorflow.python.ops import (
     control_flow_util,
     custom_gradient,
@@ -82,6 +89,16 @@ def exempt_from_autograph(*packages: str) -> None:
 def keep_from_autograph(kind: Any) -> None:
     """Have AutoGraph let a type of exception through, instead of turning it into a `StagingError`."""
     kind.ag_pass_through = True
+
+
+def keep_from_operators(kind: type[Exception]) -> None:
+    """Have operators let a type of exception through, instead of trying the right operand's method."""
+
+    def has_method(owner: type, name: str) -> bool:
+        return not isinstance(sys.exception(), kind) and hasattr(owner, name)
+
+    vars(override_binary_operator).setdefault("hasattr", hasattr)
+    patches.RETRYING_AN_OPERATOR.install(lambda _: has_method)
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -31,6 +31,7 @@ _LINGER_SECONDS = 2.0
 
 _private.exempt_from_autograph("distcore", "distcore_keras", "distcore_tensorflow")
 _private.keep_from_autograph(DistcoreError)
+_private.keep_from_operators(DistcoreError)
 
 
 class TensorFlowBackend(Backend):

@@ -129,6 +129,9 @@ class TensorFlowAdapter(Adapter):
         elif not all(map(is_sharded, variables := metric_variables_in([model]))):
             self._sharded.replicate(variables, mesh)
 
+    def compare_replicas(self, model: Any, occasion: str) -> None:
+        self._replicas.drift.compare(occasion, model.weights, [model.optimizer])
+
     def compile(self, step: Callable[[Any], Any], mesh: Mesh, eager: bool) -> Callable[[Any], Any]:
         def replicate(result: Any) -> tf.Tensor:
             tensor = tf.convert_to_tensor(result)

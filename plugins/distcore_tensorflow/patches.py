@@ -24,6 +24,12 @@ LEAVING_A_FUNCTION = Patch(
     "distcore's errors keep their types when they leave a tf.function.",
     parameters="self typ exc tb",
 )
+RETRYING_AN_OPERATOR = Patch(
+    f"{_PYTHON}framework.override_binary_operator:hasattr",
+    "After an error of distcore's, `x * y` must not go on to `y.__rmul__`, which may lose the gradient.",
+    used_by=f"{_PYTHON}framework.override_binary_operator:override_binary_operator_helper",
+)
+"""The built-in function, as that module sees it. `_private` gives the module a name of its own for it."""
 
 # From `init`
 

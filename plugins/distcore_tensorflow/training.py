@@ -132,10 +132,11 @@ class TensorFlowTraining(Training):
             if self.ops.is_global(loss):  # It spans the processes already, and so do its gradients.
                 with local_gradients():
                     gradients = list(map(self._laid_out, sources, tape.gradient(loss, stores)))
-                return value, rebuild(tf.nest.pack_sequence_as(wanted, gradients))
-            reductions = [found or _MEAN for found in self._replicas.reductions(sources)]
-            gradients = differentiate(self._comm, reductions, tape.gradient, loss, stores, None)
-            value = self.average_scalars(value, self._is_own_scalar)
+            else:
+                reductions = [found or _MEAN for found in self._replicas.reductions(sources)]
+                gradients = differentiate(self._comm, reductions, tape.gradient, loss, stores, None)
+                value = self.average_scalars(value, self._is_own_scalar)
+            self._replicas.drift.note_step(sources)
             return value, rebuild(tf.nest.pack_sequence_as(wanted, gradients))
 
         return evaluate
@@ -214,6 +215,7 @@ class TensorFlowTraining(Training):
             if self._peers.size > 1:
                 self._patches.enter_context(sharing_statistics(self._comm, self._replicas.__contains__))
                 self._patches.enter_context(heeding_tags(self._comm))
+                self._patches.enter_context(self._replicas.drift.watching())
 
     def _is_own_scalar(self, leaf: Any) -> bool:
         return _is_float_scalar(leaf) and not self.ops.is_total(leaf)

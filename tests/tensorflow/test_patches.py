@@ -1,6 +1,7 @@
 import pytest
 
 import distcore_keras.patches
+import distcore_tensorflow.backend
 import distcore_tensorflow.patches
 from distcore.backend import Patch
 

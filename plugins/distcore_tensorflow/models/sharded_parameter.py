@@ -51,7 +51,7 @@ class ParameterLayout:
         self.placement, self._placer = placement, placer
         spec, ndim = spec.with_ndim(len(shape)), len(shape)
         self.tiling = Tiling(tuple(shape), spec, any(len(spec.axes_of(dim)) > 1 for dim in range(ndim)))
-        self._grid = grid = placer.grid(spec.mesh)
+        self.grid = grid = placer.grid(spec.mesh)
         even = [
             None if self.tiling.folded or size % spec.parts(dim) else spec.dims[dim]
             for dim, size in enumerate(shape)
@@ -65,7 +65,7 @@ class ParameterLayout:
     def gather_on_use(self, axes: Sequence[str]) -> None:
         """Have a model read the variable whole along these axes too."""
         self._used = ShardingSpec(self._used.mesh, [None if a in axes else a for a in self._used.dims])
-        self.in_use = self._grid.layout(self._used, len(self.tiling.shape))
+        self.in_use = self.grid.layout(self._used, len(self.tiling.shape))
 
     def whole(self, shape: Sequence[int]) -> "ParameterLayout":
         """Return the layouts of a variable that is replicated on the same mesh."""
@@ -96,14 +96,14 @@ class ParameterLayout:
             gaps = [(0, full - size) for size, full in zip(shape, padded, strict=True)]
             tensor = pin(tf.pad(tensor, gaps), self.resting)
         if self.tiling.folded:
-            tensor = pin(tf.reshape(tensor, self.tiling.storage_shape), self._grid.whole(self.stored.rank))
+            tensor = pin(tf.reshape(tensor, self.tiling.storage_shape), self.grid.whole(self.stored.rank))
         return pin(tensor, self.stored)
 
     def unpad(self, tensor: tf.Tensor) -> tf.Tensor:
         """Undo `pad`, giving the resting layout."""
         shape = self.tiling.shape
         if self.tiling.folded:
-            tensor = pin(tensor, self._grid.whole(self.stored.rank))
+            tensor = pin(tensor, self.grid.whole(self.stored.rank))
             tensor = tf.reshape(tensor, self.tiling.spec.padded_shape(shape))
         if self.tiling.is_padded:
             tensor = tf.slice(pin(tensor, self.resting), [0] * len(shape), shape)
@@ -153,6 +153,12 @@ class ShardedVariable(Redirected):
         stored = noted(self.read_storage(), self.layouts.stored)
         _private.record_operation([stored], [self.handle], lambda g: [self.layouts.unpad(dense(g))])
         return stored
+
+    def first_shard(self) -> tuple[tuple[slice, ...], tf.Tensor]:
+        """Return which part this process's first device holds, and its storage. This is no collective."""
+        tiling = self.layouts.tiling
+        part = tiling.spec.slices(tiling.shape, self.layouts.grid.local_ids[0])
+        return part, dtensor.unpack(self.read_storage())[0]
 
     def as_stored(self) -> Any:
         """Return the value as the plan splits it, which may take a `Tiled`."""

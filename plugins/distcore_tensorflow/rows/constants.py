@@ -77,7 +77,7 @@ class Constants:
 
     def note_value(self, value: Any, line: str, kind: Any = None) -> None:
         """Note an array, an eager tensor or a variable's handle. Only those of one `kind` are compared."""
-        self._pending.extend((self._clock, use) for use in _summarize(value, line, kind))
+        self._pending.extend((self._clock, use) for use in summarize(value, line, kind))
 
     def before_collective(self, has_gradient: bool = False) -> None:
         """Compare now, unless gradients will follow, whose exchange carries the digest."""
@@ -156,7 +156,7 @@ class Constants:
                     trace.variables.append((source, line))
             elif not tf.is_symbolic_tensor(source) or source.op.type == "Const":
                 is_size = source.dtype.is_integer and source.shape.num_elements() <= 4
-                uses = [] if is_size and not knows_sizes else _summarize(source, line, is_size or None)
+                uses = [] if is_size and not knows_sizes else summarize(source, line, is_size or None)
                 for trace in traces:
                     trace.constants += uses
             elif source.op.type == "Placeholder":
@@ -189,7 +189,7 @@ def _sources(tensor: tf.Tensor) -> list[tf.Tensor]:
     return found
 
 
-def _summarize(value: Any, line: str, kind: Any) -> list[_Use]:
+def summarize(value: Any, line: str, kind: Any) -> list[_Use]:
     """Return the summary of the numbers in a value, unless it has none or is a DTensor."""
     values = _values(value) if isinstance(value, tf.Tensor) else np.asarray(value)
     if values is None or values.dtype.kind in "OSU":

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
-from distcore import Plan
-from distcore.errors import ArgumentError, UnsupportedError
+from distcore import DriftError, Plan
+from distcore.errors import ArgumentError, ShardingError, UnsupportedError
 
 TOLERANCE = {"rtol": 5e-4, "atol": 2e-5}
 FSDP = Plan(fsdp="data")
@@ -356,6 +356,45 @@ def check_callbacks_that_write_and_restore_files(case):
         rt.barrier()
         shutil.rmtree(folder, ignore_errors=True)
         rt.barrier()
+
+
+def check_callbacks_that_change_only_one_rank_are_noticed(case):
+    rt, x = case.rt, case.rng.normal(size=(6, 36)).astype("f")
+    slowing = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / (epoch + 1))
+    restoring = keras.callbacks.EarlyStopping("loss", mode="max", patience=9, restore_best_weights=True)
+    for plan, callback, message in (
+        (None, restoring, "kernel.* at the end of fit"),
+        (FSDP, slowing, "learning_rate differs .* at the start of an epoch"),
+    ):
+        model = rt.distribute(wide_model(), plan)
+        with case.raises(DriftError, message):
+            model.fit(x, x, epochs=2, verbose=0, callbacks=[callback] * (rt.rank == 0))
+
+
+def check_a_learning_rate_that_one_rank_changes_is_noticed(case):
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(model(x) ** 2)
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+
+    rt = case.rt
+    for plan, run in ((None, step), (None, tf.function(step)), (FSDP, tf.function(step))):
+        model, optimizer = rt.distribute(wide_model(), plan), keras.optimizers.SGD(0.1)
+        batch = rt.shard_batch(np.ones((6, 36), "f"))
+        run(batch)
+        if rt.rank == 0:
+            optimizer.learning_rate = 0.05
+        with case.raises(DriftError, "learning_rate differs between rank 0 and rank 1 after a step"):
+            run(batch)
+
+
+def check_operators_do_not_swallow_errors(case):
+    rt = case.rt
+    model = rt.distribute(wide_model(), FSDP)
+    rows = model(rt.shard_batch(np.ones((6, 36), "f")))
+    for left in (rows, model.weights[0].value):
+        with case.raises(ShardingError, "differs between ranks"):
+            left * np.full(36, rt.rank, "f")
 
 
 def check_a_sharded_model_exports_ordinary_variables(case):

@@ -11,6 +11,7 @@ from distcore import ArgumentError
 from distcore.allreduce import Peers, Reduction
 from distcore_keras import Layer, storage
 from distcore_keras.layers import UnbuiltLayers, layers_among, random_states, variables_in, vary_seed
+from distcore_tensorflow.models.drift import Drift
 from distcore_tensorflow.models.structure import parts_of
 from distcore_tensorflow.rows.tags import plain
 from distcore_tensorflow.tensors import VARIABLES, creating_now
@@ -29,6 +30,7 @@ class Replicas:
         self._alike: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
         """The variables that are not distributed, and were found to be the same on all ranks."""
         self._unbuilt = UnbuiltLayers()
+        self.drift = Drift(peers, self.__contains__)
 
     def __contains__(self, variable: Any) -> bool:
         return id(storage(variable)) in self._reductions

@@ -123,13 +123,17 @@ def _of_graph(
 def _gradients(backward: Backward, target: Any, sources: list[Any], seeds: Any) -> list[Any]:
     if any(map(is_sharded, sources)):  # DTensor has reduced these.
         with plain():
-            return list(map(fit_gradient, sources, backward(target, sources, seeds)))
+            gradients = list(map(fit_gradient, sources, backward(target, sources, seeds)))
+        _clients[-1][1].drift.note_step(sources)
+        return gradients
     found = [(*client, client[1].reductions(sources)) for client in reversed(_clients)]
     comm, replicas, reductions = next((each for each in found if any(each[2])), found[0])
     if comes_from_a_batch(target):
         pairs = zip(sources, reductions, strict=True)
         replicas.require_alike([s for s, r in pairs if not r and isinstance(s, VARIABLES)])
-    return differentiate(comm, reductions, backward, target, sources, seeds)
+    gradients = differentiate(comm, reductions, backward, target, sources, seeds)
+    replicas.drift.note_step(sources)
+    return gradients
 
 
 def _jacobian(method: Callable[..., Any], tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
