@@ -34,10 +34,9 @@ class Drift:
         """Return the scope in which traced steps are counted, and variables remember their optimizers."""
 
         def run(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            results = original(function, *args, **kwargs)
             if trained := self._trained.get(function.graph):
                 self._count(trained.values())
-            return results
+            return original(function, *args, **kwargs)
 
         def update(optimizer: Any, variables: list[Any]) -> contextlib.AbstractContextManager[None]:
             for store in self._distributed(variables):
@@ -87,7 +86,7 @@ class Drift:
                     )
 
     def _count(self, stores: Iterator[Any]) -> None:
-        """Compare after 1, 2, 4 and so on steps. Models that are trained in turns each have their count."""
+        """Compare in steps 1, 2, 4 and so on. Models that are trained in turns each have their count."""
         if not tf.executing_eagerly():
             found = {id(store): store for store in stores}
             for graph in _private.graphs_being_traced():
@@ -95,7 +94,7 @@ class Drift:
         elif self._peers.can_compare and (first := next(stores, None)) is not None:
             count = first.distcore_steps = getattr(first, "distcore_steps", 0) + 1
             if count % _COMPARED_EVERY == 0 or count.bit_count() == 1:
-                self.compare("after a step", [first, *stores])
+                self.compare("in a step", [first, *stores])
 
     def _distributed(self, values: Sequence[Any]) -> Iterator[Any]:
         return (storage(value) for value in values if self._is_replica(value) or is_sharded(value))

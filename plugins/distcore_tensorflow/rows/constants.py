@@ -120,8 +120,7 @@ class Constants:
                 digests_agree = len({digest for (digest,) in gather(self._peers, [self.digest()])}) == 1
             table = self._table()
             lines = {} if digests_agree else {clock << 32 | use.key: use.line for clock, use in self._pending}
-            self._pending.clear()
-            self._clock = 0
+            self.forget()
             if digests_agree:
                 return
             most = max(count for (count,) in gather(self._peers, [table.size]))
@@ -136,6 +135,11 @@ class Constants:
                     "or use rt.broadcast or rt.distribute on it. Code that is meant for each rank's own rows "
                     "goes inside `with rt.per_rank():`."
                 )
+
+    def forget(self) -> None:
+        """Drop what was used since the last comparison. All ranks do this together."""
+        self._pending.clear()
+        self._clock = 0
 
     def _table(self) -> np.ndarray:
         return np.array([(clock << 32 | use.key, use.projection, use.norm) for clock, use in self._pending])

@@ -310,6 +310,8 @@ def check_weights_that_come_late(case):
         loss = model(rt.shard_batch(x))
     with case.raises(ArgumentError, "has gained the weight"):
         tape.gradient(loss, model.trainable_variables)
+    rt.distribute(model)  # The remedy works, and the difference is not reported again.
+    case.equal(tf.reduce_sum(rt.shard_batch(np.ones(12, "f"))), np.float32(12))
 
 
 def wide_model():
@@ -384,7 +386,7 @@ def check_a_learning_rate_that_one_rank_changes_is_noticed(case):
         run(batch)
         if rt.rank == 0:
             optimizer.learning_rate = 0.05
-        with case.raises(DriftError, "learning_rate differs between rank 0 and rank 1 after a step"):
+        with case.raises(DriftError, "learning_rate differs between rank 0 and rank 1 in a step"):
             run(batch)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from distcore import ArgumentError
 from distcore.allreduce import Reduction
 from distcore_tensorflow import patches
 from distcore_tensorflow.models.sharded_parameter import fit_gradient, is_sharded
@@ -126,11 +127,15 @@ def _gradients(backward: Backward, target: Any, sources: list[Any], seeds: Any) 
             gradients = list(map(fit_gradient, sources, backward(target, sources, seeds)))
         _clients[-1][1].drift.note_step(sources)
         return gradients
-    found = [(*client, client[1].reductions(sources)) for client in reversed(_clients)]
-    comm, replicas, reductions = next((each for each in found if any(each[2])), found[0])
-    if comes_from_a_batch(target):
-        pairs = zip(sources, reductions, strict=True)
-        replicas.require_alike([s for s, r in pairs if not r and isinstance(s, VARIABLES)])
+    try:
+        found = [(*client, client[1].reductions(sources)) for client in reversed(_clients)]
+        comm, replicas, reductions = next((each for each in found if any(each[2])), found[0])
+        if comes_from_a_batch(target):
+            pairs = zip(sources, reductions, strict=True)
+            replicas.require_alike([s for s, r in pairs if not r and isinstance(s, VARIABLES)])
+    except ArgumentError:
+        _clients[-1][0].constants.forget()  # A later step would report the same difference again.
+        raise
     gradients = differentiate(comm, reductions, backward, target, sources, seeds)
     replicas.drift.note_step(sources)
     return gradients
