@@ -81,6 +81,8 @@ class Manager:
         self._claimed = False
         self._current: int | None = None
         """The step that was last saved or restored."""
+        self._saved_parts: set[Any] | None = None
+        """The keys of that step's state, unless it was restored."""
         self._seen: int | None = None
         """The step that was last saved, restored or given to `maybe_save`."""
         self._pending: PendingSave | None = None
@@ -131,7 +133,9 @@ class Manager:
             running = self._pending is not None and not self._pending.done()
             received, is_busy = self._poll.step(self._termination.received, running) or (0, True)
             if received:
-                self._save_now(step, state)
+                self.wait()
+                if step != self._current:
+                    self._save(step, state, asynchronous=False)
                 self._termination.exit(received)
             if not is_busy:
                 self._collect()
@@ -142,9 +146,12 @@ class Manager:
         self._save(_whole("step", step, 0), state, self._asynchronous)
 
     def finish(self, step: int, state: Any) -> None:
-        """Save the last step unless that is done, wait for it, and tell `follow` that the run is over."""
+        """Save the last step, wait for it, and tell `follow` that the run is over."""
         step = _whole("step", step, 0)
-        self._save_now(step, state)
+        self.wait()
+        # The state may have changed since `maybe_save`, as for a moving average. But no part may be lost.
+        if step != self._current or (self._saved_parts is not None and self._saved_parts <= _parts(state)):
+            self._save(step, state, asynchronous=False)
         self._group.ask_first(lambda: self._ownership.finish(step))
         self._claimed = False
 
@@ -180,11 +187,6 @@ class Manager:
         has_passed = self._seen is not None and step // self._every > self._seen // self._every
         return has_passed or step % self._every == 0
 
-    def _save_now(self, step: int, state: Any) -> None:
-        self.wait()
-        if step != self._current:
-            self._save(step, state, asynchronous=False)
-
     def _save(self, step: int, state: Any, asynchronous: bool) -> None:
         self.wait()
         if difference := self._group.reduce(step, first_to_differ):
@@ -195,7 +197,7 @@ class Manager:
             )
         self._claim(step)
         self._group.ask_first(lambda: self._ownership.reserve(step))
-        self._seen = step
+        self._seen, self._saved_parts = step, _parts(state)
         if asynchronous:
             self._pending = api.write_async(self._rt, self.path(step), state, force=True)
             self._current = step
@@ -262,7 +264,7 @@ class Manager:
                 if candidate != candidates[0]:
                     warn_damaged(str(error), candidate)
             else:
-                self._current, self._seen = candidate, candidate
+                self._current, self._seen, self._saved_parts = candidate, candidate, None
                 self._ownership.own.add(candidate)
                 self._ownership.unrestored.clear()
                 self._ownership.damaged.update(damaged)
@@ -343,6 +345,10 @@ class Manager:
             self._group.together(lambda: check_visible(folder, names.MANIFEST, self._group, "finds"))
         # Given the folder, `load` might take another library's file there.
         return api.load(self._rt, folder.locate(names.MANIFEST), like=like, **options)
+
+
+def _parts(state: Any) -> set[Any]:
+    return set(state) if isinstance(state, dict) else set()
 
 
 def _path_of(folder: Folder) -> Path | str:

@@ -329,3 +329,12 @@ def test_a_resumed_run_is_no_longer_finished_and_following_times_out(rt, tmp_pat
     save_steps(rt, tmp_path, [2])
     with pytest.raises(CommunicationTimeoutError, match="No new checkpoint came"):
         list(Manager(rt, tmp_path).follow(state_at(0), timeout=0.05))
+
+
+@pytest.mark.parametrize(("last", "expected"), [({"best": 0.5, "w": 2}, [0.5, 2]), ({"best": 1.0}, [1.0, 2])])
+def test_finishing_at_a_saved_step_keeps_later_changes_and_every_part(rt, tmp_path, last, expected):
+    with Manager(rt, tmp_path, every=2) as manager:
+        manager.maybe_save(2, {"best": 1.0, "w": 2})
+        manager.finish(2, last)
+    saved = dc.checkpoint.read(tmp_path)
+    assert [saved["best"], saved["w"]] == expected
