@@ -26,6 +26,7 @@ __all__ = [
     "note_per_rank_code",
     "note_read",
     "note_rows",
+    "noted",
 ]
 
 REFUSAL = (

@@ -105,3 +105,9 @@ def unbuilt_state(optimizer: keras.Optimizer) -> Callable[[], None]:
                 del mapping[key]
 
     return restore
+
+
+def without_known_length(enumerate_epoch: Any, epochs: Any) -> Any:
+    """Begin an epoch of an `EpochIterator`, forgetting how long it has found the ones before to be."""
+    epochs._num_batches = epochs.data_adapter.num_batches
+    return enumerate_epoch(epochs)

@@ -16,10 +16,11 @@ import numpy as np
 from distcore import ArgumentError
 from distcore.backend import ShardedBatches
 from distcore.sharding import ShardingSpec
-from distcore_keras import _private
+from distcore_keras import _private, patches
 from distcore_keras.adapter import Adapter, Evidence
 
 _BESIDE_X = ("y", "sample_weight", "class_weight")
+_UNPATCHED = contextlib.nullcontext()
 _FINISHED = -1
 """Stands for the number of rows on a rank that has no batch left."""
 _DIFFERS = (
@@ -67,15 +68,18 @@ class Feeding:
                 "With rt.shard_batches, each batch is (x, y) or (x, y, sample_weight). "
                 f"Leave out {', '.join(_BESIDE_X)}."
             )
+        is_feed = isinstance(given.get("x"), ShardedBatches)
         for name in ("x", "y", "sample_weight", "validation_data"):
             if isinstance(given.get(name), ShardedBatches):
-                given[name] = self._adapter.as_input(functools.partial(self._without_padding, given[name]))
+                steps = given.get("steps_per_epoch") if name == "x" else None
+                given[name] = self._adapter.as_input(functools.partial(self._batches, given[name], steps))
             elif name in given:
                 given[name] = self.gathered(given[name])  # Keras cuts batches of its own.
         before, self.origin = (self.origin, self._order), self._origin_of(given)
         self._order = self._training.watch_order(given.get("x"), self._adapter.peers.size)
         try:
-            yield
+            with patches.BEGIN_EPOCH.wrapping(_private.without_known_length) if is_feed else _UNPATCHED:
+                yield
         finally:
             self.origin, self._order = before
 
@@ -133,6 +137,16 @@ class Feeding:
                 "rt.shard_batch does, or set steps_per_epoch."
             )
         return counts, checksums
+
+    def _batches(self, feed: ShardedBatches, steps_per_epoch: int | None) -> Iterator[Any]:
+        """Yield a pass. If it ends with an epoch, go on, as Keras does with data whose length it knows."""
+        while True:
+            count = 0
+            for batch in self._without_padding(feed):
+                count += 1
+                yield batch
+            if not (steps_per_epoch and count and count % steps_per_epoch == 0):
+                return
 
     def _without_padding(self, feed: ShardedBatches) -> Iterator[Any]:
         """Keras would count padding in its means, whatever its weight."""

@@ -46,7 +46,7 @@ class Fitting:
         if rows is not None:
             wrap(patches.EXPORT, functools.partial(export, self._adapter, model))
         for kind, patch in patches.MAKE_FUNCTION.items():
-            if rows is not None or not (self._is_alone or kind == "predict"):
+            if rows is not None or kind != "predict":
                 wrap(patch, functools.partial(self._make_function, model, kind, rows))
 
     def close(self) -> None:
@@ -75,7 +75,10 @@ class Fitting:
         name = f"{kind}_function"
         if force or getattr(model, name) is None:
             steps: Any = self._predictions if kind == "predict" else functools.partial(self._steps, kind)
-            if rows is None:
+            if rows is None and self._is_alone:
+                make(force=True)
+                function = functools.partial(_own_steps, model, getattr(model, name))
+            elif rows is None:
                 function = functools.partial(steps, model, rows, self._keras_step(model, name, make))
             else:
                 step = self._adapter.compile(getattr(model, f"{kind}_step"), rows.mesh, model.run_eagerly)
@@ -128,3 +131,12 @@ class Fitting:
             if not self._adapter.training.ops.is_tensor(value) or len(value.shape) == 0:
                 totals.note_read(np.asarray(value))
         return logs
+
+
+def _own_steps(model: keras.Model, function: Callable[[Any], Logs], batches: Iterator[Any]) -> Logs:
+    """Run Keras's own step function, which notices the end only of a dataset, and not of a feed."""
+    if not inspect.isgenerator(batches):
+        return function(batches)
+    if not (group := list(itertools.islice(batches, model.steps_per_execution))):
+        raise StopIteration
+    return function(iter(group))

@@ -34,6 +34,12 @@ MOMENTS = Patch(
     parameters="self inputs mask",
     used_by="keras:layers.BatchNormalization.call",
 )
+BEGIN_EPOCH = Patch(
+    "keras.src.trainers.epoch_iterator:EpochIterator._enumerate_iterator",
+    "Keras takes the first epoch's length for that of all, but a resumed feed's first is shorter.",
+    parameters="self",
+    used_by="keras.src.trainers.epoch_iterator:EpochIterator.__iter__",
+)
 NEW_SEED_GENERATOR, NEXT_SEED = (
     Patch(f"keras:random.SeedGenerator.{name}", "Random draws have to differ by row, and else agree.")
     for name in ("__init__", "next")

@@ -60,11 +60,7 @@ class TensorFlowAdapter(Adapter):
         return datasets.evidence(self.training, data) if isinstance(data, tf.data.Dataset) else Evidence()
 
     def as_input(self, batches: Callable[[], Iterator[Any]]) -> Any:
-        if self.peers.size > 1 or self.training.rows is not None:
-            return DatasetInput(_Batches(batches))
-        # Keras runs its own train function here, which notices the end only of a dataset.
-        signature = map_tensors(lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype), next(batches()))
-        return tf.data.Dataset.from_generator(batches, output_signature=signature)
+        return DatasetInput(_Batches(batches))
 
     def as_batch(self, given: Any) -> tuple[Any, int]:
         def convert(leaf: Any) -> Any:

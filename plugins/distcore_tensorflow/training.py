@@ -11,7 +11,7 @@ import tensorflow as tf
 from distcore import ArgumentError, Plan
 from distcore.allreduce import Reduction
 from distcore.backend import Heap, Layout, Network, Parameter, Placement, Step, Training
-from distcore.tensors import Tensor, nest
+from distcore.tensors import Tensor, nest, totals
 from distcore_keras import storage
 from distcore_keras.fitting import Fitting
 from distcore_tensorflow import _private, shuffles
@@ -198,6 +198,8 @@ class TensorFlowTraining(Training):
         return as_seeded(rows)
 
     def _looking_whole(self, own: Tensor) -> Tensor:
+        if self.rows is not None:
+            totals.note_count()  # The program can read a DTensor's size unseen.
         if self.rows is not None or self._peers.size == 1 or not own.shape.rank:
             return own
         self._patch_framework()

@@ -203,3 +203,12 @@ def test_take_cuts_a_stream_into_epochs(rt, tmp_path):
     epochs = [[int(batch[0]) for batch in feed.take(3)] for _ in range(feed.epoch, 3)]
     assert epochs == [[4, 5], [6, 7, 8]]
     assert len(list(batches)) == 2
+
+
+def test_a_cycle_over_a_feed_cannot_resume(rt, tmp_path):
+    first, second = Run(rt, "global"), Run(rt, "global")
+    list(itertools.islice(itertools.cycle(first.feed), LENGTH + 1))
+    save(rt, tmp_path, first.state)
+    load(rt, tmp_path, second.state)
+    with pytest.raises(dc.CheckpointError, match=r"itertools\.cycle"):
+        next(itertools.cycle(second.feed))

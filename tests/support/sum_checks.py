@@ -6,6 +6,7 @@ import distcore as dc
 
 
 def batch(case):
+    case.rt.distribute({"w": case.rt.tensor(np.ones(2, np.float32))})  # In place of an earlier plan
     rows = np.arange(12 * len(case.rt.devices), dtype=np.float32) / 7
     return case.rt.shard_batch(rows)
 

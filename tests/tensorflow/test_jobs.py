@@ -10,12 +10,15 @@ def own(*names):
     return [Path(__file__).with_name("checks") / f"{name}.py" for name in names]
 
 
-FILES = own("tracing", "training", "input", "batch", "dtensor", "keras_models", "sharding", "foreign")
-FILES += [DEADLOCKS, THREADS, SOAK, SUMS, GRADIENTS]
+FILES = own(
+    "tracing", "training", "input", "batch", "dtensor", "keras_models", "keras_feeds", "sharding", "foreign"
+)
+FILES += [*own("sharding", "foreign"), DEADLOCKS, THREADS, SOAK, SUMS, GRADIENTS]
 JOB = Job("tensorflow", FILES, processes=2, tracer="tensorflow:function")
 
 test_check = checks_test(
     JOB,
+    Job("tensorflow", own("keras_feeds")),
     Job("tensorflow", [], processes=3, kernel=False, tracer=JOB.tracer, full=FILES),
     Job("tensorflow", [], processes=2, devices=2, full=[REPLICAS, *own("drift")]),
 )

@@ -4,8 +4,10 @@ A load continues the saved pass after the last batch that the feed gave. Where a
 else by its checkpoint, nothing is guessed: the feed raises, unless the program has said which it wants.
 """
 
+import gc
 import itertools
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -84,9 +86,13 @@ class Resumable(ShardedBatches, ABC):
         self.position = position
         self.remainder = remainder
         self._progress = _Progress()
+        self._resumed: Callable[[], Any] | None = None
+        """Gives the first iterator since a load."""
 
     def __iter__(self) -> Iterator[Any]:
-        return self._iterate(None)
+        iterator = self._iterate(None)
+        self._resumed = weakref.ref(iterator) if self.position.is_resuming else None
+        return iterator
 
     @property
     def epoch(self) -> int:
@@ -124,6 +130,12 @@ class Resumable(ShardedBatches, ABC):
 
     def _iterate(self, limit: int | None) -> Iterator[Any]:
         progress, position = self._progress, self.position
+        if self._resumed and any(type(each) is itertools.cycle for each in gc.get_referrers(self._resumed())):
+            raise CheckpointError(
+                "shard_batches: itertools.cycle repeats batches from memory, so the checkpoint does not show "
+                "where it was. Start a new pass each time, as `while True: yield from feed` does."
+            )
+        self._resumed = None
         if progress.loaded_doubt:
             raise _unclear(progress.loaded_doubt)
         if position.is_repeatable and not position.is_resuming:
@@ -161,7 +173,7 @@ class Resumable(ShardedBatches, ABC):
             with position.keeping_generators(own=False):
                 next(self._one_pass(), None)
         position.end()
-        progress.epoch, progress.batches = progress.epoch + 1, 0
+        progress.epoch, progress.batches, progress.reader = progress.epoch + 1, 0, None
 
     def _state(self) -> dict[str, Any]:
         progress = self._progress

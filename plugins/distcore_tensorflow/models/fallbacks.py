@@ -12,6 +12,7 @@ from tensorflow.experimental import dtensor
 
 from distcore import ShardingError, UnsupportedError
 from distcore.backend import Patch, Placement
+from distcore.tensors import totals
 from distcore_tensorflow import _private, patches
 from distcore_tensorflow.models import miscompiled
 from distcore_tensorflow.rows.comm import BatchComm
@@ -80,7 +81,8 @@ class Fallbacks:
         if not tf.executing_eagerly():
             return original(tensor)
         is_split = is_dtensor(tensor) and not layout_of(tensor).is_fully_replicated()  # type: ignore[union-attr]
-        return original(self.ordinary(tensor) if is_split else tensor)
+        value = original(self.ordinary(tensor) if is_split else tensor)
+        return totals.noted(value) if is_dtensor(tensor) else value
 
     def _run_op(
         self, run: Callable[..., Any], op: Any, /, num_outputs: int, inputs: Any, *args: Any, **kwargs: Any

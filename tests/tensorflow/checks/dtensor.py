@@ -9,6 +9,7 @@ import tensorflow as tf
 from batch import ACROSS, ALONG, ROWS, TOLERANCE, WIDTH, masked_mean
 from keras import layers
 
+import distcore as dc
 from distcore import Plan, ShardingSpec
 from distcore.errors import ArgumentError, ShardingError, UnsupportedError
 
@@ -200,3 +201,12 @@ def check_keras_takes_a_sharded_batch_and_trains_what_feeds_a_recurrent_layer(ca
     x, y = case.rng.integers(0, 5, (ROWS, 3), dtype=np.int32), (LABELS[:, None] > 0).astype(np.float32)
     expected, plan = run(eager, eager), Plan({"data": -1}, {"words.embeddings": ["data", "-"]})
     case.close(run(lambda model: case.rt.distribute(model, plan), case.rt.shard_batch), expected, **TOLERANCE)
+
+
+def check_numbers_of_a_batch_under_a_plan_are_not_summed_over_ranks(case):
+    rt = case.rt
+    rt.distribute(tf.Variable(tf.ones((64, 32))), dc.Plan(fsdp="data"))
+    x = rt.shard_batch(case.random((12, 32)))
+    for value in (len(x), float(tf.reduce_mean(x)) * 3):
+        with case.raises(dc.ArgumentError, "whole batch already"):
+            rt.all_reduce(value)
