@@ -53,11 +53,16 @@ def given(rt, code):
     return {
         **{"torch": torch, "F": functional, "DataLoader": DataLoader},
         **{"model": model, "optimizer": optimizer, "make_model": Model, "make_optimizer": make_optimizer},
-        **{"dataset": dataset, "loader": DataLoader(dataset, 4), "source": [batch], "batches": [whole] * 2},
+        **{
+            "dataset": dataset,
+            "loader": DataLoader(dataset, 4, drop_last=True),
+            "source": [batch],
+            "batches": [whole] * 2,
+        },
         **{"batch_for": lambda step: whole, "first_half": whole, "second_half": whole},
         **{"losses": losses, "per_example_losses": losses},
         "loss_fn": lambda model, batch: losses(model, batch).mean(),
         "loss_of": lambda batch: losses(model, batch).mean(),
         "evaluate": lambda model: losses(model, whole).mean().item(),
-        **{"train": train_step, "train_step": train_step, "steps": 3, "blocks_per_device": 1},
+        **{"train": train_step, "train_step": train_step, "steps": 3, "epochs": 2, "blocks_per_device": 1},
     }
