@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from check_jobs import SECONDS, SUPPORT
@@ -21,6 +22,13 @@ def _quick_start(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         if not pytestconfig.getoption("--full"):
             patch.setenv("PYTHONPATH", str(SUPPORT / "quick_start"), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _own_environment():
+    """`dc.init` sets variables, such as gloo's interface, that later jobs would inherit."""
+    with mock.patch.dict(os.environ):
         yield
 
 
