@@ -49,6 +49,9 @@ class Worker:
         self._tasks.join()
         self.receive(())
 
+    def borrow(self, tensors: Iterable[Tensor]) -> None:
+        """In a task, keep these tensors' memory until the device has done what the task asks of it."""
+
     def receive(self, tensors: Iterable[Tensor]) -> None:
         """Let the calling thread use what finished tasks have written, and these tensors that they made."""
 

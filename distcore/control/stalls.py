@@ -47,6 +47,8 @@ class StallDetector:
     def __init__(self) -> None:
         self.compiled: Callable[[], Hashable | None] = lambda: None
         """See `Backend.running_collective`."""
+        self.spins = False
+        """Whether a wait may keep a core busy, as a GPU's driver and NCCL do. It then looks like work."""
         self.starting = True
         """Whether the framework is still connecting, in which case any idle time is a wait."""
         self.wait: Wait | None = None
@@ -85,6 +87,12 @@ class StallDetector:
             waits.append(attrs.evolve(wait, key=self._stillness, certain=self.starting, on_main_thread=True))
         self.wait = max(waits, key=lambda wait: wait.seconds, default=None)
         return self.wait
+
+    def spinning_wait(self) -> Wait | None:
+        """Return the native call that the main thread is in, if that may be a wait which `sample` misses."""
+        if not (self.spins and (seconds := main_thread.seconds_without_python())):
+            return None
+        return attrs.evolve(Wait.here(FRAMEWORK, seconds), certain=False, on_main_thread=True)
 
     def status(self, wait: Wait | None = None) -> Status:
         """Return where this process is: by default, in the last sample's wait, or else at a source line."""

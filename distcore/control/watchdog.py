@@ -153,7 +153,7 @@ class Watchdog:
                 if wait and not self.membership.fault and not self._leaving:
                     self._investigate(wait)
                 if self.membership.fault:
-                    self._enforce(self.membership.fault, wait)
+                    self._enforce(self.membership.fault, wait or self.stalls.spinning_wait())
                 if _open[0] is not self:
                     self._release()
 

@@ -109,6 +109,7 @@ class CollectiveApi(RuntimeBase):
         options, outline = reduction.options + where, operands.outline()
 
         def reduce() -> list[Tensor]:
+            self._background.borrow(copies)
             with peers.call(name, None if lane is Lane.CALLER else site) as call, operands.exact():
                 call.describe(options, copies, outline)
                 return reduction(peers, copies, overwrite=True)

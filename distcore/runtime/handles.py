@@ -68,6 +68,10 @@ class Background:
             future.set_result(job())
         return Handle(self._backend, future, finish)
 
+    def borrow(self, tensors: Sequence[Tensor]) -> None:
+        """See `Worker.borrow`."""
+        self._backend.async_worker.borrow(tensors)
+
     @contextlib.contextmanager
     def preparing(self, name: str, peers: Callable[[Lane], Peers], started: bool = True) -> Iterator[None]:
         """Return a scope that queues an argument error in place of the reduction, so all ranks get it."""

@@ -100,6 +100,7 @@ def init(
             resources.callback(checks.close)
             resources.guard(checks)
             watchdog.stalls.compiled = started.running_collective
+            watchdog.stalls.spins = started.device_type != "cpu"
             watchdog.abort_own, watchdog.abort_framework = checks.abort, started.abort
             resources.enter_context(Leaving(watchdog, started))
         network = Network(started.ops, started.engine, memory, devices, cluster.rank, checks)

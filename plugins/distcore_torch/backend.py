@@ -49,6 +49,7 @@ class TorchBackend(Backend):
         self.worker = StreamWorker([device])
         self.async_worker = StreamWorker(self.devices)
         self._training: TorchTraining | None = None
+        self._has_finished = job.cluster.world_size == 1
 
     def engine(self, partition: Partition, lane: Lane) -> TorchEngine:
         rank = self.job.cluster.rank
@@ -87,6 +88,7 @@ class TorchBackend(Backend):
         return failure("A collective", error, self.job.timeout) if is_engine_error(error) else None
 
     def finish(self) -> None:
+        self._has_finished = True
         if self.device_type == "gpu":
             for device in self.devices:
                 with contextlib.suppress(RuntimeError):
@@ -97,4 +99,4 @@ class TorchBackend(Backend):
             self._training.close()
             drop_routes(self.network)
         self.worker.close()
-        self._groups.close()
+        self._groups.close(has_failed=not self._has_finished)

@@ -10,10 +10,13 @@ from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from distcore import ClusterError, CommunicationError, CommunicationTimeoutError
 from distcore.backend import Job
 from distcore_torch import _private
+
+_ABORT_SECONDS = 2.0
 
 
 def choose_devices(job: Job, visible: int) -> list[torch.device]:
@@ -62,6 +65,7 @@ class ProcessGroups:
         self._job = job
         self._nccl_groups: list[Any] = []
         self._cuda = device.type == "cuda"
+        self._is_aborted = False
         self._timeout = datetime.timedelta(seconds=job.timeout)
         with contextlib.ExitStack() as resources, self._connecting(range(job.cluster.world_size)):
             self._resources = resources
@@ -72,13 +76,15 @@ class ProcessGroups:
             resources.callback(self._stores.clear)
             self._addresses = job.exchange([job.host, port])
             self._share_default_group()
+            if self._cuda:
+                resources.callback(register_optimizer_step_pre_hook(self._require_whole_gradients).remove)
             self._resources = resources.pop_all()
 
     def connect(self, ranks: Sequence[int], name: str) -> dict[str, Any]:
         """Return a new group of these ranks for each type of device. Its members all call this."""
         groups = self._backends(ranks, name)[1]
         if self._cuda:
-            self._resources.callback(groups["cuda"].shutdown)
+            self._resources.callback(self._shut_down, groups["cuda"])
         # Dropping a gloo group closes its sockets, which tells waiting ranks that this one has left.
         self._resources.callback(groups.clear)
         return groups
@@ -88,20 +94,41 @@ class ProcessGroups:
         store, backends = self._backends(ranks, name)
         return _private.register_group(name, store, ranks, backends)
 
-    def abort(self) -> None:
-        """End the collectives on NCCL. Those on gloo cannot be interrupted."""
-        if self._cuda:
-            groups, self._nccl_groups = self._nccl_groups, []
-            if ProcessGroups._default_users:
-                groups.append(dist.group.WORLD)
-            # Each abort may wait for kernels that only another can end.
-            for group in groups:
-                threading.Thread(target=group.abort, name="distcore-abort", daemon=True).start()
+    def abort(self) -> list[threading.Thread]:
+        """End the collectives on NCCL, on the threads returned. Those on gloo cannot be interrupted."""
+        if not self._cuda or self._is_aborted:
+            return []
+        self._is_aborted = True
+        groups = [*self._nccl_groups, *([dist.group.WORLD] if ProcessGroups._default_users else [])]
+        # Each abort may wait for kernels that only another can end.
+        threads = [threading.Thread(target=each.abort, name="distcore-abort", daemon=True) for each in groups]
+        for thread in threads:
+            thread.start()
+        return threads
 
-    def close(self) -> None:
-        """Close the groups and the stores."""
+    def close(self, has_failed: bool) -> None:
+        """Close the groups and the stores. NCCL's shutdown would wait for kernels that need a failed rank."""
+        if has_failed and ProcessGroups._default_users <= 1:
+            for thread in self.abort():
+                thread.join(_ABORT_SECONDS)
         self._nccl_groups.clear()
         self._resources.close()
+
+    @_private.untraced
+    def _require_whole_gradients(self, *_: Any) -> None:
+        """Hold an optimizer back until NCCL has finished. An aborted kernel just returns, half done."""
+        if self._job.cluster.world_size > 1 and not self._is_aborted:
+            torch.cuda.current_stream().synchronize()
+        if self._is_aborted:
+            raise Job.explain(
+                CommunicationError(
+                    "The optimizer cannot step: NCCL was aborted, so gradients may be incomplete."
+                )
+            )
+
+    def _shut_down(self, group: Any) -> None:
+        if not self._is_aborted:
+            group.shutdown()
 
     def _backends(self, ranks: Sequence[int], name: str) -> tuple[dist.Store, dict[str, Any]]:
         index, size = ranks.index(self._job.cluster.rank), len(ranks)

@@ -43,14 +43,17 @@ class StreamWorker(Worker):
         events = [torch.cuda.current_stream(stream.device).record_event() for stream in self._streams]
         super().submit(functools.partial(self._run, task, events))
 
-    def receive(self, tensors: Iterable[torch.Tensor]) -> None:
-        for stream in self._streams:
-            torch.cuda.current_stream(stream.device).wait_stream(stream)
+    def borrow(self, tensors: Iterable[torch.Tensor]) -> None:
+        # The allocator gives freed memory straight back to the stream that asked for it, unless it is told.
         for tensor in tensors if self._streams else ():
-            # Otherwise the allocator would hand freed memory back to the worker while it is still being read.
             for part in _private.sparse_parts(tensor) if tensor.is_sparse else (tensor,):
                 if part.is_cuda:
                     part.record_stream(torch.cuda.current_stream(part.device))
+
+    def receive(self, tensors: Iterable[torch.Tensor]) -> None:
+        for stream in self._streams:
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
+        self.borrow(tensors)
 
     def _run(self, task: Callable[[], None], events: Sequence[torch.cuda.Event]) -> None:
         # Backwards, because choosing a stream also chooses its device.

@@ -77,7 +77,7 @@ class Meshes:
 
     def _group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
         """Return the one group of these ranks in this order. It lasts as long as PyTorch's default group."""
-        name = f"distcore_{'_'.join(map(str, ranks))}"
+        name = f"distcore_{hash(tuple(ranks)):x}"  # It is in the store's keys, which may have 8 KiB.
         add_route(self._network, name, ranks)
         return _private.find_group(name) or self._groups.register(ranks, name)
 

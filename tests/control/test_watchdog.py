@@ -14,6 +14,7 @@ from distcore.cluster.address import several_free
 # Ranks, and the timeout.
 JOBS = {
     "stuck": (2, 900),
+    "spinning": (2, 900),
     "saving": (2, 900),
     "blind_hub": (3, 900),
     "deadlock": (2, 4),
@@ -49,8 +50,9 @@ def ending():
         yield wait
 
 
-def test_a_call_that_cannot_be_interrupted_ends_the_process(ending):
-    code, errors = ending("stuck", 1)
+@pytest.mark.parametrize("job", ["stuck", "spinning"])
+def test_a_call_that_cannot_be_interrupted_ends_the_process(ending, job):
+    code, errors = ending(job, 1)
     assert code == 1
     assert re.search(r"distcore: Rank 0 has died.*watched_job.py:\d+.*cannot be interrupted", errors), errors
 

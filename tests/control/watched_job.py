@@ -29,6 +29,14 @@ def stuck(rank, watchdog):
     native_wait()
 
 
+def spinning(rank, watchdog):
+    """A long hash keeps a core busy without Python, as a GPU's driver does while it waits."""
+    watchdog.stalls.spins = True
+    if rank == 0:
+        die()
+    hashlib.pbkdf2_hmac("sha512", b"", b"", 1 << 30)
+
+
 def saving(rank, watchdog):
     if rank == 0:
         die()
