@@ -1,6 +1,7 @@
 """A runtime's batches: the groups of ranks that share them, and making them look whole."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +11,16 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from distcore.allreduce import Peers
-from distcore.backend import Network
+from distcore.backend import Network, calling_line
 from distcore.sharding import Mesh
 from distcore_torch import _private, patches
+from distcore_torch.models.replicas import COMPARED_EVERY
+from distcore_torch.models.slots import SLOTS
 from distcore_torch.rows import compiling, counts, functions, leaves, objects, rules
+from distcore_torch.rows.calls import found_in
 from distcore_torch.rows.group import RowGroup
 from distcore_torch.rows.ownership import Ownership
+from distcore_torch.rows.scalars import FLOATS
 from distcore_torch.rows.scope import now
 from distcore_torch.rows.tensor import Rows, dispatch, rows_in
 from distcore_torch.rows.total import Total
@@ -46,6 +51,7 @@ class Batches:
         self._on_backward = on_backward
         self._groups: dict[Peers, RowGroup] = {}
         self._hook: Any = None
+        self._steps: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
 
     def group(self, axes: BatchAxes) -> RowGroup:
         """Return the ranks among which batches are split so."""
@@ -59,7 +65,7 @@ class Batches:
             self._groups[peers] = RowGroup.latest = RowGroup(peers, copies, self._on_backward)
             for group in self._groups.values():
                 group.has_other_layouts = len(self._groups) > 1
-            self._hook = self._hook or register_optimizer_step_pre_hook(self._compare_operands)
+            self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
             _install_patches()
         return self._groups[peers]
 
@@ -89,9 +95,44 @@ class Batches:
             self._hook.remove()
 
     @_private.untraced
-    def _compare_operands(self, *_: Any) -> None:
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """Have the settings of an optimizer of distributed parameters compared in the next exchange of rows.
+
+        A step may have none. Replicas would then be found to differ, but shards have nothing to differ from,
+        so their optimizer also makes an exchange of its own, after 1, 2, 4 ... steps and routinely.
+        """
+        self._compare_operands()
+        held = (p for group in optimizer.param_groups for p in group["params"])
+        first = next((p for p in held if hasattr(p, "stored") or (p in SLOTS and not now.local)), None)
+        if first is None:
+            return
+        stored, slot = getattr(first, "stored", None), SLOTS.get(first)
+        if (group := self._groups.get(stored.batch if stored else slot.reducer.peers)) is None:
+            return  # The model is another runtime's.
+        step = self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
+        is_due = step.bit_count() == 1 or step % COMPARED_EVERY == 0
+        settings = _settings(optimizer, with_devices=is_due)
+        group.operands.note_scalars({calling_line(): settings}, str(slot.position if slot else -1))
+        if is_due and stored and _private.backward_id() < 0:
+            group.operands.compare_scalars()
+
+    @_private.untraced
+    def _compare_operands(self) -> None:
         for group in () if now.local else self._groups.values():
             group.operands.compare()
+
+
+def _settings(optimizer: torch.optim.Optimizer, with_devices: bool) -> list[float]:
+    """Return the numbers in `param_groups`. Reading one on an accelerator waits for it."""
+    values = [
+        group[name] for group in optimizer.param_groups for name in sorted(group.keys() - {"params"}, key=str)
+    ]
+    with _private.unseen(), torch.no_grad():
+        return [
+            float(each)
+            for each in found_in(values, (int, *FLOATS, Tensor, Total), [])
+            if not isinstance(each, Tensor) or (each.numel() == 1 and (each.is_cpu or with_devices))
+        ]
 
 
 def with_padding(value: Any, real: np.ndarray) -> Any:

@@ -18,6 +18,7 @@ from distcore.allreduce import Peers, Reduction
 from distcore.backend import calling_line
 from distcore.tensors import ITEM_SIZES
 from distcore_torch.models.sharded_dim import concatenated
+from distcore_torch.rows import scalars
 from distcore_torch.rows.operands import Operands, checksum, compare
 from distcore_torch.rows.ownership import Ownership
 
@@ -142,11 +143,13 @@ class RowGroup:
     def _calling(self, peers: Peers, kind: str, tensor: Tensor) -> Iterator[None]:
         """Name an exchange, so that a rank that makes it alone learns why it waited, and compare operands."""
         waiting, can_compare = self.operands.take(peers), peers.can_compare
+        notes = self.operands.take_scalars(peers)
         with peers.call(_CALL) as call:
             call.describe((("exchange", kind),), [tensor])
-            are_same = not can_compare or call.agrees_on(checksum(waiting))
+            are_same = not can_compare or call.agrees_on(checksum(waiting) ^ scalars.checksum(notes))
             yield
         if not are_same:
+            scalars.compare(peers, notes)
             compare(peers, waiting)
 
 

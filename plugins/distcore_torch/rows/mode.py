@@ -4,6 +4,8 @@ Those are the tensors that it makes with a number of rows, its draws for the who
 """
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -23,12 +25,19 @@ _READS_VALUES = {
     for name in ("item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__")
 } | {torch.equal, Tensor.equal, torch.allclose, Tensor.allclose, Tensor.__contains__, torch.is_nonzero}
 """With these, Python code can branch on a tensor's values."""
+_TESTS = {Tensor.all, Tensor.__bool__}
 
 
 class WholeBatches(TorchFunctionMode):
     @untraced
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if (watch := now.watch) and func in _TESTS and not watch.has_positions and _is_test_for_packing():
+            now.watch = None
+            try:
+                return self.__torch_function__(func, types, args, kwargs)
+            finally:
+                now.watch = watch
         if Rows in types:
             return dispatch(func, args, kwargs)
         if now.local:
@@ -38,6 +47,20 @@ class WholeBatches(TorchFunctionMode):
         if func in _READS_VALUES:
             mixes_rows()
         return streams.call_on_whole(func, *args, **kwargs)
+
+
+def _is_test_for_packing() -> bool:
+    """Whether transformers is looking for packed sequences in positions that no batch went into.
+
+    A model that was given none has counted them itself, so any rows give the same answer in every call.
+    """
+    frames = [
+        frame
+        for frame, _ in traceback.walk_stack(sys._getframe(1))
+        if frame.f_globals.get("__name__") == "transformers.masking_utils"
+    ]
+    is_test = bool(frames) and frames[0].f_code.co_name == "find_packed_sequence_indices"
+    return is_test and type(frames[-1].f_locals.get("position_ids")) is Tensor
 
 
 def mode_on() -> contextlib.AbstractContextManager[Any]:

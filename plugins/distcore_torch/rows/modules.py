@@ -24,6 +24,7 @@ from distcore_torch.rows.objects import map_outputs, ordinary
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import Watch, mixes_rows, now
 from distcore_torch.rows.tensor import Rows, rows_in
+from distcore_torch.rows.total import scalars_in
 from distcore_torch.rows.verdicts import Verdicts
 
 
@@ -70,6 +71,8 @@ class ModelCalls:
         found = list(objects.search((args, kwargs)).values()) if is_outermost else rows_in((args, kwargs))
         now.in_model = True
         arrays.take_back(found)
+        if found and not now.local:
+            self._group.operands.note_scalars(scalars_in((args, kwargs)))
         if not is_outermost:
             if not found:
                 return run.as_given(args, kwargs)
@@ -80,6 +83,7 @@ class ModelCalls:
         if found and not now.local:
             if copies is not None:
                 self._batches.align_generators()
+                self._group.operands.compare_scalars(copies)
             stream = streams.RowStream(streams.WHOLE_BATCH, self._group.index)
         else:
             is_common = not now.local and self._has_common_input(module, args, kwargs)

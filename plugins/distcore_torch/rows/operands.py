@@ -6,7 +6,7 @@ checksum of those travels with the next exchange of rows, such as the loss's sum
 waits nowhere else. What no exchange has carried is compared before an optimizer's step, or at the next batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from distcore.backend import calling_line
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models.slots import SLOTS
+from distcore_torch.rows import scalars
 from distcore_torch.rows.scope import now
 from distcore_torch.transport.checks import differing, fingerprint
 
@@ -48,10 +49,11 @@ class Operand(NamedTuple):
 
 
 class Operands:
-    """The tensors that have met the batches of one group of ranks."""
+    """The tensors and numbers that have met the batches of one group of ranks."""
 
     def __init__(self, peers: Peers, copies: Peers) -> None:
         self._waiting: dict[Peers, list[Operand]] = {each: [] for each in (peers, copies) if each.size > 1}
+        self._scalars = {each: scalars.Scalars() for each in self._waiting}
         self._copies = copies
         self._lines: set[str] = set()
         self._unchanged = WeakIdKeyDictionary()
@@ -75,6 +77,34 @@ class Operands:
             self._note(tensor, in_model, line)
 
         result.register_hook(note)
+
+    def note_scalars(self, by_line: Mapping[str, Sequence[Any]], optimizer: str = "") -> None:
+        """Have numbers compared in a later exchange. Another thread's are not, since it keeps no pace."""
+        for peers, noted in self._scalars.items():
+            for line, values in by_line.items() if peers.can_compare else ():
+                noted.add(line, values, optimizer)
+
+    def note_scalars_in_backward(self, by_line: Mapping[str, Sequence[Any]], result: Tensor) -> None:
+        """Do the same if a backward pass reaches their result. A number for the log may well differ."""
+        in_model = now.in_model
+
+        @untraced
+        def note(gradient: Tensor) -> None:
+            self.note_scalars(by_line)
+            if not in_model:
+                self.compare_scalars(self._copies)
+
+        result.register_hook(note)
+
+    def take_scalars(self, peers: Peers) -> list[Any]:
+        """Return the numbers that these ranks have yet to compare, and leave that to the caller."""
+        return self._scalars[peers].take() if peers in self._scalars and peers.can_compare else []
+
+    def compare_scalars(self, *among: Peers) -> None:
+        """Compare the numbers, by default among all ranks, in an exchange that all of them must make."""
+        for peers, notes in [(each, self.take_scalars(each)) for each in among or self._scalars]:
+            if peers in self._scalars and peers.can_compare:
+                scalars.compare(peers, notes)
 
     def take(self, peers: Peers) -> list[Operand]:
         """Return what these ranks have yet to compare, and leave that to the caller."""

@@ -15,6 +15,8 @@ class Watch:
     module: Any
     row_wise: bool = True
     """Whether the call would have done the same with only this rank's rows, as ordinary tensors."""
+    has_positions: bool = True
+    """Whether the call may have been given a transformer's ``position_ids``."""
     made: list["weakref.ref[Any]"] = dataclasses.field(default_factory=list)
     """The batches and row counts that it has made. Any that outlive the call have been kept somewhere."""
 

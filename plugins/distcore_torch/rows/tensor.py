@@ -20,7 +20,7 @@ from distcore_torch.rows import arrays, counts, mirrors, streams
 from distcore_torch.rows.calls import KEEPS_NUMBERS, READS_COUNTS, RULES, changed_by, found_in, map_nested
 from distcore_torch.rows.ownership import Ownership, merged
 from distcore_torch.rows.scope import mixes_rows, now
-from distcore_torch.rows.total import Total, as_total
+from distcore_torch.rows.total import Total, as_total, scalars_in
 
 
 def _from_part(name: str) -> Any:
@@ -173,6 +173,11 @@ def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if arrays.in_use:
         arrays.take_back(rows_in((args, kwargs)))
         changed = [] if now.local else rows_in([changed_by(func, args, kwargs)])
+    if not (now.local or now.in_rule or func is Tensor.new_tensor) and (
+        scalars := scalars_in((args, kwargs))
+    ):
+        for rows in rows_in((args, kwargs))[:1]:
+            rows.owners.group.operands.note_scalars(scalars)
     before, now.in_rule = now.in_rule, True
     try:
         result = _dispatch(func, args, kwargs)

@@ -1,18 +1,23 @@
 """`Total`, a tensor that comes from all rows of a batch. Its mark keeps it from being summed over ranks."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from distcore.backend import calling_line
 from distcore.tensors import totals
 from distcore_torch._private import untraced, without_torch_function
 from distcore_torch.rows import mirrors
 from distcore_torch.rows.calls import TOTAL_RULES, changed_by, found_in, rule
 from distcore_torch.rows.group import RowGroup
+from distcore_torch.rows.scalars import FLOATS
 from distcore_torch.rows.scope import now
 
 _ACCUMULATING = ("add_", "__iadd__", "__setitem__", "index_add_", "scatter_add_")
+_MOST_INHERITED = 32
+"""Of one line's floats, to which a running average adds in every step."""
 
 
 class Total(Tensor):
@@ -20,6 +25,8 @@ class Total(Tensor):
 
     has_constants = False
     """Whether ordinary tensors went into it that the ranks have not compared."""
+    scalars: Mapping[str, list[float]] = {}
+    """The floats that went into it, by their source line, unless a backward pass would find them."""
 
     @classmethod
     @untraced
@@ -47,7 +54,7 @@ class Total(Tensor):
 
 
 def _check_constants(arguments: Any, results: Any) -> None:
-    """Have the ordinary tensors that went into values of the whole batch compared when those are used."""
+    """Have the tensors and floats that went into values of the whole batch compared when those are used."""
     group = RowGroup.latest
     if now.in_rule or group is None or group.is_closed or not group.batches_split:
         return
@@ -56,12 +63,30 @@ def _check_constants(arguments: Any, results: Any) -> None:
         for each in found_in(arguments, (Tensor, Total, torch.nn.Parameter), [])
         if getattr(each, "has_constants", True) and (each.is_leaf or not each.requires_grad)
     ]
-    for result in found_in([results], (Total,), []) if constants else ():
+    scalars = scalars_in(arguments)
+    for result in found_in([results], (Total,), []) if constants or scalars else ():
         if result.grad_fn is None:
-            result.has_constants = True
+            result.has_constants, result.scalars = result.has_constants or bool(constants), scalars
+            continue
+        for each in constants:
+            group.operands.check_in_backward(each, result)
+        if scalars:
+            group.operands.note_scalars_in_backward(scalars, result)
+
+
+def scalars_in(arguments: Any) -> dict[str, list[float]]:
+    """Return the floats among a call's arguments, and those that went into its totals, by source line."""
+    by_line: dict[str, list[float]] = {}
+    floats = []
+    for each in found_in(arguments, (Total, *FLOATS), []):
+        if type(each) is Total:
+            by_line.update(each.scalars)
         else:
-            for each in constants:
-                group.operands.check_in_backward(each, result)
+            floats.append(float(each))
+    if floats:
+        line = calling_line()
+        by_line[line] = by_line.get(line, [])[-_MOST_INHERITED:] + floats
+    return by_line
 
 
 def _makes_view(getter: Any) -> bool:

@@ -94,6 +94,7 @@ def _watch(
         return run.on_whole_batches(args, kwargs, None), None
     settings, streams, watch = guards.Settings(module), _python_streams(), Watch(module)
     watch.row_wise = not settings.is_opaque
+    watch.has_positions = len(args) > 1 or kwargs.get("position_ids") is not None
     output = run.on_whole_batches(args, kwargs, watch)
     kept = [each for reference in watch.made if (each := reference()) is not None]
     if now.watch is not None:

@@ -6,6 +6,7 @@ import json
 import logging
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import yaml
@@ -315,6 +316,63 @@ def check_one_element_that_differs_in_a_late_step_is_refused(case):
                     optimizer.step()
                     steps += 1
             case.expect(steps == 5, f"{steps} steps with loss {losses.index(loss_of)}")
+
+
+def layouts(rt):
+    return None, dc.Plan(fsdp="data"), dc.Plan({"model": rt.world_size}, {"0": {"out": "model"}})
+
+
+def all_split():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(32, 48, bias=False))
+
+
+def check_a_float_that_differs_between_ranks_is_refused(case):
+    rt = case.rt
+    losses = [
+        lambda x, weight: model(weight * x + (1 - weight) * x.flip(0)).mean(),
+        lambda x, weight: entropy(model, (x, rt.shard_batch(LABELS))) * np.float32(weight),
+        lambda x, weight: model(x / (x.abs().mean() + weight).sqrt()).mean(),
+        lambda x, weight: shifted(x, weight).mean(),
+    ]
+    for plan in layouts(rt):
+        model, shifted = rt.distribute(all_split(), plan), nn.Sequential(Shifted(32, 48))
+        shifted[0].offset = 0
+        shifted = rt.distribute(shifted, plan)[0]
+        for loss_of in losses:
+            x = rt.shard_batch(X)
+            loss = loss_of(x, 0.3 + 1e-9 * rt.rank)
+            if rt.rank == 0:
+                case.expect((x * 0.5).shape == X.shape and (loss * 100.0).ndim == 0)
+            case.close(loss / (1.0 + rt.rank) * (1 + rt.rank), loss)
+            with rt.per_rank():
+                x * float(rt.rank)
+            loss.backward()
+            with case.raises(dc.ArgumentError, r"number .* batch_habits.py:\d+ differs between the ranks"):
+                loss_of(x, np.float64(0.3 + rt.rank)).backward()
+
+
+def check_a_scheduler_that_steps_on_one_rank_is_refused(case):
+    rt = case.rt
+    for plan, whole in [*((plan, True) for plan in layouts(rt)), (layouts(rt)[1], False)]:
+        model, steps = rt.distribute(all_split(), plan), 0
+        optimizer, lone = torch.optim.SGD(model.parameters(), 0.1), torch.optim.SGD([torch.ones(1)])
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        with case.raises(dc.DriftError, "learning rate.*0.08 and 0.1"):
+            for steps in range(5):
+                model(rt.shard_batch(X) if whole else own(rt, X)).mean().backward()
+                optimizer.step()
+                if rt.rank == 0:
+                    lone.step()
+                    if steps > 1:
+                        scheduler.step()
+        case.expect(steps == (3 if plan else 4), f"{steps} steps under {plan}")
+    model = rt.distribute(all_split())
+    optimizer = torch.optim.SGD(model.parameters())
+    with case.raises(dc.DriftError, "learning rate"):
+        optimizer.param_groups[0]["lr"] = torch.tensor(0.1 + rt.rank)
+        optimizer.step()
+        model(rt.shard_batch(X)).mean()
 
 
 def check_a_write_through_numpy_to_a_large_tensor_is_found(case):

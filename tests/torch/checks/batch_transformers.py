@@ -42,6 +42,25 @@ def check_llamas_blocks_get_ordinary_tensors(case):
     case.expect(seen[-1] is torch.Tensor, str(seen))
 
 
+def check_llamas_body_gets_ordinary_tensors_unless_it_is_given_positions(case):
+    model, seen = architectures.build("LlamaForCausalLM"), []
+
+    class Noting(type(model.model)):
+        def forward(self, input_ids, **kwargs):
+            seen.append(type(input_ids))
+            return super().forward(input_ids, **kwargs)
+
+    model.model.__class__ = Noting
+    tokens = [batch["input_ids"] for batch in architectures.batches("LlamaForCausalLM")]
+    batches = [{"input_ids": each, "labels": each} for each in tokens]
+    for is_packed in (False, True):
+        for step, batch in enumerate(batches if is_packed else ()):
+            batch["position_ids"] = torch.ones_like(batch["labels"]).cumsum(1)
+            batch["position_ids"][0, 3:] -= 3 * (step > 0)
+        same_training(case, model, lambda model, batch: model(**batch, use_cache=False).loss, batches)
+        case.expect((seen[-1] is torch.Tensor) != is_packed, str(seen))
+
+
 def check_generating_with_a_cache(case):
     for name in ("LlamaForCausalLM", "T5ForConditionalGeneration"):
         alone, model = architectures.build(name).eval(), case.rt.distribute(architectures.build(name).eval())
