@@ -23,7 +23,9 @@ def expect_distinct_rows(case, rows, note):
 
 
 def expect_same_on_all_ranks(case, values, note):
-    everyone = case.rt.all_gather(np.asarray(values, np.float64)[None])
+    own = np.asarray(values, np.float64)[None]
+    with case.rt.per_rank():
+        everyone = case.rt.all_gather(own)
     case.expect((everyone == everyone[0]).all(), f"{note}: {everyone}")
 
 

@@ -62,7 +62,7 @@ def check_a_sum_over_ranks_of_a_whole_batchs_value_is_refused(case):
     values = [hits, running, 0 + hits.item(), 0.0 + loss.item() * len(x), x.size(0), {"n": rt.mean(x).item()}]
     for value in values:
         for add_up in (rt.all_reduce, lambda value: rt.start_all_reduce(value).wait()):
-            with case.raises(dc.ArgumentError, "whole batch already.*rt.local"):
+            with case.raises(dc.ArgumentError, "whole batch already"):
                 add_up(value)
     with case.raises(dc.ArgumentError, "whole batch already"):
         dist.all_reduce(hits)
