@@ -112,7 +112,9 @@ class Batches:
         step = self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
         is_due = step.bit_count() == 1 or step % COMPARED_EVERY == 0
         settings = _settings(optimizer, with_devices=is_due)
-        group.operands.note_scalars({calling_line(): settings}, str(slot.position if slot else -1))
+        # Ranks may each optimize other parameters. Only those of one reducer agree on a slot's position.
+        name = slot.position if slot and group.copies.size == 1 else tuple(first.shape)
+        group.operands.note_scalars({calling_line(): settings}, str(name))
         if is_due and stored and _private.backward_id() < 0:
             group.operands.compare_scalars()
 
