@@ -1,6 +1,5 @@
 """Refusing to count again a whole batch's numbers that the program has copied into ordinary values."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from distcore.collectives.operands import HOST_VALUES
 from distcore.errors import ArgumentError
 from distcore.runtime.sharded.scope import current_scope
 from distcore.tensors import TensorOps, nest
-from distcore.tensors.totals import MOST_SIZES, SumCheck
+from distcore.tensors.totals import SumCheck
 
 
 def watch_sum(ops: TensorOps, name: str, tree: Any) -> Callable[[Any, int], None] | None:
@@ -38,8 +37,10 @@ def verify_gather(ops: TensorOps, tree: Any, result: Any, dim: int, ranks: int) 
     if (check := SumCheck.begin("all_gather")) is None or current_scope() or ops.is_tracing():
         return
     for leaf, whole in zip(nest.flatten(ops, tree)[0], nest.flatten(ops, result)[0], strict=True):
-        if _is_ordinary(ops, leaf) and math.prod(getattr(leaf, "shape", ())) > MOST_SIZES:
-            check.verify_gathered(np.array_split(_array(ops, whole), ranks, dim), np.array_equal)
+        if _is_ordinary(ops, leaf) and len(getattr(leaf, "shape", ())):
+            check.verify_gathered(
+                np.array_split(np.moveaxis(_array(ops, whole), dim, 0), ranks), np.array_equal
+            )
 
 
 def _is_ordinary(ops: TensorOps, leaf: Any) -> bool:

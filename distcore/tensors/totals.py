@@ -6,6 +6,7 @@ NumPy carries no sign of where it came from, except that every rank has the same
 """
 
 import collections
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,6 @@ from distcore.errors import ArgumentError
 from distcore.tensors.examples import is_per_rank
 
 __all__ = [
-    "MOST_SIZES",
     "REFUSAL",
     "RowCount",
     "SumCheck",
@@ -35,8 +35,6 @@ REFUSAL = (
 )
 """Ends the message that refuses such a sum."""
 
-MOST_SIZES = 4
-"""A gathered array up to this size is taken for a shape, which ranks often have alike."""
 _MOST_PACKED = 64
 """An array up to this size may be unrelated numbers, so each is judged alone."""
 _MOST_TURNS = 64
@@ -51,7 +49,8 @@ class RowCount(int):
 class _Program:
     """What the program has done so far."""
 
-    has_batches: bool = False
+    batches: collections.deque[int] = attrs.Factory(lambda: collections.deque(maxlen=1 << 16))
+    """The rows of each of the latest."""
     has_per_rank_code: bool = False
     has_read: bool = False
     has_read_counts: bool = False
@@ -74,9 +73,9 @@ def forget() -> None:
     _program = _Program()
 
 
-def note_batch() -> None:
+def note_batch(rows: int) -> None:
     """Note that the program has sharded a batch."""
-    _program.has_batches = True
+    _program.batches.append(rows)
     _program.turns.clear()
 
 
@@ -114,7 +113,7 @@ def note_read(value: Any) -> None:
 
 def noted(gathered: np.ndarray) -> np.ndarray:
     """Return an array that the program has gathered, which may come from a batch if it has any."""
-    if _program.has_batches:
+    if _program.batches:
         note_read(gathered)
     return gathered
 
@@ -152,10 +151,11 @@ class SumCheck:
             _program.own_sums.add(self._turn)
 
     def verify_gathered(self, parts: Sequence[Any], are_equal: Callable[[Any, Any], bool]) -> None:
-        """Raise if all ranks gave the same rows to a gather, which would then have each of them again."""
+        """Raise if all ranks gave a gather the same entries, one for each row of the latest batches."""
+        lengths = itertools.accumulate(reversed(list(_program.batches)))
         if not all(are_equal(parts[0], part) for part in parts[1:]):
             _program.own_sums.add(self._turn)
-        elif _program.has_read_rows and len(parts) > 1:
+        elif _program.has_read_rows and len(parts) > 1 and len(parts[0]) in lengths:
             raise ArgumentError(
                 f"{self._name}: all ranks gave the same values, so they seem to cover the whole batch "
                 "already, and gathering would repeat each row. Use them as they are."

@@ -83,7 +83,7 @@ class Batch:
         self, arrays: Mapping[str, Any], lists: Mapping[str, list[Any]], real: np.ndarray, with_mask: bool
     ) -> Any:
         """Return the sharded batch from its placed arrays and its whole lists. `real` marks real rows."""
-        note_batch()
+        note_batch(len(real))
         training, tensors = self._training, list(arrays.values())
         if with_mask:
             tensors.append(training.shard_rows(real.astype(np.float32)))

@@ -23,9 +23,7 @@ def expect_distinct_rows(case, rows, note):
 
 
 def expect_same_on_all_ranks(case, values, note):
-    own = np.asarray(values, np.float64)[None]
-    with case.rt.per_rank():
-        everyone = case.rt.all_gather(own)
+    everyone = case.rt.all_gather(np.asarray(values, np.float64)[None])
     case.expect((everyone == everyone[0]).all(), f"{note}: {everyone}")
 
 

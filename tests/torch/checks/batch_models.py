@@ -198,9 +198,7 @@ def check_a_model_may_get_a_tensor_that_all_ranks_have(case):
     x = rt.shard_batch(torch.ones(12, 32))
     for grad in (True, False):
         with torch.set_grad_enabled(grad):
-            result = tower(torch.ones(1, 32)).detach()
-            with rt.per_rank():
-                results = rt.all_gather(result)
+            results = rt.all_gather(tower(torch.ones(1, 32)).detach())
         case.expect(len(results.unique(dim=0)) == 1, "the ranks drop the same units")
     masks = rt.all_gather(tower[1](rt.local(x) + rt.rank) == 0)
     case.expect(len(masks.unique(dim=0)) == 12, "each rank's own rows still get draws of their own")

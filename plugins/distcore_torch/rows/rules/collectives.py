@@ -113,7 +113,7 @@ def refusing_rows(native: Callable[..., Any]) -> Callable[..., Any]:
     def gather(object_list: list[Any], obj: Any, *args: Any, **kwargs: Any) -> Any:
         result = native(object_list, obj, *args, **kwargs)
         has_rows = isinstance(obj, list | np.ndarray | Tensor) and bool(getattr(obj, "ndim", 1))
-        if has_rows and len(obj) > totals.MOST_SIZES and is_user_code(sys._getframe(1).f_code.co_filename):
+        if has_rows and is_user_code(sys._getframe(1).f_code.co_filename):
             check = totals.SumCheck.begin("torch.distributed.all_gather_object")
             if check is not None:
                 check.verify_gathered(object_list, _are_equal)
