@@ -10,9 +10,7 @@ def own(*names):
     return [Path(__file__).with_name("checks") / f"{name}.py" for name in names]
 
 
-FILES = own(
-    "tracing", "training", "input", "batch", "dtensor", "keras_models", "keras_feeds", "sharding", "foreign"
-)
+FILES = own("tracing", "training", "input", "batch", "dtensor", "keras_models", "keras_feeds")
 FILES += [*own("sharding", "foreign"), DEADLOCKS, THREADS, SOAK, SUMS, GRADIENTS]
 JOB = Job("tensorflow", FILES, processes=2, tracer="tensorflow:function")
 
