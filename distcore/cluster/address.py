@@ -3,6 +3,7 @@
 import contextlib
 import numbers
 import re
+import secrets
 import socket
 
 import attrs
@@ -10,6 +11,7 @@ import attrs
 from distcore.errors import ClusterError
 
 LOOPBACK = "127.0.0.1"
+_QUIET_PORTS, _PORT_ATTEMPTS = range(12000, 20000), 16
 
 
 def family_of(host: str) -> socket.AddressFamily:
@@ -53,8 +55,16 @@ def several_free(count: int, host: str = LOOPBACK) -> list[Address]:
     with contextlib.ExitStack() as stack:
         probes = [stack.enter_context(socket.socket(family_of(host))) for _ in range(count)]
         for probe in probes:
-            probe.bind((host, 0))
+            _bind_somewhere(probe, host)
         return [Address(host, probe.getsockname()[1]) for probe in probes]
+
+
+def _bind_somewhere(probe: socket.socket, host: str) -> None:
+    """Prefer a port that the system never hands out by itself, as it might before the real listener comes."""
+    for _ in range(_PORT_ATTEMPTS):
+        with contextlib.suppress(OSError):
+            return probe.bind((host, secrets.choice(_QUIET_PORTS)))
+    probe.bind((host, 0))
 
 
 def numeric_hosts(host: str) -> list[str]:
