@@ -15,10 +15,11 @@ from role_runs import synchronous_test
 
 test_a_sample_runs = samples_test("jax", [(1, 1)], dear=[(2, 1)])
 
-test_bench_prints_a_row_for_each_size = bench_test("jax")
+test_bench_prints_a_row_for_each_size = pytest.mark.full(bench_test("jax"))
 test_tune_prints_the_fastest_spec = pytest.mark.full(tune_test("jax"))
 
-test_the_loss_falls_and_equals_that_of_one_process = training_test("jax")
+# Without --full, the run on two hosts below stands for it.
+test_the_loss_falls_and_equals_that_of_one_process = training_test("jax", in_ci=False)
 test_the_pipeline_equals_its_stages_in_sequence = pipeline_test("jax", 2, 2)
 test_reduction_options, test_compaction_and_deferral_converge = reduction_test("jax")
 

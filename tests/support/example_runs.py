@@ -28,11 +28,13 @@ def losses(backend, processes, python=sys.executable, plan=None):
     return float(re.search(r"step 1/30 +loss (\S+)", output)[1]), float(final[1])
 
 
-def training_test(backend):
+def training_test(backend, in_ci=True):
     """Without --full, plans are left to each framework's checks and to the interop tests."""
     runs = [pytest.param(4, plan, marks=pytest.mark.full) for plan in PLANS]
 
-    @pytest.mark.parametrize(("processes", "plan"), [(2, None), *runs])
+    @pytest.mark.parametrize(
+        ("processes", "plan"), [pytest.param(2, None, marks=[pytest.mark.full] * (not in_ci)), *runs]
+    )
     def test(processes, plan):
         first, final = losses(backend, processes, plan=plan)
         assert final == pytest.approx(losses(backend, 1)[1], rel=1e-4)

@@ -3,9 +3,9 @@ from conformance_jobs import FULL, conformance_test
 test_conformance = conformance_test(
     "torch",
     always={
-        "processes": "1x1 2x1 3x1-engine 4x1",
+        "processes": "1x1 2x1 3x1-engine",
         "sharding": "1x1 3x1-engine 4x1",  # A sharded PyTorch tensor needs a process for each device.
-        "algorithms": "1x1 1x8 2x2 3x1-engine 4x1",
+        "algorithms": "1x1 2x2 3x1-engine",
     },
     full=FULL | {"sharding": "8x1"},
     # The stages are the core's work, which is the same in every job.

@@ -181,7 +181,7 @@ def check_eager_draws_differ_by_row_and_agree_between_ranks(case):
         tf.random.categorical(x, 8),
     ):
         case.expect(len(np.unique(drawn.numpy(), axis=0)) == ROWS)
-        case.equal(rt.all_gather(drawn.numpy()), np.tile(drawn.numpy(), (rt.world_size, 1)))
+        case.equal(rt.all_gather(drawn.numpy()[None]), np.stack([drawn.numpy()] * rt.world_size))
     keras.utils.set_random_seed(0)
 
 
