@@ -16,7 +16,8 @@ from distcore_jax import _private, patches
 from distcore_jax.guards import padded_rows, padded_sizes, padded_storage, read_numbers
 from distcore_jax.guards.local_values import LocalValues, is_local
 
-_runtimes: weakref.WeakSet[LocalValues] = weakref.WeakSet()
+_runtimes: weakref.WeakKeyDictionary[LocalValues, None] = weakref.WeakKeyDictionary()
+"""In the order in which they were opened. Each compares a call with its peers, so all ranks need one order."""
 _derivatives: weakref.WeakKeyDictionary[Any, LocalValues] = weakref.WeakKeyDictionary()
 """The linear programs that `jax.vjp` and `jax.linearize` have made for distributed parameters."""
 
@@ -24,12 +25,12 @@ _derivatives: weakref.WeakKeyDictionary[Any, LocalValues] = weakref.WeakKeyDicti
 def watch(local_values: LocalValues) -> None:
     """Guard the calls of this process, for a runtime that has several devices."""
     _install()
-    _runtimes.add(local_values)
+    _runtimes[local_values] = None
 
 
 def unwatch(local_values: LocalValues) -> None:
     """Undo `watch`."""
-    _runtimes.discard(local_values)
+    _runtimes.pop(local_values, None)
 
 
 @functools.cache

@@ -1,8 +1,11 @@
 """What is particular to JAX in collectives. Every rank of a job runs these."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from fault_jax import training_step
 from flax import nnx
 
 import distcore as dc
@@ -97,3 +100,10 @@ def check_one_rank_may_trace_a_gradient_through_a_layout_again(case):
         if turn in (0, rt.rank):
             step = jax.jit(jax.grad(lambda x: rt.reshard(3 * x, spec).sum()))
         case.equal(step(x), np.full(len(rt.devices), 3, np.float32))
+
+
+def check_every_rank_shows_a_step_to_its_runtimes_in_one_order(case):
+    with contextlib.ExitStack() as stack:
+        *_, rt = (stack.enter_context(dc.init("jax", timeout=120)) for _ in range(3))
+        step, batch = training_step(rt, None, 6), rt.shard_batch(np.ones((6, 6), np.float32))
+        case.expect(step(batch) > step(batch))
