@@ -17,7 +17,7 @@ from distcore_jax.guards import padded_rows, padded_sizes, padded_storage, read_
 from distcore_jax.guards.local_values import LocalValues, is_local
 
 _runtimes: weakref.WeakKeyDictionary[LocalValues, None] = weakref.WeakKeyDictionary()
-"""In the order in which they were opened. Each compares a call with its peers, so all ranks need one order."""
+"""In the order of opening. Each compares a call with its peers, so all ranks need one order."""
 _derivatives: weakref.WeakKeyDictionary[Any, LocalValues] = weakref.WeakKeyDictionary()
 """The linear programs that `jax.vjp` and `jax.linearize` have made for distributed parameters."""
 

@@ -105,5 +105,5 @@ def check_one_rank_may_trace_a_gradient_through_a_layout_again(case):
 def check_every_rank_shows_a_step_to_its_runtimes_in_one_order(case):
     with contextlib.ExitStack() as stack:
         *_, rt = (stack.enter_context(dc.init("jax", timeout=120)) for _ in range(3))
-        step, batch = training_step(rt, None, 6), rt.shard_batch(np.ones((6, 6), np.float32))
+        step, batch = training_step(rt, None, 6), rt.shard_batch(np.ones((12, 6), np.float32))
         case.expect(step(batch) > step(batch))
