@@ -1,16 +1,18 @@
 """The description of the job that a backend gets when it starts."""
 
+import contextlib
 import functools
 import os
 import socket
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import attrs
 
 from distcore.cluster import Address, Cluster, gpus, interfaces
 from distcore.cluster.address import family_of
-from distcore.cluster.binding import bind_to_interface
+from distcore.cluster.binding import listening_only_at
 from distcore.control import store
 from distcore.control.watchdog import explain
 from distcore.errors import CommunicationError
@@ -31,9 +33,9 @@ class OnHost:
         """Return a socket that listens on a free port of `host`, and nowhere else."""
         return socket.create_server((self.host, 0), family=family_of(self.host), backlog=socket.SOMAXCONN)
 
-    def restrict(self, address: Address) -> None:
-        """Tie a port that the framework has opened on every address to the interface of this one."""
-        bind_to_interface(address)
+    def restricting(self, address: Address, package: ModuleType) -> contextlib.AbstractContextManager[None]:
+        """Return the scope in which to start a package's server, which would listen on every address."""
+        return listening_only_at(address, package)
 
 
 @attrs.frozen(kw_only=True)

@@ -1,43 +1,77 @@
-"""Restricting a socket that a framework has opened on every address to one interface."""
+"""Making a framework listen on one address, although its native code asks for every address."""
 
+import contextlib
+import ctypes
 import logging
 import os
 import socket
+import sys
+from collections.abc import Iterator
+from types import ModuleType
 
-from distcore.cluster import interfaces
-from distcore.cluster.address import Address
+from distcore.cluster import linkage
+from distcore.cluster.address import Address, family_of
+from distcore.errors import BackendError
 
 logger = logging.getLogger("distcore")
 
+_Listen = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int)
+_INHERITED_OPTIONS = (socket.SOL_SOCKET, socket.SO_REUSEADDR), (socket.IPPROTO_TCP, socket.TCP_NODELAY)
+_kept: list[object] = []
 
-def bind_to_interface(address: Address) -> None:
-    """Make this process's listeners on a port answer only on the interface of the address, which is numeric.
 
-    A socket cannot be bound again, but Linux 5.7 and later let anyone tie it to an interface.
+@contextlib.contextmanager
+def listening_only_at(address: Address, package: ModuleType) -> Iterator[None]:
+    """Return a scope in which a package's native code opens a port, and gets only this numeric address.
+
+    Its socket is exchanged just before it listens, so no caller can reach it elsewhere even for a moment.
     """
-    try:
-        name = interfaces.name_of(address.host)
-        # Packets for a routed address that is kept on the loopback interface arrive on some other.
-        if name is None or (name == "lo" and not interfaces.is_loopback(address.host)):
-            raise OSError(f"no single interface receives for {address.host}")
-        descriptors = _listeners(address.port)
-        if not descriptors:
-            raise OSError("its socket was not found")
-        for descriptor in descriptors:
-            with socket.socket(fileno=os.dup(descriptor)) as listener:
-                listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, os.fsencode(name))
-    except OSError as error:
+    if sys.platform != "linux":
         logger.warning(
-            "The framework listens on port %d of every interface, without authentication, and distcore "
-            "could not narrow that (%s). Keep other hosts away with a firewall.",
+            "Outside Linux, %s listens on port %d of every interface, without authentication. Keep other "
+            "hosts away with a firewall.",
+            package.__name__,
             address.port,
-            error,
+        )
+        yield
+        return
+    original, outcomes = ctypes.CDLL(None).listen, list[BaseException | None]()
+
+    def listen(descriptor: int, backlog: int) -> int:
+        try:
+            if _rebind(descriptor, address):
+                outcomes.append(None)
+        except BaseException as error:  # No exception can leave a callback.
+            outcomes.append(error)
+            return -1
+        return int(original(descriptor, backlog))
+
+    _kept.append(callback := _Listen(listen))  # Another thread may be inside when the scope ends.
+    with linkage.replacing("listen", callback, package):
+        try:
+            yield
+        finally:
+            if outcomes and None not in outcomes:
+                raise BackendError(f"{package.__name__} could not listen on {address}: {outcomes[0]!r}")
+    if not outcomes:
+        raise BackendError(
+            f"distcore could not keep {package.__name__} from listening on port {address.port} of every "
+            "interface. End this process, and install a release that the manual lists as tested."
         )
 
 
-def _listeners(port: int) -> list[int]:
-    import psutil  # type: ignore[import-untyped]
-
-    # In a container that shares the host's /proc, this differs from os.getpid().
-    sockets = psutil.Process(int(os.readlink("/proc/self"))).net_connections("tcp")
-    return [each.fd for each in sockets if each.status == psutil.CONN_LISTEN and each.laddr.port == port]
+def _rebind(descriptor: int, address: Address) -> bool:
+    """Give a descriptor a socket that is bound to the address, if its own is bound to that port."""
+    is_blocking = os.get_blocking(descriptor)
+    with socket.socket(fileno=os.dup(descriptor)) as theirs:
+        os.set_blocking(descriptor, is_blocking)  # Python's default timeout may have changed that.
+        if theirs.family == socket.AF_UNIX or theirs.getsockname()[1] != address.port:
+            return False
+        options = [(*option, theirs.getsockopt(*option)) for option in _INHERITED_OPTIONS]
+    with socket.socket(family_of(address.host)) as ours:
+        ours.setblocking(is_blocking)
+        for option in options:
+            ours.setsockopt(*option)
+        os.dup2(ours.fileno(), descriptor, inheritable=False)  # This closes theirs, which frees the port.
+        ours.bind((address.host, address.port))
+    return True

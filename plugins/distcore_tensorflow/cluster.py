@@ -94,11 +94,10 @@ def _connect(job: Job) -> None:
     )
     bypass_proxy(addresses)
     try:
-        _private.start_server(_JOB_NAME, addresses, rank, _CHUNK_BYTES)
+        with job.restricting(Address.parse(addresses[rank]), tf):
+            _private.start_server(_JOB_NAME, addresses, rank, _CHUNK_BYTES)
     except tf.errors.OpError as error:
         raise BackendError(f"TensorFlow could not serve on {addresses[rank]}: {error.message}") from error
-    # TensorFlow listens on every address, whichever it is given.
-    job.restrict(Address.parse(addresses[rank]))
     _server.rank, _server.addresses = rank, addresses
 
 

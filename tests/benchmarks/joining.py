@@ -66,15 +66,15 @@ def jax_distributed(place):
 
 @contextlib.contextmanager
 def multi_worker(place):
-    from distcore.cluster.binding import bind_to_interface  # The release that release.py runs lacks it.
+    from distcore.cluster.binding import listening_only_at  # The release that release.py runs lacks it.
 
     _bypass_proxy(place)
     task = {"type": "worker", "index": place.rank}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": place.addresses}, "task": task})
     import tensorflow as tf
 
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    bind_to_interface(Address.parse(place.addresses[place.rank]))  # TensorFlow listens on every address.
+    with listening_only_at(Address.parse(place.addresses[place.rank]), tf):
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
     yield strategy
 
 

@@ -11,7 +11,7 @@ from steps_tensorflow import COLUMNS, Dense, Transformer, sgd, trial
 from tensorflow.experimental import dtensor
 
 from distcore.cluster import Address
-from distcore.cluster.binding import bind_to_interface
+from distcore.cluster.binding import listening_only_at
 from distcore.parallel.fsdp import FSDP_MIN_ELEMENTS
 
 AXIS, WHOLE = "x", dtensor.UNSHARDED
@@ -23,8 +23,8 @@ def multi_client(place):
     os.environ.update(
         DTENSOR_JOBS=",".join(place.addresses), DTENSOR_CLIENT_ID=str(place.rank), DTENSOR_JOB_NAME="worker"
     )
-    dtensor.initialize_accelerator_system("CPU")
-    bind_to_interface(Address.parse(place.addresses[place.rank]))  # TensorFlow listens on every address.
+    with listening_only_at(Address.parse(place.addresses[place.rank]), tf):
+        dtensor.initialize_accelerator_system("CPU")
     yield dtensor.create_distributed_mesh([(AXIS, place.size)], device_type="CPU")
 
 

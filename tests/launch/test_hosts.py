@@ -125,25 +125,6 @@ def test_a_cluster_runs_each_task_on_the_host_of_its_target(hosts, jobs):
     ]
 
 
-def test_a_socket_on_every_address_is_bound_to_one_interface(hosts):
-    program = f"""
-import socket
-from distcore.cluster import Address
-from distcore.cluster.binding import bind_to_interface
-
-def answers(host):
-    with socket.socket() as caller:
-        return caller.connect_ex((host, {PORT})) == 0
-
-own = ["127.0.0.1", "{address_of(0, 0)}", "{address_of(0, 1)}"]
-with socket.create_server(("::", {PORT}), family=socket.AF_INET6, dualstack_ipv6=True):
-    print(*map(answers, own))
-    bind_to_interface(Address(own[2], {PORT}))
-    print(*map(answers, own))
-"""
-    assert hosts.run([[sys.executable, "-c", program]])[0].stdout == "True True True\nFalse False True\n"
-
-
 @pytest.mark.full
 def test_a_host_that_falls_silent_ends_the_job(hosts, jobs):
     script = jobs.script("os.system('ip link set net0 down') if RANK else time.sleep(600)")

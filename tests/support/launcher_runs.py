@@ -58,7 +58,7 @@ def check_hosts(backend, version, *options):
     meeting, *chosen = (address_of(host, network, version) for host, network in [(0, 0), (0, 1), (1, 1)])
     # JAX's relay listens on loopback until its own process has called, so a sample sees it only by chance.
     relay = {"127.0.0.1"} if backend == "jax" else set()
-    assert hosts.listeners - {meeting, chosen[0], "*%net1", *relay} == {chosen[1]}, hosts.listeners
+    assert hosts.listeners - {meeting, chosen[0], *relay} == {chosen[1]}, hosts.listeners
 
 
 @attrs.define(eq=False)

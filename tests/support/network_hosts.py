@@ -38,12 +38,12 @@ class Hosts:
         self.count = len(entrances)
         self.token = secrets.token_hex(16)
         self._entrances = entrances
-        self._ports = {}
+        self._listeners = set()
 
     @property
     def listeners(self):
-        """The addresses, as `ss` prints them, on which each port of the latest `run` was last seen open."""
-        return {each.strip("[]").removeprefix("::ffff:") for found in self._ports.values() for each in found}
+        """The addresses, as `ss` prints them, on which a port of the latest `run` was ever seen open."""
+        return {each.strip("[]").removeprefix("::ffff:") for each in self._listeners}
 
     def inside(self, host, *command, cwd="."):
         """Return the command that runs another on a host."""
@@ -56,7 +56,7 @@ class Hosts:
     def run(self, commands, *, environ=None, cwd=".", timeout=600):
         """Run one command on each host, the last host's first, and return their endings in order."""
         environ = {"DISTCORE_TOKEN": self.token, **(environ or {})}
-        deadline, started, self._ports = time.monotonic() + timeout, [], {}
+        deadline, started, self._listeners = time.monotonic() + timeout, [], set()
         with contextlib.ExitStack() as stack:
             for host, command in reversed(list(enumerate(commands))):
                 process = launching.Process(*self.inside(host, *command, cwd=cwd), environ=environ)
@@ -110,11 +110,8 @@ class Hosts:
 
     def _note_listeners(self):
         for host in range(self.count):
-            ports = {}
-            for row in _output(self.inside(host, "ss", "-Hltn")).splitlines():
-                address, _, port = row.split()[3].rpartition(":")
-                ports.setdefault((host, port), []).append(address)
-            self._ports |= ports
+            rows = _output(self.inside(host, "ss", "-Hltn")).splitlines()
+            self._listeners |= {row.split()[3].rpartition(":")[0] for row in rows}
 
 
 @contextlib.contextmanager

@@ -84,7 +84,7 @@ def hosts_test(backend):
         with network_hosts(2) as hosts:
             endings = hosts.distcore_run(*arguments, cwd=EXAMPLES)
             assert [ending.code for ending in endings] == [0, 0], endings
-            assert hosts.listeners <= {address_of(0), address_of(1), "*%net0", "127.0.0.1"}, hosts.listeners
+            assert hosts.listeners <= {address_of(0), address_of(1), "127.0.0.1"}, hosts.listeners
         assert sum(sum(steps_run(ending.stdout)) for ending in endings) == 200
         losses = held_out_losses(endings[0].stdout)
         assert losses[200] < 0.3 * GUESSING

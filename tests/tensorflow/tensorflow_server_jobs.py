@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import psutil
 import pytest
 import server_jobs as shared
 import tensorflow as tf
@@ -59,6 +60,13 @@ def check_state_is_on_the_servers(rt, model, optimizer):
     assert int(optimizer.iterations) == 26
 
 
+def check_every_task_is_bound_to_loopback():
+    """Call it while the others are running. A socket that listens has had its address from the start."""
+    for task in psutil.Process().parent().children():
+        sockets = task.net_connections("tcp")
+        assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} <= {"127.0.0.1"}
+
+
 def check_no_step_goes_uncounted(rt, model, optimizer):
     train = stepper(model, optimizer)
     list(rt.steps(0))
@@ -110,6 +118,7 @@ def job_training(kit, folder):
 
     def more(rt, model, optimizer):
         check_state_is_on_the_servers(rt, model, optimizer)
+        check_every_task_is_bound_to_loopback()
         check_no_step_goes_uncounted(rt, model, optimizer)
         check_updates_run_on_the_servers(model, optimizer)
         fitted.append(check_eager_code_and_fit(rt))

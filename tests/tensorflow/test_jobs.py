@@ -11,7 +11,7 @@ def own(*names):
 
 
 FILES = own("tracing", "training", "input", "batch", "dtensor", "keras_models", "keras_feeds")
-FILES += [*own("sharding", "foreign"), DEADLOCKS, THREADS, SOAK, SUMS, GRADIENTS]
+FILES += [*own("sharding", "foreign", "listening"), DEADLOCKS, THREADS, SOAK, SUMS, GRADIENTS]
 JOB = Job("tensorflow", FILES, processes=2, tracer="tensorflow:function")
 
 test_check = checks_test(

@@ -57,10 +57,10 @@ class TensorFlowServers(Servers):
         for now in range(3):
             if now == turn:
                 try:
-                    self._start(jobs if turn else tf.train.ClusterSpec(alone))
+                    with team.restricting(own, tf):
+                        self._start(jobs if turn else tf.train.ClusterSpec(alone))
                 except tf.errors.OpError as error:
                     raise BackendError(f"TensorFlow could not serve on {own}: {error.message}") from error
-                team.restrict(own)  # TensorFlow listens on every address, whichever it is given.
             team.exchange(None)
         self._wrappers.enter_context(around_updates(self._check_update))
         self._wrappers.enter_context(ASSIGN_ADD.wrapping(self._add_in_one_op))
