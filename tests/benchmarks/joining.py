@@ -21,6 +21,21 @@ def distcore_tensorflow(place):
     return dc.init("tensorflow")
 
 
+def own_gpus(place):
+    """Return the index of the GPU that distcore would give this process, if any, in a list."""
+    from distcore.cluster import gpus  # The release that release.py runs lacks it.
+
+    return list(gpus.own(gpus.count(os.environ), place.rank, 1))
+
+
+def hide_other_gpus(place):
+    import tensorflow as tf
+
+    if found := tf.config.list_physical_devices("GPU"):
+        tf.config.set_visible_devices([found[index] for index in own_gpus(place)], "GPU")
+    return bool(found)
+
+
 def alone(place):
     return contextlib.nullcontext(place)
 
@@ -34,10 +49,14 @@ def mpi(place):
 
 @contextlib.contextmanager
 def torch_distributed(place):
+    import torch
     import torch.distributed as dist
 
     os.environ["GLOO_SOCKET_IFNAME"] = place.interface
-    dist.init_process_group("gloo", f"tcp://{place.addresses[0]}", rank=place.rank, world_size=place.size)
+    if torch.cuda.is_available():
+        torch.cuda.set_device(*own_gpus(place))
+    engines = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(engines, f"tcp://{place.addresses[0]}", rank=place.rank, world_size=place.size)
     yield place
     dist.destroy_process_group()
 
@@ -52,6 +71,7 @@ def jax_distributed(place):
         place.addresses[0],
         place.size,
         place.rank,
+        own_gpus(place) or None,
         cluster_detection_method="deactivate",
         coordinator_bind_address=place.addresses[0],
     )
@@ -73,6 +93,7 @@ def multi_worker(place):
     os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": place.addresses}, "task": task})
     import tensorflow as tf
 
+    hide_other_gpus(place)
     with listening_only_at(Address.parse(place.addresses[place.rank]), tf):
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
     yield strategy

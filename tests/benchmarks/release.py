@@ -16,7 +16,7 @@ from pathlib import Path
 from race import PINNED, Contender, Row, report, timing
 
 HERE = Path(__file__).resolve().parent
-LAYOUTS = ("data", "fsdp", "tensor")
+LAYOUTS = ("data-parallel", "fsdp", "tensor-parallel")
 TARGET = 1.03
 
 
@@ -39,12 +39,14 @@ def main():
         earlier = {"PYTHONPATH": os.pathsep.join([install(options.commit, folder), *sys.path])}
         work = {
             "job": "joining:distcore_torch",
-            "trial": "steps_llama:step",
+            "trial": "steps_llama:with_any_release",
             "pinnings": PINNED,
             "apart": True,
         }
         pair = [Contender("distcore", **work), Contender(options.commit, **work, environ=earlier)]
-        rows = [Row("torch", plan, pair, {"layout": plan}, tolerance=1e-4) for plan in options.plans]
+        rows = [
+            Row("torch", plan, pair, {"layout": plan, "blocks": 12}, tolerance=1e-4) for plan in options.plans
+        ]
         print(f"Each ratio is this checkout's figure over that of {options.commit}.")
         report.heading("Plan", "Time (quartiles)", "Memory", "MiB", "Earlier MiB", "Target")
         for result in timing.run(rows, options.rounds):

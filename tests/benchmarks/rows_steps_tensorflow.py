@@ -2,7 +2,7 @@
 
 from race import KEPT_HEAP, PINNED, Contender, Row
 
-_ALIKE = {
+ALIKE = {
     # Whether glibc keeps a step's freed gradients is chance, and would outweigh what the row is to show.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
@@ -22,7 +22,7 @@ _BARE = Contender(
     "steps_tensorflow:perceptron_alone",
     target=0.98,
     pinnings=PINNED,
-    environ=_ALIKE,
+    environ=ALIKE,
 )
 _MULTI_WORKER = Contender(
     "MultiWorkerMirroredStrategy",
@@ -38,11 +38,11 @@ _DTENSOR = Contender(
     "steps_tensorflow_dtensor:multi_client",
     "steps_tensorflow_dtensor:transformer",
     target=0.97,
-    environ=_ALIKE,
+    environ=ALIKE,
 )
 
 ROWS = [
-    Row("tensorflow", "step, one process", [_ours("perceptron", environ=_ALIKE), _BARE], processes=1),
+    Row("tensorflow", "step, one process", [_ours("perceptron", environ=ALIKE), _BARE], processes=1),
     Row("tensorflow", "step, data-parallel", [_ours("perceptron"), _MULTI_WORKER]),
     *(
         Row("tensorflow", f"step, {layout}", [_ours("transformer"), _DTENSOR], {"layout": layout})

@@ -9,6 +9,7 @@ import json
 import re
 from pathlib import Path
 
+import attrs
 from race import report, timing
 
 HERE = Path(__file__).resolve().parent
@@ -20,6 +21,12 @@ def all_rows():
     modules = [importlib.import_module(path.stem) for path in sorted(HERE.glob("rows_*.py"))]
     rows = [row for module in modules for row in module.ROWS]
     return sorted(rows, key=lambda row: (row.processes, row.hosts, BACKENDS.index(row.backend)))
+
+
+def with_blocks(row, blocks):
+    if "blocks" not in row.arguments:
+        return row
+    return attrs.evolve(row, arguments={**row.arguments, "blocks": blocks})
 
 
 def saved(path, rows):
@@ -34,6 +41,7 @@ def main():
     parser.add_argument("-k", default="", metavar="REGEX", help="only the rows that match")
     parser.add_argument("--list", action="store_true", help="name the rows, and run none")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--blocks", type=int, help="the depth of the Llama, in place of 12")
     parser.add_argument("--save", type=Path, metavar="FILE", help="append every sample, as lines of JSON")
     parser.add_argument("--show", type=Path, metavar="FILE", help="report saved samples, and run nothing")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the speed-ups, as SVG or PNG")
@@ -41,6 +49,8 @@ def main():
     rows = [row for row in all_rows() if re.search(options.k, str(row))]
     if not rows:
         parser.error(f"No row matches {options.k!r}. --list names them.")
+    if options.blocks:
+        rows = [with_blocks(row, options.blocks) for row in rows]
     if options.list:
         return print(*rows, sep="\n")
     report.heading(*report.COLUMNS)

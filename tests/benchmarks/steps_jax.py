@@ -1,24 +1,22 @@
 """Compiled code on JAX, through distcore."""
 
-import steps
 import steps_jax_models as models
 
 import distcore as dc
 
-RULES = {f"*.{name}": {"out": "model"} for name in models.BY_OUTPUT}
-RULES |= {f"*.{name}": {"in": "model"} for name in models.BY_INPUT}
-RULES["*.query"]["head_size"] = steps.WIDTH // steps.HEADS
-PLANS = {
-    "data-parallel": None,
-    "tensor-parallel": dc.Plan(mesh={"model": -1}, rules=RULES),
-    "fsdp": dc.Plan(fsdp="data"),
-}
+
+def _plan(layout, is_llama):
+    if layout != "tensor-parallel":
+        return dc.Plan(fsdp="data") if layout == "fsdp" else None
+    rules = {f"*.{name}": {"out": "model"} for name in models.BY_OUTPUT if is_llama or name != "gate"}
+    rules |= {f"*.{name}": {"in": "model"} for name in models.BY_INPUT}
+    return dc.Plan(mesh={"model": -1}, rules=rules)
 
 
-def train(rt, layout):
-    model, params, batch = models.build(layout, rt.world_size)
-    params = rt.distribute(params, PLANS[layout])
-    value_and_grad = rt.value_and_grad(lambda params, x, y: rt.mean((model(params, x) - y) ** 2))
+def train(rt, layout, blocks=None):
+    losses, params, batch = models.build(layout, rt.world_size, blocks)
+    params = rt.distribute(params, _plan(layout, bool(blocks)))
+    value_and_grad = rt.value_and_grad(lambda params, x, y: rt.mean(losses(params, x, y)))
     return models.training(value_and_grad, params, rt.shard_batch(batch))
 
 

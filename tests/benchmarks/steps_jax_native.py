@@ -21,17 +21,17 @@ def _spec(layout, path, array):
         return P(AXIS) if array.ndim == 2 else P()
     if layout == "data-parallel":
         return P()
-    if path[1].key in models.BY_OUTPUT:
+    if path[-2].key in models.BY_OUTPUT:
         return P(None, AXIS) if array.ndim == 2 else P(AXIS)
-    return P(AXIS) if array.ndim == 2 else P()
+    return P(AXIS) if array.ndim == 2 and path[-2].key in models.BY_INPUT else P()
 
 
 def _placed(array, sharding):
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
-def train(place, layout, way):
-    mesh, (model, params, batch) = _line(place), models.build(layout, place.size)
+def train(place, layout, way, blocks=None):
+    mesh, (losses, params, batch) = _line(place), models.build(layout, place.size, blocks)
     whole = NamedSharding(mesh, P())
     rows = whole if layout == "tensor-parallel" else NamedSharding(mesh, P(AXIS))
     shardings = jax.tree.map_with_path(lambda *leaf: NamedSharding(mesh, _spec(layout, *leaf)), params)
@@ -40,7 +40,7 @@ def train(place, layout, way):
     def value_and_grad(params, x, y):
         if way == "gathered":  # Left alone, XLA may move activations instead.
             params = lax.with_sharding_constraint(params, whole)
-        return jnp.mean((model(params, x) - y) ** 2)
+        return jnp.mean(losses(params, x, y))
 
     def per_device(*arguments):
         flat, unravel = ravel_pytree(value_and_grad(*arguments))

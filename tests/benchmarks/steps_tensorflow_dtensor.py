@@ -1,4 +1,4 @@
-"""The transformer's steps on DTensor alone, with a client in each process."""
+"""The steps of the transformer and the Llama on DTensor alone, with a client in each process."""
 
 import contextlib
 import os
@@ -6,8 +6,8 @@ import os
 import numpy as np
 import steps
 import tensorflow as tf
-from joining import _bypass_proxy
-from steps_tensorflow import COLUMNS, Dense, Transformer, sgd, trial
+from joining import _bypass_proxy, hide_other_gpus
+from steps_tensorflow import COLUMNS, ROWS, Dense, Llama, Transformer, sgd, trial
 from tensorflow.experimental import dtensor
 
 from distcore.cluster import Address
@@ -23,9 +23,11 @@ def multi_client(place):
     os.environ.update(
         DTENSOR_JOBS=",".join(place.addresses), DTENSOR_CLIENT_ID=str(place.rank), DTENSOR_JOB_NAME="worker"
     )
+    kind = "GPU" if hide_other_gpus(place) else "CPU"
+    os.environ["DTENSOR_GPU_USE_NCCL_COMMUNICATION"] = str(int(kind == "GPU"))
     with listening_only_at(Address.parse(place.addresses[place.rank]), tf):
-        dtensor.initialize_accelerator_system("CPU")
-    yield dtensor.create_distributed_mesh([(AXIS, place.size)], device_type="CPU")
+        dtensor.initialize_accelerator_system(kind)
+    yield dtensor.create_distributed_mesh([(AXIS, place.size)], device_type=kind)
 
 
 class Gathered(Dense):
@@ -34,20 +36,38 @@ class Gathered(Dense):
         return variable if variable.layout == whole else dtensor.relayout(variable, whole)
 
 
-def transformer(mesh, layout):
-    def place(array, *dims):
-        for dim, axis in enumerate(dims):
-            array = np.split(array, mesh.size, dim)[dtensor.client_id()] if axis == AXIS else array
-        return dtensor.pack([tf.constant(array)], dtensor.Layout(dims, mesh))
+class Placer:
+    """Lays a model and its batch out on the mesh."""
 
-    def dense(name, kernel, bias):
-        if layout == "fsdp":
-            kind, dims = Gathered, [(AXIS, WHOLE), (AXIS if bias.size >= FSDP_MIN_ELEMENTS else WHOLE,)]
+    def __init__(self, mesh, layout):
+        self.mesh, self.is_fsdp = mesh, layout == "fsdp"
+
+    def tensor(self, array, split=None):
+        dims = [AXIS if dim == split else WHOLE for dim in range(array.ndim)]
+        own = array if split is None else np.split(array, self.mesh.size, split)[dtensor.client_id()]
+        return dtensor.pack([tf.constant(own)], dtensor.Layout(dims, self.mesh))
+
+    def variable(self, array, split=None):
+        return dtensor.DVariable(self.tensor(array, split))
+
+    def dense(self, name, kernel, bias=None):
+        if self.is_fsdp:
+            kind, splits = Gathered, (0, 0 if np.size(bias) >= FSDP_MIN_ELEMENTS else None)
         else:
-            kind, dims = Dense, [(WHOLE, AXIS), (AXIS,)] if name in COLUMNS else [(AXIS, WHOLE), (WHOLE,)]
-        return kind(dtensor.DVariable(place(kernel, *dims[0])), dtensor.DVariable(place(bias, *dims[1])))
+            kind, splits = Dense, (1, 0) if name in COLUMNS else (0 if name in ROWS else None, None)
+        return kind(
+            self.variable(kernel, splits[0]), None if bias is None else self.variable(bias, splits[1])
+        )
 
-    blocks, batch = steps.transformer()
-    rows = AXIS if layout == "fsdp" else WHOLE
-    step = tf.function(sgd(Transformer(blocks, dense)))
-    return trial(step, [place(array, rows, WHOLE, WHOLE) for array in batch])
+    def trial(self, model, batch):
+        return trial(tf.function(sgd(model)), [self.tensor(x, 0 if self.is_fsdp else None) for x in batch])
+
+
+def transformer(mesh, layout):
+    placer, (blocks, batch) = Placer(mesh, layout), steps.transformer()
+    return placer.trial(Transformer(blocks, placer.dense), batch)
+
+
+def llama(mesh, layout, blocks):
+    placer, (*weights, batch) = Placer(mesh, layout), steps.llama(blocks)
+    return placer.trial(Llama(*weights, placer.dense, placer.variable), batch)

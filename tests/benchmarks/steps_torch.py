@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import distcore as dc
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BY_OUTPUT, BY_INPUT = ("query", "key", "value", "up"), ("out", "down")
 PLANS = {
     "tensor-parallel": dc.Plan(
@@ -74,6 +75,10 @@ def training(model, batch, mean=torch.mean, overall=float, set_to_none=True):
     return Trial(step, lambda: [overall(step()) for _ in range(steps.CHECKED_STEPS)])
 
 
+def on_device(model, batch):
+    return model.to(DEVICE), [tensor.to(DEVICE) for tensor in batch]
+
+
 def with_distcore(rt, layout=None):
     model, batch = transformer() if layout else perceptron(rt.world_size)
     model = rt.distribute(model, PLANS.get(layout))
@@ -89,20 +94,18 @@ def _on_own_rows(place, model, batch, **options):
 
 
 def bare(place):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model, batch = perceptron(1)
-    return training(model.to(device), [tensor.to(device) for tensor in batch])
+    return training(*on_device(*perceptron(1)))
 
 
 def data_parallel(place, set_to_none=True, **options):
-    model, batch = perceptron(place.size)
+    model, batch = on_device(*perceptron(place.size))
     model = nn.parallel.DistributedDataParallel(model, **options)
     return _on_own_rows(place, model, batch, set_to_none=set_to_none)
 
 
 @functools.cache
-def _mesh(size):
-    return dist.device_mesh.init_device_mesh("cpu", (size,))
+def line_of(size):
+    return dist.device_mesh.init_device_mesh(DEVICE, (size,))
 
 
 def tensor_parallel(place, layout):
@@ -120,7 +123,7 @@ def tensor_parallel(place, layout):
         for layer in (block.query, block.key, block.value):
             layer.register_forward_pre_hook(replicated, prepend=True)
 
-    (model, batch), mesh = transformer(), _mesh(place.size)
+    (model, batch), mesh = on_device(*transformer()), line_of(place.size)
     styles = {name: parallel.ColwiseParallel() for name in BY_OUTPUT}
     styles |= {name: parallel.RowwiseParallel() for name in BY_INPUT}
     for block in model:
@@ -132,9 +135,9 @@ def tensor_parallel(place, layout):
 def fully_sharded(place, layout, prefetch=False, **options):
     from torch.distributed.fsdp import fully_shard
 
-    model, batch = transformer()
+    model, batch = on_device(*transformer())
     for module in (*model, model):
-        fully_shard(module, mesh=_mesh(place.size), **options)
+        fully_shard(module, mesh=line_of(place.size), **options)
     if prefetch:
         model._set_unshard_async_op(True)
         for block, following in itertools.pairwise(model):

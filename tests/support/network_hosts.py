@@ -34,10 +34,13 @@ def address_of(host, network=0, version=4):
 
 
 class Hosts:
-    def __init__(self, entrances):
+    SWITCH = -1
+    """In place of a host's number, the namespace that holds the bridges between them."""
+
+    def __init__(self, entrances, switch):
         self.count = len(entrances)
         self.token = secrets.token_hex(16)
-        self._entrances = entrances
+        self._entrances = [*entrances, switch]
         self._listeners = set()
 
     @property
@@ -146,7 +149,7 @@ def network_hosts(count=2):
                 )
                 _output([*entrance, "sh", "-ec", script])
             entrances.append(entrance)
-        yield Hosts(entrances)
+        yield Hosts(entrances, switch)
 
 
 def _needs_user_namespace():

@@ -14,6 +14,7 @@ from launching import DISTCORE, Process, call_apart
 from network_hosts import address_of
 
 from distcore.cluster.address import several_free
+from race import delay
 
 HERE = Path(__file__).resolve().parents[1]
 TIMEOUT = 900
@@ -37,8 +38,13 @@ class Kind(NamedTuple):
     mpi: bool
     pinned: bool
     processes: int
-    hosts: bool
+    network: int | None
+    """That between the hosts, if there are several."""
     only_for: str | None
+
+    @property
+    def hosts(self):
+        return self.network is not None
 
     @classmethod
     def of(cls, row, contender):
@@ -46,8 +52,9 @@ class Kind(NamedTuple):
         pinnings = contender.pinnings if row.processes <= len(os.sched_getaffinity(0)) else [False]
         only_for = str(row) if contender.apart else None
         environs = [tuple({**contender.environ, **tuning}.items()) for tuning in contender.tunings]
+        network = (delay.NETWORK if row.delayed else 0) if row.hosts else None
         return [
-            cls(contender.job, environ, contender.mpi, pinned, row.processes, row.hosts, only_for)
+            cls(contender.job, environ, contender.mpi, pinned, row.processes, network, only_for)
             for environ in environs
             for pinned in pinnings
         ]
@@ -113,9 +120,9 @@ class Job:
 
 def _commands(kind, hosts, path):
     meeting, *ports = (address.port for address in several_free(kind.processes + 1))
-    names = [address_of(rank) if kind.hosts else "127.0.0.1" for rank in range(kind.processes)]
+    names = [address_of(rank, kind.network) if kind.hosts else "127.0.0.1" for rank in range(kind.processes)]
     addresses = [f"{name}:{port}" for name, port in zip(names, ports, strict=True)]
-    program = ["-m", "race.rank", kind.job, path, "net0" if kind.hosts else "lo", *addresses]
+    program = ["-m", "race.rank", kind.job, path, f"net{kind.network}" if kind.hosts else "lo", *addresses]
     if kind.mpi:
         mpiexec, binding = Path(sys.executable).with_name("mpiexec"), "core" if kind.pinned else "none"
         options = ["-hosts", names[0], "-iface", "lo", "-bind-to", binding, "-n", str(kind.processes)]

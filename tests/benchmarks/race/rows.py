@@ -63,6 +63,8 @@ class Row:
     processes: int = 2
     hosts: bool = False
     """Whether each process has a network namespace of its own."""
+    delayed: bool = False
+    """Whether packets between those hosts take a millisecond each way."""
     tolerance: float = 1e-5
     """Relative, between the numbers that the contenders' checks return."""
 

@@ -9,13 +9,16 @@ import numpy as np
 import pytest
 from network_hosts import network_hosts
 
+from race.delay import delayed
 from race.figures import in_order
 from race.jobs import Job, Kind
 
 SAMPLE_SECONDS = 0.04
 WARMED_SECONDS = 0.05
 """If any call is quicker, all are made once before each sample, to align ranks and fill the caches."""
-TRIAL_ROUNDS = 5
+LONG_SECONDS = 0.3
+"""A call that takes longer varies less, so fewer samples choose its setting."""
+TRIAL_ROUNDS, LONG_TRIAL_ROUNDS = 5, 3
 HOPELESS = 1.5
 """A setting whose first calls take this many times the best one's is not tried further."""
 
@@ -34,6 +37,8 @@ class Entry:
         for _ in range(3):
             self.seconds = min(self.seconds, self.sample(self.seconds < WARMED_SECONDS))
             self.calls = max(round(SAMPLE_SECONDS / self.seconds), 1)
+            if self.seconds > LONG_SECONDS and len(self.numbers[0]) > 1:  # The checked steps have warmed it.
+                break
 
     def sample(self, warm):
         """Return the seconds per call on the slowest rank."""
@@ -57,7 +62,8 @@ def in_turn(entries, rounds):
 def best(entries):
     quickest = min(entry.seconds for entry in entries)
     hopeful = [entry for entry in entries if entry.seconds < HOPELESS * quickest]
-    samples = in_turn(hopeful, TRIAL_ROUNDS) if len(hopeful) > 1 else [[quickest]]
+    rounds = LONG_TRIAL_ROUNDS if quickest > LONG_SECONDS else TRIAL_ROUNDS
+    samples = in_turn(hopeful, rounds) if len(hopeful) > 1 else [[quickest]]
     winner = hopeful[np.argmin(np.median(samples, 1))]
     for entry in entries:
         if entry is not winner:
@@ -93,6 +99,8 @@ def run(rows, rounds):
         except pytest.skip.Exception as reason:
             print(f"The rows on two hosts are left out: {reason}", file=sys.stderr)
             hosts, rows = None, [row for row in rows if not row.hosts]
+        if any(row.delayed for row in rows):
+            stack.enter_context(delayed(hosts))
         needs = [{kind for each in row.contenders for kind in Kind.of(row, each)} for row in rows]
         jobs = {}
         stack.callback(lambda: [job.close() for job in jobs.values()])
