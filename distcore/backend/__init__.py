@@ -9,6 +9,7 @@ from distcore.backend.heap import Heap
 from distcore.backend.job import Job
 from distcore.backend.network import Lane, Network, Partition
 from distcore.backend.patching import Patch
+from distcore.backend.scopes import capture_scopes
 from distcore.backend.sharding import Body, Program, Region, Sharding
 from distcore.backend.training import Feed, ShardedBatches, Step, Training
 from distcore.backend.worker import Worker
@@ -62,6 +63,7 @@ __all__ = [
     "after_import",
     "broadcast_in_place",
     "calling_line",
+    "capture_scopes",
     "gather_entries",
     "gather_uneven",
     "group_indices",

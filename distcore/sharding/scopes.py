@@ -1,9 +1,9 @@
 """Settings that hold for a block of code. Each thread and each asyncio task has its own."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from distcore.errors import ShardingError
 from distcore.reading import brief
@@ -55,6 +55,21 @@ def manual_axes(*axes: Axis | None) -> AbstractContextManager[None]:
 def current_manual_axes(mesh: Mesh) -> tuple[str, ...]:
     """Return the axes of the enclosing :func:`manual_axes` scopes, named as in ``mesh``, outermost first."""
     return mesh.names_of(_MANUAL.get())
+
+
+def settings() -> dict[ContextVar[Any], Any]:
+    """Return what all these scopes have set, for `restored`."""
+    variables: list[ContextVar[Any]] = [_MESH, _PREFIX, _MANUAL]
+    return {variable: variable.get() for variable in variables}
+
+
+@contextmanager
+def restored(values: Mapping[ContextVar[Any], Any]) -> Iterator[None]:
+    """Return a scope with some earlier `settings`, whatever this thread's are."""
+    with ExitStack() as stack:
+        for variable, value in values.items():
+            stack.enter_context(_setting(variable, value))
+        yield
 
 
 @contextmanager

@@ -22,9 +22,9 @@ def is_per_rank() -> bool:
 
 
 @contextlib.contextmanager
-def per_rank() -> Iterator[None]:
+def per_rank(enabled: bool = True) -> Iterator[None]:
     """Return a scope in which a `PerExample` shows only this rank's entries."""
-    before, _scope.per_rank = _scope.per_rank, True
+    before, _scope.per_rank = _scope.per_rank, enabled
     try:
         yield
     finally:

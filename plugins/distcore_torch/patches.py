@@ -10,6 +10,20 @@ from distcore.backend import Patch
 
 SINCE_2_14 = torch.__version__ >= (2, 14)
 
+# Replaced for the whole process
+
+CHECKPOINT = Patch(
+    f"torch.utils.checkpoint:_checkpoint_without_reentrant_generator{'_impl' if SINCE_2_14 else ''}",
+    "A recomputation must have the scopes of the forward pass, and see a batch as that did.",
+    parameters="fn args kwargs" if SINCE_2_14 else "fn preserve_rng_state",
+    used_by=f"torch.utils.checkpoint:{'_checkpoint_impl' if SINCE_2_14 else 'checkpoint'}",
+)
+REENTRANT_CHECKPOINT = Patch(
+    "torch.utils.checkpoint:CheckpointFunction.forward",
+    "A recomputation must have the scopes of the forward pass.",
+    parameters="ctx run_function",
+)
+
 # Replaced for the whole process, in a job of several ranks
 
 FUNCTION_APPLY = Patch(
@@ -22,12 +36,6 @@ BACKWARD_HOOKS = Patch(
     "A module's backward hooks must get the gradients of whole batches.",
     parameters="self fn args",
     used_by="torch.utils.hooks:BackwardHook.setup_input_hook",
-)
-CHECKPOINT = Patch(
-    f"torch.utils.checkpoint:_checkpoint_without_reentrant_generator{'_impl' if SINCE_2_14 else ''}",
-    "A recomputation must see a batch as the forward pass did.",
-    parameters="fn args kwargs" if SINCE_2_14 else "fn preserve_rng_state",
-    used_by=f"torch.utils.checkpoint:{'_checkpoint_impl' if SINCE_2_14 else 'checkpoint'}",
 )
 SAVE = Patch(
     "torch.serialization:_save",

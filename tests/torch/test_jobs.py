@@ -17,10 +17,10 @@ OPERATIONS, BATCHES = own("batch_operations"), own("batch_habits", "batch_models
 TRANSFORMERS, MORE_TRANSFORMERS = own("batch_transformers"), own("batch_more_transformers")
 
 test_check = checks_test(
-    Job("torch", own("loader_positions")),
+    Job("torch", own("loader_positions", "scopes")),
     Job(
         "torch",
-        [*BASICS, THREADS, *FILES, *BATCHES, *TRANSFORMERS],
+        [*BASICS, THREADS, *own("scopes"), *FILES, *BATCHES, *TRANSFORMERS],
         processes=2,
         full=[*OPERATIONS, *MORE_TRANSFORMERS, *own("more_pretrained")],
     ),

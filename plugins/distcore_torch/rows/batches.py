@@ -45,6 +45,7 @@ class Batches:
         align_generators: Callable[[], None],
         digest: Callable[[Any], int],
     ) -> None:
+        _patch_checkpoints()
         self.align_generators = align_generators
         self._digest = digest
         self._network = network
@@ -143,11 +144,18 @@ def with_padding(value: Any, real: np.ndarray) -> Any:
 
 
 @functools.cache
+def _patch_checkpoints() -> None:
+    patches.CHECKPOINT.install(lambda native: functools.partial(functions.start_checkpoint, native))
+    patches.REENTRANT_CHECKPOINT.install(
+        lambda native: staticmethod(functools.partial(functions.start_reentrant_checkpoint, native))
+    )
+
+
+@functools.cache
 def _install_patches() -> None:
     patches.TENSOR_CLASS.find()
     patches.FUNCTION_APPLY.install(lambda _: classmethod(functions.apply_function))
     patches.BACKWARD_HOOKS.install(lambda native: functools.partialmethod(functions.apply_hooks, native))
-    patches.CHECKPOINT.install(lambda native: functools.partial(functions.start_checkpoint, native))
     patches.SAVE.install(lambda native: functools.partial(_save, native))
     for patch in patches.SCRIPT_CALLS:
         patch.install(_gathering_rows)

@@ -24,8 +24,6 @@ from distcore_torch.rows.total import as_total
 def apply_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stand in for ``function.apply``."""
     apply = _private.FUNCTION_APPLY.__get__(None, function)
-    if function is CheckpointFunction and (now.local or now.in_model):
-        args = in_this_scope(args[0]), *args[1:]
     if Rows not in map(type, args):
         return apply(*args, **kwargs)
     return _apply_to_batches(apply, function, args, kwargs)
@@ -143,6 +141,11 @@ def start_checkpoint(native: Any, function: Callable[..., Any], /, *args: Any, *
         return function(*_placed(saved, places), **kwargs)
 
     return native(in_this_scope(run), *given, **kwargs)
+
+
+def start_reentrant_checkpoint(native: Any, context: Any, function: Callable[..., Any], /, *args: Any) -> Any:
+    """Have a reentrant checkpoint recompute its function in the scopes of this call."""
+    return native(context, in_this_scope(function), *args)
 
 
 def apply_hooks(runner: Any, native: Any, register: Any, values: tuple[Any, ...]) -> Any:

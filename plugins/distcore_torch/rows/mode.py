@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from distcore.backend import capture_scopes
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.rows import counts, streams
@@ -78,14 +79,15 @@ def _is_on() -> bool:
 
 
 def in_this_scope(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function that treats batches as this thread does now, even when a backward pass calls it."""
+    """Return a function that has this thread's present scopes, even when a backward pass calls it."""
+    scopes = capture_scopes()
     captured, has_mode = (now.local, now.in_model), now.in_model and streams.mark() == streams.WHOLE_BATCH
 
     @_private.uncompiled
     def run(*args: Any, **kwargs: Any) -> Any:
         before, (now.local, now.in_model) = (now.local, now.in_model), captured
         try:
-            with mode_on() if has_mode and not now.local else contextlib.nullcontext():
+            with scopes(), mode_on() if has_mode and not now.local else contextlib.nullcontext():
                 return function(*args, **kwargs)
         finally:
             now.local, now.in_model = before
