@@ -51,10 +51,18 @@ def has_started() -> bool:
     return context.context()._context_handle is not None
 
 
+def prefer_nccl() -> None:
+    """Have collective ops on GPUs use NCCL even without a hint, which DTensor's do not give."""
+    context.context()._collective_use_nccl_communication = True
+
+
 def start_server(job: str, addresses: Sequence[str], task: int, chunk_bytes: int) -> None:
     """Start TensorFlow as one task of a job, with task 0 resolving the groups of collectives."""
     state = context.context()
-    state.configure_collective_ops(collective_leader=f"/job:{job}/replica:0/task:0")
+    state.configure_collective_ops(
+        collective_leader=f"/job:{job}/replica:0/task:0",
+        use_nccl_communication=bool(state._collective_use_nccl_communication),
+    )
     server = tf.train.ServerDef(
         cluster=tf.train.ClusterSpec({job: list(addresses)}).as_cluster_def(),
         default_session_config=state.config,

@@ -14,6 +14,7 @@ from distcore import BackendError, ShardingError
 from distcore.backend import Job
 from distcore.cluster import Address
 from distcore_tensorflow import _private
+from distcore_tensorflow.transport import ring
 
 _JOB_NAME = "worker"
 
@@ -49,9 +50,9 @@ def start(job: Job) -> str:
         found = len(tf.config.list_logical_devices(device_type))
         if found < job.devices_per_process:
             raise _too_late(f"have {job.devices_per_process} {device_type} devices instead of {found}")
+    if device_type == "GPU":
+        job.direct_nccl()
     if job.cluster.world_size > 1:
-        if device_type == "GPU":
-            job.direct_nccl()
         _connect(job)
     return device_type.lower()
 
@@ -74,6 +75,8 @@ def _choose_devices(job: Job) -> None:
     visible = tf.config.get_visible_devices("GPU")
     if len(own := job.own_gpus(len(visible))) < len(visible):
         tf.config.set_visible_devices([visible[index] for index in own], "GPU")
+    if visible and ring.can_use_nccl():
+        _private.prefer_nccl()
 
 
 def _connect(job: Job) -> None:

@@ -40,7 +40,10 @@ class TensorFlowEngine(Engine):
         def reduce(flat: Tensor, **keys: Any) -> Tensor:
             return tf.raw_ops.CollectiveReduceV2(input=flat, ordering_token=[], **ring.reducing(op), **keys)
 
-        return tf.reshape(self._launch(f"all_reduce ({op})", reduce, tensor), self._shape(tensor))
+        def launch(wire: Tensor) -> Tensor:
+            return self._launch(f"all_reduce ({op})", reduce, wire)
+
+        return tf.reshape(ring.widened(launch, tensor, self._on_gpu(tensor)), self._shape(tensor))
 
     def broadcast(self, tensor: Tensor, root: int, *, overwrite: bool = False) -> Tensor:
         return self._send(tensor, root, self._ranks)
@@ -53,24 +56,18 @@ class TensorFlowEngine(Engine):
         return tf.reshape(gathered, self._shape(tensor, len(self._ranks)))
 
     def reduce_scatter(self, stacked: Tensor, op: str) -> Tensor:
+        if self._on_gpu(stacked):
+            return self.all_reduce(stacked, op)[self._index]
         # Only NCCL implements TensorFlow's own op. This sends the same number of bytes.
         return ring.combine(self.all_to_all(stacked), op)
 
     def all_to_all(self, stacked: Tensor) -> Tensor:
-        if (size := len(self._ranks)) > ring.MAX_EXCHANGE:
-            parts = {}
-            for shift in range(size):
-                pairs = [(member, (member + shift) % size) for member in range(size)]
-                parts[(self._index - shift) % size] = self.permute(
-                    stacked[(self._index + shift) % size], pairs
-                )
-            return tf.stack([parts[member] for member in range(size)])
-
-        def exchange(flat: Tensor, **keys: Any) -> Tensor:
-            rows = tf.reshape(flat, (len(self._ranks), -1))
-            return tf.raw_ops.CollectiveAllToAllV2(input=rows, ordering_token=[], **keys)
-
-        return tf.reshape(self._launch("all_to_all", _as_bits(exchange), stacked), self._shape(stacked))
+        if self._on_gpu(stacked):  # See `ring` for why this goes through the hosts.
+            devices = self._ops.devices
+            with tf.device("CPU:0"):
+                received = self._exchange_rows(tf.identity(stacked))
+            return devices.move(received, devices.of(stacked))
+        return self._exchange_rows(stacked)
 
     def permute(self, tensor: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
         result = tf.zeros_like(tensor)
@@ -86,6 +83,22 @@ class TensorFlowEngine(Engine):
     def barrier(self) -> None:
         self.all_reduce(tf.zeros(1, tf.int32), "max")
 
+    def _exchange_rows(self, stacked: Tensor) -> Tensor:
+        if (size := len(self._ranks)) > ring.MAX_EXCHANGE:
+            parts = {}
+            for shift in range(size):
+                pairs = [(member, (member + shift) % size) for member in range(size)]
+                parts[(self._index - shift) % size] = self.permute(
+                    stacked[(self._index + shift) % size], pairs
+                )
+            return tf.stack([parts[member] for member in range(size)])
+
+        def exchange(flat: Tensor, **keys: Any) -> Tensor:
+            rows = tf.reshape(flat, (len(self._ranks), -1))
+            return tf.raw_ops.CollectiveAllToAllV2(input=rows, ordering_token=[], **keys)
+
+        return tf.reshape(self._launch("all_to_all", _as_bits(exchange), stacked), self._shape(stacked))
+
     def _send(self, tensor: Tensor, root: int, ranks: tuple[int, ...]) -> Tensor:
         def transfer(flat: Tensor, **keys: Any) -> Tensor:
             if root == self._index:
@@ -94,6 +107,10 @@ class TensorFlowEngine(Engine):
 
         sent = self._launch(f"broadcast from rank {self._ranks[root]}", _as_bits(transfer), tensor, ranks)
         return tf.reshape(sent, self._shape(tensor))
+
+    def _on_gpu(self, tensor: Tensor) -> bool:
+        """TensorFlow keeps int32 in host memory, out of NCCL's reach."""
+        return not self._ops.on_cpu(tensor) and tensor.dtype is not tf.int32
 
     def _shape(self, tensor: Tensor, *leading: int) -> Any:
         return (*leading, *self._ops.shape(tensor)) or tf.zeros(0, tf.int32)
@@ -108,20 +125,19 @@ class TensorFlowEngine(Engine):
                 f"{name}: TensorFlow's engine takes at most {_MAX_ELEMENTS} elements, not {elements}. "
                 "Split the tensor."
             )
-        # TensorFlow keeps int32 in host memory, out of NCCL's reach.
-        on_cpu = self._ops.on_cpu(tensor) or tensor.dtype is tf.int32
+        on_gpu = self._on_gpu(tensor)
         flat = tf.reshape(tensor, [-1])
         # A traced op runs after its call has left the lane, and so perhaps beside another thread's.
         stream = self._lane, acts_for_owner()
 
         def send() -> Tensor:
-            with tf.device("CPU:0" if on_cpu else "GPU:0"):
+            with tf.device("GPU:0" if on_gpu else "CPU:0"):
                 return op(
                     flat,
                     group_size=len(ranks),
-                    group_key=ring.key(ring.AMONG_PROCESSES, ranks, stream, name, flat.dtype.name, on_cpu),
+                    group_key=ring.key(ring.AMONG_PROCESSES, ranks, stream, name, flat.dtype.name, on_gpu),
                     instance_key=tf.size(flat) if elements is None else elements,
-                    communication_hint="ring" if on_cpu else "nccl",
+                    communication_hint=ring.hint(on_gpu),
                 )
 
         def collective() -> list[Tensor]:

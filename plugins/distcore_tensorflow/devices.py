@@ -62,18 +62,21 @@ def _token(device: str) -> tf.Variable:
 
 def _collective(rank: int, devices: tuple[str, ...], op: str, *tensors: tf.Tensor) -> list[tf.Tensor]:
     group_key = ring.key(ring.AMONG_DEVICES, rank, devices)
-    instance_key, results = next(_instances), []
+    instance_key, on_gpu, results = next(_instances), ring.is_gpu(devices[0]), []
+
+    def reduce(device: str, flat: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.CollectiveReduceV2(
+            input=flat,
+            group_size=len(devices),
+            group_key=group_key,
+            instance_key=instance_key,
+            ordering_token=[_token(device).handle],
+            communication_hint=ring.hint(on_gpu),
+            **ring.reducing(op),
+        )
+
     for tensor, device in zip(tensors, devices, strict=True):
         with tf.device(device):
-            total = tf.raw_ops.CollectiveReduceV2(
-                input=tf.reshape(tensor, [-1]),
-                group_size=len(devices),
-                group_key=group_key,
-                instance_key=instance_key,
-                ordering_token=[_token(device).handle],
-                # TensorFlow keeps int32 in host memory, out of NCCL's reach.
-                communication_hint="nccl" if "GPU" in device and tensor.dtype is not tf.int32 else "ring",
-                **ring.reducing(op),
-            )
+            total = ring.widened(functools.partial(reduce, device), tf.reshape(tensor, [-1]), on_gpu)
             results.append(tf.reshape(total, tensor.shape))
     return results

@@ -7,7 +7,7 @@ from distcore.testing import CHECKPOINT_SUITE
 
 # Checkpoints first: the plan checks build twins on rank 0, after which Keras names layers differently there.
 FILES = [*(Path(__file__).with_name("checks") / f"{n}.py" for n in ("checkpoint", "plan")), *CHECKPOINT_SUITE]
-FILES.insert(0, RELEASED)
+FILES = [RELEASED, *FILES, Path(__file__).with_name("checks") / "gpu_routes.py"]
 
 
 test_check = checks_test(Job("tensorflow", FILES, 4))

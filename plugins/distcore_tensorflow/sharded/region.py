@@ -2,10 +2,14 @@
 
 They are TensorFlow's plain collective ops, with keys that each device looks up by its place. DTensor's own
 take their keys from a counter in each process, which a mesh that leaves out a process puts out of step.
+
+On GPUs every one is made of all-reduces. The all-to-all must not run there (see `ring`), and TensorFlow
+orders a group's GPUs by their links, which only an all-reduce does not show.
 """
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,11 +28,15 @@ from distcore_tensorflow.transport.pairs import as_swaps
 Groups = Sequence[Sequence[int]]
 """Disjoint sets of device ids, of one size, each in the order of its members."""
 
+_latest: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
+"""The name of each graph's last op that communicates between GPUs."""
+
 
 class MeshRegion(Region):
     def __init__(self, ops: TensorOps, grid: Grid, place: tf.Tensor, call: tf.Tensor) -> None:
         """`call` tells apart the uses of this code that may run at the same time."""
         self.mesh = grid.mesh
+        self.on_gpus = ring.is_gpu(grid.native.device_type())
         self._ops = ops
         self._grid = grid
         self._place = place
@@ -62,17 +70,36 @@ class MeshRegion(Region):
         """Trace a collective op, in which TensorFlow orders a group's members by device id."""
         keys: dict[int, int] = {}
         for group in groups:
-            keys |= dict.fromkeys(group, ring.key(ring.ON_MESHES, self._grid.mesh.device_ids, sorted(group)))
+            key = ring.key(ring.ON_MESHES, self.mesh.device_ids, self.on_gpus, sorted(group))
+            keys |= dict.fromkeys(group, key)
         # TensorFlow remembers an instance's operation, dtype and shape for good.
         what = op.__name__, options, tensor.dtype.name, tensor.shape.as_list()
-        return op(
+        traced = functools.partial(
+            op,
             input=tensor,
             group_size=len(groups[0]),
             group_key=self.look_up(keys),
             instance_key=self._call + ring.key(ring.ON_MESHES, self.mesh.axis_names, next(self._count), what),
             ordering_token=[],
+            communication_hint=ring.hint(self.on_gpus),
             **options,
         )
+        return self.in_turn(traced)
+
+    def in_turn(self, collective: Callable[[], Tensor]) -> Tensor:
+        """On GPUs, trace a collective after the graph's last one. NCCL pairs them up by their order alone.
+
+        TensorFlow sees to that itself, except in the graphs of some gradients.
+        """
+        if not self.on_gpus:
+            return collective()
+        graph = tf.compat.v1.get_default_graph()
+        with tf.control_dependencies(
+            [graph.get_operation_by_name(_latest[graph])] if graph in _latest else []
+        ):
+            result = collective()
+        _latest[graph] = result.op.name
+        return result
 
 
 class _MeshEngine(Engine):
@@ -85,21 +112,21 @@ class _MeshEngine(Engine):
         self._size = len(groups[0])
 
     def all_reduce(self, tensor: Tensor, op: str, *, overwrite: bool = False) -> Tensor:
-        reduce, flat = tf.raw_ops.CollectiveReduceV2, tf.reshape(tensor, [-1])
-        total = self._region.launch(reduce, self._groups, flat, **ring.reducing(op))
-        return tf.reshape(total, tensor.shape)
+        return self._reduce(self._groups, tensor, op)
 
     def broadcast(self, tensor: Tensor, root: int, *, overwrite: bool = False) -> Tensor:
-        # Adding minus zero changes nothing, not even the sign of a zero.
-        nothing = tf.constant(-0.0 if tensor.dtype.is_floating else 0, tensor.dtype)
-        return self.all_reduce(tf.where(self._index == root, tensor, nothing), "sum")
+        return self.all_reduce(_only_where(self._index == root, tensor), "sum")
 
     def all_gather(self, tensor: Tensor) -> Tensor:
+        if self._region.on_gpus:
+            return self._gather(self._groups, self._index, tensor)
         # DTensor cannot work out the shape of TensorFlow's own op. This sends the same number of bytes.
         rows = tf.tile(tf.reshape(tensor, [1, -1]), [self._size, 1])
         return tf.reshape(self._exchange(rows), [self._size, *tensor.shape])
 
     def reduce_scatter(self, stacked: Tensor, op: str) -> Tensor:
+        if self._region.on_gpus:
+            return tf.gather(self.all_reduce(stacked, op), self._index)
         return ring.combine(self.all_to_all(stacked), op)
 
     def all_to_all(self, stacked: Tensor) -> Tensor:
@@ -119,10 +146,22 @@ class _MeshEngine(Engine):
     def barrier(self) -> None:
         self.all_reduce(tf.zeros(1, tf.int32), "max")
 
+    def _reduce(self, groups: Groups, tensor: Tensor, op: str) -> Tensor:
+        region, reduce = self._region, tf.raw_ops.CollectiveReduceV2
+        launch = functools.partial(region.launch, reduce, groups, **ring.reducing(op))
+        return tf.reshape(ring.widened(launch, tf.reshape(tensor, [-1]), region.on_gpus), tensor.shape)
+
+    def _gather(self, groups: Groups, index: Tensor, tensor: Tensor) -> Tensor:
+        """Stack the members' tensors, by adding up stacks in which each has filled only its own row."""
+        size = len(groups[0])
+        is_own = tf.reshape(tf.range(size) == index, [size, 1])
+        rows = self._reduce(groups, _only_where(is_own, tf.reshape(tensor, [1, -1])), "sum")
+        return tf.reshape(rows, [size, *tensor.shape])
+
     def _exchange(self, rows: Tensor) -> Tensor:
         """Send row i to member i, and return the rows that arrive."""
         size = self._size
-        if size <= ring.MAX_EXCHANGE:
+        if size <= ring.MAX_EXCHANGE and not self._region.on_gpus:
             rows = self._reorder(rows, back=False)
             rows = self._region.launch(tf.raw_ops.CollectiveAllToAllV2, self._groups, rows)
             return self._reorder(rows, back=True)
@@ -150,10 +189,21 @@ class _MeshEngine(Engine):
         region = self._region
 
         def exchange() -> Tensor:
-            rows = region.launch(tf.raw_ops.CollectiveAllToAllV2, couples, tf.concat([row, row], 0))
-            return tf.gather(rows, tf.reshape(region.look_up(dict.fromkeys(map(min, couples), 1)), [1]))
+            other = region.look_up(dict.fromkeys(map(min, couples), 1))
+            if region.on_gpus:
+                rows = self._gather(couples, 1 - other, tf.reshape(row, [-1]))
+            else:
+                rows = region.launch(tf.raw_ops.CollectiveAllToAllV2, couples, tf.concat([row, row], 0))
+            return tf.gather(rows, tf.reshape(other, [1]))
 
+        if not couples:
+            return row
         if 2 * len(couples) == region.mesh.size:
             return exchange()
         busy = region.look_up(dict.fromkeys(itertools.chain(*couples), 1))
-        return tf.cond(busy > 0, exchange, lambda: row)
+        return region.in_turn(lambda: tf.cond(busy > 0, exchange, lambda: row))
+
+
+def _only_where(condition: Tensor, tensor: Tensor) -> Tensor:
+    """Put minus zero elsewhere. Adding that changes nothing, not even the sign of a zero."""
+    return tf.where(condition, tensor, tf.constant(-0.0 if tensor.dtype.is_floating else 0, tensor.dtype))

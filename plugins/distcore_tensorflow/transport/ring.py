@@ -1,6 +1,11 @@
-"""Keys and options of TensorFlow's collective ops, for groups of devices, on meshes and of processes."""
+"""Keys and options of TensorFlow's collective ops, for groups of devices, on meshes and of processes.
+
+On GPUs the ops use NCCL, except for the all-to-all, which must never run there: TensorFlow has NCCL exchange
+its rows only among the GPUs of one process, whatever the group.
+"""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +18,8 @@ MAX_EXCHANGE = 11
 """In a larger group TensorFlow's all-to-all mixes up messages: 1 to 11 has the same key as 11 to 1."""
 
 _MAX_SUBDIVISIONS = 256
+_WIDER_ON_GPUS = {tf.bfloat16: tf.float32, tf.int32: tf.int64}
+"""TensorFlow refuses to reduce these there."""
 _MERGES = {"sum": "Add", "min": "Min", "max": "Max"}
 _LOCAL_REDUCTIONS = {"sum": tf.reduce_sum, "min": tf.reduce_min, "max": tf.reduce_max}
 
@@ -20,6 +27,29 @@ _LOCAL_REDUCTIONS = {"sum": tf.reduce_sum, "min": tf.reduce_min, "max": tf.reduc
 def key(kind: int, *values: Any) -> int:
     """Return the same key in every process for the same values."""
     return kind + int.from_bytes(hashlib.blake2s(repr(values).encode()).digest()[:4]) % kind
+
+
+def is_gpu(device: str) -> bool:
+    """Whether the name or the type of a device is a GPU's."""
+    return "GPU" in device
+
+
+def can_use_nccl() -> bool:
+    """NCCL needs a whole GPU for each member, so not one that is cut into logical devices."""
+    gpus = tf.config.get_visible_devices("GPU")
+    return all(len(tf.config.get_logical_device_configuration(gpu) or ()) <= 1 for gpu in gpus)
+
+
+def hint(on_gpu: bool) -> str:
+    """Return the `communication_hint` of an op."""
+    return "nccl" if on_gpu and can_use_nccl() else "ring"
+
+
+def widened(reduce: Callable[[Tensor], Tensor], tensor: Tensor, on_gpu: bool) -> Tensor:
+    """Reduce a tensor in a dtype that its device takes."""
+    if not on_gpu or tensor.dtype not in _WIDER_ON_GPUS:
+        return reduce(tensor)
+    return tf.cast(reduce(tf.cast(tensor, _WIDER_ON_GPUS[tensor.dtype])), tensor.dtype)
 
 
 def reducing(op: str) -> dict[str, Any]:
