@@ -11,7 +11,7 @@ from distcore.allreduce import Engine
 from distcore.backend import Backend, Job, Lane, Network, Parameter, Partition, Placement
 from distcore.tensors import nest
 from distcore_keras.layers import check_built
-from distcore_tensorflow import _private, cluster
+from distcore_tensorflow import _private, _private_cluster, cluster
 from distcore_tensorflow.collectives import TensorFlowEngine
 from distcore_tensorflow.devices import TensorFlowDevices
 from distcore_tensorflow.models.sharded_init import meta_init
@@ -85,7 +85,7 @@ class TensorFlowBackend(Backend):
         return self._sequencer.running() if self._sequencer else None
 
     def abort(self, error: CommunicationError) -> None:
-        _private.abort_collectives(str(error))
+        _private_cluster.abort_collectives(str(error))
 
     def failure_behind(self, error: BaseException) -> CommunicationError | None:
         return failure_behind(error)

@@ -13,7 +13,7 @@ import tensorflow as tf
 from distcore import BackendError, ShardingError
 from distcore.backend import Job
 from distcore.cluster import Address
-from distcore_tensorflow import _private
+from distcore_tensorflow import _private_cluster
 from distcore_tensorflow.transport import ring
 
 _JOB_NAME = "worker"
@@ -43,10 +43,10 @@ _server = _Server()
 def start(job: Job) -> str:
     """Give TensorFlow this process's devices and peers, and return the type of the devices."""
     os.environ.update(_DTENSOR_SETTINGS)
-    if not _private.has_started():
+    if not _private_cluster.has_started():
         _choose_devices(job)
     device_type = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
-    if _private.has_started():
+    if _private_cluster.has_started():
         found = len(tf.config.list_logical_devices(device_type))
         if found < job.devices_per_process:
             raise _too_late(f"have {job.devices_per_process} {device_type} devices instead of {found}")
@@ -76,7 +76,7 @@ def _choose_devices(job: Job) -> None:
     if len(own := job.own_gpus(len(visible))) < len(visible):
         tf.config.set_visible_devices([visible[index] for index in own], "GPU")
     if visible and ring.can_use_nccl():
-        _private.prefer_nccl()
+        _private_cluster.prefer_nccl()
 
 
 def _connect(job: Job) -> None:
@@ -89,7 +89,7 @@ def _connect(job: Job) -> None:
                 "earlier job, and cannot join other processes or change its rank. Start new processes."
             )
         return
-    if _private.has_started():
+    if _private_cluster.has_started():
         raise _too_late(f"join a job of {job.cluster.world_size} processes")
     addresses = job.exchange(str(Address.free(job.host)))
     os.environ.update(
@@ -98,7 +98,7 @@ def _connect(job: Job) -> None:
     bypass_proxy(addresses)
     try:
         with job.restricting(Address.parse(addresses[rank]), tf):
-            _private.start_server(_JOB_NAME, addresses, rank, _CHUNK_BYTES)
+            _private_cluster.start_server(_JOB_NAME, addresses, rank, _CHUNK_BYTES)
     except tf.errors.OpError as error:
         raise BackendError(f"TensorFlow could not serve on {addresses[rank]}: {error.message}") from error
     _server.rank, _server.addresses = rank, addresses

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from distcore.backend import Training
 from distcore_keras.adapter import Evidence
-from distcore_tensorflow import _private
+from distcore_tensorflow import _private, _private_datasets
 
 _IN_MEMORY = ("TensorDataset", "TensorSliceDataset", "RangeDataset", "RandomDataset")
 _READS_FILES = re.compile("File|Record|TextLine|CSV|Dataset$")
@@ -43,7 +43,7 @@ def is_a_share(dataset: Any) -> bool:
 
 def _sharded_sources(dataset: tf.data.Dataset, size: int, rank: int) -> list[tf.data.Dataset]:
     """Return the datasets from which all the examples come by ``shard(size, rank)``, or none."""
-    settings, inputs = _private.settings_of(dataset), _private.inputs_of(dataset)
+    settings, inputs = _private_datasets.settings_of(dataset), _private_datasets.inputs_of(dataset)
     if kind_of(dataset) == "ShardDataset":
         return inputs if (settings["num_shards"], settings["index"]) == (size, rank) else []
     found = [_sharded_sources(each, size, rank) for each in settings.get("data_inputs", inputs)]
@@ -55,9 +55,11 @@ def _contents(dataset: tf.data.Dataset) -> Iterator[Any]:
     """Yield everything that decides which examples a dataset has, other than its random state."""
     for step in steps_of(dataset):
         yield _describe(step, _SEEDS)
-        functions = _private.functions_of(step)
+        functions = _private_datasets.functions_of(step)
         ops = _op_types(functions)
-        if any("PyFunc" in op for op in ops) or not (_private.inputs_of(step) or kind_of(step) in _IN_MEMORY):
+        if any("PyFunc" in op for op in ops) or not (
+            _private_datasets.inputs_of(step) or kind_of(step) in _IN_MEMORY
+        ):
             raise _Unproved
         if any(map(_READS_FILES.search, ops)):
             yield socket.gethostname(), os.getcwd()
@@ -68,7 +70,7 @@ def _order(dataset: tf.data.Dataset, in_order: bool) -> Iterator[Any]:
     has_random_values = False
     for step in steps_of(dataset):
         yield _describe(step, ())
-        functions = _private.functions_of(step)
+        functions = _private_datasets.functions_of(step)
         has_random_values |= any(_RANDOM.search(op) or "PyFunc" in op for op in _op_types(functions))
         # A map leaves each example in its place. Any other function chooses examples by their values.
         chooses_at_random = (
@@ -80,14 +82,14 @@ def _order(dataset: tf.data.Dataset, in_order: bool) -> Iterator[Any]:
 
 def is_by_chance(step: tf.data.Dataset, in_order: bool) -> bool:
     """Whether a step has no seed, or lets its threads race. `in_order` is the dataset's default for that."""
-    settings = _private.settings_of(step)
+    settings = _private_datasets.settings_of(step)
     is_unseeded = all(name in settings and tf.get_static_value(settings[name]) == 0 for name in _SEEDS)
     return is_unseeded or settings.get("deterministic") in (("false",) if in_order else ("false", "default"))
 
 
 def steps_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Return a dataset and all that it is made from, sources first."""
-    steps = [*(step for each in _private.inputs_of(dataset) for step in steps_of(each)), dataset]
+    steps = [*(step for each in _private_datasets.inputs_of(dataset) for step in steps_of(each)), dataset]
     return list({id(step): step for step in steps}.values())
 
 
@@ -100,13 +102,15 @@ def _describe(step: tf.data.Dataset, left_out: tuple[str, ...]) -> list[Any]:
     """Return the settings of one step, the code of its functions, and the values that they capture."""
     if any(
         isinstance(spec, tf.data.DatasetSpec) for spec in tf.nest.flatten(step.element_spec)
-    ) and not _private.inputs_of(step):
+    ) and not _private_datasets.inputs_of(step):
         raise _Unproved
     settings = [
-        value for name, value in _private.settings_of(step).items() if name not in (*left_out, "name")
+        value
+        for name, value in _private_datasets.settings_of(step).items()
+        if name not in (*left_out, "name")
     ]
     found = [kind_of(step), *map(_comparable, tf.nest.flatten(settings))]
-    for function in _private.functions_of(step):
+    for function in _private_datasets.functions_of(step):
         if any(tensor.dtype == tf.variant for tensor in function.captured_inputs):
             raise _Unproved
         found += map(_code, _private.definitions_in(function.inference_fn))

@@ -16,7 +16,7 @@ from distcore_keras import storage
 from distcore_keras.adapter import Adapter, Evidence
 from distcore_keras.feeding import DatasetInput, map_tensors, tensors_in
 from distcore_keras.layers import metric_variables_in
-from distcore_tensorflow import _private, datasets
+from distcore_tensorflow import _private_datasets, _private_variables, datasets
 from distcore_tensorflow.models.sharded_models import ShardedModels
 from distcore_tensorflow.models.sharded_parameter import is_sharded, pin
 from distcore_tensorflow.models.structure import forget_traces
@@ -96,7 +96,7 @@ class TensorFlowAdapter(Adapter):
                 for own, first in zip(parts, self.peers.from_first(sent, "batch"), strict=True)
             ]
         # Without its sizes, which a ragged or sparse tensor would keep from this rank's own.
-        specs = [_private.without_sizes(tf.type_spec_from_value(leaf)) for leaf in leaves]
+        specs = [_private_datasets.without_sizes(tf.type_spec_from_value(leaf)) for leaf in leaves]
         firsts = iter(tf.nest.pack_sequence_as(specs, parts, expand_composites=True))
         return map_tensors(lambda _: next(firsts), batch)
 
@@ -152,7 +152,7 @@ class TensorFlowAdapter(Adapter):
                 value = variable.numpy()
                 if keep:
                     ordinary = tf.Variable(value, dtype=variable.dtype)
-                    stack.enter_context(_private.standing_for(variable, ordinary))
+                    stack.enter_context(_private_variables.standing_for(variable, ordinary))
             yield
 
     def _of_all_ranks(self, counts: list[int], own: tf.Tensor) -> tf.Tensor:

@@ -16,7 +16,7 @@ import attrs
 import tensorflow as tf
 
 from distcore.cluster import current_infeed
-from distcore_tensorflow import _private, patches
+from distcore_tensorflow import _private_datasets, patches
 from distcore_tensorflow.datasets import is_by_chance, kind_of, steps_of
 
 
@@ -68,7 +68,7 @@ def counting_passes(world_size: int) -> Iterator[None]:
         for step in filter(_reshuffles, steps):
             order = _order_of(step)
             if not order.is_counted and tf.executing_eagerly() and any(order is each for each in shared):
-                order.drawn = zlib.crc32(_private.state_of_a_new_pass(step))
+                order.drawn = zlib.crc32(_private_datasets.state_of_a_new_pass(step))
             order.passes += 1
             order.is_counted &= is_counted
         _begun.orders += tuple(shared) if hosts > 1 else ()
@@ -86,7 +86,9 @@ def counting_passes(world_size: int) -> Iterator[None]:
 def _before_sharding(dataset: tf.data.Dataset, shares: int) -> list[_Order]:
     """Return the orders of the steps that come before a dataset is cut into so many shares."""
     cuts = [step for step in steps_of(dataset) if kind_of(step) == "ShardDataset" and shares > 1]
-    cuts = [cut for cut in cuts if tf.get_static_value(_private.settings_of(cut)["num_shards"]) == shares]
+    cuts = [
+        cut for cut in cuts if tf.get_static_value(_private_datasets.settings_of(cut)["num_shards"]) == shares
+    ]
     in_order = not cuts or not tf.executing_eagerly() or dataset.options().deterministic is not False
     orders = []
     for step in (step for cut in cuts for step in steps_of(cut)):
@@ -99,12 +101,12 @@ def _before_sharding(dataset: tf.data.Dataset, shares: int) -> list[_Order]:
 
 def _reshuffles(step: tf.data.Dataset) -> bool:
     is_shuffle = kind_of(step) == "ShuffleDataset"
-    return is_shuffle and _private.settings_of(step)["reshuffle_each_iteration"] is not False
+    return is_shuffle and _private_datasets.settings_of(step)["reshuffle_each_iteration"] is not False
 
 
 def _order_of(shuffle: tf.data.Dataset) -> _Order:
     if shuffle not in _orders:
-        settings = _private.settings_of(shuffle)
+        settings = _private_datasets.settings_of(shuffle)
         _orders[shuffle] = _Order(
             [tf.get_static_value(settings[n]) for n in ("seed", "seed2", "buffer_size")]
         )

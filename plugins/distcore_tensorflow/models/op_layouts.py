@@ -15,7 +15,7 @@ from tensorflow.experimental import dtensor
 from distcore.backend import Region, Training
 from distcore.sharding import ShardingSpec
 from distcore_keras import storage
-from distcore_tensorflow import _private, _private_ops
+from distcore_tensorflow import _private, _private_ops, _private_variables
 from distcore_tensorflow.models.fallbacks import Fallbacks
 from distcore_tensorflow.models.sharded_parameter import pin
 from distcore_tensorflow.rows import draws
@@ -165,7 +165,7 @@ def _matmul(op: Op) -> Results:
 
 def _element_shape(op: Op) -> Results:
     """The gradient of a recurrent layer's input makes a list, whose shape DTensor has to know."""
-    shape = _private.shape_behind(op.inputs[0])
+    shape = _private_variables.shape_behind(op.inputs[0])
     if not shape.is_fully_defined():
         return op.run()
     return [tf.constant(shape.as_list(), op.attrs["shape_type"], [shape.rank])]

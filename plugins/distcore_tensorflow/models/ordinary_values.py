@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from distcore.backend import acts_for_owner
-from distcore_tensorflow import _private, _private_ops, patches
+from distcore_tensorflow import _private, _private_ops, _private_variables, patches
 from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.draws import DRAWING
 from distcore_tensorflow.rows.tags import Mark, Mode, plain, state
@@ -29,7 +29,9 @@ def updating_once(placer: Placer) -> contextlib.AbstractContextManager[None]:
         copies = {}
         with _private.stop_recording():
             for index in _private.written_inputs(function):
-                if not is_dtensor(handle := inputs[index]) and (dtype := _private.dtype_behind(handle)):
+                if not is_dtensor(handle := inputs[index]) and (
+                    dtype := _private_variables.dtype_behind(handle)
+                ):
                     value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
                     copies[index] = dtensor.DVariable(grid.replicate(value))
         given = [copies[index].handle if index in copies else each for index, each in enumerate(inputs)]

@@ -6,12 +6,12 @@ import tensorflow as tf
 
 from distcore import ArgumentError, UnsupportedError
 from distcore.backend import Update
-from distcore_tensorflow import _private
+from distcore_tensorflow import _private, _private_variables
 from distcore_tensorflow.tensors import dense
 from distcore_tensorflow.variables import retire
 
 
-class Redirected(_private.RedirectedVariable):
+class Redirected(_private_variables.RedirectedVariable):
     """Every read goes through `read`, and every write through `write`."""
 
     def write(self, update: Update, value: tf.Tensor) -> None:
@@ -71,7 +71,7 @@ def transform(variable: tf.Variable, kind: type, handle: Any, shape: Any = None)
         if not isinstance(variable, Redirected):  # A function that was traced earlier would keep its memory.
             tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros(0, variable.dtype))
     variable.__class__ = kind
-    _private.set_handle(variable, handle, shape)
+    _private_variables.set_handle(variable, handle, shape)
 
 
 def rehouse(variable: tf.Variable, device: str) -> None:

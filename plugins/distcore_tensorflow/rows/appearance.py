@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from distcore.backend import Patch, is_user_code
 from distcore.tensors import totals
-from distcore_tensorflow import _private, patches
+from distcore_tensorflow import _private, _private_buffers, patches
 from distcore_tensorflow.rows import draws
 from distcore_tensorflow.rows.comm import current
 from distcore_tensorflow.rows.shaping import whole_sizes
@@ -35,7 +35,7 @@ def looking_whole() -> Iterator[None]:
         ),
         patches.EAGER_TENSOR["shape"].installed(_shape),
         patches.TRACED_SHAPE.installed(_shape),
-        _private.withholding_buffers(lambda tensor: seen_tag(tensor) not in (None, Mark.TOTAL)),
+        _private_buffers.withholding_buffers(lambda tensor: seen_tag(tensor) not in (None, Mark.TOTAL)),
     ):
         yield
 

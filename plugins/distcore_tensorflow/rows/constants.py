@@ -19,7 +19,7 @@ import tensorflow as tf
 from distcore import ShardingError
 from distcore.allreduce import Peers
 from distcore.backend import acts_for_owner
-from distcore_tensorflow import _private
+from distcore_tensorflow import _private, _private_variables
 from distcore_tensorflow.rows.tags import plain
 from distcore_tensorflow.sharded.layouts import mesh_of
 from distcore_tensorflow.transport.comparing import gather
@@ -218,7 +218,7 @@ def _values(tensor: tf.Tensor) -> np.ndarray | None:
     """Return the numbers in a constant, an eager tensor, or the variable that has this handle."""
     if mesh_of(tensor) is not None:
         return None
-    if tensor.dtype == tf.resource and (dtype := _private.dtype_behind(tensor)):
+    if tensor.dtype == tf.resource and (dtype := _private_variables.dtype_behind(tensor)):
         # It may be a lookup table, or a variable that its function has yet to initialize.
         with _private.stop_recording(), contextlib.suppress(tf.errors.OpError):
             tensor = tf.raw_ops.ReadVariableOp(resource=tensor, dtype=dtype)

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from distcore_tensorflow import _private
+from distcore_tensorflow import _private_variables
 from distcore_tensorflow.rows.calls import (
     Call,
     Results,
@@ -242,7 +242,7 @@ def _gather(call: Call) -> Results:
         parts, rows = call.cut_alike([table, indices])
         return call.run_whole_but(dict(enumerate(parts)), rows)
     if of_indices:
-        shape = _private.shape_behind(table) if is_stored else table.shape
+        shape = _private_variables.shape_behind(table) if is_stored else table.shape
         if shape.rank is not None:
             call.comm.looked_up.add(tuple(shape))
         return call.run_whole_but({1: indices}, of_indices.at(axis + of_indices.dim - shared))

@@ -19,7 +19,7 @@ from distcore_keras import Optimizer, storage
 from distcore_keras.layers import random_states, vary_seed
 from distcore_keras.optimizers import around_updates, owned_slots, variables_of, with_inner
 from distcore_keras.patches import ASSIGN_ADD, UPDATE_STEP, ObjectPatches
-from distcore_tensorflow import _private, cluster
+from distcore_tensorflow import _private_cluster, _private_variables, cluster
 from distcore_tensorflow.models.redirected import transform
 from distcore_tensorflow.models.structure import STRUCTURE, forget_traces, trainable_in
 
@@ -29,7 +29,7 @@ _LOST = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.Cancelled
 class TensorFlowServers(Servers):
     @classmethod
     def check_start(cls, cluster: Cluster) -> None:
-        if (cluster.is_worker or cluster.is_parameter_server) and _private.has_started():
+        if (cluster.is_worker or cluster.is_parameter_server) and _private_cluster.has_started():
             raise BackendError(
                 "TensorFlow has already run an operation, and what it has made would be lost on joining "
                 "parameter servers. Call dc.init first, once, before making any tensor, dataset or model."
@@ -110,10 +110,10 @@ class TensorFlowServers(Servers):
             for variable in self._shared.values():
                 with tf.device(device):
                     backing = tf.Variable(variable.numpy(), dtype=variable.dtype)
-                _private.set_handle(variable, backing.handle)
+                _private_variables.set_handle(variable, backing.handle)
             for model in self._models:
                 forget_traces(model)
-            _private.disconnect(self._team.cluster.ps.bare_name)
+            _private_cluster.disconnect(self._team.cluster.ps.bare_name)
 
     def is_lost_connection(self, error: BaseException) -> bool:
         return isinstance(error, _LOST)
@@ -141,7 +141,7 @@ class TensorFlowServers(Servers):
         if id(variable) in self._shared:
             return
         with self._explaining(), tf.device(device):
-            handle = _private.named_handle(f"variable_{len(self._shared)}", variable)
+            handle = _private_variables.named_handle(f"variable_{len(self._shared)}", variable)
             if self._team.cluster.task == 0:
                 tf.raw_ops.AssignVariableOp(resource=handle, value=variable.read_value())
         transform(variable, type(variable), handle)

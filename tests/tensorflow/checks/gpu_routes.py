@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 import distcore as dc
-from distcore_tensorflow import _private, cluster
+from distcore_tensorflow import cluster
 from distcore_tensorflow.devices import TensorFlowDevices
 from distcore_tensorflow.transport import ring
 
@@ -98,7 +98,7 @@ def check_processes_with_gpus_reduce_every_dtype_and_exchange_rows_on_the_host(c
         return [tf.cast(each, tf.float32) for each in results]
 
     # A traced tensor then counts as a GPU's.
-    with mock.patch.object(rt.ops, "_only_cpus", False), cpus_for_gpus(), built_ops(case) as seen:
+    with mock.patch.object(rt._ops, "_only_cpus", False), cpus_for_gpus(), built_ops(case) as seen:
         found = collectives(case.mine(inputs))
     total = inputs.sum(0)
     case.equal(found, [*[total] * len(DTYPES), total[rt.rank][None], inputs[:, rt.rank]])
@@ -126,7 +126,7 @@ def check_dtensor_is_told_to_use_nccl_unless_a_gpu_is_cut_up(case):
     for parts, uses_nccl in ((None, True), ([tf.config.LogicalDeviceConfiguration(1)] * 2, False)):
         unstarted = context.Context()
         with (
-            mock.patch.object(_private.context, "context", return_value=unstarted),
+            mock.patch.object(context, "context", return_value=unstarted),
             mock.patch.object(tf.config, "get_visible_devices", return_value=["a GPU"]),
             mock.patch.object(tf.config, "get_logical_device_configuration", return_value=parts),
         ):
