@@ -21,6 +21,7 @@ import xxhash
 
 from distcore import activity
 from distcore.backend.draws import HOST, Generators, derive_seed, is_swapped
+from distcore.backend.patching import Patch
 from distcore.control import threads
 from distcore.control.checks import CollectiveChecker
 from distcore.errors import UnsupportedError
@@ -40,6 +41,17 @@ _redirection = contextlib.ExitStack()
 """Closing it gives the loop the global generators back."""
 _watched: dict[threading.Thread, Callable[[str], None]] = {}
 """What to tell when a thread draws."""
+_THREAD_START = Patch("threading:Thread.start", "Only a thread itself can see its draws from PyTorch.")
+
+
+class _Source(threading.local):
+    watches: tuple[Callable[..., Any], ...] = ()
+    """While this thread runs a source's code, the `Generator.watch`es for the threads that it starts."""
+    starters: tuple[threading.Thread, ...] = ()
+    """The threads that led to this one, if a source has started it."""
+
+
+_source = _Source()
 
 
 class Alignment:
@@ -123,6 +135,45 @@ def refusing_draws(readers: Collection[threading.Thread], generators: Generators
         )
 
 
+@contextlib.contextmanager
+def watching_new_threads(generators: Generators) -> Iterator[None]:
+    """Return a scope whose new threads, and theirs, show their framework's draws to `refusing_draws`."""
+    before, _source.watches = _source.watches, tuple(each.watch for each in generators.values() if each.watch)
+    try:
+        if _source.watches:
+            _patch_threads()
+        yield
+    finally:
+        _source.watches = before
+
+
+@functools.cache
+def _patch_threads() -> None:
+    _THREAD_START.install(lambda native: functools.partialmethod(_start, native))
+
+
+def _start(thread: threading.Thread, native: Callable[[threading.Thread], None]) -> None:
+    watches, starters, run = _source.watches, (*_source.starters, threading.current_thread()), thread.run
+
+    def run_watched() -> None:
+        del vars(thread)["run"]
+        _source.watches, _source.starters = watches, starters
+        with contextlib.ExitStack() as scopes:
+            for watch in watches:
+                scopes.enter_context(watch(_tell))
+            run()
+
+    if watches and thread.ident is None:
+        vars(thread)["run"] = run_watched
+    native(thread)
+
+
+def _tell(name: str) -> None:
+    for thread in (threading.current_thread(), *_source.starters):
+        if tell := _watched.get(thread):
+            tell(name)
+
+
 def _redirect(key: str, digest: int) -> None:
     """Until the next poll, have the loop draw from a stand-in that all ranks seed alike."""
     Alignment.stand_ins_made += 1
@@ -172,8 +223,8 @@ def _names_of_draws(key: str, modules: int) -> list[tuple[dict[str, Any], str, s
 
 
 def _draw(key: str, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if tell := _watched.get(threading.current_thread()):
-        tell(f"{HOST[key].module.__name__}.{name}")
+    if _watched:
+        _tell(f"{HOST[key].module.__name__}.{name}")
     if key not in _stand_ins or not threads.is_owner_thread() or is_swapped() or examples.is_per_rank():
         return original(*args, **kwargs)
     if name == "seed":

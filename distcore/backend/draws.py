@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import xxhash
 
-__all__ = ["HOST", "Generator", "derive_seed", "seeded", "shuffle_alike"]
+__all__ = ["HOST", "Generator", "derive_seed", "host_generator", "seeded", "shuffle_alike"]
 
 
 class _Swapped(threading.local):
@@ -79,35 +79,56 @@ def is_swapped() -> bool:
     return bool(_swapped.streams)
 
 
-def _python_state() -> bytes:
-    version, words, gauss = random.getstate()
+def host_generator(source: Any) -> Generator:
+    """Describe a generator of Python or NumPy, or the module `random` or `numpy.random`."""
+    if source is random or isinstance(source, random.Random):
+        return Generator(
+            lambda: _python_bytes(source.getstate()),
+            lambda state: source.setstate(_python_state(state)),
+            source.seed,
+        )
+    if isinstance(source, np.random.Generator):
+        bits = source.bit_generator
+        return Generator(
+            lambda: _numpy_bytes(bits.state),
+            lambda state: setattr(bits, "state", _numpy_state(state)),
+            lambda seed: setattr(bits, "state", type(bits)(seed).state),
+        )
+    return Generator(
+        lambda: _numpy_bytes(source.get_state(legacy=False)),
+        lambda state: source.set_state(_numpy_state(state)),
+        source.seed,
+    )
+
+
+def _python_bytes(state: Any) -> bytes:
+    version, words, gauss = state
     return json.dumps([version, gauss]).encode() + b"\n" + array.array("I", words).tobytes()
 
 
-def _put_python_state(state: bytes) -> None:
-    head, _, words = state.partition(b"\n")
+def _python_state(data: bytes) -> Any:
+    head, _, words = data.partition(b"\n")
     version, gauss = json.loads(head)
-    random.setstate((version, tuple(array.array("I", words)), gauss))
+    return version, tuple(array.array("I", words)), gauss
 
 
-def _numpy_state() -> bytes:
-    state: Any = np.random.get_state(legacy=False)
+def _numpy_bytes(state: Any) -> bytes:
     key = state["state"].pop("key").tobytes() if state["bit_generator"] == "MT19937" else b""
     return json.dumps(state, default=np.ndarray.tolist).encode() + b"\n" + key
 
 
-def _put_numpy_state(state: bytes) -> None:
-    head, _, key = state.partition(b"\n")
-    parts = json.loads(head)
+def _numpy_state(data: bytes) -> Any:
+    head, _, key = data.partition(b"\n")
+    state = json.loads(head)
     if key:
-        parts["state"]["key"] = np.frombuffer(key, np.uint32)
-    np.random.set_state(parts)
+        state["state"]["key"] = np.frombuffer(key, np.uint32)
+    return state
 
 
 HOST: Generators = {
-    "python": Generator(_python_state, _put_python_state, random.seed, random, "seed", ("shuffle",)),
-    "numpy": Generator(
-        _numpy_state, _put_numpy_state, np.random.seed, np.random, "seed", ("shuffle", "permutation")
+    "python": host_generator(random)._replace(module=random, seeder="seed", shuffles=("shuffle",)),
+    "numpy": host_generator(np.random)._replace(
+        module=np.random, seeder="seed", shuffles=("shuffle", "permutation")
     ),
 }
 """Python's and NumPy's generators, by name."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distcore.backend import Backend, Training
-from distcore.backend.alignment import refusing_draws
+from distcore.backend.alignment import refusing_draws, watching_new_threads
 from distcore.backend.checkpoints import Checkpoints
 from distcore.backend.draws import Generators, ShareStream
 from distcore.cluster.infeed import InfeedContext, infeed_scope
@@ -199,8 +199,12 @@ class OwnFeed(Resumable):
         remainder: str,
     ) -> None:
         self._training = training
-        with infeed_scope(*training.infeed()) as self._context:
+        self._generators = training.generators() if training.network.world_size > 1 else {}
+        before = set(threading.enumerate())
+        with infeed_scope(*training.infeed()) as self._context, watching_new_threads(self._generators):
             self._source = make(self._context)
+        self._threads = set(threading.enumerate()) - before
+        """Those that the source has started."""
         super().__init__(Position(framework, self._source, *self._context), remainder)
         shards = [tuple(training.shards_of(rank)) for rank in range(training.network.world_size)]
         self._readers = [shards.index(each) for each in sorted(set(shards))]
@@ -264,28 +268,33 @@ class OwnFeed(Resumable):
         training = self._training
         if training.network.world_size == 1 or is_per_rank():
             return self._read_within(contextlib.nullcontext)
-        generators = training.generators()
-        if not threads.is_owner_thread():  # Swapping the generators would take them from the loop.
-            return self._read_within(lambda: refusing_draws([threading.current_thread()], generators))
-        stream = ShareStream(generators, self.position.seeds(training), self._context[0])
-        return _refusing_draws_ahead(self._read_within(stream.drawing), generators)
+        generators = self._generators
+        if threads.is_owner_thread():
+            stream = ShareStream(generators, self.position.seeds(training), self._context[0])
+            batches = self._read_within(stream.drawing)
+        else:  # Swapping the generators would take them from the loop.
+            batches = self._read_within(lambda: refusing_draws([threading.current_thread()], generators))
+        return _refusing_draws_ahead(batches, generators, self._threads)
 
     def _read_within(self, scope: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[Batch]:
         trees = itertools.chain.from_iterable([self._source])  # So that `iter` runs in the scope too.
         while True:
-            with infeed_scope(*self._context), scope():
+            with infeed_scope(*self._context), watching_new_threads(self._generators), scope():
                 found = list(itertools.islice(trees, 1))
             if not found:
                 return
             yield Batch(self._training, found[0])
 
 
-def _refusing_draws_ahead(batches: Iterator[Batch], generators: Generators) -> Iterator[Batch]:
+def _refusing_draws_ahead(
+    batches: Iterator[Batch], generators: Generators, started: set[threading.Thread]
+) -> Iterator[Batch]:
     """Yield a share's batches. Threads that its source starts must not draw between them."""
-    started: set[threading.Thread] = set()
     before = set(threading.enumerate())
     for batch in batches:
-        started = set(threading.enumerate()) - (before - started)
+        alive = set(threading.enumerate())
+        started &= alive
+        started |= alive - before
         readers = [each for each in started if not any(name in each.name for name in _LOADER_THREADS)]
         with refusing_draws(readers, generators):
             yield batch

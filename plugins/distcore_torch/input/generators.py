@@ -1,15 +1,19 @@
-"""PyTorch's default generators, as the core keeps them alike on all ranks."""
+"""PyTorch's default generators, as the core keeps them alike on all ranks, and a dataset's own."""
 
+import contextlib
 import functools
 import itertools
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from distcore.backend.draws import HOST, Generator, shuffle_alike
+from distcore.backend.draws import HOST, Generator, derive_seed, host_generator, shuffle_alike
 from distcore_torch import patches
+from distcore_torch.rows.guards import generators_in
 
 
 def default_generators(device: torch.device) -> dict[str, Generator]:
@@ -31,6 +35,47 @@ def wrap(generator: torch.Generator) -> Generator:
         lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
         generator.manual_seed,
     )
+
+
+def generators_of(dataset: Any) -> list[Generator]:
+    """Return the generator objects among a dataset's attributes, and the variables that its code names."""
+    datasets = [dataset]
+    for each in datasets:
+        if type(each).__module__.startswith("torch."):  # Such as a Subset.
+            datasets += [each.dataset] if hasattr(each, "dataset") else getattr(each, "datasets", ())
+    holder = torch.nn.Module()
+    vars(holder).update({f"dataset{i}": each for i, each in enumerate(datasets)})
+    return [_wrap_any(each) for each in generators_in(holder) if _is_own(each)]
+
+
+def _is_own(generator: Any) -> bool:
+    methods: Any = random.getstate, np.random.get_state
+    is_global = generator is torch.default_generator or any(generator is each.__self__ for each in methods)
+    return not (is_global or isinstance(generator, random.SystemRandom))
+
+
+def _wrap_any(generator: Any) -> Generator:
+    return wrap(generator) if isinstance(generator, torch.Generator) else host_generator(generator)
+
+
+@contextlib.contextmanager
+def drawing_for_share(generators: list[Generator], share: int) -> Iterator[None]:
+    """Return a scope in which generators that all ranks have seeded alike draw other numbers for each share.
+
+    They are alike again afterwards, since the loop may use them too. One that has not drawn is as it was.
+    """
+    before = [each.get() for each in generators]
+    for each, state in zip(generators, before, strict=True):
+        each.seed(derive_seed(state, share))
+    fresh = [each.get() for each in generators]
+    try:
+        yield
+    finally:
+        for each, state, unused in zip(generators, before, fresh, strict=True):
+            if each.get() == unused:
+                each.put(state)
+            else:
+                each.seed(derive_seed(state))
 
 
 class _Watch(TorchFunctionMode):

@@ -1,5 +1,6 @@
 """The part of a `DataLoader` of global batches that runs in its workers."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -7,8 +8,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from distcore.backend import Training
-from distcore.backend.draws import seeded
-from distcore_torch.input.generators import default_generators
+from distcore.backend.draws import Generator, seeded
+from distcore_torch.input.generators import default_generators, drawing_for_share, generators_of
 from distcore_torch.tensors import TorchOps
 
 CPU = torch.device("cpu")
@@ -51,7 +52,9 @@ class Loading:
 
     def __getitem__(self, order: Order) -> Any:
         dataset = self._dataset
-        with self._drawing(order, order.share):
+        is_share = order.seeds and order.share is not None
+        own = self._own_generators if is_share else []
+        with self._drawing(order, order.share), drawing_for_share(own, order.share or 0):
             if getattr(dataset, "__getitems__", None):
                 examples = dataset.__getitems__(order.indices) if order.indices else []
             else:
@@ -65,6 +68,10 @@ class Loading:
         """Make a batch, with the same draws on all ranks."""
         with self._drawing(order, "collate"):
             return self._collate(examples)
+
+    @functools.cached_property
+    def _own_generators(self) -> list[Generator]:
+        return generators_of(self._dataset)
 
     def _drawing(self, order: Order, place: Any) -> Any:
         return seeded(default_generators(self._device), order.seeds, order.number, place)

@@ -8,6 +8,7 @@ import torch
 
 from distcore.allreduce import Peers, Reduction
 from distcore_torch.memory import sendable
+from distcore_torch.rows.scope import now
 
 _SUM = Reduction("sum")
 
@@ -42,11 +43,15 @@ class ShardedDim:
 
     def take(self, whole: torch.Tensor, dim: int) -> torch.Tensor:
         """Return this peer's part."""
+        if now.on_split:
+            now.on_split(whole)
         joined, own = functools.partial(self.joined, dim=dim), functools.partial(self.own, dim=dim)
         return self.peers.ops.linear(own, joined, whole)
 
     def share(self, whole: torch.Tensor) -> torch.Tensor:
         """Return a whole tensor for use on this peer's part, which gives only a term of its gradient."""
+        if now.on_split:
+            now.on_split(whole)
         return self.peers.ops.linear(_same, self._added, whole) if whole.requires_grad else whole
 
     def total(self, term: torch.Tensor) -> torch.Tensor:

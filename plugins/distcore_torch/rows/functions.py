@@ -11,12 +11,12 @@ from torch.utils.checkpoint import CheckpointFunction
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.patches import SINCE_2_14
-from distcore_torch.rows import leaves
+from distcore_torch.rows import history, leaves
 from distcore_torch.rows.guards import is_bookkeeping
 from distcore_torch.rows.mode import in_this_scope
 from distcore_torch.rows.rules.gradients import Place, carried, place_of, shown
 from distcore_torch.rows.scope import mixes_rows, now
-from distcore_torch.rows.tensor import Rows, part_of
+from distcore_torch.rows.tensor import Rows, part_of, rows_in
 from distcore_torch.rows.total import as_total
 
 
@@ -39,13 +39,20 @@ def _apply_to_batches(apply: Callable[..., Any], function: Any, args: Any, kwarg
         return apply(*given, **kwargs)
     if is_bookkeeping(function) and function is not CheckpointFunction:
         places = [place_of(arg) for arg in args if isinstance(arg, Tensor)]  # It returns its tensors.
-        return _placed(apply(*given, **kwargs), places)
+        result = _placed(apply(*given, **kwargs), places)
+        for new, old in zip(rows_in([result]), (arg for arg in args if type(arg) is Rows), strict=False):
+            new.history = old.history
+        return result
     mixes_rows()
     call = _Call(function, args, kwargs)
     for arg in args:
         if isinstance(arg, Tensor) and type(arg) is not Rows:
             leaves.adopt(arg, call.group)
-    return _placed(_OnBatches.apply(call, *given), call.outputs)
+    past = history.after(function, rows_in(args)) if history.is_moving() else now.history
+    result = _placed(_OnBatches.apply(call, *given), call.outputs)
+    for rows in rows_in([result]):
+        rows.history = past
+    return result
 
 
 def _placed(result: Any, places: list[Place]) -> Any:

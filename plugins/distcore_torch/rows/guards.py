@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from distcore_torch import _private
 from distcore_torch.rows.counts import KINDS
 from distcore_torch.rows.objects import OPAQUE, PRIMITIVE
+from distcore_torch.rows.operands import state_of
 from distcore_torch.rows.tensor import Rows
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -88,10 +89,12 @@ class Settings:
     Attributes:
         is_opaque: Whether a watched call could miss something: the draws of a random generator among them, a
             look at the clock, a file or the environment, or what lies beyond the limits of the search.
+        generators: The random generators among them.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, reads_tensors: bool = True) -> None:
         self.is_opaque = False
+        self.generators: list[Any] = []
         self._views: list[Any] = [table.values() for table in _private.module_hook_tables(None)]
         self._named: dict[tuple[int, str], Any] = {}
         self._cells: list[types.CellType] = []
@@ -119,7 +122,7 @@ class Settings:
         self.is_opaque |= not self._read_names.isdisjoint(_CONSTRUCTORS | self._outside)
         self._contents = [list(view) for view in self._views]
         self._values = self._variables()
-        self._versions = self._tensor_versions()
+        self._versions = self._tensor_versions() if reads_tensors else []
 
     def settle(self) -> None:
         """After the watched call, leave out its notes: lists only added to, and attributes only set."""
@@ -147,11 +150,9 @@ class Settings:
         values += itertools.chain.from_iterable(self._views)
         return len(values) == len(self._values) and all(map(operator.is_, values, self._values))
 
-    def _tensor_versions(self) -> list[int | None]:
+    def _tensor_versions(self) -> list[Any]:
         with _private.unseen():
-            return [
-                None if (tensor := each()) is None else _private.version(tensor) for each in self._tensors
-            ]
+            return [None if (tensor := each()) is None else _state(tensor) for each in self._tensors]
 
     def _is_only_added_to(self, collection: Any) -> bool:
         names = self._names_of[id(collection)]
@@ -175,6 +176,7 @@ class Settings:
         self._seen.add(id(value))
         if isinstance(value, _GENERATORS) or depth > _DEEPEST or len(self._seen) > _MOST_VALUES:
             self.is_opaque = True
+            self.generators += [value] if isinstance(value, _GENERATORS) else []
         elif isinstance(value, type):
             self._seen.remove(id(value))
             self._add_class(value)
@@ -247,6 +249,11 @@ class Settings:
                     self._named[id(value), inner] = vars(value)
 
 
+def generators_in(module: nn.Module) -> list[Any]:
+    """Return the random generators among a module's `Settings`."""
+    return Settings(module, reads_tensors=False).generators
+
+
 class _Without:
     """The values of a dict as they are when read, but for some keys."""
 
@@ -255,6 +262,10 @@ class _Without:
 
     def __iter__(self) -> Iterator[Any]:
         return (value for key, value in self._table.items() if key not in self._keys)
+
+
+def _state(tensor: Tensor) -> Any:
+    return state_of(tensor) if type(tensor) is Tensor else _private.version(tensor)
 
 
 def _fields(value: Any) -> Mapping[Any, Any]:

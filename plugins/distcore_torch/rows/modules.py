@@ -14,9 +14,10 @@ from distcore import ArgumentError
 from distcore.tensors import totals
 from distcore_torch import _private
 from distcore_torch._private import BatchNorm, untraced
-from distcore_torch.rows import DECLARED, arrays, compiling, leaves, objects, streams
+from distcore_torch.rows import DECLARED, arrays, compiling, guards, history, leaves, objects, streams
 from distcore_torch.rows.aligning import own
 from distcore_torch.rows.batches import Batches
+from distcore_torch.rows.boundary import Boundary
 from distcore_torch.rows.calls import map_nested
 from distcore_torch.rows.group import RowGroup
 from distcore_torch.rows.mode import mode_off, mode_on
@@ -24,7 +25,7 @@ from distcore_torch.rows.objects import map_outputs, ordinary
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import Watch, mixes_rows, now
 from distcore_torch.rows.tensor import Rows, rows_in
-from distcore_torch.rows.total import scalars_in
+from distcore_torch.rows.total import numbers_for_model
 from distcore_torch.rows.verdicts import Verdicts
 
 
@@ -42,6 +43,8 @@ class ModelCalls:
         self._was_common: bool | None = None
         self._drops_out = drops_out
         self._is_split = is_split
+        self._boundary = Boundary(group) if is_split and group.copies.size > 1 else None
+        self._has_generator: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         self._verdicts: weakref.WeakKeyDictionary[nn.Module, Verdicts] = weakref.WeakKeyDictionary()
         self._draws_for_step: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
@@ -55,43 +58,62 @@ class ModelCalls:
             if now.in_model or self._group.size == 1:
                 return forward(*args, **kwargs)
             return compiling.call_unless_it_draws(forward, args, kwargs)
-        compiler, before = _private.set_compiler(None), (now.compiler, now.in_model)
+        compiler, before = (
+            _private.set_compiler(None),
+            (now.compiler, now.in_model, now.history, now.has_generator),
+        )
         try:
             if compiler is not None:
                 now.compiler = compiler
                 _private.count_as_compiled()
             return self._call(_Run(module, forward, self._group), module, args, kwargs)
         finally:
-            now.compiler, now.in_model = before
+            now.compiler, now.in_model, now.history, now.has_generator = before
             _private.set_compiler(compiler)
 
     def _call(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any) -> Any:
         # A recomputation in the backward pass has the stream of the call that it was part of.
         is_outermost = not now.in_model and not streams.is_in_model()
         found = list(objects.search((args, kwargs)).values()) if is_outermost else rows_in((args, kwargs))
+        if found and not now.local and history.is_moving():
+            self._begin_history(module, found)
         now.in_model = True
         arrays.take_back(found)
         if found and not now.local:
-            self._group.operands.note_scalars(scalars_in((args, kwargs)))
+            self._group.operands.note_scalars(numbers_for_model(args, kwargs))
         if not is_outermost:
             if not found:
                 return run.as_given(args, kwargs)
             is_common = streams.mark() == streams.COMMON
             with streams.for_rows(self._group.index) if is_common else contextlib.nullcontext():
                 return self._on_batches(run, module, *self._laid_out(args, kwargs, found, balance=False))
-        copies = self._group.copies if module.training or self._is_split else None
+        self._group.operands.note_use()
         if found and not now.local:
+            args, kwargs = self._laid_out(args, kwargs, found, balance=True)
+        call = functools.partial(self._call_outermost, run, module, args, kwargs, bool(found))
+        return call() if self._boundary is None else self._boundary.around(call, module, args, kwargs)
+
+    def _begin_history(self, module: nn.Module, found: list[Rows]) -> None:
+        if module not in self._has_generator:
+            self._has_generator[module] = bool(guards.generators_in(module))
+        now.has_generator = self._has_generator[module]
+        now.history = history.after(type(module), sorted(found, key=lambda rows: rows.history))
+
+    def _call_outermost(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any, has_rows: bool) -> Any:
+        copies = self._group.copies if module.training or self._is_split else None
+        if has_rows and not now.local:
             if copies is not None:
                 self._batches.align_generators()
-                self._group.operands.compare_scalars(copies)
+                if self._boundary is None:
+                    self._group.operands.compare_scalars(copies)
             stream = streams.RowStream(streams.WHOLE_BATCH, self._group.index)
         else:
             is_common = not now.local and self._has_common_input(module, args, kwargs)
             kind, shard = (streams.COMMON, 0) if is_common else (streams.OWN_ROWS, self._group.index)
             stream = streams.RowStream(kind, shard, copies if copies and copies.size > 1 else None)
         try:
-            if found and not now.local:
-                return self._on_batches(run, module, *self._laid_out(args, kwargs, found, balance=True))
+            if has_rows and not now.local:
+                return self._on_batches(run, module, args, kwargs)
             with self._agreeing_on_draws(module):
                 return run.on_own_rows(args, kwargs) if now.local else run.as_given(args, kwargs)
         finally:

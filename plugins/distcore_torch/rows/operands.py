@@ -6,8 +6,10 @@ checksum of those travels with the next exchange of rows, such as the loss's sum
 waits nowhere else. What no exchange has carried is compared before an optimizer's step, or at the next batch.
 """
 
+import ctypes
+import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import xxhash
@@ -25,8 +27,8 @@ from distcore_torch.rows.scope import now
 from distcore_torch.transport.checks import differing, fingerprint
 
 _TOLERANCE = 1e-5
-_LARGE, _MOST_SKIPPED = 1 << 16, 30
-"""A tensor with more elements is skipped so often if its version is the same. NumPy's writes leave that."""
+_LARGE = 1 << 16
+"""The fingerprint of a tensor with more elements is kept for as long as its memory stays the same."""
 _MOST_WAITING = 1024
 _DIFFERS = (
     "A tensor of shape {shape} is used with a batch at {line}, but differs between the ranks. Seed the "
@@ -51,14 +53,26 @@ class Operand(NamedTuple):
 class Operands:
     """The tensors and numbers that have met the batches of one group of ranks."""
 
+    _all_uses: ClassVar[int] = 0
+
     def __init__(self, peers: Peers, copies: Peers) -> None:
+        self._uses = 0
         self._waiting: dict[Peers, list[Operand]] = {each: [] for each in (peers, copies) if each.size > 1}
         self._scalars = {each: scalars.Scalars() for each in self._waiting}
         self._copies = copies
         self._lines: set[str] = set()
-        self._unchanged = WeakIdKeyDictionary()
-        self._recent: dict[tuple[int, bool], tuple[Tensor, int]] = {}
-        """The waiting tensors and their versions, since each block of a model may get the same mask."""
+        self._large = WeakIdKeyDictionary()
+        self._recent: dict[tuple[int, bool], tuple[weakref.ref[Tensor], Any]] = {}
+        """The waiting tensors and their states, since each block of a model may get the same mask."""
+
+    def note_use(self) -> None:
+        """Count an operation on one of the group's batches, or a call of one of its models."""
+        self._uses += 1
+        Operands._all_uses += 1
+
+    def uses_elsewhere(self) -> int:
+        """Return how many of those all other groups have had."""
+        return Operands._all_uses - self._uses
 
     def check(self, tensor: Any) -> None:
         """Have a tensor compared between the ranks. All of them must call this."""
@@ -78,27 +92,34 @@ class Operands:
 
         result.register_hook(note)
 
-    def note_scalars(self, by_line: Mapping[str, Sequence[Any]], optimizer: str = "") -> None:
+    def note_scalars(
+        self, by_line: Mapping[str, Sequence[float]], optimizer: str = "", among: Peers | None = None
+    ) -> None:
         """Have numbers compared in a later exchange. Another thread's are not, since it keeps no pace."""
         for peers, noted in self._scalars.items():
-            for line, values in by_line.items() if peers.can_compare else ():
+            for line, values in by_line.items() if among in (None, peers) and peers.can_compare else ():
                 noted.add(line, values, optimizer)
+
+    def note_history(self, history: int) -> None:
+        """Do the same for the history of a value that all ranks are about to combine."""
+        self.note_scalars({scalars.HISTORIES: [history]})
 
     def note_scalars_in_backward(self, by_line: Mapping[str, Sequence[Any]], result: Tensor) -> None:
         """Do the same if a backward pass reaches their result. A number for the log may well differ."""
-        in_model = now.in_model
 
         @untraced
         def note(gradient: Tensor) -> None:
             self.note_scalars(by_line)
-            if not in_model:
-                self.compare_scalars(self._copies)
 
         result.register_hook(note)
 
     def take_scalars(self, peers: Peers) -> list[Any]:
         """Return the numbers that these ranks have yet to compare, and leave that to the caller."""
-        return self._scalars[peers].take() if peers in self._scalars and peers.can_compare else []
+        if not (peers in self._scalars and peers.can_compare):
+            return []
+        if now.history:
+            self._scalars[peers].add(scalars.HISTORIES, [now.history], "")
+        return self._scalars[peers].take()
 
     def compare_scalars(self, *among: Peers) -> None:
         """Compare the numbers, by default among all ranks, in an exchange that all of them must make."""
@@ -126,31 +147,45 @@ class Operands:
         if not (lists and getattr(tensor, "has_constants", True)):
             return None
         with _private.unseen():
-            if (known := self._recent.get((id(tensor), in_model))) and known[1] == _private.version(tensor):
+            if not may_differ(tensor) or not may_differ(base := _private.viewed(tensor)):
                 return None
-            if not _may_differ(tensor) or not _may_differ(base := _private.viewed(tensor)):
+            state = state_of(tensor)
+            if (known := self._recent.get((id(tensor), in_model))) and (
+                known[0]() is tensor and known[1] == state
+            ):
                 return None
-            if tensor.numel() > _LARGE:
-                state = _private.version(base), tensor.storage_offset(), tensor.shape, tensor.stride()
-                before, skipped = self._unchanged.get(base, (None, 0))
-                is_skipped = before == state and skipped < _MOST_SKIPPED
-                self._unchanged[base] = state, skipped + 1 if is_skipped else 0
-                if is_skipped:
-                    return None
+            self._recent[id(tensor), in_model] = weakref.ref(tensor), state
+            if tensor.numel() > _LARGE and tensor.is_cpu:
+                layout = state[1], tensor.dtype, tensor.shape, tensor.stride()
+                if self._large.get(base, (None,))[0] != layout:
+                    self._large[base] = layout, Operand.of(tensor)
+                operand = self._large[base][1]
             else:
-                self._recent[id(tensor), in_model] = tensor, _private.version(tensor)
-        operand = Operand.of(tensor, line or calling_line())
+                operand = Operand.of(tensor)
+        operand = operand._replace(line=line or calling_line())
         for waiting in lists:
             waiting.append(operand)
         return operand.line
 
 
-def _may_differ(tensor: Any) -> bool:
+def may_differ(tensor: Any) -> bool:
     """Distributed parameters are compared by their reducer, and no subclass but `Total` is whole here."""
     if type(tensor) not in (Tensor, torch.nn.Parameter) and not hasattr(type(tensor), "has_constants"):
         return False
     has_values = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
     return has_values and not (tensor in SLOTS or tensor.is_quantized or _private.is_in_transform())
+
+
+def state_of(tensor: Tensor) -> tuple[int, int]:
+    """Return a tensor's version, and a digest of its host memory, which `data` and NumPy write to unseen."""
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    if not (is_dense and tensor.is_cpu and tensor.numel()) or _private.is_in_transform():
+        return _private.version(tensor), 0
+    values = tensor.detach().resolve_conj().resolve_neg()
+    if not values.is_contiguous():
+        values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True)).contiguous()
+    memory = (ctypes.c_char * values.nbytes).from_address(values.data_ptr())  # NumPy would forbid resizing.
+    return _private.version(tensor), xxhash.xxh3_64_intdigest(memory)
 
 
 def checksum(operands: Sequence[Operand]) -> int:

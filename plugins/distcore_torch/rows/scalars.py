@@ -1,11 +1,13 @@
-"""Checking that the floats that meet a batch, and an optimizer's settings, are the same on every rank.
+"""Checking that the numbers that meet a batch, and an optimizer's settings, are the same on every rank.
 
 One rank may run a line alone, so noting a number never communicates. A checksum travels with the next
-exchange, and only ranks that have run a line equally often since the last one must agree on its numbers.
+exchange. Ranks that have run a line equally often since the last one must agree on its numbers, and one that
+has run it less often must have used no others.
 """
 
 import collections
 import json
+import math
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -15,8 +17,12 @@ import xxhash
 
 from distcore import ArgumentError, DriftError
 from distcore.allreduce import Peers
+from distcore.backend import calling_line
 
 FLOATS = (float, np.float16, np.float32, np.float64)
+INTEGERS = (int, *dict.fromkeys(np.dtype(code).type for code in np.typecodes["AllInteger"]))
+HISTORIES = "~"
+"""Stands for the line of those numbers that are histories. It sorts last, since other errors say more."""
 _TOLERANCE = 1e-5
 _MOST_KEPT = 4096
 """Of one line's numbers."""
@@ -24,6 +30,11 @@ _DIFFERS = (
     "A number that is used with a batch at {line} differs between the ranks: {values}. Draw it from a "
     "generator that all ranks seed alike, or pass it through rt.broadcast. If it is meant to differ, use it "
     "inside rt.per_rank()."
+)
+_HISTORIES_DIFFER = (
+    "The ranks have applied different operations to a batch before {line}, as when a branch or the length of "
+    "a loop depends on the rank or on a generator of your own. Seed that alike on all ranks, or pass its "
+    "draw through rt.broadcast. If they are meant to differ, work inside rt.per_rank()."
 )
 _SETTINGS_DIFFER = (
     "The optimizer that steps at {line} has a setting in its param_groups, such as the learning rate, that "
@@ -38,11 +49,11 @@ class Scalars:
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
         self._values: dict[tuple[str, str], list[float]] = collections.defaultdict(list)
 
-    def add(self, line: str, values: Iterable[Any], optimizer: str) -> None:
+    def add(self, line: str, values: Iterable[float], optimizer: str) -> None:
         """`optimizer` tells apart those that step on one line, and is empty for numbers that meet a batch."""
         key = os.path.basename(line), optimizer  # Hosts may keep the program in different folders.
         self._counts[key] += 1
-        self._values[key] += map(float, values)
+        self._values[key] += values
         del self._values[key][:-_MOST_KEPT]
 
     def take(self) -> list[Any]:
@@ -58,12 +69,34 @@ def checksum(notes: list[Any]) -> int:
 
 
 def compare(peers: Peers, notes: list[Any]) -> None:
-    """Raise on all peers if two that ran a line equally often had other numbers, apart from rounding."""
-    first: dict[Any, list[float]] = {}
+    """Raise on all peers if two had other numbers on a line, apart from rounding."""
+    runs: dict[Any, list[tuple[int, list[float]]]] = collections.defaultdict(list)
     for theirs in peers.poll("comparing the numbers of a step", notes):
         for line, optimizer, count, values in theirs:
-            known = first.setdefault((line, optimizer, count, len(values)), values)
-            if not (same := np.isclose(known, values, _TOLERANCE, 0, equal_nan=True)).all():
+            runs[line, optimizer].append((count, values))
+    for (line, optimizer), ranks in sorted(runs.items()):
+        most, known = max(ranks, key=lambda each: each[0])
+        for count, values in ranks:
+            if pair := _difference(known, values, (count, len(values)) == (most, len(known))):
+                if line == HISTORIES:
+                    raise ArgumentError(_HISTORIES_DIFFER.format(line=calling_line()))
                 kind, problem = (DriftError, _SETTINGS_DIFFER) if optimizer else (ArgumentError, _DIFFERS)
-                place = same.argmin()
-                raise kind(problem.format(line=line, values=f"{known[place]:g} and {values[place]:g}"))
+                shown = (f"{each:g}" if isinstance(each, float) else str(each) for each in pair)
+                raise kind(problem.format(line=line, values=" and ".join(shown)))
+
+
+def _difference(known: list[float], values: list[float], are_paired: bool) -> tuple[float, float] | None:
+    """Return a known number and a value that should have been it."""
+    if are_paired:
+        return next((pair for pair in zip(known, values, strict=True) if not _are_same(*pair)), None)
+    distinct = dict.fromkeys(known)
+    for value in values if 0 < len(known) < _MOST_KEPT else ():
+        if value not in distinct and not any(_are_same(each, value) for each in distinct):
+            return known[0], value
+    return None
+
+
+def _are_same(a: float, b: float) -> bool:
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    return math.isclose(a, b, rel_tol=_TOLERANCE) or (math.isnan(a) and math.isnan(b))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -28,6 +28,12 @@ class _Now(threading.local):
     """Whether a module of a distributed model is running."""
     in_rule = False
     """Whether a rule is running, whose ordinary tensors may be this rank's rows."""
+    history = 0
+    """That of the batches which the running operation or module makes. See `distcore_torch.rows.history`."""
+    has_generator = False
+    """Whether the running module has a random generator of the program's own."""
+    on_split: Callable[[Any], None] | None = None
+    """Gets each whole tensor on which tensor parallelism is about to compute in parts."""
     watch: Watch | None = None
     compiler: Any = None
     """The hook of torch.compile, while it is put aside for a module that runs on whole batches."""

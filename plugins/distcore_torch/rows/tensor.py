@@ -16,11 +16,11 @@ from torch import Tensor
 from distcore import UnsupportedError
 from distcore_torch import _private
 from distcore_torch._private import untraced
-from distcore_torch.rows import arrays, counts, mirrors, streams
+from distcore_torch.rows import arrays, counts, history, mirrors, streams
 from distcore_torch.rows.calls import KEEPS_NUMBERS, READS_COUNTS, RULES, changed_by, found_in, map_nested
 from distcore_torch.rows.ownership import Ownership, merged
 from distcore_torch.rows.scope import mixes_rows, now
-from distcore_torch.rows.total import Total, as_total, scalars_in
+from distcore_torch.rows.total import WHOLE_NUMBERS, Total, as_total, numbers_in
 
 
 def _from_part(name: str) -> Any:
@@ -34,11 +34,13 @@ class Rows(Tensor):
         row_dim: The dimension in which the ranks hold different positions.
         numbers: If the values are those of ``arange(rows)``, a list with the ownership of what they number.
             Views share the list, which is emptied when the values may have changed.
+        history: See `distcore_torch.rows.history`.
     """
 
     part: Tensor
     row_dim: int
     owners: Ownership
+    history: int
     numbers: list[Ownership] | None = None
 
     @staticmethod
@@ -56,6 +58,7 @@ class Rows(Tensor):
             shape[row_dim] = owners.size
             rows = _private.wrapper_subclass(Rows, shape, dtype=part.dtype, device=part.device)
         rows.part, rows.row_dim, rows.owners = part, row_dim, owners
+        rows.history = 0 if 0 in owners.counts else now.history  # PyTorch has shortcuts for empty tensors.
         if now.watch is not None:
             now.watch.made.append(weakref.ref(rows))
         return rows
@@ -70,6 +73,8 @@ class Rows(Tensor):
         """Gather all rows, differentiably."""
         mixes_rows()
         arrays.take_back([self])
+        if not now.history:
+            self.owners.group.operands.note_history(self.history)
         return self.owners.group.gather(self.part, self.row_dim, self.owners, asked)
 
     def sizes(self) -> list[int]:
@@ -173,19 +178,33 @@ def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if arrays.in_use:
         arrays.take_back(rows_in((args, kwargs)))
         changed = [] if now.local else rows_in([changed_by(func, args, kwargs)])
-    if not (now.local or now.in_rule or func is Tensor.new_tensor) and (
-        scalars := scalars_in((args, kwargs))
-    ):
-        for rows in rows_in((args, kwargs))[:1]:
-            rows.owners.group.operands.note_scalars(scalars)
-    before, now.in_rule = now.in_rule, True
+    before = now.in_rule, now.history
     try:
+        if not (now.local or now.in_rule):
+            _note_call(func, args, kwargs)
+        now.in_rule = True
         result = _dispatch(func, args, kwargs)
     finally:
-        now.in_rule = before
+        now.in_rule, now.history = before
     if changed:
         arrays.follow(changed)
     return result
+
+
+def _note_call(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Have a call's numbers compared between the ranks, and set the history of its results."""
+    is_step = history.is_step(func)
+    for each in found_in((args, kwargs), _SPECIAL, [])[:1]:
+        operands = each.owners.group.operands
+        operands.note_use()
+        if func is not Tensor.new_tensor:
+            operands.note_scalars(numbers_in(args, kwargs, WHOLE_NUMBERS if is_step else ()))
+    if history.is_moving():
+        named = [kwargs[name] for name in sorted(kwargs) if name != "device"]
+        inputs = found_in((args, named), (Rows, Total, str), [])
+        now.history = history.after(func, inputs) if is_step else history.of_first(inputs)
+        if type(target := changed_by(func, args, kwargs)) is Rows and is_step:
+            target.history = now.history
 
 
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -3,21 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from distcore.backend import calling_line
 from distcore.tensors import totals
 from distcore_torch._private import untraced, without_torch_function
-from distcore_torch.rows import mirrors
+from distcore_torch.rows import history, mirrors
 from distcore_torch.rows.calls import TOTAL_RULES, changed_by, found_in, rule
 from distcore_torch.rows.group import RowGroup
-from distcore_torch.rows.scalars import FLOATS
+from distcore_torch.rows.scalars import FLOATS, INTEGERS
 from distcore_torch.rows.scope import now
 
 _ACCUMULATING = ("add_", "__iadd__", "__setitem__", "index_add_", "scatter_add_")
+WHOLE_NUMBERS = (*INTEGERS, bool, np.bool_)
 _MOST_INHERITED = 32
-"""Of one line's floats, to which a running average adds in every step."""
+"""Of one line's numbers, to which a running average adds in every step."""
 
 
 class Total(Tensor):
@@ -26,7 +28,9 @@ class Total(Tensor):
     has_constants = False
     """Whether ordinary tensors went into it that the ranks have not compared."""
     scalars: Mapping[str, list[float]] = {}
-    """The floats that went into it, by their source line, unless a backward pass would find them."""
+    """The numbers that went into it, by their source line, unless a backward pass would find them."""
+    history = 0
+    """See `distcore_torch.rows.history`."""
 
     @classmethod
     @untraced
@@ -45,7 +49,7 @@ class Total(Tensor):
             target = changed_by(func, args, kwargs)
             if target is None:
                 as_total(result, args)
-            _check_constants((args, kwargs), result if target is None else target)
+            _check_constants(func, args, kwargs, result, target)
             if type(target) is Total:
                 mirrors.write_through(target)
             elif not now.in_model and func.__name__ in _ACCUMULATING and type(target) is Tensor:
@@ -53,18 +57,29 @@ class Total(Tensor):
             return result
 
 
-def _check_constants(arguments: Any, results: Any) -> None:
-    """Have the tensors and floats that went into values of the whole batch compared when those are used."""
+def _check_constants(func: Any, args: Any, kwargs: dict[str, Any], returned: Any, target: Any) -> None:
+    """Have the tensors and numbers that went into values of the whole batch compared when those are used."""
     group = RowGroup.latest
     if now.in_rule or group is None or group.is_closed or not group.batches_split:
         return
+    if not (results := found_in([returned if target is None else target], (Total,), [])):
+        return
+    tensors = found_in((args, kwargs), (Tensor, Total, torch.nn.Parameter), [])
     constants = [
         each
-        for each in found_in(arguments, (Tensor, Total, torch.nn.Parameter), [])
+        for each in tensors
         if getattr(each, "has_constants", True) and (each.is_leaf or not each.requires_grad)
     ]
-    scalars = scalars_in(arguments)
-    for result in found_in([results], (Total,), []) if constants or scalars else ():
+    is_step = history.is_step(func)
+    scalars = numbers_in(args, kwargs, WHOLE_NUMBERS if is_step else ())
+    inputs = [each for each in tensors if type(each) is Total]
+    # A rank may add as many terms of its own to a loss as it likes.
+    is_step = is_step and not any(type(each) is Tensor and each.grad_fn for each in tensors)
+    past = history.after(func, inputs) if is_step and history.is_moving() else history.of_first(inputs)
+    for result in results:
+        if result is target or not any(result is each for each in inputs):
+            result.history = past
+    for result in results if constants or scalars else ():
         if result.grad_fn is None:
             result.has_constants, result.scalars = result.has_constants or bool(constants), scalars
             continue
@@ -74,19 +89,25 @@ def _check_constants(arguments: Any, results: Any) -> None:
             group.operands.note_scalars_in_backward(scalars, result)
 
 
-def scalars_in(arguments: Any) -> dict[str, list[float]]:
-    """Return the floats among a call's arguments, and those that went into its totals, by source line."""
+def numbers_in(args: Any, kwargs: dict[str, Any], integers: tuple[type, ...]) -> dict[str, list[float]]:
+    """Return a call's floats, its integers of some types, and the numbers in its totals, by source line."""
     by_line: dict[str, list[float]] = {}
-    floats = []
-    for each in found_in(arguments, (Total, *FLOATS), []):
+    numbers: list[float] = []
+    named = [kwargs[name] for name in sorted(kwargs) if name != "device"]
+    for each in found_in((args, named), (Total, *FLOATS, *integers), []):
         if type(each) is Total:
             by_line.update(each.scalars)
         else:
-            floats.append(float(each))
-    if floats:
+            numbers.append(float(each) if type(each) in FLOATS else int(each))
+    if numbers:
         line = calling_line()
-        by_line[line] = by_line.get(line, [])[-_MOST_INHERITED:] + floats
+        by_line[line] = by_line.get(line, [])[-_MOST_INHERITED:] + numbers
     return by_line
+
+
+def numbers_for_model(args: Any, kwargs: dict[str, Any]) -> dict[str, list[float]]:
+    """Do the same for a module's call, in which a flag may tell one rank to keep a log."""
+    return numbers_in(args, kwargs, INTEGERS)
 
 
 def _makes_view(getter: Any) -> bool:

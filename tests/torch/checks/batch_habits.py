@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import logging
+import random
 from unittest import mock
 
 import numpy as np
@@ -375,15 +376,145 @@ def check_a_scheduler_that_steps_on_one_rank_is_refused(case):
         model(rt.shard_batch(X)).mean()
 
 
-def check_a_write_through_numpy_to_a_large_tensor_is_found(case):
-    table = randn(1 << 12, 32)
-    with case.raises(dc.ArgumentError, "differs between the ranks"):
-        for _ in range(33):
-            (case.rt.shard_batch(X) @ table.T).mean()
-            table.numpy()[7, 3] = case.rt.rank
+def check_a_write_through_numpy_or_data_is_found_at_the_next_use(case):
+    rt = case.rt
+    for write in (torch.Tensor.numpy, lambda tensor: tensor.data):
+        for rows in (8, 1 << 12):
+            table = randn(rows, 32)
+            for step in range(3):
+                write(table)[7, 3] = step
+                case.close((rt.shard_batch(X) @ table.T).mean(), (X @ table.T).mean(), atol=1e-5)
+            write(table)[7, 3] = rt.rank
+            with case.raises(dc.ArgumentError, "differs between the ranks"):
+                (rt.shard_batch(X) @ table.T).mean()
+        model = Shifted(32, 32)
+        model.register_buffer("offset", torch.zeros(32))
+        model = rt.distribute(model)
+        for _ in range(3):
+            model(rt.shard_batch(X), 0).mean()
+        write(model.offset)[3] = rt.rank
+        with case.raises(dc.ArgumentError, "differs between the ranks"):
+            model(rt.shard_batch(X), 0).mean()
+
+
+class Rolling(nn.Linear):
+    def __init__(self, seed):
+        super().__init__(32, 32)
+        self.generator = random.Random(seed)
+
+    def forward(self, x):
+        for _ in range(self.generator.choice([1, 2, 3, 4])):
+            x = x.tanh()
+        return super().forward(x)
+
+
+def check_an_integer_that_differs_between_ranks_is_refused(case):
+    rt = case.rt
+
+    def loss_of(x):
+        return model(x).square().mean()
+
+    losses = [
+        lambda x, n: loss_of(x.roll(n, 1)),
+        lambda x, n: loss_of(torch.cat([x, x], 1)[:, n : n + 32]),
+        lambda x, n: loss_of(torch.rot90(x.view(12, 4, 8), np.int32(n), (1, 2)).flatten(1)),
+        lambda x, n: loss_of(x * (10**6 + n) * 1e-6),
+        lambda x, n: loss_of(x) * n,
+        lambda x, n: shifted(x, shift=n).mean(),
+    ]
+    for plan in layouts(rt):
+        model, shifted = rt.distribute(all_split(), plan), nn.Sequential(Shifted(32, 48))
+        shifted[0].offset = 0
+        shifted = rt.distribute(shifted, plan)[0]
+        for use in losses:
+            x = rt.shard_batch(X)
+            if rt.rank == 0:
+                case.expect(x[:, :3].shape == (12, 3))
+            with rt.per_rank():
+                x.roll(rt.rank, 1)
+            use(x.to("cpu", non_blocking=rt.rank == 0), 3).backward()
+            with case.raises(dc.ArgumentError, r"(number|gradient) .*batch_habits.py:\d+ differs between"):
+                use(x, 3 + rt.rank).backward()
+    rt.distribute(all_split())
+    x = rt.shard_batch(X)
+    with case.raises(dc.ArgumentError, "differs between the ranks: 3 and 4"):
+        for n in [3 + rt.rank] * (2 if rt.rank == 0 else 1):  # Rank 0 also runs the line for its log.
+            y = x.roll(n, 1)
+        y.mean()
+
+
+def check_a_branch_or_a_loop_that_differs_between_ranks_is_refused(case):
+    rt = case.rt
+
+    def repeated(function, x, times):
+        for _ in range(times):
+            x = function(x)
+        return x
+
+    def erased(x, times):
+        x = x.clone()
+        repeated(torch.Tensor.neg_, x, times)
+        return x
+
+    losses = [
+        lambda x, n: model(repeated(denoiser, x, n)).mean(),
+        lambda x, n: rt.mean(model(x.flip(1) if n == 1 else x)),
+        lambda x, n: model(erased(x, n)).max(),
+        lambda x, n: repeated(torch.sin, model(x).mean(), n),
+        lambda x, n: rt.distribute(Rolling(1 if n == 1 else 0), plan)(x).mean(),
+    ]
+    denoiser = rt.distribute(nn.Linear(32, 32).requires_grad_(False).eval())
+    for plan in plans(rt)[:2]:
+        model = rt.distribute(nn.Sequential(nn.Linear(32, 32), nn.Tanh()), plan)
+        if rt.rank == 0 and plan is None:  # This rank then runs the model on whole batches.
+            model[0].register_forward_hook(lambda module, inputs, output: None)
+        for loss_of in losses:
+            for _ in range(2):
+                x = rt.shard_batch(X)
+                if rt.rank == 0:
+                    repeated(torch.sin, x, 2)
+                loss_of(x.detach() if rt.rank else x, 1).backward()
+            with case.raises(dc.ArgumentError, r"different operations to a batch before .*batch_habits.py"):
+                loss_of(x, 1 + rt.rank).backward()
+    with case.raises(dc.ArgumentError, "different operations"):
+        rt.gather(repeated(torch.sin, x, rt.rank))
+
+
+def check_ranks_that_split_a_model_must_give_it_the_same_values(case):
+    rt, plan = case.rt, layouts(case.rt)[2]
+
+    def with_offset(x, value):
+        model[0].offset = torch.full((32,), value)
+        return run(x).mean()
+
+    def run(x, shift=0):
+        return model[0](x, shift)
+
+    losses = {
+        "number|gradient": lambda x, value: (run(x) * value).square().mean(),
+        "gradient": lambda x, value: F.mse_loss(run(x), torch.full((len(x), 48), value)),
+        "gradient for": lambda x, value: (run(x).tanh() if value > 1 else run(x)).sum(),
+        "input": lambda x, value: run(x + torch.full((len(x), 32), value)).mean(),
+        "number": lambda x, value: run(x, int(value)).mean(),
+        "activation": with_offset,
+    }
+    for batch in (rt.shard_batch, lambda x: x, lambda x: x.repeat(200, 1)):
+        for problem, loss_of in losses.items():
+            model = nn.Sequential(Shifted(32, 48))
+            model[0].offset = 0
+            model = rt.distribute(model, plan)
+            for _ in range(2):
+                loss_of(batch(X), 1.0).backward()
+            with case.raises(
+                dc.ArgumentError, f"({problem}).*batch_habits.py:\\d+ differs between the ranks"
+            ):
+                loss_of(batch(X), 1.0 + rt.rank).backward()
+    with torch.no_grad(), case.raises(dc.ArgumentError, "input.*differs between the ranks"):
+        run(X + rt.rank)
 
 
 def check_a_steady_step_compares_tensors_in_no_exchange_of_their_own(case):
+    case.rt.distribute(network())
     kept, changing, counts = randn(32, 32), torch.zeros(32), []
     for step in range(5):
         x, fresh = case.rt.shard_batch(X), torch.full((32,), float(step))

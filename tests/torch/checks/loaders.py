@@ -12,7 +12,7 @@ import torch
 from numpy.random import beta
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, Subset, get_worker_info
 
 import distcore as dc
 from distcore.checkpoint import load, save
@@ -134,6 +134,29 @@ def check_draws_for_rows_differ_and_resume(case):
         case.expect(len(rt.all_gather(torch.rand(())).unique()) == 1)
 
 
+NOISE = np.random.default_rng(0)
+
+
+class Augmented:
+    def __init__(self):
+        self.python, self.legacy = random.Random(0), np.random.RandomState(0)
+        self.torch, self.unused = torch.Generator().manual_seed(0), np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        drawn = torch.rand((), generator=self.torch).item()
+        return np.array([NOISE.random(), self.python.random(), self.legacy.rand(), drawn])
+
+
+def check_a_datasets_own_generators_draw_other_numbers_for_each_row(case):
+    rt, dataset = case.rt, Augmented()
+    rt.distribute(nn.Linear(1, 1))
+    loader = DataLoader(Subset(dataset, range(24)), 12)
+    drawn = np.concatenate([rt.gather(batch) for _ in range(2) for batch in rt.shard_batches(loader)])
+    case.expect([len(np.unique(column)) for column in drawn.T] == [48] * 4, str(drawn))
+    case.expect(len(rt.all_gather(torch.tensor(NOISE.random())).unique()) == 1, "the loop's draw")
+    case.equal(dataset.unused.random(), np.random.default_rng(0).random())
+
+
 def check_shares_of_a_shuffling_loader_do_not_overlap(case):
     rt, size = case.rt, case.rt.world_size
     rt.distribute(nn.Linear(1, 1))
@@ -186,6 +209,41 @@ def check_a_share_that_is_read_ahead_cannot_use_the_default_generator(case):
         case.expect(len(pool.submit(list, read(torch.Generator())).result()) == 2)
         with case.raises(dc.UnsupportedError, "PyTorch's random_"):
             pool.submit(list, read(None)).result()
+
+
+def check_a_thread_that_a_source_starts_cannot_use_the_default_generator(case):
+    def read(generator, starts_early, is_nested):
+        has_trained, noise = threading.Event(), queue.Queue()
+
+        def draw():
+            noise.put(torch.rand(2, generator=generator))
+
+        def read_ahead():
+            has_trained.wait(60)
+            (threading.Thread(target=draw).start if is_nested else draw)()
+
+        def make(context):
+            if starts_early:
+                thread.start()
+            return source()
+
+        def source():
+            if not starts_early:
+                thread.start()
+            yield torch.zeros(2)
+            yield drawn
+
+        thread = threading.Thread(target=read_ahead)
+        next(batches := iter(case.rt.shard_batches(make)))
+        has_trained.set()
+        drawn = noise.get(timeout=60)
+        return next(batches)
+
+    for way in itertools.product((False, True), repeat=2):
+        rows = case.rt.gather(read(torch.Generator().manual_seed(case.rt.seed(0)), *way))
+        case.expect(len(np.unique(rows)) == 2 * case.rt.world_size, str(rows))
+        with case.raises(dc.UnsupportedError, "PyTorch's rand.*rt.seed"):
+            read(None, *way)
 
 
 def check_the_sum_of_bits_notices_any_element(case):

@@ -51,6 +51,8 @@ def _collective(func: Any, /, *args: Any, **kwargs: Any) -> Any:
             f"torch.distributed.{name}: the output was sized from a sharded batch, which has all rows "
             "already. Use the batch as it is, or size the output from rt.local(batch)."
         )
+    for total in found_in(args[:1], (Total,), []) if name == "broadcast" else ():
+        total.history, total.scalars = 0, {}
     with without_torch_function():
         return func(*parts(args), **parts(kwargs))
 

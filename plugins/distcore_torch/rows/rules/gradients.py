@@ -143,6 +143,9 @@ def _seeds(outputs: Any, gradients: Any) -> tuple[list[Any], list[Any]]:
 @rule("backward", torch.autograd, table=TOTAL_RULES)
 def _backward(func: Any, tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
     outputs, gradients = _seeds(tensors, grad_tensors)
+    if (group := RowGroup.latest) is not None and not (group.is_closed or now.local):
+        for loss in found_in(outputs, (Total,), []):
+            group.operands.note_history(loss.history)
     if options.get("inputs") is not None:
         options["inputs"] = list(map(part_of, _listed(options["inputs"], 1)))
     with _as_ordinary(outputs, options):

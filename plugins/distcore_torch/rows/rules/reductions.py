@@ -18,7 +18,7 @@ from distcore_torch.rows.rules import indexing
 from distcore_torch.rows.rules.dimensions import ALL, along
 from distcore_torch.rows.rules.elementwise import broadcasting
 from distcore_torch.rows.scope import mixes_rows
-from distcore_torch.rows.tensor import Rows
+from distcore_torch.rows.tensor import Rows, rows_in
 from distcore_torch.rows.total import as_total
 
 
@@ -42,6 +42,8 @@ def terms_of_mean(ops: TensorOps, values: Any, weight: Any) -> tuple[Callable[[T
                 f"mean: the weight has {sizes[1]} rows and the values {sizes[0]}. Give one weight per "
                 "value, or per row."
             )
+    for rows in rows_in(tensors):
+        rows.owners.group.operands.note_history(rows.history)
     values, weight = (ops.own_rows(own(tensor, lead.row_dim, lead.owners)) for tensor in tensors)
     return functools.partial(total, lead), values, weight
 
