@@ -29,7 +29,6 @@ logger = logging.getLogger("distcore")
 
 MIN_TOKEN_LENGTH = 16
 MAX_UNAUTHENTICATED = 128
-"""How many callers may be connected but not yet authenticated. One more pushes out the oldest."""
 
 _PROTOCOL = "distcore 2"
 _MAX_GREETING_BYTES = 4096
@@ -81,6 +80,9 @@ class Listener:
         """Take over sockets that listen at the endpoint."""
         self.refused = 0
         """How many callers spoke the protocol and had the wrong token or purpose."""
+        self.room = MAX_UNAUTHENTICATED
+        """How many callers may be connected but not yet authenticated. One more pushes out the oldest."""
+        self._ready: list[selectors.SelectorKey] = []
         self._endpoint = endpoint
         self._unauthenticated: dict[Connection, str] = {}
         self._sockets = sockets
@@ -92,7 +94,11 @@ class Listener:
     def accept(self, deadline: float = 0.0) -> tuple[Connection, Any] | None:
         """Return the next authenticated caller, with its greeting, or None at the deadline."""
         while True:
-            for key, _ in self._selector.select(max(deadline - time.monotonic(), 0.0)):
+            if not self._ready:  # Asking again after each caller would take quadratic time in a crowd.
+                events = self._selector.select(max(deadline - time.monotonic(), 0.0))
+                self._ready = [key for key, _ in reversed(events)]
+            while self._ready:
+                key = self._ready.pop()
                 if isinstance(key.fileobj, socket.socket) and key.data is None:
                     self._challenge(key.fileobj)
                 elif key.data in self._unauthenticated and (accepted := self._verify(key.data)):
@@ -120,7 +126,7 @@ class Listener:
                     ) from None
                 self._drop_oldest()
             return
-        if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
+        if len(self._unauthenticated) >= self.room:
             self._drop_oldest()
         try:
             if stream.family == socket.AF_UNIX and not same_user(stream):

@@ -111,8 +111,8 @@ class Membership:
         if message[0] == "fault":
             self.declare(Fault(**message[1] | {"culprits": list(unpack_ranks(message[1]["culprits"]))}))
         elif message[0] == "left":
-            for last, bits in message[1].items():
-                self._note_departures(last, int(bits, 16))
+            for last, (lowest, bits) in message[1].items():
+                self._note_departures(last, int(bits, 16) << lowest)
         else:
             self.requests.on_message(message)
 
@@ -133,7 +133,7 @@ class Membership:
 
     def _send_batch(self) -> None:
         with self._changed:
-            if batch := {last: f"{bits:x}" for last, bits in self._batch.items()}:
+            if batch := {last: _pack_bits(bits) for last, bits in self._batch.items()}:
                 self._batch, self._next_batch = {}, time.monotonic() + _BATCH_SECONDS
                 self._monitor.send(self._monitor.connections, ["left", batch])
 
@@ -156,6 +156,12 @@ def _pack(status: Status) -> list[Any]:
 def _unpack(fields: list[Any]) -> Status:
     place, last, awaited, seconds = fields
     return Status(place, last, None if awaited is None else unpack_ranks(awaited), seconds)
+
+
+def _pack_bits(bits: int) -> tuple[int, str]:
+    """Return the place of the lowest bit and the bits from there on, so that one rank takes one digit."""
+    lowest = (bits & -bits).bit_length() - 1
+    return lowest, f"{bits >> lowest:x}"
 
 
 def _ranks_in(bits: int) -> Iterable[int]:

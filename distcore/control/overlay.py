@@ -85,37 +85,45 @@ class Requests:
         ranks: Iterable[int] | None = None,
         seconds: float = ANSWER_SECONDS,
     ) -> dict[int, Any]:
-        """Return the replies that come within `seconds`, by rank. By default all other ranks are asked.
+        """Return the replies by rank, giving up when `seconds` bring none. By default all others are asked.
 
         A rank that is no neighbour, and has never replied, can be reached only by asking all.
         """
         pending = [rank for rank in (range(self.size) if ranks is None else ranks) if rank != self._rank]
         to_all = not self.is_full_mesh and (ranks is None or not self._paths.keys() >= set(pending))
-        replies: dict[int, Any] = {}
-        serials = []
+        tried: dict[int, dict[int, Any]] = {}
 
         def is_complete() -> bool:
-            while pending and (pending[-1] in replies or self._excused(pending[-1])):
+            while pending and (
+                self._excused(pending[-1]) or any(pending[-1] in each for each in tried.values())
+            ):
                 pending.pop()
             return not pending
+
+        def hears_more(seconds: float) -> bool:
+            before = sum(map(len, tried.values()))
+            return self._changed.wait_for(
+                lambda: is_complete() or sum(map(len, tried.values())) > before, seconds
+            )
 
         # A rank that passed the request on may pause before it passes the replies back. A repeat avoids it.
         tries = 2 if to_all else 1
         with self._changed:
             for _ in range(tries):
-                serials.append(serial := next(self._serials))
-                self._replies[serial] = replies
+                serial = next(self._serials)
+                tried[serial] = self._replies[serial] = {}
                 if to_all:
                     self._monitor.send(
                         self._monitor.connections, ["all", serial, [self._rank], topic, argument]
                     )
                 for path in () if to_all else map(self._paths.__getitem__, pending):
                     self._monitor.send([path[1]], ["one", serial, path, topic, argument])
-                if self._changed.wait_for(is_complete, seconds / tries):
+                # The replies of thousands of ranks take longer than any fixed time that suits a small job.
+                while not is_complete() and hears_more(seconds / tries):
+                    pass
+                if is_complete():
                     break
-            for serial in serials:
-                del self._replies[serial]
-        return replies
+            return {rank: reply for serial in tried for rank, reply in self._replies.pop(serial).items()}
 
     def on_message(self, message: list[Any]) -> None:
         """Forward or answer a request from `ask`, or forward or record a reply."""

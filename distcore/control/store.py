@@ -170,6 +170,7 @@ class Store:
             raise ClusterError(
                 f"{self._title} 0 cannot listen on {self._endpoint}: {error}. {remedy}"
             ) from None
+        listener.room += self.size  # All may call at once, and be slow to answer.
         while len(self._connections) < self.size - 1:
             if (caller := listener.accept(deadline)) is None:
                 raise self._abort(self._describe_missing(listener), late=True)

@@ -9,6 +9,7 @@ COMMANDS = [
     ["run.py"],
     ["release.py", "7009973"],
     ["planning.py"],
+    ["control.py"],
     ["checks.py", *BACKENDS, "--steps", "400"],
     ["memory.py", *BACKENDS],
     ["checkpoint.py", "torch", "jax"],

@@ -1,21 +1,25 @@
 """Counting the control plane's messages and bytes in a job of 1,024 ranks.
 
-The store runs on socket pairs. The overlay would need 27,000 descriptors, so its messages go through a queue.
+The store runs on sockets, and the overlay on a queue. tests/benchmarks/control.py counts in larger jobs.
 """
 
-import collections
 import contextlib
 import json
 import resource
+import secrets
 import socket
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import pytest
+from simulated_ranks import Job
 
 from distcore import CheckpointError
 from distcore.checkpoint.store import CheckpointGroup
 from distcore.checkpoint.termination import Poll
-from distcore.control import connection, faults, membership, monitor
+from distcore.control import connection, faults, listener, monitor
 from distcore.control.checks import deadlock
 from distcore.control.checks.description import describe
 from distcore.control.faults import Status
@@ -86,63 +90,26 @@ def test_of_many_different_errors_only_the_first_is_sent_back(first_rank):
     assert len(reply) < 80
 
 
-class Job:
-    """A `Membership` for each rank. The first sender delivers all messages, in the order of their sending."""
-
-    def __init__(self, monkeypatch):
-        self.statuses = [Status("all_reduce at train.py:52", "barrier at train.py:9", EVERYONE, 60.0)] * SIZE
-        self.paused = set()
-        self.messages = self.bytes = 0
-        self.monitors, self._queue, self._delivering = [], collections.deque(), False
-        monkeypatch.setattr(
-            membership, "Monitor", lambda on_message, *_, **__: QueueMonitor(self, on_message)
-        )
-        monkeypatch.setattr(membership, "_BATCH_SECONDS", 0.0)
-        self.ranks = [
-            membership.Membership(
-                rank,
-                dict.fromkeys(neighbours_of(rank, SIZE)),
-                ["here"] * SIZE,
-                lambda r=rank: self.statuses[r],
-            )
-            for rank in range(SIZE)
-        ]
-
-    def send(self, sender, peers, message):
-        with self.at_once():
-            for peer in peers:
-                self.messages, self.bytes = self.messages + 1, self.bytes + len(message)
-                self._queue.append((sender, peer, message))
-
-    @contextlib.contextmanager
-    def at_once(self):
-        """Deliver what is sent in this scope only at its end."""
-        was_delivering, self._delivering = self._delivering, True
-        yield
-        while self._queue and not was_delivering:
-            sender, peer, message = self._queue.popleft()
-            if peer not in self.paused:
-                self.monitors[peer].on_message(sender, json.loads(message[4:]))
-        self._delivering = was_delivering
-
-
-class QueueMonitor:
-    def __init__(self, job, on_message):
-        self.job, self.on_message, self.rank, self.connections = job, on_message, len(job.monitors), {}
-        self.add = self.connections.__setitem__
-        job.monitors.append(self)
-
-    def start(self, tick, interval):
-        self.tick = tick
-
-    def send(self, peers, value):
-        assert set(peers) <= self.connections.keys()
-        self.job.send(self.rank, peers, connection.encode(value))
+def test_no_rank_is_turned_away_when_all_call_before_any_has_answered():
+    endpoint, size = Endpoint(secrets.token_hex(8), "test"), 3 * listener.MAX_UNAUTHENTICATED
+    deadline, callers = time.monotonic() + 100, []
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
+        first = pool.submit(Store, endpoint, 0, size, 100)
+        while len(callers) < size - 1 and not first.done():
+            with contextlib.suppress(ConnectionRefusedError):
+                callers.append(stack.enter_context(listener._open_socket(endpoint, deadline)))
+                callers[-1].settimeout(100)
+                assert callers[-1].recv(1, socket.MSG_PEEK)
+        for rank, caller in enumerate(callers, 1):
+            listener._authenticate(endpoint, connection.Connection(caller), [rank, size], deadline)
+        first.result().close()
 
 
 @pytest.fixture
-def job(monkeypatch):
-    return Job(monkeypatch)
+def job():
+    job = Job(SIZE)
+    job.statuses[:] = [attrs.evolve(job.statuses[0], awaited=EVERYONE)] * SIZE
+    return job
 
 
 def test_a_poll_brings_each_status_to_the_asking_rank_alone(job):
@@ -159,6 +126,22 @@ def test_a_paused_rank_hides_no_other(job):
     assert job.messages < 2 * SWEEP
 
 
+def test_a_poll_waits_for_as_long_as_replies_keep_coming(job):
+    """The asking rank gets through only 100 messages in each of its waits, as if the job were far larger."""
+    asker, monitor, inbox = job.ranks[5], job.monitors[5], []
+    handle, monitor.on_message = monitor.on_message, lambda *message: inbox.append(message)
+
+    def wait_for(condition, seconds):
+        for _ in range(100):
+            if inbox and not condition():
+                handle(*inbox.pop(0))
+        return condition()
+
+    asker._changed.wait_for = wait_for
+    job.paused = {700}
+    assert asker.poll(job.statuses[5]).stragglers() == [700]
+
+
 def test_of_all_ranks_that_wait_only_the_lowest_polls(job):
     job.statuses[0] = Status("data.py:17")
     polling = [rank for rank in EVERYONE[1:] if not job.ranks[rank].lower_neighbour_waits(lambda _: True)]
@@ -172,18 +155,23 @@ def test_a_fault_crosses_each_connection_once(job):
     assert job.bytes < 120 * job.messages
 
 
+def test_one_departure_takes_small_messages(job):
+    job.ranks[-1].leave()
+    job.pass_departures_on()
+    assert all(list(each.gone) == [SIZE - 1] for each in job.ranks[:-1])
+    assert job.messages == SIZE * DEGREE
+    assert job.bytes < 60 * job.messages
+
+
 def test_departures_travel_in_batches(job):
     with job.at_once():
         for each in job.ranks:
             each.leave()
-    for _ in range(10):
-        with job.at_once():
-            for each in job.monitors:
-                each.tick()
+    job.pass_departures_on()
     assert all(len(each.gone) == SIZE - 1 for each in job.ranks)
     assert job.ranks[0].gone[700] == Status("", "barrier at train.py:9", left=True)
     assert job.messages <= 6 * SIZE * DEGREE
-    assert job.bytes < (50 + SIZE // 4) * job.messages  # A hexadecimal digit for every four ranks.
+    assert job.bytes < (60 + SIZE // 4) * job.messages  # A hexadecimal digit for every four ranks.
 
 
 def test_a_deadlock_is_found_by_a_few_requests_to_all(job):
