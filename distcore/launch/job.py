@@ -96,7 +96,7 @@ class LocalJob:
     environ: Mapping[str, str] = attrs.field(factory=dict, kw_only=True, converter=_to_environ, hash=False)
     """Variables added to the launcher's own."""
     pin: bool = attrs.field(default=True, kw_only=True)
-    """Whether each rank is confined to its share of the cores."""
+    """Whether each rank is confined to its share of the cores. Ranks that use GPUs never are."""
     cpu: bool = attrs.field(default=False, kw_only=True)
     """Whether the GPUs are hidden from the job."""
     cluster: Cluster | None = attrs.field(default=None, kw_only=True)

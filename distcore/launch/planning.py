@@ -54,10 +54,12 @@ def plan_workers(job: LocalJob, nodes: NodeStore, attempt: Attempt) -> list[Work
     if len(own) > 1 or nodes.size > 1:  # For process groups that the program makes before `dc.init`.
         common = interfaces.engine_variables(nodes.host, common) | common
 
+    # A share of the cores may lie on another NUMA node than the rank's GPU, which is worse than no pinning.
+    pin = job.pin and not any(gpus.count(common | dict(worker.environ)) for worker in own)
     workers = []
     for worker, share in zip(own, cores.share_out(cores.available(), len(own)), strict=True):
         environ = common | cores.thread_limits(len(share) or 1, common) | dict(worker.environ)
-        workers.append(attrs.evolve(worker, environ=environ, cpus=share if job.pin else ()))
+        workers.append(attrs.evolve(worker, environ=environ, cpus=share if pin else ()))
         logger.debug("%s gets the CPUs %s", worker.name, workers[-1].cpus or "of the launcher")
     logger.info("attempt %d starts %s", attempt.number, _listing(own) or "nothing on this node")
     return workers

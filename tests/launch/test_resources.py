@@ -98,3 +98,12 @@ def test_a_job_needs_a_gpu_for_each_device_and_sees_them_all():
     assert visible(5, cpu=True) == {""}
     with pytest.raises(ArgumentError, match=r"needs 6 GPUs.* lists 4\. Use at most -n 2, or pass --cpu"):
         visible(3, devices_per_process=2)
+
+
+@pytest.mark.usefixtures("jobs")
+@pytest.mark.parametrize("cpu", [False, True])
+def test_only_a_job_without_gpus_is_pinned(cpu):
+    job = LocalJob(["true"], 1, environ={"CUDA_VISIBLE_DEVICES": "0"}, cpu=cpu)
+    (worker,) = plan_workers(job, NodeStore(job, 1), Attempt(0, [range(1)]))
+    assert set(worker.cpus) == (os.sched_getaffinity(0) if cpu else set())
+    assert worker.environ["OMP_NUM_THREADS"] == str(len(os.sched_getaffinity(0)))
