@@ -71,7 +71,7 @@ class JaxSharding(Sharding):
         if value is None or _private.is_off_mesh(held := value.sharding):
             return None
         if isinstance(held, NamedSharding) and (held.spec.unreduced or held.spec.reduced):
-            held = held.update(spec=PartitionSpec(*held.spec.partitions))
+            held = held.update(spec=PartitionSpec(*_entries(held.spec)))
             tensor = jax.sharding.reshard(tensor, held)
         elif held.num_devices == 1 and not (isinstance(held, NamedSharding) and held.mesh.axis_names):
             return None
@@ -173,15 +173,20 @@ class JaxSharding(Sharding):
         if isinstance(sharding, NamedSharding):
             spec = sharding.spec
             concrete = isinstance(sharding.mesh, jax.sharding.Mesh)
-            if not concrete or spec.unreduced or PartitionSpec.UNCONSTRAINED in spec.partitions:
+            if not concrete or spec.unreduced or PartitionSpec.UNCONSTRAINED in _entries(spec):
                 raise ShardingError(
                     f"No spec describes {sharding}. It needs a mesh of devices, and no dimension that is "
                     "unconstrained or axis that is unreduced."
                 )
-            return ShardingSpec(self._read_mesh(sharding.mesh), spec.partitions)
+            return ShardingSpec(self._read_mesh(sharding.mesh), _entries(spec))
         devices = _private.device_order(sharding)
         tiles = OpSharding.from_proto(_private.op_sharding(sharding, ndim)).to_spec()
         if tiles is None:
             return ShardingSpec.replicated(self._mesh_of({"data": len(devices)}, devices))
         mesh = self._mesh_of(dict(tiles.mesh.axes), [devices[i] for i in tiles.mesh.device_ids])
         return ShardingSpec(mesh, tiles.dims)
+
+
+def _entries(spec: PartitionSpec) -> tuple[Any, ...]:
+    """Return the axes of each dimension. Later releases than JAX 0.10.0 cannot iterate over every spec."""
+    return tuple(getattr(spec, "partitions", spec))

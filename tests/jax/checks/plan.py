@@ -22,6 +22,8 @@ MLP = dc.Plan(mesh=PAIRS, rules={"up": OUT, "down": {"in": "model", "out": "data
 FSDP = dc.Plan(fsdp="data")
 ADAM = optax.adam(1e-2)
 
+as_pure = getattr(nnx, "as_pure", None) or nnx.pure  # Its name in Flax 0.12.3.
+
 
 def adam(model):
     return nnx.Optimizer(model, ADAM, wrt=nnx.Param)
@@ -50,7 +52,7 @@ def shardings(tree):
 
 
 def values(model):
-    return nnx.as_pure(nnx.state(model))
+    return as_pure(nnx.state(model))
 
 
 def pytree_losses(params, x):
@@ -222,7 +224,7 @@ def check_eager_gradients_and_assignment(case):
     case.equal(rt.local_shards(kernel), [whole[spec.slices(whole.shape, d.id)] for d in rt.local_devices])
     result = rt.value_and_grad(lambda model, x: model(x).sum())(model, rt.shard_batch(x))
     expected = nnx.value_and_grad(lambda model: model(x).sum())(alone)
-    close(case, nnx.as_pure(result), nnx.as_pure(expected))
+    close(case, as_pure(result), as_pure(expected))
     close(case, rt.global_norm(result[1]), optax.tree.norm(expected[1]))
 
 
@@ -252,7 +254,7 @@ def check_stacked_layers_under_scan(case):
 
     model = rt.distribute(build(), dc.Plan(mesh=PAIRS, rules={"kernel": OUT}))
     result = nnx.jit(rt.value_and_grad(loss))(model, rt.shard_batch(x))
-    close(case, nnx.as_pure(result), nnx.as_pure(nnx.jit(nnx.value_and_grad(loss))(build(), x)))
+    close(case, as_pure(result), as_pure(nnx.jit(nnx.value_and_grad(loss))(build(), x)))
 
 
 def check_dropout_draws_the_mask_of_one_device(case):
