@@ -5,6 +5,8 @@ from unittest import mock
 import pytest
 from check_jobs import SECONDS, SUPPORT
 
+collect_ignore = ["gpu"]  # They fail without a GPU, so they run only when named.
+
 
 def pytest_addoption(parser):
     parser.addoption(

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import shared_gpus
 
 import distcore as dc
 
@@ -101,6 +102,7 @@ def run(backend, cell, folder):
     def note_the_moment():
         Path(folder, "struck").write_text(str(time.monotonic()))
 
+    shared_gpus.take()
     if cell.fault in ("absent", "port") and dc.Cluster.detect().rank == cell.victim:
         note_the_moment()
         if cell.fault == "absent":

@@ -1,0 +1,9 @@
+from ..jax import test_plans as plans
+from . import suites
+
+BACKEND, TRACER = "jax", "jax:jit"
+
+test_conformance = suites.conformance(BACKEND, TRACER)
+test_plans = plans.test_check
+TestFaults = suites.faults(BACKEND, TRACER)
+test_steps = suites.steps(BACKEND)
