@@ -34,13 +34,14 @@ if TYPE_CHECKING:
         CommunicationError,
         CommunicationTimeoutError,
         DistcoreError,
+        DriftError,
         MismatchError,
         PlanError,
         ShardingError,
         UnsupportedError,
     )
     from distcore.plans import Plan
-    from distcore.replicas import DriftError, check_replicas
+    from distcore.replicas import check_replicas
     from distcore.runtime import (
         BatchAllReduce,
         Comparison,

@@ -1,7 +1,7 @@
 """Every error that distcore raises."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class DistcoreError(Exception):
@@ -34,6 +34,19 @@ class UnsupportedError(DistcoreError):
 
 class CheckpointError(DistcoreError):
     """A checkpoint is missing, damaged, does not fit its target, or could not be written."""
+
+
+class DriftError(DistcoreError):
+    """Copies that should be equal differ.
+
+    Attributes:
+        ranks: For the name of each such tensor or value, the ranks whose copy is not the majority's. Where
+            there is no majority, the copy of the lowest rank stands for it.
+    """
+
+    def __init__(self, message: str, ranks: Mapping[str, tuple[int, ...]] | None = None) -> None:
+        super().__init__(message)
+        self.ranks = dict(ranks or {})
 
 
 class CommunicationError(DistcoreError):

@@ -15,25 +15,12 @@ from distcore.checkpoint.state.saving import digest
 from distcore.checkpoint.state.walk import Item, Walk, describe
 from distcore.checkpoint.store import CheckpointGroup, values
 from distcore.control.store import first_to_differ
-from distcore.errors import ArgumentError, DistcoreError
+from distcore.errors import ArgumentError, DriftError
 from distcore.runtime import Runtime
 from distcore.sharding import ShardingSpec
 
 _MAX_SHOWN = 10
 _COPIES_AT_ONCE = 1 << 16
-
-
-class DriftError(DistcoreError):
-    """Copies that should be equal differ.
-
-    Attributes:
-        ranks: For the name of each such tensor or value, the ranks whose copy is not the majority's. Where
-            there is no majority, the copy of the lowest rank stands for it.
-    """
-
-    def __init__(self, message: str, ranks: Mapping[str, tuple[int, ...]] | None = None) -> None:
-        super().__init__(message)
-        self.ranks = dict(ranks or {})
 
 
 class _Replica(NamedTuple):

@@ -4,6 +4,15 @@ from distcore.activity import calling_line, is_user_code
 from distcore.backend.contract import Backend
 from distcore.backend.defaults import NestTraining
 from distcore.backend.discovery import BackendInfo
+from distcore.backend.drift import (
+    LastSteps,
+    Replica,
+    find_drift,
+    is_comparison_due,
+    project,
+    summarize_replicas,
+)
+from distcore.backend.examples import exchange_examples, pack_examples
 from distcore.backend.exchanges import broadcast_in_place, gather_entries, gather_uneven
 from distcore.backend.heap import Heap
 from distcore.backend.job import Job
@@ -37,6 +46,7 @@ __all__ = [
     "Heap",
     "Job",
     "Lane",
+    "LastSteps",
     "Layout",
     "LocalDevices",
     "NestTraining",
@@ -49,6 +59,7 @@ __all__ = [
     "Placement",
     "Program",
     "Region",
+    "Replica",
     "ShardedBatches",
     "Sharding",
     "Step",
@@ -64,13 +75,19 @@ __all__ = [
     "broadcast_in_place",
     "calling_line",
     "capture_scopes",
+    "exchange_examples",
+    "find_drift",
     "gather_entries",
     "gather_uneven",
     "group_indices",
     "head_size_of",
     "hookimpl",
+    "is_comparison_due",
     "is_user_code",
+    "pack_examples",
+    "project",
     "projection_role",
     "require_owner_thread",
+    "summarize_replicas",
     "use_by_name",
 ]

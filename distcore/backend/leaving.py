@@ -1,6 +1,8 @@
 """Reporting how a rank's program ended, before its connections close."""
 
 import contextlib
+import ctypes
+import logging
 import sys
 import threading
 from types import TracebackType
@@ -8,6 +10,14 @@ from types import TracebackType
 from distcore.backend import Backend
 from distcore.control.watchdog import Watchdog
 from distcore.errors import CommunicationError
+
+
+def fail_at_exit(error: Exception) -> None:
+    """Log an error of an exit handler, and have the process exit with status 1."""
+    logging.getLogger("distcore").error("%s", error)
+    # Python ignores errors in exit handlers. One of C's can set the status, after Python has cleaned up.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 class Ending:

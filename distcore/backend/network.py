@@ -11,6 +11,7 @@ from distcore import activity
 from distcore.allreduce import Engine, Group, Peers
 from distcore.allreduce.bundles import bundled
 from distcore.allreduce.transports import Auto, Native
+from distcore.backend.drift import LastSteps
 from distcore.cluster import Device
 from distcore.comm.checked import CheckedGroup
 from distcore.comm.engine import EngineGroup
@@ -76,6 +77,8 @@ class Network:
         self._partition = functools.lru_cache(_KEPT_PARTITIONS)(self._find_partition)
         self.checks = checks
         """The collective checks, if the job has several ranks."""
+        self.last_steps = LastSteps(ops, rank)
+        """Where steps note their replicas, for the comparison after the last one."""
 
     def checker(
         self, ranks: Sequence[int] | None = None, lane: Lane = Lane.CALLER

@@ -1,19 +1,16 @@
 """A framework's side of training."""
 
 import contextlib
-import numbers
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
-import xxhash
 
 from distcore import collectives
 from distcore.allreduce import Peers, Reduction
-from distcore.allreduce.transports import Auto
 from distcore.backend.alignment import Alignment
+from distcore.backend.digests import Digests
 from distcore.backend.draws import HOST, Generators
 from distcore.backend.network import Network
 from distcore.cluster.infeed import InfeedContext
@@ -24,12 +21,10 @@ from distcore.parallel import Layout, ParallelModel
 from distcore.parameters import Parameter
 from distcore.plans import Plan
 from distcore.sharding import ShardingSpec
-from distcore.tensors import Tensor, TensorOps, examples, nest, parcels
-from distcore.tensors.dtypes import ITEM_SIZES, accumulator
-from distcore.tensors.fields import open_node
+from distcore.tensors import Tensor, examples, nest
+from distcore.tensors.dtypes import accumulator
 from distcore.variables.wrapper import Placement
 
-_SAMPLE = 4096
 _MEAN = Reduction("mean")
 
 
@@ -75,7 +70,7 @@ class Feed(Iterable[Any], Protocol):
         """Yield the batches of indices left after a checkpoint, each with the examples up to its end."""
 
 
-class Training(ABC):
+class Training(Digests, ABC):
     """Keeps a model equal to the one that a single device would train.
 
     Where processes compute on their own rows, a gradient is the *mean* of theirs. A loss from `Runtime.mean`
@@ -152,7 +147,7 @@ class Training(ABC):
         """Return a nest of gradients. Where parameters hold their gradients, a model stands for those."""
         return tree
 
-    def keep_gradients(self, model: Any, gradients: Any) -> None:  # noqa: B027
+    def keep_gradients(self, model: Any, gradients: Any) -> None:
         """Store gradients shaped like `value_and_grad`'s where the framework's optimizers look for them."""
 
     def sum_of_squares(self, gradients: Sequence[Tensor]) -> Tensor:
@@ -228,18 +223,6 @@ class Training(ABC):
         """Place a tensor of a batch that is not split, such as one example's."""
         return value if self.ops.is_tensor(value) else self.ops.from_numpy(value)
 
-    def fingerprint(self, tensor: Tensor) -> Any:
-        """Return an array by which ranks compare a batch's tensor: only a sample, if it is on a GPU."""
-        ops = self.ops
-        if not ops.on_cpu(tensor):
-            return ops.to_numpy(self.sample(tensor))
-        return ops.view(ops.operand(tensor)) if ops.dtype(tensor) in ITEM_SIZES else ops.to_numpy(tensor)
-
-    def sample(self, tensor: Tensor) -> Tensor:
-        """Return a few thousand elements from all over a tensor."""
-        flat = self.ops.reshape(tensor, (-1,))
-        return flat[:: (flat.shape[0] or 0) // _SAMPLE | 1]
-
     def checks_traced_batches(self) -> bool:
         """Whether the function being traced can compare a batch between ranks whenever it runs."""
         return False
@@ -310,43 +293,6 @@ class Training(ABC):
 
         return partial if peers.size == 1 else self.ops.linear(total, total, partial)
 
-    def digest(self, value: Any) -> int:
-        """Return 64 bits that depend on all values in a nest. Of an unknown object, only the type counts."""
-        state = xxhash.xxh3_64()
-        self._add_to_digest(state, value)
-        return state.intdigest()
-
-    def _add_to_digest(self, state: Any, value: Any) -> None:
-        ops = self.ops
-        if value is None or isinstance(value, str | bytes | numbers.Number):
-            state.update(repr(value).encode())
-        elif isinstance(value, np.ndarray | np.generic):
-            state.update(f"{value.dtype.str}{value.shape}".encode())
-            if value.dtype.hasobject or value.dtype.kind == "T":
-                self._add_to_digest(state, value.tolist())
-            elif value.size:
-                state.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-        elif ops.is_ragged(value):
-            self._add_to_digest(state, [value.flat_values, *value.nested_row_splits])
-        elif ops.is_tensor(value):
-            state.update(f"{tuple(value.shape)}".encode())
-            self._add_to_digest(state, None if ops.is_traced(value) else self.fingerprint(value))
-        elif type(value) in (list, tuple) and all(type(each) in (int, float, str) for each in value):
-            state.update(repr(value).encode())
-        elif opened := open_node(ops, value):
-            for key, child in zip(*opened[:2], strict=False):
-                self._add_to_digest(state, key)
-                self._add_to_digest(state, child)
-        elif hasattr(value, "__array_interface__"):  # Such as an image.
-            self._add_to_digest(state, np.asarray(value))
-        else:
-            # The same file may have another folder on each host.
-            state.update(
-                os.fsencode(
-                    os.path.basename(value) if isinstance(value, os.PathLike) else type(value).__name__
-                )
-            )
-
     def first_ranks(self) -> list[int]:
         """Return, for each rank, the first one that holds the same rows."""
         shares = [tuple(self.shards_of(rank)) for rank in range(self.network.world_size)]
@@ -357,29 +303,6 @@ class Training(ABC):
     def is_per_rank() -> bool:
         """Whether this thread is inside `Runtime.per_rank`."""
         return examples.is_per_rank()
-
-    @staticmethod
-    def pack_examples(ops: TensorOps, loaded: Any) -> np.ndarray | str:
-        """Return a list of examples as bytes for `exchange_examples`, or why it cannot be sent."""
-        if type(loaded) is not list:
-            return "the dataset does not give a list of examples"
-        try:
-            return parcels.pack(ops, loaded)
-        except parcels.Unsendable as error:
-            return str(error)
-
-    def exchange_examples(self, ops: TensorOps, packed: np.ndarray, sizes: Sequence[int]) -> list[Any]:
-        """Return the examples of all shares of a batch, in tensors of `ops`. `sizes` are all ranks' bytes."""
-        arrived = self.parcels_of_shares(packed, sizes)
-        return [each for parcel in arrived.values() for each in parcels.unpack(ops, parcel)]
-
-    def parcels_of_shares(self, parcel: np.ndarray, sizes: Sequence[int]) -> dict[int, np.ndarray]:
-        """Gather packed examples from one rank per batch shard. `sizes` are all ranks' byte counts."""
-        senders = sorted(set(self.first_ranks()))
-        mine = Operands(self.ops, "shard_batches", parcel if self.network.rank in senders else parcel[:0])
-        joined = collectives.all_gather(self.network.world(), mine, Auto(), 0)
-        ends = np.cumsum([sizes[rank] for rank in senders])
-        return dict(zip(senders, np.split(joined, ends[:-1]), strict=True))
 
     # Losses
 

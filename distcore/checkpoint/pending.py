@@ -1,21 +1,18 @@
 """Saves that are still being written, and making sure that someone hears of their failure."""
 
 import atexit
-import ctypes
-import logging
 import math
 import os
 import time
 import weakref
 from concurrent import futures
 
+from distcore.backend.leaving import fail_at_exit
 from distcore.checkpoint.store import CheckpointGroup
 from distcore.errors import CheckpointError
 from distcore.runtime import Runtime
 from distcore.runtime.guards import Allow
 from distcore.runtime.parts import parts_of
-
-logger = logging.getLogger("distcore")
 
 _CHECK_SECONDS = 0.2
 
@@ -68,7 +65,4 @@ def _settle_at_exit() -> None:
     try:
         settle()
     except CheckpointError as error:
-        logger.error("%s", error)
-        # Python ignores errors in exit handlers. One of C's can set the status, after Python has cleaned up.
-        libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+        fail_at_exit(error)

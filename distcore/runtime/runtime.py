@@ -9,8 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from distcore.backend import Backend, Network
+from distcore.backend.leaving import Ending, fail_at_exit
 from distcore.cluster import Cluster, Device
-from distcore.errors import ArgumentError
+from distcore.errors import ArgumentError, DriftError
 from distcore.runtime.collective_api import CollectiveApi
 from distcore.runtime.fast_path import FastPath
 from distcore.runtime.guards import Allow, allow
@@ -68,18 +69,32 @@ class Runtime(CollectiveApi, ShardedApi, TrainingApi):
         self._role = TaskRole(self.cluster, backend, resources)
         self._resources = resources.pop_all()
         self._closed = False
-        atexit.register(self.close)
+        self._ending = Ending()
+        atexit.register(self._close_at_exit)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: Any) -> None:
+        is_normal_end = not self._closed and self._ending.error(exception[1]) is None
         self._closed = True
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         totals.forget()
         if self._network.checks:
             self._network.checks.leave()
-        self._resources.__exit__(*exception)
+        try:
+            drift = self._network.last_steps.compare_at_close() if is_normal_end else None
+        finally:
+            self._network.last_steps.forget()
+            self._resources.__exit__(*exception)
+        if drift:
+            raise drift
+
+    def _close_at_exit(self) -> None:
+        try:
+            self.close()
+        except DriftError as error:
+            fail_at_exit(error)
 
     def __repr__(self) -> str:
         return f"<Runtime {self.backend.name}, rank {self.rank} of {self.world_size}>"

@@ -108,6 +108,7 @@ def init(
         network.world()
         runtime = Runtime(started, network, resources, described)
         if watchdog:
+            network.last_steps.listen(watchdog.membership)
             watchdog.stalls.starting = False
         logger.info("rank %d of %d has joined, on %s", cluster.rank, cluster.world_size, info.name)
         return runtime

@@ -12,6 +12,7 @@ from typing import Any
 
 from distcore.backend.defaults import AbsentPartError
 from distcore.runtime import init
+from distcore.runtime.parts import parts_of
 from distcore.tensors import totals
 from distcore.testing.case import Case
 from distcore.testing.runner import SUITE, check_names
@@ -43,6 +44,7 @@ def main(folder: str, request: dict[str, Any]) -> None:
     with init(timeout=request["timeout"]) as rt, Path(folder, str(rt.rank)).open("w") as results:
         checks = _load_checks([Path(file) for file in request["files"]], set(request["names"]))
         tracer = request["tracer"] and pkgutil.resolve_name(request["tracer"])
+        last_steps = parts_of(rt, "run_checks").network.last_steps
         for name in request["names"]:
             totals.forget()  # Each check is a program of its own.
             case = Case(rt, name, tracer)
@@ -55,6 +57,7 @@ def main(folder: str, request: dict[str, Any]) -> None:
                 case.failures.append(traceback.format_exc())
                 raise
             finally:
+                last_steps.forget()  # A check may set replicas apart on purpose.
                 line = [name, case.failures, time.perf_counter() - start, absent]
                 print(json.dumps(line), file=results, flush=True)
 

@@ -88,13 +88,13 @@ def lineages(package):
 def provides(package, need):
     interface, name = need.split(".")
     for classes in lineages(package):
-        if classes[-1].name == interface and len(classes) > 1:
-            if name not in members(classes[-1]):
+        if contract := next((cls for cls in classes[1:] if cls.name == interface), None):
+            if name not in members(contract):
                 raise SystemExit(f"The contract has no {need}. Correct the row in {__file__}.")
             owner = next(cls for cls in classes if name in members(cls))
             node = members(owner)[name].node
             if isinstance(node, ast.FunctionDef):
-                return owner != classes[-1] and not refuses(node)
+                return owner != contract and not refuses(node)
             return ast.literal_eval(node.value)
     return False
 

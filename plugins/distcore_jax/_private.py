@@ -5,7 +5,8 @@ import ctypes
 import functools
 import os
 import traceback
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -19,6 +20,26 @@ from distcore_jax import patches
 
 _array_type = functools.lru_cache(maxsize=256)(core.ShapedArray)
 """JAX holds these weakly, and would build one anew for each result of a small collective."""
+
+
+def call_after_fast_calls(hook: Callable[[Any, Any], None]) -> None:
+    """Have each call that C++ dispatches give a hook its Python function, and its arguments and results.
+
+    JAX has one such hook. `jax_debug_nans` takes it over while it is on, and gives it back.
+    """
+
+    def after_call(jitted: Any, *values: Any) -> None:
+        hook(getattr(jitted, "_fun", None), values)
+
+    state = patches.AFTER_A_CALL.find()
+    state.set_global(state.get_global() or after_call)
+    if state.value is None:  # This thread has been in a scope of that option.
+        state.set_local(after_call)
+    setters = types.SimpleNamespace(
+        set_global=lambda other: state.set_global(other or after_call),
+        set_local=lambda other: state.set_local(other or after_call),
+    )
+    patches.AFTER_A_CALL.install(lambda _: setters)
 
 
 def backends_started() -> bool:

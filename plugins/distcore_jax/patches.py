@@ -47,6 +47,11 @@ DISPATCH_CACHES = [
     Patch(f"jax._src.pjit:_cpp_pjit_cache_{name}", "It is cleared when calls must be checked again.")
     for name in ("fun_only", "explicit_attributes")
 ]
+AFTER_A_CALL = Patch(
+    "jax._src.api:_post_hook_state",
+    "A step's parameters are noted, so that ranks can compare those of the last one.",
+    used_by="jax._src.api:_update_debug_special_thread_local",
+)
 LOWER = Patch("jax.stages:Traced.lower", _CALLS, parameters="self")
 COMPILE = Patch("jax.stages:Lowered.compile", _CALLS, parameters="self")
 RUN_EXECUTABLE = Patch("jax.stages:Compiled.__call__", _CALLS, parameters="self args kwargs")

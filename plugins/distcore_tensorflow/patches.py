@@ -140,6 +140,13 @@ CALLING_A_TRACE = Patch(
     parameters="self tensor_inputs captured_inputs",
     used_by=f"{_FUNCTIONS}tracing_compilation:call_function",
 )
+WRITING_A_VARIABLE = tuple(
+    Patch(
+        f"{_OPS}resource_variable_ops:ResourceVariable.{name}",
+        "What one rank writes after training is not taken for replicas that have drifted apart.",
+    )
+    for name in ("assign", "assign_add", "assign_sub")
+)
 TRACING_A_COND = Patch(
     f"{_OPS}cond_v2:cond_v2", _TAGS, parameters="pred true_fn false_fn name", used_by=f"{_OPS}cond:cond"
 )

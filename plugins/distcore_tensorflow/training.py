@@ -48,7 +48,7 @@ class TensorFlowTraining(Training):
         super().__init__(network, placement)
         self._placer = placer
         self._peers = network.world()
-        self._replicas = Replicas(self._peers)
+        self._replicas = Replicas(network)
         self._comm = BatchComm(self._peers, self._replicas.holds)
         sharded = ShardedModels(self, placer, self._comm)
         fitting = Fitting(TensorFlowAdapter(self, self._comm, self._replicas, sharded))

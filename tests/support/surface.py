@@ -72,6 +72,7 @@ MADE_BY_DISTCORE = (
     "Peers",
     "PendingSave",
     "Picture",
+    "LastSteps",
     "PlacedVariable",
     "Reduction",
     "Report",
@@ -89,7 +90,7 @@ INTERNAL = {
     "ManualTensor": ("stacked",),
     "Picture": ("rows", "title"),
     "Placement": ("check_automatic", "read_slice", "whole_spec", "write_slice"),
-    "Training": ("parcels_of_shares",),
+    "LastSteps": ("compare_at_close", "listen", "summaries"),
     "VarWrapper": ("placement",),
 }
 """Members that only other packages of the core use."""
@@ -98,6 +99,7 @@ ONLY = {
     "Network": (
         "along",
         "call",
+        "last_steps",
         "devices",
         "local_devices",
         "ops",

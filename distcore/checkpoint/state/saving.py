@@ -2,18 +2,21 @@
 
 import functools
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 import numpy as np
 
 from distcore.backend.checkpoints import Cell, Checkpoints, OptimizerState
+from distcore.backend.drift import Replica, Summaries, find_drift, summarize_replicas
 from distcore.checkpoint.state.meaning import Meaning, OptimizerRecord, StateSummary
 from distcore.checkpoint.state.undo import check_whole
 from distcore.checkpoint.state.walk import Item, Walk, describe
 from distcore.checkpoint.store import CheckpointGroup, Contents, Slices, TensorToSave, values
 from distcore.control.store import first_to_differ
-from distcore.errors import ArgumentError, CheckpointError, UnsupportedError
+from distcore.errors import ArgumentError, CheckpointError, DriftError, UnsupportedError
+from distcore.tensors.dtypes import FLOATS
 
 
 def contents_of(group: CheckpointGroup, framework: Checkpoints, backend: str, state: Any) -> Contents:
@@ -22,6 +25,10 @@ def contents_of(group: CheckpointGroup, framework: Checkpoints, backend: str, st
     parts = group.together(lambda: collector.collect(state))
     if difference := group.reduce(digest(sorted(parts.items())), first_to_differ):
         group.refuse_difference(difference[0], parts)
+    if group.world_size > 1:
+        summaries = group.together(collector.replicas)
+        if drift := group.reduce(summaries, functools.partial(find_drift, occasion="in this save")):
+            raise DriftError(drift)
     prints = group.together(collector.fingerprints)
     return collector.contents(backend, _differing(group, prints))
 
@@ -83,6 +90,20 @@ class _Collector:
             return {}
         found = {name: place.fingerprint() for name, place in places.items() if place.tiling is None}
         return found | {name: digest(value) for name, value in self._values.items()}
+
+    def replicas(self) -> Summaries:
+        """Summarize the latest steps' replicas, and the parts of global tensors that only one rank writes."""
+        network = self._framework.sharding.network
+
+        def copies() -> Iterator[Replica]:
+            for name, item in self._tensors.items():
+                place = self._walk.place(item)
+                spec = place.tiling and place.tiling.spec
+                has_copies = spec and place.boxes and spec.mesh.axis_size(spec.unused_axes) > 1
+                if has_copies and place.dtype in FLOATS:
+                    yield Replica(f"{name} {place.boxes[0]}", f"The tensor {name!r}", place.fetch())
+
+        return {**summarize_replicas(network.ops, copies()), **network.last_steps.summaries()}
 
     def contents(self, backend: str, differing: list[str]) -> Contents:
         """Return everything, with a copy from each rank of what differs between them."""

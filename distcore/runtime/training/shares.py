@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from distcore.backend import Training
+from distcore.backend.examples import parcels_of_shares
 from distcore.comm.group import first_difference
 from distcore.errors import ArgumentError
 from distcore.runtime.training.batches import Batch, own_rows, resized_list
@@ -67,7 +68,7 @@ class Share:
         training = self._training
         parts = {training.network.rank: self._batch.lists if self._batch else {}}
         if self._parcel is not None:
-            arrived = training.parcels_of_shares(self._parcel, [note["size"] for note in notes])
+            arrived = parcels_of_shares(training, self._parcel, [note["size"] for note in notes])
             parts = {rank: parcels.unpack(training.ops, parcel) for rank, parcel in arrived.items()}
         lists: dict[str, list[Any]] = {}
         for rank, part in parts.items():

@@ -110,6 +110,28 @@ def _draws() -> np.ndarray:
     return np.array([random.random(), np.random.rand()])
 
 
+def check_objects_in_a_batch_are_compared_by_their_attributes(case: Case) -> None:
+    class Label:
+        __slots__ = ("name", "unset")
+
+        def __init__(self, name: str) -> None:
+            self.name = name
+
+    class Example:
+        def __init__(self, name: str, size: int) -> None:
+            self.label, self.pixels, self.tags = Label(name), np.zeros(size), {"a", "b", "c"}
+            self.neighbours, self._cache = [self], case.rt.rank
+
+    def shard(name: str, size: int) -> Any:
+        return rt.shard_batch({"x": np.zeros(rows, np.float32), "meta": [Example(name, size)] * rows})
+
+    rt, rows = case.rt, _rows(case)
+    case.expect(shard("cat", 2)["meta"][0].label.name == "cat")
+    for name, size in [("cat", 2 + rt.rank), (f"cat {rt.rank}", 2)] * (rt.world_size > 1):
+        with case.raises(ArgumentError, "meta.* differs between rank 0 and rank 1"):
+            shard(name, size)
+
+
 def check_draws_for_a_step_agree_however_ranks_were_seeded(case: Case) -> None:
     rt, rows = case.rt, _rows(case)
     seed(0)

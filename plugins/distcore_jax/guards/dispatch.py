@@ -20,6 +20,8 @@ _runtimes: weakref.WeakKeyDictionary[LocalValues, None] = weakref.WeakKeyDiction
 """In the order of opening. Each compares a call with its peers, so all ranks need one order."""
 _derivatives: weakref.WeakKeyDictionary[Any, LocalValues] = weakref.WeakKeyDictionary()
 """The linear programs that `jax.vjp` and `jax.linearize` have made for distributed parameters."""
+_programs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""The latest program of each of the user's compiled functions."""
 
 
 def watch(local_values: LocalValues) -> None:
@@ -47,6 +49,7 @@ def _install() -> None:
         (patches.PUSH_FORWARD, _push_forward),
     ):
         patch.install(functools.partial(_around, replacement))
+    _private.call_after_fast_calls(_after_fast_call)
     read_numbers.watch(_parameter_shapes)
     padded_rows.watch()
     _private.hide_from_source_lines(os.path.dirname(__file__))
@@ -80,13 +83,26 @@ def _trace_call(original: Any, function: Any, options: Any, args: Any, kwargs: A
             traced = trace()
     found, inputs = traced or trace()
     padded_storage.note_inputs(found.params["jaxpr"], inputs, (args, kwargs))
+    if not _private.is_staging() and not _private.is_library_function(found.params["jaxpr"]):
+        _programs[function] = weakref.ref(found.params["jaxpr"])
     return found, inputs
 
 
 def _run_call(original: Any, *args: Any, **params: Any) -> Any:
     finish = _check(params["jaxpr"], args)
     results, executable, *rest = original(*args, **params)
+    _note_call("python", params["jaxpr"], (args, results))
     return results, None if finish(results) else executable, *rest  # With no executable, JAX caches nothing.
+
+
+def _after_fast_call(function: Any, values: Any) -> None:
+    if function in _programs and (program := _programs[function]()) is not None:
+        _note_call("fast", program, values)
+
+
+def _note_call(way: str, program: Any, values: Any) -> None:
+    for each in list(_runtimes):
+        each.note_call(way, program, values)
 
 
 def _check(program: Any, arguments: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
@@ -121,10 +137,13 @@ def _run_executable(original: Any, compiled: Any, /, *args: Any, **kwargs: Any) 
     arguments = [] if program is None else jax.tree.leaves((args, kwargs))
     is_checked = program is not None and (compiled.distcore_checks or any(map(is_local, arguments)))
     if not is_checked or len(arguments) != len(program.in_avals):  # type: ignore[union-attr]
-        return original(compiled, *args, **kwargs)
-    finish = _check(program, arguments)
-    results = original(compiled, *args, **kwargs)
-    compiled.distcore_checks = finish(jax.tree.leaves(results))
+        results = original(compiled, *args, **kwargs)
+    else:
+        finish = _check(program, arguments)
+        results = original(compiled, *args, **kwargs)
+        compiled.distcore_checks = finish(jax.tree.leaves(results))
+    if program is not None:
+        _note_call("executable", program, (arguments, results))
     return results
 
 

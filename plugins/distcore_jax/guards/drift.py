@@ -4,8 +4,10 @@ That is eager arithmetic on replicas, and an eager operation on a split array an
 """
 
 import collections
+import functools
 import os
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +15,13 @@ import numpy as np
 
 from distcore import ArgumentError, DriftError
 from distcore.allreduce import Peers
-from distcore.backend import calling_line
+from distcore.backend import Network, Replica, calling_line, is_comparison_due
 from distcore_jax import _private
 
 _SAMPLE = 256
 """About how many elements are compared of an array that JAX takes to be replicated."""
-_EVERY = 256
-"""A check begins after 1, 2, 4 and so on arrays of batches, and at least after this many."""
+_KEPT_ELEMENTS = 1024
+"""A step's arrays up to this size are kept alive, since an eager update drops the step's inputs."""
 _WINDOW = 16
 """For how many more arrays scalars are noted. That is at least a step, unless a batch has more."""
 
@@ -27,8 +29,9 @@ _WINDOW = 16
 class DriftChecks:
     """One runtime's checks, which the batches that all ranks shard give their common clock."""
 
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, network: Network) -> None:
+        self._peers, self._last_steps = network.world(), network.last_steps
+        self._steps = 0
         self._arrays = 0
         self._are_replicas_due = False
         self._window_end: int | None = None
@@ -40,7 +43,7 @@ class DriftChecks:
         if not self._peers.can_compare or _private.is_under_staging():
             return
         self._arrays += 1
-        begins = self._arrays % _EVERY == 0 or self._arrays.bit_count() == 1
+        begins = is_comparison_due(self._arrays)
         if self._window_end is not None and (begins or self._arrays == self._window_end):
             self._window_end = None
             self._compare_scalars()
@@ -60,11 +63,22 @@ class DriftChecks:
         if self._are_replicas_due:
             self._are_replicas_due = False
             if (rank := rank_apart(self._peers, "comparing replicas", list(replicas))) is not None:
+                self.forget_step()
                 raise DriftError(
                     f"A step's parameters differ between rank 0 and rank {rank}. They were changed with a "
                     "value that the ranks do not have alike, such as unseeded noise. Seed it alike, or pass "
                     "it through rt.broadcast. dc.check_replicas names the parameters."
                 )
+
+    def note_step(self, way: str, parameters: Sequence[jax.Array], small: Sequence[jax.Array]) -> None:
+        """Note the parameters that a step has taken or returned. Each `way` to call it lists them alike."""
+        self._steps += 1
+        held = list(map(weakref.ref, parameters))
+        self._last_steps.note(self, functools.partial(_replicas, f"{way} {self._steps}", held, small))
+
+    def forget_step(self) -> None:
+        """Leave the latest step out of the last comparison."""
+        self._last_steps.note(self, tuple)
 
     def _compare_scalars(self) -> None:
         mine = {line: sorted(values) for line, values in sorted(self._scalars.items())}
@@ -78,6 +92,22 @@ class DriftChecks:
                         f"A number that meets a split array at {line} differs between rank 0 and rank "
                         f"{rank}. Seed it alike, or pass it through rt.broadcast."
                     )
+
+
+def is_small(array: jax.Array) -> bool:
+    """Whether `DriftChecks.note_step` may keep an array alive."""
+    return bool(array.aval.size <= _KEPT_ELEMENTS)
+
+
+def _replicas(step: str, held: Sequence[Callable[[], Any]], kept: Sequence[jax.Array]) -> Iterator[Replica]:
+    for position, reference in enumerate(held):
+        if (array := reference()) is not None and not array.is_deleted() and not array.is_fully_addressable:
+            shard, label = array.addressable_shards[0], f"A parameter of shape {array.aval.shape}"
+            try:
+                values = shard.data.block_until_ready()
+            except (RuntimeError, ValueError):  # The step has failed, as whoever reads its results learns.
+                return
+            yield Replica(f"{step} {position} {shard.index}", label, values)
 
 
 def rank_apart(peers: Peers, caller: str, replicas: Sequence[jax.Array]) -> int | None:

@@ -15,7 +15,7 @@ import numpy as np
 from distcore import ArgumentError
 from distcore.backend import Training
 from distcore_jax import _private, jaxprs
-from distcore_jax.guards.drift import DriftChecks, rank_apart
+from distcore_jax.guards.drift import DriftChecks, is_small, rank_apart
 from distcore_jax.guards.marks import Marks
 
 _BUILT_IN = "an array or a number that it closes over"
@@ -45,7 +45,10 @@ class LocalValues:
         self._checked: set[Any] = set()
         self._digests: Marks[int] = Marks()
         self._program_digests: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self.drift = DriftChecks(self._peers)
+        self.drift = DriftChecks(training.network)
+        self._steps: weakref.WeakKeyDictionary[Any, dict[Any, tuple[list[int], list[int]]]]
+        self._steps = weakref.WeakKeyDictionary()
+        """The programs that all ranks run on parameters, with where their calls have those."""
         self._met: dict[str, set[int]] | None = None
         """While a derivative is taken eagerly, the digests of the local values that have met global ones."""
 
@@ -56,6 +59,7 @@ class LocalValues:
             leaf.shape for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)
         )
         self.parameter_shapes.update(shapes)
+        self.drift.forget_step()
         if shapes and shapes not in self._models:
             self._models.append(shapes)
 
@@ -67,7 +71,17 @@ class LocalValues:
     def note_primals(self, primals: Any) -> None:
         """Note the parameters by which a derivative is about to be taken."""
         if self._met is None and self._peers.can_compare and not _private.is_under_staging():
-            self._check_drift(map(_private.value_behind, _private.leaves(primals)))
+            values = list(map(_private.value_behind, _private.leaves(primals)))
+            self._check_drift(values)
+            self._note_parameters("derivative", values, self._find_parameters(values))
+
+    def note_call(self, way: str, program: Any, values: Any) -> None:
+        """Note a call's inputs and results, if it is a step. This runs in every step, so it does little."""
+        if (known := self._steps.get(program)) is not None:
+            leaves = jax.tree.leaves(values)
+            if (key := (way, len(leaves))) not in known:
+                known[key] = self._find_parameters(leaves)
+            self._note_parameters(way, leaves, known[key])
 
     def note_step(self) -> None:
         """Note that all ranks run the function that is being traced."""
@@ -110,6 +124,7 @@ class LocalValues:
             return False
         if is_step:
             self._check_drift(spread)
+            self._steps.setdefault(program, {})
         # One rank may trace a function again by itself, so a program is known by its contents.
         key = tuple(program.in_avals), self.digest_of_constants(program)
         if local or (jaxprs.constants(program) and key not in self._checked):
@@ -180,6 +195,20 @@ class LocalValues:
     def _check_drift(self, values: Iterable[Any]) -> None:
         self.drift.check_replicas(x for x in values if _is_replica(x) and x.shape in self.parameter_shapes)
 
+    def _find_parameters(self, values: Sequence[Any]) -> tuple[list[int], list[int]]:
+        """Return the positions of the arrays that look like parameters, and of the small ones among them."""
+        found = [
+            i for i, x in enumerate(values) if _is_global_float(x) and x.aval.shape in self.parameter_shapes
+        ]
+        return found, [i for i in found if is_small(values[i])]
+
+    def _note_parameters(self, way: str, values: Sequence[Any], places: tuple[list[int], list[int]]) -> None:
+        if places[0] and _is_global_float(values[places[0][0]]):
+            kind = type(values[places[0][0]])
+            self.drift.note_step(
+                way, *([values[i] for i in some if type(values[i]) is kind] for some in places)
+            )
+
     def _note_met(self, values: Iterable[Any]) -> None:
         for value in values:
             self._met[f"an input of shape {np.shape(value)}"].add(self._digest(value))  # type: ignore[index]
@@ -213,5 +242,9 @@ def _is_more_than_scalar(value: Any) -> bool:
 
 def _is_replica(value: Any) -> bool:
     """Whether this is an array of floats of which JAX believes that all processes have the same copy."""
-    is_global = isinstance(value, jax.Array) and not value.is_fully_addressable
-    return is_global and value.is_fully_replicated and jnp.issubdtype(value.dtype, jnp.floating)
+    return _is_global_float(value) and value.is_fully_replicated
+
+
+def _is_global_float(value: Any) -> bool:
+    is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return is_concrete and not value.is_fully_addressable and jnp.issubdtype(value.dtype, jnp.floating)

@@ -6,7 +6,7 @@ shape, so neither a model nor an optimizer ever sees padding.
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -29,6 +29,7 @@ _WRITES = {
     "add": tf.raw_ops.AssignAddVariableOp,
     "subtract": tf.raw_ops.AssignSubVariableOp,
 }
+_observers: list[Callable[[tf.Variable, np.ndarray | None], None]] = []
 _updating = contextvars.ContextVar("updating", default=False)
 
 
@@ -40,6 +41,16 @@ def updating() -> Iterator[None]:
         yield
     finally:
         _updating.reset(token)
+
+
+@contextlib.contextmanager
+def observing_writes(observer: Callable[[tf.Variable, np.ndarray | None], None]) -> Iterator[None]:
+    """Return a scope in which each eager or traced `ShardedVariable.write_padded` is reported."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
 
 
 class ParameterLayout:
@@ -166,10 +177,16 @@ class ShardedVariable(Redirected):
 
     def write(self, update: Update, value: tf.Tensor) -> None:
         ordinary = tf.executing_eagerly() and layout_of(value) is None
-        self.write_padded(update, self.layouts.place(value.numpy()) if ordinary else self.layouts.pad(value))
+        if ordinary:
+            array = value.numpy()
+            self.write_padded(update, self.layouts.place(array), np.asarray(array))
+        else:
+            self.write_padded(update, self.layouts.pad(value))
 
-    def write_padded(self, update: Update, stored: tf.Tensor) -> Any:
-        """Change the storage."""
+    def write_padded(self, update: Update, stored: tf.Tensor, whole: np.ndarray | None = None) -> Any:
+        """Change the storage. `whole` is the value, if this rank has all of it."""
+        for observer in _observers:
+            observer(self, whole)
         return _WRITES[update](resource=self.handle, value=pin(stored, self.layouts.stored))
 
     def numpy(self) -> Any:

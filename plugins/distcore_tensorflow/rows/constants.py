@@ -18,14 +18,13 @@ import tensorflow as tf
 
 from distcore import ShardingError
 from distcore.allreduce import Peers
-from distcore.backend import acts_for_owner
+from distcore.backend import acts_for_owner, project
 from distcore_tensorflow import _private, _private_variables
 from distcore_tensorflow.rows.tags import plain
 from distcore_tensorflow.sharded.layouts import mesh_of
 from distcore_tensorflow.transport.comparing import gather
 
 _WIDTH = 1 << 12
-_PROJECTION = np.cos(np.arange(4 * _WIDTH))
 _TOLERANCE = 1e-5
 """Ranks may round differently in what they compute from equal values."""
 _MOST_USES = 1 << 13
@@ -198,20 +197,8 @@ def summarize(value: Any, line: str, kind: Any) -> list[_Use]:
     values = _values(value) if isinstance(value, tf.Tensor) else np.asarray(value)
     if values is None or values.dtype.kind in "OSU":
         return []
-    flat = _folded(values.reshape(-1).real).astype(np.float64)
-    flat[~(abs(flat) < 1e100)] = -1
     key = zlib.crc32(f"{line.rpartition('/')[2]} {values.dtype.num} {values.ndim} {kind}".encode()) | 1
-    return [_Use(line, key, (flat * _PROJECTION[: flat.size]).sum(), (flat * flat).sum() ** 0.5)]
-
-
-def _folded(flat: np.ndarray) -> np.ndarray:
-    """Return a few thousand numbers that depend on all of a vector's, and on their order."""
-    if flat.size <= _WIDTH:
-        return flat
-    rows, rest = np.split(flat, [flat.size - flat.size % _WIDTH])
-    with np.errstate(all="ignore"):
-        sums = rows.reshape(-1, _WIDTH).sum(0, np.result_type(flat.dtype, np.float32))
-    return np.concatenate([sums, rest, flat[:: flat.size // _WIDTH | 1]], dtype=np.float64)
+    return [_Use(line, key, *project(values))]
 
 
 def _values(tensor: tf.Tensor) -> np.ndarray | None:

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from distcore import ArgumentError
-from distcore.backend import Feed, Training
+from distcore.backend import Feed, Training, exchange_examples
 from distcore.backend.draws import derive_seed
 from distcore_torch.input.loading import CPU, Loading, Order, as_it_is
 from distcore_torch.tensors import TorchOps
@@ -178,7 +178,7 @@ class OwnRows:
                 )
             self._loader.sampler.loads_all = True
             return loading[order._replace(indices=indices, share=None, collate=True)]
-        return loading.collate(training.exchange_examples(TorchOps(CPU), loaded.numpy(), said), order)
+        return loading.collate(exchange_examples(training, TorchOps(CPU), loaded.numpy(), said), order)
 
 
 def _as_json(indices: Any) -> list[Any] | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from distcore.backend import Training
+from distcore.backend import pack_examples
 from distcore.backend.draws import Generator, seeded
 from distcore_torch.input.generators import default_generators, drawing_for_share, generators_of
 from distcore_torch.tensors import TorchOps
@@ -61,7 +61,7 @@ class Loading:
                 examples = [dataset[index] for index in order.indices]
         if order.collate:
             return self.collate(examples, order)
-        packed = Training.pack_examples(TorchOps(CPU), examples)
+        packed = pack_examples(TorchOps(CPU), examples)
         return packed if isinstance(packed, str) else torch.from_numpy(packed)
 
     def collate(self, examples: Any, order: Order) -> Any:

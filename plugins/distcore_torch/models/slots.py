@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from distcore import ArgumentError, UnsupportedError
 from distcore.allreduce import Reduction
+from distcore.backend import Replica
 from distcore_torch import _private, patches
 from distcore_torch._private import untraced
 from distcore_torch.models.gradients import average_sparse, mean_gradient
@@ -58,6 +59,17 @@ class Slot:
             return before is None
         usual, self._usual = self._usual, (self._seen[0] - before[0], self._seen[1] - before[1])
         return usual != self._usual
+
+    def replica(self, step: str) -> Replica | None:
+        """Return this rank's copy, unless more than an optimizer has changed it since its last gradient."""
+        if (parameter := self.parameter()) is None or self._seen is None:
+            return None
+        changes = _private.version(parameter) - self._seen[0], self._count_writes() - self._seen[1]
+        shard = _private.shard_of(parameter)
+        if (any(changes) and changes != self._usual) or shard.layout is not torch.strided:
+            return None
+        key = f"{step} {self.position} {any(changes)}"
+        return Replica(key, self.name[0].upper() + self.name[1:], shard.detach())
 
     def _count_writes(self) -> int:
         aliases, self._aliases = self._aliases, []

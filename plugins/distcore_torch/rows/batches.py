@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from distcore.allreduce import Peers
-from distcore.backend import Network, calling_line
+from distcore.backend import Network, calling_line, is_comparison_due
 from distcore.sharding import Mesh
 from distcore_torch import _private, patches
 from distcore_torch.models.replicas import COMPARED_EVERY
@@ -111,7 +111,7 @@ class Batches:
         if (group := self._groups.get(stored.batch if stored else slot.reducer.peers)) is None:
             return  # The model is another runtime's.
         step = self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
-        is_due = step.bit_count() == 1 or step % COMPARED_EVERY == 0
+        is_due = is_comparison_due(step, COMPARED_EVERY)
         settings = _settings(optimizer, with_devices=is_due)
         # Ranks may each optimize other parameters. Only those of one reducer agree on a slot's position.
         name = slot.position if slot and group.copies.size == 1 else tuple(first.shape)

@@ -13,6 +13,7 @@ import optax
 from flax import linen, nnx
 from jax.experimental.multihost_utils import process_allgather
 from jax.flatten_util import ravel_pytree
+from last_steps import STEPS, errors_at_close, expect_a_refused_save
 
 import distcore as dc
 
@@ -344,6 +345,37 @@ def check_parameters_that_eager_noise_has_set_apart_are_refused(case):
         train(step, 0.1)
         with case.raises(dc.DriftError, "parameters differ between rank 0 and rank 1"):
             train(step, 0.1 * rt.rank)
+
+
+def check_a_change_in_the_last_steps_is_noticed_and_one_after_them_is_allowed(case):
+    gradient = jax.jit(jax.grad(lambda params, x: jnp.mean((x @ params["w"]) ** 2)))
+
+    def plain_step(params, x):
+        return jax.tree.map(lambda p, g: p - 0.01 * g, params, gradient(params, x))
+
+    def train(rt, step, when):
+        params = rt.distribute({"w": np.ones((3, 13), np.float32)})
+        for number in range(1, STEPS + 2):
+            if number == when and rt.rank == 0:
+                params = {"w": params["w"] * 0.5}
+            if number <= STEPS:
+                params = step(params, rt.shard_batch(x))
+        return params
+
+    def change_late(rt):
+        train(rt, plain_step, STEPS)
+        expect_a_refused_save(case, rt, {"step": STEPS}, r"parameter of shape \(3, 13\)")
+        return train(rt, jax.jit(plain_step, donate_argnums=0), STEPS)
+
+    def change_afterwards(rt):
+        params = train(rt, jax.jit(plain_step), STEPS + 1)
+        expect_a_refused_save(case, rt, params, "The tensor 'w'")
+        return params
+
+    x = normal(case, len(case.rt.devices), 3)
+    case.rt.distribute({"w": np.ones((3, 13), np.float32)})  # The outer runtime sees these steps too.
+    case.expect(errors_at_close(case, change_late) > 0)
+    case.expect(errors_at_close(case, change_afterwards) == 0)
 
 
 def check_a_scalar_that_differs_is_refused(case):

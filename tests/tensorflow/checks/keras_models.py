@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers, ops
+from last_steps import STEPS, errors_at_close, expect_a_refused_save
 
 from distcore import DriftError, Plan
 from distcore.errors import ArgumentError, ShardingError, UnsupportedError
@@ -388,6 +389,29 @@ def check_a_learning_rate_that_one_rank_changes_is_noticed(case):
             optimizer.learning_rate = 0.05
         with case.raises(DriftError, "learning_rate differs between rank 0 and rank 1 in a step"):
             run(batch)
+
+
+def check_a_change_in_the_last_steps_is_noticed_and_one_after_them_is_allowed(case):
+    def train(rt, when, plan=None, steps=STEPS):
+        @tf.function
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(model(x) ** 2)
+            optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+
+        model, optimizer = rt.distribute(wide_model(), plan), keras.optimizers.SGD(0.1)
+        for number in range(1, steps + 2):
+            if number == when and rt.rank == 0:
+                model.weights[0].assign(np.ones((36, 36), "f"))
+            if number <= steps:
+                step(rt.shard_batch(np.ones((6, 36), "f")))
+        return model
+
+    case.expect(errors_at_close(case, lambda rt: train(rt, STEPS)) > 0)
+    case.expect(errors_at_close(case, lambda rt: train(rt, STEPS + 1)) == 0)
+    with case.raises(DriftError, "number of writes to the sharded .*kernel.* in a step"):
+        train(case.rt, 2, FSDP)
+    expect_a_refused_save(case, case.rt, train(case.rt, 2, FSDP, steps=1), "number of writes to the sharded")
 
 
 def check_operators_do_not_swallow_errors(case):

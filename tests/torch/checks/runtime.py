@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 import torch
 import torch.distributed as dist
+from last_steps import STEPS, errors_at_close, expect_a_refused_save
 from replicas import Pair, mlp, plain_loss, small_buckets
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -124,6 +125,25 @@ def check_only_loopback_is_listened_on(case):
 def another_runtime(case, **options):
     port = case.rt.broadcast(dc.Address.free().port)
     return dc.init("torch", cluster=attrs.evolve(case.rt.cluster, coordinator=f"127.0.0.1:{port}"), **options)
+
+
+def check_a_change_in_the_last_steps_is_noticed_and_one_after_them_is_allowed(case):
+    def train(rt, when):
+        model = rt.distribute(torch.nn.Linear(3, 2))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(1, STEPS + 1):
+            if step == when and rt.rank == 0:
+                model.bias.detach().numpy()[0] += 1
+            model(rt.shard_batch(torch.ones(6, 3))).square().mean().backward()
+            optimizer.step()
+        if when is None and rt.rank == 0:
+            model.load_state_dict(torch.nn.Linear(3, 2).state_dict())
+        if when:
+            expect_a_refused_save(case, rt, model, r"parameter of shape \(2,\)")
+        return model
+
+    case.expect(errors_at_close(case, lambda rt: train(rt, STEPS), in_turn=True) > 0)
+    case.expect(errors_at_close(case, lambda rt: train(rt, None)) == 0)
 
 
 def check_a_second_runtime_takes_a_model_over(case):

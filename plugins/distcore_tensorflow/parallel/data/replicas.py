@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from distcore import ArgumentError
-from distcore.allreduce import Peers, Reduction
+from distcore.allreduce import Reduction
+from distcore.backend import Network
 from distcore_keras import Layer, storage
 from distcore_keras.layers import UnbuiltLayers, layers_among, random_states, variables_in, vary_seed
 from distcore_tensorflow.models.drift import Drift
@@ -21,8 +22,8 @@ from distcore_tensorflow.transport.comparing import copy_from_first, is_same_eve
 class Replicas:
     """The variables of one runtime's distributed models, each with the reduction of its gradient."""
 
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, network: Network) -> None:
+        self._peers = network.world()
         # By identity, because variables compare elementwise. An entry goes when its variable does.
         self._reductions: dict[int, tuple[weakref.ref[Any], Reduction]] = {}
         self._modules: weakref.WeakSet[tf.Module] = weakref.WeakSet()
@@ -30,7 +31,7 @@ class Replicas:
         self._alike: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
         """The variables that are not distributed, and were found to be the same on all ranks."""
         self._unbuilt = UnbuiltLayers()
-        self.drift = Drift(peers, self.__contains__)
+        self.drift = Drift(network, self.__contains__)
 
     def __contains__(self, variable: Any) -> bool:
         return id(storage(variable)) in self._reductions

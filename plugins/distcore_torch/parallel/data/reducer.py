@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -32,7 +31,7 @@ class Reducer:
         """False for a single rank, unless gradients are deferred: it must delay them as several would."""
         self._slots: list[Slot] = []
         self._round: Round | None = None
-        self._rounds = itertools.count(1)
+        self._rounds = 0
 
     def has(self, parameter: torch.Tensor) -> bool:
         """Whether the parameter is distributed."""
@@ -74,7 +73,8 @@ class Reducer:
         if not (self._shared.is_syncing and self._slots and self._has_work):
             return None
         if self._round is None:
-            compares = next(self._rounds) % COMPARED_EVERY == 0
+            self._rounds += 1
+            compares = self._rounds % COMPARED_EVERY == 0
             self._round = Round(
                 self._background(), self._shared.worker, self._shared.deferral, self._slots, compares
             )
@@ -99,7 +99,7 @@ class Reducer:
             return
         if (node := _private.running_node()) is None:
             self._round = None
-            current.finish()
+            self._note_step(current.finish())
             return
 
         # A reentrant checkpoint's inner pass has ended. The round goes on to the end of the outer one.
@@ -108,6 +108,13 @@ class Reducer:
             self.join()
 
         handle = node.register_hook(rejoin)
+
+    def _note_step(self, trained: list[Slot]) -> None:
+        if trained and self.peers.checker:
+            step = f"{self.peers.checker.ranks[:2]} {self.peers.size} {self._rounds}"
+            self._shared.last_steps.note(
+                trained[0], lambda: filter(None, (slot.replica(step) for slot in trained))
+            )
 
     def _fail(self, current: Round) -> None:
         if current is self._round:
@@ -127,6 +134,7 @@ class Reducers:
     def __init__(self, network: Network, worker: Worker, deferral: Deferral) -> None:
         self._network = network
         self.worker, self.deferral = worker, deferral
+        self.last_steps = network.last_steps
         self.is_syncing = True
         self._by_peers = {network.world(): Reducer(network.world, self)}
 

@@ -66,7 +66,8 @@ class Round:
             self._ready, self._ready_bytes = [], 0
             self._worker.submit(functools.partial(self._averaging.offer, bucket))
 
-    def finish(self) -> None:
+    def finish(self) -> list[Slot]:
+        """Store the averaged gradients, and return the slots that have got one."""
         makes_graph = torch.is_grad_enabled()
         changed = {i for i, slot in enumerate(self._slots) if slot.changed}
         rest, late, graphs = {}, {}, {}
@@ -104,6 +105,7 @@ class Round:
             self._compare_replicas(sorted(results))
         if self._hooked:
             self._run_hooks([i for i in reversed(self._hooked) if i in results], makes_graph)
+        return [self._slots[i] for i in sorted(results)]
 
     def _compare_replicas(self, positions: list[int]) -> None:
         if places := drifted(self._peers, [self._shards[i] for i in positions]):
