@@ -7,7 +7,6 @@ import os
 import sys
 
 from distcore import logs
-from distcore.backend.discovery import discover
 from distcore.cluster import Cluster
 from distcore.cluster import environment as env
 from distcore.errors import ArgumentError
@@ -68,8 +67,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def run(arguments: argparse.Namespace) -> int:
     logs.configure(arguments.log or os.environ.get(env.LOG))
-    # One clear error here, instead of the same traceback from every rank.
-    info = discover().find(arguments.backend) if arguments.backend else None
+    has_no_framework = bool(arguments.backend) and _framework_of(arguments.backend) is None
     cluster = None if arguments.cluster is None else Cluster.from_file(arguments.cluster)
     job = LocalJob(
         command=_command(arguments.program, arguments.module),
@@ -78,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
         devices_per_process=arguments.devices_per_process,
         environ={env.LOG: arguments.log} if arguments.log else {},
         pin=arguments.pin,
-        cpu=arguments.cpu or (info is not None and info.requires is None),
+        cpu=arguments.cpu or has_no_framework,
         cluster=cluster,
         node=_node(arguments, cluster),
         grace=arguments.grace,
@@ -87,6 +85,13 @@ def run(arguments: argparse.Namespace) -> int:
         trace=arguments.trace,
     )
     return launch(job)
+
+
+def _framework_of(backend: str) -> str | None:
+    """For a missing backend, raise one clear error here instead of the same traceback from every rank."""
+    from distcore.backend.discovery import discover  # Slow to import, and only needed here.
+
+    return discover().find(backend).requires
 
 
 def _node(arguments: argparse.Namespace, cluster: Cluster | None) -> Node:

@@ -43,6 +43,13 @@ def test_too_few_descriptors_get_a_remedy(jobs):
     assert result.stderr.endswith(b"Raise `ulimit -n` above 232.\n")
 
 
+def test_the_launcher_starts_without_numpy(jobs):
+    result = jobs.run("-n", "1", jobs.script(""), through=["env", "PYTHONPROFILEIMPORTTIME=1"])
+    assert result.returncode == 0
+    assert b"distcore.launch" in result.stderr
+    assert b"numpy" not in result.stderr
+
+
 def test_version(capsys):
     assert main(["--version"]) == 0
     assert capsys.readouterr().out == f"distcore {metadata.version('distcore')}\n"
