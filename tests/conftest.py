@@ -24,6 +24,9 @@ def _quick_start(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         if not pytestconfig.getoption("--full"):
             patch.setenv("PYTHONPATH", str(SUPPORT / "quick_start"), prepend=os.pathsep)
+            # Idle threads that spin would take the cores from the tests that run beside these.
+            patch.setenv("OMP_WAIT_POLICY", "passive")
+            patch.setenv("OPENBLAS_THREAD_TIMEOUT", "4")
         yield
 
 

@@ -32,9 +32,7 @@ def sanitized(tmp_path_factory):
     """A folder with a copy of the package, and the environment in which Python can load its kernel."""
     folder = tmp_path_factory.mktemp("sanitized")
     shutil.copytree(
-        Path(distcore.__file__).parent,
-        folder / "distcore",
-        ignore=shutil.ignore_patterns("*.so", "__pycache__"),
+        Path(distcore.__file__).parent, folder / "distcore", ignore=shutil.ignore_patterns("*.so")
     )
     sources = (HERE.parents[1] / "distcore/comm/shm/kernel-src").glob("*.c")
     kernel = folder / "distcore/comm/shm/_kernel.abi3.so"
