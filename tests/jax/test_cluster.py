@@ -78,7 +78,7 @@ with dc.init() as rt:
     ("rank", "ending", "code", "text"),
     [
         (0, "sys.exit(7)", 7, ""),
-        (1, "raise KeyError('mine')", 1, "KeyError: 'mine'"),
+        pytest.param(1, "raise KeyError('mine')", 1, "KeyError: 'mine'", marks=pytest.mark.full),
         (1, "os.kill(os.getpid(), signal.SIGTERM)", 128 + signal.SIGTERM, ""),
     ],
 )

@@ -1,10 +1,9 @@
-from conformance_jobs import FULL, conformance_test
+from conformance_jobs import FULL, STAGES, conformance_test
 
 test_conformance = conformance_test(
     "jax",
-    always={"processes": "1x1 2x1 3x1-engine", "sharding": "1x8", "algorithms": "1x4 3x1-engine"},
+    always={"processes": "2x1 3x1-engine", "sharding": "1x8", "algorithms": "1x4 3x1-engine"},
     full=FULL | {"processes": FULL["processes"] + " 2x2", "sharding": "4x1"},
     tracer="jax:jit",
-    # The stages are the core's work, which is the same in every job.
-    slow={"3x1-engine": ["every_algorithm_with_every_stage"]},
+    slow={"3x1-engine": STAGES},
 )

@@ -24,6 +24,14 @@ FULL = {
     "algorithms": "1x1 1x8 2x2 3x1 3x1-engine 4x1 4x1-engine",
 }
 """What every framework runs with --full."""
+STAGES = (
+    "every_algorithm_with_every_stage",
+    "packing_keeps_order_shape_and_dtype",
+    "compaction_neither_overflows_nor_underflows",
+    "error_feedback_makes_up_for_rounding",
+    "deferral_keeps_a_copy_and_flushes",
+)
+"""The stages of `BatchAllReduce` are the core's work, which is the same in every job."""
 
 
 def conformance_test(backend, always, full=None, tracer=None, slow=None):

@@ -16,7 +16,7 @@ JOB = Job("tensorflow", FILES, processes=2, tracer="tensorflow:function")
 
 test_check = checks_test(
     JOB,
-    Job("tensorflow", own("keras_feeds")),
+    Job("tensorflow", [], full=own("keras_feeds")),
     Job("tensorflow", [], processes=3, kernel=False, tracer=JOB.tracer, full=FILES),
     Job("tensorflow", [], processes=2, devices=2, full=[REPLICAS, *own("drift")]),
 )

@@ -154,6 +154,7 @@ def check_compression_is_applied_or_reported(case):
         warnings.simplefilter("always")
         jax.eval_shape(rt.value_and_grad(lambda *args: errors(*args).max()), *args)
     case.expect(any("reduce_max" in str(warning.message) for warning in caught))
+    rt.distribute(params)  # Later checks have models of this structure, which must not be compressed.
 
 
 def check_plain_grad_and_optax(case):
