@@ -24,7 +24,7 @@ from distcore_torch.rows.total import Total, ordinary
 DTYPES = {name: getattr(torch, name) for name in ITEM_SIZES}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-"""Stand-ins for the dtypes that PyTorch 2.11 cannot select from."""
+"""Stand-ins for the dtypes that PyTorch 2.12 cannot select from."""
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _REUSED_BYTES = 256 << 10
 """From this size a result takes the memory of an earlier one, and so its storage cannot be resized."""
