@@ -2,7 +2,8 @@
 
 import contextlib
 import uuid
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -12,6 +13,7 @@ from distcore.backend.checkpoints import Checkpoints
 from distcore.checkpoint import exporting, pending, store
 from distcore.checkpoint.pending import PendingSave
 from distcore.checkpoint.state import loading, names
+from distcore.checkpoint.state.changes import Comparison
 from distcore.checkpoint.state.names import Patterns, Rename
 from distcore.checkpoint.state.report import LoadReport
 from distcore.checkpoint.state.saved import Saved
@@ -21,15 +23,19 @@ from distcore.checkpoint.state.translation import Translated, translators_in
 from distcore.checkpoint.state.walk import Walk
 from distcore.checkpoint.store import CheckpointGroup, cleanup
 from distcore.checkpoint.store.files import Path, open_folder
+from distcore.checkpoint.store.problems import DamagedError
 from distcore.control.checks.description import describe
 from distcore.control.store import Combine, first_to_differ
 from distcore.errors import CheckpointError
 from distcore.runtime import Runtime, span
 from distcore.runtime.guards import Allow, guard_for
 from distcore.runtime.parts import parts_of
+from distcore.runtime.training.epochs import Resumable
 
 ON_OWNER_THREAD = Allow.MANUAL | Allow.CLOSED
 """A manager may outlive its runtime, but no other thread may use it."""
+
+_final_checks: "weakref.WeakKeyDictionary[Runtime, list[Callable[[], None]]]" = weakref.WeakKeyDictionary()
 
 
 def save(rt: Runtime, path: Path, state: Any) -> None:
@@ -117,7 +123,48 @@ def load(
                 f"The ranks opened different checkpoints at {targets.saved.reader.path}. Give all the same "
                 "directory, and let nothing save to it during the load."
             )
-        return loading.load(group, targets)
+        state = loading.load(group, targets)
+    for feed in targets.walk.containers.values():
+        if isinstance(feed, Resumable) and (check := feed.final_check()):
+            if rt not in _final_checks:
+                parts_of(rt, "load").resources.push(lambda kind, *_: None if kind else check_epochs(rt))
+            _final_checks.setdefault(rt, []).append(check)
+    return state
+
+
+def check_epochs(rt: Runtime) -> None:
+    """At the end of a run, raise if a loop over a feed that was loaded may have lost an epoch."""
+    for check in _final_checks.get(rt, ()):
+        check()
+
+
+def fingerprints(rt: Runtime, state: Any) -> dict[str, str]:
+    """Return hashes of this rank's share of a state, for `compare`. Every rank calls this."""
+    group, framework = enter(rt, "checkpoint.Manager.restore")
+    contents = contents_of(group, framework, rt.backend.name, state)
+    return group.together(lambda: Comparison(group, contents).fingerprints())
+
+
+def compare(
+    rt: Runtime, path: Path, state: Any, restored: Mapping[str, str] | None
+) -> tuple[bool, list[str]]:
+    """Return whether a state differs from a checkpoint, and the keys that it lacks. Every rank calls this.
+
+    Any state differs from a damaged checkpoint. If loading the checkpoint converted it, `restored` has the
+    `fingerprints` of the result.
+    """
+    group, framework = enter(rt, "checkpoint.Manager.finish")
+    contents = contents_of(group, framework, rt.backend.name, state)
+
+    def look() -> tuple[bool, list[str]]:
+        comparison, lacking = Comparison(group, contents), []
+        with contextlib.suppress(DamagedError), store.open_checkpoint(path) as reader:
+            lacking = [] if group.rank else comparison.lacking(reader)
+            return comparison.differs(reader if restored is None else restored), lacking
+        return True, lacking
+
+    differs, lacking = group.combine(look, lambda ranks: [any(x for x, _ in ranks.values()), ranks[0][1]])
+    return differs, lacking
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
@@ -167,6 +214,16 @@ def enter(rt: Runtime, action: str = "checkpoint") -> tuple[CheckpointGroup, Che
 def _beside(destination: Path) -> str:
     parent, name = open_folder(destination).split()
     return parent.locate(f"{name}.{uuid.uuid4().hex}.partial")
+
+
+def agree(rt: Runtime, action: str, number: int) -> bool:
+    """Compare a call and a number in one exchange. With the checks off, return False without one."""
+    checker = parts_of(rt, action, ON_OWNER_THREAD).network.checker()
+    if checker is None or not checker.lanes.checking:
+        return False
+    with checker.call(action) as call:
+        call.adopt(describe(action))
+        return call.agrees_on(number)
 
 
 def group_of(rt: Runtime, action: str) -> CheckpointGroup:

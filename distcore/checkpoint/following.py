@@ -31,7 +31,12 @@ def follow(
     latest_only: bool,
     patience: float,
 ) -> Iterator[tuple[int, Any]]:
-    """Yield each step after `last` with what `load` makes of it. Rank 0 chooses for all."""
+    """Yield each step after `last` with what `load` makes of it. Rank 0 chooses for all.
+
+    The last step comes again if the trainer has replaced it, as `finish` does after a final change.
+    """
+    loaded = None
+    """The save that was last yielded."""
     refused: dict[int, str] = {}
     """The damaged saves, by step. A trainer that falls back saves those steps again."""
     deadline = time.monotonic() + patience
@@ -39,6 +44,8 @@ def follow(
     def look() -> list[Any]:
         finished = series.is_finished()  # First, so that no checkpoint can come in between.
         later = [step for step in series.started() if step > last]
+        if finished and loaded and not later:
+            later = [last] if series.save_id(last) != loaded else []
         saves = zip(later, series.directory.map(series.save_id, later), strict=True)
         waiting = [(step, save) for step, save in saves if save not in (None, refused.get(step))]
         return [waiting[-1:] if latest_only else waiting[:1], finished, time.monotonic() > deadline]
@@ -59,7 +66,9 @@ def follow(
                 refused[step] = save
                 warn_damaged(str(error), step)
                 continue
-            last = step
+            if group.ask_first(functools.partial(series.save_id, step)) not in (save, None):
+                continue  # Either save may have been loaded.
+            last, loaded = step, save
             yield step, state
             deadline = time.monotonic() + patience
         elif finished:

@@ -15,17 +15,19 @@ from distcore.checkpoint import api
 from distcore.checkpoint.following import follow, warn_damaged
 from distcore.checkpoint.ownership import Ownership
 from distcore.checkpoint.pending import PendingSave
-from distcore.checkpoint.store import names
+from distcore.checkpoint.state.meaning import StateSummary
+from distcore.checkpoint.store import names, open_checkpoint
 from distcore.checkpoint.store.folder import Folder
 from distcore.checkpoint.store.markers import check_visible
 from distcore.checkpoint.store.problems import DamagedError, brief
 from distcore.checkpoint.store.steps import MAX_STEP, Series
 from distcore.checkpoint.termination import Poll, Termination
 from distcore.control.store import first_to_differ
-from distcore.errors import ArgumentError, CheckpointError
+from distcore.errors import ArgumentError, CheckpointError, UnsupportedError
 from distcore.runtime import Runtime, data_workers
 from distcore.runtime.guards import Allow
 from distcore.runtime.parts import parts_of
+from distcore.runtime.training import epochs
 
 
 class Manager:
@@ -81,8 +83,8 @@ class Manager:
         self._claimed = False
         self._current: int | None = None
         """The step that was last saved or restored."""
-        self._saved_parts: set[Any] | None = None
-        """The keys of that step's state, unless it was restored."""
+        self._restored: dict[str, str] | None = None
+        """The fingerprints of that step's state, if restoring converted it."""
         self._seen: int | None = None
         """The step that was last saved, restored or given to `maybe_save`."""
         self._pending: PendingSave | None = None
@@ -122,13 +124,15 @@ class Manager:
         self._guard()
         step = _whole("step", step, 0)
         if self._poll is None:
-            self._poll = Poll(api.group_of(self._rt, "checkpoint.Manager.maybe_save"))
+            action = "checkpoint.Manager.maybe_save"
+            self._poll = Poll(api.group_of(self._rt, action), functools.partial(api.agree, self._rt, action))
             if self._save_on_sigterm:
                 self._termination.listen()
         self._claim(step)
-        due, self._seen = self._is_due(step), step
+        due = self._is_due(step)
+        self._note(step)
         if due:
-            self.save(step, state)
+            self._save(step, state, self._asynchronous)
         if self._save_on_sigterm or self._asynchronous:
             running = self._pending is not None and not self._pending.done()
             received, is_busy = self._poll.step(self._termination.received, running) or (0, True)
@@ -143,17 +147,18 @@ class Manager:
 
     def save(self, step: int, state: Any) -> None:
         """Save now, after any save that is still running, and then remove the checkpoints beyond `keep`."""
-        self._save(_whole("step", step, 0), state, self._asynchronous)
+        self._note(step := _whole("step", step, 0))
+        self._save(step, state, self._asynchronous)
 
     def finish(self, step: int, state: Any) -> None:
-        """Save the last step, wait for it, and tell `follow` that the run is over."""
-        step = _whole("step", step, 0)
+        """Save the last step unless it is saved as it is now, and tell `follow` that the run is over."""
+        self._note(step := _whole("step", step, 0))
         self.wait()
-        # The state may have changed since `maybe_save`, as for a moving average. But no part may be lost.
-        if step != self._current or (self._saved_parts is not None and self._saved_parts <= _parts(state)):
-            self._save(step, state, asynchronous=False)
+        if step != self._current or self._has_changed(step, state):
+            self._save(step, state, asynchronous=False, is_last=True)
         self._group.ask_first(lambda: self._ownership.finish(step))
         self._claimed = False
+        api.check_epochs(self._rt)
 
     def wait(self) -> None:
         """Return when the running save is committed and old checkpoints are gone, or raise its error."""
@@ -175,6 +180,24 @@ class Manager:
             self._let_go()
         if self._termination.received:
             self._termination.exit(self._termination.received)
+        api.check_epochs(self._rt)
+
+    def _note(self, step: int) -> None:
+        self._guard()
+        previous, self._seen = self._seen or 0, step
+        epochs.note_step(step, previous)
+
+    def _has_changed(self, step: int, state: Any) -> bool:
+        """Compare a state with its saved step. Raise if saving it again would lose a part of that."""
+        manifest = self._series.folder(step).locate(names.MANIFEST)
+        has_changed, lacking = api.compare(self._rt, manifest, state, self._restored)
+        if has_changed and lacking:
+            raise CheckpointError(
+                f"The state has changed since {self.path(step)} was saved, and saving it there would lose "
+                f"{brief(lacking)}. Nothing was saved. Give finish those parts too, or keep both checkpoints "
+                f"with finish({step + 1}, state)."
+            )
+        return has_changed
 
     def _let_go(self) -> None:
         self._ownership.release()
@@ -187,7 +210,7 @@ class Manager:
         has_passed = self._seen is not None and step // self._every > self._seen // self._every
         return has_passed or step % self._every == 0
 
-    def _save(self, step: int, state: Any, asynchronous: bool) -> None:
+    def _save(self, step: int, state: Any, asynchronous: bool, *, is_last: bool = False) -> None:
         self.wait()
         if difference := self._group.reduce(step, first_to_differ):
             rank, first, other = difference
@@ -197,13 +220,14 @@ class Manager:
             )
         self._claim(step)
         self._group.ask_first(lambda: self._ownership.reserve(step))
-        self._seen, self._saved_parts = step, _parts(state)
-        if asynchronous:
-            self._pending = api.write_async(self._rt, self.path(step), state, force=True)
-            self._current = step
-        else:
-            self._commit(step, lambda: api.write(self._rt, self.path(step), state, force=True))
-            self.wait()
+        self._restored = None
+        with epochs.saving_step(is_last=is_last):
+            if asynchronous:
+                self._pending = api.write_async(self._rt, self.path(step), state, force=True)
+                self._current = step
+            else:
+                self._commit(step, lambda: api.write(self._rt, self.path(step), state, force=True))
+                self.wait()
 
     def _collect(self) -> None:
         """Take the outcome of the asynchronous save."""
@@ -264,7 +288,10 @@ class Manager:
                 if candidate != candidates[0]:
                     warn_damaged(str(error), candidate)
             else:
-                self._current, self._seen, self._saved_parts = candidate, candidate, None
+                self._current, self._seen, self._restored = candidate, candidate, None
+                if self._converts(candidate, options):
+                    with contextlib.suppress(ArgumentError, UnsupportedError):  # It may never be saved.
+                        self._restored = api.fingerprints(self._rt, state)
                 self._ownership.own.add(candidate)
                 self._ownership.unrestored.clear()
                 self._ownership.damaged.update(damaged)
@@ -325,6 +352,16 @@ class Manager:
             return self._survey()
         return [complete, lost, series.own_step()]
 
+    def _converts(self, step: int, options: dict[str, Any]) -> bool:
+        """Whether a load of a step may give other names, layouts or values than were saved."""
+
+        def is_foreign() -> bool:
+            with contextlib.suppress(CheckpointError), open_checkpoint(self.path(step)) as reader:
+                return StateSummary.of(reader).framework != self._rt.backend.name
+            return False
+
+        return bool(options.keys() - {"allow_missing", "allow_extra"} or self._group.ask_first(is_foreign))
+
     def _check_nothing_is_saved(self) -> None:
         if self._group.rank != 0:
             if steps := self._series.complete():
@@ -345,10 +382,6 @@ class Manager:
             self._group.together(lambda: check_visible(folder, names.MANIFEST, self._group, "finds"))
         # Given the folder, `load` might take another library's file there.
         return api.load(self._rt, folder.locate(names.MANIFEST), like=like, **options)
-
-
-def _parts(state: Any) -> set[Any]:
-    return set(state) if isinstance(state, dict) else set()
 
 
 def _path_of(folder: Folder) -> Path | str:

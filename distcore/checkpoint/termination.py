@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from distcore.checkpoint.store import CheckpointGroup
@@ -59,11 +59,13 @@ class Termination:
 class Poll:
     """Lets any rank raise a flag that all see at the same step, without an exchange at every short step.
 
-    At each exchange, rank 0 says how many steps pass before the next: as many as take a tenth of a second.
+    As many steps pass between two questions as take rank 0 about a tenth of a second. A question is one
+    exchange, unless the flags differ or rank 0 wants another number of steps.
     """
 
-    def __init__(self, group: CheckpointGroup) -> None:
-        self._group = group
+    def __init__(self, group: CheckpointGroup, agree: Callable[[int], bool]) -> None:
+        """`agree` returns whether all ranks are known to have given one number."""
+        self._group, self._agree = group, agree
         self._interval = self._left = 1
         self._last = time.monotonic()
 
@@ -75,10 +77,13 @@ class Poll:
         if self._group.world_size == 1:
             self._left = 1
             return list(flags)
-        seconds_per_step = max(time.monotonic() - self._last, 1e-9) / self._interval
-        proposal = min(int(_CHECK_SECONDS / seconds_per_step), 2 * self._interval, _MAX_STEPS_BETWEEN_CHECKS)
-        own = [proposal if self._group.rank == 0 else 1, *flags]
-        interval, *largest = self._group.reduce(own, lambda each: list(map(max, *each.values())))
+        seconds, interval, largest = max(time.monotonic() - self._last, 1e-9), self._interval, list(flags)
+        if self._group.rank == 0 and not _CHECK_SECONDS / 2 < seconds < 2 * _CHECK_SECONDS:
+            fitting = int(interval * _CHECK_SECONDS / seconds)
+            interval = max(min(fitting, 2 * interval, _MAX_STEPS_BETWEEN_CHECKS), 1)
+        if not self._agree(int.from_bytes(bytes([interval, *flags]))):
+            own = [interval if self._group.rank == 0 else 1, *flags]
+            interval, *largest = self._group.reduce(own, lambda each: list(map(max, *each.values())))
         self._interval = self._left = interval
         self._last = time.monotonic()
         return largest

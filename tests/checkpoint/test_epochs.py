@@ -1,13 +1,15 @@
 """A run that is resumed from any of its checkpoints sees the batches of an uninterrupted one, or raises."""
 
+import collections
 import itertools
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import distcore as dc
-from distcore.checkpoint import load, save
+from distcore.checkpoint import Manager, load, save
 
 LENGTH, SHORT, EPOCHS = 3, 2, 4
 
@@ -20,10 +22,14 @@ class Reshuffled:
         return iter(self.rng.permutation(4 * LENGTH).reshape(LENGTH, 4))
 
 
+def numbered():
+    return list(np.arange(24).reshape(6, 4))
+
+
 SOURCES = {"global": Reshuffled, "per process": lambda: lambda infeed: Reshuffled()}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def rt():
     with dc.init("numpy") as rt:
         yield rt
@@ -33,7 +39,7 @@ class Run:
     """Trains on nothing, and saves either after each step or after each inner loop."""
 
     def __init__(self, rt, source, folder=None, saves=None):
-        self.feed, self.seen, self.paths = rt.shard_batches(SOURCES[source]()), [], []
+        self.feed, self.seen, self.paths = rt.shard_batches((SOURCES | {"long": numbered})[source]()), [], []
         self.state = {"input": self.feed, "step": 0, "epoch": 0}
         self._rt, self._folder, self._saves = rt, folder, saves
 
@@ -53,7 +59,7 @@ class Run:
 
 
 def epochs_of_the_feed(run):
-    for _ in range(run.feed.epoch, EPOCHS):
+    for _ in run.feed.epochs(EPOCHS):
         for batch in run.feed:
             run.train(batch)
         run.save("after")
@@ -67,6 +73,7 @@ def a_look_at_the_data_first(run):
 
 def epochs_from_the_step(run):
     for _ in range(run.step // LENGTH, EPOCHS):
+        print("epoch", run.feed.epoch)
         for batch in run.feed:
             run.train(batch)
         run.save("after")
@@ -90,14 +97,14 @@ def steps_only(run):
 
 
 def short_by_take(run):
-    for _ in range(run.feed.epoch, EPOCHS):
+    for _ in run.feed.epochs(EPOCHS):
         for batch in run.feed.take(SHORT):
             run.train(batch)
         run.save("after")
 
 
 def short_by_end_pass(run):
-    for _ in range(run.feed.epoch, EPOCHS):
+    for _ in run.feed.epochs(EPOCHS):
         for batch in itertools.islice(run.feed, SHORT):
             run.train(batch)
         run.feed.end_pass()
@@ -136,7 +143,7 @@ CASES = [
     (epochs_from_the_step, "after", [], None),
     (a_saved_epoch, "inside", [3, 6, 9, 12], go_on),
     (a_saved_epoch, "after", [], None),
-    (steps_only, "inside", [3, 6], go_on),
+    (steps_only, "inside", [], None),
     (steps_only, "after", [], None),
     (short_by_take, "inside", [], None),
     (short_by_take, "after", [], None),
@@ -157,7 +164,7 @@ def test_a_loop_resumes_exactly_or_raises(rt, tmp_path, source, loop, saves, ref
     for path in whole.paths:
         step = load(rt, path, (run := Run(rt, source)).state)["step"]
         if step in refused:
-            with pytest.raises(dc.CheckpointError, match=r"continue_pass.*end_pass"):
+            with pytest.raises(dc.CheckpointError, match="continue_pass"), Manager(rt, tmp_path):
                 loop(run)
             if remedy is None:
                 continue
@@ -167,15 +174,173 @@ def test_a_loop_resumes_exactly_or_raises(rt, tmp_path, source, loop, saves, ref
         assert run.seen == whole.seen[step:], step
 
 
-@pytest.mark.parametrize("source", SOURCES)
-def test_a_job_that_stops_within_a_pass_must_say_that_it_goes_on(rt, tmp_path, source):
-    epochs_of_the_feed(whole := Run(rt, source))
-    first = Run(rt, source)
-    with dc.checkpoint.Manager(rt, tmp_path) as manager:
-        first.train(next(iter(first.feed)))
-        manager.finish(1, first.state)
-    save(rt, tmp_path / "again", load(rt, tmp_path, Run(rt, source).state))
-    load(rt, tmp_path / "again", (run := Run(rt, source)).state)
+def test_a_lost_epoch_is_reported_when_the_runtime_closes(tmp_path):
+    with dc.init("numpy") as rt:
+        epochs_from_the_step(whole := Run(rt, "global", tmp_path, "inside"))
+    with pytest.raises(dc.CheckpointError, match="one epoch early"), dc.init("numpy") as rt:  # noqa: PT012
+        load(rt, whole.paths[LENGTH - 1], (run := Run(rt, "global")).state)
+        epochs_from_the_step(run)
+    assert run.seen == whole.seen[LENGTH:-LENGTH]
+
+
+class Managed(Run):
+    """Saves every step through a manager, and counts what the loop does after a pass."""
+
+    def __init__(self, rt, source, folder, restores=None):
+        super().__init__(rt, source)
+        self.manager = Manager(rt, folder, every=1, save_on_sigterm=False)
+        if restores:
+            shutil.copytree(restores, folder / restores.name)
+        self.manager.restore(self.state)
+
+    def save(self, place):
+        if place == "inside":
+            self.manager.maybe_save(self.step, self.state)
+
+
+def ahead(batches, lead):
+    waiting = collections.deque(itertools.islice(batches := iter(batches), lead))
+    while waiting:
+        waiting.extend(itertools.islice(batches, 1))
+        yield waiting.popleft()
+
+
+def endless(feed):
+    while True:
+        yield from feed
+
+
+def prefetching_in_each_pass(run, lead=1):
+    for _ in run.feed.epochs(EPOCHS):
+        for batch in ahead(run.feed, lead):
+            run.train(batch)
+        run.state["epoch"] += 1
+
+
+def prefetching_across_passes(run, lead=1):
+    for batch in itertools.islice(ahead(endless(run.feed), lead), 10 - run.step):
+        run.train(batch)
+
+
+def prefetching_two(run):
+    prefetching_across_passes(run, 2)
+
+
+def accumulating(run, lead=0):
+    batches = ahead(endless(run.feed), lead) if lead else endless(run.feed)
+    while run.step < 7:
+        run.train([np.asarray(next(batches)), np.asarray(next(batches))])
+
+
+def accumulating_and_prefetching(run):
+    accumulating(run, 1)
+
+
+def saving_before_the_step(run):
+    for _ in run.feed.epochs(EPOCHS):
+        for batch in run.feed:
+            run.save("inside")
+            run.seen.append(np.asarray(batch).tolist())
+            run.state["step"] += 1
+        run.state["epoch"] += 1
+
+
+def dropping_bad_batches(run):
+    for _ in run.feed.epochs(EPOCHS):
+        for batch in run.feed:
+            if not run.step or np.asarray(batch)[0] % 3:
+                run.train(batch)
+
+
+@pytest.mark.parametrize(
+    ("loop", "source", "refused"),
+    [
+        # After one step, a second batch may have been trained on or fetched ahead.
+        (prefetching_in_each_pass, "global", [1]),
+        (prefetching_across_passes, "global", [1]),
+        (prefetching_two, "per process", [1]),
+        (accumulating, "global", [1]),
+        (accumulating_and_prefetching, "global", [1]),
+        (saving_before_the_step, "per process", []),
+        (dropping_bad_batches, "global", []),
+        (a_look_at_the_data_first, "global", []),
+        (steps_only, "global", []),
+    ],
+)
+def test_a_manager_resumes_after_the_last_batch_that_was_trained_on(rt, tmp_path, source, loop, refused):
+    loop(whole := Managed(rt, source, tmp_path / "whole"))
+    steps = whole.manager.steps()
+    assert len(steps) >= 7
+    for step in steps:
+        run = Managed(rt, source, tmp_path / str(step), whole.manager.path(step))
+        if step in refused:
+            with pytest.raises(dc.CheckpointError, match="more batches than its steps explain"):
+                loop(run)
+            continue
+        with run.manager:
+            loop(run)
+        assert (run.seen, run.state["epoch"]) == (whole.seen[step:], whole.state["epoch"]), step
+        if step + 1 in steps and loop is not dropping_bad_batches:
+            loop(again := Managed(rt, source, tmp_path / f"{step} again", run.manager.path(step + 1)))
+            assert again.seen == whole.seen[step + 1 :], step
+
+
+def test_a_batch_that_only_seemed_fetched_ahead_is_not_trained_on_twice(rt, tmp_path):
+    def loop(run):
+        for batch in run.feed:
+            if np.asarray(batch)[0]:
+                run.train(batch)
+
+    loop(whole := Managed(rt, "long", tmp_path / "whole"))
+    with pytest.raises(dc.CheckpointError, match="skip_fetched"):
+        loop(run := Managed(rt, "long", tmp_path / "first", whole.manager.path(3)))
+    assert run.manager.steps() == [3]
+    (run := Managed(rt, "long", tmp_path / "second", whole.manager.path(3))).feed.continue_pass(
+        skip_fetched=True
+    )
+    loop(run)
+    assert run.seen == whole.seen[-2:]
+
+
+def test_a_lead_that_the_steps_do_not_show_is_refused(rt, tmp_path):
+    run = Managed(rt, "long", tmp_path / "run")
+    for number, batch in enumerate(ahead(run.feed, 1)):
+        if number != 3:
+            run.train(batch)
+        if number == 1:
+            save(rt, tmp_path / "plain", run.state)
+    for path in tmp_path / "plain", run.manager.path(4):
+        with pytest.raises(dc.CheckpointError, match="more batches than its steps explain"):
+            list(load(rt, path, Run(rt, "long").state)["input"])
+
+
+@pytest.mark.parametrize("tests_first", [False, True])
+def test_a_finished_run_goes_on_within_its_pass(rt, tmp_path, tests_first):
+    epochs_of_the_feed(whole := Run(rt, "global"))
+    seen = []
+    for steps in 2, 2, 6, 7, 11:
+        run = Run(rt, "global")
+        with Manager(rt, tmp_path, every=7) as manager:
+            manager.restore(run.state)
+            while run.step < steps:
+                for batch in run.feed:
+                    if run.step < steps:
+                        run.train(batch)
+                        manager.maybe_save(run.step, run.state)
+                        if tests_first or run.step < steps:
+                            continue
+                    break
+            manager.finish(steps, run.state)
+        seen += run.seen
+    assert seen == whole.seen[:11]
+
+
+def test_a_plain_save_after_leaving_a_pass_must_be_told_that_it_goes_on(rt, tmp_path):
+    epochs_of_the_feed(whole := Run(rt, "global"))
+    (first := Run(rt, "global")).train(next(iter(first.feed)))
+    save(rt, tmp_path / "first", first.state)
+    save(rt, tmp_path / "again", load(rt, tmp_path / "first", Run(rt, "global").state))
+    load(rt, tmp_path / "again", (run := Run(rt, "global")).state)
     with pytest.raises(dc.CheckpointError, match="had left a pass"):
         next(iter(run.feed))
     run.feed.continue_pass()
@@ -200,7 +365,7 @@ def test_take_cuts_a_stream_into_epochs(rt, tmp_path):
     next(batches := feed.take(3))
     save(rt, tmp_path, feed)
     feed = load(rt, tmp_path, numbers())
-    epochs = [[int(batch[0]) for batch in feed.take(3)] for _ in range(feed.epoch, 3)]
+    epochs = [[int(batch[0]) for batch in feed.take(3)] for _ in feed.epochs(3)]
     assert epochs == [[4, 5], [6, 7, 8]]
     assert len(list(batches)) == 2
 

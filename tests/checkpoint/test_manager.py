@@ -1,4 +1,5 @@
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -331,10 +332,60 @@ def test_a_resumed_run_is_no_longer_finished_and_following_times_out(rt, tmp_pat
         list(Manager(rt, tmp_path).follow(state_at(0), timeout=0.05))
 
 
-@pytest.mark.parametrize(("last", "expected"), [({"best": 0.5, "w": 2}, [0.5, 2]), ({"best": 1.0}, [1.0, 2])])
-def test_finishing_at_a_saved_step_keeps_later_changes_and_every_part(rt, tmp_path, last, expected):
-    with Manager(rt, tmp_path, every=2) as manager:
-        manager.maybe_save(2, {"best": 1.0, "w": 2})
-        manager.finish(2, last)
-    saved = dc.checkpoint.read(tmp_path)
-    assert [saved["best"], saved["w"]] == expected
+def varied_state(rt, axes=("data", None)):
+    table = rt.shard(np.arange(35.0).reshape(5, 7), dc.ShardingSpec(rt.mesh(data=-1), axes))
+    tied, plain = np.array([np.nan, 1]), [(1, b"x"), {"b": math.nan, "a": {2}}, {2: 0, 1: np.float32(1)}]
+    rest = {"none": np.zeros((0, 2)), "scalar": np.float32(2), "random": np.random.default_rng(0)}
+    return {"table": table, "model": {"a": tied, "b": tied}, "plain": plain, "best": 1.0} | rest
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("options", [None, {}, {"rename": {"best": "least"}}])
+def test_finishing_writes_nothing_if_only_generators_have_moved_on(rt, tmp_path, asynchronous, options):
+    with Manager(rt, tmp_path, every=2, asynchronous=asynchronous) as manager:
+        manager.maybe_save(2, state := varied_state(rt))
+        manager.wait()
+        before = data_files(manager.path(2))
+        if options is not None:
+            state = varied_state(rt, (None, "data"))
+            state["least" if options else "best"] = state.pop("best")
+            manager.restore(state, **options)
+        state["random"].random()
+        manager.finish(2, state)
+        manager.finish(2, {"table": state["table"]})
+    assert data_files(manager.path(2)) == before
+
+
+@pytest.mark.parametrize("options", [None, {}, {"cast": True}])
+@pytest.mark.parametrize("key", ["table", "best", "new"])
+def test_finishing_saves_a_later_change_or_says_what_that_would_lose(rt, tmp_path, options, key):
+    with Manager(rt, tmp_path) as manager:
+        manager.save(2, state := varied_state(rt))
+        if options is not None:
+            manager.restore(state, **options)
+        expected = np.arange(35.0).reshape(5, 7) if key == "table" else np.array(0.5)
+        expected.flat[-1] = 0.5
+        spec = dc.ShardingSpec(rt.mesh(data=-1), ("data", None))
+        state[key] = rt.shard(expected, spec) if key == "table" else 0.5
+        with pytest.raises(CheckpointError, match=r"would lose.*model\.b.*finish\(3, state\)"):
+            manager.finish(2, state | {"model": {"a": state["model"]["a"]}})
+        assert "model.b" in dc.checkpoint.read(tmp_path)
+        manager.finish(2, state)
+    np.testing.assert_equal(dc.checkpoint.read(tmp_path)[key], expected)
+
+
+def test_finishing_replaces_a_step_that_has_been_damaged(rt, tmp_path):
+    with Manager(rt, tmp_path) as manager:
+        manager.save(1, state_at(1))
+        damage(manager, 1)
+        manager.finish(1, state_at(1))
+        assert_at(manager.restore(state_at(0))[1], 1)
+
+
+@pytest.mark.parametrize(("last", "expected"), [(2, []), (7, [(2, 7)])])
+def test_an_evaluator_gets_the_last_step_again_only_if_it_has_changed(rt, tmp_path, last, expected):
+    trainer = save_steps(rt, tmp_path, [2])
+    following = Manager(rt, tmp_path).follow(state_at(0))
+    assert next(following)[0] == 2
+    trainer.finish(2, state_at(last))
+    assert [(step, state["step"]) for step, state in following] == expected

@@ -1,32 +1,32 @@
 """Where a feed's passes end, and when a resumed loop must say where it goes on.
 
-A load continues the saved pass after the last batch that the feed gave. Where a loop could mean something
+A load continues the saved pass after the last batch that was trained on. Where a loop could mean something
 else by its checkpoint, nothing is guessed: the feed raises, unless the program has said which it wants.
 """
 
+import collections
+import contextlib
 import gc
 import itertools
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
 from distcore.backend import ShardedBatches
 from distcore.backend.checkpoints import Opaque, Parts
 from distcore.errors import ArgumentError, CheckpointError
+from distcore.runtime.training.pace import Pace
 from distcore.runtime.training.positions import Position
 
+_MAX_LEAD = 64
 _DOUBTS = {
-    "last batch": (
-        "was saved at the last batch of a pass, which the loop may or may not count as a finished epoch",
-        "Count epochs with `for epoch in range(feed.epoch, epochs)`",
-    ),
     "left": (
         "was saved after the loop had left a pass, which may be over or interrupted. If the loop left before "
-        "training on the last batch that it fetched, continuing skips that batch",
+        "training on the last batch that it fetched, continuing may skip that batch",
         "Shorten passes with feed.take(batches), and save inside the loop, after the step",
     ),
     "cut short": (
@@ -37,8 +37,52 @@ _DOUBTS = {
         "was saved while another thread read the feed, so it may count batches that were never trained on",
         "Iterate over the feed on the thread that saves, and let its source read ahead",
     ),
+    "lead": (
+        "was saved by a loop that had fetched more batches than its steps explain, so it may count some that "
+        "were never trained on",
+        "Let the source read ahead, and not the loop",
+    ),
 }
 """Why a checkpoint may not show where the loop was, and how a program avoids that."""
+
+_feeds: "weakref.WeakValueDictionary[int, Resumable]" = weakref.WeakValueDictionary()
+
+
+def _live_feeds() -> list["Resumable"]:
+    """Another thread may be making one, so this does not iterate over the dictionary."""
+    return [feed for reference in _feeds.valuerefs() if (feed := reference()) is not None]
+
+
+def note_step(step: int, previous: int) -> None:
+    """Tell every feed how many updates have been made, and how many at the manager's call before."""
+    for feed in _live_feeds():
+        feed._note_step(step, previous)
+
+
+@contextlib.contextmanager
+def saving_step(*, is_last: bool) -> Iterator[None]:
+    """Return a scope in which feeds are saved as of the step just noted, which may be the job's last."""
+    feeds = _live_feeds()
+    for feed in feeds:
+        feed._is_at_step, feed._is_stopping = True, is_last
+    try:
+        yield
+    finally:
+        for feed in feeds:
+            feed._is_at_step = feed._is_stopping = False
+
+
+def epoch_of(state: Mapping[str, Any]) -> int:
+    """Return the number of passes that are over in a saved position."""
+    return int(state["loop"][0] if "loop" in state else state["passes"] - bool(state["batches"]))
+
+
+class _Point(NamedTuple):
+    """Where a feed was at some time."""
+
+    position: Position
+    epoch: int
+    batches: int
 
 
 @attrs.define
@@ -57,8 +101,26 @@ class _Progress:
     unconfirmed: int | None = None
     """The epoch that was loaded after it had begun, unless the program has said that it goes on."""
     knows_epoch: bool = False
-    """Whether the program has asked for the epoch since the load."""
+    """Whether the loop has taken its epochs from the feed since the load."""
+    got_empty_pass: bool = False
+    """Whether the loaded pass had no batch left, and the loop may have counted that as an epoch."""
     loaded_doubt: str | None = None
+    given_back: int = 0
+    """The batches that the saving loop had fetched ahead, until this loop shows that it does so too."""
+    to_skip: int = 0
+    pace: Pace = attrs.Factory(Pace)
+
+    def check_epochs(self) -> None:
+        """Call this when the loop is over. One that stopped within a pass did not count passes."""
+        is_short, self.got_empty_pass = self.got_empty_pass and not self.batches, False
+        if is_short:
+            raise CheckpointError(
+                "shard_batches: this run may have stopped one epoch early. It resumed at the last batch of a "
+                "pass, so its first pass was empty, and a loop over range(step // len(loader), epochs) "
+                "counts that as the next epoch. No batch was skipped or repeated. Use feed.epochs(epochs) "
+                "and run again. If the loop counts steps, or saves the number of its unfinished epoch, the "
+                "run is complete: say so with feed.continue_pass() after the load."
+            )
 
     def doubt(self) -> str | None:
         """Return the key in `_DOUBTS` that applies to a checkpoint which this thread saves now."""
@@ -88,6 +150,12 @@ class Resumable(ShardedBatches, ABC):
         self._progress = _Progress()
         self._resumed: Callable[[], Any] | None = None
         """Gives the first iterator since a load."""
+        self._is_at_step = self._is_stopping = False
+        self._recent: collections.deque[_Point] = collections.deque(maxlen=_MAX_LEAD)
+        """The points just before the latest batches."""
+        self._before_end: _Point | None = None
+        """The point just before the feed last ran out."""
+        _feeds[id(self)] = self
 
     def __iter__(self) -> Iterator[Any]:
         iterator = self._iterate(None)
@@ -96,9 +164,13 @@ class Resumable(ShardedBatches, ABC):
 
     @property
     def epoch(self) -> int:
-        """The number of passes that are over. After a load, start the loop over epochs here."""
-        self._progress.knows_epoch = True
+        """The number of passes that are over."""
         return self._progress.epoch
+
+    def epochs(self, count: int) -> range:
+        """Return the numbers of those among so many epochs that are not over. Loop over them after a load."""
+        self._progress.knows_epoch = True
+        return range(self.epoch, count)
 
     def take(self, batches: int) -> Iterator[Any]:
         """Iterate over a pass that ends after so many batches. Those from before a load count."""
@@ -106,9 +178,15 @@ class Resumable(ShardedBatches, ABC):
             raise ArgumentError(f"take: batches is {batches!r}. Give a whole number above 0.")
         return self._iterate(batches)
 
-    def continue_pass(self) -> None:
-        """Say, on every rank after a load, that the loop goes on with the batch after the last one given."""
-        self._progress.unconfirmed = self._progress.loaded_doubt = None
+    def continue_pass(self, *, skip_fetched: bool = False) -> None:
+        """Say, on every rank after a load, that the loop goes on with what is left of the saved pass.
+
+        Args:
+            skip_fetched: The batches that the saving loop seemed to have fetched ahead are not wanted again.
+        """
+        progress = self._progress
+        progress.to_skip += progress.given_back if skip_fetched else 0
+        progress.unconfirmed, progress.loaded_doubt, progress.given_back = None, None, 0
 
     def end_pass(self) -> None:
         """Say, on every rank, that the loop is done with the current pass, if one has begun."""
@@ -122,7 +200,11 @@ class Resumable(ShardedBatches, ABC):
     def parts(self) -> Parts:
         """Describe the feed for a checkpoint."""
         own = Opaque(self._state, self._restore, self.position.kind, backup=self._backup)
-        return Parts({"position": own, **self.position.others()}, lambda _: self)
+        return Parts({"position": own, **self._saved_point()[0].position.others()}, lambda _: self)
+
+    def final_check(self) -> Callable[[], None] | None:
+        """After a load, return what raises at the end of the run if the loop may have lost an epoch."""
+        return None if self._progress.unconfirmed is None else self._progress.check_epochs
 
     @abstractmethod
     def _one_pass(self) -> Iterator[Any]:
@@ -138,24 +220,67 @@ class Resumable(ShardedBatches, ABC):
         self._resumed = None
         if progress.loaded_doubt:
             raise _unclear(progress.loaded_doubt)
+        if progress.batches:
+            progress.pace.restart()
         if position.is_repeatable and not position.is_resuming:
             if position.can_end_early:  # The source starts again.
                 self._cut_short()
             progress.batches = 0
         may_be_empty = progress.knows_epoch or progress.unconfirmed != progress.epoch
-        before = progress.batches
+        before, point = progress.batches, self._point()
         try:
             for item in itertools.islice(self._one_pass(), limit and max(limit - before, 0)):
                 progress.batches += 1
                 progress.has_left, progress.reader = False, threading.get_ident()
-                yield item
+                if progress.to_skip:
+                    progress.to_skip -= 1
+                else:
+                    progress.pace.batches += 1
+                    self._recent.append(point)
+                    yield item
+                point = self._point()
         except GeneratorExit:
             progress.has_left = True
             raise
         if progress.batches == before and not may_be_empty and (limit or position.is_repeatable):
-            progress.loaded_doubt = "last batch"
-            raise _unclear("last batch")
+            progress.got_empty_pass = True
+        self._before_end = point
         self._end()
+
+    def _point(self) -> _Point:
+        progress, position = self._progress, self.position
+        starts_again = position.can_end_early and not progress.batches and not position.is_resuming
+        return _Point(position.snapshot(ended=starts_again), progress.epoch, progress.batches)
+
+    def _note_step(self, step: int, previous: int) -> None:
+        progress, pace = self._progress, self._progress.pace
+        pace.note(step, previous, bool(progress.batches))
+        if progress.given_back and pace.batches:
+            count, progress.given_back = progress.given_back, 0
+            if not pace.may_lead:
+                raise CheckpointError(
+                    f"shard_batches: the run that saved had fetched {count} more batches than its steps "
+                    "explain, so the feed gave them again, but this run does not fetch ahead. Right after "
+                    "the load, call feed.continue_pass() if they were not trained on, or else "
+                    "feed.continue_pass(skip_fetched=True). Give the manager the number of updates made."
+                )
+
+    def _saved_point(self) -> tuple[_Point, str | None, int]:
+        """Return where a checkpoint puts the feed, its doubt, and the loop's lead that it gives back."""
+        progress, pace = self._progress, self._progress.pace
+        now, doubt = _Point(self.position, progress.epoch, progress.batches), progress.doubt()
+        # A job that leaves a pass only to stop has interrupted it.
+        is_interrupted = doubt == "left" and self._is_stopping and not progress.cuts_short
+        if doubt == "read ahead" or not (pace.may_lead or is_interrupted):
+            return now, doubt, 0
+        kept = 0 if self.position.is_stateful else len(self._recent)
+        if not (self._is_at_step and pace.is_known and 0 <= pace.untrained <= kept):
+            return now, doubt or ("lead" if progress.batches else None), 0
+        if pace.untrained:
+            now = self._recent[-pace.untrained]
+        elif pace.is_trailing and kept and not progress.batches:
+            now = self._before_end or now
+        return now, None if is_interrupted else doubt, pace.untrained if pace.may_lead else 0
 
     def _cut_short(self) -> None:
         """Note that the loop, and not the feed, ends a pass. A single batch is only a look at the data."""
@@ -176,14 +301,20 @@ class Resumable(ShardedBatches, ABC):
         progress.epoch, progress.batches, progress.reader = progress.epoch + 1, 0, None
 
     def _state(self) -> dict[str, Any]:
-        progress = self._progress
-        return self.position.state() | {"loop": [progress.epoch, progress.batches, progress.doubt()]}
+        (position, epoch, batches), doubt, lead = self._saved_point()
+        pace = self._progress.pace
+        return position.state() | {
+            "loop": [epoch, batches, doubt],
+            "pace": [pace.rate if pace.is_steady else None, lead],
+        }
 
     def _restore(self, state: Mapping[str, Any]) -> None:
-        position = self.position
-        position.restore(state)
-        epoch, batches, doubt = state.get("loop", (position.number, position.batches, None))
-        self._progress = _Progress(epoch, batches, unconfirmed=epoch if batches else None, loaded_doubt=doubt)
+        self.position.restore(state)
+        epoch, batches, doubt = state.get("loop", (epoch_of(state), state["batches"], None))
+        rate, lead = state.get("pace", (None, 0))
+        self._progress.got_empty_pass = False
+        self._progress = _Progress(epoch, batches, loaded_doubt=doubt, given_back=lead, pace=Pace(rate))
+        self._progress.unconfirmed = epoch if batches else None
 
     def _backup(self) -> Callable[[], None]:
         progress, put_back = self._progress, self.position.backup()

@@ -1,6 +1,7 @@
 """How far a feed has got, so that a checkpoint can bring a new one to the same batch."""
 
 import contextlib
+import copy
 import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,9 @@ from distcore.backend.checkpoints import Checkpoints, Opaque
 from distcore.backend.draws import derive_seed
 from distcore.backend.generators import global_generators
 from distcore.errors import CheckpointError
+
+KIND = "a position in "
+"""How the kind of every position in a checkpoint begins."""
 
 
 class Position:
@@ -26,7 +30,7 @@ class Position:
         self._framework = framework
         self._source = source
         self._share = share
-        self.kind = "a position in global batches" if shares is None else f"a position in {shares} shares"
+        self.kind = KIND + ("global batches" if shares is None else f"{shares} shares")
         self.is_shared = shares is not None
         self.is_stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
         self.is_repeatable = not isinstance(source, Iterator)
@@ -133,7 +137,8 @@ class Position:
     def end(self) -> None:
         """Note that the pass is over. A source that can be read only once goes on where it is."""
         if self.is_repeatable:
-            if self._order:  # The generators order the next pass, so there is no need to find this one.
+            # If the generators order the next pass, there is no need to find this one.
+            if any(state is not None for state in self._order.values()):
                 self.marks = self.indices = None
             self.examples = None
             self.batches, self._order = 0, {name: generator.get() for name, generator in self._own.items()}
@@ -184,6 +189,13 @@ class Position:
         if state.get("checksum") is not None:  # The first release kept only this part of a `Mark`.
             self.marks = [[None, state["checksum"], None, []]]
         self._seeds = json.loads(state.get("seeds", "null"))
+
+    def snapshot(self, *, ended: bool) -> "Position":
+        """Return a copy that can be saved later, perhaps with the pass over."""
+        snapshot = copy.copy(self)
+        if ended:
+            snapshot.end()
+        return snapshot
 
     def backup(self) -> Callable[[], None]:
         """Return a function that undoes a load."""

@@ -19,7 +19,9 @@ def check_fit_on_a_feed_takes_every_step_also_after_a_load(case):
         if saves_at is None:
             checkpoint.load(rt, path, state)
         callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=save)]
-        model.fit(feed, epochs=3, initial_epoch=feed.epoch, callbacks=callbacks, verbose=0, **options)
+        model.fit(
+            feed, epochs=3, initial_epoch=feed.epochs(3).start, callbacks=callbacks, verbose=0, **options
+        )
         return int(model.optimizer.iterations)
 
     rt, x = case.rt, case.rng.normal(size=(12, 3)).astype("f")

@@ -1,15 +1,21 @@
 """The checkpoint manager in a job of several ranks."""
 
 import contextlib
+import itertools
 import shutil
 import signal
 import tempfile
+import types
 import warnings
+from unittest import mock
 
+import attrs
 import numpy as np
 
 import distcore as dc
+from distcore.checkpoint import api, termination
 from distcore.errors import ArgumentError, CheckpointError
+from distcore.runtime.parts import parts_of
 
 SIZE = 120_000
 
@@ -66,6 +72,46 @@ def check_sigterm_on_one_rank_stops_all_at_one_step(case):
                 manager.maybe_save(step, {"step": step})
         case.expect(rt.backend.job.exchange(step) == [step] * rt.world_size and 300 <= step <= 364)
         case.expect(manager.restore({"step": 0}) == (step, {"step": step}))
+
+
+def check_a_step_that_is_not_saved_costs_one_exchange_at_most(case):
+    rt = case.rt
+    rounds, reduces = parts_of(rt, "a test").network.checker()._rounds, []
+
+    def group_of(*arguments, original=api.group_of):
+        group = original(*arguments)
+        reduces.append(mock.Mock(wraps=group.reduce))
+        return attrs.evolve(group, reduce=reduces[-1])
+
+    for seconds, expected in (1, 128), (0.001, 2):
+        clock, counts = types.SimpleNamespace(monotonic=mock.Mock(return_value=0)), []
+        with (
+            mock.patch.object(termination, "time", clock),
+            mock.patch.object(rounds, "agree", wraps=rounds.agree) as agree,
+            mock.patch.object(api, "group_of", group_of),
+            shared_directory(rt) as path,
+            dc.checkpoint.Manager(rt, path, every=1000) as manager,
+        ):
+            for step in range(1, 257):
+                clock.monotonic.return_value = step * seconds
+                manager.maybe_save(step, {})
+                counts.append(agree.call_count + sum(each.call_count for each in reduces))
+        costs = [after - before for before, after in itertools.pairwise(counts[127:])]
+        case.expect((max(costs), sum(costs)) == (1, expected), str(costs))
+
+
+def check_finish_compares_the_state_with_a_step_of_another_layout(case):
+    rt = case.rt
+    with shared_directory(rt) as path, dc.checkpoint.Manager(rt, path) as manager:
+        manager.save(1, {"w": np.ones(SIZE, "f4"), "own": np.full(2, rt.rank), "rank": rt.rank})
+        _, state = manager.restore(state_at(rt, 0) | {"own": np.zeros(2, int), "rank": 0})
+        before = (manager.path(1) / "manifest.json").read_bytes()
+        manager.finish(1, state)
+        case.expect((manager.path(1) / "manifest.json").read_bytes() == before)
+        changed = np.append(np.ones(SIZE - 1), 5).astype("f4")
+        spec = dc.ShardingSpec(rt.mesh(data=-1), ("data",))
+        manager.finish(1, state | {"w": rt.shard(changed, spec)})
+        case.equal(dc.checkpoint.read(path)["w"], changed)
 
 
 def check_mistakes_on_one_rank_raise_on_all(case):

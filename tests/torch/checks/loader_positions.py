@@ -53,7 +53,7 @@ def check_epochs_of_a_fixed_length_resume_with_a_new_pass(case):
 
     def epochs(state, length):
         feed = state["input"]
-        return (rt.gather(batch).tolist() for _ in range(feed.epoch, 3) for batch in feed.take(length))
+        return (rt.gather(batch).tolist() for _ in feed.epochs(3) for batch in feed.take(length))
 
     for has_generator, length in (False, 2), (True, 2), (True, 3):
         with shared_folder(case) as path:
