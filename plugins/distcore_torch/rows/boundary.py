@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from distcore.backend import calling_line
 from distcore_torch import _private
@@ -52,7 +53,7 @@ class Boundary:
             self._note(_INPUT, part_of(tensor), line)
         self._group.operands.note_scalars(numbers_for_model(args, kwargs), among=self._group.copies)
         sums: list[Tensor] = []
-        before, now.on_split = now.on_split, functools.partial(_add_sums, sums)
+        before, now.on_split = now.on_split, functools.partial(_add_sums, sums, WeakIdKeyDictionary())
         try:
             output = call()
         finally:
@@ -124,13 +125,15 @@ class Boundary:
                     operands.compare(copies, waiting[problem], problem)
 
 
-def _add_sums(sums: list[Tensor], tensor: Tensor) -> None:
-    """Every split layer comes here, so this takes one product. The sums get one fingerprint in the end."""
+def _add_sums(sums: list[Tensor], versions: WeakIdKeyDictionary, tensor: Tensor) -> None:
+    """Every split layer comes here, so this takes one product, and none for an input that layers share."""
     with _private.unseen():
+        if versions.get(tensor) == (version := _private.version(tensor)):
+            return
+        versions[tensor] = version
         if operands.may_differ(tensor) and _can_sum(tensor) and tensor.ndim:
-            sums.append(
-                (tensor.detach() @ _weights(tensor.shape[-1], tensor.dtype, tensor.device)).reshape(-1)
-            )
+            weights = _weights(tensor.shape[-1], tensor.dtype, tensor.device)
+            sums.append((tensor.detach() @ weights).reshape(-1))
 
 
 def _shortened(tensor: Tensor) -> Tensor:
