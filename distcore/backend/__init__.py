@@ -19,7 +19,7 @@ from distcore.backend.job import Job
 from distcore.backend.network import Lane, Network, Partition
 from distcore.backend.patching import Patch
 from distcore.backend.scopes import capture_scopes
-from distcore.backend.sharding import Body, Program, Region, Sharding
+from distcore.backend.sharding import Body, Program, Region, Sharding, search_back
 from distcore.backend.training import Feed, ShardedBatches, Step, Training
 from distcore.backend.worker import Worker
 from distcore.comm.packing import group_indices
@@ -88,6 +88,7 @@ __all__ = [
     "project",
     "projection_role",
     "require_owner_thread",
+    "search_back",
     "summarize_replicas",
     "use_by_name",
 ]

@@ -38,6 +38,13 @@ class Region(ABC):
     def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         """Lay a per-device value out over axes that are not manual. The backend holds the spec."""
 
+    def sources(self, result: Tensor, marked: Sequence[Tensor]) -> set[int] | None:
+        """Return the positions of the marked tensors from whose values a traced result is computed.
+
+        The search goes back from the result, and ends at each marked one. None means that it cannot be told.
+        """
+        return None
+
     @staticmethod
     def is_entered() -> bool:
         """Whether this thread is running one device's code."""
@@ -182,3 +189,19 @@ class Sharding(ABC):
     def is_variable(self, native: object) -> bool:
         """Whether this is a variable by its type. A framework with mutable tensors can wrap more."""
         return self.wrap_variable(native) is not None
+
+
+def search_back(
+    result: Any, marked: Sequence[Any], inputs_of: Callable[[Any], Sequence[Any] | None]
+) -> set[int] | None:
+    """Do `Region.sources` for a framework whose `inputs_of` a traced tensor are known, or else None."""
+    places = {id(tensor): place for place, tensor in enumerate(marked)}
+    seen, pending = {id(result): result}, [result]
+    while pending:
+        if id(tensor := pending.pop()) not in places:
+            if (inputs := inputs_of(tensor)) is None:
+                return None
+            new = {id(each): each for each in inputs if id(each) not in seen}
+            seen |= new
+            pending += new.values()
+    return {places[key] for key in seen.keys() & places.keys()}

@@ -86,11 +86,14 @@ class Operands:
                 )
 
     def check_summable(self, op: str, participants: int) -> None:
+        """Do `refuse_totals` if the reduction is a sum. Any other leaves such a value as it is."""
+        if op == "sum":
+            self.refuse_totals(participants)
+
+    def refuse_totals(self, participants: int) -> None:
         """Refuse to count a value of the whole batch once for each rank."""
         ops = self._ops
-        for index, leaf in enumerate(
-            self._given if op == "sum" and participants > 1 and not self._per_device else ()
-        ):
+        for index, leaf in enumerate(self._given if participants > 1 and not self._per_device else ()):
             if ops.is_tensor(leaf) and ops.is_total(leaf):
                 raise ArgumentError(f"{self.name(index)} {REFUSAL}")
 

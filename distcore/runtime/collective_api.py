@@ -144,7 +144,7 @@ class CollectiveApi(RuntimeBase):
             transport, options = find_transport(algorithm), (("dim", dim), ("algorithm", algorithm), *where)
             free = dim if current_scope() is None and isinstance(dim, numbers.Integral) else None
             peers, operands = self._enter(call, "all_gather", tree, axis, options, free)
-            operands.check_summable("sum", peers.size)
+            operands.refuse_totals(peers.size)
             result = collectives.all_gather(peers, operands, transport, dim)
         verify_gather(self._ops, tree, result, dim, peers.size)
         return result

@@ -9,7 +9,7 @@ from distcore.collectives.operands import HOST_VALUES
 from distcore.errors import ArgumentError
 from distcore.runtime.sharded.scope import current_scope
 from distcore.tensors import TensorOps, nest
-from distcore.tensors.totals import SumCheck
+from distcore.tensors.totals import RecountCheck
 
 
 def watch_sum(ops: TensorOps, name: str, tree: Any) -> Callable[[Any, int], None] | None:
@@ -17,7 +17,7 @@ def watch_sum(ops: TensorOps, name: str, tree: Any) -> Callable[[Any, int], None
 
     Return a function of the result and the number of ranks, which raises if the sum counted a batch again.
     """
-    if (check := SumCheck.begin(name)) is None or current_scope() or ops.is_tracing():
+    if (check := RecountCheck.begin(name)) is None or current_scope() or ops.is_tracing():
         return None
     try:
         leaves = nest.flatten(ops, tree)[0]
@@ -27,18 +27,21 @@ def watch_sum(ops: TensorOps, name: str, tree: Any) -> Callable[[Any, int], None
 
     def verify(result: Any, ranks: int) -> None:
         summed = nest.flatten(ops, result)[0]
-        check.verify(list(given.values()), [_array(ops, summed[place]) for place in given], ranks)
+        counted = [i for i, place in enumerate(given) if type(leaves[place]) is np.intp]
+        check.verify_sum(
+            list(given.values()), [_array(ops, summed[place]) for place in given], ranks, counted
+        )
 
     return verify
 
 
 def verify_gather(ops: TensorOps, tree: Any, result: Any, dim: int, ranks: int) -> None:
     """Raise if an `all_gather` of a nest has repeated a whole batch's rows."""
-    if (check := SumCheck.begin("all_gather")) is None or current_scope() or ops.is_tracing():
+    if (check := RecountCheck.begin("all_gather")) is None or current_scope() or ops.is_tracing():
         return
     for leaf, whole in zip(nest.flatten(ops, tree)[0], nest.flatten(ops, result)[0], strict=True):
         if _is_ordinary(ops, leaf) and len(getattr(leaf, "shape", ())):
-            check.verify_gathered(
+            check.verify_gather(
                 np.array_split(np.moveaxis(_array(ops, whole), dim, 0), ranks), np.array_equal
             )
 

@@ -83,18 +83,33 @@ class ShardedApi(RuntimeBase):
         return self._place("reshard", tensor, spec, name, source)
 
     @allow(Allow.THREADS)
-    def from_local_shards(self, shards: Any, spec: ShardingSpec, shape: Sequence[int] | None = None) -> Any:
+    def from_local_shards(
+        self,
+        shards: Any,
+        spec: ShardingSpec,
+        shape: Sequence[int] | None = None,
+        *,
+        check_replicas: bool = True,
+    ) -> Any:
         """Assemble a sharded tensor from a shard for each of this process's devices in the mesh, by id.
 
-        Without `shape`, the ranks work it out together.
+        Without `shape`, the ranks work it out together. With `check_replicas`, shards that the spec makes
+        copies of each other need the same bits.
         """
         if shape is None:
             threads.require_owner_thread("from_local_shards without a shape", "Or pass the shape.")
         if isinstance(spec, ShardingSpec) and (checker := self._sharder.checker_of(spec)):
-            checker.check(
-                describe("from_local_shards", (("spec", spec), ("mesh", spec.mesh), ("shape", shape)))
+            options = (
+                ("spec", spec),
+                ("mesh", spec.mesh),
+                ("shape", shape),
+                ("check_replicas", check_replicas),
             )
-        return self._sharder.from_local_shards(shards, spec, shape)
+            checker.check(describe("from_local_shards", options))
+        tensor = self._sharder.from_local_shards(shards, spec, shape)
+        if check_replicas and threads.is_owner_thread() and not self._sharder.ops.is_tracing():
+            self._sharder.check_replicas(tensor, "from_local_shards: the tensor")
+        return tensor
 
     @allow(Allow.WHILE_OPEN)
     def replicate(self, tensor: Any, mesh: Mesh | None = None, *, use_sharding_op: bool = True) -> Any:

@@ -7,7 +7,7 @@ NumPy carries no sign of where it came from, except that every rank has the same
 
 import collections
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import attrs
@@ -19,8 +19,8 @@ from distcore.tensors.examples import is_per_rank
 
 __all__ = [
     "REFUSAL",
+    "RecountCheck",
     "RowCount",
-    "SumCheck",
     "has_per_rank_code",
     "note_count",
     "note_per_rank_code",
@@ -118,15 +118,15 @@ def noted(gathered: np.ndarray) -> np.ndarray:
     return gathered
 
 
-class SumCheck:
-    """Judges one sum or gather over ranks by its result, which shows whether all gave the same values."""
+class RecountCheck:
+    """Finds a batch counted again in a sum or a gather, whose result shows whether all gave the same."""
 
     def __init__(self, name: str, turn: tuple[activity.Site, int]) -> None:
         self._name, self._turn = name, turn
 
     @classmethod
-    def begin(cls, name: str) -> "SumCheck | None":
-        """Return the check for a sum that the program is about to make, unless it needs none."""
+    def begin(cls, name: str) -> "RecountCheck | None":
+        """Return the check for a sum or gather that the program is about to make, unless it needs none."""
         if not _program.has_read or is_per_rank():
             return None
         site = activity.calling_site()
@@ -134,13 +134,26 @@ class SumCheck:
         turn = site, min(_program.turns[site], _MOST_TURNS)
         return None if turn in _program.own_sums else cls(name, turn)
 
-    def verify(self, given: Sequence[np.ndarray], summed: Sequence[np.ndarray], ranks: int) -> None:
-        """Raise if this rank's arrays, given their sums, have numbers that may be the whole batch's."""
+    def verify_sum(
+        self,
+        given: Sequence[np.ndarray],
+        summed: Sequence[np.ndarray],
+        ranks: int,
+        counted: Container[int] = (),
+    ) -> None:
+        """Raise if this rank's arrays, given their sums, have numbers that may be the whole batch's.
+
+        `counted` has the places of those that NumPy has counted, where even a 1 is no flag.
+        """
         arrays = [(own, _is_alike(own, total, ranks)) for own, total in zip(given, summed, strict=True)]
-        # A count that is summed beside a loss of this rank's own is this rank's too.
+        # A count that is summed beside a loss of this rank's own is this rank's too, or else a batch's size.
         has_own_fraction = any((_is_fraction(own) & ~alike).any() for own, alike in arrays)
-        for own, alike in arrays if ranks > 1 else ():
-            telling = _is_fraction(own) if has_own_fraction else _may_be_read(own)
+        for place, (own, alike) in enumerate(arrays) if ranks > 1 else ():
+            telling = (
+                _is_fraction(own) | _counts_all_rows(own, ranks)
+                if has_own_fraction
+                else _may_be_read(own, place in counted)
+            )
             if (alike & telling).any() and (own.size <= _MOST_PACKED or alike.all()):
                 raise ArgumentError(
                     f"{self._name}: all ranks gave the same value, so it seems to come from the whole batch "
@@ -150,7 +163,7 @@ class SumCheck:
         if not all(alike.all() for _, alike in arrays):
             _program.own_sums.add(self._turn)
 
-    def verify_gathered(self, parts: Sequence[Any], are_equal: Callable[[Any, Any], bool]) -> None:
+    def verify_gather(self, parts: Sequence[Any], are_equal: Callable[[Any, Any], bool]) -> None:
         """Raise if all ranks gave a gather the same entries, one for each row of the latest batches."""
         lengths = itertools.accumulate(reversed(list(_program.batches)))
         if not all(are_equal(parts[0], part) for part in parts[1:]):
@@ -174,7 +187,14 @@ def _is_fraction(own: np.ndarray) -> np.ndarray:
     return np.isfinite(values) & (values != np.floor(values))
 
 
-def _may_be_read(own: np.ndarray) -> np.ndarray:
+def _counts_all_rows(own: np.ndarray, ranks: int) -> np.ndarray:
+    """Return which numbers are the size of the latest batch or of all, and no rank's share of any."""
+    sizes = list(itertools.accumulate(reversed(list(_program.batches)))) if _program.has_read_counts else []
+    return np.isin(own, [size for size in sizes[:1] + sizes[-1:] if size * ranks not in sizes])
+
+
+def _may_be_read(own: np.ndarray, is_numpy_count: bool) -> np.ndarray:
     """Return which numbers could be wrong when summed, given what the program has read."""
-    is_count = np.isfinite(own) & (own != 0) & ((own != 1) | _program.has_read_one) & (own.dtype != bool)
+    may_be_one = _program.has_read_one or (_program.has_read_rows and is_numpy_count)
+    is_count = np.isfinite(own) & (own != 0) & ((own != 1) | may_be_one) & (own.dtype != bool)
     return _is_fraction(own) | (is_count & _program.has_read_counts)

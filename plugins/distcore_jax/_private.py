@@ -129,6 +129,19 @@ def is_staging() -> bool:
     return isinstance(core.trace_ctx.trace, partial_eval.DynamicJaxprTrace)
 
 
+def are_in_one_trace(values: Iterable[Any]) -> bool:
+    """Whether the tracers among some values all belong to the program that is being recorded."""
+    return all(each._trace is core.trace_ctx.trace for each in values if isinstance(each, core.Tracer))
+
+
+def inputs_of(value: Any) -> list[Any] | None:
+    """Return what a recorded value is computed from, or None if that is uncertain or communicates."""
+    if not isinstance(value, partial_eval.DynamicJaxprTracer) or (equation := value.parent) is None:
+        return []
+    is_opaque = equation.effects or len(equation.outvars) > 1 or "axis_name" in equation.params
+    return None if is_opaque or equation.primitive.name.startswith("psum") else list(equation.in_tracers)
+
+
 def concrete_value(tensor: jax.Array) -> jax.Array | None:
     """Return the array behind a value, which eager autodiff has and `jax.jit` has not."""
     value = core.to_concrete_value(tensor)

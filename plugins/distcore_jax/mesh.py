@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import distcore
 from distcore import ShardingError
 from distcore.allreduce import Peers
-from distcore.backend import Body, Lane, Network, Region
+from distcore.backend import Body, Lane, Network, Region, search_back
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor
 from distcore_jax import _private
@@ -154,6 +154,11 @@ class MeshRegion(Region):
 
     def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         return lax.with_sharding_constraint(tensor, PartitionSpec(*spec.dims))
+
+    def sources(self, result: Tensor, marked: Sequence[Tensor]) -> set[int] | None:
+        if not _private.are_in_one_trace([result, *marked]):  # A collective is hidden in an inner function.
+            return None
+        return search_back(result, marked, _private.inputs_of)
 
     def shares_memory(self, axes: tuple[str, ...]) -> bool:
         """Whether the kernel can serve every group along some axes, as it must for all to run one program."""

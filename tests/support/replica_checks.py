@@ -56,6 +56,8 @@ def check_only_copies_along_unused_axes_are_compared(case):
         spec, array = dc.ShardingSpec(mesh, dims), case.random(shape)
         case.expect(drift_of(rt, {"x": rt.shard(array, spec)}) == {}, f"{dims} {shape}")
         shards = [array[spec.slices(shape, device.id)] + (device.id == 3) for device in rt.local_devices]
-        found = drift_of(rt, {"x": rt.from_local_shards(list(map(rt.tensor, shards)), spec, shape)})
+        found = drift_of(
+            rt, {"x": rt.from_local_shards(list(map(rt.tensor, shards)), spec, shape, check_replicas=False)}
+        )
         expected = {"x": (rt.devices[3].rank,)} if len(spec.used_axes) < 2 else {}
         case.expect(found == expected, f"{dims} {shape}: {found}")

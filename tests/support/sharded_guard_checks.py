@@ -1,5 +1,7 @@
 """Mistakes with sharded tensors that raise an error, or are put right, instead of giving a wrong result."""
 
+import types
+
 import numpy as np
 
 import distcore as dc
@@ -49,6 +51,61 @@ def check_a_result_whose_replicas_differ_is_refused(case):
             run(tensor)
     with case.raises(dc.ShardingError, "evices 0 and 1.*replicas"):
         rt.manual_to_auto(rt.auto_to_manual(tensor, rows), whole)
+
+
+def check_a_traced_result_that_alone_lacks_its_reduction_is_refused(case):
+    rt, (rows, whole) = case.rt, specs(case)
+    if rows.mesh.size == 1 or case.tracer is None or rt.backend.name == "torch":
+        return
+    array, xp = np.arange(rows.mesh.size, dtype=np.float32), rt.backend.ops.xp
+    tensor, total = rt.shard(array, rows), array.sum(keepdims=True)
+
+    def traced(function):
+        manual = rt.manual(lambda x: (rt.all_reduce(x), function(x)), rows, (whole, whole))
+        return case.tracer(lambda x: manual(x))(tensor)
+
+    def ring(x):
+        result, size = x, rows.mesh.size
+        for _ in range(size - 1):
+            x = rt.permute(x, [(i, (i + 1) % size) for i in range(size)])
+            result = result + x
+        return result
+
+    for unreduced in (lambda x: x * 2, lambda x: rt.all_reduce(x) + x):
+        with case.raises(dc.ShardingError, "result 1 is not split over axis 'x'"):
+            traced(unreduced)
+    for reduced in (ring, lambda x: xp.zeros_like(x) + rt.all_reduce(x)):
+        case.equal(traced(reduced), (total, total))
+
+
+def check_local_shards_that_should_be_replicas_are_compared(case):
+    rt, (_, whole) = case.rt, specs(case)
+    shards = [rt.tensor(np.float32([device.id]), device=device.index) for device in rt.local_devices]
+    if whole.mesh.size > 1:
+        with case.raises(dc.ShardingError, "from_local_shards.*devices 0 and 1.*replicas"):
+            rt.from_local_shards(shards, whole)
+    case.equal(rt.local_shards(rt.from_local_shards(shards, whole, check_replicas=False)), shards)
+
+
+def check_a_manual_function_sees_changes_within_what_it_closes_over(case):
+    def scaled(x, settings):
+        traces.append(None)
+        return x * settings.scale
+
+    rt, (rows, _) = case.rt, specs(case)
+    array, offset, traces = case.random((rows.mesh.size,)), np.zeros(1, np.float32), []
+    config, table = types.SimpleNamespace(scale=2.0, step=0), {"shift": 0.0, "epoch": 0}
+    function = rt.manual(lambda x: scaled(x, config) + table["shift"] + float(offset[0]), rows, rows)
+    for config.scale, table["shift"], offset[0] in [
+        (2.0, 0.0, 0),
+        (3.0, 0.0, 0),
+        (3.0, 1.0, 0),
+        (3.0, 1.0, 5),
+    ]:
+        case.equal(function(array), array * config.scale + table["shift"] + offset)
+    count, config.step, table["epoch"] = len(traces), 1, 1
+    function(array)
+    case.expect(len(traces) == count or rt.backend.name not in ("jax", "tensorflow"), "it was compiled again")
 
 
 def check_a_manual_function_sees_what_it_closes_over_change(case):

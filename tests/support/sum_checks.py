@@ -41,6 +41,15 @@ def check_a_count_beside_a_loss_of_a_ranks_own_is_summed(case):
     case.equal(rt.all_reduce({"loss": 0.3 + rt.rank**2, "count": 50})["count"], 50 * rt.world_size)
 
 
+def check_a_batchs_size_beside_a_loss_of_a_ranks_own_is_not_summed(case):
+    refused(case, {"loss": 0.3 + case.rt.rank**2, "count": len(batch(case))})
+
+
+def check_a_single_hit_that_numpy_has_counted_is_not_summed(case):
+    refused(case, (case.rt.gather(batch(case)) == 0).sum())
+    case.expect(case.rt.all_reduce(1) == case.rt.world_size)
+
+
 def check_a_count_from_the_shape_is_not_summed(case):
     refused(case, batch(case).shape[0] * 5 + 1)
 

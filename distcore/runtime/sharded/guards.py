@@ -1,11 +1,6 @@
 """Checks against mistakes with sharded tensors that would otherwise give a wrong result and no error."""
 
-import contextlib
-import dis
-import functools
-import inspect
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -57,39 +52,3 @@ def compare_replicas(
                     f"{name} differs between devices {first} and {other}, but the spec {spec.dims} makes "
                     f"them replicas. Split it over, or reduce it along, the axes {spec.unused_axes}."
                 )
-
-
-class Closure:
-    """Notices when a number or a tensor that a function reads from outside itself has been replaced."""
-
-    def __init__(self, ops: TensorOps, function: Callable[..., Any]) -> None:
-        self._ops = ops
-        self._function = function
-        self._before = self._values()
-
-    def has_changed(self) -> bool:
-        """Whether any differs from when this was last asked."""
-        before, now = self._before, self._values()
-        self._before = now
-        return list(map(_identity, before)) != list(map(_identity, now))
-
-    def _values(self) -> list[Any]:
-        if not inspect.isfunction(function := self._function):
-            return []
-        values = [function.__globals__.get(name) for name in _globals_read(function.__code__)]
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # The name has no value yet.
-                values.append(cell.cell_contents)
-        kinds = int | float | str | np.ndarray | np.generic
-        return [value for value in values if isinstance(value, kinds) or self._ops.is_tensor(value)]
-
-
-def _identity(value: Any) -> str | int:
-    return repr(value) if isinstance(value, int | float | str | np.generic) else id(value)
-
-
-@functools.lru_cache(256)
-def _globals_read(code: types.CodeType) -> list[str]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    inner = [constant for constant in code.co_consts if inspect.iscode(constant)]
-    return names + [name for each in inner for name in _globals_read(each)]

@@ -13,7 +13,8 @@ from distcore.control.checks import Description, Options
 from distcore.control.checks.description import Kind, describe, outline_of, row
 from distcore.errors import ArgumentError, ShardingError
 from distcore.runtime.sharded.blocks import zero_padding
-from distcore.runtime.sharded.guards import Closure, checksum_option
+from distcore.runtime.sharded.closures import Closure
+from distcore.runtime.sharded.guards import checksum_option
 from distcore.runtime.sharded.placing import Placer
 from distcore.runtime.sharded.scope import ManualScope, check_automatic
 from distcore.runtime.sharded.shards import check_replicas
@@ -78,9 +79,8 @@ class ManualFunction:
         self.out_shapes = out_shapes
         self.checks_replicas = checks_replicas
         self.eager_calls = 0
-        self.is_compiled = False
-        """Whether the framework has recorded the function, with the values that it closes over."""
-        self._closure = Closure(layouts.ops, function)
+        self.closure: Closure | None = None
+        """What the user's function closes over, once the framework has recorded it with those values."""
         self._in_specs = in_specs
         specs = nest.flatten(None, (in_specs, out_specs))[0]
         if not specs or not all(isinstance(spec, ShardingSpec) for spec in specs):
@@ -129,7 +129,7 @@ class ManualFunction:
             options = *self.options, ("in_specs", tuple(specs)), *checksum_option(self.checker, values)
             kinds = tuple(map(self._kind, values))
             self.checker.check(describe("manual", options, outline_of(ops, args, is_whole), kinds))
-        if self._closure.has_changed() and self.is_compiled:
+        if self.closure and self.closure.has_changed():
             self._trace.cache_clear()
         wrappers = tuple(filter(is_stacked, leaves))
         inputs: list[tuple[Tensor, Tiling]] = []
@@ -226,6 +226,8 @@ class _Trace:
         self._recorded: Description | None = None
         """The collectives of the body, if the framework has recorded it instead of running it."""
         self._collective_axes: set[str] = set()
+        self._unreduced: str | None = None
+        """The error for a result that, as it is traced, differs between its replicas."""
         self._unchecked = self._in_traced_code = False
         out_specs = nest.flatten(None, owner.out_specs)[0]
         out_specs += [tiling.spec for tiling in self._stacked]
@@ -255,11 +257,11 @@ class _Trace:
         owner = self._owner
         if not self._in_traced_code and not any(map(self._layouts.is_traced, results)):
             owner.eager_calls += 1
-            if owner.eager_calls.bit_count() == 1:  # Calls 1, 2, 4, 8 and so on, as this waits for devices.
+            # Calls 1, 2, 4, 8 and so on, as this waits for devices.
+            if owner.eager_calls.bit_count() == 1 or self._unreduced:
                 for number, result in enumerate(results):
                     check_replicas(self._layouts, result, f"manual: result {number}")
             return
-        # Traced results have no values, so only a reduction that is missing altogether can be found.
         lost = _split_axes(self._arguments) - _split_axes([*self._results, *self._stacked])
         if results and (axis := min(lost - self._collective_axes, default=None)):
             raise ShardingError(
@@ -267,6 +269,21 @@ class _Trace:
                 f"no collective of distcore along it. Add one, such as rt.all_reduce(x, axis={axis!r}), "
                 "or split the result."
             )
+        if self._unreduced:
+            raise ShardingError(self._unreduced)
+
+    def _find_unreduced(self, scope: ManualScope, shards: list[Tensor], results: list[Tensor]) -> str | None:
+        for number, (result, tiling) in enumerate(zip(results, self._results, strict=True)):
+            for place in scope.exchanged.own_inputs(scope.region, result, shards):
+                lost = _split_axes([self._signature.tilings[place]]) - _split_axes([tiling])
+                if axis := min(lost, default=None):
+                    return (
+                        f"manual: result {number} is not split over axis {axis!r}, but comes from an input "
+                        "that is, with no collective of distcore between them. Add one, such as "
+                        f"rt.all_reduce(x, axis={axis!r}), or split the result. If the devices do get equal "
+                        "values, pass them through rt.broadcast."
+                    )
+        return None
 
     def _compare(self) -> None:
         """Compare the body once in each run: beforehand if it is known, and else as soon as it is."""
@@ -316,7 +333,10 @@ class _Trace:
             groups.append([self._stored(region, shard, tiling) for shard in changed])
         self._skeleton, self._results = nest.flatten(ops, result)[1](list(range(len(tilings)))), tilings
         self._collective_axes |= scope.collective_axes
-        owner.is_compiled |= ops.is_tracing()
+        if owner.checks_replicas and ops.is_tracing():
+            owner.closure = owner.closure or Closure(ops, owner.function)
+            owner.closure.remember()
+            self._unreduced = self._find_unreduced(scope, shards, [s for group in outputs for s, _ in group])
         if owner.checker and ops.is_tracing():
             steps = tuple((f"collective #{n}", call.summary()) for n, call in enumerate(scope.calls, 1))
             kinds = tuple((tiling.shape, "result") for tiling in tilings)

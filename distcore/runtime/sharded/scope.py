@@ -13,6 +13,7 @@ from distcore.comm.topology import Topology
 from distcore.control.checks import Call, Description, Options
 from distcore.control.checks.calls import RecordedCall
 from distcore.errors import ShardingError
+from distcore.runtime.sharded.unreduced import Exchanged, NotingGroup
 from distcore.sharding import Mesh, default_mesh, manual_axes
 from distcore.tensors import Tensor
 from distcore.variables import VarWrapper
@@ -40,6 +41,7 @@ class ManualScope:
     """The axes along which the function has asked for a process group."""
     calls: list[Description] = attrs.Factory(list)
     """The collectives of a function that the framework records, and runs later."""
+    exchanged: Exchanged = attrs.Factory(Exchanged)
 
     def call(self, name: str, axis: str | Sequence[str] | None) -> tuple[Call, Options]:
         """Return the scope of a collective, and the options that say among whom it is."""
@@ -58,6 +60,8 @@ class ManualScope:
         # All groups run one program, so a schedule can follow their hosts only if they are laid out alike.
         layouts = {Topology.of(self.devices[i] for i in group) for group in self.mesh.groups(names)}
         peers = differentiable(self.region.peers(names))
+        if peers.ops.is_tracing():
+            peers = peers.wrapped(lambda _, group: NotingGroup(self.exchanged, group))
         if len(layouts) == 1:
             return attrs.evolve(peers, topology=layouts.pop())
         return attrs.evolve(peers, topology=Topology.regular(1, peers.size), partly_shared=False)

@@ -100,6 +100,10 @@ class Sharder(Placer):
     def from_local_shards(self, pieces: Any, spec: ShardingSpec, shape: Sequence[int] | None) -> Any:
         return shards.from_local_shards(self, self._reduce, pieces, spec, shape)
 
+    def check_replicas(self, value: Any, name: str) -> None:
+        """See `shards.check_replicas`."""
+        shards.check_replicas(self, value, name)
+
     def gather(self, value: Any) -> np.ndarray:
         check_automatic("gather")
         return shards.gather(self, value)

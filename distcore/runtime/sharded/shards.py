@@ -96,7 +96,7 @@ def check_replicas(layouts: ShardLayouts, value: Any, name: str) -> None:
     if tiling is None or tiling.spec.mesh.axis_size(tiling.spec.unused_axes) == 1:
         return
     checker = layouts.checker_of(tiling.spec)
-    if checker is None or checker.lanes.checking:
+    if layouts.backend.local_ids(tiling.spec.mesh) and (checker is None or checker.lanes.checking):
         own = zip(layouts.backend.local_ids(tiling.spec.mesh), local_shards(layouts, value), strict=True)
         checksums = {device: guards.checksum(layouts.ops, shard) for device, shard in own}
         guards.compare_replicas(checker, tiling.spec, checksums, name)

@@ -23,7 +23,9 @@ def check_a_trained_model_is_whole_until_one_device_changes_it(case):
             rt.to_numpy(x) + (d.id == 3)
             for d, x in zip(rt.local_devices, rt.local_shards(kernel), strict=True)
         ]
-        model.kernel.set_value(rt.from_local_shards(list(map(rt.tensor, shards)), rt.spec_of(kernel)))
+        model.kernel.set_value(
+            rt.from_local_shards(list(map(rt.tensor, shards)), rt.spec_of(kernel), check_replicas=False)
+        )
         with case.raises(DriftError, "for 1 of.*'model.kernel': device 3 of rank 1 differs from device"):
             check_replicas(rt, state)
 

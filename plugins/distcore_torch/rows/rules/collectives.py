@@ -91,7 +91,7 @@ def refusing_totals(native: Callable[..., Any]) -> Callable[..., Any]:
         is_sum = given.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM and not tensor.is_complex()
         if not is_sum or (index := dist.get_rank(group)) < 0:
             return native(tensor, *args, **kwargs)
-        check = None if now.local else totals.SumCheck.begin(f"torch.distributed.{native.__name__}")
+        check = None if now.local else totals.RecountCheck.begin(f"torch.distributed.{native.__name__}")
         before = [_values(tensor)] if check else []
         arrives = given.get("dst") in (None, dist.get_rank()) and given.get("group_dst") in (None, index)
         if native.__name__ == "reduce" and tensor.numel() <= _FEW and not given.get("async_op"):
@@ -102,7 +102,7 @@ def refusing_totals(native: Callable[..., Any]) -> Callable[..., Any]:
         if check and arrives:
             if work is not None:
                 work.wait()
-            check.verify(before, [_values(tensor)], dist.get_world_size(group))
+            check.verify_sum(before, [_values(tensor)], dist.get_world_size(group))
         return work
 
     return reduce
@@ -116,9 +116,9 @@ def refusing_rows(native: Callable[..., Any]) -> Callable[..., Any]:
         result = native(object_list, obj, *args, **kwargs)
         has_rows = isinstance(obj, list | np.ndarray | Tensor) and bool(getattr(obj, "ndim", 1))
         if has_rows and is_user_code(sys._getframe(1).f_code.co_filename):
-            check = totals.SumCheck.begin("torch.distributed.all_gather_object")
+            check = totals.RecountCheck.begin("torch.distributed.all_gather_object")
             if check is not None:
-                check.verify_gathered(object_list, _are_equal)
+                check.verify_gather(object_list, _are_equal)
         return result
 
     return gather
