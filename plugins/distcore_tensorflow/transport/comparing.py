@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from distcore.allreduce import Peers
 from distcore.tensors import ITEM_SIZES
@@ -13,12 +12,9 @@ from distcore_keras import storage
 
 
 def gather(peers: Peers, numbers: Sequence[int]) -> list[list[int]]:
-    """Return a few integers from each rank."""
-    if peers.size == 1:
-        return [list(numbers)]
-    with tf.device("CPU:0"):
-        mine = tf.constant(numbers, tf.int64)
-    return peers.fastest([mine]).all_gather(mine).numpy().tolist()
+    """Return a few integers from each rank. If all have the same, that takes only a comparison."""
+    mine = list(map(int, numbers))
+    return peers.poll("comparing the ranks' state", mine) or [mine] * peers.size
 
 
 def is_same_everywhere(peers: Peers, values: Sequence[Any]) -> bool:

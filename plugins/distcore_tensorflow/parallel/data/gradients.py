@@ -54,11 +54,11 @@ def _sparse_everywhere(
         require_owner_thread("Training")
         # The same exchange compares what has met the batch, so a step needs no other for that.
         digest = comm.constants.digest() if comm else 0
-        with tf.device("CPU:0"):
-            mine = tf.constant([*kinds, digest, -digest])
-            *kinds, most, minus_least = Reduction("max")(peers, [mine])[0].numpy().tolist()
+        said = peers.poll(f"averaging {len(kinds)} gradients", [*kinds, digest]) or [[*kinds, digest]]
+        *by_gradient, digests = zip(*said, strict=True)
+        kinds = list(map(max, by_gradient))
         if comm:
-            comm.constants.compare(digests_agree=most == -minus_least)
+            comm.constants.compare(digests_agree=len(set(digests)) == 1)
     return [kind == _SPARSE and not (reduction.is_stateful or reduction.compression) for kind in kinds]
 
 
