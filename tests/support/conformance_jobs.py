@@ -34,11 +34,11 @@ STAGES = (
 """The stages of `BatchAllReduce` are the core's work, which is the same in every job."""
 
 
-def conformance_test(backend, always, full=None, tracer=None, slow=None):
+def conformance_test(backend, always, full=None, tracer=None, slow=None, own=None):
     """`always` and `full` list the jobs of each of the `SUITES`. A job in several lists is launched once.
 
     ``3x2`` is three processes of two devices each, and ``-engine`` switches the shared-memory kernel off.
-    `slow` lists the checks of a job that wait for --full.
+    `slow` lists the checks of a job that wait for --full, and `own` its files for this backend alone.
     """
     full = full or {}
 
@@ -48,6 +48,7 @@ def conformance_test(backend, always, full=None, tracer=None, slow=None):
     def describe(job):
         size, _, engine = job.partition("-")
         first, size = files(always, job), map(int, size.split("x"))
+        first += (own or {}).get(job, ())
         rest = [file for file in files(full, job) if file not in first]
         return Job(backend, first, *size, not engine, tracer, full=rest, slow=(slow or {}).get(job, ()))
 
