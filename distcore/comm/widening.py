@@ -60,7 +60,9 @@ class Widening:
         both = stack(ops, [tensor, flags if op == "max" else -flags])
         result = send(ops.transpose(both, (*range(1, len(both.shape)), 0)), op)
         values = result[..., 0]
-        return ops.xp.where(result[..., 1] != 0, ops.xp.zeros_like(values) * float("nan"), values)
+        # Before ml_dtypes 0.7, NumPy's product of bfloat16 and a Python float is float32.
+        nans = ops.cast(ops.xp.zeros_like(values) * float("nan"), ops.dtype(values))
+        return ops.xp.where(result[..., 1] != 0, nans, values)
 
 
 ARITHMETIC_DTYPES = (*FLOATS, "int32", "int64")
