@@ -22,7 +22,8 @@ from distcore.backend.scopes import capture_scopes
 from distcore.backend.sharding import Body, Program, Region, Sharding, search_back
 from distcore.backend.training import Feed, ShardedBatches, Step, Training
 from distcore.backend.worker import Worker
-from distcore.comm.packing import group_indices
+from distcore.comm.packing import fill_buckets, group_indices
+from distcore.control.checks.prediction import Predictor
 from distcore.control.threads import acts_for_owner, require_owner_thread
 from distcore.hooks import hookimpl
 from distcore.imports import after_import
@@ -57,6 +58,7 @@ __all__ = [
     "Patch",
     "PlacedVariable",
     "Placement",
+    "Predictor",
     "Program",
     "Region",
     "Replica",
@@ -76,6 +78,7 @@ __all__ = [
     "calling_line",
     "capture_scopes",
     "exchange_examples",
+    "fill_buckets",
     "find_drift",
     "gather_entries",
     "gather_uneven",

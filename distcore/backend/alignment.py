@@ -64,6 +64,8 @@ class Alignment:
         self._checker = checker
         self._generators = generators
         self._input_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self.polls = self.repairs = 0
+        """How many exchanges there have been, and in how many the generators differed."""
 
     def note_input_thread(self) -> None:
         """Remember that this thread shards batches, and so may draw at any time for as long as it lives."""
@@ -73,6 +75,7 @@ class Alignment:
         """Return every rank's JSON value, or None if they are equal. Only the owner thread may call this."""
         if self._checker is None:
             return None
+        self.polls += 1
         _redirection.close()
         generators = self._generators()
         states = {key: generator.get() for key, generator in generators.items()}
@@ -83,6 +86,7 @@ class Alignment:
         values, digests, counts = zip(*(each[0] for each in said), strict=True)
         Alignment.stand_ins_made = counts[0]
         apart = [key for key in digests[0] if len({each.get(key) for each in digests}) > 1]
+        self.repairs += bool(apart)
         if any(each[1] for each in said):
             # Such a thread is at another draw on each rank, and would lose its place.
             for key in sorted(HOST.keys() & apart):

@@ -1,7 +1,8 @@
 """Process groups (`Peers`), and the communicators (`Group`) that run their collectives."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,7 +13,8 @@ from distcore.comm.topology import Groups, Topology
 from distcore.control import threads
 from distcore.control.checks import INNER, Call, CollectiveChecker, Options
 from distcore.control.checks.description import Kind, describe, named, row
-from distcore.errors import UnsupportedError
+from distcore.control.checks.lanes import Checking
+from distcore.errors import CommunicationError, MismatchError, UnsupportedError
 from distcore.tensors import Tensor, TensorOps
 from distcore.tensors.shapes import static_size
 
@@ -121,6 +123,31 @@ class Peers:
         """
         return INNER if self.checker is None else self.checker.call(name, site)
 
+    def routine(self) -> contextlib.AbstractContextManager[None]:
+        """Return a scope for calls that each training step repeats. Those that are predicted skip the round.
+
+        All members must make a call in such a scope, or none.
+        """
+        return self._checking(Checking.ROUTINE) if self.predicts else contextlib.nullcontext()
+
+    def agreed(self) -> contextlib.AbstractContextManager[None]:
+        """Return a scope for calls that an earlier exchange has settled, which are not compared."""
+        return self._checking(Checking.AGREED)
+
+    @property
+    def predicts(self) -> bool:
+        """Whether comparing a call is slow beside making it, as over sockets or on a GPU."""
+        return self.checker is not None and self.checker.may_predict
+
+    @contextlib.contextmanager
+    def _checking(self, checking: Checking) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            if self.checker is not None:
+                current = self.checker.lanes.current
+                undo.callback(setattr, current, "checking", current.checking)
+                current.checking = checking
+            yield
+
     def within(self, groups: Groups) -> "Peers":
         """Return those in this participant's group. In per-device code the groups are equal and cover all."""
         if groups == (tuple(range(self.size)),):
@@ -156,8 +183,10 @@ class Peers:
 
     @property
     def can_compare(self) -> bool:
-        """Whether there are other ranks, this is the owner thread, and it is in no call of distcore's."""
-        return self.checker is not None and threads.is_owner_thread() and not self.checker.lanes.current.call
+        """Whether there are other ranks, and this is the program's own code, in no call of distcore's."""
+        if self.checker is None or self.checker.lanes.current.call:
+            return False
+        return threads.is_owner_thread() or (self.ops.is_in_backward() and threads.acts_for_owner())
 
     def compare(
         self,
@@ -177,6 +206,24 @@ class Peers:
             self.checker.check(
                 describe(name, options, outline, tuple(kind for _, kind in listed)), always=always
             )
+
+    def agrees(self, name: str, checksum: int) -> bool:
+        """Return whether all ranks gave the same 64 bits."""
+        return self.checker is None or self.checker.agrees(name, checksum)
+
+    def before_next_call(self, calls: Callable[[], None]) -> None:
+        """Put off some calls until this rank makes another, or calls `catch_up`."""
+        if self.checker is not None:
+            self.checker.lanes.owed.append(calls)
+
+    def catch_up(self) -> None:
+        """Make the calls that were put off."""
+        if self.checker is not None:
+            self.checker.lanes.catch_up()
+
+    def end_job(self, error: MismatchError) -> CommunicationError:
+        """Fail all ranks after a mismatch, since this one has launched calls that others never will."""
+        return error if self.checker is None else self.checker.lanes.end_job(str(error))
 
     def poll(self, name: str, value: Any) -> list[Any]:
         """Return every rank's JSON value, or an empty list if they are equal."""

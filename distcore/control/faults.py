@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import attrs
 
 from distcore import activity
-from distcore.errors import CommunicationError, CommunicationTimeoutError
+from distcore.errors import CommunicationError, CommunicationTimeoutError, MismatchError
 
 _MAX_LISTED = 8
 
@@ -35,9 +35,12 @@ class Fault:
     late: bool = False
     lost: bool = False
     """Whether the culprits are dead or out of reach, and not merely failing or late."""
+    mismatch: bool = False
 
     def error(self, more: str = "") -> CommunicationError:
         """Return a new error with this fault's text."""
+        if self.mismatch:
+            return MismatchError(self.text)
         return (CommunicationTimeoutError if self.late else CommunicationError)(f"{self.text} {more}".strip())
 
 

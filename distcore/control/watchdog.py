@@ -57,6 +57,8 @@ class Watchdog:
         self.stalls = StallDetector()
         self.abort_own: Abort = lambda error: None
         self.abort_framework: Abort = lambda error: None
+        self.on_tick: Callable[[], None] = lambda: None
+        """Is called twice a second on the watchdog's thread, while the job is sound."""
         self._store = store
         self.rank = store.number
         self.timeout = timeout
@@ -152,6 +154,8 @@ class Watchdog:
                 wait = self.stalls.sample(whole_process=_open[0] is self)
                 if wait and not self.membership.fault and not self._leaving:
                     self._investigate(wait)
+                if not self.membership.fault and not self._leaving:
+                    self.on_tick()
                 if self.membership.fault:
                     self._enforce(self.membership.fault, wait or self.stalls.spinning_wait())
                 if _open[0] is not self:

@@ -96,7 +96,7 @@ def init(
             )
         devices = _number_devices(memory.host_of, started.job.devices_per_process, started.device_type)
         if watchdog:
-            checks = RankChecks(started.ops, memory, messenger, watchdog)
+            checks = RankChecks(started.ops, memory, messenger, watchdog, started.device_type == "cpu")
             resources.callback(checks.close)
             resources.guard(checks)
             watchdog.stalls.compiled = started.running_collective

@@ -73,6 +73,10 @@ class TensorOps(ABC):
         """Whether this thread is recording a function, so that what it asks for runs later and many times."""
         return False
 
+    def is_in_backward(self) -> bool:
+        """Whether this thread runs a backward pass, which on a GPU may be a thread of the framework's."""
+        return False
+
     def traced_line(self) -> str | None:
         """Return the program's ``file:number`` being traced, if the framework traces a rewritten copy."""
         return None

@@ -53,8 +53,13 @@ def borrows_memory(gradient: torch.Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(storage._cdata) > owners and not gradient._is_view())
 
 
+is_view = torch.Tensor._is_view
+is_mutable = attrgetter("_schema.is_mutable")
+"""Return whether an operator changes an argument."""
+
+
 def nccl_group(store: dist.Store, index: int, size: int, timeout: datetime.timedelta) -> Any:
-    """Return an NCCL group, which connects at its first collective."""
+    """Return an NCCL group that has yet to connect."""
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
     return dist.ProcessGroupNCCL(store, index, size, options)

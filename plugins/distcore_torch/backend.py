@@ -88,6 +88,9 @@ class TorchBackend(Backend):
         return failure("A collective", error, self.job.timeout) if is_engine_error(error) else None
 
     def finish(self) -> None:
+        if self._training is not None:
+            with contextlib.suppress(CommunicationError):
+                self.network.world().catch_up()
         self._has_finished = True
         if self.device_type == "gpu":
             for device in self.devices:

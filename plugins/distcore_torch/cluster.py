@@ -17,6 +17,8 @@ from distcore.backend import Job
 from distcore_torch import _private
 
 _ABORT_SECONDS = 2.0
+_MOST_FULLY_CONNECTED = 32
+"""In a larger job, gloo connects two ranks only when they first exchange data."""
 
 
 def choose_devices(job: Job, visible: int) -> list[torch.device]:
@@ -64,12 +66,15 @@ class ProcessGroups:
     def __init__(self, job: Job, device: torch.device) -> None:
         self._job = job
         self._nccl_groups: list[Any] = []
+        self._device = device
         self._cuda = device.type == "cuda"
         self._is_aborted = False
         self._timeout = datetime.timedelta(seconds=job.timeout)
         with contextlib.ExitStack() as resources, self._connecting(range(job.cluster.world_size)):
             self._resources = resources
             self._choose_interface()
+            if job.cluster.world_size > _MOST_FULLY_CONNECTED:
+                os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
             # Every rank serves a store, so that no group depends on the life of a rank outside it.
             store, port = serve_store(job) if job.cluster.world_size > 1 else (dist.HashStore(), 0)
             self._stores = {job.cluster.rank: store}
@@ -143,6 +148,8 @@ class ProcessGroups:
                     dist.PrefixStore("nccl", store), index, size, self._timeout
                 )
                 self._nccl_groups.append(groups["cuda"])
+                # Connecting waits for the GPU, which in the middle of a step could deadlock.
+                groups["cuda"].eager_connect_single_device(self._device)
         return store, groups
 
     @contextlib.contextmanager

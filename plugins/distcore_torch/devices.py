@@ -1,7 +1,7 @@
-"""The devices of one process: copies and NCCL among them, and a background worker's streams on them."""
+"""The devices of one process: copies and NCCL among them, and side streams on them."""
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -32,16 +32,43 @@ class TorchDevices(LocalDevices):
         return outputs
 
 
+class SideStreams:
+    """A second stream on each GPU, whose work overlaps with the program's. A CPU has none."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._streams = [torch.cuda.Stream(device) for device in devices if device.type == "cuda"]
+
+    def __bool__(self) -> bool:
+        return bool(self._streams)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Return a scope whose work goes to these streams, after what this thread has asked for."""
+        with contextlib.ExitStack() as scopes:
+            for stream in reversed(self._streams):  # Choosing a stream also chooses its device.
+                stream.wait_stream(torch.cuda.current_stream(stream.device))
+                scopes.enter_context(torch.cuda.stream(stream))
+            yield
+
+    def join(self) -> None:
+        """Put this thread's later work after theirs. The host does not wait."""
+        for stream in self._streams:
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
+
+
 class StreamWorker(Worker):
-    """A task also runs after what the thread that submits it has asked of the devices so far."""
+    """On GPUs a task runs at once, on side streams. NCCL may deadlock if two threads launch its kernels."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         super().__init__()
-        self._streams = [torch.cuda.Stream(device) for device in devices if device.type == "cuda"]
+        self._streams = SideStreams(devices)
 
     def submit(self, task: Callable[[], None]) -> None:
-        events = [torch.cuda.current_stream(stream.device).record_event() for stream in self._streams]
-        super().submit(functools.partial(self._run, task, events))
+        if not self._streams:
+            super().submit(task)
+            return
+        with self._streams.current():
+            task()
 
     def borrow(self, tensors: Iterable[torch.Tensor]) -> None:
         # The allocator gives freed memory straight back to the stream that asked for it, unless it is told.
@@ -51,13 +78,5 @@ class StreamWorker(Worker):
                     part.record_stream(torch.cuda.current_stream(part.device))
 
     def receive(self, tensors: Iterable[torch.Tensor]) -> None:
-        for stream in self._streams:
-            torch.cuda.current_stream(stream.device).wait_stream(stream)
+        self._streams.join()
         self.borrow(tensors)
-
-    def _run(self, task: Callable[[], None], events: Sequence[torch.cuda.Event]) -> None:
-        # Backwards, because choosing a stream also chooses its device.
-        for stream, event in reversed(list(zip(self._streams, events, strict=True))):
-            torch.cuda.set_stream(stream)
-            stream.wait_event(event)
-        task()

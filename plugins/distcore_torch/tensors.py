@@ -71,6 +71,9 @@ class TorchOps(TensorOps):
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
+    def is_in_backward(self) -> bool:
+        return _private.backward_id() >= 0
+
     def is_global(self, tensor: Tensor) -> bool:
         if type(tensor) in _PLAIN:
             return False

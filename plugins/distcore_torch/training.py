@@ -20,7 +20,7 @@ from distcore_torch.input.generators import default_generators, share_sampler_or
 from distcore_torch.models.parameters import describe
 from distcore_torch.models.sharded_init import ShardedInit
 from distcore_torch.models.structure import Model
-from distcore_torch.parallel.data.buckets import Averaging
+from distcore_torch.parallel.data.buckets import average_now
 from distcore_torch.parallel.data.reducer import Reducers
 from distcore_torch.parallel.model import Models, NewModel
 from distcore_torch.rows import scope
@@ -48,7 +48,8 @@ class TorchTraining(Training):
         self._device = device
         self._reducers = reducers
         self._sharding = sharding
-        self.batches = Batches(network, reducers.join, self.align_generators, self.digest)
+        self.batches = Batches(self, reducers.join)
+        reducers.take_comparison = self.batches.take_comparison
         self._models = Models(sharding, reducers, self.batches, device)
         self._number = next(_numbers)
         _TOTALS[self._number] = self._total
@@ -237,11 +238,7 @@ class TorchTraining(Training):
                 parameter.grad = self._sharding.dtensors.like(parameter.grad, parameter)
         others = [p for p in parameters if not self._reducers.covers(p)]
         if others and self.network.world_size > 1:
-            averaging = Averaging(self.network.world(), others, [_MEAN] * len(others))
-            gradients = {i: p.grad for i, p in enumerate(others) if p.grad is not None}
-            averaging.finish(gradients, gradients)
-            for i, gradient in averaging.results.items():
-                others[i].grad = gradient
+            average_now(self.network.world(), others, _MEAN)
 
     def _join(self, anchor: torch.Tensor) -> None:
         self._reducers.join()

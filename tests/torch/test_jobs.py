@@ -26,7 +26,7 @@ test_check = checks_test(
     ),
     Job(
         "torch",
-        [DEADLOCKS, SOAK, *BASICS, *SHARDED, *OPERATIONS],
+        [DEADLOCKS, SOAK, *BASICS, *SHARDED, *OPERATIONS, *own("steady")],
         processes=3,
         kernel=False,
         full=[*BATCHES, *TRANSFORMERS, *MORE_TRANSFORMERS],

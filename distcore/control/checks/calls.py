@@ -21,7 +21,7 @@ from distcore.control.checks.description import (
     describe,
     row,
 )
-from distcore.control.checks.lanes import Lanes
+from distcore.control.checks.lanes import Checking, Lanes
 from distcore.control.checks.table import REFUSED
 from distcore.errors import CommunicationError, MismatchError
 from distcore.tensors import HostKernel, Tensor, TensorOps
@@ -43,7 +43,11 @@ class Checker(Protocol):
     lane: int
     ranks: tuple[int, ...]
 
-    def compare(self, description: Description, span: activity.Span, checksum: int) -> bool: ...
+    def predicts(self, description: Description) -> bool: ...
+
+    def compare(
+        self, description: Description, span: activity.Span, checksum: int, routine: bool
+    ) -> bool: ...
 
 
 class Call:
@@ -59,6 +63,7 @@ class Call:
     description = _UNDESCRIBED
     span: activity.Span | None = None
     blocks_the_program = False
+    has_round = False
     _nbytes = _checksum = 0
     _agrees = False
     _unknown_sizes: Sequence[Tensor] = ()
@@ -79,6 +84,7 @@ class Call:
         self._site = site
         self._traced = checker.ops.is_tracing() if traced is None else traced
         self._checked = checker.lanes.checking if checked is None else checked
+        self._checking = checker.lanes.current.checking
 
     def describe(
         self, options: Options, tensors: Sequence[Tensor] = (), outline: Outline = ..., free: Any = None
@@ -121,7 +127,7 @@ class Call:
 
         With the checks off, only 0 is taken to agree.
         """
-        self._checksum = checksum
+        self._checksum, self._checking = checksum, Checking.ROUND
         self.settle()
         return self._agrees if self._checked else not checksum
 
@@ -165,18 +171,26 @@ class Call:
             self.checker.lanes.current.call = None
             if self._traced:
                 pass
-            elif self._settled or not (self._checked and isinstance(error, Exception)):
+            elif self._settled or not (self._is_compared and isinstance(error, Exception)):
                 self._end(error)
             else:
                 self._refuse(error)
+
+    @property
+    def _is_compared(self) -> bool:
+        return self._checked and self._checking is not Checking.AGREED
 
     def _begin(self) -> None:
         checker, description = self.checker, self.description
         site, nbytes = self._site or activity.calling_site(), self._nbytes or description.nbytes
         self.span = activity.Span(checker.lane, self.name, nbytes, description.algorithm, checker.ranks, site)
         self.span.__enter__()
-        if self._checked:
-            self._agrees = checker.compare(description, self.span, self._checksum)
+        if self._is_compared:
+            checker.lanes.each[checker.lane].latest = self
+            routine = self._checking is Checking.ROUTINE
+            if not (routine and checker.predicts(description)):
+                self.has_round = True
+                self._agrees = checker.compare(description, self.span, self._checksum, routine)
 
     def _end(self, error: BaseException | None) -> None:
         lanes, lane, span = self.checker.lanes, self.checker.lane, self.span
@@ -195,6 +209,7 @@ class Call:
         """Send the group an error in place of the call. Another thread waits for them, so this can raise."""
         checker, told = self.checker, threading.Event()
         self._site, self.blocks_the_program = self._site or activity.calling_site(), False
+        self._checking = Checking.ROUND
         self.description = Description(self.name, ((REFUSED, f"{type(error).__name__}: {error}"),), None, ())
 
         def tell() -> None:

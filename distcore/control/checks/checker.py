@@ -16,6 +16,7 @@ from distcore.control.checks import table
 from distcore.control.checks.calls import INNER, Call
 from distcore.control.checks.description import THREAD, Description
 from distcore.control.checks.lanes import DeferredError, Lanes
+from distcore.control.checks.prediction import Predictor
 from distcore.control.checks.rounds import CROSSED, Rounds
 from distcore.errors import CommunicationError, MismatchError
 from distcore.tensors import TensorOps
@@ -23,10 +24,15 @@ from distcore.tensors import TensorOps
 _REFUSAL_DIGEST = 0
 """The digest of every refused call. If all ranks' calls are refused, they agree, and each raises its own."""
 _DEADLOCK_SECONDS = 5.0
+_SPREAD, _DIGESTS = 0x9E3779B97F4A7C15, 2**64
 _ADVICE = "Every rank of a group must make the same calls, with the same arguments, in the same order."
 _OUT_OF_STEP = (
     "After a disagreement between different lines, ranks may be a call apart. Have them all make one call "
     "from the same line, such as rt.barrier(), to go on."
+)
+IN_A_STEP = (
+    "Every rank must run the same layers and losses in the same order. Some have already launched a "
+    "collective that the others have not, so this job refuses further calls."
 )
 _THREADS = (
     "Threads reach their collectives in another order on each rank. Call them from one thread, or in one "
@@ -40,6 +46,8 @@ class _Attempt(NamedTuple):
     digest: int
     line: str
     may_try_again: bool
+    skipped: int
+    """How many of its calls were predicted."""
 
     @property
     def place(self) -> str:
@@ -51,12 +59,23 @@ class CollectiveChecker:
     """Checks that the members of one process group make the same calls on one lane."""
 
     def __init__(
-        self, ops: TensorOps, lanes: Lanes[Call], lane: int, ranks: tuple[int, ...], rounds: Rounds
+        self,
+        ops: TensorOps,
+        lanes: Lanes[Call],
+        lane: int,
+        ranks: tuple[int, ...],
+        rounds: Rounds,
+        may_predict: bool = False,
     ) -> None:
         self.ops = ops
         self.lanes = lanes
         self.lane = lane
         self.ranks = ranks
+        self.key = xxhash.xxh3_64_hexdigest(repr(ranks).encode())
+        self.may_predict = may_predict
+        """Whether a round costs enough to be worth skipping."""
+        self._predictor = Predictor()
+        self._entered = self._skipped = 0
         self._state = lanes.each[lane]
         self._rounds = rounds
         self._traced: set[int] = set()
@@ -89,40 +108,65 @@ class CollectiveChecker:
         if once:
             self._traced.add(description.digest)
 
+    def agrees(self, name: str, checksum: int) -> bool:
+        """Return whether all members gave the same 64 bits. That takes a round, even with checks off."""
+        if outer := self.lanes.current.call:
+            outer.settle()
+            return self._agree(checksum, name)
+        with Call(self, name, traced=False, checked=True) as call:
+            call.describe(())
+            return call.agrees_on(checksum)
+
     def poll(self, name: str, value: Any, detail: Callable[[], Any] = bool) -> list[list[Any]] | None:
         """Return None if all have the same JSON value, and otherwise each one's, paired with its `detail`."""
-        outer = self.lanes.current.call
-        with INNER if outer else Call(self, name, traced=False) as call:
+        checksum, outer = xxhash.xxh3_64_intdigest(json.dumps(value).encode()), self.lanes.current.call
+        with INNER if outer else Call(self, name, traced=False, checked=True) as call:
             call.describe(())
-            (outer or call).settle()
-            if self._rounds.agree(xxhash.xxh3_64_intdigest(json.dumps(value).encode()), name, 0):
+            if self.agrees(name, checksum) if outer else call.agrees_on(checksum):
                 return None
             return self._rounds.gather([value, detail()])
 
+    def predicts(self, description: Description) -> bool:
+        """Whether a routine call is the one that all members expect. If so, it counts as made."""
+        if self._predictor.expected != description.digest or self._compares_lines or self._state.deferred:
+            return False
+        self._predictor.record(description.digest)
+        self._skipped += 1
+        self._state.progress[self] = self._entered, self._skipped
+        return True
+
     def compare(
-        self, description: Description, span: activity.Span, checksum: int = 0, final: bool = False
+        self,
+        description: Description,
+        span: activity.Span,
+        checksum: int = 0,
+        routine: bool = False,
+        *,
+        final: bool = False,
     ) -> bool:
         """Raise on all members unless they have one description. Return whether they have one checksum."""
-        lanes, refusing = self.lanes, description.is_refusal
+        lanes, refusing, name = self.lanes, description.is_refusal, description.name
+        # Members must also agree on what they will predict from.
+        routine = routine and self.may_predict
+        own = description.digest ^ routine
+        lanes.has_routine_calls |= routine
         if deferred := self._state.deferred:
             self._state.deferred = None
-            is_awaited = refusing or deferred.awaited == (description.digest, os.path.basename(span.line))
+            is_awaited = refusing or deferred.awaited == (own, os.path.basename(span.line))
             if deferred.ranks != self.ranks or not is_awaited:
                 deferred.send()
-        digest = _REFUSAL_DIGEST if refusing else description.digest
+        digest = (_REFUSAL_DIGEST if refusing else own) ^ self._skipped * _SPREAD % _DIGESTS
         if self._compares_lines and not refusing:
             digest = xxhash.xxh3_64_intdigest(os.fsencode(os.path.basename(span.line)), digest)
-        error, agrees = None, True
+        error, nbytes = None, span.nbytes
         try:
-            while not self._rounds.agree(digest ^ checksum, description.name, span.nbytes):
-                mine = _Attempt(description.digest, span.line, refusing and not final)
-                attempts = [_Attempt(*each) for each in self._rounds.gather(mine)]
-                if len({(each.digest, self._compares_lines and each.place) for each in attempts}) == 1:
-                    checksum, agrees = 0, False
-                elif (error := self._mismatch(description, mine, attempts)) or refusing:
+            while not (agrees := self._agree(digest ^ checksum, name, nbytes)):
+                if self._agree(digest, name, nbytes):
                     break
-            else:
-                self._compares_lines = self._compares_lines and refusing
+                mine = _Attempt(own, span.line, refusing and not final, self._skipped)
+                attempts = [_Attempt(*each) for each in self._rounds.gather(mine)]
+                if (error := self._mismatch(description, mine, attempts)) or refusing:
+                    break
         except BaseException as failure:
             if isinstance(failure, CommunicationError) and CROSSED in str(failure):
                 lanes.failed.wait(_DEADLOCK_SECONDS)  # The deadlock detector's error shows every call.
@@ -134,7 +178,16 @@ class CollectiveChecker:
         span.waited = time.monotonic() - span.start
         if error:
             raise error
+        if not refusing:
+            self._compares_lines = False
+        if routine:
+            self._predictor.record(description.digest)
         return agrees
+
+    def _agree(self, digest: int, name: str, nbytes: int = 0) -> bool:
+        self._entered += 1
+        self._state.progress[self] = self._entered, self._skipped
+        return self._rounds.agree(digest, name, nbytes)
 
     def _send_error(self, refusal: Description, line: str) -> None:
         """Give the rest of the group an error that was deferred."""
@@ -144,14 +197,15 @@ class CollectiveChecker:
 
     def _mismatch(
         self, description: Description, mine: _Attempt, attempts: list[_Attempt]
-    ) -> MismatchError | None:
+    ) -> CommunicationError | None:
         """Return the error, or None if the ranks that differ get another try."""
         members: dict[_Attempt, list[int]] = {}
         for rank, attempt in zip(self.ranks, attempts, strict=True):
             members.setdefault(attempt, []).append(rank)
         waiting = {(each.digest, each.place) for each in members if not each.may_try_again}
         trying = {each.place for each in members if each.may_try_again}
-        if trying and len(waiting) == 1 and (awaited := min(waiting))[1] not in trying:
+        is_in_step = len({each.skipped for each in members}) == 1
+        if is_in_step and trying and len(waiting) == 1 and (awaited := min(waiting))[1] not in trying:
             if mine.may_try_again:
                 send = functools.partial(self._send_error, description, mine.line)
                 self._state.deferred = DeferredError(self.ranks, awaited, send)
@@ -167,6 +221,8 @@ class CollectiveChecker:
         calls = {digest: said[self.ranks.index(rank)] for digest, rank in describers.items()}
         rows = [table.Row(ranks, calls.get(each.digest), each.line) for each, ranks in members.items()]
         rows.sort(key=lambda each: each.ranks[0] not in describers.values())
+        if not is_in_step:
+            return self.lanes.end_job(table.report(rows, IN_A_STEP))
         self._compares_lines = len({each.place for each in members}) > 1
         options = [call["options"] for call in calls.values() if table.REFUSED not in call["options"]]
         if len({each.get(THREAD) for each in options}) > 1:

@@ -1,13 +1,15 @@
 """Which call is running on each lane, and whether the lane still works."""
 
 import contextlib
+import enum
 import threading
 import time
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from distcore import activity
 from distcore.control import pauses
+from distcore.control.faults import Fault
 from distcore.control.stalls import Wait
 from distcore.control.watchdog import Watchdog
 from distcore.errors import CommunicationError, CommunicationTimeoutError, MismatchError
@@ -31,18 +33,42 @@ class DeferredError(NamedTuple):
     send: Callable[[], None]
 
 
+class Checking(enum.Enum):
+    """How a call is compared."""
+
+    ROUND = enum.auto()
+    """In a round of its own."""
+    ROUTINE = enum.auto()
+    """The same, unless it is the one that the group's earlier routine calls predict."""
+    AGREED = enum.auto()
+    """Not at all, since an earlier round has settled it."""
+
+
+class Members(Protocol):
+    """A process group."""
+
+    ranks: tuple[int, ...]
+    key: str
+    """A short name that all of them know it by."""
+
+
 class LaneState(Generic[C]):
     """Only the holder of the lock writes to it."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.holder: C | None = None
+        self.latest: C | None = None
+        """The last call that was compared or predicted."""
+        self.progress: dict[Members, tuple[int, int]] = {}
+        """For each group, how many rounds this rank has entered, and how many predicted calls skipped one."""
         self.deferred: DeferredError | None = None
         self.failure: BaseException | None = None
 
 
 class _Current(threading.local, Generic[C]):
     call: C | None = None
+    checking = Checking.ROUND
 
 
 class Lanes(Generic[C]):
@@ -50,7 +76,8 @@ class Lanes(Generic[C]):
 
     Attributes:
         checking: Whether calls are compared. Ranks may change it only together, between calls.
-        current: Has the outermost call of this thread.
+        current: Has the outermost call of this thread, and how its calls are compared.
+        owed: Functions that make calls which must come before this rank's next on the caller's lane.
         failure: Why no lane works any more, if none does.
     """
 
@@ -61,11 +88,15 @@ class Lanes(Generic[C]):
         self.current = _Current[C]()
         self.failure: CommunicationError | None = None
         self.failed = threading.Event()
+        self.has_routine_calls = False
+        self.owed: list[Callable[[], None]] = []
         self._watchdog = watchdog
         self._close_lane = close_lane
 
     def acquire(self, lane: int, call: C) -> None:
         """Wait until a lane is free, and give it to a call."""
+        if self.owed and not lane:
+            self.catch_up()
         state = self.each[lane]
         if not state.lock.acquire(False):
             self._queue_for(lane)
@@ -75,6 +106,12 @@ class Lanes(Generic[C]):
             cause = str(failure) or type(failure).__name__
             raise kind(f"Rank {self.rank} refuses collectives after an earlier failure: {cause}")
         state.holder = call
+
+    def catch_up(self) -> None:
+        """Make the calls that are `owed`."""
+        owed, self.owed = self.owed, []
+        for calls in owed:
+            calls()
 
     def release(self, lane: int) -> None:
         """Free a lane."""
@@ -108,6 +145,11 @@ class Lanes(Generic[C]):
         """Refuse further calls on every lane. Only the first error is kept."""
         self.failure = self.failure or error
         self.failed.set()
+
+    def end_job(self, mismatch: str) -> CommunicationError:
+        """Fail all ranks, because some have launched collectives that others never will. Return the error."""
+        self.fail(error := self._watchdog.membership.declare(Fault(mismatch, mismatch=True)).error())
+        return error
 
     def _queue_for(self, lane: int) -> None:
         if not self.checking:

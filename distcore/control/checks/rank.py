@@ -12,6 +12,7 @@ from distcore.control.checks.calls import Call
 from distcore.control.checks.checker import CollectiveChecker
 from distcore.control.checks.digest_log import DigestLog
 from distcore.control.checks.lanes import Lanes
+from distcore.control.checks.order import OrderCheck
 from distcore.control.checks.rounds import MemoryRounds, SocketRounds
 from distcore.control.messenger import Messenger
 from distcore.control.overlay import pack_ranks
@@ -37,7 +38,12 @@ class RankChecks:
     """Gives each group of two or more processes its `CollectiveChecker`. Making it is collective."""
 
     def __init__(
-        self, ops: TensorOps, memory: SharedChannels, messenger: Messenger, watchdog: Watchdog
+        self,
+        ops: TensorOps,
+        memory: SharedChannels,
+        messenger: Messenger,
+        watchdog: Watchdog,
+        on_cpu: bool = True,
     ) -> None:
         switches = exchange(watchdog.reduce, read_count(os.environ, CHECKS) != 0)
         if len(set(switches)) > 1:
@@ -47,6 +53,7 @@ class RankChecks:
             )
         self._ops = ops
         self._memory = memory
+        self._on_cpu = on_cpu
         rank, requests = messenger.rank, watchdog.membership.requests
         self._checkers: dict[tuple[tuple[int, ...], int], CollectiveChecker] = {}
         self._messenger = messenger
@@ -60,6 +67,7 @@ class RankChecks:
             deadlock.FAIL: lambda text: self.lanes.fail(MismatchError(text)),
             deadlock.ABORT: lambda text: self.abort(MismatchError(text)),
         }
+        watchdog.on_tick = OrderCheck(requests, self.lanes).look
         self._detector = deadlock.DeadlockDetector(requests) if rank == 0 and switches[0] else None
 
     def checker(self, ranks: Sequence[int], lane: int) -> CollectiveChecker:
@@ -70,8 +78,10 @@ class RankChecks:
             rounds = (
                 MemoryRounds(channel, len(ranks)) if channel else SocketRounds(self._messenger, ranks, lane)
             )
+            # A collective through shared memory waits for all its members anyway.
+            may_predict = not lane and not (channel and self._on_cpu)
             self._checkers.setdefault(
-                (ranks, lane), CollectiveChecker(self._ops, self.lanes, lane, ranks, rounds)
+                (ranks, lane), CollectiveChecker(self._ops, self.lanes, lane, ranks, rounds, may_predict)
             )
         return self._checkers[ranks, lane]
 
@@ -96,6 +106,7 @@ class RankChecks:
     def _blocked(self) -> list[tuple[Call, activity.Span]]:
         """Return the calls in which this rank waits for its groups, if it cannot go on until one ends."""
         calls = [(call, call.span) for lane in self.lanes.each if (call := lane.holder)]
+        calls = [(call, span) for call, span in calls if call.has_round or not span]
         recently = time.monotonic() - _BLOCKED_SECONDS
         if any(not span or span.waited is not None or span.start > recently for _, span in calls):
             return []

@@ -50,6 +50,7 @@ class Gathered(torch.Tensor):
             self.seen, parameter = version, self.parameter
             if parameter.stored.batch_cuts:  # Otherwise this is the shard's own memory.
                 parameter.shard.copy_(parameter.stored.shard_of_part(self.detach()))
+                Sharded.writes += 1
 
 
 def as_gathered(parameter: Sharded, part: torch.Tensor, fetch: Fetch) -> Gathered:
@@ -173,6 +174,8 @@ OnUse = Sequence[Callable[[torch.Tensor, ParameterLayout], torch.Tensor]]
 
 
 class _Calls(threading.local):
+    outermost = 0
+    """How many calls have begun outside any other."""
     depth = 0
     """How many calls of sharded modules this thread is inside."""
     last: Gathered | None = None
@@ -185,6 +188,11 @@ class _Calls(threading.local):
 
 
 _calls = _Calls()
+
+
+def calls_and_writes() -> tuple[int, int]:
+    """Return what stays the same within one call of a model, as long as no sharded tensor changes."""
+    return _calls.outermost, Sharded.writes
 
 
 class _Table(dict[str, Any]):
@@ -222,6 +230,7 @@ def _call(
     unit: Unit | None, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     require_owner_thread("A model under a plan that splits")
+    _calls.outermost += not _calls.depth
     _calls.depth += 1
     try:
         output = forward(*args, **kwargs) if unit is None else unit.run(forward, *args, **kwargs)

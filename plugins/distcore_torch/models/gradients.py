@@ -48,7 +48,8 @@ def mean_gradient(batch: Peers, reduction: Reduction, name: str, gradient: torch
     require_all(batch, f"reduce the gradient of {name}", _ON_EVERY_RANK)
     result = gradient.detach().to_dense().resolve_conj().clone(memory_format=torch.contiguous_format)
     sent = sendable(result)
-    batch.ops.write(sent, reduction(batch, [sent], overwrite=True)[0])
+    with batch.routine():
+        batch.ops.write(sent, reduction(batch, [sent], overwrite=True)[0])
     return result
 
 

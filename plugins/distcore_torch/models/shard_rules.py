@@ -214,7 +214,8 @@ def _for_each(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     results = func(*own[: len(args)], **dict(zip(kwargs, own[len(args) :], strict=True)))
     if _private.name_of(func).startswith("_amp_") and (stored := next(filter(None, layouts), None)):
         stored.require_all_ranks("look for infinities in the gradient of")
-        own[1].copy_(stored.everyone.fastest([own[1]]).all_reduce([own[1]], "max")[0])
+        with stored.everyone.routine():
+            own[1].copy_(stored.everyone.fastest([own[1]]).all_reduce([own[1]], "max")[0])
     if results is None:
         return None
     return [

@@ -71,7 +71,8 @@ class ShardedDim:
     def _added(self, term: torch.Tensor) -> torch.Tensor:
         if term.is_complex():
             return torch.view_as_complex(self._added(sendable(term))).clone()
-        return _SUM(self.peers, [self.peers.ops.operand(term)])[0].detach()
+        with self.peers.routine():
+            return _SUM(self.peers, [self.peers.ops.operand(term)])[0].detach()
 
 
 def concatenated(peers: Peers, part: torch.Tensor, dim: int, lengths: Sequence[int]) -> torch.Tensor:
@@ -83,7 +84,8 @@ def concatenated(peers: Peers, part: torch.Tensor, dim: int, lengths: Sequence[i
     sent = peers.ops.pad_to(sent, dim, max(lengths))
     if not sent.numel():
         return sent.new_empty((*sent.shape[:dim], sum(lengths), *sent.shape[dim + 1 :]))
-    stacked = peers.fastest([sent]).all_gather(sent)
+    with peers.routine():
+        stacked = peers.fastest([sent]).all_gather(sent)
     return torch.cat(
         [each.narrow(dim, 0, n) for each, n in zip(stacked, lengths, strict=True)], dim
     ).contiguous()

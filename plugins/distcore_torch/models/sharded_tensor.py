@@ -30,6 +30,8 @@ class Sharded(DTensor):
 
     rule_for: ClassVar[Callable[[Any], Callable[..., Any]]]
     """Gives the function that runs an operator. `shard_rules`, which builds on this module, sets it."""
+    writes: ClassVar[int] = 0
+    """Goes up with each change of any such tensor."""
     stored: ParameterLayout
     shard: torch.Tensor
     """The memory that this rank has. Tensors that are aliases of each other have the same object."""
@@ -47,6 +49,7 @@ class Sharded(DTensor):
     @classmethod
     @untraced
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        Sharded.writes += _private.is_mutable(func)
         return Sharded.rule_for(func)(func, args, kwargs or {})
 
     @property
@@ -152,6 +155,7 @@ class Sharded(DTensor):
             keep_as_parameter(shard)
         _private.set_dtensor_data(self, Sharded.of(stored, shard))
         self.shard = shard
+        Sharded.writes += 1
 
     def check_source(self) -> None:
         """Refuse a change of the tensor that `assign` copied, since one device would share its memory."""

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from distcore.allreduce import Peers
-from distcore.backend import Network, calling_line, is_comparison_due
+from distcore.backend import Training, calling_line, is_comparison_due
 from distcore.sharding import Mesh
 from distcore_torch import _private, patches
 from distcore_torch.models.replicas import COMPARED_EVERY
 from distcore_torch.models.slots import SLOTS
 from distcore_torch.rows import compiling, counts, functions, leaves, objects, rules
 from distcore_torch.rows.calls import found_in
+from distcore_torch.rows.comparison import Comparison
 from distcore_torch.rows.group import RowGroup
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scalars import FLOATS
@@ -30,25 +31,13 @@ BatchAxes = tuple[Mesh, tuple[str, ...]] | None
 
 
 class Batches:
-    """Makes the groups of ranks that share a batch, and the `Rows` tensors.
+    """Makes the groups of ranks that share a batch, and the `Rows` tensors."""
 
-    Args:
-        on_backward: Is called whenever a backward pass goes through an exchange.
-        align_generators: Gives all ranks the random state of rank 0.
-        digest: Returns 64 bits that depend on all values in a nest.
-    """
-
-    def __init__(
-        self,
-        network: Network,
-        on_backward: Callable[[], None],
-        align_generators: Callable[[], None],
-        digest: Callable[[Any], int],
-    ) -> None:
+    def __init__(self, training: Training, on_backward: Callable[[], None]) -> None:
+        """`on_backward` is called whenever a backward pass goes through an exchange."""
         _patch_checkpoints()
-        self.align_generators = align_generators
-        self._digest = digest
-        self._network = network
+        self.training = training
+        self._network = training.network
         self._on_backward = on_backward
         self._groups: dict[Peers, RowGroup] = {}
         self._hook: Any = None
@@ -84,10 +73,14 @@ class Batches:
         """Whether all ranks have the same tensors. If so, they get the same generators too."""
         values = [each.detach() for each in tensors if type(each) in (Tensor, Total) and _is_dense(each)]
         with _private.unseen():
-            is_common = not group.peers.poll("comparing a model's input", self._digest(values))
+            is_common = not group.peers.poll("comparing a model's input", self.training.digest(values))
         if is_common:
-            self.align_generators()
+            self.training.align_generators()
         return is_common
+
+    def take_comparison(self, peers: Peers) -> Comparison:
+        """Return what the batches of these ranks have yet to compare, and leave that to the caller."""
+        return self._groups[peers].take_comparison() if peers in self._groups else Comparison()
 
     def close(self) -> None:
         for group in self._groups.values():
@@ -122,6 +115,7 @@ class Batches:
     @_private.untraced
     def _compare_operands(self) -> None:
         for group in () if now.local else self._groups.values():
+            group.catch_up()
             group.operands.compare()
 
 

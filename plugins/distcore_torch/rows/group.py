@@ -17,9 +17,12 @@ from torch import Tensor
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import calling_line
 from distcore.tensors import ITEM_SIZES
+from distcore_torch import _private
+from distcore_torch._private import untraced
+from distcore_torch.models.hooks import follow_backward
 from distcore_torch.models.sharded_dim import concatenated
-from distcore_torch.rows import scalars
-from distcore_torch.rows.operands import Operands, checksum, compare
+from distcore_torch.rows.comparison import Comparison
+from distcore_torch.rows.operands import Operands
 from distcore_torch.rows.ownership import Ownership
 
 EXCHANGE = "distcore exchange"
@@ -27,6 +30,7 @@ EXCHANGE = "distcore exchange"
 
 _LOGGED_BYTES = 4 << 20
 _CALL = "an operation across the rows of a batch"
+_STEP = "comparing what met the batches of a step"
 _MIXES = (
     "mixes rows or that distcore does not know. The result is right. If the module treats each row alone, "
     "distcore_torch.rows.row_wise(module) saves the time and the memory."
@@ -55,6 +59,26 @@ class RowGroup:
         self.batches_split = 0
         self.is_closed = False
         self._on_backward = on_backward
+        self._has_trained = self._is_in_step = False
+        self._is_behind = False
+        """Whether an exchange has left the comparison of operands for later."""
+
+    def begin_step(self) -> None:
+        """Note a call that a backward pass should follow. Until that ends, exchanges are routine calls."""
+        self._is_in_step |= self._has_trained and self.peers.predicts and self.peers.can_compare
+
+    def take_comparison(self) -> Comparison:
+        """End a step. Return what the ranks have yet to compare, and leave that to the caller."""
+        self._is_in_step = self._is_behind = False
+        return self._take(self.peers)
+
+    @untraced
+    def catch_up(self) -> None:
+        """End a step, with an exchange if it has left anything to compare."""
+        if self.peers.can_compare:
+            self._is_in_step = False
+            if self._is_behind and not self.peers.agrees(_STEP, (left := self.take_comparison()).checksum):
+                left.run(self.peers)
 
     def reduce(self, tensor: Tensor, op: str = "sum") -> Tensor:
         """Combine the ranks' tensors outside autograd."""
@@ -100,6 +124,9 @@ class RowGroup:
 
     def _settle(self, gradient: Tensor) -> Tensor:
         self._on_backward()
+        self._has_trained = True
+        if self._is_in_step and _private.backward_id() >= 0:  # This comes after the reducer's exchange.
+            follow_backward(lambda: None, self.catch_up)
         return self._reduce(self.copies, gradient, "mean") if self.has_other_layouts else gradient
 
     def _join(self, part: Tensor, dim: int, owners: Ownership) -> Tensor:
@@ -142,15 +169,20 @@ class RowGroup:
     @contextlib.contextmanager
     def _calling(self, peers: Peers, kind: str, tensor: Tensor) -> Iterator[None]:
         """Name an exchange, so that a rank that makes it alone learns why it waited, and compare operands."""
-        waiting, can_compare = self.operands.take(peers), peers.can_compare
-        notes = self.operands.take_scalars(peers)
-        with peers.call(_CALL) as call:
+        is_routine = self._is_in_step and peers is self.peers and peers.can_compare
+        if is_routine:
+            self._is_behind = True
+            self.operands.note_current_history(peers)
+        comparison = None if is_routine or not peers.can_compare else self._take(peers)
+        with peers.routine() if is_routine else contextlib.nullcontext(), peers.call(_CALL) as call:
             call.describe((("exchange", kind),), [tensor])
-            are_same = not can_compare or call.agrees_on(checksum(waiting) ^ scalars.checksum(notes))
+            are_same = comparison is None or call.agrees_on(comparison.checksum)
             yield
-        if not are_same:
-            scalars.compare(peers, notes)
-            compare(peers, waiting)
+        if comparison is not None and not are_same:
+            comparison.run(peers)
+
+    def _take(self, peers: Peers) -> Comparison:
+        return Comparison(self.operands.take_scalars(peers), self.operands.take(peers))
 
 
 def _ordinary(tensor: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from distcore_torch.rows.aligning import own
 from distcore_torch.rows.batches import Batches
 from distcore_torch.rows.boundary import Boundary
 from distcore_torch.rows.calls import map_nested
+from distcore_torch.rows.generators import CallAlignment
 from distcore_torch.rows.group import RowGroup
 from distcore_torch.rows.mode import mode_off, mode_on
 from distcore_torch.rows.objects import map_outputs, ordinary
@@ -40,6 +41,7 @@ class ModelCalls:
         self._group = group
         self._batches = batches
         self._batches_before = group.batches_split
+        self._alignment = CallAlignment(batches.training, group)
         self._was_common: bool | None = None
         self._drops_out = drops_out
         self._is_split = is_split
@@ -101,24 +103,25 @@ class ModelCalls:
 
     def _call_outermost(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any, has_rows: bool) -> Any:
         copies = self._group.copies if module.training or self._is_split else None
-        if has_rows and not now.local:
-            if copies is not None:
-                self._batches.align_generators()
-                if self._boundary is None:
-                    self._group.operands.compare_scalars(copies)
-            stream = streams.RowStream(streams.WHOLE_BATCH, self._group.index)
-        else:
-            is_common = not now.local and self._has_common_input(module, args, kwargs)
-            kind, shard = (streams.COMMON, 0) if is_common else (streams.OWN_ROWS, self._group.index)
-            stream = streams.RowStream(kind, shard, copies if copies and copies.size > 1 else None)
-        try:
-            if has_rows and not now.local:
+        with contextlib.ExitStack() as scopes:
+            if is_whole := has_rows and not now.local:
+                if module.training and torch.is_grad_enabled():
+                    self._group.begin_step()
+                if copies is not None:
+                    scopes.enter_context(self._alignment.around())
+                    if self._boundary is None:
+                        self._group.operands.compare_scalars(copies)
+                stream = streams.RowStream(streams.WHOLE_BATCH, self._group.index)
+            else:
+                is_common = not now.local and self._has_common_input(module, args, kwargs)
+                kind, shard = (streams.COMMON, 0) if is_common else (streams.OWN_ROWS, self._group.index)
+                stream = streams.RowStream(kind, shard, copies if copies and copies.size > 1 else None)
+            # A rank that skips its dropout layers must move on with the others.
+            scopes.callback(lambda: stream.close(module.training and self._drops_out))
+            if is_whole:
                 return self._on_batches(run, module, args, kwargs)
             with self._agreeing_on_draws(module):
                 return run.on_own_rows(args, kwargs) if now.local else run.as_given(args, kwargs)
-        finally:
-            # A rank that skips its dropout layers must move on with the others.
-            stream.close(module.training and self._drops_out)
 
     def _has_common_input(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
         """Whether all ranks give the model the same ordinary tensors, such as a generator's noise.

@@ -2,8 +2,9 @@
 
 An unseeded ``torch.randn`` at the top of a program is not, and each rank's rows would get other weights. The
 first tensor of each source line is compared at once. Of later ones only a fingerprint is noted, and a
-checksum of those travels with the next exchange of rows, such as the loss's sum. So a steady training step
-waits nowhere else. What no exchange has carried is compared before an optimizer's step, or at the next batch.
+checksum of those travels with the next exchange that ranks wait for: one of rows, such as the loss's sum, or
+the one that ends a backward pass. What none has carried is compared before an optimizer's step, or at the
+next batch.
 """
 
 import ctypes
@@ -117,9 +118,13 @@ class Operands:
         """Return the numbers that these ranks have yet to compare, and leave that to the caller."""
         if not (peers in self._scalars and peers.can_compare):
             return []
+        self.note_current_history(peers)
+        return self._scalars[peers].take()
+
+    def note_current_history(self, peers: Peers) -> None:
+        """Have the history of the running operation compared, at an exchange among these ranks."""
         if now.history:
             self._scalars[peers].add(scalars.HISTORIES, [now.history], "")
-        return self._scalars[peers].take()
 
     def compare_scalars(self, *among: Peers) -> None:
         """Compare the numbers, by default among all ranks, in an exchange that all of them must make."""

@@ -23,6 +23,8 @@ FLOATS = (float, np.float16, np.float32, np.float64)
 INTEGERS = (int, *dict.fromkeys(np.dtype(code).type for code in np.typecodes["AllInteger"]))
 HISTORIES = "~"
 """Stands for the line of those numbers that are histories. It sorts last, since other errors say more."""
+GENERATORS = "!"
+"""Stands for the line of digests of PyTorch's generator. It sorts first, since it causes others."""
 _TOLERANCE = 1e-5
 _MOST_KEPT = 4096
 """Of one line's numbers."""
@@ -35,6 +37,10 @@ _HISTORIES_DIFFER = (
     "The ranks have applied different operations to a batch before {line}, as when a branch or the length of "
     "a loop depends on the rank or on a generator of your own. Seed that alike on all ranks, or pass its "
     "draw through rt.broadcast. If they are meant to differ, work inside rt.per_rank()."
+)
+_GENERATORS_DIFFER = (
+    "Only some ranks drew from PyTorch's generator between sharding a batch and calling the model, so the "
+    "model's own draws differ between them. Make that draw on every rank, or give it a torch.Generator."
 )
 _SETTINGS_DIFFER = (
     "The optimizer that steps at {line} has a setting in its param_groups, such as the learning rate, that "
@@ -78,6 +84,8 @@ def compare(peers: Peers, notes: list[Any]) -> None:
         most, known = max(ranks, key=lambda each: each[0])
         for count, values in ranks:
             if pair := _difference(known, values, (count, len(values)) == (most, len(known))):
+                if line == GENERATORS:
+                    raise ArgumentError(_GENERATORS_DIFFER)
                 if line == HISTORIES:
                     raise ArgumentError(_HISTORIES_DIFFER.format(line=calling_line()))
                 kind, problem = (DriftError, _SETTINGS_DIFFER) if optimizer else (ArgumentError, _DIFFERS)

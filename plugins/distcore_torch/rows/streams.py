@@ -46,6 +46,9 @@ DRAWS = {*FACTORIES, *DROPOUTS, *_LAYERS} | {
 }
 """The functions that may draw."""
 
+common_draws = 0
+"""How many draws inside models all ranks were to have alike."""
+
 
 def mark() -> int:
     """Return the top bits of the current seed."""
@@ -68,7 +71,8 @@ class RowStream:
                 shared = torch.randint(_LOW, (), device="cpu")
             self._moved_on = torch.default_generator.get_state()
             if copies is not None:
-                (shared,) = copies.fastest([shared]).broadcast([shared], 0)
+                with copies.routine():
+                    (shared,) = copies.fastest([shared]).broadcast([shared], 0)
             _seed(_encode(kind, shard, int(shared)))
             self._fresh = _states()
 
@@ -101,8 +105,10 @@ def for_rows(shard: int, kind: int = WHOLE_BATCH, drew: bool = True) -> Iterator
 
 def call_on_whole(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function on tensors that all ranks have alike, so that it draws the same on each."""
+    global common_draws
     if func not in DRAWS or mark() != WHOLE_BATCH or not may_draw(func, args, kwargs):
         return func(*args, **kwargs)
+    common_draws += 1
     mixes_rows()
     shard, own = divmod(torch.default_generator.initial_seed() % 2**48, _LOW)
     shared = (own - _STEP * (shard + 1)) % _LOW

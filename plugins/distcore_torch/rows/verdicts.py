@@ -7,17 +7,16 @@ other rows, later calls of its kind run on this rank's rows as ordinary tensors,
 import collections
 import dataclasses
 import functools
-import random
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from distcore_torch import _private
 from distcore_torch.rows import counts, guards, objects
 from distcore_torch.rows.calls import found_in
+from distcore_torch.rows.generators import host_streams
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import Watch, mixes_rows, now
 from distcore_torch.rows.tensor import Rows, rows_in
@@ -92,14 +91,14 @@ def _watch(
     needs_whole = any(0 in rows.owners.counts or rows.numbers for rows in batches)
     if needs_whole or found_in((args, kwargs), counts.KINDS, []) or guards.is_hooked(module):
         return run.on_whole_batches(args, kwargs, None), None
-    settings, streams, watch = guards.Settings(module), _python_streams(), Watch(module)
+    settings, streams, watch = guards.Settings(module), host_streams(), Watch(module)
     watch.row_wise = not settings.is_opaque
     watch.has_positions = len(args) > 1 or kwargs.get("position_ids") is not None
     output = run.on_whole_batches(args, kwargs, watch)
     kept = [each for reference in watch.made if (each := reference()) is not None]
     if now.watch is not None:
         now.watch.made += watch.made
-    if not watch.row_wise or streams != _python_streams():
+    if not watch.row_wise or streams != host_streams():
         return output, None
     settings.settle()
     ours = set(map(id, kept))
@@ -118,10 +117,3 @@ def _has_only_given_rows(verdict: RowWise, args: Any, kwargs: Any) -> bool:
     """Rows that were merged with another dimension have other owners at each of its sizes."""
     given = {rows.owners for rows in objects.search((args, kwargs)).values()}
     return all(wrap.args[1] in given for wrap in verdict.batches.values())  # type: ignore[attr-defined]
-
-
-def _python_streams() -> Any:
-    state: Any = np.random.get_state(legacy=False)
-    return random.getstate(), repr(
-        {key: np.asarray(value).tobytes() for key, value in state["state"].items()}
-    )

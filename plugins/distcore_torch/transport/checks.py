@@ -13,7 +13,8 @@ from distcore.allreduce import Peers
 def require_all(peers: Peers, action: str, remedy: str) -> None:
     """Raise unless all peers name the same action. Two layers of one size look alike to a collective."""
     try:
-        peers.compare(action, always=True)
+        with peers.routine():
+            peers.compare(action, always=True)
     except CommunicationError as error:
         raise type(error)(f"{error}\nThis rank was about to {action}. {remedy}") from None
 

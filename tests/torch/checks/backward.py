@@ -42,6 +42,9 @@ def check_every_algorithm_and_compression(case):
 def check_buckets_are_reduced_while_backward_runs(case):
     algorithm = Watched()
     pair = Pair(case, algorithm=algorithm)
+    pair.check()
+    pair.clear()
+    algorithm.used.clear()
     hidden = pair.model[0](rows(case.rt.rank))
     hidden.register_hook(lambda gradient: case.expect(algorithm.used.wait(30), "nothing was reduced yet"))
     with small_buckets():
@@ -268,6 +271,8 @@ def check_an_exception_in_backward(case):
     rt, pair = case.rt, Pair(case)
     for failing in (range(rt.world_size), [1]):
         for size in (1, 1 << 20):
+            pair.check()
+            pair.clear()
             hidden = pair.model[0](rows(rt.rank))
             expected = dc.CommunicationError, "failed on rank 1"
             if rt.rank in failing:
@@ -297,13 +302,16 @@ def check_gradients_that_share_memory(case):
 
     def loss(model, rank):
         scaled = model[0].view(5, 4) * rows(rank)
-        if model is pair.model:
+        if model is pair.model and algorithm.elements:
+            algorithm.used.clear()
             scaled.register_hook(lambda gradient: case.expect(algorithm.used.wait(30)))
         return (scaled + model[1].view(5, 4) + model[2].view(5, 4)).square().mean()
 
     with small_buckets(1):
-        pair.backward(loss)
-    pair.compare()
+        for _ in range(2):  # The second pass launches buckets while it runs.
+            pair.clear()
+            pair.backward(loss)
+            pair.compare()
 
 
 def check_gradients_in_the_programs_own_buffer_stay_there(case):

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from distcore_torch.parallel.data import rounds
+from distcore_torch.parallel.data import schedules
 
 
 def mlp():
@@ -23,7 +23,7 @@ def plain_loss(model, rank, step=0):
 
 def small_buckets(size=100):
     """Return a scope in which even a tiny model sends several buckets to the worker."""
-    return mock.patch.object(rounds, "BUCKET_BYTES", size)
+    return mock.patch.object(schedules, "BUCKET_BYTES", size)
 
 
 def dense(gradient):
@@ -61,8 +61,8 @@ class Pair:
             self.case.equal(got, self.rt.broadcast(got), f"{note} {name} across ranks")
 
     def check(self, loss=plain_loss, **tolerances):
-        """Compare one backward, with a single bucket and with many."""
-        for size in (rounds.BUCKET_BYTES, 100, 1):
+        """Compare a backward, with a single bucket and with many. Each launches those of the one before."""
+        for size in (schedules.BUCKET_BYTES, 100, 1, 1):
             self.clear()
             with small_buckets(size):
                 self.backward(loss)

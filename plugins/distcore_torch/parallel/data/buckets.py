@@ -1,17 +1,15 @@
-"""Averaging gradients bucket by bucket, in the order that the ranks negotiate: now, or one step late."""
+"""Averaging gradients on which the ranks have agreed: now, or one step late."""
 
 import functools
-import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import Lane, Network, Worker, group_indices
 from distcore_torch import _private
 from distcore_torch.models.gradients import average, zeros
-from distcore_torch.parallel.data.negotiation import DENSE, Negotiation
+from distcore_torch.parallel.data.negotiation import DENSE, Table
 
 
 class Deferral:
@@ -50,10 +48,10 @@ class Deferral:
 
 
 class Averaging:
-    """One pass over the gradients of some parameters, which are the same on all ranks.
+    """Averages the gradients of some parameters in one pass. All ranks ask for the same ones, in one order.
 
     Attributes:
-        results: The averaged gradients so far, by position. Most are the offered tensors, changed in place.
+        results: The averaged gradients so far, by position. Most are the given tensors, changed in place.
     """
 
     def __init__(
@@ -65,87 +63,49 @@ class Averaging:
     ) -> None:
         self.results: dict[int, torch.Tensor] = {}
         self._peers = peers
-        self._now = functools.partial(average, peers)
         self._deferral = deferral
         self._parameters = parameters
         self._reductions = reductions
-        self._offered: dict[int, torch.Tensor] = {}
-        self._negotiation = Negotiation(len(parameters), functools.partial(_maximum, peers))
-        self._over = False
-        self._abandoned = False
-        self._error: Exception | None = None
-        self._writing = threading.Lock()
 
-    def offer(self, bucket: Mapping[int, torch.Tensor]) -> None:
-        """Offer new gradients, and average those that all ranks now have. `finish` raises any error."""
-        try:
-            self._note(bucket, bucket)
-            self._step()
-        except Exception as error:
-            self._error = error
-
-    def finish(self, rest: Mapping[int, torch.Tensor], changed: Collection[int], more: bool = False) -> bool:
-        """Offer all other gradients and complete the pass. Return whether any rank asks for one `more`.
-
-        A gradient that has changed on no rank is left alone.
-        """
-        if self._error is not None:
-            raise self._error
-        self._note(rest, changed)
-        # A discarded model is collected at another time on each rank.
-        self._negotiation.end([parameter is None for parameter in self._parameters], more)
-        while not self._over:
-            more = self._step()
-        return more
-
-    def abandon(self) -> None:
-        """Stop writing to gradients. The next offer then tells the other ranks of the failure."""
-        with self._writing:
-            self._abandoned = True
-
-    def _note(self, gradients: Mapping[int, torch.Tensor], changed: Collection[int]) -> None:
-        self._offered.update(gradients)
-        self._negotiation.add(
-            {i: g.sparse_dim() if g.is_sparse else DENSE for i, g in gradients.items()}, changed
-        )
-
-    def _step(self) -> bool:
-        if self._over:
-            return False
-        self._over = True  # Stays so if anything below raises.
-        if self._abandoned:
-            self._negotiation.fail(self._peers.index)
-        agreed = self._negotiation.combine()
-        with self._writing, torch.no_grad():
-            self._average(agreed.due)
-        self._over = agreed.over
-        return agreed.more
-
-    def _average(self, layouts: Mapping[int, int]) -> None:
+    @torch.no_grad()
+    def run(self, layouts: Mapping[int, int], gradients: Mapping[int, torch.Tensor]) -> None:
+        """Average the gradients at the positions of `layouts`. One that this rank lacks counts as zeros."""
         due = list(layouts)
         keys = ((id(self._reductions[i]), layouts[i] == DENSE, self._parameters[i].device) for i in due)
         for members in group_indices(keys).values():
             positions = [due[member] for member in members]
-            reduction = self._reductions[positions[0]]
-            gradients = [self._contribution(i, layouts[i]) for i in positions]
-            run = self._deferral.exchange if self._deferral and reduction.defer else self._now
-            results = run(reduction, gradients, [self._parameters[i] for i in positions])
+            reduction, parameters = self._reductions[positions[0]], [self._parameters[i] for i in positions]
+            terms = [_contribution(self._parameters[i], gradients.get(i), layouts[i]) for i in positions]
+            if self._deferral and reduction.defer:
+                results = self._deferral.exchange(reduction, terms, parameters)
+            else:
+                with self._peers.agreed():
+                    results = average(self._peers, reduction, terms, parameters)
             self.results.update(zip(positions, results, strict=True))
 
-    def _contribution(self, position: int, layout: int) -> torch.Tensor:
-        """Return this rank's gradient in the agreed layout, as a tensor that may be overwritten."""
-        gradient = self._offered.get(position)
-        if gradient is None or self._abandoned:
-            return zeros(self._parameters[position], None if layout == DENSE else layout)
-        dense = gradient.layout is torch.strided
-        if gradient.requires_grad or (dense and _private.borrows_memory(gradient)):
-            gradient = gradient.clone()
-        if layout == DENSE:
-            return gradient if dense else gradient.to_dense()
-        return gradient if gradient.sparse_dim() == layout else gradient.to_dense().to_sparse(layout)
+
+def average_now(peers: Peers, parameters: Sequence[torch.Tensor], reduction: Reduction) -> None:
+    """Average the gradients of parameters that no reducer has."""
+    gradients = {i: p.grad for i, p in enumerate(parameters) if p.grad is not None}
+    table = Table(len(parameters))
+    table.changed[list(gradients)] = 1
+    table.note_layouts(gradients)
+    table.combine(peers)
+    kinds = ((str(i), (tuple(p.shape), peers.ops.dtype(p))) for i, p in enumerate(parameters))
+    peers.compare("averaging gradients", kinds)
+    averaging = Averaging(peers, parameters, [reduction] * len(parameters))
+    averaging.run(table.due(), gradients)
+    for i, gradient in averaging.results.items():
+        parameters[i].grad = gradient
 
 
-def _maximum(peers: Peers, table: np.ndarray) -> np.ndarray:
-    """On the CPU even for a model on a GPU, so that reading the answer does not wait for the device."""
-    mine = torch.from_numpy(table)
-    return peers.fastest([mine]).all_reduce([mine], "max")[0].numpy()
+def _contribution(parameter: torch.Tensor, gradient: torch.Tensor | None, layout: int) -> torch.Tensor:
+    """Return this rank's gradient in the agreed layout, as a tensor that may be overwritten."""
+    if gradient is None:
+        return zeros(parameter, None if layout == DENSE else layout)
+    dense = gradient.layout is torch.strided
+    if gradient.requires_grad or (dense and _private.borrows_memory(gradient)):
+        gradient = gradient.clone()
+    if layout == DENSE:
+        return gradient if dense else gradient.to_dense()
+    return gradient if gradient.sparse_dim() == layout else gradient.to_dense().to_sparse(layout)

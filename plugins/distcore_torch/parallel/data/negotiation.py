@@ -1,71 +1,58 @@
-"""Gradient-ready negotiation, as in Horovod: how ranks agree on which gradients to average next.
+"""How ranks agree on which gradients to average, in one exchange at the end of a backward pass.
 
-Each rank offers its gradients in buckets, in the order in which backward makes them. After every offer the
-ranks all-reduce a small table, and then average the gradients that are ready on all of them. So they run the
-same collectives in the same order even if they used different parameters, and an unused or frozen parameter
-holds up nothing. A rank's k-th table depends only on its first k offers and never on timing, so results
-repeat from run to run.
+Each rank fills in a table. Usually all have the same, which one comparison of checksums shows. Otherwise they
+take the maximum. So they run the same collectives even if they used different parameters.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import numpy as np
+import torch
+import xxhash
 
-from distcore import CommunicationError
-
-# The table is combined by maximum. It has a column for each parameter, and a last one for the whole pass.
-_WAITING, _CHANGED, _LAYOUT = range(3)
-_RUNNING, _MORE, _FAILED = ((row, -1) for row in range(3))
+from distcore.allreduce import Peers
 
 DENSE = 1000
 """A sparse layout is its number of sparse dimensions, so a dense gradient on any rank wins."""
+NEVER = 2**31 - 1
+"""The turn of a gradient that the pass has not made."""
 
 
-class Agreed(NamedTuple):
-    """What all ranks learn from one table."""
+class Table:
+    """Rows with an entry for each parameter, and a few numbers for the whole pass.
 
-    due: dict[int, int]
-    """The layout of each gradient to average now, by position."""
-    over: bool
-    more: bool
-    """Whether any rank asks for another pass."""
+    Attributes:
+        changed: Whether the gradient holds something that is not averaged yet.
+        layout: That of the gradient, or 0 if there is none.
+        lost: Whether the parameter has been collected, which happens at another time on each rank.
+        trainable: Whether it asks for a gradient.
+        turn: When the pass made a dense gradient for it.
+        late: Whether the pass added to the gradient after its bucket had left.
+        launched: How many buckets have left.
+        compares: Whether the replicas are to be compared.
+        failed: One more than the place of a rank whose pass has failed.
+    """
 
+    def __init__(self, parameters: int) -> None:
+        self._values = np.zeros(6 * parameters + 3, np.int32)
+        rows = self._values[:-3].reshape(6, parameters)
+        self.changed, self.layout, self.lost, self.trainable, self.turn, self.late = rows
+        self.launched, self.compares, self.failed = np.split(self._values[-3:], 3)
+        self.turn[:] = NEVER
 
-class Negotiation:
-    """One rank's offers in one pass. `maximum` combines a table over the ranks."""
+    def note_layouts(self, gradients: Mapping[int, torch.Tensor]) -> None:
+        """Fill in `layout`, given the gradients by position."""
+        self.layout[list(gradients)] = [g.sparse_dim() if g.is_sparse else DENSE for g in gradients.values()]
 
-    def __init__(self, parameters: int, maximum: Callable[[np.ndarray], np.ndarray]) -> None:
-        self._maximum = maximum
-        self._table = np.zeros((3, parameters + 1), np.int32)
-        self._table[_WAITING] = 1
-        self._left = np.ones(parameters, bool)
+    def checksum(self) -> int:
+        return xxhash.xxh3_64_intdigest(self._values.data)
 
-    def add(self, layouts: Mapping[int, int], changed: Collection[int]) -> None:
-        """Offer gradients, by position. One that has `changed` on no rank is never due."""
-        positions = list(layouts)
-        self._table[_WAITING, positions] = 0
-        self._table[_LAYOUT, positions] = list(layouts.values())
-        self._table[_CHANGED, [i for i in changed if i in layouts]] = 1
+    def combine(self, peers: Peers) -> None:
+        """Take the maximum over the ranks. It runs on the CPU, so that reading it waits for no GPU."""
+        mine = torch.from_numpy(self._values)
+        self._values[:] = peers.fastest([mine]).all_reduce([mine], "max")[0].numpy()
 
-    def end(self, lost: Sequence[bool], more: bool) -> None:
-        """Say that no other offer will come. A parameter that any rank has `lost` is never due."""
-        self._table[_WAITING] = [*lost, False]
-        self._table[_MORE] = more
-
-    def fail(self, rank: int) -> None:
-        """Make the next `combine` raise on all ranks."""
-        self._table[_FAILED] = rank + 1
-
-    def combine(self) -> Agreed:
-        """All-reduce the table, and return what is ready on all ranks."""
-        table = self._maximum(self._table)
-        if table[_FAILED]:
-            raise CommunicationError(
-                f"backward() failed on rank {table[_FAILED] - 1}, so the gradients are not averaged. "
-                "See that rank's error; to go on, clear the gradients on every rank."
-            )
-        due = np.flatnonzero(self._left & (table[_WAITING, :-1] == 0) & (table[_CHANGED, :-1] == 1))
-        self._left[due] = False
-        layouts = dict(zip(due.tolist(), table[_LAYOUT, due].tolist(), strict=True))
-        return Agreed(layouts, not table[_RUNNING], bool(table[_MORE]))
+    def due(self) -> dict[int, int]:
+        """Return the layout of each gradient that is to be averaged, by position."""
+        positions = np.flatnonzero((self.changed == 1) & (self.lost == 0) & (self.layout > 0))
+        return dict(zip(positions.tolist(), self.layout[positions].tolist(), strict=True))

@@ -15,7 +15,9 @@ from distcore_torch.models.hooks import follow_backward
 from distcore_torch.models.replicas import COMPARED_EVERY
 from distcore_torch.models.slots import SLOTS, Slot
 from distcore_torch.parallel.data.buckets import Deferral
-from distcore_torch.parallel.data.rounds import Round
+from distcore_torch.parallel.data.rounds import Context, Round
+from distcore_torch.parallel.data.schedules import Schedules
+from distcore_torch.rows.comparison import Comparison
 
 _SUM = Reduction("sum")
 
@@ -32,6 +34,8 @@ class Reducer:
         self._slots: list[Slot] = []
         self._round: Round | None = None
         self._rounds = 0
+        self._models = 0
+        self._schedules = Schedules()
 
     def has(self, parameter: torch.Tensor) -> bool:
         """Whether the parameter is distributed."""
@@ -41,6 +45,8 @@ class Reducer:
         """Average these parameters' gradients from now on. Every rank calls this."""
         self._background()
         self._drop_collected()
+        self._schedules = Schedules()
+        self._models += 1
         if reduction.defer:
             self._shared.deferral.connect()
             self._has_work = True
@@ -48,7 +54,7 @@ class Reducer:
             if not self.has(parameter):
                 if parameter in SLOTS:
                     SLOTS[parameter].release()
-                SLOTS[parameter] = Slot(self, parameter, reduction)
+                SLOTS[parameter] = Slot(self, parameter, reduction, self._models)
                 self._slots.append(SLOTS[parameter])
             SLOTS[parameter].reduction = reduction
             if self._has_work:
@@ -74,10 +80,17 @@ class Reducer:
             return None
         if self._round is None:
             self._rounds += 1
-            compares = self._rounds % COMPARED_EVERY == 0
-            self._round = Round(
-                self._background(), self._shared.worker, self._shared.deferral, self._slots, compares
+            shared = self._shared
+            shared.world.catch_up()
+            context = Context(
+                self.peers,
+                self._background(),
+                shared.worker,
+                shared.deferral,
+                self._schedules,
+                shared.take_comparison,
             )
+            self._round = Round(context, self._slots, self._rounds % COMPARED_EVERY == 0)
         self._round.passes.add(_private.backward_id())
         follow_backward(functools.partial(self._fail, self._round), functools.partial(self._end, self._round))
         return self._round
@@ -133,7 +146,9 @@ class Reducers:
 
     def __init__(self, network: Network, worker: Worker, deferral: Deferral) -> None:
         self._network = network
-        self.worker, self.deferral = worker, deferral
+        self.world, self.worker, self.deferral = network.world(), worker, deferral
+        self.take_comparison: Callable[[Peers], Comparison] = lambda peers: Comparison()
+        """See `Context`."""
         self.last_steps = network.last_steps
         self.is_syncing = True
         self._by_peers = {network.world(): Reducer(network.world, self)}
@@ -169,7 +184,8 @@ class Reducers:
         """Do the same outside autograd, for either pass."""
         if backward:
             self.join()
-        return _SUM(peers, [peers.ops.operand(tensor)])[0]
+        with peers.routine():
+            return _SUM(peers, [peers.ops.operand(tensor)])[0]
 
     def join(self) -> None:
         """See `Reducer.join`."""

@@ -1,21 +1,36 @@
-"""One backward pass: filling buckets for the background thread, and storing the averaged gradients."""
+"""One backward pass: launching buckets as they fill, agreeing on the rest, and storing the averages."""
 
+import contextlib
 import functools
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from distcore import DriftError
+from distcore import CommunicationError, DriftError, MismatchError
 from distcore.allreduce import Peers
 from distcore.backend import Lane, Worker
 from distcore_torch import _private
 from distcore_torch.models.replicas import drifted
 from distcore_torch.models.slots import Slot
 from distcore_torch.parallel.data.buckets import Averaging, Deferral
+from distcore_torch.parallel.data.negotiation import DENSE, Table
+from distcore_torch.parallel.data.schedules import Bucket, Schedules, buckets_of
+from distcore_torch.rows.comparison import Comparison
 from distcore_torch.rows.total import as_total
 
-BUCKET_BYTES = 8 << 20
-"""Gradients go to the worker once this many bytes of them are ready."""
+
+class Context(NamedTuple):
+    """What the rounds of one reducer work with."""
+
+    peers: Peers
+    background: Peers
+    """The same ranks, on the lane of the buckets."""
+    worker: Worker
+    deferral: Deferral
+    schedules: Schedules
+    take_comparison: Callable[[Peers], Comparison]
+    """Returns what else the ranks have to compare, which travels with the round's exchange."""
 
 
 def _gradient(parameter: torch.Tensor | None) -> torch.Tensor | None:
@@ -26,11 +41,9 @@ def _gradient(parameter: torch.Tensor | None) -> torch.Tensor | None:
 class Round:
     """The gradients of one call of backward. With `compares`, it checks the replicas in any case."""
 
-    def __init__(
-        self, peers: Peers, worker: Worker, deferral: Deferral, slots: list[Slot], compares: bool
-    ) -> None:
+    def __init__(self, context: Context, slots: list[Slot], compares: bool) -> None:
         self.passes: set[int] = set()
-        self._peers, self._worker, self._slots, self._compares = peers, worker, slots, compares
+        self._context, self._peers, self._slots = context, context.peers, slots
         self._parameters: list[Any] = [slot.parameter() for slot in slots]
         self._hooked = {i: slot.hooks for i, slot in enumerate(slots) if slot.hooks and slot.hooks.has_hooks}
         self._earlier = {
@@ -41,11 +54,18 @@ class Round:
         """What was in `grad` before, since hooks get only what this pass adds."""
         self._shards = list(map(_private.shard_of, self._parameters))
         reductions = [slot.reduction for slot in slots]
-        self._new_pass = functools.partial(Averaging, peers, self._shards, reductions, deferral)
+        self._new_pass = functools.partial(
+            Averaging, context.background, self._shards, reductions, context.deferral
+        )
         self._averaging = self._new_pass()
-        self._ready: list[int] = []
-        self._ready_bytes = 0
+        self._table = Table(len(slots))
+        self._table.compares[:] = compares
+        self._schedule = context.schedules.expected
+        self._launched = 0
+        self._turns: dict[int, int] = {}
+        """The order in which the dense gradients have come."""
         self._submitted: dict[int, torch.Tensor] = {}
+        self._error: Exception | None = None
 
     def protect(self, position: int) -> None:
         """Keep autograd from adding to a gradient that the worker has; it then starts a new one.
@@ -56,23 +76,23 @@ class Round:
             _private.set_grad(self._parameters[position], None)
 
     def add(self, position: int, gradient: torch.Tensor) -> None:
-        if position in self._submitted:
-            return
-        self._ready.append(position)
-        self._ready_bytes += 0 if gradient.is_sparse else gradient.nbytes
-        if self._ready_bytes >= BUCKET_BYTES:
-            bucket = {i: g for i in self._ready if (g := _gradient(self._parameters[i])) is not None}
-            self._submitted.update(bucket)
-            self._ready, self._ready_bytes = [], 0
-            self._worker.submit(functools.partial(self._averaging.offer, bucket))
+        """Note a new gradient, and launch the buckets whose turn has come."""
+        if not gradient.is_sparse:
+            self._turns.setdefault(position, len(self._turns))
+        while self._launched < len(self._schedule):
+            # A bucket's last member is usually the last to come.
+            if not all(map(self._turns.__contains__, reversed(bucket := self._schedule[self._launched]))):
+                return
+            gradients = {i: g for i in bucket if (g := _gradient(self._parameters[i])) is not None}
+            self._submitted.update(gradients)
+            self._launched += 1
+            self._context.worker.submit(functools.partial(self._average_early, bucket, gradients))
 
     def finish(self) -> list[Slot]:
-        """Store the averaged gradients, and return the slots that have got one."""
-        makes_graph = torch.is_grad_enabled()
-        changed = {i for i, slot in enumerate(self._slots) if slot.changed}
+        """Average what is left, store the gradients, and return the slots that have got one."""
+        makes_graph, table = torch.is_grad_enabled(), self._table
         rest, late, graphs = {}, {}, {}
         for i, parameter in enumerate(self._parameters):
-            self._slots[i].changed = False
             if (gradient := _gradient(parameter)) is not None:
                 if i not in self._submitted:
                     rest[i] = gradient
@@ -80,20 +100,14 @@ class Round:
                     late[i] = gradient
                 if makes_graph and parameter.grad.requires_grad:
                     graphs[i] = parameter.grad
-        unusual = [i for i in changed if self._slots[i].has_unusual_change()]
-        try:
-            with Lane.BACKGROUND.awaited():
-                self._worker.wait()
-            more = self._averaging.finish(rest, changed, bool(late or unusual or self._compares))
-        except BaseException:
-            self.abandon()
-            raise
-        results = self._averaging.results
-        if more:
-            second = self._new_pass()
-            second.finish(late, late)
-            for i, gradient in second.results.items():
-                results[i] = gradient + results[i] if results[i].is_sparse else results[i] + gradient
+        self._fill_table(rest, late)
+        comparison = self._agree(rest)
+        if table.failed:
+            raise CommunicationError(
+                f"backward() failed on rank {table.failed[0] - 1}, so the gradients are not averaged. "
+                "See that rank's error; to go on, clear the gradients on every rank."
+            )
+        results = self._average_rest(rest, late)
         for i, gradient in results.items():
             if _gradient(parameter := self._parameters[i]) is not gradient:
                 is_sharded = parameter is not self._shards[i]
@@ -101,11 +115,89 @@ class Round:
             self._slots[i].deliver(gradient)
             if i in graphs:
                 self._keep_graph(i, graphs[i])
-        if more and self._peers.size > 1:
+        if comparison is not None:
+            comparison.run(self._peers)
+        if table.compares and self._peers.size > 1:
             self._compare_replicas(sorted(results))
         if self._hooked:
             self._run_hooks([i for i in reversed(self._hooked) if i in results], makes_graph)
         return [self._slots[i] for i in sorted(results)]
+
+    def abandon(self) -> None:
+        """End a pass that has failed.
+
+        The others learn of it before this rank's next call. If it makes none, they get its own error.
+        """
+        self._table.failed[:] = self._peers.index + 1
+        if any(map(_private.is_view, self._submitted.values())):  # The program's own buffer is still in use.
+            self._report_failure()
+            return
+        for position in self._submitted:
+            self.protect(position)
+        self._peers.before_next_call(self._report_failure)
+
+    def _report_failure(self) -> None:
+        self._table.launched[:] = self._launched
+        with contextlib.suppress(MismatchError):  # This rank's next call raises, if the job cannot go on.
+            self._agree({})
+
+    def _average_early(self, bucket: Bucket, gradients: Mapping[int, torch.Tensor]) -> None:
+        try:
+            if self._error is None:
+                self._averaging.run(dict.fromkeys(bucket, DENSE), gradients)
+        except Exception as error:
+            self._error = error
+
+    def _fill_table(self, rest: Mapping[int, torch.Tensor], late: Mapping[int, torch.Tensor]) -> None:
+        table, slots = self._table, self._slots
+        table.changed[:] = [slot.changed for slot in slots]
+        table.lost[:] = [parameter is None for parameter in self._parameters]
+        table.trainable[:] = [p is not None and p.requires_grad for p in self._parameters]
+        table.turn[list(self._turns)] = list(self._turns.values())
+        table.late[list(late)] = 1
+        table.note_layouts({**rest, **self._submitted})
+        table.launched[:] = self._launched
+        for slot in slots:
+            if slot.changed and slot.has_unusual_change():
+                table.compares[:] = 1
+            slot.changed = False
+
+    def _agree(self, gradients: Mapping[int, torch.Tensor]) -> Comparison | None:
+        """Combine the tables, and finish every bucket that any rank has launched.
+
+        Return what else is to be compared, unless the exchange has shown that it is the same on all ranks.
+        """
+        context, table = self._context, self._table
+        comparison = context.take_comparison(self._peers)
+        if self._error is not None:
+            raise self._error
+        try:
+            are_alike = self._peers.agrees("backward", table.checksum() ^ comparison.checksum)
+            if not are_alike:
+                table.combine(self._peers)
+        except MismatchError as error:
+            raise self._peers.end_job(error) if self._launched else error from None
+        with Lane.BACKGROUND.awaited():
+            context.worker.wait()
+        if self._error is not None:
+            raise self._error
+        for bucket in self._schedule[self._launched : table.launched[0]]:
+            self._averaging.run(dict.fromkeys(bucket, DENSE), gradients)
+        return None if are_alike else comparison
+
+    def _average_rest(
+        self, rest: Mapping[int, torch.Tensor], late: Mapping[int, torch.Tensor]
+    ) -> dict[int, torch.Tensor]:
+        table, results = self._table, self._averaging.results
+        due = {i: layout for i, layout in table.due().items() if i not in results}
+        buckets = buckets_of(table, self._slots, self._shards)
+        for bucket in buckets:
+            self._averaging.run({i: due.pop(i) for i in bucket if i in due}, rest)
+        self._averaging.run(due, rest)
+        second = self._new_pass()
+        second.run(dict.fromkeys(table.late.nonzero()[0].tolist(), DENSE), late)
+        self._context.schedules.record(table, buckets)
+        return results | {i: results[i] + gradient for i, gradient in second.results.items()}
 
     def _compare_replicas(self, positions: list[int]) -> None:
         if places := drifted(self._peers, [self._shards[i] for i in positions]):
@@ -137,8 +229,3 @@ class Round:
                     if edited is not added or _private.version(added) != version:
                         parameter.grad = edited.clone() if earlier is None else earlier + edited
                 hooks.run_post_accumulate()
-
-    def abandon(self) -> None:
-        self._averaging.abandon()
-        self._worker.receive(())
-        self._worker.submit(functools.partial(self._averaging.offer, {}))

@@ -13,6 +13,7 @@ from distcore_torch.models.sharded_parameter import ParameterLayout
 from distcore_torch.models.sharded_tensor import Sharded
 from distcore_torch.models.structure import callable_in
 from distcore_torch.parallel.fsdp.exchange import Exchange
+from distcore_torch.parallel.fsdp.prefetch import Prefetch
 from distcore_torch.parallel.fsdp.units import Unit
 from distcore_torch.parallel.model import TorchModel
 from distcore_torch.sharding import TorchSharding
@@ -38,6 +39,7 @@ def _find_units(roots: Sequence[nn.Module], layout: Layout, sharding: TorchShard
     exchange = Exchange(
         along(layout.batch_axes), along(axis), along([a for a in layout.batch_axes if a != axis])
     )
+    prefetch = Prefetch(next(iter(fitting.values())).shard.device)
     models = Counter(id(parameter) for root in roots for parameter in root.parameters())
     free = {key for key, p in fitting.items() if _axis_of(p.stored) == axis and models[key] == 1}
     units = {}
@@ -48,7 +50,7 @@ def _find_units(roots: Sequence[nn.Module], layout: Layout, sharding: TorchShard
             inside = Counter(map(id, _uses(module)))
             if keys := [key for key, count in inside.items() if key in free and count == everywhere[key]]:
                 units[module] = Unit(
-                    [fitting[key] for key in keys], exchange, {} if module is root else cache
+                    [fitting[key] for key in keys], exchange, prefetch, {} if module is root else cache
                 )
                 free -= set(keys)
     return units

@@ -16,7 +16,8 @@ from distcore_torch.models import gathering
 from distcore_torch.models.gathering import Gathered
 from distcore_torch.models.hooks import follow_backward
 from distcore_torch.models.sharded_tensor import Sharded
-from distcore_torch.parallel.fsdp.exchange import Exchange, part_shape
+from distcore_torch.parallel.fsdp.exchange import Exchange
+from distcore_torch.parallel.fsdp.prefetch import Prefetch
 from distcore_torch.rows.objects import map_outputs, ordinary
 
 
@@ -24,14 +25,18 @@ class Unit:
     """The parameters that are gathered together: a block's, or those of a model that are in no block."""
 
     def __init__(
-        self, members: Sequence[Sharded], exchange: Exchange, cache: dict[int, torch.Tensor]
+        self,
+        members: Sequence[Sharded],
+        exchange: Exchange,
+        prefetch: Prefetch,
+        cache: dict[int, torch.Tensor],
     ) -> None:
         self.members = members
         self.in_use: dict[int, Gathered] = {}
         """The gathered parameters while the module runs, by the parameter's id."""
         self.is_used = False
         """Whether the running call has read a member."""
-        self._exchange = exchange
+        self.exchange, self.prefetch = exchange, prefetch
         self._cache = cache
         """The parts that a backward pass has gathered. Blocks share it, so it holds one at a time."""
 
@@ -41,7 +46,7 @@ class Unit:
         if self.in_use:
             return forward(*args, **kwargs)
         with gathering.recording():
-            anchor, *parts = _Gathering.apply(self, *self.members)
+            anchor, *parts = self._gather_for_call()
         self.in_use, self.is_used = dict(zip(map(id, self.members), parts, strict=True)), False
         try:
             with gathering.saving_no_weights():
@@ -80,31 +85,31 @@ class Unit:
 
     def gather(self) -> list[torch.Tensor]:
         """Return the members' parts. A backward pass keeps them until it has moved on."""
-        if _private.backward_id() < 0:
-            return self._exchange.gather(self.members)
+        if (number := _private.backward_id()) < 0:
+            return _parts_of(self)
         if id(self.members[0]) not in self._cache:
             self._cache.clear()
-            self._cache.update(zip(map(id, self.members), self._exchange.gather(self.members), strict=True))
+            parts = self.prefetch.take(self, _parts_of, number)
+            self._cache.update(zip(map(id, self.members), parts, strict=True))
             follow_backward(self._cache.clear, self._cache.clear)
+            self.prefetch.start_next()
         return [self._cache[id(member)] for member in self.members]
 
-    def scatter(self, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        """Return the members' gradients. One that no rank has stays None."""
+    def release(self) -> None:
+        """Drop the parts that a backward pass has gathered."""
         if id(self.members[0]) in self._cache:
             self._cache.clear()
-        here = [gradient is not None for gradient in gradients]
-        anywhere = self._exchange.begin("reduce the gradients of", self.members, here)
-        members = [member for member, wanted in zip(self.members, anywhere, strict=True) if wanted]
-        terms = [
-            member.shard.new_zeros(part_shape(member)) if gradient is None else gradient
-            for member, gradient, wanted in zip(self.members, gradients, anywhere, strict=True)
-            if wanted
-        ]
-        if torch.is_grad_enabled() or not members:
-            results = map(gathering.scatter, members, terms)
-        else:
-            results = map(Sharded.holding, members, self._exchange.scatter(members, terms))
-        return [next(results) if wanted else None for wanted in anywhere]
+
+    def _gather_for_call(self) -> Any:
+        if _private.backward_id() >= 0:
+            return _Finishing.apply(*_start(self))
+        stamp = gathering.calls_and_writes(), torch.is_grad_enabled()
+        transfer, token = self.prefetch.take(self, _start, stamp)
+        if transfer.trainable != _trainable(self):
+            transfer, token = _start(self)
+        results = _Finishing.apply(transfer, token)
+        self.prefetch.start_next()
+        return results
 
     @untraced
     def _reached(self, passes: set[int], gradient: Any) -> None:
@@ -114,21 +119,83 @@ class Unit:
             self.gather()
 
 
-class _Gathering(torch.autograd.Function):
-    """Gathers a unit. Its first result is a zero that keeps it in the graph if a call uses no weight."""
+class _Transfer:
+    """A unit's tensors on their way between the two nodes below: parts forwards, and gradients backwards."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        self.trainable = _trainable(unit)
+        self.parts: list[torch.Tensor] = []
+        self.sent: Sequence[torch.Tensor | None] = ()
+        """The gradients that a side stream may still be reading."""
+        self.reduced: dict[int, torch.Tensor | None] = {}
+
+
+def _parts_of(unit: Unit) -> list[torch.Tensor]:
+    return unit.exchange.gather(unit.members)
+
+
+def _trainable(unit: Unit) -> list[int]:
+    return [i for i, member in enumerate(unit.members) if member.requires_grad]
+
+
+def _start(unit: Unit) -> tuple[_Transfer, torch.Tensor]:
+    transfer = _Transfer(unit)
+    return transfer, _Starting.apply(transfer, *unit.members)
+
+
+class _Starting(torch.autograd.Function):
+    """Starts the gather. Backwards, it waits for the reduce-scatter.
+
+    Autograd runs later nodes first. So if this node is made a block early, both collectives overlap with
+    that block.
+    """
 
     @staticmethod
-    def forward(ctx: Any, unit: Unit, *members: Sharded) -> tuple[torch.Tensor, ...]:
-        ctx.unit = unit
+    def forward(ctx: Any, transfer: _Transfer, *members: Sharded) -> torch.Tensor:
+        ctx.transfer, transfer.parts = transfer, transfer.unit.gather()
         ctx.set_materialize_grads(False)
-        parts = [gathering.as_gathered(m, p, unit.fetch) for m, p in zip(members, unit.gather(), strict=True)]
-        ctx.mark_non_differentiable(*(p for p in parts if not p.parameter.requires_grad))
-        return torch.zeros((), dtype=torch.float32, device=members[0].device), *parts
+        return torch.empty(0, dtype=torch.float32, device=members[0].device)
 
     @staticmethod
     @untraced
-    def backward(ctx: Any, _: Any, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
-        return None, *ctx.unit.scatter(gradients)
+    def backward(ctx: Any, _: Any) -> tuple[Any, ...]:
+        transfer = ctx.transfer
+        transfer.unit.prefetch.scatters.join()
+        transfer.sent = ()
+        return None, *(transfer.reduced.pop(i, None) for i in range(len(transfer.unit.members)))
+
+
+class _Finishing(torch.autograd.Function):
+    """Hands out the parts, after a zero that keeps it in the graph if a call uses no weight.
+
+    Backwards, it starts the reduce-scatter.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, transfer: _Transfer, token: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.transfer, unit = transfer, transfer.unit
+        ctx.set_materialize_grads(False)
+        gathered, transfer.parts = transfer.parts, []
+        parts = [gathering.as_gathered(m, p, unit.fetch) for m, p in zip(unit.members, gathered, strict=True)]
+        ctx.mark_non_differentiable(*(p for p in parts if not p.parameter.requires_grad))
+        return torch.zeros((), dtype=torch.float32, device=token.device), *parts
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, _: Any, *gradients: torch.Tensor | None) -> tuple[None, None]:
+        transfer, unit = ctx.transfer, ctx.transfer.unit
+        unit.release()
+        members = [unit.members[i] for i in transfer.trainable]
+        transfer.sent = [gradients[i] for i in transfer.trainable]
+        if torch.is_grad_enabled():
+            results = unit.exchange.scatter_differentiably(members, transfer.sent)
+        else:
+            with unit.prefetch.scatters.current():
+                shards = unit.exchange.scatter(members, transfer.sent)
+            results = [s if s is None else m.holding(s) for m, s in zip(members, shards, strict=True)]
+        transfer.reduced = dict(zip(transfer.trainable, results, strict=True))
+        return None, None
 
 
 def _follow(

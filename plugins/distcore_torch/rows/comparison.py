@@ -1,0 +1,20 @@
+"""The tensors and numbers that a group of ranks compares in one exchange."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from distcore.allreduce import Peers
+from distcore_torch.rows import operands, scalars
+
+
+class Comparison:
+    """If all ranks have one `checksum`, nothing differs. Otherwise they all call `run`."""
+
+    def __init__(self, notes: Sequence[Any] = (), tensors: Sequence[operands.Operand] = ()) -> None:
+        self._notes, self._tensors = list(notes), tensors
+        self.checksum = scalars.checksum(self._notes) ^ operands.checksum(tensors)
+
+    def run(self, peers: Peers) -> None:
+        """Raise if anything differs by more than rounding."""
+        scalars.compare(peers, self._notes)
+        operands.compare(peers, self._tensors)

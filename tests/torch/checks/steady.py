@@ -1,0 +1,163 @@
+"""Steady training without shared memory, in which ranks launch predicted calls without comparing them."""
+
+import contextlib
+import copy
+import itertools
+
+import control_traffic as traffic
+import torch
+from gpu_stand_ins import backward_elsewhere, side_streams
+from replicas import small_buckets
+from torch import nn
+
+import distcore as dc
+
+WIDTH, WARM = 192, 5
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.unused = (
+            nn.Linear(WIDTH, WIDTH),
+            nn.Linear(WIDTH, WIDTH),
+            nn.Linear(WIDTH, WIDTH),
+        )
+        self.norm = nn.BatchNorm1d(WIDTH)
+
+    def forward(self, x):
+        return x + self.norm(self.down(self.up(x).tanh()))
+
+
+class Net(nn.Module):
+    def __init__(self, depth=3):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block() for _ in range(depth))
+        self.skipped, self.after_block, self.is_noisy = None, None, False
+
+    def forward(self, x):
+        for index, block in enumerate(self.blocks):
+            x = x if index == self.skipped else block(x)
+            if self.after_block:
+                self.after_block(self, index)
+        return x * torch.rand(()) if self.is_noisy else x
+
+
+class Training:
+    """A distributed model, and one that trains on the same batches in one process."""
+
+    def __init__(self, rt, plan, depth=3, backward=torch.Tensor.backward):
+        torch.manual_seed(0)
+        self.rt, self.backward, self.alone = rt, backward, Net(depth)
+        self.model = rt.distribute(copy.deepcopy(self.alone), plan)
+        self.optimizers = {m: torch.optim.SGD(m.parameters(), 0.05, 0.9) for m in (self.model, self.alone)}
+        self._batches = torch.Generator().manual_seed(1)
+
+    def update(self, model, x, y, weights, scale=1.0):
+        self.optimizers[model].zero_grad()
+        loss = (scale * (model(x) - y).square().mean(1) * weights.abs()).sum() / weights.abs().sum()
+        self.backward(loss)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        self.optimizers[model].step()
+        return loss.item()
+
+    def batch(self):
+        return [torch.randn(shape, generator=self._batches) for shape in ((12, WIDTH), (12, WIDTH), (12,))]
+
+    def run(self, steps=WARM):
+        for _ in range(steps):
+            batch = self.batch()
+            self.update(self.model, *self.rt.shard_batch(tuple(batch)))
+            self.update(self.alone, *batch)
+        return self
+
+    def compare(self, case, note=""):
+        case.close(
+            self.rt.gather(self.model.state_dict()), self.rt.gather(self.alone.state_dict()), note, atol=2e-5
+        )
+
+
+@contextlib.contextmanager
+def fresh(case):
+    """Yield a runtime that has no other models."""
+    with dc.init("torch", timeout=120) as rt:
+        yield rt
+        case.rt.barrier()
+
+
+def check_a_step_keeps_the_budget_of_control_exchanges(case):
+    for name, plan in traffic.PLANS.items():
+        with fresh(case) as rt, small_buckets():
+            for depth in traffic.DEPTHS:
+                training = Training(rt, plan, depth)
+                step = lambda *batch, training=training: training.update(training.model, *batch)  # noqa: E731
+                traffic.expect_budget(case, traffic.last_step(rt, case.rng, step, WIDTH), f"{name}, {depth}")
+
+
+def check_steps_as_on_a_gpu_equal_one_device(case):
+    def shrink_next(model, index):
+        if index == 0:
+            with torch.no_grad():
+                next(model.blocks[1].parameters()).mul_(0.9)
+
+    for name, plan in traffic.PLANS.items():
+        with side_streams(), fresh(case) as rt, small_buckets():
+            training = Training(rt, plan, backward=backward_elsewhere).run()
+            # Each change makes the prediction, the schedule or a prefetched block wrong.
+            for change in {"skipped": 1}, {"skipped": None}, {"after_block": shrink_next}:
+                for model in training.model, training.alone:
+                    vars(model).update(change)
+                training.run(2).compare(case, f"{name}, {change}")
+            case.expect(all(block.unused.weight.grad is None for block in training.model.blocks), name)
+
+
+def check_a_number_that_differs_in_a_steady_step_stops_the_optimizer(case):
+    backwards = torch.Tensor.backward, backward_elsewhere
+    for (name, plan), backward in zip(traffic.PLANS.items(), itertools.cycle(backwards[::-1]), strict=False):
+        with fresh(case) as rt:
+            training = Training(rt, plan, 1, backward).run()
+            before = copy.deepcopy(rt.gather(dict(training.model.named_parameters())))
+            with case.raises(dc.ArgumentError, "differs between the ranks"):
+                training.update(training.model, *rt.shard_batch(tuple(training.batch())), scale=1.0 + rt.rank)
+            case.equal(rt.gather(dict(training.model.named_parameters())), before, name)
+
+
+def check_a_late_draw_on_one_rank_is_harmless_or_refused(case):
+    with fresh(case) as rt:
+        training = Training(rt, None, 1).run()
+
+        def step():
+            batch = rt.shard_batch(tuple(training.batch()))
+            torch.rand(3 * (rt.rank == 0))
+            training.update(training.model, *batch)
+
+        step()
+        training.model.is_noisy = True
+        with case.raises(dc.ArgumentError, "Only some ranks drew"):
+            step()
+
+
+def check_a_rank_that_leaves_a_steady_step_ends_the_job(case):
+    def skip_a_block(training, batch):
+        training.model.skipped = 1 if training.rt.rank == 1 else None
+        training.update(training.model, *batch)
+
+    def evaluate_alone(training, batch):
+        training.model(batch[0]) if training.rt.rank == 0 else training.rt.barrier()
+
+    for fault, table in (
+        (skip_a_block, r"blocks\.1.*blocks\.2|blocks\.2.*blocks\.1"),
+        (evaluate_alone, "barrier"),
+    ):
+        with (
+            case.raises(dc.MismatchError, rf"(?s)(?:{table}).*same layers"),
+            dc.init("torch", timeout=120) as rt,
+        ):
+            training = Training(rt, traffic.PLANS["fsdp"]).run()
+            before = [shard.clone() for p in training.model.parameters() for shard in rt.local_shards(p)]
+            try:
+                fault(training, rt.shard_batch(tuple(training.batch())))
+            finally:
+                after = [p.to_local() for p in training.model.parameters()]
+        case.expect(all(map(torch.equal, before, after)))
+        case.rt.barrier()
