@@ -289,7 +289,8 @@ class Training(Digests, ABC):
         peers = self.batch_peers()
 
         def total(tensor: Tensor) -> Tensor:
-            return Reduction("sum")(peers, [self.ops.operand(tensor)])[0]
+            with peers.routine():
+                return Reduction("sum")(peers, [self.ops.operand(tensor)])[0]
 
         return partial if peers.size == 1 else self.ops.linear(total, total, partial)
 
@@ -328,5 +329,6 @@ class Training(Digests, ABC):
         own = {
             i: x for i, x in enumerate(leaves) if is_own(x) and not (ops.is_tensor(x) and ops.is_global(x))
         }
-        means = collectives.all_reduce(self.network.world(), Operands(ops, "value_and_grad", own), _MEAN)
+        with (world := self.network.world()).routine():
+            means = collectives.all_reduce(world, Operands(ops, "value_and_grad", own), _MEAN)
         return rebuild([means.get(i, leaf) for i, leaf in enumerate(leaves)])

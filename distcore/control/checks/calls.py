@@ -137,12 +137,13 @@ class Call:
             return kernel
         checker, description, nbytes = self.checker, self.description, self._nbytes
         site = self._site or checker.ops.traced_line() or activity.calling_site()
-        checked, self._settled = self._checked and not self._settled, True
+        checked, checking, self._settled = self._checked and not self._settled, self._checking, True
 
         def run(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
             with Call(checker, description.name, site, traced=False, checked=checked) as call:
                 call.blocks_the_program = not checker.lane  # On other lanes, compiled code may go on.
                 call._other_thread = None  # The framework has chosen the thread.
+                call._checking = checking
                 call.adopt(description.with_sizes(map(int, inputs)) if sized else description, nbytes)
                 call.settle(path)
                 kernel(inputs, outputs)

@@ -196,7 +196,8 @@ class BatchComm:
     def _add_up(self, tensor: tf.Tensor) -> tf.Tensor:
         if state.within_a_row:
             raise NotByRow
-        return _SUM(self.peers, [self.peers.ops.operand(tensor)])[0]
+        with self.peers.routine():
+            return _SUM(self.peers, [self.peers.ops.operand(tensor)])[0]
 
     def _gather_any(self, tensor: tf.Tensor, rows: Rows) -> tf.Tensor:
         def gather(part: tf.Tensor) -> tf.Tensor:
@@ -225,7 +226,7 @@ class BatchComm:
         if tensor.shape.num_elements() == 0:
             stacked = tf.stack([padded] * peers.size)
         else:
-            with peers.call("gathering the rows of a batch") as call:
+            with peers.routine(), peers.call("gathering the rows of a batch") as call:
                 call.describe((), [padded])
                 stacked = peers.fastest([padded]).all_gather(padded)
         parts = zip(tf.unstack(stacked, peers.size), rows.shares, strict=True)

@@ -143,7 +143,8 @@ def _with_memory(
     tensors = [peers.ops.operand(tensor) for tensor in tensors]
     if reduction.defer:  # What is reduced then waits for nothing in this step's backward pass.
         tensors = reduction.delayed(peers.ops, tensors, keyed)
-    return reduction(peers, tensors, keys=keyed)
+    with peers.routine():
+        return reduction(peers, tensors, keys=keyed)
 
 
 def _differentiable(peers: Peers, reduction: Reduction) -> Callable[..., list[Tensor]]:
@@ -155,6 +156,7 @@ def _differentiable(peers: Peers, reduction: Reduction) -> Callable[..., list[Te
             pairs = zip(tensors, cotangents, strict=True)
             return mean(*(tf.zeros_like(t) if c is None else dense(c) for t, c in pairs))
 
-        return reduction(peers, [peers.ops.operand(tensor) for tensor in tensors]), adjoint
+        with peers.routine():
+            return reduction(peers, [peers.ops.operand(tensor) for tensor in tensors]), adjoint
 
     return mean
