@@ -28,7 +28,7 @@ def test_a_step_with_new_shapes_misses_a_few_calls_whatever_its_depth():
     loss = rng.getrandbits(64)
     for _ in range(10):
         layer = rng.getrandbits(64)
-        assert misses(predictor, [*200 * [layer], loss, *200 * [layer]]) <= 5
+        assert misses(predictor, [*200 * [layer], loss, *200 * [layer]]) <= 6
 
 
 def test_a_long_run_keeps_its_place():

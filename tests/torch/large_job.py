@@ -163,7 +163,6 @@ def steps(plan, depth):
         model = rt.distribute(nn.Sequential(*(Block() for _ in range(depth))), plan)
         optimizer, found = torch.optim.SGD(model.parameters(), 0.0), []
         for step in range(1, 8):
-            seen.clear()
             longest_delay = 0.003 * (step == 7)
             x, labels = rt.shard_batch((torch.ones(2 * RANKS, WIDTH), torch.arange(2 * RANKS) % WIDTH))
             loss = nn.functional.cross_entropy(model(x), labels)
@@ -171,6 +170,7 @@ def steps(plan, depth):
             optimizer.step()
             optimizer.zero_grad()
             found.append(dict(seen))
+            seen.clear()
         longest_delay = 0.0
         return found[-2:]
 

@@ -1,7 +1,6 @@
 """What one rank of 1,024 on GPUs sends in a steady step. `large_job.py` plays it on a recording engine."""
 
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -15,7 +14,7 @@ PLANS = ["data", "fsdp", "hybrid", "tensor and data"]
 @pytest.fixture(scope="module")
 def recorded():
     program = Path(__file__).with_name("large_job.py")
-    ending = run([sys.executable, program], env=os.environ | {"PYTHONPATH": str(SUPPORT)}, timeout=300)
+    ending = run(sys.executable, program, environ={"PYTHONPATH": str(SUPPORT)}, timeout=300)
     assert ending.code == 0, ending
     return json.loads(ending.stdout)
 
@@ -51,7 +50,8 @@ def test_delays_leave_the_order_alone(depths):
 
 def test_gradients_outlive_the_side_stream_that_reads_them(depths):
     for step in (step for pair in depths for step in pair):
-        assert len(step["inputs alive"]) >= 3 and all(step["inputs alive"])
+        assert len(step["inputs alive"]) >= 3
+        assert all(step["inputs alive"])
 
 
 def test_fsdp_gathers_every_block_but_the_first_ahead(recorded):

@@ -40,7 +40,7 @@ def nccl(monkeypatch):
 def test_closing_waits_for_nccl_only_after_success(nccl, has_failed, expected):
     groups, record = nccl
     groups.close(has_failed)
-    assert [name for name, *_ in record.method_calls] == [expected]
+    assert [name for name, *_ in record.method_calls] == ["eager_connect_single_device", expected]
 
 
 def test_no_optimizer_steps_on_what_an_aborted_kernel_left(nccl):

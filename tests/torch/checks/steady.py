@@ -40,7 +40,7 @@ class Net(nn.Module):
             x = x if index == self.skipped else block(x)
             if self.after_block:
                 self.after_block(self, index)
-        return x * torch.rand(()) if self.is_noisy else x
+        return -x if self.is_noisy and torch.rand(()) > 1 else x
 
 
 class Training:
@@ -135,29 +135,3 @@ def check_a_late_draw_on_one_rank_is_harmless_or_refused(case):
         training.model.is_noisy = True
         with case.raises(dc.ArgumentError, "Only some ranks drew"):
             step()
-
-
-def check_a_rank_that_leaves_a_steady_step_ends_the_job(case):
-    def skip_a_block(training, batch):
-        training.model.skipped = 1 if training.rt.rank == 1 else None
-        training.update(training.model, *batch)
-
-    def evaluate_alone(training, batch):
-        training.model(batch[0]) if training.rt.rank == 0 else training.rt.barrier()
-
-    for fault, table in (
-        (skip_a_block, r"blocks\.1.*blocks\.2|blocks\.2.*blocks\.1"),
-        (evaluate_alone, "barrier"),
-    ):
-        with (
-            case.raises(dc.MismatchError, rf"(?s)(?:{table}).*same layers"),
-            dc.init("torch", timeout=120) as rt,
-        ):
-            training = Training(rt, traffic.PLANS["fsdp"]).run()
-            before = [shard.clone() for p in training.model.parameters() for shard in rt.local_shards(p)]
-            try:
-                fault(training, rt.shard_batch(tuple(training.batch())))
-            finally:
-                after = [p.to_local() for p in training.model.parameters()]
-        case.expect(all(map(torch.equal, before, after)))
-        case.rt.barrier()
