@@ -76,7 +76,11 @@ def test_an_exchange_has_one_reply_that_is_encoded_once(first_rank, values, byte
 
 def test_the_poll_of_each_step_has_a_reply_of_constant_size(first_rank):
     values = [[1, 15 * (rank == 700), rank % 2] for rank in EVERYONE]
-    flags, reply = first_rank(lambda store: Poll(CheckpointGroup(0, SIZE, store.reduce)).step(0, 0), values)
+
+    def step(store):
+        return Poll(CheckpointGroup(0, SIZE, store.reduce), agree=lambda _: False).step(0, 0)
+
+    flags, reply = first_rank(step, values)
     assert flags == [15, 1]
     assert len(reply) < 30
 
