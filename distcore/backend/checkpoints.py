@@ -4,7 +4,7 @@ A backend only describes. Naming, matching, converting between frameworks and al
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import attrs
@@ -16,6 +16,7 @@ from distcore.tensors import Tensor
 from distcore.variables.wrapper import Placement
 
 __all__ = [
+    "PENDING",
     "Backup",
     "Cell",
     "Checkpoints",
@@ -39,6 +40,8 @@ Neighbours with one label are a single dimension, in row-major order. A label th
 Moment: TypeAlias = Literal["first", "second", "max_second", "momentum", "steps"]
 """The optimizer state that means the same in every framework."""
 
+PENDING = "pending_grad"
+"""How the name of a slot begins that holds a gradient which no step has used yet."""
 
 Backup: TypeAlias = Callable[[], Callable[[], Any]]
 """Called before a load changes anything. It returns a function that puts things back as they are then."""
@@ -98,6 +101,8 @@ class Opaque:
     """Whether `Parts.settle` gives it to the program's own code, which may refuse it after the tensors."""
     backup: Backup | None = None
     """Needed if giving `put` what `get` gave before would not undo a load."""
+    optional: bool = False
+    """Whether a checkpoint may lack it."""
 
 
 @attrs.frozen(eq=False)
@@ -173,6 +178,13 @@ class OptimizerState(ABC):
         """Whether an object keeps settings for the groups, by their order."""
         return False
 
+    def pending(self) -> list[tuple[int, str]]:
+        """Return notes on the parameters, by position, whose gradients this rank holds for the next step."""
+        return []
+
+    def include(self, found: Collection[tuple[int, str]]) -> None:  # noqa: B027
+        """Before a save, add to `slots` what is `pending` on any rank. All ranks call this."""
+
     def backup(self) -> Callable[[], Any]:
         """Return a function that undoes what `prepare` is about to do to the optimizer itself."""
         return lambda: None
@@ -229,6 +241,11 @@ class Checkpoints(ABC):
     def generators_of(cls, source: Any) -> Mapping[str, Opaque]:
         """Return the generators that one of the framework's input pipelines has to itself."""
         return {}
+
+    @classmethod
+    def draws_of(cls, source: Any) -> Opaque | None:
+        """Return, as one, the generator objects that the program's code in such a pipeline draws from."""
+        return None
 
     @classmethod  # noqa: B027
     def prepare_pass(cls, source: Any, number: int) -> None:

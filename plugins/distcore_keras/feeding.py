@@ -78,7 +78,10 @@ class Feeding:
         before, self.origin = (self.origin, self._order), self._origin_of(given)
         self._order = self._training.watch_order(given.get("x"), self._adapter.peers.size)
         try:
-            with patches.BEGIN_EPOCH.wrapping(_private.without_known_length) if is_feed else _UNPATCHED:
+            with (
+                patches.BEGIN_EPOCH.wrapping(_private.without_known_length) if is_feed else _UNPATCHED,
+                patches.END_PROGRESS.wrapping(_unless_empty) if is_feed else _UNPATCHED,
+            ):
                 yield
         finally:
             self.origin, self._order = before
@@ -171,6 +174,11 @@ class Feeding:
             return self._training.placement.shard(np.asarray(value), spec)
 
         return map_tensors(place, batch)
+
+
+def _unless_empty(end_epoch: Callable[..., None], bar: Any, *args: Any, **kwargs: Any) -> None:
+    if bar.seen:
+        end_epoch(bar, *args, **kwargs)
 
 
 def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:

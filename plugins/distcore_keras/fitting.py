@@ -41,8 +41,7 @@ class Fitting:
         wrap(patches.FIT, self._run if self._is_alone else functools.partial(self._fit, model))
         wrap(patches.EVALUATE, self._run)
         wrap(patches.PREDICT, lambda predict, x, *a, **k: predict(self._feeding.gathered(x), *a, **k))
-        if not self._is_alone:
-            wrap(patches.END_OF_PASS, self._end_pass)
+        wrap(patches.END_OF_PASS, self._end_pass)
         if rows is not None:
             wrap(patches.EXPORT, functools.partial(export, self._adapter, model))
         for kind, patch in patches.MAKE_FUNCTION.items():
@@ -121,9 +120,11 @@ class Fitting:
         return keras.tree.map_structure(lambda *parts: self._adapter.training.ops.concat(parts), *results)
 
     def _end_pass(self, results: Callable[[Logs], Logs], logs: Logs) -> Logs:
-        self._feeding.end_pass()
+        if not self._is_alone:
+            self._feeding.end_pass()
         self._begins_epoch = True
-        return self._noted(results(logs))
+        # A pass that resumes after its last batch has no step, so its metrics have no values.
+        return self._noted(results(logs)) if logs else logs
 
     def _noted(self, logs: Logs) -> Logs:
         """Remember that these numbers are the whole batch's, since callbacks get them as plain floats."""

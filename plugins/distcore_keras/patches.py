@@ -34,6 +34,11 @@ MOMENTS = Patch(
     parameters="self inputs mask",
     used_by="keras:layers.BatchNormalization.call",
 )
+END_PROGRESS = Patch(
+    "keras.callbacks:ProgbarLogger.on_epoch_end",
+    "The progress bar fails on an epoch without steps, as when a feed resumes after its last batch.",
+    parameters="self epoch logs",
+)
 BEGIN_EPOCH = Patch(
     "keras.src.trainers.epoch_iterator:EpochIterator._enumerate_iterator",
     "Keras takes the first epoch's length for that of all, but a resumed feed's first is shorter.",
@@ -62,7 +67,7 @@ MAKE_FUNCTION = {
 }
 END_OF_PASS = Patch(
     "keras:Model._get_metrics_result_or_logs",
-    "All ranks have to end an epoch after the same batch.",
+    "All ranks have to end an epoch after the same batch, and a resumed one may have none.",
     parameters="self logs",
     used_by="keras:Model.fit",
 )

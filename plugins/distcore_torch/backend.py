@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from distcore import BackendError, CommunicationError
 from distcore.backend import Backend, Job, Lane, Network, Parameter, Partition, Placement
@@ -14,6 +15,7 @@ from distcore_torch.collectives import TorchEngine
 from distcore_torch.devices import StreamWorker
 from distcore_torch.mesh import Meshes
 from distcore_torch.models.parameters import describe
+from distcore_torch.models.pending import note_step
 from distcore_torch.models.structure import Model
 from distcore_torch.parallel.data.buckets import Deferral
 from distcore_torch.parallel.data.reducer import Reducers
@@ -50,6 +52,7 @@ class TorchBackend(Backend):
         self.async_worker = StreamWorker(self.devices)
         self._training: TorchTraining | None = None
         self._has_finished = job.cluster.world_size == 1
+        self._step_hook = register_optimizer_step_post_hook(note_step)
 
     def engine(self, partition: Partition, lane: Lane) -> TorchEngine:
         rank = self.job.cluster.rank
@@ -98,6 +101,7 @@ class TorchBackend(Backend):
                     torch.cuda.synchronize(device)
 
     def close(self) -> None:
+        self._step_hook.remove()
         if self._training is not None:
             self._training.close()
             drop_routes(self.network)

@@ -14,7 +14,7 @@ from distcore.backend import Tiling
 from distcore.backend.checkpoints import Cell, Checkpoints, Dims, Node, Opaque, Parts, window
 from distcore.tensors import Tensor
 from distcore_torch._private import arrived, plain_path, set_workers_running, shard_of
-from distcore_torch.input.generators import wrap
+from distcore_torch.input.generators import draws_of, wrap
 from distcore_torch.models.extra_state import Extras, may_resize
 from distcore_torch.models.optimizer_state import open_optimizer
 from distcore_torch.models.parameters import TRANSPOSED, weight_dims
@@ -60,6 +60,10 @@ class TorchCheckpoints(Checkpoints):
             for name, each in found.items()
             if isinstance(each, torch.Generator) and each is not torch.default_generator
         }
+
+    @classmethod
+    def draws_of(cls, source: Any) -> Opaque | None:
+        return draws_of(source) if isinstance(source, torch.utils.data.DataLoader) else None
 
     @classmethod
     def prepare_pass(cls, source: Any, number: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from distcore.backend.checkpoints import PENDING
 from distcore.checkpoint.state.meaning import StateSummary
 from distcore.checkpoint.state.saving import digest
 from distcore.checkpoint.store import Box, CheckpointGroup, Contents, Reader
@@ -47,12 +48,13 @@ class Comparison:
         return any(self._own(key) != other(key) for key in self._keys)
 
     def lacking(self, reader: Reader) -> list[str]:
-        """Return the keys that only a checkpoint has, apart from placeholders and the insides of values."""
+        """Return the keys that only a checkpoint has, apart from placeholders, inner parts and gradients."""
         summary = StateSummary.of(reader)
         return [
             key
             for key in sorted({*reader.tensors, *reader.values, *reader.per_rank}.difference(self._keys))
-            if summary.meaning(reader, key).within is None
+            if (meaning := summary.meaning(reader, key)).within is None
+            and not (meaning.slot or "").startswith(PENDING)
             and reader.values.get(key, ...) not in (None, {}, (), [])
         ]
 

@@ -22,7 +22,9 @@ from distcore.tensors.dtypes import FLOATS
 def contents_of(group: CheckpointGroup, framework: Checkpoints, backend: str, state: Any) -> Contents:
     """Describe a state for the store. Every rank calls this, and an error on one is raised on all."""
     collector = _Collector(group, framework)
-    parts = group.together(lambda: collector.collect(state))
+    for name, found in group.combine(lambda: collector.open(state), _pending_anywhere).items():
+        collector.walk.optimizers[name].include(set(map(tuple, found)))
+    parts = group.together(collector.collect)
     if difference := group.reduce(digest(sorted(parts.items())), first_to_differ):
         group.refuse_difference(difference[0], parts)
     if group.world_size > 1:
@@ -31,6 +33,12 @@ def contents_of(group: CheckpointGroup, framework: Checkpoints, backend: str, st
             raise DriftError(drift)
     prints = group.together(collector.fingerprints)
     return collector.contents(backend, _differing(group, prints))
+
+
+def _pending_anywhere(ranks: dict[int, dict[str, Any]]) -> dict[str, list[Any]]:
+    """Join the ranks' notes on the pending gradients of each optimizer that all of them have."""
+    common = [name for name in ranks[0] if all(name in each for each in ranks.values())]
+    return {name: sorted({tuple(x) for each in ranks.values() for x in each[name]}) for name in common}
 
 
 def _differing(group: CheckpointGroup, table: dict[str, str]) -> list[str]:
@@ -59,7 +67,7 @@ def digest(value: Any) -> str:
 class _Collector:
     """One rank's tensors and values, with their meanings."""
 
-    _walk: Walk
+    walk: Walk
 
     def __init__(self, group: CheckpointGroup, framework: Checkpoints) -> None:
         self._group = group
@@ -72,9 +80,14 @@ class _Collector:
         self._held: dict[str, tuple[Item, Meaning]] = {}
         """The slots of partitioned optimizers that this rank has."""
 
-    def collect(self, state: Any) -> dict[str, str]:
-        """Take the state apart without communicating, and return what all ranks must have alike."""
-        self._walk = walk = Walk(self._framework, state)
+    def open(self, state: Any) -> dict[str, Any]:
+        """Take the state apart without communicating, and return each optimizer's pending gradients."""
+        self.walk = Walk(self._framework, state)
+        return {name: optimizer.pending() for name, optimizer in self.walk.optimizers.items()}
+
+    def collect(self) -> dict[str, str]:
+        """Name everything, and return what all ranks must have alike."""
+        walk = self.walk
         for item in walk.items.values():
             self._add(item, Meaning(model=item.in_model, position=item.position))
         for name, optimizer in walk.optimizers.items():
@@ -85,7 +98,7 @@ class _Collector:
 
     def fingerprints(self) -> dict[str, str]:
         """Return a hash of each value and ordinary tensor, which nothing keeps equal between ranks."""
-        places = {name: self._walk.place(item) for name, item in sorted(self._tensors.items())}
+        places = {name: self.walk.place(item) for name, item in sorted(self._tensors.items())}
         if self._group.world_size == 1:
             return {}
         found = {name: place.fingerprint() for name, place in places.items() if place.tiling is None}
@@ -97,7 +110,7 @@ class _Collector:
 
         def copies() -> Iterator[Replica]:
             for name, item in self._tensors.items():
-                place = self._walk.place(item)
+                place = self.walk.place(item)
                 spec = place.tiling and place.tiling.spec
                 has_copies = spec and place.boxes and spec.mesh.axis_size(spec.unused_axes) > 1
                 if has_copies and place.dtype in FLOATS:
@@ -119,14 +132,14 @@ class _Collector:
         tensors = {}
         for name, item in self._tensors.items():
             if name not in per_rank:
-                place, meaning = self._walk.place(item), self._meanings[name]
+                place, meaning = self.walk.place(item), self._meanings[name]
                 if meaning.random and place.tiling is not None:
                     meaning = attrs.evolve(meaning, single=True)
                 slices = slices_of(place.shape, place.tiling and place.tiling.spec)
                 tensors[name] = TensorToSave(
                     place.shape, place.dtype, slices, place.fetch, meaning.document()
                 )
-        if any(optimizer.partitioned for optimizer in self._walk.optimizers.values()):
+        if any(optimizer.partitioned for optimizer in self.walk.optimizers.values()):
             tensors |= self._partitioned()
         others = {name: meaning for name, meaning in self._meanings.items() if name not in tensors}
         return Contents(
@@ -134,7 +147,7 @@ class _Collector:
             {alias: name for alias, name in self._aliases.items() if alias not in per_rank},
             {name: value for name, value in self._values.items() if name not in per_rank},
             per_rank,
-            StateSummary(backend, self._optimizers, others, self._walk.structure).document(),
+            StateSummary(backend, self._optimizers, others, self.walk.structure).document(),
         )
 
     def _partitioned(self) -> dict[str, TensorToSave]:
@@ -143,7 +156,7 @@ class _Collector:
         def describe_own() -> dict[str, Any]:
             found = {}
             for name, (item, meaning) in self._held.items():
-                if (place := self._walk.place(item)).tiling is not None:
+                if (place := self.walk.place(item)).tiling is not None:
                     raise UnsupportedError(
                         f"{name!r} is sharded, and its optimizer also deals the parameters out to the ranks. "
                         "Use an ordinary optimizer, whose state is sharded like the parameters."
@@ -152,7 +165,7 @@ class _Collector:
             return found
 
         def fetch(name: str, box: Any) -> np.ndarray:
-            return self._walk.place(self._held[name][0]).fetch()
+            return self.walk.place(self._held[name][0]).fetch()
 
         tensors: dict[str, TensorToSave] = {}
         for name, (rank, shape, dtype, meaning) in self._group.combine(describe_own, _merged).items():
@@ -170,10 +183,10 @@ class _Collector:
 
     def _own(self, differing: list[str]) -> dict[str, Any]:
         for name in differing:
-            if name in self._tensors and self._walk.place(self._tensors[name]).tiling is not None:
+            if name in self._tensors and self.walk.place(self._tensors[name]).tiling is not None:
                 raise CheckpointError(f"{name!r} is a global tensor on some ranks only. Shard it on all.")
         own = {
-            name: self._walk.place(self._tensors[name]).fetch()
+            name: self.walk.place(self._tensors[name]).fetch()
             if name in self._tensors
             else self._values.get(name)
             for name in differing
@@ -200,14 +213,14 @@ class _Collector:
         if node.dims:
             meaning = attrs.evolve(meaning, dims=node.dims, flipped=node.flipped, transposed=node.transposed)
         self._meanings[name] = meaning
-        tied = self._walk.tied.get(node.identity, [])
+        tied = self.walk.tied.get(node.identity, [])
         if item in tied[1:]:
             self._aliases[name] = tied[0].name
         else:
             self._tensors[name] = item
 
     def _add_inner(self, owner: str, meaning: Meaning, path: str, tensor: Any) -> dict[str, str]:
-        if (cell := self._walk.cell(tensor)) is None:
+        if (cell := self.walk.cell(tensor)) is None:
             raise ArgumentError(
                 f"{repr(path) if path else 'its state'} is a {type(tensor).__name__}, and nothing is "
                 "pickled. Use tensors and plain values"
@@ -218,14 +231,14 @@ class _Collector:
 
     def _add_optimizer(self, name: str, optimizer: OptimizerState) -> None:
         slots = optimizer.slots()
-        parameters = self._walk.parameters(optimizer, slots)
+        parameters = self.walk.parameters(optimizer, slots)
         numbers = {parameter: number for number, parameter in enumerate(parameters)}
         keys = tuple(tuple(item.name for item in items) for items in parameters.values())
         groups = {key: [span.start, span.stop] for key, span in optimizer.groups().items()}
         self._optimizers[name] = OptimizerRecord(optimizer.kind, keys, optimizer.lazy, optimizer.rule, groups)
         scale = functools.cache(lambda function: 1.0 if function is None else function(None))
         for slot in slots:
-            item = self._walk.slot_item(name, slot, parameters)
+            item = self.walk.slot_item(name, slot, parameters)
             owner = next(iter(parameters.get(slot.parameter, ())), None)  # type: ignore[arg-type]
             is_alike = owner is not None and slot.moment not in (None, "steps")
             meaning = Meaning(

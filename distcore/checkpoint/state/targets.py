@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from distcore.backend.checkpoints import Cell
+from distcore.backend.checkpoints import Cell, Opaque
 from distcore.checkpoint.state import conversion, names, sources, structure
 from distcore.checkpoint.state.conversion import Misfit, Side
 from distcore.checkpoint.state.flattening import Flattened, Flattening, check_option
@@ -89,7 +89,8 @@ class Targets:
 
     def absent(self, item: Item) -> None:
         """Note that the checkpoint has nothing for an item."""
-        if self.saved.is_native or not item.node.local:
+        is_optional = isinstance(item.node, Opaque) and item.node.optional
+        if not is_optional and (self.saved.is_native or not item.node.local):
             self.report.missing(item.name)
 
     def source(self, entry: Entry, item: Item) -> Source:

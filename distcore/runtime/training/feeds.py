@@ -42,7 +42,7 @@ def shard_batches(backend: Backend, training: Training, source: Any, remainder: 
     if isinstance(source, Iterable):
         feed = GlobalFeed(training, framework, source, remainder)
         sharded = training.shard_source(source, feed)
-        return feed if sharded is feed else NativeFeed(training, sharded, feed)
+        return feed if sharded is feed else NativeFeed(training, source, sharded, feed)
     if callable(source):
         return OwnFeed(training, framework, source, remainder)
     raise ArgumentError(
@@ -67,6 +67,15 @@ def _batches(training: Training, source: Iterable[Any]) -> Iterator[Batch]:
     return (Batch(training, tree) for tree in source)
 
 
+def _setting_of(source: Any, name: str) -> Any:
+    """Return one of a source's attributes. Its methods are left out, since they give unsharded data."""
+    if name.startswith("_") or name not in getattr(source, "__dict__", ()):
+        raise AttributeError(
+            f"A feed has no attribute {name!r}. Use the source that shard_batches was given."
+        )
+    return getattr(source, name)
+
+
 class GlobalFeed(Resumable):
     """Every process reads every batch, and keeps its own rows."""
 
@@ -79,6 +88,9 @@ class GlobalFeed(Resumable):
         self._to_pass_over = 0
         self.taken: int | None = None
         """The examples up to the end of the batch that a pipeline is about to give, if it counts them."""
+
+    def __getattr__(self, name: str) -> Any:
+        return _setting_of(vars(self).get("_source"), name)
 
     def _one_pass(self) -> Iterator[Any]:
         position = self.position
@@ -148,11 +160,15 @@ class GlobalFeed(Resumable):
 class NativeFeed(Resumable):
     """One of the framework's own pipelines, which asks a `GlobalFeed` for the rows to load."""
 
-    def __init__(self, training: Training, pipeline: Any, feed: GlobalFeed) -> None:
+    def __init__(self, training: Training, source: Any, pipeline: Any, feed: GlobalFeed) -> None:
         super().__init__(feed.position, feed.remainder)
+        self._source = source
         self._training = training
         self._pipeline = pipeline
         self._feed = feed
+
+    def __getattr__(self, name: str) -> Any:
+        return _setting_of(vars(self).get("_source"), name)
 
     def __len__(self) -> int:
         return len(self._pipeline)

@@ -7,6 +7,8 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import attrs
+
 from distcore.backend import Training
 from distcore.backend.checkpoints import Checkpoints, Opaque
 from distcore.backend.draws import derive_seed
@@ -15,6 +17,7 @@ from distcore.errors import CheckpointError
 
 KIND = "a position in "
 """How the kind of every position in a checkpoint begins."""
+_DRAWS = "draws"
 
 
 class Position:
@@ -54,6 +57,8 @@ class Position:
         self._before: dict[str, Any] = {}
         self._interrupted: dict[str, Any] = {}
         self._seeds: dict[str, int] | None = None
+        self._draws = None if self.is_stateful else framework.draws_of(source)
+        """The generators of the source's code. They are rewound and given back like the global ones."""
 
     @property
     def number(self) -> int:
@@ -129,7 +134,7 @@ class Position:
             self._order = {
                 name: state
                 for name, state in self._before.items()
-                if name in self._own or state != self._generators[name].get()
+                if name in (*self._own, _DRAWS) or state != self._generators[name].get()
             }
         self.batches, self.examples = self.batches + 1, examples
         self._note_reading()
@@ -156,12 +161,14 @@ class Position:
         """Return what a checkpoint holds beside `state`: the source's own state, or else what ordered it."""
         if self.is_stateful:
             return {"source": Opaque(self._source.state_dict, self._source.load_state_dict)}
-        return {
+        draws = {_DRAWS: attrs.evolve(self._draws, optional=True)} if self._draws else {}
+        return draws | {
             f"order.{name}": Opaque(
                 functools.partial(self._order.get, name),
                 functools.partial(self._order.__setitem__, name),
                 random=True,
                 local=generator.local,
+                optional=name == _DRAWS,
             )
             for name, generator in self._generators.items()
         }
@@ -193,6 +200,9 @@ class Position:
     def snapshot(self, *, ended: bool) -> "Position":
         """Return a copy that can be saved later, perhaps with the pass over."""
         snapshot = copy.copy(self)
+        if self._draws:
+            states = self._draws.get()
+            snapshot._draws = attrs.evolve(self._draws, get=lambda: states)
         if ended:
             snapshot.end()
         return snapshot
@@ -212,4 +222,5 @@ class Position:
 
     @functools.cached_property
     def _generators(self) -> Mapping[str, Opaque]:
-        return global_generators(self._framework.shuffling_generators(), stand_ins=False) | dict(self._own)
+        shared = global_generators(self._framework.shuffling_generators(), stand_ins=False)
+        return ({_DRAWS: self._draws} if self._draws else {}) | shared | dict(self._own)

@@ -61,6 +61,7 @@ class _Orders:
         share = shares.index(leaders[world.index])
         source = self._source
         batches = self._feed.indices(self._picked, source.batch_size, self._load)
+        epoch = self._feed.position.number
         for number, (indices, taken) in enumerate(batches, self._feed.position.batches):
             if source.drop_last and len(indices) < (source.batch_size or 0):
                 return
@@ -72,12 +73,13 @@ class _Orders:
             if not positions:
                 continue
             if self.is_stacked:
-                order = Order([indices[position] for position in positions], self.seeds, number, share, True)
+                own = [indices[position] for position in positions]
+                order = Order(own, self.seeds, epoch, number, share, True)
             elif self.loads_all or len(shares) == 1:
-                order = Order(indices, self.seeds, number, None, True)
+                order = Order(indices, self.seeds, epoch, number, None, True)
             else:
                 start, stop = (len(indices) * each // len(shares) for each in (share, share + 1))
-                order = Order(indices[start:stop], self.seeds, number, share, False)
+                order = Order(indices[start:stop], self.seeds, epoch, number, share, False)
             self.pending.append((order, indices, taken))
             yield order
 
@@ -96,14 +98,15 @@ class _Orders:
 
     def _load(self, indices: list[Any]) -> Any:
         loading = Loading(self._source.dataset, self._source.collate_fn, None, CPU)
-        return loading[Order(indices, self.seeds, 0, None, True)]
+        return loading[Order(indices, self.seeds, 0, 0, None, True)]
 
 
 class OwnRows:
     """Iterates as `Runtime.shard_batches` promises."""
 
     def __init__(self, source: DataLoader[Any], feed: Feed, training: Training, device: torch.device) -> None:
-        if isinstance(getattr(source.batch_sampler, "sampler", None), DistributedSampler):
+        sampler = getattr(source.batch_sampler, "sampler", None)
+        if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
             raise ArgumentError(
                 "shard_batches: the DataLoader's DistributedSampler would split the data a second time. "
                 "Use shuffle=True and the global batch size."

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader
 
+from distcore.backend.checkpoints import Opaque
 from distcore.backend.draws import HOST, Generator, derive_seed, host_generator, shuffle_alike
 from distcore_torch import patches
 from distcore_torch.rows.guards import generators_in
@@ -37,15 +39,37 @@ def wrap(generator: torch.Generator) -> Generator:
     )
 
 
-def generators_of(dataset: Any) -> list[Generator]:
-    """Return the generator objects among a dataset's attributes, and the variables that its code names."""
-    datasets = [dataset]
+def generators_of(*owners: Any) -> list[Generator]:
+    """Return the generator objects that datasets or functions hold, or that their code names."""
+    return list(map(_wrap_any, _objects_of(*owners)))
+
+
+def draws_of(loader: DataLoader[Any]) -> Opaque | None:
+    """Describe the generator objects of a loader's dataset and `collate_fn` for a checkpoint."""
+    found = _objects_of(loader.dataset, loader.collate_fn)
+    if not found:
+        return None
+    # The order in which they are found varies between runs, and their seeds do not.
+    found.sort(key=lambda each: (type(each).__name__, _wrap_any(each).get()))
+    # Workers draw from copies, while the sampler runs ahead of the loop.
+    here = _objects_of(loader.collate_fn) if loader.num_workers else found
+    named = {f"{n} {type(x).__name__}": _wrap_any(x) for n, x in enumerate(found) if x in here}
+
+    def put(states: dict[str, bytes]) -> None:
+        for name in named.keys() & states.keys():
+            named[name].put(states[name])
+
+    return Opaque(lambda: {name: each.get() for name, each in named.items()}, put, random=True, local=True)
+
+
+def _objects_of(*owners: Any) -> list[Any]:
+    datasets = list(owners)
     for each in datasets:
         if type(each).__module__.startswith("torch."):  # Such as a Subset.
             datasets += [each.dataset] if hasattr(each, "dataset") else getattr(each, "datasets", ())
     holder = torch.nn.Module()
     vars(holder).update({f"dataset{i}": each for i, each in enumerate(datasets)})
-    return [_wrap_any(each) for each in generators_in(holder) if _is_own(each)]
+    return list(filter(_is_own, generators_in(holder)))
 
 
 def _is_own(generator: Any) -> bool:
@@ -76,6 +100,19 @@ def drawing_for_share(generators: list[Generator], share: int) -> Iterator[None]
                 each.put(state)
             else:
                 each.seed(derive_seed(state))
+
+
+@contextlib.contextmanager
+def drawing_at(generators: list[Generator], *place: Any) -> Iterator[None]:
+    """Return a scope in which generators draw by their states and a place, and which leaves no trace."""
+    before = [each.get() for each in generators]
+    for each, state in zip(generators, before, strict=True):
+        each.seed(derive_seed(state, *place))
+    try:
+        yield
+    finally:
+        for each, state in zip(generators, before, strict=True):
+            each.put(state)
 
 
 class _Watch(TorchFunctionMode):

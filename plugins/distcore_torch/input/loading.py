@@ -9,7 +9,7 @@ from torch.utils.data import get_worker_info
 
 from distcore.backend import pack_examples
 from distcore.backend.draws import Generator, seeded
-from distcore_torch.input.generators import default_generators, drawing_for_share, generators_of
+from distcore_torch.input.generators import default_generators, drawing_at, drawing_for_share, generators_of
 from distcore_torch.tensors import TorchOps
 
 CPU = torch.device("cpu")
@@ -20,6 +20,8 @@ class Order(NamedTuple):
 
     indices: list[Any]
     seeds: Mapping[str, int]
+    epoch: int
+    """The number of the pass."""
     number: int
     """Of the batch in its pass."""
     share: int | None
@@ -42,19 +44,18 @@ class Loading:
         self._collate = collate
         self._start = start
         self._device = device
+        self._in_worker = False
 
     def start_worker(self, number: int) -> None:
         """Show the program's code in a worker its own dataset."""
-        self._device = CPU
+        self._device, self._in_worker = CPU, True
         object.__setattr__(get_worker_info(), "dataset", self._dataset)
         if self._start is not None:
             self._start(number)
 
     def __getitem__(self, order: Order) -> Any:
         dataset = self._dataset
-        is_share = order.seeds and order.share is not None
-        own = self._own_generators if is_share else []
-        with self._drawing(order, order.share), drawing_for_share(own, order.share or 0):
+        with self._drawing(order, order.share), self._drawing_own(order):
             if getattr(dataset, "__getitems__", None):
                 examples = dataset.__getitems__(order.indices) if order.indices else []
             else:
@@ -66,12 +67,24 @@ class Loading:
 
     def collate(self, examples: Any, order: Order) -> Any:
         """Make a batch, with the same draws on all ranks."""
-        with self._drawing(order, "collate"):
+        own = self._collate_generators if self._in_worker and order.seeds else []
+        with self._drawing(order, "collate"), drawing_at(own, order.epoch, order.number, "collate"):
             return self._collate(examples)
 
     @functools.cached_property
     def _own_generators(self) -> list[Generator]:
         return generators_of(self._dataset)
+
+    @functools.cached_property
+    def _collate_generators(self) -> list[Generator]:
+        return generators_of(self._collate)
+
+    def _drawing_own(self, order: Order) -> Any:
+        """No checkpoint has a worker's copies of the generators, so there the order decides the draws."""
+        if order.seeds and self._in_worker:
+            return drawing_at(self._own_generators, order.epoch, order.number, order.share)
+        is_share = order.seeds and order.share is not None
+        return drawing_for_share(self._own_generators if is_share else [], order.share or 0)
 
     def _drawing(self, order: Order, place: Any) -> Any:
         return seeded(default_generators(self._device), order.seeds, order.number, place)

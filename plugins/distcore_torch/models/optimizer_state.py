@@ -3,18 +3,22 @@
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 
 from distcore import ArgumentError, CheckpointError
-from distcore.backend.checkpoints import Cell, Moment, Opaque, OptimizerState, Parts, Past, Slot
+from distcore.backend.checkpoints import PENDING, Cell, Moment, Opaque, OptimizerState, Parts, Past, Slot
+from distcore_torch.models import pending
+from distcore_torch.models.gradients import zeros
 from distcore_torch.models.retired import repoint
 
 _ADAM: dict[str, Moment] = {"exp_avg": "first", "exp_avg_sq": "second", "max_exp_avg_sq": "max_second"}
 _NOT_SETTINGS = ("params", "param_names")
+_GRADIENTS = {PENDING: None, f"{PENDING}_sparse": 1}
+"""The slots for pending gradients, with the number of sparse dimensions that they are loaded with."""
 
 
 def open_optimizer(optimizer: torch.optim.Optimizer, cell: Callable[[torch.Tensor], Cell]) -> Any:
@@ -53,6 +57,8 @@ class TorchOptimizer(OptimizerState):
         self._cell = cell
         self._members = [(p, group) for group in self._outer.param_groups for p in group["params"]]
         self._states = [optimizer.state.get(parameter, {}) for parameter, _ in self._members]
+        self._gradients: dict[int, dict[str, torch.Tensor]] = {}
+        """The pending ones that are saved or loaded, as slots."""
         self._loaded: set[int] = set()
         """The positions of the parameters whose state is replaced."""
         self._positions: dict[int | None, int] = {}
@@ -76,6 +82,22 @@ class TorchOptimizer(OptimizerState):
     def is_scheduled_by(self, other: Any) -> bool:
         return getattr(other, "optimizer", None) is self._outer
 
+    def pending(self) -> list[tuple[int, str]]:
+        found = {i: p for i, (p, _) in enumerate(self._members) if pending.is_pending(p)}
+        if all(pending.is_zero(p.grad) for p in found.values()):
+            return []
+        layouts = [(i, "sparse" if p.grad.is_sparse else "dense") for i, p in found.items()]
+        return layouts + [(i, "unaveraged") for i, p in found.items() if pending.is_unaveraged(p)]
+
+    def include(self, found: Collection[tuple[int, str]]) -> None:
+        parameters = {i: self._members[i][0] for i, _ in sorted(found) if i < len(self._members)}
+        dense, sparse = _GRADIENTS
+        names = {i: dense if (i, "dense") in found else sparse for i in parameters}
+        for i, parameter in parameters.items():
+            pending.fill(parameter, _GRADIENTS[names[i]])
+        pending.average_now(p for i, p in parameters.items() if (i, "unaveraged") in found)
+        self._gradients = {i: {names[i]: p.grad.detach()} for i, p in parameters.items()}
+
     def prepare(self, past: Past) -> None:
         trained = set(past.trained)
         self._positions = {past.position(index): index for index in range(len(self._members))}
@@ -86,11 +108,16 @@ class TorchOptimizer(OptimizerState):
                 "were saved. Give it the same parameters in the same order, or leave it out of the state."
             )
         for index, identity in enumerate(self.parameters()):
-            if not self.holds(index):
-                continue
             saved = past.slots(index)
+            for name in _GRADIENTS.keys() & saved.keys() if past.same_kind else ():
+                self._gradients[index] = {name: zeros(self._members[index][0].detach(), None)}
+            if not self.holds(index):
+                self._loaded.update([index] if identity in trained else [])
+                continue
             if saved and past.same_kind:
-                wanted = saved
+                wanted: Mapping[str, Any] = {
+                    name: form for name, form in saved.items() if name not in _GRADIENTS
+                }
             elif not past.same_kind or identity not in trained:
                 wanted = self._needed(index, saved)
             else:  # It had no state yet.
@@ -101,7 +128,7 @@ class TorchOptimizer(OptimizerState):
     def slots(self) -> Sequence[Slot]:
         return [
             Slot(name, self._noting(index, value), index, self._moments.get(name))
-            for index, state in enumerate(self._states)
+            for index, state in (*enumerate(self._states), *self._gradients.items())
             for name, value in state.items()
             if isinstance(value, torch.Tensor)
         ]
@@ -128,6 +155,10 @@ class TorchOptimizer(OptimizerState):
             self._optimizer.state.pop(parameter, None)
             if state:
                 self._optimizer.state[parameter] = state
+            if pending.is_pending(parameter):
+                parameter.grad = None
+            for name, gradient in self._gradients.get(index, {}).items():
+                parameter.grad = gradient.to_sparse(dims) if (dims := _GRADIENTS[name]) else gradient
         return self._outer
 
     def _settings(self, number: int) -> dict[str, Any]:

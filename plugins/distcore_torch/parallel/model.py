@@ -24,6 +24,7 @@ from distcore_torch.models.retired import repoint
 from distcore_torch.models.sharded_init import ShardedInit
 from distcore_torch.models.structure import Model, check_values, is_scattered
 from distcore_torch.rows.batches import Batches
+from distcore_torch.rows.tensor import Rows
 from distcore_torch.sharding import TorchSharding
 
 if TYPE_CHECKING:
@@ -112,6 +113,8 @@ class NewModel(TorchModel):
         self._refs = describe(model.by_path())
         self._kept = [each for each in self._refs if models.world.ops.is_global(each.tensor)]
         self._conversion: Any = None
+        self._loose: dict[str, torch.Tensor] = {}
+        """The optimizer's parameters that are in no distributed model. They stay whole."""
 
     def parameters(self) -> list[Parameter]:
         return [each.description for each in self._refs]
@@ -126,7 +129,7 @@ class NewModel(TorchModel):
             fresh = [each for each in self._refs if not self.models.world.ops.is_global(each.tensor)]
             buffers, sharding = self.model.buffers(), self.models.sharding
             self._conversion = Conversion(fresh, buffers, self.layout, sharding, self.reduction)
-        replicas.check_same(self.models.world, self._ordinary(self.model.state()))
+        replicas.check_same(self.models.world, self._ordinary(self.model.state()) | self._loose)
 
     def store(self) -> None:
         world, device, optimizer = self.models.world, self.models.device, self._optimizer
@@ -141,13 +144,15 @@ class NewModel(TorchModel):
         if self._init is not None:
             self._init.finish()
         self.model.move(device)
-        replicas.broadcast_tensors(world, list(self._ordinary(self.model.state()).values()))
+        if loose := list(self._loose.values()):
+            Model(world.ops, loose, "distribute").move(device)
+        replicas.broadcast_tensors(world, [*self._ordinary(self.model.state()).values(), *loose])
         if optimizer is not None:
             repoint(optimizer)
             replicas.move_state(optimizer)
         if device.type == "cpu":
             Heap.keep_freed_memory()
-        self.new_parameters = self.model.parameters()
+        self.new_parameters = [*self.model.parameters(), *loose]
 
     def _layout_of_sharded(self, ref: ParameterRef) -> "ParameterLayout":
         """Accept a parameter that has this layout already."""
@@ -167,12 +172,19 @@ class NewModel(TorchModel):
         repoint(optimizer)
         own = set(map(id, self.model.parameters()))
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if foreign := [p for p in held if id(p) not in own and not self.models.reducers.covers(p)]:
+        foreign = [p for p in held if id(p) not in own and not self.models.reducers.covers(p)]
+        # One that is shaped like a parameter which nothing trains may be that of a copy or a replaced layer.
+        trained = set(map(id, held))
+        left_out = {p.shape for p in self.model.parameters() if p.requires_grad and id(p) not in trained}
+        is_stale = own.isdisjoint(trained) or any(p.shape in left_out for p in foreign)
+        if foreign and (is_stale or any(type(p) is Rows for p in foreign)):
             raise ArgumentError(
                 f"distribute: {len(foreign)} of the optimizer's {len(held)} parameters are not in the model, "
                 f"such as one of shape {tuple(foreign[0].shape)}. Build the optimizer from this model's "
                 "parameters, or distribute the others first."
             )
+        self._loose = {f"the optimizer's extra parameter {n}": each for n, each in enumerate(foreign)}
+        check_values(self._loose)
 
 
 class _GrownModel(TorchModel):

@@ -13,18 +13,19 @@ def check_fit_on_a_feed_takes_every_step_also_after_a_load(case):
                 checkpoint.save(rt, path, state)
 
         model = rt.distribute(keras.Sequential([keras.Input((3,)), keras.layers.Dense(3)]))
-        model.compile("sgd", "mse", run_eagerly=True)
+        model.compile("sgd", "mse", metrics=["mae"], run_eagerly=True)
         feed = rt.shard_batches([(x, x)] * 4)
         state = {"model": model, "optimizer": model.optimizer, "input": feed}
         if saves_at is None:
             checkpoint.load(rt, path, state)
         callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=save)]
-        model.fit(
-            feed, epochs=3, initial_epoch=feed.epochs(3).start, callbacks=callbacks, verbose=0, **options
-        )
+        start = feed.epochs(3).start
+        history = model.fit(feed, epochs=3, initial_epoch=start, callbacks=callbacks, verbose=2, **options)
+        case.expect(all(history.history["loss"]), "an epoch without steps has no loss")
         return int(model.optimizer.iterations)
 
     rt, x = case.rt, case.rng.normal(size=(12, 3)).astype("f")
     with shared_folder(case) as path:
         steps = [fit(path, 2), fit(path), fit(path, 4, steps_per_epoch=4), fit(path)]
-    case.expect(steps == [12] * 4, str(steps))
+        steps += [fit(path, 4), fit(path)]
+    case.expect(steps == [12] * 6, str(steps))

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 import distcore as dc
 from distcore.testing.checks.checkpoints import shared_folder
@@ -96,3 +96,63 @@ def check_workers_repeat_no_draw_after_a_load(case):
         case.equal(after[:, 0], expected[:, 0], "the order")
         draws = np.concatenate([before, after])[:, 1:]
         case.expect(len(np.unique(draws)) == draws.size, str(draws))
+
+
+class OwnNoise:
+    def __init__(self):
+        self.numpy, self.other = np.random.default_rng(0), np.random.default_rng(1)
+        self.torch = torch.Generator().manual_seed(2)
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        draws = self.numpy.random(), self.other.random(2)[1], torch.rand((), generator=self.torch).item()
+        return torch.tensor([index, *draws])
+
+
+class OwnStream(OwnNoise, IterableDataset):
+    def __iter__(self):
+        return (self[index] for index in self.numpy.permutation(6).tolist())
+
+
+def check_generators_of_a_dataset_and_a_collate_fn_repeat_their_draws(case):
+    rt = case.rt
+
+    def start(kind, mixes, workers):
+        torch.manual_seed(0)
+        own = random.Random(0)
+        collate = (lambda examples: default_collate(examples) + own.random()) if mixes else None
+        loader = DataLoader(kind(), 2, kind is OwnNoise, collate_fn=collate, num_workers=workers)
+        return {"input": rt.shard_batches(loader), "random": dc.checkpoint.GlobalGenerators()}
+
+    def batches(state):
+        return (rt.gather(batch).tolist() for _ in state["input"].epochs(2) for batch in state["input"])
+
+    loaders = [(OwnNoise, False, 0), (OwnNoise, True, 0), (OwnStream, True, 0)]
+    for loader in loaders + [(OwnNoise, True, 1)] * (rt.world_size > 1):
+        with shared_folder(case) as path:
+            expected = []
+            for batch in batches(state := start(*loader)):
+                expected.append(batch)
+                dc.checkpoint.save(rt, path / str(len(expected)), state)
+            case.expect(len(np.unique(np.array(expected)[..., 1])) == 12, f"{loader}: draws repeat")
+            for step in 1, 3, 4:
+                state = dc.checkpoint.load(rt, path / str(step), start(*loader))
+                case.expect(list(batches(state)) == expected[step:], f"{loader}, {step=}")
+            # As in a checkpoint of the first release.
+            rename = {"input.draws": None, "input.order.draws": None}
+            state = dc.checkpoint.load(rt, path / "1", start(*loader), rename=rename)
+            case.expect(len(list(batches(state))) == 5)
+
+
+def check_a_feed_has_its_loaders_attributes(case):
+    loader = DataLoader(range(8), 4, sampler=DistributedSampler(range(8), num_replicas=1, rank=0))
+    feed = case.rt.shard_batches(loader)
+    case.expect((len(feed.dataset), feed.batch_size, feed.drop_last) == (8, 4, False))
+    for epoch in range(2):
+        feed.sampler.set_epoch(epoch)
+        order = torch.randperm(8, generator=torch.Generator().manual_seed(epoch))
+        case.expect([case.rt.gather(batch).tolist() for batch in feed] == order.view(2, 4).tolist())
+    with case.raises(AttributeError, "Use the source"):
+        feed.check_worker_number_rationality()

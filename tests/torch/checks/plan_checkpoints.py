@@ -1,7 +1,9 @@
 """PyTorch's models, optimizers and loaders in checkpoints, on four processes."""
 
+import contextlib
 import copy
 import functools
+import itertools
 import random
 from collections import OrderedDict
 
@@ -393,3 +395,85 @@ def check_a_loader_and_another_source_resume_from_each_other(case):
             case.equal(list(resumed), list(rows.view(4, 4))[1:])
             with case.raises(dc.CheckpointError, "does not begin as it did"):
                 list(load(rt, path, rt.shard_batches(other)))
+
+
+def check_a_save_keeps_the_gradients_that_no_step_has_used(case):
+    rt = case.rt
+    batches = normal(8, 32) + normal(12, 32)
+
+    def start(plan, kind):
+        model = seeded(wide, 0)() if plan == "alone" else rt.distribute(seeded(wide, 0)(), plan)
+        return {"model": model, "optimizer": kind(model.parameters(), lr=0.1, momentum=0.9)}
+
+    def run(state, steps, shard=rt.shard_batch):
+        for step in steps:
+            if step % 2 == 0:
+                state["optimizer"].zero_grad(set_to_none=step < 3)
+            with contextlib.nullcontext() if step % 2 else rt.no_sync():
+                state["model"](shard(batches[step])).square().mean().backward()
+            if step % 2:
+                state["optimizer"].step()
+        return rt.gather(state["model"].state_dict())
+
+    def zero(parameters, **settings):
+        return ZeroRedundancyOptimizer(parameters, optim.SGD, **settings)
+
+    expected = run(start("alone", optim.SGD), range(6), torch.clone)
+    for plan, kind in (None, optim.SGD), (None, zero), (FSDP, optim.SGD), (hybrid(WIDE_RULES), optim.SGD):
+        first = start(plan, kind)
+        with shared_folder(case) as path:
+            for begin, stop in itertools.pairwise((0, 1, 2, 5)):
+                run(first, range(begin, stop))
+                save(rt, path / str(stop), first)
+                case.expect(any("pending_grad" in key for key in read(path / str(stop))) == (stop != 2))
+            case.close(uninterrupted := run(first, [5]), expected, atol=1e-5)
+            case.equal(run(load(rt, path / "5", start(plan, kind)), [5]), uninterrupted)
+            case.close(run(load(rt, path / "1", start(None, optim.SGD)), range(1, 6)), expected, atol=1e-5)
+            run(first, [0])
+            load(rt, path / "2", first)
+            case.expect(all(each.grad is None for each in first["model"].parameters()))
+
+
+def check_pending_gradients_that_are_sparse_or_on_one_rank(case):
+    rt = case.rt
+
+    def start():
+        model = rt.distribute(nn.ModuleList([nn.Embedding(9, 2, sparse=True), nn.Linear(1, 1)]))
+        return {"model": model, "optimizer": optim.SGD(model.parameters(), 0.1)}
+
+    (table, layer), _ = (state := start()).values()
+    with rt.no_sync(), rt.per_rank():
+        (table(torch.tensor([rt.rank])).sum() + (layer.bias.sum() if rt.rank == 1 else 0)).backward()
+    with shared_folder(case) as path, dc.checkpoint.Manager(rt, path) as manager:
+        manager.save(1, state)
+        table, layer = (state := manager.restore(start())[1])["model"]
+        case.expect(table.weight.grad.is_sparse and layer.weight.grad is None)
+        case.equal(table.weight.grad.to_dense()[:, 0], (torch.arange(9) < 4) / 4)
+        case.equal(layer.bias.grad, torch.tensor([0.25]))
+        state["optimizer"].step()
+        manager.finish(1, state)
+        case.equal(read(path)["model.1.bias"], layer.bias.detach().numpy())
+
+
+def check_an_optimizer_may_hold_loose_parameters(case):
+    rt = case.rt
+
+    def run(plan):
+        model = seeded(wide, 0)()
+        centre = nn.Parameter(normal(5)[0] + (0 if plan == "alone" else rt.rank))
+        optimizer = optim.SGD([*model.parameters(), centre], 0.1, 0.9)
+        if plan != "alone":
+            rt.distribute(model, plan, optimizer=optimizer)
+        for batch in normal(8, 32):
+            outputs = model(batch if plan == "alone" else rt.shard_batch(batch))
+            optimizer.zero_grad()
+            ((outputs - centre).square().mean() + centre.norm()).backward()
+            optimizer.step()
+        return rt.gather(model.state_dict()), centre.detach()
+
+    for plan in None, FSDP, hybrid(WIDE_RULES):
+        case.close(run(plan), run("alone"), atol=1e-5)
+    optimizer = optim.SGD((model := wide()).parameters())
+    model[0] = copy.deepcopy(model[0])
+    with case.raises(dc.ArgumentError, "2 of the optimizer's .* are not in the model"):
+        rt.distribute(model, optimizer=optimizer)
