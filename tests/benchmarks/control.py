@@ -114,7 +114,7 @@ def fault(job):
 
 
 def save_poll(store, value):
-    Poll(CheckpointGroup(0, store.size, store.reduce)).step(0, 0)
+    Poll(CheckpointGroup(0, store.size, store.reduce), agree=lambda _: False).step(0, 0)
 
 
 def address_of(rank):

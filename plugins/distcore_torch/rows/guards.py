@@ -210,7 +210,7 @@ class Settings:
         count = -1
         while count != (count := len(self._named)):
             for fields, depth in self._far:
-                for name in self._read_names.intersection(list(fields)):
+                for name in sorted(self._read_names.intersection(list(fields))):
                     if (id(fields), name) not in self._named:
                         self._named[id(fields), name] = fields
                         self._add(fields[name], max(depth + 1, _NEAR), name)
@@ -241,7 +241,7 @@ class Settings:
         self._read_names |= names.read
         self._added_to |= names.added_to
         self.is_opaque |= not _OUTSIDE.isdisjoint(names.imported)
-        for name in names.of_globals & variables.keys():
+        for name in sorted(names.of_globals & variables.keys()):
             self._named[id(variables), name] = variables
             self._add(value := variables[name], 0, name)
             for inner in names.read & vars(value).keys() if isinstance(value, types.ModuleType) else ():

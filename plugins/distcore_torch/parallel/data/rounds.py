@@ -98,8 +98,8 @@ class Round:
                     rest[i] = gradient
                 elif gradient is not self._submitted[i]:
                     late[i] = gradient
-                if makes_graph and parameter.grad.requires_grad:
-                    graphs[i] = parameter.grad
+                if makes_graph and (own := _private.grad_of(parameter)).requires_grad:
+                    graphs[i] = own
         self._fill_table(rest, late)
         comparison = self._agree(rest)
         if table.failed:
