@@ -62,6 +62,7 @@ class Background:
     def start(self, lane: Lane, job: Callable[[], list[Tensor]], finish: Callable[[Any], Any]) -> Handle:
         """Start a job whose collectives are on that lane. `finish` makes the result of its tensors."""
         if lane is Lane.ASYNC:
+            self._network.world().catch_up()
             return Handle(self._backend, self._backend.async_worker.start(job), finish)
         future: Future[list[Tensor]] = Future()
         with self._backend.unwaited():

@@ -56,7 +56,10 @@ def run_on_devices(
             rendezvous.finish(device)
 
     threads = [
-        threading.Thread(target=contextvars.copy_context().run, args=(run, i), daemon=True) for i in devices
+        threading.Thread(
+            target=contextvars.copy_context().run, args=(run, i), name="distcore-device", daemon=True
+        )
+        for i in devices
     ]
     for thread in threads:
         thread.start()

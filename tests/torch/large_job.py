@@ -28,6 +28,7 @@ from distcore.runtime.forks import Resources
 from distcore.runtime.runtime import Runtime
 from distcore_torch import backend
 from distcore_torch.parallel.data import buckets, schedules
+from distcore_torch.parallel.fsdp import units
 from distcore_torch.parallel.fsdp.exchange import Exchange
 
 RANKS, RANK, WIDTH = 1024, 5, 256
@@ -107,6 +108,16 @@ def counting(spread):
     return counted
 
 
+def on_main_stream(function):
+    """Note on which stream an autograd node is made, since its backward runs there."""
+
+    def noted(*args):
+        seen["nodes aside"].append(gpu.current_stream() is not gpu.MAIN)
+        return function(*args)
+
+    return noted
+
+
 def following_inputs(method, find):
     """Check that the gradients which a side stream reads are alive when the program's stream joins it."""
 
@@ -180,6 +191,7 @@ with (
     mock.patch.object(backend, "ProcessGroups", Groups),
     mock.patch.object(schedules, "BUCKET_BYTES", 1000),
     mock.patch.object(SocketRounds, "_spread", counting(SocketRounds._spread)),
+    mock.patch.object(units._Starting, "apply", on_main_stream(units._Starting.apply)),
     mock.patch.object(Exchange, "scatter", following_inputs(Exchange.scatter, list)),
     mock.patch.object(buckets.Averaging, "run", following_inputs(buckets.Averaging.run, dict.values)),
 ):

@@ -61,3 +61,4 @@ def test_fsdp_gathers_every_block_but_the_first_ahead(recorded):
     ]
     assert gathers == 2 * [False, *5 * [True]]
     assert [is_aside for op, *_, is_aside in launches if op == "reduce_scatter"] == 6 * [True]
+    assert recorded["fsdp"][1][0]["nodes aside"] == 6 * [False]

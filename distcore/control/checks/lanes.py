@@ -109,9 +109,15 @@ class Lanes(Generic[C]):
 
     def catch_up(self) -> None:
         """Make the calls that are `owed`."""
-        owed, self.owed = self.owed, []
-        for calls in owed:
-            calls()
+        if not self.owed:
+            return
+        owed, self.owed, checking = self.owed, [], self.current.checking
+        self.current.checking = Checking.ROUND
+        try:
+            for calls in owed:
+                calls()
+        finally:
+            self.current.checking = checking
 
     def release(self, lane: int) -> None:
         """Free a lane."""

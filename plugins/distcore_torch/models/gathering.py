@@ -50,7 +50,6 @@ class Gathered(torch.Tensor):
             self.seen, parameter = version, self.parameter
             if parameter.stored.batch_cuts:  # Otherwise this is the shard's own memory.
                 parameter.shard.copy_(parameter.stored.shard_of_part(self.detach()))
-                Sharded.writes += 1
 
 
 def as_gathered(parameter: Sharded, part: torch.Tensor, fetch: Fetch) -> Gathered:
@@ -185,6 +184,7 @@ class _Calls(threading.local):
         if (last := self.last) is not None:
             self.last = None
             last.write_back()
+            Sharded.writes += 1  # On all ranks, also if only one has looked at its `data`.
 
 
 _calls = _Calls()
@@ -230,6 +230,7 @@ def _call(
     unit: Unit | None, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     require_owner_thread("A model under a plan that splits")
+    _calls.write_back()
     _calls.outermost += not _calls.depth
     _calls.depth += 1
     try:

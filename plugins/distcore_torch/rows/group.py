@@ -65,6 +65,7 @@ class RowGroup:
 
     def begin_step(self) -> None:
         """Note a call that a backward pass should follow. Until that ends, exchanges are routine calls."""
+        self.peers.catch_up()
         self._is_in_step |= self._has_trained and self.peers.predicts and self.peers.can_compare
 
     def take_comparison(self) -> Comparison:
@@ -169,6 +170,7 @@ class RowGroup:
     @contextlib.contextmanager
     def _calling(self, peers: Peers, kind: str, tensor: Tensor) -> Iterator[None]:
         """Name an exchange, so that a rank that makes it alone learns why it waited, and compare operands."""
+        peers.catch_up()
         is_routine = self._is_in_step and peers is self.peers and peers.can_compare
         if is_routine:
             self._is_behind = True

@@ -7,7 +7,7 @@ import itertools
 import control_traffic as traffic
 import torch
 from gpu_stand_ins import backward_elsewhere, side_streams
-from replicas import small_buckets
+from replicas import mlp, small_buckets
 from torch import nn
 
 import distcore as dc
@@ -109,6 +109,45 @@ def check_steps_as_on_a_gpu_equal_one_device(case):
                     vars(model).update(change)
                 training.run(2).compare(case, f"{name}, {change}")
             case.expect(all(block.unused.weight.grad is None for block in training.model.blocks), name)
+
+
+def check_one_rank_may_read_a_weight_while_the_next_block_is_prefetched(case):
+    with side_streams(), fresh(case) as rt:
+        training = Training(rt, traffic.PLANS["fsdp"]).run(3)
+        norms = []
+        if rt.rank == 0:
+            training.model.blocks[0].up.register_forward_hook(
+                lambda layer, *_: norms.append(layer.weight.data.norm())
+            )
+        training.run(2).compare(case)
+        case.expect(len(norms) == 2 * (rt.rank == 0))
+
+
+def check_training_goes_on_after_one_rank_has_failed_in_a_steady_step(case):
+    def explode(gradient):
+        raise KeyError("in the middle")
+
+    with fresh(case) as rt, small_buckets():
+        model = rt.distribute(mlp())
+        batch = rt.shard_batch(torch.arange(24.0).view(6, 4))
+        for step in range(6):
+            model.zero_grad()
+            loss = model(batch).square().mean()
+            if step == 4:
+                failure = (
+                    (KeyError, "middle") if rt.rank == 1 else (dc.CommunicationError, "failed on rank 1")
+                )
+                node = torch.autograd.graph.get_gradient_edge(model[0].weight).node
+                hook = node.register_prehook(explode if rt.rank == 1 else lambda gradient: None)
+                with case.raises(*failure):
+                    loss.backward()
+                hook.remove()
+                continue
+            loss.backward()
+        alone = mlp()
+        alone.load_state_dict(model.state_dict())
+        alone(torch.arange(24.0).view(6, 4)).square().mean().backward()
+        case.close([p.grad for p in model.parameters()], [p.grad for p in alone.parameters()], atol=1e-6)
 
 
 def check_a_number_that_differs_in_a_steady_step_stops_the_optimizer(case):

@@ -76,17 +76,10 @@ class Round:
             _private.set_grad(self._parameters[position], None)
 
     def add(self, position: int, gradient: torch.Tensor) -> None:
-        """Note a new gradient, and launch the buckets whose turn has come."""
+        """Note a new gradient. Autograd still holds that one, so its bucket leaves with the next."""
+        self._launch_complete_buckets()
         if not gradient.is_sparse:
             self._turns.setdefault(position, len(self._turns))
-        while self._launched < len(self._schedule):
-            # A bucket's last member is usually the last to come.
-            if not all(map(self._turns.__contains__, reversed(bucket := self._schedule[self._launched]))):
-                return
-            gradients = {i: g for i in bucket if (g := _gradient(self._parameters[i])) is not None}
-            self._submitted.update(gradients)
-            self._launched += 1
-            self._context.worker.submit(functools.partial(self._average_early, bucket, gradients))
 
     def finish(self) -> list[Slot]:
         """Average what is left, store the gradients, and return the slots that have got one."""
@@ -140,6 +133,16 @@ class Round:
         self._table.launched[:] = self._launched
         with contextlib.suppress(MismatchError):  # This rank's next call raises, if the job cannot go on.
             self._agree({})
+
+    def _launch_complete_buckets(self) -> None:
+        while self._launched < len(self._schedule):
+            # A bucket's last member is usually the last to come.
+            if not all(map(self._turns.__contains__, reversed(bucket := self._schedule[self._launched]))):
+                return
+            gradients = {i: g for i in bucket if (g := _gradient(self._parameters[i])) is not None}
+            self._submitted.update(gradients)
+            self._launched += 1
+            self._context.worker.submit(functools.partial(self._average_early, bucket, gradients))
 
     def _average_early(self, bucket: Bucket, gradients: Mapping[int, torch.Tensor]) -> None:
         try:

@@ -1,5 +1,6 @@
 """Gathering the next block while this one computes, which only a GPU can do."""
 
+import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ class Prefetch:
         self._following: dict[tuple[Any, Any], Any] = {}
         self._last: tuple[Any, Any, Hashable] = None, None, None
         self._ahead: tuple[Any, Any] = None, None
+        self._is_starting = False
 
     def take(self, unit: Any, start: Callable[[Any], Started], stamp: Hashable) -> Started:
         """Return `start(unit)`, which may have been called already.
@@ -36,6 +38,14 @@ class Prefetch:
     def start_next(self) -> None:
         """Start on the unit that followed the last one before."""
         unit, start, _ = self._last
-        if (following := self._following.get((unit, start))) is not None:
-            with self.gathers.current():
+        following = self._following.get((unit, start))
+        if following not in (None, unit) and not following.in_use:  # A running block may change its weights.
+            self._is_starting = True
+            try:
                 self._ahead = following, start(following)
+            finally:
+                self._is_starting = False
+
+    def stream(self) -> contextlib.AbstractContextManager[None]:
+        """Return the scope for a gather alone. Autograd runs a node on the stream on which it was made."""
+        return self.gathers.current() if self._is_starting else contextlib.nullcontext()

@@ -132,7 +132,8 @@ class _Transfer:
 
 
 def _parts_of(unit: Unit) -> list[torch.Tensor]:
-    return unit.exchange.gather(unit.members)
+    with unit.prefetch.stream():
+        return unit.exchange.gather(unit.members)
 
 
 def _trainable(unit: Unit) -> list[int]:
