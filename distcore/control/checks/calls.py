@@ -200,6 +200,7 @@ class Call:
                 lanes.retire(lane, error)
                 diagnosis = lanes.explain(error, span) if isinstance(error, CommunicationError) else error
                 if diagnosis is not error:
+                    lanes.each[lane].failure = diagnosis  # Later calls repeat it.
                     raise diagnosis from error
         finally:
             if span is not None:
