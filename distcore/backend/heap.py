@@ -37,16 +37,20 @@ class Heap:
 
     def __init__(self) -> None:
         self._needed = 0
+        self._slack = 2 * _LARGEST_BLOCK_BYTES
 
     def trim(self) -> None:
         """Trim the heap if it has outgrown the most that earlier calls on this object found it to need.
 
         Whole layers come and go between shards that stay, and glibc keeps the holes that they leave. Holes
         that the next layer fills do no harm, and releasing those would have every step fault them in again.
+        So if trims recur while the need stays the same, the heap may keep more, up to half of that need.
         """
-        if _IS_GLIBC and _resident_bytes() > self._needed + max(2 * _LARGEST_BLOCK_BYTES, self._needed // 16):
+        if _IS_GLIBC and _resident_bytes() > self._needed + max(self._slack, self._needed // 16):
             _LIBRARY.malloc_trim(0)
-            self._needed = max(self._needed, _resident_bytes())
+            if (resident := _resident_bytes()) <= self._needed:
+                self._slack = max(self._slack, min(self._slack + _LARGEST_BLOCK_BYTES, self._needed // 2))
+            self._needed = max(self._needed, resident)
 
     @staticmethod
     def keep_freed_memory() -> None:

@@ -107,7 +107,7 @@ class ShardedApi(RuntimeBase):
             )
             checker.check(describe("from_local_shards", options))
         tensor = self._sharder.from_local_shards(shards, spec, shape)
-        if check_replicas and threads.is_owner_thread() and not self._sharder.ops.is_tracing():
+        if check_replicas and threads.acts_for_owner() and not self._sharder.ops.is_tracing():
             self._sharder.check_replicas(tensor, "from_local_shards: the tensor")
         return tensor
 

@@ -21,6 +21,7 @@ from distcore_torch.models import wrapping
 from distcore_torch.models.sharded_parameter import ParameterLayout
 from distcore_torch.models.sharded_tensor import Sharded, keep_as_parameter
 from distcore_torch.rows.objects import map_outputs, ordinary
+from distcore_torch.rows.scope import now
 
 Fetch = Callable[[Sharded], torch.Tensor]
 """Returns a parameter's part, outside autograd."""
@@ -237,6 +238,8 @@ def _call(
         output = forward(*args, **kwargs) if unit is None else unit.run(forward, *args, **kwargs)
     finally:
         _calls.depth -= 1
+        if not _calls.depth:
+            now.last_shared = ()
         _calls.write_back()
     # A recomputation must take the path that the forward pass took, inside the model.
     return output if _calls.depth or _is_recomputing() else map_outputs(ordinary, output)

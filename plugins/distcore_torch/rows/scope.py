@@ -34,6 +34,8 @@ class _Now(threading.local):
     """Whether the running module has a random generator of the program's own."""
     on_split: Callable[[Any], None] | None = None
     """Gets each whole tensor on which tensor parallelism is about to compute in parts."""
+    last_shared: tuple[Any, ...] = ()
+    """The latest input of a column-parallel layer in the running model, with what the layer got for it."""
     watch: Watch | None = None
     compiler: Any = None
     """The hook of torch.compile, while it is put aside for a module that runs on whole batches."""

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distcore_torch import _private
 from distcore_torch._private import outline_of
 from distcore_torch.models.sharded_dim import ShardedDim
 from distcore_torch.parallel.tensor.split_tensor import RULES, SplitTensor, in_parts
 from distcore_torch.rows.calls import rule
 from distcore_torch.rows.objects import ordinary
+from distcore_torch.rows.scope import now
 
 
 def part_of(tensor: Any, dim: int, cut: ShardedDim) -> Tensor:
@@ -38,11 +40,21 @@ def _layer(compute: Any, x: Any, weight: Any, bias: Any, features: int) -> Tenso
     cut, dim = weight.cut, x.ndim + features
     if weight.cut_dim == 0:
         own_bias = None if bias is None else part_of(bias, 0, cut)
-        return SplitTensor.of(compute(cut.share(ordinary(x)), weight.part, own_bias), dim, cut)
+        return SplitTensor.of(compute(_shared(ordinary(x), cut), weight.part, own_bias), dim, cut)
     result = cut.total(compute(part_of(x, dim, cut), weight.part, None))
     if bias is None:
         return result
     return result + ordinary(bias).to(result.dtype).reshape(-1, *[1] * (-1 - features))
+
+
+def _shared(x: Tensor, cut: ShardedDim) -> Tensor:
+    """Layers with one input, such as query, key and value, add up its gradient in one all-reduce."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return cut.share(x)
+    state, last = (_private.version(x), cut.peers), now.last_shared
+    if not (last and last[0] is x and last[1] == state):
+        now.last_shared = x, state, cut.share(x)
+    return now.last_shared[2]
 
 
 def _linear(func: Any, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
