@@ -14,6 +14,7 @@ from distcore import BackendError, ShardingError
 from distcore.backend import Job
 from distcore.cluster import Address
 from distcore_tensorflow import _private_cluster
+from distcore_tensorflow.sharded import workarounds
 from distcore_tensorflow.transport import ring
 
 _JOB_NAME = "worker"
@@ -96,6 +97,7 @@ def _connect(job: Job) -> None:
         DTENSOR_JOBS=",".join(addresses), DTENSOR_CLIENT_ID=str(rank), DTENSOR_JOB_NAME=_JOB_NAME
     )
     bypass_proxy(addresses)
+    workarounds.allow_stateless_ops()
     try:
         with job.restricting(Address.parse(addresses[rank]), tf):
             _private_cluster.start_server(_JOB_NAME, addresses, rank, _CHUNK_BYTES)

@@ -12,7 +12,6 @@ from distcore_keras import Optimizer, storage
 from distcore_keras.layers import UnbuiltLayers, metric_variables_in, variables_in
 from distcore_keras.optimizers import state_of
 from distcore_keras.parameters import Described
-from distcore_tensorflow import _private
 from distcore_tensorflow.models.fallbacks import Fallbacks
 from distcore_tensorflow.models.op_layouts import guiding_ops, window_rules
 from distcore_tensorflow.models.optimizers import following_parameters, state_layouts
@@ -92,8 +91,7 @@ class ShardedModels:
 
     def _patch(self) -> None:
         """Patch the ops on DTensors. The first model does it again, since these have to be outermost."""
-        for op in _private.stateless_ops():
-            workarounds.allow_op(op)
+        workarounds.allow_stateless_ops()
         self._patches.close()
         enter = self._patches.enter_context
         fallbacks = Fallbacks(self._comm, self._training.placement, self.placer)

@@ -18,12 +18,22 @@ def allow_ops() -> None:
     kinds = {op.type for op in ops[_ops_seen.get(graph, 0) :]}
     _ops_seen[graph] = len(ops)
     for kind in kinds | _private.ops_in_functions(graph):
-        allow_op(kind)
+        _allow_op(kind)
 
 
-def allow_op(kind: str) -> None:
+def allow_stateless_ops() -> None:
+    """Do the same for every op whose results depend on its inputs alone.
+
+    This adds hundreds of variables, so call it before the server's threads start: C's `getenv` can crash
+    while another thread grows the environment.
+    """
+    for kind in _private.stateless_ops():
+        _allow_op(kind)
+
+
+def _allow_op(kind: str) -> None:
     """Let DTensor run a type of op on whole inputs, if it has no rule for it."""
-    os.environ[f"DTENSOR_ENABLE_REPLICATED_SPMD_AS_DEFAULT_TF.{kind.upper()}"] = "1"
+    os.environ.setdefault(f"DTENSOR_ENABLE_REPLICATED_SPMD_AS_DEFAULT_TF.{kind.upper()}", "1")
 
 
 def running_synchronously() -> contextlib.AbstractContextManager[None]:
