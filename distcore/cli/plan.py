@@ -151,6 +151,8 @@ def _memory_rows(memory: MemoryEstimate, optimizer: str) -> list[tuple[str, ...]
     if memory.gathered:
         layer, size = max(memory.gathered.items(), key=lambda item: item[1])
         rows.append(("largest gathered layer", size, f"{layer}, with its gradient"))
+    if memory.kept:
+        rows.append(("other gathered layers", memory.kept, "kept for the backward pass"))
     return [
         (f"  {label}", format_size(size), note) for label, size, note in [*rows, ("total", memory.total, "")]
     ]

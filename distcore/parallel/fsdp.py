@@ -29,10 +29,15 @@ def _read(value: Any, context: PlanContext) -> str:
     return context.read_axes(value)[0]
 
 
+def _read_reshard(value: Any, context: PlanContext) -> bool | None:
+    if not isinstance(value, bool):
+        raise PlanError(f"Give true or false, not {brief(value)}.")
+    return None if value else False
+
+
 class FullySharded(Technique):
     name = "fsdp"
-    keys = (Key("fsdp", _read),)
-    splits_model = True
+    keys = (Key("fsdp", _read, splits_model=True), Key("reshard_after_forward", _read_reshard))
 
     def lay_out(self, parameters: Sequence[Parameter], layout: Layout) -> Layout:
         if (axis := layout.settings.get("fsdp")) is None:

@@ -51,6 +51,8 @@ class Key:
     """Undoes `read`."""
     is_table: bool = False
     """Whether a file gives it as a ``[table]``. Its reader then names the entry at fault in each error."""
+    splits_model: bool = False
+    """Whether a plan that gives it may leave a device with only a part of the model."""
 
 
 @contextlib.contextmanager

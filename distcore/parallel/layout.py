@@ -34,6 +34,11 @@ class Layout:
         """Whether every device has the whole model and rows of its own."""
         return self.mesh.axis_size(self.batch_axes) == self.mesh.size and not self.split_axes
 
+    @property
+    def reshard_after_forward(self) -> bool:
+        """Whether the backward pass gathers weights again. If not, they are kept from the forward pass."""
+        return self.settings.get("reshard_after_forward", True)
+
     def axes(self, role: str) -> tuple[str, ...]:
         """Return the axes that have a role, in the mesh's order."""
         return tuple(axis for axis in self.mesh.axis_names if self.roles.get(axis) == role)

@@ -19,8 +19,6 @@ class Technique:
     name: ClassVar[str]
     """Of its module, here and in the plugins. It is also the role of its axes in `Layout.roles`."""
     keys: ClassVar[tuple[Key, ...]]
-    splits_model: ClassVar[bool] = False
-    """Whether a plan that gives one of the keys may leave a device with only a part of the model."""
 
     def reserved_axes(self, settings: Settings) -> Collection[str]:
         """Return the axes that do not split the batch unless the plan says so."""

@@ -26,6 +26,8 @@ class MemoryEstimate:
     optimizer: int
     gathered: Mapping[str, int] = attrs.field(hash=False)
     """By `layer_of`: what the parameters that are gathered for use take meanwhile, with their gradients."""
+    kept: int = 0
+    """The other layers' gathered parameters, if the plan keeps them for the backward pass."""
 
     @property
     def stored(self) -> int:
@@ -33,8 +35,8 @@ class MemoryEstimate:
 
     @property
     def total(self) -> int:
-        """With one layer gathered at a time."""
-        return self.stored + max(self.gathered.values(), default=0)
+        """With one layer in use at a time."""
+        return self.stored + self.kept + max(self.gathered.values(), default=0)
 
 
 def memory_of(plan: Plan, parameters: Sequence[Parameter], layout: Layout, optimizer: str) -> MemoryEstimate:
@@ -45,6 +47,7 @@ def memory_of(plan: Plan, parameters: Sequence[Parameter], layout: Layout, optim
         ruled = Plan(plan.mesh, plan.rules, batch=layout.batch_axes).apply(parameters, layout.mesh.size)
     stored = gradients = 0
     gathered: Counter[str] = Counter()
+    kept: Counter[str] = Counter()
     for parameter in parameters:
         shard = _bytes(parameter, layout.specs[parameter.path])
         in_use = _bytes(parameter, ruled.specs[parameter.path], whole_along=layout.batch_axes)
@@ -52,7 +55,9 @@ def memory_of(plan: Plan, parameters: Sequence[Parameter], layout: Layout, optim
         gradients += shard * parameter.trainable
         if in_use > shard:
             gathered[layer_of(parameter)] += in_use * (1 + parameter.trainable)
-    return MemoryEstimate(stored, gradients, gradients * OPTIMIZER_SLOTS[optimizer], gathered)
+            kept[layer_of(parameter)] += 0 if layout.reshard_after_forward else in_use
+    others = sum(kept[layer] for layer, _ in gathered.most_common()[1:])
+    return MemoryEstimate(stored, gradients, gradients * OPTIMIZER_SLOTS[optimizer], gathered, others)
 
 
 def layer_of(parameter: Parameter) -> str:

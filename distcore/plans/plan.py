@@ -108,6 +108,11 @@ class Plan:
         return self._given.get("fsdp")
 
     @property
+    def reshard_after_forward(self) -> bool:
+        """Whether fsdp drops gathered weights after the forward pass, to gather them again when needed."""
+        return self._given.get("reshard_after_forward", True)
+
+    @property
     def batch(self) -> tuple[str, ...] | None:
         """The axes that split a batch, if the plan names them; see `batch_axes`."""
         return self._given.get("batch")
@@ -120,9 +125,7 @@ class Plan:
     @property
     def splits_model(self) -> bool:
         """Whether the plan may leave a device with only a part of a model."""
-        return any(
-            key.name in self._given for each in order.TECHNIQUES if each.splits_model for key in each.keys
-        )
+        return any(_keys()[name].splits_model for name in self._given)
 
     def mesh_over(self, devices: Sequence[Device] | int) -> Mesh:
         """Return the plan's mesh over all of ``devices``. A count stands for the ids 0, 1, 2 and so on."""
@@ -166,7 +169,7 @@ def _read_mesh(mesh: Any, top_level: Collection[str]) -> dict[str, int]:
         if name == UNSPLIT:
             raise PlanError(f"No axis can be named {UNSPLIT!r}, which means unsplit. Choose another name.")
         # Axes may be named fsdp and batch, but then they have a size.
-        if name == "version" or (name in top_level and isinstance(size, str | list)):
+        if name == "version" or (name in top_level and isinstance(size, str | list | bool)):
             raise PlanError(f"{name} = {brief(size)} is not an axis. {misplaced(name)}")
         sizes[name] = size = as_int(size, f"The size of axis {name!r}")
         if size < 1 and size != -1:
@@ -184,7 +187,7 @@ def _shown(source: str | None) -> str | None:
 
 def _table_for(value: Any) -> str:
     """Return where an unknown top-level key belongs, to judge by its value."""
-    if isinstance(value, int):
+    if type(value) is int:
         return " An axis goes below [mesh]."
     is_rule = isinstance(value, list) or (isinstance(value, dict) and value.keys() & {"in", "out"})
     return " A rule goes below [rules]." if is_rule else ""
@@ -206,5 +209,5 @@ def _toml_pairs(table: Mapping[str, Any]) -> list[str]:
 def _toml_value(value: Any) -> str:
     if isinstance(value, dict):
         return f"{{ {', '.join(_toml_pairs(value))} }}" if value else "{}"
-    # JSON and TOML spell integers, printable strings and lists of them alike.
+    # JSON and TOML spell integers, booleans, printable strings and lists of them alike.
     return json.dumps(value, ensure_ascii=False)

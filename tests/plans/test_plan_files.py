@@ -86,6 +86,8 @@ def test_random_plans_round_trip(read):
         ("\ufeff\r\n", "is empty"),
         ("```toml", "Markdown fence"),
         ('version = "1"', "version must be an integer"),
+        ("reshard_after_forward = 0", "reshard_after_forward: Give true or false, not 0"),
+        ("[mesh]\ndata = 2\nreshard_after_forward = false", "Move reshard_after_forward to the top"),
         ('fsbp = "data"', "Unknown key 'fsbp'. Did you mean 'fsdp'"),
         ("[rule]", "Did you mean 'rules'"),
         ("data = 2", r"goes below \[mesh\]"),
@@ -190,3 +192,13 @@ def test_the_mesh_fits_the_devices(read):
 def test_importing_plans_loads_no_parser():
     code = "import sys, distcore.plans, distcore.cli; print({'tomllib', 'safetensors'} & set(sys.modules))"
     assert output_of(sys.executable, "-c", code, timeout=60) == "set()\n"
+
+
+def test_reshard_after_forward_is_written_only_if_false(tmp_path):
+    assert Plan(fsdp="data", reshard_after_forward=True).to_toml() == 'fsdp = "data"\n\n[mesh]\ndata = -1\n'
+    plan = Plan(fsdp="data", reshard_after_forward=False)
+    (tmp_path / "plan.toml").write_text(plan.to_toml())
+    assert Plan.from_file(tmp_path / "plan.toml") == plan != Plan(fsdp="data")
+    assert not plan.reshard_after_forward
+    assert not plan.apply([], 2).reshard_after_forward
+    assert not Plan(reshard_after_forward=False).splits_model

@@ -42,6 +42,12 @@ def test_memory_counts_padding_dtypes_and_frozen_parameters(optimizer, slots):
     assert found.total == trained * (2 + slots) + 2048 + 2 * 51 * 64 * 4
 
 
+def test_memory_counts_every_layer_that_is_kept_gathered():
+    model = [named("a.weight", 64, 64), named("b.weight", 32, 64), named("c.weight", 32, 64)]
+    kept, dropped = (memory(Plan(fsdp="data", reshard_after_forward=x), model, 2) for x in (False, True))
+    assert kept.total - dropped.total == 2 * 32 * 64 * 4
+
+
 def test_a_rules_split_over_the_fsdp_axis_is_not_gathered():
     plan = Plan({"model": 2}, {"a": {"out": "model"}}, fsdp="model")
     assert list(memory(plan, [named("a.weight", 64, 64), named("b.weight", 64, 64)], 2).gathered) == ["b"]

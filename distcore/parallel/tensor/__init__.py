@@ -17,8 +17,7 @@ from distcore.parameters import Parameter
 
 class TensorParallel(Technique):
     name = "tensor"
-    keys = (Key("rules", read_rules, write_rules, is_table=True),)
-    splits_model = True
+    keys = (Key("rules", read_rules, write_rules, is_table=True, splits_model=True),)
 
     def reserved_axes(self, settings: Settings) -> Collection[str]:
         return {axis for rule in settings.get("rules", ()) for axis in rule.axes}

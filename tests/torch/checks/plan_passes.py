@@ -1,5 +1,6 @@
 """Loops under fsdp that do more than one forward and one backward pass a step."""
 
+import weakref
 from unittest import mock
 
 import torch
@@ -8,7 +9,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+import distcore as dc
 from distcore_torch.parallel.fsdp import exchange
+
+KEEPING = dc.Plan(fsdp="data", reshard_after_forward=False)
 
 
 def _fail(*_):
@@ -55,12 +59,12 @@ def agrees(case, passes):
         return list(model.parameters())
 
     expected = train(seeded(Stack)(), lambda rows: rows)
-    for limit in (0, exchange.UNPACKED_BYTES):
+    for plan, limit in (FSDP, 0), (KEEPING, exchange.UNPACKED_BYTES):
         with mock.patch.object(exchange, "UNPACKED_BYTES", limit):
-            model = case.rt.distribute(seeded(Stack)(), FSDP)
+            model = case.rt.distribute(seeded(Stack)(), plan)
         found = train(model, case.rt.shard_batch)
         case.expect(all(isinstance(parameter, DTensor) for parameter in found), "left gathered")
-        case.close(found, expected, f"unpacked from {limit}", atol=1e-6)
+        case.close(found, expected, f"{plan}, unpacked from {limit}", atol=1e-6)
 
 
 def check_a_reentrant_checkpoint_of_a_block_that_runs_twice(case):
@@ -69,6 +73,32 @@ def check_a_reentrant_checkpoint_of_a_block_that_runs_twice(case):
 
     agrees(case, two_calls)
     agrees(case, lambda model, rows: model(rows, (0, 1, 2, 1), recompute=True).square().mean().backward())
+
+
+def check_kept_weights_are_gathered_once_a_step(case):
+    gather, counts, parts = exchange.Exchange.gather, [], []
+
+    def noting(self, members):
+        counts[-1] += 1
+        found = gather(self, members)
+        parts.extend(weakref.ref(part.untyped_storage()) for part in found)
+        return found
+
+    def one_pass(model, rows):
+        counts.append(0)
+        loss = squares(model, rows).mean()
+        loss.backward()
+        case.expect(not any(part() is not None for part in parts), "weights are whole after backward")
+
+    def recomputed_and_repeated(model, rows):
+        loss = checkpoint(model, rows, (0, 1, 2, 1), use_reentrant=False).square().mean()
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    with mock.patch.object(exchange.Exchange, "gather", noting):
+        agrees(case, one_pass)
+    case.expect(counts == [0] * 3 + [8] * 3 + [4] * 3, f"gathers of four units in each step: {counts}")
+    agrees(case, recomputed_and_repeated)
 
 
 def check_training_goes_on_after_a_failed_backward_pass(case):

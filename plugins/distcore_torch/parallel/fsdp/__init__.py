@@ -49,9 +49,8 @@ def _find_units(roots: Sequence[nn.Module], layout: Layout, sharding: TorchShard
         for module in dict.fromkeys((*_blocks(root, _size(root)), root)):
             inside = Counter(map(id, _uses(module)))
             if keys := [key for key, count in inside.items() if key in free and count == everywhere[key]]:
-                units[module] = Unit(
-                    [fitting[key] for key in keys], exchange, prefetch, {} if module is root else cache
-                )
+                members, own_cache = [fitting[key] for key in keys], {} if module is root else cache
+                units[module] = Unit(members, exchange, prefetch, own_cache, layout.reshard_after_forward)
                 free -= set(keys)
     return units
 

@@ -2,6 +2,7 @@
 
 A unit is gathered when its module is called, and again when the backward pass reaches one of the results or
 needs one of the weights. So a loss that a block keeps on itself, or a second derivative, finds them too.
+Without `reshard_after_forward`, the backward pass takes what the unit's last call has gathered.
 """
 
 import functools
@@ -30,6 +31,7 @@ class Unit:
         exchange: Exchange,
         prefetch: Prefetch,
         cache: dict[int, torch.Tensor],
+        reshards: bool,
     ) -> None:
         self.members = members
         self.in_use: dict[int, Gathered] = {}
@@ -39,12 +41,17 @@ class Unit:
         self.exchange, self.prefetch = exchange, prefetch
         self._cache = cache
         """The parts that a backward pass has gathered. Blocks share it, so it holds one at a time."""
+        self._reshards = reshards
+        self._kept: dict[tuple[int, ...], list[torch.Tensor]] = {}
+        """The parts of the last call, by the members' versions, until a backward pass takes them."""
 
     @untraced
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call the module's forward function with the members gathered."""
         if self.in_use:
             return forward(*args, **kwargs)
+        if is_forward_pass := _private.backward_id() < 0:
+            self._kept = {}
         with gathering.recording():
             anchor, *parts = self._gather_for_call()
         self.in_use, self.is_used = dict(zip(map(id, self.members), parts, strict=True)), False
@@ -57,6 +64,8 @@ class Unit:
             part.write_back()
         if not torch.is_grad_enabled():
             return output
+        if is_forward_pass and not self._reshards:
+            self._kept = {self._versions(): [part.detach() for part in parts]}
         reached = functools.partial(self._reached, set())
         return map_outputs(functools.partial(_follow, reached, None if self.is_used else anchor), output)
 
@@ -89,16 +98,21 @@ class Unit:
             return _parts_of(self)
         if id(self.members[0]) not in self._cache:
             self._cache.clear()
-            parts = self.prefetch.take(self, _parts_of, number)
+            kept, self._kept = self._kept.get(self._versions()), {}
+            parts = kept or self.prefetch.take(self, _parts_of, number)
             self._cache.update(zip(map(id, self.members), parts, strict=True))
             follow_backward(self._cache.clear, self._cache.clear)
-            self.prefetch.start_next()
+            if not kept:
+                self.prefetch.start_next()
         return [self._cache[id(member)] for member in self.members]
 
     def release(self) -> None:
         """Drop the parts that a backward pass has gathered."""
         if id(self.members[0]) in self._cache:
             self._cache.clear()
+
+    def _versions(self) -> tuple[int, ...]:
+        return tuple(map(_private.version, self.members))
 
     def _gather_for_call(self) -> Any:
         if _private.backward_id() >= 0:
