@@ -24,6 +24,14 @@ REENTRANT_CHECKPOINT = Patch(
     parameters="ctx run_function",
 )
 
+# Replaced for the whole process, on a GPU
+
+RUN_BACKWARD = Patch(
+    "torch.autograd:_engine_run_backward",
+    "A backward pass that fails must have ended on the GPU's thread before the program goes on.",
+    used_by="torch.autograd:backward",
+)
+
 # Replaced for the whole process, in a job of several ranks
 
 FUNCTION_APPLY = Patch(

@@ -17,6 +17,7 @@ from distcore.tensors import Tensor, nest
 from distcore_torch._private import shard_of, untraced
 from distcore_torch.input import feeding
 from distcore_torch.input.generators import default_generators, share_sampler_order
+from distcore_torch.models.hooks import wait_for_failed_passes
 from distcore_torch.models.parameters import describe
 from distcore_torch.models.sharded_init import ShardedInit
 from distcore_torch.models.structure import Model
@@ -55,6 +56,8 @@ class TorchTraining(Training):
         _TOTALS[self._number] = self._total
         if network.world_size > 1:
             share_sampler_order()
+        if device.type == "cuda":
+            wait_for_failed_passes()
 
     def close(self) -> None:
         """Make distributed models ordinary again, unless they are sharded."""
@@ -88,9 +91,9 @@ class TorchTraining(Training):
                 shared = self.ops.is_global(loss)
                 loss = self._sharding.dtensors.whole(loss) if shared else loss
                 self._differentiate(loss, [p for p in parts.parameters() if p.requires_grad])
-            # A global loss is the same on all ranks already.
-            mean, aux = self._average_scalars(None if shared else loss, aux)
-            loss = loss.detach() if shared else mean
+            # A global loss is the same on all ranks already. One rank's may be a constant on the CPU.
+            mean, aux = self._average_scalars(None if shared else loss.to(self._device), aux)
+            loss = loss.detach() if shared else mean.to(loss.device)
             return ((loss, aux) if has_aux else loss), parts.gradients()
 
         return evaluate
@@ -106,6 +109,8 @@ class TorchTraining(Training):
         def step(batch: Any) -> Step:
             for parameter in parameters.values():
                 parameter.grad = None
+            if not distributed:
+                batch = nest.map_leaves(self.ops, lambda tensor: tensor.to(self._device), batch)
             loss = loss_fn(parts.value, batch)
             loss.backward()
             gradients = {path: p.grad.clone() for path, p in parameters.items() if p.grad is not None}

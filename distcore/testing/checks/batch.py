@@ -158,14 +158,16 @@ def check_deferral_keeps_a_copy_and_flushes(case: Case) -> None:
 def check_a_started_reduction_runs_beside_the_program(case: Case) -> None:
     """Rank 0 starts its reductions and reaches an exchange before the others have started theirs.
 
-    That part is left out if the engine works on one thread only, since `start` then waits for the others.
+    That part is left out where only one thread may launch collectives, as on GPUs. There `start` waits for
+    the others.
     """
     rt, batch = case.rt, _draw(case, [(1 << 16,)])
     deferring, reduce = BatchAllReduce(rt, defer=True), BatchAllReduce(rt)
     given, wanted = batch.tensors(), batch.sums
     case.equal([reduce.start(given).wait(), (deferring(given), deferring.flush())[1]], [wanted] * 2)
     rt.start_all_reduce(given[0][0]).wait()
-    runs_ahead = rt.backend.engine_takes_threads or (rt.uses_shared_memory and len(given) == 1)
+    takes_threads = rt.backend.engine_takes_threads or (rt.uses_shared_memory and len(given) == 1)
+    runs_ahead = takes_threads and rt.backend.device_type == "cpu"
     if rt.rank and runs_ahead:
         rt.backend.job.exchange(None)
     handles = [reduce.start(given), rt.start_all_reduce({"x": given[0][0]})]

@@ -3,6 +3,8 @@
 The program's own hooks on a parameter must get the gradient after averaging.
 """
 
+import contextlib
+import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -12,7 +14,7 @@ import attrs
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from distcore_torch import _private
+from distcore_torch import _private, patches
 from distcore_torch._private import untraced
 
 _OWN = -1
@@ -166,3 +168,25 @@ class _Ending:
 def follow_backward(failed: Callable[[], None], succeeded: Callable[[], None] = lambda: None) -> None:
     """Call one of two functions when the running backward pass ends."""
     _private.after_backward(_Ending(failed, succeeded))
+
+
+@functools.cache
+def wait_for_failed_passes() -> None:
+    """Have a backward pass on a GPU raise only after `follow_backward` has told of its failure.
+
+    The GPU's thread hands the error over first, and drops the pass afterwards. It takes one pass at a time,
+    so it has done that once it has run another.
+    """
+
+    @_private.uncompiled
+    def run(native: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return native(*args, **kwargs)
+        except BaseException:
+            if _private.backward_id() < 0:  # A nested pass is on that thread already.
+                with contextlib.suppress(RuntimeError), torch.inference_mode(False), _private.unseen():
+                    leaf = torch.empty(0, device="cuda", requires_grad=True)
+                    native((leaf,), (leaf.detach(),), False, False, (), True, True)
+            raise
+
+    patches.RUN_BACKWARD.install(lambda native: functools.partial(run, native))
