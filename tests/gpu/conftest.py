@@ -2,7 +2,7 @@
 
     pytest tests/gpu/test_torch.py -k conformance
 
-The other pieces are ``plans``, ``faults``, ``steps`` and, on PyTorch, ``streams``.
+The other pieces are ``plans``, ``faults``, ``steps`` and, on PyTorch, ``features`` and ``streams``.
 """
 
 import os

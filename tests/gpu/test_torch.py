@@ -19,6 +19,7 @@ test_conformance = suites.conformance(BACKEND)
 test_plans = plans.test_check
 TestFaults = suites.faults(BACKEND)
 test_steps = suites.steps(BACKEND)
+test_features = checks_test(Job(BACKEND, [STREAMS.with_name("torch_features.py")], 2))
 test_streams = checks_test(Job(BACKEND, [STREAMS], 2))
 
 

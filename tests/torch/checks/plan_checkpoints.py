@@ -9,7 +9,7 @@ from collections import OrderedDict
 
 import safetensors.torch
 import torch
-from planned import FSDP, WIDE_RULES, hybrid, normal, seeded, tensor, wide
+from planned import DEVICE, FSDP, WIDE_RULES, hybrid, normal, seeded, tensor, wide
 from torch import nn, optim
 from torch.ao import quantization
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -205,7 +205,7 @@ def check_a_safetensors_file_loads_into_a_sharded_model(case):
 def check_unusual_tensors(case):
     rt = case.rt
     mesh = rt.to_native(rt.mesh(a=2, b=2))
-    values = torch.arange(10.0).reshape(5, 2)
+    values = torch.arange(10.0, device=DEVICE).reshape(5, 2)
 
     def state(n):
         return {
@@ -213,7 +213,7 @@ def check_unusual_tensors(case):
             "partial": DTensor.from_local(values * n, mesh, [Partial(), Partial()]),
             "complex": values * n * 1j,
             "conjugate": (values * n * 1j).conj(),
-            "expanded": values if n else torch.zeros(()).expand(5, 2),
+            "expanded": values if n else values.new_zeros(()).expand(5, 2),
             "tiny": (values * n).to(torch.float8_e4m3fn),
             "sparse": (values * n).to_sparse(),
             "transposed": (values * n).T.requires_grad_(),
@@ -443,7 +443,7 @@ def check_pending_gradients_that_are_sparse_or_on_one_rank(case):
 
     (table, layer), _ = (state := start()).values()
     with rt.no_sync(), rt.per_rank():
-        (table(torch.tensor([rt.rank])).sum() + (layer.bias.sum() if rt.rank == 1 else 0)).backward()
+        (table(rt.tensor([rt.rank])).sum() + (layer.bias.sum() if rt.rank == 1 else 0)).backward()
     with shared_folder(case) as path, dc.checkpoint.Manager(rt, path) as manager:
         manager.save(1, state)
         table, layer = (state := manager.restore(start())[1])["model"]
@@ -452,20 +452,20 @@ def check_pending_gradients_that_are_sparse_or_on_one_rank(case):
         case.equal(layer.bias.grad, torch.tensor([0.25]))
         state["optimizer"].step()
         manager.finish(1, state)
-        case.equal(read(path)["model.1.bias"], layer.bias.detach().numpy())
+        case.equal(read(path)["model.1.bias"], layer.bias)
 
 
 def check_an_optimizer_may_hold_loose_parameters(case):
     rt = case.rt
 
     def run(plan):
-        model = seeded(wide, 0)()
-        centre = nn.Parameter(normal(5)[0] + (0 if plan == "alone" else rt.rank))
+        model = seeded(wide, 0)().to(DEVICE)
+        centre = nn.Parameter(normal(5)[0].to(DEVICE) + (0 if plan == "alone" else rt.rank))
         optimizer = optim.SGD([*model.parameters(), centre], 0.1, 0.9)
         if plan != "alone":
             rt.distribute(model, plan, optimizer=optimizer)
         for batch in normal(8, 32):
-            outputs = model(batch if plan == "alone" else rt.shard_batch(batch))
+            outputs = model(batch.to(DEVICE) if plan == "alone" else rt.shard_batch(batch))
             optimizer.zero_grad()
             ((outputs - centre).square().mean() + centre.norm()).backward()
             optimizer.step()

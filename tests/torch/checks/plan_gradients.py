@@ -4,7 +4,7 @@ import copy
 import weakref
 
 import torch
-from planned import FSDP, IN, OUT, ROWS, acts_alike, every_plan, gradients_of, loss_of, train, wide
+from planned import DEVICE, FSDP, IN, OUT, ROWS, acts_alike, every_plan, gradients_of, loss_of, train, wide
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -19,7 +19,7 @@ def check_hooks_see_one_devices_gradient(case):
         model[0].bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
         model = rt.distribute(model)
         removed.remove()
-        model[2].weight.register_hook(lambda gradient: gradient * (torch.arange(67) % 2))
+        model[2].weight.register_hook(lambda gradient: gradient * (torch.arange(67, device=DEVICE) % 2))
         model[2].weight.register_hook(lambda gradient: gradient / gradient.norm().item())
         model[4].bias.register_hook(torch.sign)
         with rt.no_sync():
@@ -134,7 +134,7 @@ def check_a_block_that_some_ranks_skip(case):
 
     alone, model = build(), rt.distribute(build(), FSDP)
     alone(rows).mean().backward()
-    model(rows.chunk(rt.world_size)[rt.rank]).mean().backward()
+    model(rows.chunk(rt.world_size)[rt.rank].to(DEVICE)).mean().backward()
     case.close(gradients_of(model), gradients_of(alone), atol=1e-6)
 
 
@@ -199,17 +199,17 @@ def check_layers_that_come_later_are_taken_in(case):
         model = rt.distribute(wide())
         train(rt, model, steps=1)
         torch.manual_seed(1 + rt.rank)
-        model[4] = nn.Linear(34, 7)
-        model.insert(4, nn.LayerNorm(34))
+        model[4] = nn.Linear(34, 7, device=DEVICE)
+        model.insert(4, nn.LayerNorm(34, device=DEVICE))
         found = train(rt, model)
         model.requires_grad_(False)
         torch.manual_seed(2 + rt.rank)
-        model[2] = Adapter(model[2])
+        model[2] = Adapter(model[2]).to(DEVICE)
         return found, train(rt, model), model[2].norm.running_var
 
     def assigned(rt):
         model = rt.distribute(wide())
-        model.load_state_dict(wide().state_dict(), assign=True)
+        model.load_state_dict(wide().to(DEVICE).state_dict(), assign=True)
         found = train(rt, model)
         model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
         return found, train(rt, model)
@@ -226,7 +226,7 @@ def check_a_copy_can_be_trained(case):
 
     acts_alike(case, copied)
     twin = copy.deepcopy(copy.deepcopy(case.rt.distribute(wide())))
-    twin(ROWS[0][case.rt.rank]).sum().backward()
+    twin(ROWS[0][case.rt.rank].to(DEVICE)).sum().backward()
     with case.raises(dc.DriftError, "a copy of a distributed model.*rt.distribute"):
         torch.optim.SGD(twin.parameters(), 0.1).step()
 
@@ -234,8 +234,8 @@ def check_a_copy_can_be_trained(case):
 def check_a_step_on_a_layer_that_was_not_taken_in_is_refused(case):
     rt = case.rt
     model = rt.distribute(nn.ModuleDict({"body": wide()}))
-    model["head"] = nn.Linear(32, 1)
-    model["head"](ROWS[0]).mean().backward()
+    model["head"] = nn.Linear(32, 1, device=DEVICE)
+    model["head"](ROWS[0].to(DEVICE)).mean().backward()
     with case.raises(dc.UnsupportedError, "head.weight was added.*rt.distribute"):
         torch.optim.SGD(model.parameters(), 0.1).step()
     torch.optim.SGD(rt.distribute(model).parameters(), 0.1).step()

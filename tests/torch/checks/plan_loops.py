@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from planned import FSDP, IN, OUT, WIDE_RULES, hybrid, normal, seeded, squares, tensor, wide
+from planned import DEVICE, FSDP, IN, OUT, WIDE_RULES, hybrid, normal, seeded, squares, tensor, wide
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -108,7 +108,7 @@ def check_dropout_differs_along_the_batch_and_agrees_between_copies(case):
         model = rt.distribute(seeded(Noisy, rt.rank)(), plan)
         for seed in (rt.rank, 0):
             torch.manual_seed(seed)
-            output, again = model(torch.ones(1, 1)), model(torch.ones(1, 1))
+            output, again = (model(torch.ones(1, 1, device=DEVICE)) for _ in range(2))
             masks = rt.all_gather(output.detach() != 0)
             case.expect(len(masks.unique(dim=0)) == 4 // copies and masks[0].equal(masks[copies - 1]))
             case.expect(not output.equal(again) and not masks[0, :128].equal(masks[0, 128:]))

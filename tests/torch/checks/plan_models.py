@@ -4,7 +4,21 @@ from unittest import mock
 
 import torch
 import transformers
-from planned import FSDP, IN, OUT, WIDE_RULES, adam, hybrid, matches, normal, seeded, squares, tensor, wide
+from planned import (
+    DEVICE,
+    FSDP,
+    IN,
+    OUT,
+    WIDE_RULES,
+    adam,
+    hybrid,
+    matches,
+    normal,
+    seeded,
+    squares,
+    tensor,
+    wide,
+)
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -52,7 +66,7 @@ def check_nothing_is_gathered_between_an_out_and_an_in_layer(case):
     for attention in ("sdpa", "eager"):
         model = case.rt.distribute(llama(attention), tensor(LLAMA))
         with mock.patch.object(ShardedDim, "joined", autospec=True, side_effect=ShardedDim.joined) as gather:
-            logits = model(TOKENS[0]).logits
+            logits = model(TOKENS[0].to(DEVICE)).logits
             logits.sum().backward()
         case.expect(type(logits) is torch.Tensor and logits.shape[-1] == VOCABULARY)
         sizes = [call.args[0].size for call in gather.call_args_list]
@@ -118,7 +132,7 @@ def check_the_attention_layers_of_pytorch(case):
     plan = tensor({"*.in_proj": OUT, "*.out_proj": IN} | dense)
     model, rows = case.rt.distribute(seeded(encoder)().eval(), plan), normal(4, 3, 32)[0]
     with torch.inference_mode():
-        case.close(model(rows), seeded(encoder)().eval()(rows), atol=1e-5)
+        case.close(model(rows.to(DEVICE)), seeded(encoder)().eval()(rows), atol=1e-5)
 
 
 class Cube(torch.autograd.Function):
@@ -172,16 +186,17 @@ def check_large_blocks_travel_unpacked(case):
         experts = rt.distribute(nn.ModuleList(nn.Linear(32, 32) for _ in range(2)), FSDP)
     alone, hooked = seeded(wide)(), []
     model[0].weight.register_post_accumulate_grad_hook(hooked.append)
-    with mock.patch.object(exchange.Exchange, "_gather_packed", None):
+    unused = "_gather_packed" if DEVICE == "cpu" else "_gather_unpacked"  # A GPU's blocks are always packed.
+    with mock.patch.object(exchange.Exchange, unused, None):
         for batch in rows:
             rt.mean(model(rt.shard_batch(batch))).backward()
             alone(batch).mean().backward()
         with torch.inference_mode():
-            case.close(model(rows[0]), alone(rows[0]), atol=1e-6)
+            case.close(model(rows[0].to(DEVICE)), alone(rows[0]), atol=1e-6)
     case.close([p.grad for p in model.parameters()], [p.grad for p in alone.parameters()], atol=1e-6)
     case.expect(len(hooked) == len(rows))
     with case.raises(dc.CommunicationError, "the same blocks in the same order"):
-        experts[rt.rank % 2](torch.ones(32))
+        experts[rt.rank % 2](torch.ones(32, device=DEVICE))
 
 
 def check_optimizers(case):

@@ -5,7 +5,7 @@ import io
 from unittest import mock
 
 import torch
-from planned import FSDP, ROWS, acts_alike, every_plan, gradients_of, loss_of, seeded, train, wide
+from planned import DEVICE, FSDP, ROWS, acts_alike, every_plan, gradients_of, loss_of, seeded, train, wide
 from torch import nn
 from torch.nn import functional
 from torch.optim import swa_utils
@@ -21,7 +21,7 @@ def check_assigning_to_data_and_to_slices(case):
         first, second, bias = model[0].weight, model[2].weight, model[0].bias
         before, row = first.data, first.detach()[66]
         first.data = first.data * 0.5
-        second.data = torch.linspace(-0.2, 0.2, 34 * 67).view(34, 67)
+        second.data = torch.linspace(-0.2, 0.2, 34 * 67, device=DEVICE).view(34, 67)
         first.data[-2:] = first.data[:-2].mean(0, keepdim=True)
         first.data[3].zero_()
         second.data[:, 30:40] *= 2
@@ -30,7 +30,7 @@ def check_assigning_to_data_and_to_slices(case):
         with torch.no_grad():
             second.T[5] = second[:, 6]
             first[first > 0.08] = 0
-            first.clamp_(min=-0.07).mul_(torch.arange(32.0) / 32)
+            first.clamp_(min=-0.07).mul_(torch.arange(32.0, device=DEVICE) / 32)
             torch.add(bias, 1, out=bias)
         live = first.detach()[5:60:9]
         return before, row, train(rt, model), live, torch.tensor(second[33, :3].tolist())
@@ -47,7 +47,7 @@ def check_assigning_to_data_and_to_slices(case):
     with case.raises(dc.UnsupportedError, "0.weight is sharded.*new nn.Parameter"):
         weight.data = torch.ones(3, 32)
     with case.raises(dc.UnsupportedError, "0.weight.*full_tensor"):
-        wide()[0].weight.data = weight.data
+        wide().to(DEVICE)[0].weight.data = weight.data
     with case.raises(dc.UnsupportedError, "0.weight.*full_tensor"):
         weight.share_memory_()
 
@@ -61,7 +61,7 @@ def check_numbers_read_from_parameters_and_gradients(case):
             results = [x.norm(), x.norm(1), x.norm(torch.inf), x.sum(), x.mean(), x.abs().max(), x.std()]
             results += [(x > 0).sum(), x.isfinite().all(), x.flatten()[2], x.square().sum().sqrt()]
             found += [each.item() for each in results] + [float(x.detach().min()), float(f"{x.norm():.9f}")]
-            found += [float(str(x.detach().sum()).removeprefix("tensor(")[:4]), x.detach().numpy().max()]
+            found += [float(str(x.detach().sum()).removeprefix("tensor(")[:4]), x.numpy(force=True).max()]
         return torch.tensor(found), torch.tensor([gradient.norm() for gradient in gradients_of(model)])
 
     acts_alike(case, numbers, atol=1e-5)
@@ -76,7 +76,7 @@ def check_initialising_again_however_the_ranks_are_seeded(case):
         nn.init.trunc_normal_(model[4].weight, std=0.1)
         model[2].bias.data.normal_()
         model[0].weight.data[60:].uniform_()
-        model[4].bias.data = torch.randn(5)
+        model[4].bias.data = torch.randn(5, device=DEVICE)
         with torch.no_grad():
             model[2].weight += torch.randn_like(model[2].weight) / 100
         return train(rt, model)
@@ -96,7 +96,7 @@ def check_copies_that_differ_are_noticed(case):
     rt = case.rt
     model = rt.distribute(seeded(wide)())
     train(rt, model, steps=3)
-    model[2].weight.detach().normal_(generator=torch.Generator().manual_seed(rt.rank))
+    model[2].weight.detach().normal_(generator=torch.Generator(DEVICE).manual_seed(rt.rank))
     with case.raises(dc.DriftError, r"1 of the parameters.*\(34, 67\).*rt.distribute"):
         train(rt, model)
     train(rt, rt.distribute(model))
@@ -113,7 +113,7 @@ def check_copies_that_differ_are_noticed(case):
             loss_of(rt, model).backward()
         rt.distribute(model)
     loss_of(rt, model).backward()
-    bias.detach().numpy()[-1] += rt.rank
+    torch.from_dlpack(bias.detach())[-1] += rt.rank  # No version counts this.
     with case.raises(dc.DriftError):
         for _ in range(32):
             loss_of(rt, model).backward()
@@ -124,7 +124,7 @@ def check_a_gradient_that_is_not_averaged_yet_is_refused(case):
     for plan in (None, dc.Plan({"data": 2, "model": 2}, {"0": {"out": "model"}})):
         for use in (lambda p: p.grad.norm(), lambda p: setattr(p, "grad", None)):
             model = rt.distribute(seeded(wide)(), plan)
-            x = torch.ones(2, model[0].in_features, requires_grad=True)
+            x = torch.ones(2, model[0].in_features, device=DEVICE, requires_grad=True)
             x.register_hook(lambda _, use=use, model=model: use(model[2].weight))
             with case.raises(dc.UnsupportedError, "before the ranks have averaged"):
                 model(x).sum().backward()
@@ -133,7 +133,7 @@ def check_a_gradient_that_is_not_averaged_yet_is_refused(case):
 def check_a_change_of_an_assigned_tensor_is_refused(case):
     rt = case.rt
     model = rt.distribute(seeded(wide)(), dc.Plan(fsdp="data"))
-    model[2].weight.data = weight = torch.ones(model[2].weight.shape)
+    model[2].weight.data = weight = torch.ones(model[2].weight.shape, device=DEVICE)
     train(rt, model)
     weight *= 2
     with case.raises(dc.UnsupportedError, "2.weight has changed since"):
@@ -147,7 +147,7 @@ def check_shared_memory_stays_shared(case):
         return nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32), nn.Linear(32, 32))
 
     def tied(rt):
-        model = build()
+        model = build().to(DEVICE)
         model[2].weight.data = model[0].weight.data
         model = rt.distribute(model)
         model[3].weight.data = model[0].weight.data
@@ -164,7 +164,7 @@ def check_converting_the_dtype(case):
     def convert(rt):
         model = rt.distribute(wide())
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        train(rt, model.to("cpu"), optimizer)
+        train(rt, model.to(DEVICE), optimizer)
         model.half().double()
         case.expect(model[0].weight.dtype == model[0].weight.grad.dtype == torch.float64)
         optimizer.zero_grad()
@@ -264,7 +264,7 @@ def check_using_parameters_outside_forward(case):
         loss = rt.mean(outputs.square() / weight.norm()) + penalty / 100
         loss.backward()
         found = [gradient.clone() for gradient in gradients_of(model)]
-        (weight @ weight.T - torch.eye(34)).square().sum().backward()
+        (weight @ weight.T - torch.eye(34, device=DEVICE)).square().sum().backward()
         model[0].bias.exp().sum().backward()
         return loss, found, gradients_of(model)
 
@@ -319,7 +319,7 @@ def check_saving_with_torch(case):
 def check_ranks_cannot_pour_their_own_values_into_one_sharded_tensor(case):
     weight = case.rt.distribute(wide(), FSDP)[0].weight
     with case.raises(dc.UnsupportedError, "different values.*0.weight.*full_tensor"):
-        torch.zeros_like(weight).add_(torch.full((67, 32), case.rt.rank))
+        torch.zeros_like(weight).add_(torch.full((67, 32), case.rt.rank, device=DEVICE))
 
 
 def check_optimizers_that_are_not_elementwise(case):

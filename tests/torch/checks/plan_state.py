@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from planned import FSDP, IN, OUT, WIDE_RULES, adam, hybrid, normal, seeded, squares, tensor, wide
+from planned import DEVICE, FSDP, IN, OUT, WIDE_RULES, adam, hybrid, normal, seeded, squares, tensor, wide
 from torch import nn
 
 import distcore as dc
@@ -86,7 +86,7 @@ def check_misuse_of_a_sharded_model_is_an_error(case):
     rt = case.rt
     table = rt.distribute(nn.Sequential(nn.Embedding(9, 4)), tensor({"0": IN}))
     with case.raises(IndexError):
-        table(torch.tensor([9]))
+        table(torch.tensor([9], device=DEVICE))
     experts = rt.distribute(nn.ModuleList(nn.Linear(32, 32) for _ in range(2)), FSDP)
     with case.raises(dc.CommunicationError, "the same blocks in the same order"):
-        experts[rt.rank % 2](torch.ones(32))
+        experts[rt.rank % 2](torch.ones(32, device=DEVICE))

@@ -8,6 +8,8 @@ from torch import nn
 
 import distcore as dc
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+"""Where `distribute` and `shard_batch` put things."""
 OUT, IN = {"out": "model"}, {"in": "model"}
 FSDP = dc.Plan(fsdp="data")
 
@@ -67,10 +69,10 @@ class Alone:
     no_sync = contextlib.nullcontext
 
     def distribute(self, model):
-        return model
+        return model.to(DEVICE)
 
     def shard_batch(self, rows):
-        return rows
+        return rows.to(DEVICE)
 
 
 class Under:
