@@ -247,9 +247,13 @@ class Checkpoints(ABC):
         """Return, as one, the generator objects that the program's code in such a pipeline draws from."""
         return None
 
-    @classmethod  # noqa: B027
-    def prepare_pass(cls, source: Any, number: int) -> None:
-        """Make one of the framework's input pipelines begin its next pass as it would that of some number."""
+    @classmethod
+    def prepare_pass(cls, source: Any, number: int) -> bool:
+        """Make one of the framework's input pipelines begin its next pass as it would that of some number.
+
+        Return whether it would have had workers that keep their state from the passes before.
+        """
+        return False
 
     def unpack(self, value: Any) -> tuple[Tensor, Tiling | None]:
         """Return the native tensor behind what `Cell.get` gave, and its layout unless it is ordinary."""

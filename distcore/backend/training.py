@@ -51,7 +51,10 @@ class Feed(Iterable[Any], Protocol):
 
     remainder: str
     position: Any
-    """Has the pass's `number`, its `batches` so far, `was_loaded`, and ``seeds(training)`` for its draws."""
+    """Has the pass's `number`, its `batches` so far, `was_loaded`, and ``seeds(training)`` for its draws.
+
+    Its `workers` is a dict of plain values for their random state, which is saved. Replace it, never edit it.
+    """
     taken: int | None
     """Set this to the count that `indices` gave, before giving that batch."""
 
@@ -254,6 +257,12 @@ class Training(Digests, ABC):
                 "each device's own rows."
             )
         return contextlib.nullcontext()
+
+    def watch_gradients(self, tell: Callable[[], None]) -> None:
+        """From now on, call a function for each backward pass, also each time that compiled code runs one.
+
+        That shows a feed which of its batches have been trained on. Every feed passes the same function.
+        """
 
     def shard_source(self, source: Any, feed: Feed) -> Any:
         """Return the feed, or something better for one of the framework's own input pipelines."""

@@ -31,7 +31,7 @@ LOWERING = Patch(
     parameters="module_name jaxpr",
 )
 
-# When a job has several devices.
+# When a job has several devices. Those for calls and derivatives also show a feed the backward passes.
 
 _CALLS = "Compiled calls are checked for values that differ between ranks, and for padding."
 TRACE_CALL = Patch(

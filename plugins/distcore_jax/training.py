@@ -55,6 +55,9 @@ class JaxTraining(Training):
         """Stop comparing the arguments of compiled functions."""
         dispatch.unwatch(self._local)
 
+    def watch_gradients(self, tell: Callable[[], None]) -> None:
+        dispatch.watch_gradients(tell)
+
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
         structure.check_model(model)
         if self._registry.holds_gradients(structure.parameters(model)):

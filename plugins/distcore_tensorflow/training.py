@@ -141,6 +141,10 @@ class TensorFlowTraining(Training):
 
         return evaluate
 
+    def watch_gradients(self, tell: Callable[[], None]) -> None:
+        if self._replicas.drift.tell is None:
+            self._patches.enter_context(self._replicas.drift.reporting(tell))
+
     def defers(self, model: Any) -> bool:
         sources = tf.nest.flatten(_sources(nest.flatten(self.ops, model)[0]))
         return any(found and found.defer for found in self._replicas.reductions(sources))

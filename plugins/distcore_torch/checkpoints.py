@@ -66,10 +66,11 @@ class TorchCheckpoints(Checkpoints):
         return draws_of(source) if isinstance(source, torch.utils.data.DataLoader) else None
 
     @classmethod
-    def prepare_pass(cls, source: Any, number: int) -> None:
+    def prepare_pass(cls, source: Any, number: int) -> bool:
         # A loader draws its workers' seed when it starts them: with persistent ones, only in its first pass.
-        if isinstance(source, torch.utils.data.DataLoader) and source.persistent_workers:
+        if is_kept := isinstance(source, torch.utils.data.DataLoader) and source.persistent_workers:
             set_workers_running(source, number > 0)
+        return is_kept and number > 0
 
     def unpack(self, value: Any) -> tuple[Tensor, Tiling | None]:
         with torch.no_grad():

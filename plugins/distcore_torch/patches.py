@@ -24,11 +24,12 @@ REENTRANT_CHECKPOINT = Patch(
     parameters="ctx run_function",
 )
 
-# Replaced for the whole process, on a GPU
+# Replaced for the whole process on a GPU, and anywhere while a runtime that has made a feed is open
 
 RUN_BACKWARD = Patch(
     "torch.autograd:_engine_run_backward",
-    "A backward pass that fails must have ended on the GPU's thread before the program goes on.",
+    "A backward pass that fails must have ended on the GPU's thread before the program goes on. And backward "
+    "passes show a feed which of its batches have been trained on.",
     used_by="torch.autograd:backward",
 )
 

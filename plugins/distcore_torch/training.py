@@ -14,7 +14,8 @@ from distcore.allreduce import Reduction
 from distcore.backend import Feed, Network, Placement, Step, Training
 from distcore.backend.draws import Generator
 from distcore.tensors import Tensor, nest
-from distcore_torch._private import shard_of, untraced
+from distcore_torch import patches
+from distcore_torch._private import backward_id, shard_of, uncompiled, untraced
 from distcore_torch.input import feeding
 from distcore_torch.input.generators import default_generators, share_sampler_order
 from distcore_torch.models.hooks import wait_for_failed_passes
@@ -52,6 +53,7 @@ class TorchTraining(Training):
         self.batches = Batches(self, reducers.join)
         reducers.take_comparison = self.batches.take_comparison
         self._models = Models(sharding, reducers, self.batches, device)
+        self._watch: contextlib.ExitStack | None = None
         self._number = next(_numbers)
         _TOTALS[self._number] = self._total
         if network.world_size > 1:
@@ -65,6 +67,8 @@ class TorchTraining(Training):
         self._reducers.close()
         self.batches.close()
         _TOTALS.pop(self._number, None)
+        if self._watch is not None:
+            self._watch.close()
 
     def distribute(self, model: Any, optimizer: Any, reduction: Reduction, plan: Plan) -> tuple[Any, Any]:
         return self._distribute(Model(self.ops, model, "distribute"), optimizer, reduction, plan), optimizer
@@ -185,6 +189,20 @@ class TorchTraining(Training):
 
     def _axes(self) -> BatchAxes:
         return None if self.rows is None else (self.rows.mesh, self.rows.axes_of(0))
+
+    def watch_gradients(self, tell: Callable[[], None]) -> None:
+        def watched(original: Callable[..., Any]) -> Callable[..., Any]:
+            def run(*args: Any, **kwargs: Any) -> Any:
+                if backward_id() < 0:  # A reentrant checkpoint's is part of another.
+                    tell()
+                return original(*args, **kwargs)
+
+            return uncompiled(run)
+
+        if self._watch is None:
+            untraced(tell)
+            self._watch = contextlib.ExitStack()
+            self._watch.enter_context(patches.RUN_BACKWARD.installed(watched))
 
     def shard_source(self, source: Any, feed: Feed) -> Any:
         if not feeding.picks_rows(source):

@@ -10,6 +10,7 @@ import pytest
 
 import distcore as dc
 from distcore.checkpoint import Manager, load, save
+from distcore.runtime.training.epochs import note_gradient
 
 LENGTH, SHORT, EPOCHS = 3, 2, 4
 
@@ -283,6 +284,137 @@ def test_a_manager_resumes_after_the_last_batch_that_was_trained_on(rt, tmp_path
         if step + 1 in steps and loop is not dropping_bad_batches:
             loop(again := Managed(rt, source, tmp_path / f"{step} again", run.manager.path(step + 1)))
             assert again.seen == whole.seen[step + 1 :], step
+
+
+class Differentiating(Run):
+    """Saves without a manager, and reports backward passes as a backend that has them does."""
+
+    def train(self, batch, passes=1):
+        for _ in range(passes):
+            note_gradient()
+        super().train(batch)
+
+
+def prefetching_and_saving_after_a_pass(run):
+    for _ in run.feed.epochs(EPOCHS):
+        for batch in ahead(run.feed, 1):
+            run.train(batch)
+        run.state["epoch"] += 1
+        run.save("after")
+
+
+def validating(run):
+    held_out = run.state.setdefault("held out", run._rt.shard_batches(numbered()))
+    for batch in itertools.islice(ahead(endless(run.feed), 1), 10 - run.step):
+        note_gradient()
+        if run.step % 2:
+            list(held_out)
+        run.train(batch, 0)
+
+
+def two_passes_for_a_batch(run, lead=0):
+    for batch in itertools.islice(
+        ahead(endless(run.feed), lead) if lead else endless(run.feed), 8 - run.step
+    ):
+        run.train(batch, 2)
+
+
+def two_passes_and_prefetching(run):
+    two_passes_for_a_batch(run, 1)
+
+
+def accumulating_unevenly(run):
+    batches = endless(run.feed)
+    while run.step < 7:
+        taken = [(np.asarray(next(batches)), note_gradient())[0] for _ in range(3 - run.step % 3)]
+        run.train(taken, 0)
+
+
+def joining_unevenly(run):
+    batches = ahead(endless(run.feed), 1)
+    while run.step < 7:
+        run.train([np.asarray(next(batches)) for _ in range(1 + 2 * (run.step % 2))])
+
+
+def fetching_after_the_step(run):
+    batch = next(batches := endless(run.feed))
+    while run.step < 7:
+        note_gradient()
+        done, batch = batch, next(batches)
+        run.train(done, 0)
+
+
+def fetching_whole_passes(run):
+    for _ in run.feed.epochs(2):
+        for batch in list(run.feed):
+            run.train(batch)
+
+
+def a_pass_for_statistics_first(run):
+    if not run.step:
+        list(run.feed)
+    epochs_of_the_feed(run)
+
+
+@pytest.mark.parametrize(
+    ("loop", "saves", "refused", "is_mended"),
+    [
+        (epochs_of_the_feed, "inside", [], False),
+        (a_look_at_the_data_first, "inside", [], False),
+        (a_pass_for_statistics_first, "inside", [], False),
+        (dropping_bad_batches, "inside", [], False),
+        (two_passes_for_a_batch, "inside", [], False),
+        (accumulating_unevenly, "inside", [], False),
+        (prefetching_and_saving_after_a_pass, "after", [], False),
+        (prefetching_in_each_pass, "inside", [1, 3, 6, 9, 12], False),
+        (prefetching_across_passes, "inside", [1], False),
+        (prefetching_two, "inside", [1], False),
+        (validating, "inside", [1], False),
+        (accumulating, "inside", [1], False),
+        (accumulating_and_prefetching, "inside", [1], False),
+        (fetching_after_the_step, "inside", range(1, 8), True),
+        (two_passes_and_prefetching, "inside", range(1, 9), False),
+        (joining_unevenly, "inside", range(1, 8), False),
+        (fetching_whole_passes, "inside", [1, 2, 4, 5], False),
+    ],
+)
+def test_backward_passes_show_what_was_trained_on(rt, tmp_path, loop, saves, refused, is_mended):
+    source = "long" if loop is joining_unevenly else "global"
+    loop(whole := Differentiating(rt, source, tmp_path, saves))
+    assert len(whole.paths) >= 4
+    for path in whole.paths:
+        step = load(rt, path, (run := Differentiating(rt, source)).state, allow_extra=True)["step"]
+        if step in refused:
+            with pytest.raises(dc.CheckpointError, match="continue_pass"):
+                next(iter(run.feed))
+            if not is_mended:
+                continue
+            run.feed.continue_pass()
+        loop(run)
+        assert (run.seen, run.state["epoch"]) == (whole.seen[step:], whole.state["epoch"]), step
+
+
+def test_batches_that_are_given_again_have_their_draws(rt, tmp_path):
+    class Noisy:
+        def __iter__(self):
+            return (row + np.random.rand() for row in np.random.permutation(12).reshape(3, 4))
+
+    def start(folder=None):
+        np.random.seed(0)
+        run = Differentiating(rt, "global", folder, folder and "inside")
+        run.feed = run.state["input"] = rt.shard_batches(Noisy())
+        run.state["random"] = dc.checkpoint.GlobalGenerators()
+        return run
+
+    def loop(run):
+        for batch in itertools.islice(ahead(endless(run.feed), 2), 9 - run.step):
+            run.train(np.asarray(batch) + np.random.rand())
+
+    loop(whole := start(tmp_path))
+    for path in whole.paths[1:]:
+        step = load(rt, path, (run := start()).state)["step"]
+        loop(run)
+        assert run.seen == whole.seen[step:], step
 
 
 def test_a_batch_that_only_seemed_fetched_ahead_is_not_trained_on_twice(rt, tmp_path):

@@ -11,7 +11,7 @@ import itertools
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -20,7 +20,8 @@ from distcore.backend import ShardedBatches
 from distcore.backend.checkpoints import Opaque, Parts
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime.training.pace import Pace
-from distcore.runtime.training.positions import Position
+from distcore.runtime.training.positions import RANDOM_PART, Position
+from distcore.tensors.examples import is_per_rank
 
 _MAX_LEAD = 64
 _DOUBTS = {
@@ -42,10 +43,21 @@ _DOUBTS = {
         "were never trained on",
         "Let the source read ahead, and not the loop",
     ),
+    "unused": (
+        "was saved after the loop had fetched batches that no backward pass has followed. Continuing gives "
+        "them again, unless you pass skip_fetched=True",
+        "Save between a step and the next fetch",
+    ),
+    "last step": (
+        "was saved after a pass's last step by a loop that fetches ahead, so what that loop does after a "
+        "pass may or may not have happened",
+        "Save through a manager's maybe_save",
+    ),
 }
 """Why a checkpoint may not show where the loop was, and how a program avoids that."""
 
 _feeds: "weakref.WeakValueDictionary[int, Resumable]" = weakref.WeakValueDictionary()
+_fetches = itertools.count(1)
 
 
 def _live_feeds() -> list["Resumable"]:
@@ -57,6 +69,17 @@ def note_step(step: int, previous: int) -> None:
     """Tell every feed how many updates have been made, and how many at the manager's call before."""
     for feed in _live_feeds():
         feed._note_step(step, previous)
+
+
+def note_gradient() -> None:
+    """Count a backward pass as a step of the feeds that the loop has last fetched from."""
+    feeds = [] if is_per_rank() else [feed._progress for feed in _live_feeds()]
+    if latest := max((each.fetch for each in feeds), default=0):
+        for each in feeds:
+            # One that has run out before another gave a batch has served something else, such as validation.
+            each.trains = each.fetch == latest or bool(each.fetch and each.batches)
+    for each in feeds:
+        each.note_gradient()
 
 
 @contextlib.contextmanager
@@ -83,6 +106,18 @@ class _Point(NamedTuple):
     position: Position
     epoch: int
     batches: int
+    random: dict[str, Any] | None = None
+    """The states of the global generators, if the next batch might be given back."""
+
+
+class _Saved(NamedTuple):
+    """Where a checkpoint puts a feed."""
+
+    point: _Point
+    doubt: str | None
+    given_back: int = 0
+    by_gradients: bool = False
+    """Whether backward passes have shown this, and not a manager's steps."""
 
 
 @attrs.define
@@ -94,6 +129,8 @@ class _Progress:
     """Those given in this pass."""
     has_left: bool = False
     """Whether the loop has dropped its iterator before the pass's end."""
+    was_whole: bool = False
+    """Whether one iterator gave all of the latest pass that ran out."""
     cuts_short: bool = False
     """Whether it has ended an earlier pass itself."""
     reader: int | None = None
@@ -107,8 +144,50 @@ class _Progress:
     loaded_doubt: str | None = None
     given_back: int = 0
     """The batches that the saving loop had fetched ahead, until this loop shows that it does so too."""
+    ahead: Sequence[Any] = ()
+    """For each of those that is still to come, `_Point.random` of its first fetch."""
     to_skip: int = 0
     pace: Pace = attrs.Factory(Pace)
+    """By a manager's steps."""
+    gradients: Pace = attrs.Factory(Pace)
+    """By the backward passes that followed its batches."""
+    by_gradients: bool = False
+    """Whether those showed what is `given_back`."""
+    fetch: int = 0
+    """The number, among all feeds, of its latest batch. It is 0 once a backward pass has followed."""
+    trains: bool = False
+    """Whether the latest backward pass counted as its step."""
+    is_late: bool = False
+    """Whether training began before its first batch."""
+    left_over: int = 0
+    """Of a pass that was fetched to its end before any step, the batches that no step has taken since."""
+
+    def note_gradient(self) -> None:
+        """Count a backward pass, if it is this feed's."""
+        pace = self.gradients
+        self.is_late |= not (pace.batches or self.trains)
+        if self.trains:
+            if self.fetch:
+                self.left_over = 0 if self.batches or pace.steps else pace.batches
+            self.left_over = max(self.left_over - 1, 0)
+            pace.add_step(self.epoch, bool(self.batches))
+        self.fetch = 0
+
+    def check_lead(self, pace: Pace) -> None:
+        """After the first step since a load, raise if batches were given back and this loop does not lead."""
+        count, self.given_back = self.given_back, 0
+        if count and not pace.may_lead:
+            raise CheckpointError(
+                f"shard_batches: the run that saved had fetched {count} more batches than its steps "
+                "explain, so the feed gave them again, but this run does not fetch ahead. Right after "
+                "the load, call feed.continue_pass() if they were not trained on, or else "
+                "feed.continue_pass(skip_fetched=True). Give a manager the number of updates made."
+            )
+
+    def check_gradients(self) -> None:
+        """Do that for a lead that backward passes showed. Raising within one of those would break it."""
+        if self.by_gradients and self.gradients.steps:
+            self.check_lead(self.gradients)
 
     def check_epochs(self) -> None:
         """Call this when the loop is over. One that stopped within a pass did not count passes."""
@@ -150,6 +229,8 @@ class Resumable(ShardedBatches, ABC):
         self._progress = _Progress()
         self._resumed: Callable[[], Any] | None = None
         """Gives the first iterator since a load."""
+        self._iterator: Callable[[], Any] = lambda: None
+        """Gives the latest iterator, while the loop holds it."""
         self._is_at_step = self._is_stopping = False
         self._recent: collections.deque[_Point] = collections.deque(maxlen=_MAX_LEAD)
         """The points just before the latest batches."""
@@ -159,7 +240,8 @@ class Resumable(ShardedBatches, ABC):
 
     def __iter__(self) -> Iterator[Any]:
         iterator = self._iterate(None)
-        self._resumed = weakref.ref(iterator) if self.position.is_resuming else None
+        self._iterator = weakref.ref(iterator)
+        self._resumed = self._iterator if self.position.is_resuming else None
         return iterator
 
     @property
@@ -176,7 +258,8 @@ class Resumable(ShardedBatches, ABC):
         """Iterate over a pass that ends after so many batches. Those from before a load count."""
         if batches < 1:
             raise ArgumentError(f"take: batches is {batches!r}. Give a whole number above 0.")
-        return self._iterate(batches)
+        self._iterator = weakref.ref(iterator := self._iterate(batches))
+        return iterator
 
     def continue_pass(self, *, skip_fetched: bool = False) -> None:
         """Say, on every rank after a load, that the loop goes on with what is left of the saved pass.
@@ -187,6 +270,7 @@ class Resumable(ShardedBatches, ABC):
         progress = self._progress
         progress.to_skip += progress.given_back if skip_fetched else 0
         progress.unconfirmed, progress.loaded_doubt, progress.given_back = None, None, 0
+        self.position.must_draw_alike = False
 
     def end_pass(self) -> None:
         """Say, on every rank, that the loop is done with the current pass, if one has begun."""
@@ -200,7 +284,10 @@ class Resumable(ShardedBatches, ABC):
     def parts(self) -> Parts:
         """Describe the feed for a checkpoint."""
         own = Opaque(self._state, self._restore, self.position.kind, backup=self._backup)
-        return Parts({"position": own, **self._saved_point()[0].position.others()}, lambda _: self)
+        saved = self._saved_point()
+        ahead = [point.random for point in self._recent][len(self._recent) - saved.given_back :]
+        again = Opaque(lambda: [*ahead, *self._progress.ahead], self._set_ahead, **RANDOM_PART)
+        return Parts({"position": own, "ahead": again, **saved.point.position.others()}, lambda _: self)
 
     def final_check(self) -> Callable[[], None] | None:
         """After a load, return what raises at the end of the run if the loop may have lost an epoch."""
@@ -220,67 +307,114 @@ class Resumable(ShardedBatches, ABC):
         self._resumed = None
         if progress.loaded_doubt:
             raise _unclear(progress.loaded_doubt)
-        if progress.batches:
+        if progress.batches or progress.was_whole:
             progress.pace.restart()
+            progress.gradients.restart()
         if position.is_repeatable and not position.is_resuming:
             if position.can_end_early:  # The source starts again.
                 self._cut_short()
+                progress.gradients = Pace(progress.gradients.rate)
             progress.batches = 0
         may_be_empty = progress.knows_epoch or progress.unconfirmed != progress.epoch
         before, point = progress.batches, self._point()
         try:
-            for item in itertools.islice(self._one_pass(), limit and max(limit - before, 0)):
+            for item in itertools.islice(
+                self._drawing_again(self._one_pass()), limit and max(limit - before, 0)
+            ):
                 progress.batches += 1
                 progress.has_left, progress.reader = False, threading.get_ident()
                 if progress.to_skip:
                     progress.to_skip -= 1
                 else:
                     progress.pace.batches += 1
+                    progress.gradients.batches += 1
+                    progress.fetch = next(_fetches)
                     self._recent.append(point)
                     yield item
+                    progress.check_gradients()
                 point = self._point()
         except GeneratorExit:
             progress.has_left = True
             raise
         if progress.batches == before and not may_be_empty and (limit or position.is_repeatable):
             progress.got_empty_pass = True
-        self._before_end = point
+        self._before_end, progress.was_whole = point, not before
         self._end()
+
+    def _drawing_again(self, items: Iterator[Any]) -> Iterator[Any]:
+        """Fetch what was given back with the draws that it had, which the saved generators have made."""
+        progress = self._progress
+        while progress.ahead and progress.ahead[0]:
+            with self.position.drawing_from(progress.ahead[0]):
+                found = list(itertools.islice(items, 1))
+            if not found:
+                return
+            progress.ahead = progress.ahead[1:]
+            yield found.pop()
+        progress.ahead = ()
+        yield from items
+
+    def _set_ahead(self, states: Sequence[Any]) -> None:
+        self._progress.ahead = states
 
     def _point(self) -> _Point:
         progress, position = self._progress, self.position
+        is_kept = progress.pace.batches <= _MAX_LEAD or progress.pace.may_lead or progress.gradients.may_lead
+        random = progress.ahead[0] if progress.ahead else position.global_states() if is_kept else None
         starts_again = position.can_end_early and not progress.batches and not position.is_resuming
-        return _Point(position.snapshot(ended=starts_again), progress.epoch, progress.batches)
+        return _Point(position.snapshot(ended=starts_again), progress.epoch, progress.batches, random)
 
     def _note_step(self, step: int, previous: int) -> None:
-        progress, pace = self._progress, self._progress.pace
-        pace.note(step, previous, bool(progress.batches))
-        if progress.given_back and pace.batches:
-            count, progress.given_back = progress.given_back, 0
-            if not pace.may_lead:
-                raise CheckpointError(
-                    f"shard_batches: the run that saved had fetched {count} more batches than its steps "
-                    "explain, so the feed gave them again, but this run does not fetch ahead. Right after "
-                    "the load, call feed.continue_pass() if they were not trained on, or else "
-                    "feed.continue_pass(skip_fetched=True). Give the manager the number of updates made."
-                )
+        progress = self._progress
+        progress.pace.note(step, previous, progress.epoch, bool(progress.batches))
+        if progress.pace.batches and not progress.by_gradients:
+            progress.check_lead(progress.pace)
 
-    def _saved_point(self) -> tuple[_Point, str | None, int]:
-        """Return where a checkpoint puts the feed, its doubt, and the loop's lead that it gives back."""
+    def _saved_point(self) -> _Saved:
+        """Go by a manager's steps if they explain the batches, and else by the backward passes."""
         progress, pace = self._progress, self._progress.pace
-        now, doubt = _Point(self.position, progress.epoch, progress.batches), progress.doubt()
+        now = _Saved(_Point(self.position, progress.epoch, progress.batches), progress.doubt())
+        if now.doubt == "read ahead":
+            return now
         # A job that leaves a pass only to stop has interrupted it.
-        is_interrupted = doubt == "left" and self._is_stopping and not progress.cuts_short
-        if doubt == "read ahead" or not (pace.may_lead or is_interrupted):
-            return now, doubt, 0
-        kept = 0 if self.position.is_stateful else len(self._recent)
-        if not (self._is_at_step and pace.is_known and 0 <= pace.untrained <= kept):
-            return now, doubt or ("lead" if progress.batches else None), 0
-        if pace.untrained:
-            now = self._recent[-pace.untrained]
-        elif pace.is_trailing and kept and not progress.batches:
-            now = self._before_end or now
-        return now, None if is_interrupted else doubt, pace.untrained if pace.may_lead else 0
+        is_interrupted = now.doubt == "left" and self._is_stopping and not progress.cuts_short
+        if self._is_at_step and pace.is_known:
+            if (pace.may_lead or is_interrupted) and (saved := self._before(pace.untrained, now)):
+                point = self._before_last_step(pace) or saved.point
+                doubt = None if is_interrupted else now.doubt
+                return _Saved(point, doubt, saved.given_back if pace.may_lead else 0)
+        elif progress.trains or progress.gradients.steps > 1:
+            return self._by_gradients(now)
+        return self._doubted(now, pace.may_lead)
+
+    def _by_gradients(self, now: _Saved) -> _Saved:
+        progress, pace = self._progress, self._progress.gradients
+        if progress.left_over:
+            return now._replace(doubt=now.doubt or "lead")
+        if pace.may_lead:
+            if not (pace.is_known and (saved := self._before(pace.untrained, now))):
+                return self._doubted(now, True)
+            if self._iterator() is not None and (point := self._before_last_step(pace)):
+                return _Saved(point, "last step")
+            return saved._replace(by_gradients=True)
+        if not (pace.unused and progress.batches and progress.trains) or progress.is_late or now.doubt:
+            return now
+        # They may be for the next step, or the loop may have passed over them.
+        return self._before(pace.unused, now._replace(doubt="unused")) or self._doubted(now, True)
+
+    def _before(self, count: int, now: _Saved) -> _Saved | None:
+        """Give the latest batches back, if that is possible."""
+        if not 0 <= count <= (0 if self.position.is_stateful else len(self._recent)):
+            return None
+        return _Saved(self._recent[-count] if count else now.point, now.doubt, count)
+
+    def _before_last_step(self, pace: Pace) -> _Point | None:
+        """Return the pass's end, if the latest step took the last batch and the feed had run out before."""
+        is_last = pace.is_trailing and not (pace.untrained or self._progress.batches)
+        return self._before_end if is_last and not self.position.is_stateful else None
+
+    def _doubted(self, now: _Saved, may_lead: bool) -> _Saved:
+        return now._replace(doubt=now.doubt or ("lead" if may_lead and self._progress.batches else None))
 
     def _cut_short(self) -> None:
         """Note that the loop, and not the feed, ends a pass. A single batch is only a look at the data."""
@@ -301,11 +435,14 @@ class Resumable(ShardedBatches, ABC):
         progress.epoch, progress.batches, progress.reader = progress.epoch + 1, 0, None
 
     def _state(self) -> dict[str, Any]:
-        (position, epoch, batches), doubt, lead = self._saved_point()
-        pace = self._progress.pace
+        self._progress.check_gradients()
+        (position, epoch, batches, _), doubt, lead, is_theirs = self._saved_point()
+        pace, gradients = self._progress.pace, self._progress.gradients
         return position.state() | {
             "loop": [epoch, batches, doubt],
             "pace": [pace.rate if pace.is_steady else None, lead],
+            # Ranks may differ in backward passes that nothing depends on, and their positions must not.
+            "gradients": [gradients.rate if gradients.is_steady and gradients.may_lead else None, is_theirs],
         }
 
     def _restore(self, state: Mapping[str, Any]) -> None:
@@ -315,6 +452,7 @@ class Resumable(ShardedBatches, ABC):
         self._progress.got_empty_pass = False
         self._progress = _Progress(epoch, batches, loaded_doubt=doubt, given_back=lead, pace=Pace(rate))
         self._progress.unconfirmed = epoch if batches else None
+        self._progress.gradients.rate, self._progress.by_gradients = state.get("gradients", (None, False))
 
     def _backup(self) -> Callable[[], None]:
         progress, put_back = self._progress, self.position.backup()

@@ -25,7 +25,7 @@ from distcore.runtime.training.batches import (
     own_rows,
     split_batch,
 )
-from distcore.runtime.training.epochs import Resumable
+from distcore.runtime.training.epochs import Resumable, note_gradient
 from distcore.runtime.training.positions import Position
 from distcore.runtime.training.resuming import Mark, Start, resumed_indices, start_pass
 from distcore.runtime.training.shares import Share
@@ -39,6 +39,7 @@ def shard_batches(backend: Backend, training: Training, source: Any, remainder: 
     """See `Runtime.shard_batches`."""
     check_remainder(remainder)
     framework = backend.part("checkpoints") if "checkpoints" in backend.parts else Checkpoints
+    training.watch_gradients(note_gradient)
     if isinstance(source, Iterable):
         feed = GlobalFeed(training, framework, source, remainder)
         sharded = training.shard_source(source, feed)

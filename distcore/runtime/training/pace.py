@@ -2,10 +2,12 @@
 
 import attrs
 
+_EARLY_STEPS = 4
+
 
 @attrs.define
 class Pace:
-    """A feed's batches against a manager's steps.
+    """A feed's batches against a loop's steps, which are a manager's or else its backward passes.
 
     A loop *leads* if every step takes the same number of batches, its *rate*, and more than that had been
     fetched by the first step. The lead may shrink, as at the end of a pass, but never grows beyond the first.
@@ -17,15 +19,15 @@ class Pace:
     steps: int = 0
     is_steady: bool = True
     """Whether one rate explains all steps so far."""
-    has_led: bool = False
-    """Whether the loop has kept its first lead for several steps."""
     is_trailing: bool = False
     """Whether the latest step trained on what a leading loop had left, and fetched nothing."""
     _first: tuple[int, int] | None = None
     """The batches and steps at the first step within a pass."""
     _latest: tuple[int, int] | None = None
-    """The batches at the latest step, and the manager's number for it."""
+    """The batches at the latest step, and its number."""
     _least_rate: int = 1
+    _early: list[tuple[int, int, int]] = attrs.Factory(list)
+    """The batches, the steps and the epoch of each of the first notes that followed a fetch."""
 
     @property
     def is_known(self) -> bool:
@@ -40,17 +42,29 @@ class Pace:
     @property
     def may_lead(self) -> bool:
         """Whether there is a sign of a lead. One step that took two batches is such a sign."""
-        if self._first is None or not self.is_steady:
-            return self.has_led
-        return self._first[0] > (self.rate or 1) * self._first[1]
+        if self._first is None:
+            return False
+        batches, steps = self._first
+        if self.is_steady:
+            return batches > (self.rate or 1) * steps
+        # Without a rate, only a first step that took one batch, or as many as the next, shows no lead.
+        surplus = [batches * count - fetched * steps for fetched, count, _ in self._early[1:3]]
+        if len({epoch for *_, epoch in self._early}) > 1:  # A step at the end of a pass may be short.
+            return batches > steps and all(surplus) and max(surplus) > 0
+        return batches > steps and any(surplus)
+
+    @property
+    def unused(self) -> int:
+        """The batches that have been fetched since the latest step."""
+        return self.batches - self._latest[0] if self._first and self._latest else 0
 
     def restart(self) -> None:
         """Forget what was fetched before the first step, as for a look at the data."""
         if self._first is None:
             self.batches = self.steps = 0
 
-    def note(self, step: int, previous: int, is_within_pass: bool) -> None:
-        """Count the steps up to one. `previous` is the manager's step before it."""
+    def note(self, step: int, previous: int, epoch: int, is_within_pass: bool) -> None:
+        """Count the steps up to one. `previous` is the one that was noted before it."""
         fetched, previous = self._latest or (0, previous)
         self._latest = self.batches, step
         self.steps += step - previous
@@ -59,12 +73,23 @@ class Pace:
             if not (is_within_pass and self.batches):
                 return self.restart()
             self._first = self.batches, self.steps
+            self._early = [(*self._first, epoch)]
             self.is_steady = 0 <= self.steps <= self.batches
             if self.is_steady and (self.steps > 1 or self.batches == self.steps):
                 self.rate = self.batches // self.steps
-        elif step != previous and self.is_steady:
+            return
+        if self.batches > fetched and len(self._early) < _EARLY_STEPS:
+            self._early.append((self.batches - fetched, step - previous, epoch))
+        # Until it fetches again or runs out, a loop may only be taking several steps on one batch.
+        is_telling = self.rate is not None or len(self._early) > 1 or not is_within_pass
+        if step != previous and self.is_steady and is_telling:
             self._fit(*self._first, step > previous)
             self.is_trailing = self.batches == fetched and self.may_lead and self._first[1] > 0
+
+    def add_step(self, epoch: int, is_within_pass: bool) -> None:
+        """Count one more step."""
+        previous = self._latest[1] if self._latest else 0
+        self.note(previous + 1, previous, epoch, is_within_pass)
 
     def _fit(self, first_batches: int, first_steps: int, goes_on: bool) -> None:
         """Take the least rate at which the lead has never grown, unless the steps then lack batches."""
@@ -72,6 +97,3 @@ class Pace:
         if goes_on:
             self.rate = self._least_rate = max(self._least_rate, -(-batches // steps))
         self.is_steady = goes_on and self.untrained >= 0
-        self.has_led |= (
-            self.is_steady and steps > 1 and self.untrained > 0 and batches == self._least_rate * steps
-        )

@@ -17,6 +17,8 @@ from distcore.errors import CheckpointError
 
 KIND = "a position in "
 """How the kind of every position in a checkpoint begins."""
+RANDOM_PART: Mapping[str, Any] = {"random": True, "local": True, "optional": True}
+"""What a checkpoint must know of the random state that a feed keeps besides its position."""
 _DRAWS = "draws"
 
 
@@ -50,6 +52,10 @@ class Position:
         """From a load until the feed has caught up."""
         self.was_loaded = False
         """Whether the pass that has begun is the first since a load."""
+        self.workers: Mapping[str, Any] = {}
+        """The random state that a loader's workers had after their latest batches."""
+        self.must_draw_alike = True
+        """Whether it is an error if workers that a load has started anew draw otherwise."""
         self.examples_read = self._taken = 0
         """The examples and the batches that have come from a source that can be read only once."""
         self._order: dict[str, Any] = {}
@@ -93,11 +99,15 @@ class Position:
         """Whether the source's first batch is gone for good."""
         return not self.is_repeatable and bool(self._taken)
 
-    def prepare_source(self) -> None:
-        """After a load, make a source start as it would after the passes before. Call this before `begin`."""
-        if self.is_resuming and not self.is_stateful:
-            with self.keeping_generators(own=True):
-                self._framework.prepare_pass(self._source, self.number)
+    def prepare_source(self) -> bool:
+        """After a load, make a source start as it would after the passes before. Call this before `begin`.
+
+        Return whether the workers of those passes are gone, and it must be shown that this changes nothing.
+        """
+        if not self.is_resuming or self.is_stateful:
+            return False
+        with self.keeping_generators(own=True):
+            return bool(self._framework.prepare_pass(self._source, self.number)) and self.must_draw_alike
 
     def begin(self) -> int:
         """Note that a pass starts, and return how many batches to skip before `caught_up`."""
@@ -157,11 +167,30 @@ class Position:
         for generator, state in zip(generators, states, strict=True):
             generator.put(state)
 
+    def global_states(self) -> dict[str, Any]:
+        """Return the states of the global generators."""
+        return {name: generator.get() for name, generator in self._global.items()}
+
+    @contextlib.contextmanager
+    def drawing_from(self, states: Mapping[str, Any]) -> Iterator[None]:
+        """Return a scope in which the global generators go on from earlier states, and which is undone."""
+        before = self.global_states()
+        for name in self._global.keys() & states.keys():
+            self._global[name].put(states[name])
+        try:
+            yield
+        finally:
+            for name, state in before.items():
+                self._global[name].put(state)
+
     def others(self) -> dict[str, Opaque]:
         """Return what a checkpoint holds beside `state`: the source's own state, or else what ordered it."""
         if self.is_stateful:
             return {"source": Opaque(self._source.state_dict, self._source.load_state_dict)}
         draws = {_DRAWS: attrs.evolve(self._draws, optional=True)} if self._draws else {}
+        draws["workers"] = Opaque(
+            lambda: self.workers, functools.partial(setattr, self, "workers"), **RANDOM_PART
+        )
         return draws | {
             f"order.{name}": Opaque(
                 functools.partial(self._order.get, name),
@@ -195,6 +224,7 @@ class Position:
         self.examples, self.marks, self.indices = map(state.get, ("examples", "marks", "indices"))
         if state.get("checksum") is not None:  # The first release kept only this part of a `Mark`.
             self.marks = [[None, state["checksum"], None, []]]
+        self.workers, self.must_draw_alike = {}, True
         self._seeds = json.loads(state.get("seeds", "null"))
 
     def snapshot(self, *, ended: bool) -> "Position":
@@ -221,6 +251,9 @@ class Position:
         return self._framework.generators_of(self._source)
 
     @functools.cached_property
+    def _global(self) -> dict[str, Opaque]:
+        return global_generators(self._framework.shuffling_generators(), stand_ins=False)
+
+    @functools.cached_property
     def _generators(self) -> Mapping[str, Opaque]:
-        shared = global_generators(self._framework.shuffling_generators(), stand_ins=False)
-        return ({_DRAWS: self._draws} if self._draws else {}) | shared | dict(self._own)
+        return ({_DRAWS: self._draws} if self._draws else {}) | self._global | dict(self._own)

@@ -48,13 +48,13 @@ class Mark(NamedTuple):
         first = zlib.crc32(b"".join(rows[0] for rows in fields if rows))
         return cls(batch.rows, whole, first, [zlib.crc32(b"".join(rows)) for rows in telling])
 
-    def begins_like(self, saved: "Mark") -> bool:
-        """Whether two passes seem to have one order, whatever the size of their batches."""
+    def begins_like(self, saved: "Mark", is_exact: bool) -> bool:
+        """Whether two passes seem to have one order, and perhaps the same draws, whatever the batch size."""
         if saved.rows is None:
             return self.whole == saved.whole
         if self.rows != saved.rows:
             return self.first_example == saved.first_example
-        return self[:3] == saved[:3] or not set(self.fields).isdisjoint(saved.fields)
+        return self[:3] == saved[:3] or not (is_exact or set(self.fields).isdisjoint(saved.fields))
 
 
 class Start(NamedTuple):
@@ -69,12 +69,16 @@ class Start(NamedTuple):
 
 def start_pass(position: Position, ops: TensorOps, read: Callable[[], Iterator[Batch]]) -> Start:
     """Begin a pass over a source, of which `read` gives a new iterator."""
-    position.prepare_source()
+    is_exact = position.prepare_source()
     count = position.begin()
     try:
         if not position.is_resuming or position.is_stateful:
             return Start(read(), position.own_examples or 0, None)
-        batches, is_same = _find_pass(position, ops, read)
+        if is_exact and not position.own_mark and not _repeats_itself(position, ops, read):
+            raise _other_draws()
+        batches, is_same = _find_pass(position, ops, read, is_exact)
+        if is_exact and is_same is False:
+            raise _other_draws()
         if not position.batches:
             return Start(read() if is_same is not None else batches, 0, None)
         if is_same is False:
@@ -137,6 +141,14 @@ def _other_order() -> CheckpointError:
     )
 
 
+def _other_draws() -> CheckpointError:
+    return CheckpointError(
+        "shard_batches: the loader's persistent workers had served earlier passes, and new ones do not give "
+        "the same batches, as when they draw random numbers. Right after the load, call feed.continue_pass() "
+        "to go on with other draws. With persistent_workers=False, later checkpoints repeat them."
+    )
+
+
 def _too_short(wanted: int, found: int) -> CheckpointError:
     return CheckpointError(
         f"shard_batches: the input is to resume after {wanted} examples, but its source ends after {found}. "
@@ -145,7 +157,7 @@ def _too_short(wanted: int, found: int) -> CheckpointError:
 
 
 def _find_pass(
-    position: Position, ops: TensorOps, read: Callable[[], Iterator[Batch]]
+    position: Position, ops: TensorOps, read: Callable[[], Iterator[Batch]], is_exact: bool
 ) -> tuple[Iterator[Batch], bool | None]:
     """Return the latest pass, and whether it begins as it did, if that is known.
 
@@ -158,9 +170,18 @@ def _find_pass(
         if attempt:
             position.rewind()
         first = next(batches := read(), None)
-        if first is not None and Mark.of(ops, first).begins_like(saved):
+        if first is not None and Mark.of(ops, first).begins_like(saved, is_exact):
             return itertools.chain([first], batches), True
     return batches, False
+
+
+def _repeats_itself(position: Position, ops: TensorOps, read: Callable[[], Iterator[Batch]]) -> bool:
+    """Whether two passes begin alike if this process's generators do."""
+    marks = []
+    for _ in range(2):
+        with position.keeping_generators(own=True):
+            marks.append((first := next(read(), None)) and Mark.of(ops, first))
+    return marks[0] == marks[1]
 
 
 def _skipped(position: Position, batches: Iterator[Batch], count: int) -> Start:

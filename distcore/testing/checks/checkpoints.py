@@ -1,6 +1,7 @@
 """Saving and loading nests of tensors, plain values, random state and input positions."""
 
 import contextlib
+import itertools
 import random
 import shutil
 import tempfile
@@ -169,6 +170,31 @@ def check_input_resumes_at_the_next_batch(case: Case) -> None:
             resumed = checkpoint.load(rt, path, {"input": rt.shard_batches(source)})["input"]
         case.equal(list(resumed), rest)
         case.expect(len(rest) == 3 and len(list(resumed)) == 5)
+
+
+def check_a_batch_that_the_loop_has_fetched_ahead_is_given_again(case: Case) -> None:
+    rt = case.rt
+    if not rt.backend.differentiates:
+        return
+    model = rt.distribute({"w": rt.tensor(np.ones(2, np.float32))})
+    source = [np.full((len(rt.devices), 2), number, np.float32) for number in range(6)]
+
+    def train(step: Any, feed: Any, lead: int, save_to: Path | None = None) -> list[int]:
+        seen, batches = [], iter(feed)
+        waiting = list(itertools.islice(batches, lead))
+        while waiting := [*waiting, *itertools.islice(batches, 1)]:
+            step(model, batch := waiting.pop(0))
+            seen.append(int(rt.gather(batch)[0, 0]))
+            if save_to and len(seen) == 3:
+                checkpoint.save(rt, save_to, feed)
+        return seen
+
+    gradient = rt.value_and_grad(lambda weights, batch: rt.mean(batch * weights["w"]))
+    for step, lead in itertools.product(case.modes(gradient), (0, 1)):
+        with shared_folder(case) as path:
+            train(step, rt.shard_batches(source), lead, path)
+            seen = train(step, checkpoint.load(rt, path, rt.shard_batches(source)), lead)
+        case.expect(seen == [3, 4, 5], f"{lead=}: {seen}")
 
 
 def check_a_save_that_only_some_ranks_start_is_a_mismatch(case: Case) -> None:

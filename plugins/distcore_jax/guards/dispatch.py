@@ -24,10 +24,35 @@ _programs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """The latest program of each of the user's compiled functions."""
 
 
+class _Gradients:
+    """The backward passes of eager code and of compiled functions."""
+
+    def __init__(self) -> None:
+        self.tell: Callable[[], None] = lambda: None
+        self.traced = 0
+        """How many have been met while tracing."""
+        self.programs: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Those that contain one."""
+
+    def note_call(self, program: Any) -> None:
+        if program in self.programs:
+            self.tell()
+
+
+_gradients = _Gradients()
+
+
 def watch(local_values: LocalValues) -> None:
     """Guard the calls of this process, for a runtime that has several devices."""
     _install()
+    _watch_values()
     _runtimes[local_values] = None
+
+
+def watch_gradients(tell: Callable[[], None]) -> None:
+    """See `Training.watch_gradients`."""
+    _install()
+    _gradients.tell = tell
 
 
 def unwatch(local_values: LocalValues) -> None:
@@ -50,9 +75,13 @@ def _install() -> None:
     ):
         patch.install(functools.partial(_around, replacement))
     _private.call_after_fast_calls(_after_fast_call)
+    _private.hide_from_source_lines(os.path.dirname(__file__))
+
+
+@functools.cache
+def _watch_values() -> None:
     read_numbers.watch(_parameter_shapes)
     padded_rows.watch()
-    _private.hide_from_source_lines(os.path.dirname(__file__))
 
 
 def _around(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
@@ -76,12 +105,16 @@ def _trace_call(original: Any, function: Any, options: Any, args: Any, kwargs: A
                 raise
         return original(function, options, *padded)
 
+    gradients = _gradients.traced
     traced = None if padded_rows.are_in_use() else trace()  # This may be where batch norm first shows.
     if padded_rows.are_in_use():
         values = [_private.value_behind(leaf) for leaf in jax.tree.leaves((args, kwargs))]
         with padded_rows.scope(padded_rows.real_rows(values, _parameter_shapes())):
             traced = trace()
     found, inputs = traced or trace()
+    if _gradients.traced > gradients or found.params["jaxpr"] in _gradients.programs:
+        _gradients.programs.add(found.params["jaxpr"])
+        _gradients.traced += 1  # For a function that calls this one, which may not be traced again.
     padded_storage.note_inputs(found.params["jaxpr"], inputs, (args, kwargs))
     if not _private.is_staging() and not _private.is_library_function(found.params["jaxpr"]):
         _programs[function] = weakref.ref(found.params["jaxpr"])
@@ -91,12 +124,14 @@ def _trace_call(original: Any, function: Any, options: Any, args: Any, kwargs: A
 def _run_call(original: Any, *args: Any, **params: Any) -> Any:
     finish = _check(params["jaxpr"], args)
     results, executable, *rest = original(*args, **params)
+    _gradients.note_call(params["jaxpr"])
     _note_call("python", params["jaxpr"], (args, results))
     return results, None if finish(results) else executable, *rest  # With no executable, JAX caches nothing.
 
 
 def _after_fast_call(function: Any, values: Any) -> None:
     if function in _programs and (program := _programs[function]()) is not None:
+        _gradients.note_call(program)
         _note_call("fast", program, values)
 
 
@@ -123,12 +158,14 @@ def _check(program: Any, arguments: Sequence[Any]) -> Callable[[Sequence[Any]], 
 def _lower(original: Any, traced: Any, /, *args: Any, **kwargs: Any) -> Any:
     lowered = original(traced, *args, **kwargs)
     lowered.distcore_program = None if _private.is_own_function(traced.jaxpr) else traced.jaxpr
+    lowered.distcore_has_gradient = traced.jaxpr in _gradients.programs
     return lowered
 
 
 def _compile(original: Any, lowered: Any, /, *args: Any, **kwargs: Any) -> Any:
     compiled = original(lowered, *args, **kwargs)
     compiled.distcore_program, compiled.distcore_checks = getattr(lowered, "distcore_program", None), True
+    compiled.distcore_has_gradient = getattr(lowered, "distcore_has_gradient", False)
     return compiled
 
 
@@ -142,6 +179,8 @@ def _run_executable(original: Any, compiled: Any, /, *args: Any, **kwargs: Any) 
         finish = _check(program, arguments)
         results = original(compiled, *args, **kwargs)
         compiled.distcore_checks = finish(jax.tree.leaves(results))
+    if getattr(compiled, "distcore_has_gradient", False):
+        _gradients.tell()
     if program is not None:
         _note_call("executable", program, (arguments, results))
     return results
@@ -169,6 +208,10 @@ def _linearize(original: Any, function: Any, *primals: Any, **options: Any) -> A
 
 
 def _pull_back(original: Any, pullback: Any, *cotangents: Any) -> Any:
+    if _private.is_under_staging():
+        _gradients.traced += 1
+    else:
+        _gradients.tell()
     return _apply_derivative(pullback.jaxpr, functools.partial(original, pullback), cotangents)
 
 

@@ -33,6 +33,20 @@ class Drift:
         self._steps = self._writes = 0
         """The steps of all models, and the writes to their weights since the latest, other than its own."""
         self._recent_writes = collections.deque([0], maxlen=_RECENT_STEPS)
+        self.tell: Callable[[], None] | None = None
+        """Is called for each step; see `reporting`."""
+        self._stepping: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+
+    def reporting(self, tell: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        """Return the scope in which a function is called for each step, also in a job of one process."""
+
+        def run(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if function.graph in self._stepping:
+                self._report()
+            return original(function, *args, **kwargs)
+
+        self.tell = tell
+        return patches.CALLING_A_TRACE.wrapping(run)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -66,6 +80,7 @@ class Drift:
 
     def note_step(self, sources: Sequence[Any]) -> None:
         """Note a gradient, of eager code or of each call of the functions being traced."""
+        self._report()
         self._count(self._distributed(sources))
 
     def compare(self, occasion: str, variables: Sequence[Any], optimizers: Sequence[Any] = ()) -> None:
@@ -80,6 +95,12 @@ class Drift:
         if problem := find_drift(dict(enumerate(said)), occasion):
             self._last_steps.forget()
             raise DriftError(problem)
+
+    def _report(self) -> None:
+        if not tf.executing_eagerly():
+            self._stepping.update(_private.graphs_being_traced())
+        elif self.tell is not None:
+            self.tell()
 
     def _count(self, stores: Iterator[Any]) -> None:
         """Count a step. Models that are trained in turns each have their own schedule of comparisons."""

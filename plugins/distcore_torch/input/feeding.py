@@ -53,7 +53,15 @@ class _Orders:
         self.pending: collections.deque[tuple[Order, list[Any], int]] = collections.deque()
         """The orders being loaded, each with its global batch's indices and the examples up to its end."""
 
-    def __iter__(self) -> Iterator[Order]:
+    def __iter__(self) -> Iterator[Order | None]:
+        """Workers take turns. After a load each gets the turns that it had, and its random state."""
+        position, count = self._feed.position, self._source.num_workers
+        states, turn = dict(position.workers), position.batches % (count or 1)
+        yield from [None] * turn
+        for number, order in enumerate(self._orders(), turn):
+            yield order._replace(state=states.pop(str(number % count), None)) if count else order
+
+    def _orders(self) -> Iterator[Order]:
         self.pending.clear()
         training = self._training
         world, leaders = training.network.world(), training.first_ranks()
@@ -98,7 +106,7 @@ class _Orders:
 
     def _load(self, indices: list[Any]) -> Any:
         loading = Loading(self._source.dataset, self._source.collate_fn, None, CPU)
-        return loading[Order(indices, self.seeds, 0, 0, None, True)]
+        return loading.load(Order(indices, self.seeds, 0, 0, None, True))
 
 
 class OwnRows:
@@ -127,8 +135,10 @@ class OwnRows:
         feed = self._feed
         self._begin_pass()
         orders: _Orders = self._loader.sampler
-        for loaded in self._loader:
+        for loaded, state in filter(None, self._loader):
             order, indices, feed.taken = orders.pending.popleft()
+            if state is not None:
+                feed.position.workers = feed.position.workers | {str(state["id"]): state}
             if orders.is_stacked:
                 yield feed.finish(loaded, len(indices))
             else:
@@ -144,11 +154,16 @@ class OwnRows:
         # A loader draws its workers' seed before its sampler draws; with persistent ones, in its first pass.
         is_late = source.persistent_workers and position.number > 0
         generator = source.generator
-        if not is_alone or is_late or position.batches:
-            # That seed would give workers the draws of another rank, or those from before a checkpoint.
+        shares = list(training.first_ranks())
+        if not (is_late or position.batches) or position.workers.get("shares") != shares:
+            position.workers = {"shares": shares} if source.num_workers else {}
+        # Workers that lack their random state must not repeat the draws from before a checkpoint.
+        repeated = 0 if len(position.workers) > 1 else position.batches
+        if not is_alone or is_late or repeated:
+            # That seed would give workers those, or the draws of another rank.
             if not is_late:
                 torch.empty((), dtype=torch.int64).random_(generator=generator)
-            place = training.first_ranks()[training.network.rank], position.number, position.batches
+            place = shares[training.network.rank], position.number, repeated
             seed = derive_seed(seeds.get("torch", torch.initial_seed()), *place)
             generator = torch.Generator().manual_seed(seed)
         if self._loader is None or not source.persistent_workers or (position.was_loaded and not is_late):
@@ -180,7 +195,7 @@ class OwnRows:
                     next(each for each in said if isinstance(each, str)),
                 )
             self._loader.sampler.loads_all = True
-            return loading[order._replace(indices=indices, share=None, collate=True)]
+            return loading.load(order._replace(indices=indices, share=None, collate=True))
         return loading.collate(exchange_examples(training, TorchOps(CPU), loaded.numpy(), said), order)
 
 

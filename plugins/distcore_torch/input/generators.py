@@ -44,6 +44,11 @@ def generators_of(*owners: Any) -> list[Generator]:
     return list(map(_wrap_any, _objects_of(*owners)))
 
 
+def named_generators(*owners: Any) -> dict[str, Generator]:
+    """Return the same by their places and kinds, for those whose seeds may differ from run to run."""
+    return {f"{n} {type(each).__name__}": _wrap_any(each) for n, each in enumerate(_objects_of(*owners))}
+
+
 def draws_of(loader: DataLoader[Any]) -> Opaque | None:
     """Describe the generator objects of a loader's dataset and `collate_fn` for a checkpoint."""
     found = _objects_of(loader.dataset, loader.collate_fn)

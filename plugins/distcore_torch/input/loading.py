@@ -9,7 +9,13 @@ from torch.utils.data import get_worker_info
 
 from distcore.backend import pack_examples
 from distcore.backend.draws import Generator, seeded
-from distcore_torch.input.generators import default_generators, drawing_at, drawing_for_share, generators_of
+from distcore_torch.input.generators import (
+    default_generators,
+    drawing_at,
+    drawing_for_share,
+    generators_of,
+    named_generators,
+)
 from distcore_torch.tensors import TorchOps
 
 CPU = torch.device("cpu")
@@ -28,6 +34,8 @@ class Order(NamedTuple):
     """Whose rows these are, or None for the whole batch."""
     collate: bool
     """If not, the examples are wanted as a parcel."""
+    state: Mapping[str, Any] | None = None
+    """What `Loading` gave beside an earlier batch, for the worker to go on from."""
 
 
 class Loading:
@@ -45,6 +53,8 @@ class Loading:
         self._start = start
         self._device = device
         self._in_worker = False
+        self._kept: dict[str, Generator] | None = None
+        """The generators that a worker's state is about. Some datasets make theirs with the first example."""
 
     def start_worker(self, number: int) -> None:
         """Show the program's code in a worker its own dataset."""
@@ -53,7 +63,16 @@ class Loading:
         if self._start is not None:
             self._start(number)
 
-    def __getitem__(self, order: Order) -> Any:
+    def __getitem__(self, order: Order | None) -> Any:
+        """Return what was ordered, and a worker's random state after that. None only passes its turn."""
+        if order is None:
+            return None
+        if order.state is not None:
+            self._resume(order, order.state)
+        return self.load(order), self._state(order) if self._in_worker else None
+
+    def load(self, order: Order) -> Any:
+        """Return a batch or a parcel."""
         dataset = self._dataset
         with self._drawing(order, order.share), self._drawing_own(order):
             if getattr(dataset, "__getitems__", None):
@@ -71,6 +90,23 @@ class Loading:
         with self._drawing(order, "collate"), drawing_at(own, order.epoch, order.number, "collate"):
             return self._collate(examples)
 
+    def _state(self, order: Order) -> dict[str, Any]:
+        if self._kept is None:
+            own = named_generators(self._dataset, self._collate)
+            self._kept = own if order.seeds else own | default_generators(CPU)
+        info: Any = get_worker_info()
+        return {"id": info.id, "seed": info.seed, **{name: each.get() for name, each in self._kept.items()}}
+
+    def _resume(self, order: Order, state: Mapping[str, Any]) -> None:
+        object.__setattr__(get_worker_info(), "seed", state["seed"])
+        if self._kept is None and not state.keys() <= self._state(order).keys():
+            self.load(order)
+            self._kept = None
+            self._state(order)
+        for name, generator in (self._kept or {}).items():
+            if name in state:
+                generator.put(state[name])
+
     @functools.cached_property
     def _own_generators(self) -> list[Generator]:
         return generators_of(self._dataset)
@@ -80,7 +116,7 @@ class Loading:
         return generators_of(self._collate)
 
     def _drawing_own(self, order: Order) -> Any:
-        """No checkpoint has a worker's copies of the generators, so there the order decides the draws."""
+        """Every worker has a copy of the generators, so there the order decides the draws."""
         if order.seeds and self._in_worker:
             return drawing_at(self._own_generators, order.epoch, order.number, order.share)
         is_share = order.seeds and order.share is not None

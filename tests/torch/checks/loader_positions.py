@@ -1,10 +1,11 @@
 """Loaders resume with persistent workers, and after epochs that are cut short."""
 
+import functools
 import random
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate, get_worker_info
 
 import distcore as dc
 from distcore.testing.checks.checkpoints import shared_folder
@@ -67,35 +68,86 @@ def check_epochs_of_a_fixed_length_resume_with_a_new_pass(case):
 
 
 class Noisy:
+    seeded = lazy = None
+
     def __len__(self):
-        return 8
+        return 10
 
     def __getitem__(self, index):
-        return torch.tensor([index, torch.rand(()), random.random(), np.random.rand()]).double()
+        self.lazy = self.lazy or random.Random(get_worker_info().seed + 100)
+        own = self.seeded.random(), self.lazy.random()
+        return torch.tensor([index, torch.rand(()).item(), random.random(), np.random.rand(), *own]).double()
 
 
-def check_workers_repeat_no_draw_after_a_load(case):
+class NoisyStream(Noisy, IterableDataset):
+    def __iter__(self):
+        return ((self[index], index) for index in range(20))
+
+
+def seed_worker(_):
+    get_worker_info().dataset.seeded = np.random.default_rng(get_worker_info().seed)
+
+
+def noisy_state(rt, kind, size, workers, is_persistent):
+    torch.manual_seed(0)
+    options = {"num_workers": workers, "persistent_workers": is_persistent, "worker_init_fn": seed_worker}
+    loader = DataLoader(kind(), size, kind is Noisy, **options)
+    return {"input": rt.shard_batches(loader), "random": dc.checkpoint.GlobalGenerators()}
+
+
+def two_epochs(rt, state):
+    batches = (batch for _ in state["input"].epochs(2) for batch in state["input"])
+    return (rt.gather(batch[0] if isinstance(batch, list) else batch).tolist() for batch in batches)
+
+
+def saved_at(rt, path, state, steps):
+    """Return the batches of two epochs, and save after some of them."""
+    batches = []
+    for batch in two_epochs(rt, state):
+        batches.append(batch)
+        if len(batches) in steps:
+            dc.checkpoint.save(rt, path / str(len(batches)), state)
+    return batches
+
+
+def check_workers_go_on_with_their_draws(case):
     rt = case.rt
-
-    def start(is_persistent):
-        torch.manual_seed(0)
-        loader = DataLoader(Noisy(), 2, shuffle=True, num_workers=1, persistent_workers=is_persistent)
-        return {"input": rt.shard_batches(loader), "random": dc.checkpoint.GlobalGenerators()}
-
-    def rows(*passes):
-        return np.concatenate([rt.gather(batch) for batches in passes for batch in batches])
-
-    for is_persistent in False, True:
-        batches = iter((state := start(is_persistent))["input"])
-        before = rows([next(batches), next(batches)])
+    for is_persistent, steps in (False, (1, 8)), (True, (5, 8)):
+        start = functools.partial(noisy_state, rt, Noisy, 2, 2, is_persistent)
         with shared_folder(case) as path:
-            dc.checkpoint.save(rt, path, state)
-            expected = rows(batches, state["input"])
-            feed = dc.checkpoint.load(rt, path, start(is_persistent))["input"]
-        after = rows(feed, feed)
-        case.equal(after[:, 0], expected[:, 0], "the order")
-        draws = np.concatenate([before, after])[:, 1:]
-        case.expect(len(np.unique(draws)) == draws.size, str(draws))
+            expected = saved_at(rt, path, start(), steps)
+            for step in steps:
+                state = dc.checkpoint.load(rt, path / str(step), start())
+                case.equal(np.array([*two_epochs(rt, state)]), np.array(expected[step:]), f"{step=}")
+            # Without the workers' state, as in a checkpoint of the first release, no draw is repeated.
+            state = dc.checkpoint.load(rt, path / "8", start(), rename={"input.workers": None})
+            draws = np.array([*expected[:8], *two_epochs(rt, state)])[..., 1:]
+            case.expect(len(np.unique(draws)) == draws.size, str(draws))
+    if rt.world_size == 1:
+        loader = start()["input"]._source
+        torch.manual_seed(0)
+        case.expect([batch.tolist() for _ in range(2) for batch in loader] == expected, "a plain loader")
+
+
+def check_workers_of_a_stream_repeat_their_draws_or_raise(case):
+    rt = case.rt
+    for is_persistent, step in (False, 3), (True, 1), (True, 3):
+        start = functools.partial(noisy_state, rt, NoisyStream, 10, 1, is_persistent)
+        with shared_folder(case) as path:
+            expected = saved_at(rt, path, start(), [step])[step:]
+            state = dc.checkpoint.load(rt, path / str(step), start())
+            if is_persistent and step > 2:
+                with case.raises(dc.CheckpointError, "persistent workers"):
+                    next(iter(state["input"]))
+                (state := dc.checkpoint.load(rt, path / str(step), start()))["input"].continue_pass()
+                case.equal(np.array([*two_epochs(rt, state)])[..., 0], np.array(expected)[..., 0])
+            else:
+                case.expect(list(two_epochs(rt, state)) == expected, f"{is_persistent=}")
+    list((state := start())["input"])
+    with shared_folder(case) as path:
+        dc.checkpoint.save(rt, path, state)
+        with case.raises(dc.CheckpointError, "persistent workers"):
+            next(iter(dc.checkpoint.load(rt, path, start())["input"]))
 
 
 class OwnNoise:
@@ -130,13 +182,14 @@ def check_generators_of_a_dataset_and_a_collate_fn_repeat_their_draws(case):
         return (rt.gather(batch).tolist() for _ in state["input"].epochs(2) for batch in state["input"])
 
     loaders = [(OwnNoise, False, 0), (OwnNoise, True, 0), (OwnStream, True, 0)]
-    for loader in loaders + [(OwnNoise, True, 1)] * (rt.world_size > 1):
+    for loader in [*loaders, (OwnNoise, True, 1)]:
         with shared_folder(case) as path:
             expected = []
             for batch in batches(state := start(*loader)):
                 expected.append(batch)
                 dc.checkpoint.save(rt, path / str(len(expected)), state)
-            case.expect(len(np.unique(np.array(expected)[..., 1])) == 12, f"{loader}: draws repeat")
+            if rt.world_size > 1 or not loader[2]:  # As in PyTorch, new workers of one process repeat them.
+                case.expect(len(np.unique(np.array(expected)[..., 1])) == 12, f"{loader}: draws repeat")
             for step in 1, 3, 4:
                 state = dc.checkpoint.load(rt, path / str(step), start(*loader))
                 case.expect(list(batches(state)) == expected[step:], f"{loader}, {step=}")
