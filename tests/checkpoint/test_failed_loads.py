@@ -6,6 +6,7 @@ import shutil
 import signal
 import tracemalloc
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -108,10 +109,15 @@ def test_the_large_state_of_an_object_that_refuses_is_kept_on_disk(rt, tmp_path,
     assert peak < 6 << 20
 
 
+@pytest.mark.parametrize("in_object", [False, True])
 @pytest.mark.parametrize("presses", [1, 2])
-def test_ctrl_c_waits_until_a_large_state_is_whole(rt, tmp_path, monkeypatch, presses):
+def test_ctrl_c_waits_until_a_large_state_is_whole(rt, tmp_path, monkeypatch, presses, in_object):
+    def held(state):
+        return SimpleNamespace(state_dict=state.copy, load_state_dict=state.update) if in_object else state
+
     monkeypatch.setattr(undo, "IN_MEMORY_BYTES", 1000)
-    save(rt, tmp_path, state_of(rt, 1))
+    monkeypatch.setattr(undo, "ON_DISK_BYTES", 1000)
+    save(rt, tmp_path, held(state_of(rt, 1)))
     fill, calls = places.Place.fill, itertools.count()
 
     def interrupted(*arguments):
@@ -122,7 +128,7 @@ def test_ctrl_c_waits_until_a_large_state_is_whole(rt, tmp_path, monkeypatch, pr
     monkeypatch.setattr(places.Place, "fill", interrupted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt, match="in full" if presses == 1 else "partly loaded"):
-        load(rt, tmp_path, like := state_of(rt, 0))
+        load(rt, tmp_path, held(like := state_of(rt, 0)))
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
     if presses == 1:
         assert_is(rt, like, 1)

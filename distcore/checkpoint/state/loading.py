@@ -47,9 +47,13 @@ def load(group: CheckpointGroup, targets: Targets) -> Any:
     try:
         undo.keeps_all = group.combine(lambda: _plan(targets, undo), lambda ranks: all(ranks.values()))
         backups = group.together(lambda: _prepare(targets, undo))
-        written = group.together(lambda: _fill(targets, undo, last=False))
-        group.together(lambda: _assign(targets, written, undo, backups))
-        with _deferred_interruptions():
+        with contextlib.ExitStack() as scope:
+            if is_early := not undo.keeps(targets.in_objects):  # The first read leaves no way back.
+                scope.enter_context(_deferred_interruptions())
+            written = group.together(lambda: _fill(targets, undo, last=False))
+            group.together(lambda: _assign(targets, written, undo, backups))
+            if not is_early:
+                scope.enter_context(_deferred_interruptions())
             note = None if undo.keeps_all else _PARTLY
             failure = _overwrite(group, targets, undo)
             result, note = targets.walk.result(), _IN_FULL

@@ -65,7 +65,11 @@ class Undo:
             self._kept = sizes
         elif (nbytes := sum(sizes.get(item, 0) for item in at_risk)) <= IN_MEMORY_BYTES or nbytes <= _room():
             self._kept = at_risk
-        return all(item in self._kept or item.node.backup for item in sizes)
+        return self.keeps(sizes)
+
+    def keeps(self, items: Iterable[Item]) -> bool:
+        """Whether these cells can be put back."""
+        return all(item in self._kept or item.node.backup or not item.node.is_mutable for item in items)
 
     def add(self, restore: Callable[[], Any], item: Item | None = None) -> None:
         """Have a function called when the load is undone."""

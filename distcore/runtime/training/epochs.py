@@ -359,7 +359,9 @@ class Resumable(ShardedBatches, ABC):
 
     def _point(self) -> _Point:
         progress, position = self._progress, self.position
-        is_kept = progress.pace.batches <= _MAX_LEAD or progress.pace.may_lead or progress.gradients.may_lead
+        paces = progress.pace, progress.gradients
+        is_early = all(not pace.steps and pace.batches <= _MAX_LEAD for pace in paces)
+        is_kept = is_early or any(pace.may_lead for pace in paces)
         random = progress.ahead[0] if progress.ahead else position.global_states() if is_kept else None
         starts_again = position.can_end_early and not progress.batches and not position.is_resuming
         return _Point(position.snapshot(ended=starts_again), progress.epoch, progress.batches, random)
