@@ -57,7 +57,7 @@ def check_a_resumed_run_has_the_same_bits(case):
     for plan in None, hybrid({"0.0": {"out": "model"}, "0.2": {"in": "model"}}):
         first = start(0, plan)
         batches = iter(first["input"])
-        train(rt, first, [next(batches), next(batches)])
+        train(rt, first, (next(batches) for _ in range(2)))
         with shared_folder(case) as path:
             save(rt, path, first)
             train(rt, first, batches)
