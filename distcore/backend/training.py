@@ -226,9 +226,9 @@ class Training(Digests, ABC):
         """Place a tensor of a batch that is not split, such as one example's."""
         return value if self.ops.is_tensor(value) else self.ops.from_numpy(value)
 
-    def checks_traced_batches(self) -> bool:
-        """Whether the function being traced can compare a batch between ranks whenever it runs."""
-        return False
+    def traced_fingerprints(self, field: Any) -> list[Tensor]:
+        """Return numeric tensors by which ranks compare a batch's field whenever the traced function runs."""
+        return []
 
     def generators(self) -> Generators:
         """Return the generators that unseeded calls draw from. A backend adds its framework's."""

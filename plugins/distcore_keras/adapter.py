@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from distcore.backend import Training
 from distcore.sharding import Mesh
 
@@ -48,8 +50,12 @@ class Adapter(ABC):
         """Return what Keras has read for a step as a batch, and a checksum of it unless it is sharded."""
 
     @abstractmethod
-    def from_first(self, batch: Any) -> Any:
-        """Return rank 0's batch, whose sizes may differ from this rank's."""
+    def real_rows(self, value: Any) -> np.ndarray | None:
+        """Return a bool for each row if this is a tensor of a padded batch. That may be a collective."""
+
+    @abstractmethod
+    def from_first(self, batch: Any, sizes_of_first: Callable[[list[int]], list[int]]) -> Any:
+        """Return rank 0's batch. The function gives its sizes for this rank's, and is the only comparison."""
 
     @abstractmethod
     def shard(self, batch: Any, counts: list[int] | None = None) -> Any:

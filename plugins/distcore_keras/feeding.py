@@ -7,6 +7,8 @@ shuffled or augmented them. Their values cannot tell which, so only the structur
 import contextlib
 import enum
 import functools
+import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,7 +24,7 @@ from distcore_keras.adapter import Adapter, Evidence
 _BESIDE_X = ("y", "sample_weight", "class_weight")
 _UNPATCHED = contextlib.nullcontext()
 _FINISHED = -1
-"""Stands for the number of rows on a rank that has no batch left."""
+"""Stands for the sizes on a rank that has no batch left."""
 _DIFFERS = (
     "The batch differs between ranks, and {}. If all ranks read the same examples, seed their shuffling, "
     "splitting and random changes alike. If each has its own share, say so with "
@@ -34,6 +36,7 @@ class Origin(enum.Enum):
     """What is proved about the ranks' inputs."""
 
     SAME = "They hold the same examples, so rank 0's batches are those of one device."
+    FIRST = "Like SAME, and their batches have differed, so comparing them again would be in vain."
     SHARES = "Each holds its own share, so their batches are the parts of a global one."
     UNKNOWN = "Nothing, so their batches have to be equal."
 
@@ -50,6 +53,18 @@ class DatasetInput(_private.DataAdapter):
         return self._dataset
 
 
+class _Generated(ShardedBatches):
+    """The batches of a generator that shards them itself."""
+
+    remainder = "error"
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches
+
+
 class Feeding:
     """The input of one runtime's Keras models."""
 
@@ -63,18 +78,21 @@ class Feeding:
     @contextlib.contextmanager
     def reading(self, given: dict[str, Any]) -> Iterator[None]:
         """Return the scope of a call of `fit` or `evaluate`, and change its arguments to what Keras reads."""
-        if isinstance(given.get("x"), ShardedBatches) and any(given.get(n) is not None for n in _BESIDE_X):
-            raise ArgumentError(
-                "With rt.shard_batches, each batch is (x, y) or (x, y, sample_weight). "
-                f"Leave out {', '.join(_BESIDE_X)}."
-            )
+        for name in ("x", "validation_data"):
+            if inspect.isgenerator(given.get(name)):
+                given[name] = self._peeked(given[name])
         is_feed = isinstance(given.get("x"), ShardedBatches)
-        for name in ("x", "y", "sample_weight", "validation_data"):
+        if is_feed and any(given.get(name) is not None for name in _BESIDE_X):
+            raise ArgumentError(
+                f"Each sharded batch is (x, y) or (x, y, sample_weight). Leave out {', '.join(_BESIDE_X)}."
+            )
+        for names in (("x", "y", "sample_weight"), ("validation_data",)):  # Keras cuts batches of its own.
+            data = {name: given[name] for name in names if name in given}
+            given.update(self.gathered(self._real_part(data) or data))
+        for name in ("x", "validation_data"):
             if isinstance(given.get(name), ShardedBatches):
                 steps = given.get("steps_per_epoch") if name == "x" else None
                 given[name] = self._adapter.as_input(functools.partial(self._batches, given[name], steps))
-            elif name in given:
-                given[name] = self.gathered(given[name])  # Keras cuts batches of its own.
         before, self.origin = (self.origin, self._order), self._origin_of(given)
         self._order = self._training.watch_order(given.get("x"), self._adapter.peers.size)
         try:
@@ -102,21 +120,29 @@ class Feeding:
         batch, checksum = self._adapter.as_batch(given)
         leaves = tensors_in(batch)
         if any(map(self._adapter.is_sharded, leaves)):
+            if (real := self._real_part(batch)) is not None:
+                return self._sharded(real, rows)
             is_for_this_plan = any(map(self._training.ops.is_global, leaves)) == (rows is not None)
             return batch if is_for_this_plan else self._sharded(self.gathered(batch), rows)
-        checksum = self._order() << 1 if origin is Origin.SHARES else checksum
-        counts, checksums = self._from_all(next((t.shape[0] for t in leaves if len(t.shape)), 0), checksum)
+        if origin is Origin.FIRST:
+            return self._sharded(self._adapter.from_first(batch, lambda own: self._from_all(own)[0]), rows)
+        count = next((leaf.shape[0] for leaf in leaves if len(leaf.shape)), 0)
+        said = self._from_all([count, self._order() if origin is Origin.SHARES else checksum >> 1])
+        counts, checksums = map(list, zip(*said, strict=True))
         if origin is Origin.SHARES and rows is None:
             self._training.require_one_order(checksums)
             return self._adapter.shard(batch, counts)
         if origin is Origin.SHARES or (len(set(checksums)) > 1 and origin is Origin.UNKNOWN):
             unproved = "nothing proves that they hold different examples, so each might count several times"
             raise ArgumentError(_DIFFERS.format(unproved if rows is None else "this plan needs global ones"))
-        return self._sharded(self._adapter.from_first(batch) if len(set(checksums)) > 1 else batch, rows)
+        if len(set(checksums)) > 1:
+            self.origin = Origin.FIRST
+            return self.global_batch(batch, rows, self.origin)
+        return self._sharded(batch, rows)
 
     def end_pass(self) -> None:
         """Check that all ranks have come to the end of their input."""
-        self._from_all(_FINISHED, 0)
+        self._from_all([_FINISHED])
 
     def _origin_of(self, given: dict[str, Any]) -> Origin:
         if self._adapter.peers.size == 1:
@@ -131,15 +157,22 @@ class Feeding:
         is_same, are_shares = (min(checksums) == max(checksums) >= 0 for checksums in found)
         return Origin.SHARES if are_shares else Origin.SAME if is_same else Origin.UNKNOWN
 
-    def _from_all(self, rows: int, checksum: int) -> tuple[list[int], list[int]]:
-        counts, checksums = map(list, zip(*self._adapter.gather([rows, checksum >> 1]), strict=True))
-        if min(counts) == _FINISHED != max(counts):
+    def _from_all(self, numbers: list[int]) -> list[list[int]]:
+        said = self._adapter.gather(numbers)
+        finished = [each == [_FINISHED] for each in said]
+        if any(finished) and not all(finished):
             raise ArgumentError(
-                f"Rank {counts.index(_FINISHED)} has run out of batches while rank "
-                f"{counts.index(max(counts))} has more. Give every rank the same number of batches, as "
+                f"Rank {finished.index(True)} has run out of batches while rank "
+                f"{finished.index(False)} has more. Give every rank the same number of batches, as "
                 "rt.shard_batch does, or set steps_per_epoch."
             )
-        return counts, checksums
+        return said
+
+    def _peeked(self, generator: Iterator[Any]) -> Any:
+        """Keep sharded batches away from Keras's own pipeline, which would see only this rank's rows."""
+        first = list(itertools.islice(generator, 1))
+        batches = (batch for batch in itertools.chain(first, generator))
+        return _Generated(batches) if any(map(self._adapter.is_sharded, tensors_in(first))) else batches
 
     def _batches(self, feed: ShardedBatches, steps_per_epoch: int | None) -> Iterator[Any]:
         """Yield a pass. If it ends with an epoch, go on, as Keras does with data whose length it knows."""
@@ -152,16 +185,27 @@ class Feeding:
                 return
 
     def _without_padding(self, feed: ShardedBatches) -> Iterator[Any]:
-        """Keras would count padding in its means, whatever its weight."""
         for item in feed:
-            batch, mask = item if feed.remainder == "pad" else (item, None)
-            if mask is not None and not (real := self._training.placement.gather(mask) > 0).all():
-                keep = functools.partial(self._take_rows, np.flatnonzero(real))
-                batch = self._sharded(map_tensors(keep, self.gathered(batch)), self._training.rows)
-            yield batch
+            real = self._real_part(item) if feed.remainder == "pad" else None
+            if real is not None:
+                yield self._sharded(real[0], self._training.rows)
+            else:
+                yield item[0] if feed.remainder == "pad" else item
 
-    def _take_rows(self, indices: np.ndarray, tensor: Any) -> Any:
-        return self._training.ops.take(tensor, indices, 0) if len(tensor.shape) else tensor
+    def _real_part(self, data: Any) -> Any:
+        """Gather a padded batch without its padding, which Keras would count whatever its weight.
+
+        Return None for anything else.
+        """
+        masks = map(self._adapter.real_rows, tensors_in(data))
+        if (real := next((mask for mask in masks if mask is not None), None)) is None:
+            return None
+
+        def take(leaf: Any) -> Any:
+            has_rows = tuple(getattr(leaf, "shape", ()))[:1] == real.shape
+            return self._training.ops.take(leaf, np.flatnonzero(real), 0) if has_rows else leaf
+
+        return map_tensors(take, self.gathered(data))
 
     def _sharded(self, batch: Any, rows: ShardingSpec | None) -> Any:
         """Shard a global batch. Under a plan that splits, one whose rows do not divide is replicated."""

@@ -24,7 +24,7 @@ from distcore_tensorflow.parallel.data.replicas import Replicas
 from distcore_tensorflow.rows.batches import as_rows, as_whole
 from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.draws import as_seeded
-from distcore_tensorflow.rows.tags import Mode, is_collective, plain, state, tag_of
+from distcore_tensorflow.rows.tags import Mode, Padded, Rows, is_collective, plain, state, tag_of
 from distcore_tensorflow.sharded.layouts import is_dtensor
 from distcore_tensorflow.transport.comparing import gather
 
@@ -77,7 +77,15 @@ class TensorFlowAdapter(Adapter):
         with plain():
             return batch, 0 if any(map(self.is_sharded, parts)) else self.training.digest(parts)
 
-    def from_first(self, batch: Any) -> Any:
+    def real_rows(self, value: Any) -> np.ndarray | None:
+        if isinstance(tag := tag_of(value), Padded):
+            return np.repeat(tag.real, len(value) // len(tag.real))
+        if not isinstance(tag, Rows) or tag.real is None or tag.dim:
+            return None
+        share = tag.own(len(value))
+        return np.concatenate([np.arange(share) < real for (real,) in self.gather([int(share * tag.real)])])
+
+    def from_first(self, batch: Any, sizes_of_first: Callable[[list[int]], list[int]]) -> Any:
         leaves = tensors_in(batch)
         parts = tf.nest.flatten(leaves, expand_composites=True)
         with plain():
@@ -85,15 +93,17 @@ class TensorFlowAdapter(Adapter):
                 tf.io.decode_raw(tf.io.serialize_tensor(t), tf.uint8) if t.dtype == tf.string else t
                 for t in parts
             ]
-            sizes = iter(self.gather([0, *(size for tensor in sent for size in tensor.shape)])[0][1:])
+            sizes = iter(sizes_of_first([size for tensor in sent for size in tensor.shape]))
             shapes = [[next(sizes) for _ in tensor.shape] for tensor in sent]
             sent = [
                 t if t.shape == shape else tf.zeros(shape, t.dtype)
                 for t, shape in zip(sent, shapes, strict=True)
             ]
+            with self.peers.agreed():
+                arrived = self.peers.from_first(sent)
             parts = [
                 tf.io.parse_tensor(first.numpy().tobytes(), tf.string) if own.dtype == tf.string else first
-                for own, first in zip(parts, self.peers.from_first(sent, "batch"), strict=True)
+                for own, first in zip(parts, arrived, strict=True)
             ]
         # Without its sizes, which a ragged or sparse tensor would keep from this rank's own.
         specs = [_private_datasets.without_sizes(tf.type_spec_from_value(leaf)) for leaf in leaves]

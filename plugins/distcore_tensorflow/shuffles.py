@@ -27,7 +27,7 @@ class _Order:
     seeds: Any
     passes: int = 0
     drawn: int = 0
-    """A checksum of its latest random state, if that has been read."""
+    """How many seeds it had drawn before its latest pass, if that has been read."""
     is_counted: bool = attrs.field(default=True, repr=False)
     """False once `repeat` or a `tf.function` may have begun passes of their own."""
 
@@ -68,7 +68,7 @@ def counting_passes(world_size: int) -> Iterator[None]:
         for step in filter(_reshuffles, steps):
             order = _order_of(step)
             if not order.is_counted and tf.executing_eagerly() and any(order is each for each in shared):
-                order.drawn = zlib.crc32(_private_datasets.state_of_a_new_pass(step))
+                order.drawn = _private_datasets.seeds_drawn(step)
             order.passes += 1
             order.is_counted &= is_counted
         _begun.orders += tuple(shared) if hosts > 1 else ()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from distcore import ArgumentError, Plan
+from distcore import ArgumentError, Plan, UnsupportedError
 from distcore.allreduce import Reduction
 from distcore.backend import Heap, Layout, Network, Parameter, Placement, Step, Training
 from distcore.tensors import Tensor, nest, totals
@@ -37,6 +37,7 @@ from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.draws import as_seeded
 from distcore_tensorflow.sharded.placing import Placer
 from distcore_tensorflow.tensors import dense
+from distcore_tensorflow.transport.comparing import hashed_strings, sum_of_bits
 
 _MEAN = Reduction("mean")
 
@@ -157,12 +158,28 @@ class TensorFlowTraining(Training):
         return rebuild(tf.nest.pack_sequence_as(wanted, flush(self._peers, sources, reductions)))
 
     def fingerprint(self, tensor: Tensor) -> Any:
-        return super().fingerprint(as_seeded(tensor))
+        tensor = as_seeded(tensor)
+        if self.ops.on_cpu(tensor) or tensor.dtype == tf.string:
+            return super().fingerprint(tensor)
+        with tf.init_scope():
+            return list(map(self.ops.to_numpy, self._leaving_a_gpu(tensor)))
 
-    def checks_traced_batches(self) -> bool:
-        # A function of tf.data runs on its threads, at another point of the program on each rank.
-        in_pipeline = getattr(tf.compat.v1.get_default_graph(), "name", "").startswith("Dataset_")
-        return self.rows is None and not in_pipeline and not _private.in_xla()
+    def traced_fingerprints(self, field: Any) -> list[Tensor]:
+        parts = list(filter(tf.is_symbolic_tensor, tf.nest.flatten(field, expand_composites=True)))
+        if parts and any(graph.name.startswith("Dataset_") for graph in _private.graphs_being_traced()):
+            raise UnsupportedError(
+                "shard_batch: a batch that leaves a tf.data function would be only this rank's rows, and no "
+                "longer act as the whole batch. Pass the dataset to rt.shard_batches."
+            )
+        if parts and _private.in_xla():
+            raise UnsupportedError(
+                "shard_batch: XLA cannot compare a batch between ranks. Shard it before calling the function "
+                "that has jit_compile=True."
+            )
+        if self.rows is not None:  # Whatever enters a function beside DTensors is compared at its call.
+            return []
+        parts = list(map(hashed_strings, parts))
+        return [each for t in parts for each in ([t] if self.ops.on_cpu(t) else self._leaving_a_gpu(t))]
 
     def terms_of_mean(self, values: Any, weight: Any) -> tuple[Callable[[Tensor], Tensor], Any, Any]:
         if any(isinstance(tags.seen_tag(each), tags.Rows) for each in (values, weight)):
@@ -195,6 +212,10 @@ class TensorFlowTraining(Training):
 
     def per_rank(self) -> contextlib.AbstractContextManager[None]:
         return super().per_rank() if self.rows is not None else tags.in_mode(tags.Mode.PER_RANK)
+
+    def _leaving_a_gpu(self, tensor: Tensor) -> list[Tensor]:
+        with tags.plain(), _private.stop_recording():
+            return [self.sample(dense(tensor)), sum_of_bits(dense(tensor))]
 
     def _as_data(self, rows: Any) -> Any:
         if isinstance(tags.seen_tag(rows), tags.Rows):

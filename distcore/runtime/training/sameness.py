@@ -44,22 +44,21 @@ def _require_same_in_trace(
     training: Training, name: str, fields: Mapping[str, Any], digests: dict[str, int]
 ) -> None:
     ops, checker = training.ops, training.network.checker()
-    traced = {path: each for path, each in fields.items() if ops.is_tensor(each) and ops.is_traced(each)}
     if checker is None:
         return
-    if len(traced) < len(fields):
+    traced = [(path, each) for path, field in fields.items() for each in training.traced_fingerprints(field)]
+    if not all(ops.is_tensor(each) and ops.is_traced(each) for each in fields.values()):
         checker.check(describe(name, (("digest of the batch", training.digest(digests)),)))
-    if not traced or not training.checks_traced_batches():
+    if not traced:
         return
 
     def check(inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
-        said = checker.poll(
-            name, {path: training.digest(each) for path, each in zip(traced, inputs, strict=True)}
-        )
+        found: dict[str, list[int]] = {}
+        for (path, _), values in zip(traced, inputs, strict=True):
+            found.setdefault(path, []).append(training.digest(values))
+        said = checker.poll(name, found)
         _compare(name, said and [each[0] for each in said])
 
-    traced = {path: each for path, each in traced.items() if ops.dtype(each) != "string"}
     with Call(checker, name) as call:
         call.describe(())
-        samples = [each if ops.on_cpu(each) else training.sample(each) for each in traced.values()]
-        ops.on_host(call.hosted(check), samples, lambda shape: (0,))
+        ops.on_host(call.hosted(check), [each for _, each in traced], lambda shape: (0,))

@@ -17,6 +17,7 @@ from distcore_tensorflow.rows.draws import DRAWING
 from distcore_tensorflow.rows.tags import Mark, Mode, plain, state
 from distcore_tensorflow.sharded.layouts import is_dtensor, layout_of, mesh_of
 from distcore_tensorflow.sharded.placing import Placer
+from distcore_tensorflow.transport.comparing import hashed_strings
 
 
 def updating_once(placer: Placer) -> contextlib.AbstractContextManager[None]:
@@ -60,7 +61,7 @@ def comparing(comm: BatchComm, placer: Placer) -> contextlib.AbstractContextMana
     def note(values: list[Any], is_collective: bool, line: str) -> None:
         with plain():
             for value in values:
-                comm.constants.note_value(value, line)
+                comm.constants.note_value(hashed_strings(value), line)
         if is_collective:
             comm.constants.compare()
 

@@ -68,7 +68,7 @@ def as_rows(comm: BatchComm, own: tf.Tensor, counts: Sequence[int]) -> tf.Tensor
     """Return this rank's rows as a tensor of the batch, given every rank's number of rows."""
     rows = Rows.of(counts if any(counts) else [1] * len(counts), comm.peers.index)
     for each in in_use:
-        each.batch = sum(counts), rows
+        each.note_batch(sum(counts), rows)
     state.has_sent_rows = False
     return retagged(own, rows)
 

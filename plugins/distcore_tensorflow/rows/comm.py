@@ -71,11 +71,23 @@ class BatchComm:
         """The shapes of the tables in which the rows of a batch have looked something up."""
         self.constants = Constants(peers, is_replica, self.line)
         self._logged: set[str] = set()
+        self._early_step: str | None = None
 
     @property
     def has_batches(self) -> bool:
         """Whether the program works on global batches, rather than on rows of each rank's own."""
         return self.batch is not None or self.has_dtensors
+
+    def note_batch(self, count: int, rows: Rows) -> None:
+        """Note the latest batch."""
+        self.batch = count, rows
+        self._refuse_early_step()
+
+    def note_early_step(self) -> None:
+        """Note a step on `Mark.EARLY` draws, which is right only in a program that shards no batch."""
+        self._early_step = self._early_step or self.line()
+        if self.has_batches:
+            self._refuse_early_step()
 
     def line(self) -> str:
         """Return the program's line that is running or being traced."""
@@ -174,6 +186,15 @@ class BatchComm:
         if isinstance(value, tf.TensorArray):
             return self.whole(value.flow) if isinstance(tag, Rows) else value
         return self.whole(value) if isinstance(tag, Rows) or wanted is Mark.TOTAL else value
+
+    def _refuse_early_step(self) -> None:
+        line, self._early_step = self._early_step, None
+        if line:
+            raise UnsupportedError(
+                f"{line}: this step trains on random numbers from before the program's first batch, when "
+                "each rank drew its own, so it is not one device's step. Shard the first batch before "
+                f"drawing them. {PER_RANK}"
+            )
 
     def _before_collective(self) -> None:
         if state.within_a_row:

@@ -22,7 +22,7 @@ from distcore.backend import acts_for_owner, project
 from distcore_tensorflow import _private, _private_variables
 from distcore_tensorflow.rows.tags import plain
 from distcore_tensorflow.sharded.layouts import mesh_of
-from distcore_tensorflow.transport.comparing import gather
+from distcore_tensorflow.transport.comparing import gather, sum_of_bits
 
 _WIDTH = 1 << 12
 _TOLERANCE = 1e-5
@@ -198,6 +198,8 @@ def summarize(value: Any, line: str, kind: Any) -> list[_Use]:
     if values is None or values.dtype.kind in "OSU":
         return []
     key = zlib.crc32(f"{line.rpartition('/')[2]} {values.dtype.num} {values.ndim} {kind}".encode()) | 1
+    if values.dtype.kind in "biu":  # Nothing is rounded, so with a norm of 0 they have to be equal.
+        return [_Use(line, key, zlib.crc32(values.tobytes()), 0)]
     return [_Use(line, key, *project(values))]
 
 
@@ -215,8 +217,11 @@ def _values(tensor: tf.Tensor) -> np.ndarray | None:
         return np.asarray(tf.get_static_value(tensor))
     if "GPU" in tensor.device and (size := tensor.shape.num_elements()) > _WIDTH and tf.executing_eagerly():
         with _private.stop_recording():
-            flat = tf.cast(tf.reshape(tensor, [-1]), tf.float32)  # Only a sample and the sum leave the GPU.
-            tensor = tf.concat([flat[:: size // _WIDTH | 1], tf.reduce_sum(flat, keepdims=True)], 0)
+            is_exact = tensor.dtype.is_integer or tensor.dtype.is_bool
+            flat = tf.reshape(tensor if is_exact else tf.cast(tensor, tf.float32), [-1])
+            total = sum_of_bits(flat) if is_exact else tf.reduce_sum(flat)
+            # Only a sample and the sum leave the GPU.
+            tensor = tf.concat([tf.cast(flat[:: size // _WIDTH | 1], total.dtype), [total]], 0)
     return _private.alias(tensor)
 
 

@@ -24,6 +24,7 @@ from distcore_tensorflow.rows.tags import (
     Rows,
     Tag,
     is_collective,
+    joined,
     plain,
     retagged,
     rows_of,
@@ -102,9 +103,12 @@ def draw(call: Call) -> Results:
     if comm.has_batches or is_single or call.op not in _BY_SHAPE:
         return [_marked(result) for result in call.run(inputs, None)]
     # A program that shards no batch feeds each rank rows of its own, and this may be noise for them.
-    (own,) = map(_marked, _draw_own(call, inputs, None))
-    if tf.executing_eagerly() and not _private.may_record() and comm.peers.index:
-        (own.distcore_as_seeded,) = map(_marked, call.run(inputs, None))
+    (own,) = _draw_own(call, inputs, None)
+    is_for_a_layer = call.op in STATELESS and tag_of(inputs[seed_place(call.op)]) is Mark.DRAWN
+    own = _marked(own) if is_for_a_layer else tagged(own, Mark.EARLY)
+    if tf.executing_eagerly() and not _private.may_record():
+        seeded = call.run(inputs, None)[0] if comm.peers.index else retagged(own, None)
+        own.distcore_as_seeded = _marked(seeded)
     return [own]
 
 
@@ -123,7 +127,7 @@ def run_on_both_draws(call: Call, tag: Tag | None) -> Results | None:
     seeded = tf.nest.map_structure(as_seeded, call.inputs)
     if all(map(operator.is_, tf.nest.flatten(seeded), tf.nest.flatten(call.inputs))):
         return None
-    results = call.run(seeded, tag)
+    results = call.run(seeded, joined(list(map(tag_of, tf.nest.flatten(seeded)))))
     if call.comm.has_batches or not _private.is_stateless_op(call.op):
         return results
     owns = call.run(call.inputs, tag)
@@ -200,7 +204,11 @@ def _next_seed(original: Callable[..., Any], generator: Any, *args: Any, **kwarg
         return seed
     if state.mode is Mode.PER_RANK:
         return seed + current().peers.index * _STRIDE
-    return retagged(seed, Mark.CHOICE) if state.mode is Mode.GLOBAL else seed
+    if state.mode is not Mode.GLOBAL:
+        return seed
+    # The generator of a distributed layer, such as dropout, differs between ranks with or without batches.
+    is_a_layers = not current().has_batches and stored is not None and current().is_replica(stored.handle)
+    return retagged(seed, Mark.DRAWN if is_a_layers else Mark.CHOICE)
 
 
 def _make_generator(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:

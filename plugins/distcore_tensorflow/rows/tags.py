@@ -81,12 +81,13 @@ class Mark(enum.Enum):
     TOTAL = "It comes from the whole batch, and is the same on all ranks."
     DRAWN = "It comes from a random draw, and takes rank 0's value where it meets the batch."
     CHOICE = "Like DRAWN, from so few numbers that Python may branch on it."
+    EARLY = "Like DRAWN, but ranks drew it differently because the program had sharded no batch yet."
     OWN = "The program has asked for this rank's rows, so it differs between ranks on purpose."
     EMPTY = "A list of tensors with nothing in it yet."
 
 
 Tag = Rows | Padded | Mark | None
-RANDOM = (Mark.DRAWN, Mark.CHOICE)
+RANDOM = (Mark.EARLY, Mark.DRAWN, Mark.CHOICE)
 
 
 class Mode(enum.Enum):
@@ -183,7 +184,7 @@ def own_rows(tensor: Any) -> Any:
 
 def joined(tags: Sequence[Tag]) -> Mark | None:
     """Return the mark of what is computed from uncut tensors with these tags."""
-    return next((mark for mark in (Mark.OWN, Mark.DRAWN, Mark.CHOICE, Mark.TOTAL) if mark in tags), None)
+    return next((mark for mark in (Mark.OWN, *RANDOM, Mark.TOTAL) if mark in tags), None)
 
 
 def tracing_a_step() -> bool:

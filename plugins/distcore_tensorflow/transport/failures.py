@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from distcore import CommunicationError
+from distcore import CommunicationError, DistcoreError
 from distcore_tensorflow import patches
 
-_raised: collections.deque[CommunicationError] = collections.deque(maxlen=8)
+_raised: collections.deque[DistcoreError] = collections.deque(maxlen=8)
 _LOST = (tf.errors.DeadlineExceededError, tf.errors.UnavailableError, tf.errors.AbortedError)
 
 
@@ -35,7 +35,7 @@ def passing_errors_out() -> Iterator[None]:
     """Return the scope of Python code that a graph runs, of whose errors TensorFlow keeps only the text."""
     try:
         yield
-    except CommunicationError as error:
+    except DistcoreError as error:
         _raised.append(error)
         raise
 

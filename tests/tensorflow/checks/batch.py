@@ -260,6 +260,31 @@ def check_draws_before_the_first_batch_serve_as_own_noise_and_as_common_data(cas
         case.equal(rt.gather(rt.shard_batch(data)), wanted)
 
 
+def check_a_step_on_draws_from_before_the_first_batch_is_refused_once_there_is_one(case):
+    def step(model, draw):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(draw((4, 2)), training=True) ** 2)
+        return tape.gradient(loss, model.trainable_variables)
+
+    def distributed(rt):
+        return rt.distribute(keras.Sequential([keras.Input((2,)), layers.Dropout(0.5), layers.Dense(3)]))
+
+    x, refusal = np.ones((ROWS, 2), np.float32), r"batch.py:\d+: .* before the program's first batch"
+    for mode, draw in ((lambda step: step, tf.random.normal), (tf.function, keras.random.normal)):
+        with dc.init("tensorflow") as rt:
+            mode(step)(model := distributed(rt), draw)
+            with case.raises(UnsupportedError, refusal):
+                rt.shard_batch(x)
+            mode(step)(model, draw)
+    with dc.init("tensorflow") as rt:
+        step(model := distributed(rt), tf.ones)  # Dropout on each rank's own rows is right.
+        noise = tf.function(lambda: tf.random.normal((4, 2)))()
+        mixed = tf.matmul(rt.shard_batch(x), noise, transpose_b=True)
+        case.expect(len(np.unique(mixed.numpy(), axis=0)) == 1)
+        with case.raises(UnsupportedError, refusal):
+            step(model, lambda _: noise)
+
+
 def check_a_constant_that_differs_between_ranks_is_refused(case):
     def gradient(x, project, *arguments):
         with tf.GradientTape() as tape:

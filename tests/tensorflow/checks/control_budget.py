@@ -38,12 +38,17 @@ def check_a_written_step_keeps_the_budget_of_control_exchanges(case):
             traffic.expect_budget(case, seen, f"{name} at depth {depth}, eager: {run is step}")
 
 
-def steps_of_fit(case, model):
+def steps_of_fit(case, model, padded_feed=False):
+    """Each rank shuffles the arrays in its own way."""
     x, y, weights = traffic.batch_of(case.rng, 12 * traffic.STEPS, WIDTH)
+    data = {"x": x, "y": y, "sample_weight": weights, "batch_size": 12}
+    if padded_feed:
+        data = {"x": case.rt.shard_batches([(x[:12], y[:12])] * traffic.STEPS, "pad")}
+    keras.utils.set_random_seed(case.rt.rank)
     with traffic.exchanges() as seen:
         ends = []
         noting = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: ends.append(len(seen)))
-        model.fit(x, y, sample_weight=weights, batch_size=12, verbose=0, callbacks=[noting])
+        model.fit(**data, verbose=0, callbacks=[noting])
     return [seen[start:end] for start, end in itertools.pairwise(ends)]
 
 
@@ -52,3 +57,5 @@ def check_fit_keeps_the_budget_of_control_exchanges(case):
         model, optimizer = distributed(case.rt, plan, depth)
         model.compile(optimizer, "mse", metrics=["mae"])
         traffic.expect_budget(case, min(steps_of_fit(case, model)[-3:], key=len), f"{name} at depth {depth}")
+        if depth == 1:
+            traffic.expect_budget(case, min(steps_of_fit(case, model, True)[-3:], key=len), f"{name}, a feed")

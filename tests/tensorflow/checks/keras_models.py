@@ -242,6 +242,32 @@ def check_shares_of_a_shuffle_never_overlap(case):
             run()
 
 
+def check_shares_of_a_repeated_shuffle_have_the_order_of_one_device(case):
+    def shuffled():
+        return tf.data.Dataset.range(12).shuffle(4, seed=2).shuffle(12, seed=1).repeat(2)
+
+    rt, whole = case.rt, shuffled()
+    rt.distribute({"w": tf.Variable(0.0)})
+    share = shuffled().shard(rt.world_size, rt.rank).batch(1)
+    for _ in range(3):
+        found = [rt.gather(batch) for batch in rt.shard_batches(lambda _: share)]
+        case.expect(np.concatenate(found).tolist() == list(whole.as_numpy_iterator()))
+
+
+def check_padding_from_shard_batch_is_left_out(case):
+    def run(model, batch):
+        found = [model.train_on_batch(*batch), model.evaluate(*batch[:2], sample_weight=batch[2], verbose=0)]
+        history = model.fit(*batch[:2], validation_data=batch, shuffle=False, verbose=0).history
+        return *found, history, model.evaluate((batch for _ in range(2)), verbose=0), model.get_weights()
+
+    rt, x = case.rt, case.rng.normal(size=(7, 36)).astype("f")
+    expected = run(eager(wide_model()), (x, x, np.ones(7, "f")))
+    for plan in (FSDP, None):
+        model = rt.distribute(wide_model(), plan)
+        pair, mask = rt.shard_batch((x, x), "pad")
+        case.close(run(model, (*pair, mask)), expected, str(plan), **TOLERANCE)
+
+
 def check_a_dataset_that_all_ranks_have_gives_the_batches_of_rank_0(case):
     def parsed(line):
         return tf.strings.to_number(tf.strings.split(line)), line

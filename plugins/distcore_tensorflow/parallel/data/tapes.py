@@ -19,7 +19,7 @@ from distcore_tensorflow.parallel.data.gradients import average
 from distcore_tensorflow.parallel.data.replicas import Replicas
 from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.derivatives import as_total, comes_from_a_batch, of_rows, seeds_for
-from distcore_tensorflow.rows.tags import Mark, plain, rows_of, state, tag_of, tagged
+from distcore_tensorflow.rows.tags import Mark, plain, rows_of, seen_tag, state, tag_of, tagged
 from distcore_tensorflow.tensors import VARIABLES
 
 Backward = Callable[[list[Any], list[Any], Any], list[Any]]
@@ -56,6 +56,8 @@ def differentiate(
     """
     is_global = comes_from_a_batch(target)
     state.has_sent_rows = False
+    if any(reductions) and Mark.EARLY in map(seen_tag, tf.nest.flatten(target)):
+        comm.note_early_step()
     # Tapes inside custom gradients, such as tf.recompute_grad's, feed this one.
     with local_gradients():
         if not is_global:
