@@ -46,6 +46,10 @@ class Backend(ABC):
         self.async_worker = Worker()
         """Runs what is on `Lane.ASYNC`."""
 
+    @classmethod  # noqa: B027
+    def prepare_process(cls, world_size: int) -> None:
+        """Do what must come before `dc.init` starts any thread."""
+
     @abstractmethod
     def engine(self, partition: Partition, lane: Lane) -> Engine:
         """Return the framework's collectives among the ranks in this rank's part, in ascending order.

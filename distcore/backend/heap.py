@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from distcore.tensors import buffers
 
 _LIBRARY = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBRARY, "gnu_get_libc_version")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 _LARGEST_BLOCK_BYTES = 32 << 20
 """glibc's own limit. It maps larger blocks one by one."""
 _LARGE_BYTES = 8 << 20
@@ -22,14 +22,13 @@ _KEPT_BYTES = 2**31 - 1
 _WORTH_A_TRIM_BYTES = 4 << 20
 
 
-def _set_thresholds(mapped: int, trimmed: int) -> bool:
-    tuned = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "") or any(
+def _tune(settings: Mapping[int, int]) -> None:
+    is_tuned = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "") or any(
         f"MALLOC_{name}_" in os.environ for name in ("MMAP_MAX", "MMAP_THRESHOLD", "TRIM_THRESHOLD")
     )
-    if _IS_GLIBC and not tuned:
-        _LIBRARY.mallopt(_M_MMAP_THRESHOLD, mapped)
-        _LIBRARY.mallopt(_M_TRIM_THRESHOLD, trimmed)
-    return _IS_GLIBC and not tuned
+    if _IS_GLIBC and not is_tuned:
+        for option, value in settings.items():
+            _LIBRARY.mallopt(option, value)
 
 
 class Heap:
@@ -58,13 +57,22 @@ class Heap:
 
         A step frees what the next allocates again, and a page fault costs more than filling the page.
         """
-        _set_thresholds(_LARGEST_BLOCK_BYTES, _KEPT_BYTES)
+        _tune({_M_MMAP_THRESHOLD: _LARGEST_BLOCK_BYTES, _M_TRIM_THRESHOLD: _KEPT_BYTES})
 
     @staticmethod
     def keep_every_block() -> None:
-        """Do what `keep_freed_memory` does, for the main thread's largest blocks too."""
-        if _set_thresholds(_LARGEST_BLOCK_BYTES, _KEPT_BYTES):
-            _LIBRARY.mallopt(_M_MMAP_MAX, 0)
+        """Do what `keep_freed_memory` does, for the largest blocks of the main thread's arena too."""
+        Heap.keep_freed_memory()
+        _tune({_M_MMAP_MAX: 0})
+
+    @staticmethod
+    def share_one_arena() -> None:
+        """Have the threads that start from now on use the main thread's arena, unless the user has chosen.
+
+        No other arena can keep a block of 64 MiB or more.
+        """
+        if "MALLOC_ARENA_MAX" not in os.environ:
+            _tune({_M_ARENA_MAX: 1})
 
     @staticmethod
     def release_large_blocks() -> None:
@@ -72,7 +80,7 @@ class Heap:
 
         Each thread's arena would keep its own. The price is page faults on every new one.
         """
-        _set_thresholds(_LARGE_BYTES, 2 * _LARGE_BYTES)
+        _tune({_M_MMAP_THRESHOLD: _LARGE_BYTES, _M_TRIM_THRESHOLD: 2 * _LARGE_BYTES})
 
     @staticmethod
     def trim_after(nbytes: int) -> None:

@@ -60,6 +60,7 @@ def init(
     info = registry.find(name) if name else registry.choose()
     factory = discovery.load(info)
     cluster = collective_cluster(described, factory)
+    factory.prepare_process(cluster.world_size)
 
     with Resources() as resources:
         if cluster.world_size > 1:

@@ -10,7 +10,7 @@ import numpy as np
 
 from distcore import CommunicationError
 from distcore.allreduce import Engine, Reduction
-from distcore.backend import Backend, Job, Lane, Network, Parameter, Partition, Placement
+from distcore.backend import Backend, Heap, Job, Lane, Network, Parameter, Partition, Placement
 from distcore.tensors import Tensor
 from distcore_jax import cluster
 from distcore_jax.collectives import ProcessEngine, connect
@@ -49,6 +49,11 @@ class JaxBackend(Backend):
         self.ops = JaxOps(JaxDevices(own))
         if job.cluster.world_size > 1:
             pending.drain_at_exit()
+
+    @classmethod
+    def prepare_process(cls, world_size: int) -> None:
+        if world_size > 1 and cluster.has_only_cpus():
+            Heap.share_one_arena()  # A thread of XLA takes a step's working memory as one block.
 
     def engine(self, partition: Partition, lane: Lane) -> Engine:
         ranks = next(part for part in partition if self.job.cluster.rank in part)

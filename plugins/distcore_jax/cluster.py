@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import importlib.util
 import math
 import os
 from collections.abc import Iterator
@@ -18,8 +19,14 @@ from distcore_jax.transport.relay import relay_to
 TIMEOUT_OPTION = "xla_cpu_collective_timeout_seconds"
 
 _INIT_FIRST = "Call dc.init before anything that makes a JAX array or asks JAX for its devices."
+_ACCELERATOR_PACKAGES = ("jax_plugins", "libtpu")
 _HEARTBEAT_SECONDS = 10**8
 """This turns JAX's failure detector off, since it aborts a rank that is only paused."""
+
+
+def has_only_cpus() -> bool:
+    """Whether JAX is certain to run on CPUs, without starting it."""
+    return jax.config.jax_platforms == "cpu" or not any(map(importlib.util.find_spec, _ACCELERATOR_PACKAGES))
 
 
 def start(job: Job) -> list[list[jax.Device]]:

@@ -27,6 +27,17 @@ Heap.keep_every_block()
 first = faults_in_a_step(40 << 20, 1)
 print(faults_in_a_step(40 << 20, 1) / first)
 """
+KEEPING_ON_A_THREAD = """
+import threading
+Heap.share_one_arena()
+Heap.keep_every_block()
+
+def steps():
+    first = faults_in_a_step(80 << 20, 1)
+    print(faults_in_a_step(80 << 20, 1) / first)
+
+threading.Thread(target=steps).start()
+"""
 RELEASING = """
 Heap.release_large_blocks()
 for size in (4 << 20, 9 << 20):
@@ -62,4 +73,9 @@ def test_only_large_blocks_are_released():
 
 def test_blocks_above_the_limit_of_glibc_can_be_kept():
     (second,) = shares_of_the_first_steps_faults(KEEPING_ALL)
+    assert second < 0.1
+
+
+def test_another_threads_largest_blocks_can_be_kept():
+    (second,) = shares_of_the_first_steps_faults(KEEPING_ON_A_THREAD)
     assert second < 0.1

@@ -7,7 +7,8 @@ import distcore as dc
 
 def _plan(layout, is_llama):
     if layout != "tensor-parallel":
-        return dc.Plan(fsdp="data") if layout == "fsdp" else None
+        # The peer keeps the weights that it has gathered.
+        return dc.Plan(fsdp="data", reshard_after_forward=not is_llama) if layout == "fsdp" else None
     rules = {f"*.{name}": {"out": "model"} for name in models.BY_OUTPUT if is_llama or name != "gate"}
     rules |= {f"*.{name}": {"in": "model"} for name in models.BY_INPUT}
     return dc.Plan(mesh={"model": -1}, rules=rules)

@@ -25,6 +25,7 @@ class ParameterLayout:
     tiling: Tiling
     mesh: Mesh
     batch_axes: tuple[str, ...]
+    reshard_after_forward: bool
 
     @property
     def shape(self) -> tuple[int, ...]:

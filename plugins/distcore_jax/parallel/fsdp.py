@@ -3,7 +3,8 @@
 Left alone, XLA gathers all parameters at the start of a step, keeps them for the backward pass, and reduces
 all gradients whole in one operation at the end, so that a fully sharded step needs room for the model twice.
 Only the flow of data restrains it. So the step is recorded and replayed: each use of a parameter reads it
-anew, from a shard that has been made to depend on the work before it.
+anew, from a shard that has been made to depend on the work before it. A plan with
+``reshard_after_forward=False`` leaves the order to XLA.
 """
 
 import math
@@ -56,7 +57,7 @@ def schedule_gathers(
     # An outer scan leaves only a slice of a parameter.
     known = {i: stored for i, (stored, ndim) in enumerate(found) if stored and len(stored.shape) == ndim}
     large = [i for i, stored in known.items() if math.prod(stored.shape) >= FSDP_MIN_ELEMENTS]
-    gathered = [i for i in large if known[i].is_gathered]
+    gathered = [i for i in large if known[i].is_gathered and known[i].reshard_after_forward]
     leaves = jax.tree.leaves(params)
     is_whole_step = _private.is_staging() and not jax.sharding.get_abstract_mesh().manual_axes
     if not (large if exchanges else gathered) or not is_whole_step or len(found) != len(leaves):

@@ -50,7 +50,7 @@ class JaxModel(ParallelModel):
 
         def stored(shape: tuple[int, ...], spec: ShardingSpec) -> ParameterLayout:
             spec = ShardingSpec(spec.mesh, (None,) * len(shape)) if 0 in shape else spec
-            return ParameterLayout(Tiling(shape, spec), mesh, layout.batch_axes)
+            return ParameterLayout(Tiling(shape, spec), mesh, layout.batch_axes, layout.reshard_after_forward)
 
         by_path = {
             entry.path: stored(parameter.shape, layout.specs[parameter.path])

@@ -243,6 +243,20 @@ def check_a_fully_sharded_step_never_holds_the_whole_model(case):
     case.close(step(*arguments), jax.jit(jax.value_and_grad(loss))(whole, x), rtol=1e-3, atol=1e-7)
 
 
+def check_a_plan_may_keep_its_gathered_weights(case):
+    rt, whole, x = case.rt, [normal(case, 512, 512) / 23 for _ in range(2)], normal(case, 4, 512)
+
+    def loss(params, x):
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), params, x).mean()
+
+    for reshard, gathers in ((True, 3), (False, 2)):  # The first layer's input needs no gradient.
+        plan = dc.Plan(fsdp="data", reshard_after_forward=reshard)
+        arguments = rt.distribute(whole, plan, algorithm="native"), rt.shard_batch(x)
+        step = jax.jit(rt.value_and_grad(loss)).lower(*arguments).compile()
+        case.expect(step.as_text().count(" all-gather(") == gathers, f"{reshard=}")
+    case.close(step(*arguments), jax.jit(jax.value_and_grad(loss))(whole, x), rtol=1e-3, atol=1e-7)
+
+
 def check_stacked_layers_under_scan(case):
     rt, x = case.rt, normal(case, 4, 5)
 

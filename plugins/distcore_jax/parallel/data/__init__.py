@@ -14,7 +14,7 @@ def apply(model: JaxModel) -> None:
     registry, params = model.registry, structure.parameters(model.model)
     if not model.layout.is_data_parallel:
         warn_if_chosen(model.reduction, "They apply only under a data-parallel plan.")
-    if registry.may_share_memory and not model.layout.axes("fsdp"):
+    if registry.may_share_memory and not (model.layout.axes("fsdp") and model.layout.reshard_after_forward):
         Heap.keep_every_block()  # XLA takes a step's working memory as one block.
     registry.local_values.add_model(params)
     registry.set_reduction(params, model.reduction)
