@@ -19,9 +19,10 @@ from distcore.backend.job import Job
 from distcore.backend.network import Lane, Network, Partition
 from distcore.backend.patching import Patch
 from distcore.backend.scopes import capture_scopes
-from distcore.backend.sharding import Body, Program, Region, Sharding, search_back
+from distcore.backend.sharding import Body, Flow, Program, Region, Sharding
 from distcore.backend.training import Feed, ShardedBatches, Step, Training
 from distcore.backend.worker import Worker
+from distcore.comm.group import first_difference
 from distcore.comm.packing import fill_buckets, group_indices
 from distcore.control.checks.prediction import Predictor
 from distcore.control.threads import acts_for_owner, require_owner_thread
@@ -44,6 +45,7 @@ __all__ = [
     "Body",
     "Entries",
     "Feed",
+    "Flow",
     "Heap",
     "Job",
     "Lane",
@@ -80,6 +82,7 @@ __all__ = [
     "exchange_examples",
     "fill_buckets",
     "find_drift",
+    "first_difference",
     "gather_entries",
     "gather_uneven",
     "group_indices",
@@ -91,7 +94,6 @@ __all__ = [
     "project",
     "projection_role",
     "require_owner_thread",
-    "search_back",
     "summarize_replicas",
     "use_by_name",
 ]

@@ -2,8 +2,8 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,24 @@ RUNNING = _Running()
 """The scope of the manual function that each thread is in."""
 
 
+class Flow(NamedTuple):
+    """An operation in traced per-device code. Its values are known by keys, which must not be integers."""
+
+    inputs: Sequence[Hashable]
+    outputs: Sequence[Hashable]
+    differs: Collection[str] = ()
+    """The axes along which the outputs may differ between devices, even if the inputs do not."""
+    equal: Collection[str] = ()
+    """Those along which they are equal, even if the inputs are not."""
+    label: str = ""
+    """Starts with the name given to `Region.label`, if that made the operation."""
+
+    @classmethod
+    def paired(cls, sources: Sequence[Hashable], targets: Sequence[Hashable]) -> Iterator["Flow"]:
+        """Pass each source on to the target in the same position, as a call does its arguments."""
+        return (cls([source], [target]) for source, target in zip(sources, targets, strict=True))
+
+
 class Region(ABC):
     """What one device's code can reach while it runs under `Sharding.per_device`."""
 
@@ -38,10 +56,14 @@ class Region(ABC):
     def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         """Lay a per-device value out over axes that are not manual. The backend holds the spec."""
 
-    def sources(self, result: Tensor, marked: Sequence[Tensor]) -> set[int] | None:
-        """Return the positions of the marked tensors from whose values a traced result is computed.
+    def label(self, tensor: Tensor, name: str) -> Tensor:
+        """Return the same traced value, from an operation that `dataflow` shows with this name."""
+        return tensor
 
-        The search goes back from the result, and ends at each marked one. None means that it cannot be told.
+    def dataflow(self, results: Sequence[Tensor]) -> tuple[list[Hashable], list[Flow]] | None:
+        """Return the keys of traced results, and the operations so far, with those of inner functions.
+
+        The core finds from them whether replicas are equal. None means that the framework cannot show them.
         """
         return None
 
@@ -189,19 +211,3 @@ class Sharding(ABC):
     def is_variable(self, native: object) -> bool:
         """Whether this is a variable by its type. A framework with mutable tensors can wrap more."""
         return self.wrap_variable(native) is not None
-
-
-def search_back(
-    result: Any, marked: Sequence[Any], inputs_of: Callable[[Any], Sequence[Any] | None]
-) -> set[int] | None:
-    """Do `Region.sources` for a framework whose `inputs_of` a traced tensor are known, or else None."""
-    places = {id(tensor): place for place, tensor in enumerate(marked)}
-    seen, pending = {id(result): result}, [result]
-    while pending:
-        if id(tensor := pending.pop()) not in places:
-            if (inputs := inputs_of(tensor)) is None:
-                return None
-            new = {id(each): each for each in inputs if id(each) not in seen}
-            seen |= new
-            pending += new.values()
-    return {places[key] for key in seen.keys() & places.keys()}

@@ -57,6 +57,8 @@ class Operands:
         if not per_device:
             self._leaves = [ops.own_rows(leaf) if ops.is_tensor(leaf) else leaf for leaf in self._given]
         self.tensors = [self._admit(leaf) for leaf in self._leaves]
+        self.finish: Callable[[int, Tensor], Tensor] | None = None
+        """What to apply to the result in each place."""
         self.tracked: dict[int, Tensor] = {}
         """The leaves that may need a gradient, by place and within autodiff."""
         for place, leaf in enumerate(self._leaves if differentiable and not per_device else ()):
@@ -120,6 +122,8 @@ class Operands:
         The results of `tracked` leaves get their gradient from `adjoint`, unless they have one already.
         """
         tensors, places = list(tensors), list(self.tracked)
+        if self.finish:
+            tensors = list(itertools.starmap(self.finish, enumerate(tensors)))
         if places and adjoint:
 
             def backward(gradients: list[Tensor]) -> list[Tensor]:

@@ -24,6 +24,8 @@ from distcore.tensors import Tensor, TensorOps
 
 Axes = str | Sequence[str] | None
 
+_GIVING_OWN_RESULTS = ("all_to_all", "permute", "reduce_scatter")
+
 
 class CollectiveApi(RuntimeBase):
     """Checks a collective's arguments, has the ranks compare the call, and hands it to `collectives`."""
@@ -85,7 +87,9 @@ class CollectiveApi(RuntimeBase):
             entered = self._enter(
                 call, "all_reduce", tree, axis, reduction.options + weighted + where, inplace=inplace
             )
-            return collectives.all_reduce(*entered, reduction, weight, inplace and current_scope() is None)
+            if (scope := current_scope()) and scope.variation and self._ops.is_tensor(weight):
+                weight = scope.variation.weighing(weight)
+            return collectives.all_reduce(*entered, reduction, weight, inplace and scope is None)
 
     @allow(Allow.THREADS)
     def start_all_reduce(
@@ -104,6 +108,7 @@ class CollectiveApi(RuntimeBase):
             reduction = Reduction(op, algorithm, compression)
             operands = Operands(self._ops, name, tree, differentiable=True)
             operands.check_summable(reduction.op, self._peers(axis).size)
+        _follow(operands, axis)
         lane = self._background.lane(reduction.algorithm, operands.tensors)
         peers, copies = self._peers(axis, lane), list(map(self._ops.copy, operands.tensors))
         options, outline = reduction.options + where, operands.outline()
@@ -201,6 +206,8 @@ class CollectiveApi(RuntimeBase):
     def axis_index(self, axis: Axes = None) -> Any:
         """Return this process's place along an axis, or inside `manual` this device's, as an int32 tensor."""
         peers = self._peers(axis)
+        if (scope := current_scope()) and scope.variation:
+            return scope.variation.differing(index_tensor(peers), scope.names(axis))
         return index_tensor(peers) if peers.uniform else peers.index
 
     def _begin(self, collective: str, axis: Axes) -> tuple[Call, Options]:
@@ -232,6 +239,7 @@ class CollectiveApi(RuntimeBase):
         per_device = current_scope() is not None
         operands = Operands(self._ops, collective, tree, per_device, differentiable=True, inplace=inplace)
         call.describe(options, operands.tensors, operands.outline(), free)
+        _follow(operands, axis)
         return self._peers(axis), operands
 
     def _axes(self, axis: Axes) -> tuple[Mesh | None, tuple[str, ...]]:
@@ -250,6 +258,11 @@ class CollectiveApi(RuntimeBase):
             return scope.peers(axis)
         mesh, names = self._axes(axis)
         return self._network.world(lane) if mesh is None else self._network.along(mesh, names, lane)
+
+
+def _follow(operands: Operands, axis: Axes) -> None:
+    if (scope := current_scope()) and scope.variation:
+        scope.variation.follow(operands, scope.names(axis), operands.collective not in _GIVING_OWN_RESULTS)
 
 
 def _where(mesh: Mesh | None, names: tuple[str, ...]) -> Options:

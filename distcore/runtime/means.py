@@ -1,5 +1,6 @@
 """Means over values that are spread across processes or devices."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -53,9 +54,9 @@ class Mean:
                     )
                 return formula(self._adder(scope, scope.axes), values, *weights)
             if (tiling := sharder.unpack(values)[1]) is not None:
-                result = self._of_sharded(formula, tiling, *(tuple(w.shape) for w in weights))(
-                    values, *weights
-                )
+                function = self._of_sharded(formula, tiling, *(tuple(w.shape) for w in weights))
+                with self._routine():
+                    result = function(values, *weights)
                 return result if tiling.spec.used_axes else self._training.checked_copy(result)
             if is_mean and not weights and (size := self._size_alone(values)):
                 return self._ops.sum(self._ops.cast(values, self._dtype(values))) / size
@@ -101,8 +102,17 @@ class Mean:
             values = xp.where(weights == 0, xp.zeros_like(values), values) * weights
         return add_up(stack(ops, [ops.sum(values), ops.sum(weights)]))
 
+    def _routine(self) -> contextlib.AbstractContextManager[None]:
+        """Where batches are sharded tensors, each step takes the mean of one."""
+        training = self._training
+        return training.network.world().routine() if training.global_batches else contextlib.nullcontext()
+
     def _adder(self, scope: ManualScope, axes: tuple[str, ...]) -> Callable[[Tensor], Tensor]:
-        return lambda partial: Reduction("sum")(scope.peers(axes), [partial])[0] if axes else partial
+        def add_up(partial: Tensor) -> Tensor:
+            total = Reduction("sum")(scope.peers(axes), [partial])[0] if axes else partial
+            return scope.variation.equal(total, axes) if scope.variation else total
+
+        return add_up
 
     def _build(
         self, formula: Callable[..., Tensor], tiling: Tiling, *weight_shapes: tuple[int, ...]

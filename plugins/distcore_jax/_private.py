@@ -129,17 +129,19 @@ def is_staging() -> bool:
     return isinstance(core.trace_ctx.trace, partial_eval.DynamicJaxprTrace)
 
 
-def are_in_one_trace(values: Iterable[Any]) -> bool:
-    """Whether the tracers among some values all belong to the program that is being recorded."""
-    return all(each._trace is core.trace_ctx.trace for each in values if isinstance(each, core.Tracer))
+def recorded_so_far(values: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+    """Return the variables or literals for some values in the program being recorded, and its equations."""
+    trace = core.trace_ctx.trace
+    tracers = [trace.to_jaxpr_tracer(value, source_info_util.current()) for value in values]
+    return [tracer.val for tracer in tracers], trace.frame.get_eqns()
 
 
-def inputs_of(value: Any) -> list[Any] | None:
-    """Return what a recorded value is computed from, or None if that is uncertain or communicates."""
-    if not isinstance(value, partial_eval.DynamicJaxprTracer) or (equation := value.parent) is None:
-        return []
-    is_opaque = equation.effects or len(equation.outvars) > 1 or "axis_name" in equation.params
-    return None if is_opaque or equation.primitive.name.startswith("psum") else list(equation.in_tracers)
+def scan_sizes(equation: Any) -> tuple[int, int]:
+    """Return how many of a scan's inputs are constants, and how many of the next are carried."""
+    if "ft_in" in equation.params:  # Later releases than JAX 0.10 have this.
+        constants, carry, _ = equation.params["ft_in"].unpack()
+        return len(constants), len(carry)
+    return equation.params["num_consts"], equation.params["num_carry"]
 
 
 def concrete_value(tensor: jax.Array) -> jax.Array | None:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -16,12 +16,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import distcore
 from distcore import ShardingError
 from distcore.allreduce import Peers
-from distcore.backend import Body, Lane, Network, Region, search_back
+from distcore.backend import Body, Flow, Lane, Network, Region
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor
 from distcore_jax import _private
 from distcore_jax.collectives import AxisEngine, axis_peers, without_gloo_greeting
-from distcore_jax.sharded import arrays
+from distcore_jax.sharded import arrays, dataflow
 from distcore_jax.sharded.linear import linear
 from distcore_jax.transport.failures import reporting
 
@@ -155,10 +155,11 @@ class MeshRegion(Region):
     def constrain(self, tensor: Tensor, spec: ShardingSpec) -> Tensor:
         return lax.with_sharding_constraint(tensor, PartitionSpec(*spec.dims))
 
-    def sources(self, result: Tensor, marked: Sequence[Tensor]) -> set[int] | None:
-        if not _private.are_in_one_trace([result, *marked]):  # A collective is hidden in an inner function.
-            return None
-        return search_back(result, marked, _private.inputs_of)
+    def label(self, tensor: Tensor, name: str) -> Tensor:
+        return dataflow.label(tensor, name)
+
+    def dataflow(self, results: Sequence[Tensor]) -> tuple[list[Hashable], list[Flow]] | None:
+        return dataflow.read(results, self._mesh.axis_names) if _private.is_staging() else None
 
     def shares_memory(self, axes: tuple[str, ...]) -> bool:
         """Whether the kernel can serve every group along some axes, as it must for all to run one program."""

@@ -22,6 +22,7 @@ from tensorflow.python.framework import (
 )
 from tensorflow.python.ops import (
     control_flow_util,
+    control_flow_util_v2,
     custom_gradient,
     gen_math_ops,
 )
@@ -133,6 +134,16 @@ def ops_in_functions(graph: tf.Graph) -> set[str]:
 def definitions_in(function: Any) -> list[Any]:
     """Return the `FunctionDef` of a compiled function, and of each function that it may call."""
     return [each.cached_definition for each in (function, *function.graph._functions.values())]
+
+
+def functions_of(op: tf.Operation) -> dict[str, tf.Graph]:
+    """Return a copy of each function that an op calls, by the name of its attribute."""
+    names = {}
+    for key, value in op.node_def.attr.items():
+        if value.HasField("func"):
+            names[key] = value.func.name
+        names |= {f"{key} {index}": each.name for index, each in enumerate(value.list.func)}
+    return {key: control_flow_util_v2.get_func_graph(op, None, name) for key, name in names.items()}
 
 
 def skip_graph_optimizer() -> None:

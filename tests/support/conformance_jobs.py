@@ -16,7 +16,7 @@ QUICK_CODE = (
 
 SUITES = {
     "processes": (*PROCESS_SUITE, SUPPORT / "sharded_guard_checks.py"),
-    "sharding": SHARDING_SUITE + LOOP_SUITE,
+    "sharding": (*SHARDING_SUITE, *LOOP_SUITE, SUPPORT / "two_axes_checks.py"),
     "algorithms": ALGORITHM_SUITE,
 }
 FULL = {

@@ -1,5 +1,6 @@
 """Mistakes with sharded tensors that raise an error, or are put right, instead of giving a wrong result."""
 
+import sys
 import types
 
 import numpy as np
@@ -53,29 +54,98 @@ def check_a_result_whose_replicas_differ_is_refused(case):
         rt.manual_to_auto(rt.auto_to_manual(tensor, rows), whole)
 
 
-def check_a_traced_result_that_alone_lacks_its_reduction_is_refused(case):
-    rt, (rows, whole) = case.rt, specs(case)
-    if rows.mesh.size == 1 or case.tracer is None or rt.backend.name == "torch":
+def traces_manual(case):
+    return len(case.rt.devices) > 1 and case.tracer is not None and case.rt.backend.name != "torch"
+
+
+def loop(case, count, body, *state):
+    """Repeat a function of the state in a loop of the framework."""
+    if case.rt.backend.name == "jax":
+        return sys.modules["jax"].lax.fori_loop(0, count, lambda _, state: body(*state), state)
+    repeat = sys.modules["tensorflow"].while_loop
+    return repeat(lambda turn, _: turn < count, lambda turn, state: (turn + 1, body(*state)), (0, state))[1]
+
+
+def branch(case, condition, first, second):
+    framework = sys.modules[case.rt.backend.name]
+    return (framework.lax if case.rt.backend.name == "jax" else framework).cond(condition, first, second)
+
+
+def check_a_traced_result_that_may_differ_between_its_replicas_is_refused(case):
+    if not traces_manual(case):
         return
-    array, xp = np.arange(rows.mesh.size, dtype=np.float32), rt.backend.ops.xp
+    rt, (rows, whole) = case.rt, specs(case)
+    size, xp = rows.mesh.size, rt.backend.ops.xp
+    array, shift = np.arange(size, dtype=np.float32), [(i, (i + 1) % size) for i in range(size)]
     tensor, total = rt.shard(array, rows), array.sum(keepdims=True)
 
     def traced(function):
-        manual = rt.manual(lambda x: (rt.all_reduce(x), function(x)), rows, (whole, whole))
-        return case.tracer(lambda x: manual(x))(tensor)
+        manual = rt.manual(lambda x: (y := rt.all_reduce(x), function(x, y)), rows, whole)
+        return case.tracer(lambda x: manual(x))(tensor)[1]
 
     def ring(x):
-        result, size = x, rows.mesh.size
+        result = x
         for _ in range(size - 1):
-            x = rt.permute(x, [(i, (i + 1) % size) for i in range(size)])
+            x = rt.permute(x, shift)
             result = result + x
         return result
 
-    for unreduced in (lambda x: x * 2, lambda x: rt.all_reduce(x) + x):
+    for differing in (
+        lambda x, y: y + x,
+        lambda x, y: rt.permute(x, shift),
+        lambda x, y: rt.permute(y, shift[:1]),
+        lambda x, y: rt.all_to_all(rt.all_gather(x)),
+        lambda x, y: rt.reduce_scatter(rt.all_gather(x)),
+        lambda x, y: rt.axis_index(),
+        lambda x, y: case.tracer(lambda x: 2 * x)(x),
+        lambda x, y: loop(case, 3, lambda a, b, c: (b, c, c), y, y, x)[0],
+        lambda x, y: loop(case, rt.axis_index(), lambda a: (2 * a,), y)[0],
+        lambda x, y: branch(case, x[0] > 0, lambda: y, lambda: -y),
+        lambda x, y: branch(case, y[0] > 0, lambda: x, lambda: y),
+    ):
         with case.raises(dc.ShardingError, "result 1 is not split over axis 'x'"):
-            traced(unreduced)
-    for reduced in (ring, lambda x: xp.zeros_like(x) + rt.all_reduce(x)):
-        case.equal(traced(reduced), (total, total))
+            traced(differing)
+
+    def equal(x, y):
+        return [
+            rt.broadcast(ring(x)),
+            rt.all_reduce(x, algorithm="xring"),
+            dc.BatchAllReduce(rt)([[x]])[0][0],
+            xp.zeros_like(x) + size * rt.mean(x),
+            loop(case, 2, lambda a, b: (2 * a, b), x, y)[1],
+            case.tracer(lambda a, b: (a, b + 0))(x, y)[1],
+        ]
+
+    case.equal(traced(equal), [total] * 6)
+    case.equal(rt.manual(ring, rows, whole)(tensor), total)
+
+
+def check_traced_per_device_values_become_replicas_only_if_they_are_equal(case):
+    if not traces_manual(case):
+        return
+    rt, (rows, whole) = case.rt, specs(case)
+    array = np.arange(rows.mesh.size, dtype=np.float32)
+
+    def traced(spec, function):
+        run = case.tracer(lambda x: rt.manual_to_auto(rt.auto_to_manual(x, spec).map(function), whole))
+        return run(rt.shard(array, spec))
+
+    case.equal(traced(whole, lambda x: 2 * x), 2 * array)
+    case.equal(traced(rows, rt.all_reduce), array.sum(keepdims=True))
+    with case.raises(dc.ShardingError, "manual_to_auto.*is not split over axis 'x'"):
+        traced(rows, lambda x: 2 * x)
+
+
+def check_a_variable_is_not_written_with_replicas_that_differ(case):
+    if len(case.rt.devices) == 1:
+        return
+    rt, mesh = case.rt, dc.Mesh({"stage": 1, "x": len(case.rt.devices)})
+    rows, zeros = dc.ShardingSpec(mesh, ["x"]), np.zeros((1, 1), np.float32)
+    stacked = dc.StackedVariable(variable := rt.variable(zeros), "stage", mesh)
+    write = rt.manual(lambda x: (stacked.assign(x), x)[1], rows, rows)
+    with case.raises(dc.ShardingError, "a variable's new value differs between devices"):
+        write(np.arange(mesh.size, dtype=np.float32))
+    case.equal(variable, zeros)
 
 
 def check_local_shards_that_should_be_replicas_are_compared(case):

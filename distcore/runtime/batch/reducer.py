@@ -140,6 +140,8 @@ class BatchAllReduce:
             batch.operands.check_summable(reduction.op, self._network.world_size)
             if inplace := inplace and not per_device:
                 batch.open_for_writing(reduction.op)
+        if (scope := current_scope()) and (variation := scope.variation):
+            batch.operands.finish = lambda place, total: variation.equal(total, scope.axes)
         if batch.operands.tracked and not reduction.is_stateful and len(devices) == 1:
             batch.adjoint = reducing(self._network.world(), batch.operands, reduction)
         return batch, inplace

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import attrs
@@ -18,6 +18,7 @@ from distcore.runtime.sharded.guards import checksum_option
 from distcore.runtime.sharded.placing import Placer
 from distcore.runtime.sharded.scope import ManualScope, check_automatic
 from distcore.runtime.sharded.shards import check_replicas
+from distcore.runtime.sharded.variation import Variation
 from distcore.sharding import ShardingSpec, Tiled
 from distcore.sharding.tiled import Tiling, fold_spec
 from distcore.tensors import Tensor, nest
@@ -34,8 +35,15 @@ def is_whole(node: object) -> bool:
     return isinstance(node, Tiled)
 
 
-def _split_axes(tilings: Sequence[Tiling]) -> set[str]:
-    return {axis for each in tilings for axis in each.spec.used_axes if each.spec.mesh.axes[axis] > 1}
+def find_unequal(name: str, spec: ShardingSpec, differs: Collection[str]) -> str | None:
+    """Return the error for a traced value that may differ along some axes, if its spec leaves one out."""
+    if (axis := next((a for a in spec.unused_axes if a in differs and spec.mesh.axes[a] > 1), None)) is None:
+        return None
+    return (
+        f"{name} is not split over axis {axis!r}, but may differ along it, since no collective of distcore "
+        f"makes it equal there. Add one, such as rt.all_reduce(x, axis={axis!r}), or name the axis in its "
+        "spec. If the devices do get equal values, pass them through rt.broadcast."
+    )
 
 
 @attrs.frozen
@@ -72,12 +80,17 @@ class ManualFunction:
         out_shapes: Shapes | None = None,
         *,
         checks_replicas: bool = False,
+        in_variation: Sequence[Collection[str]] | None = None,
     ) -> None:
         self.layouts = layouts
         self.function = function
         self.out_specs = out_specs
         self.out_shapes = out_shapes
         self.checks_replicas = checks_replicas
+        self.in_variation = in_variation
+        """The axes along which each argument may differ, if that is known better than from its spec."""
+        self.out_variation: list[set[str]] = []
+        """Given those, the same for each result of the latest call."""
         self.eager_calls = 0
         self.closure: Closure | None = None
         """What the user's function closes over, once the framework has recorded it with those values."""
@@ -225,9 +238,8 @@ class _Trace:
         self._results: list[Tiling] = []
         self._recorded: Description | None = None
         """The collectives of the body, if the framework has recorded it instead of running it."""
-        self._collective_axes: set[str] = set()
-        self._unreduced: str | None = None
-        """The error for a result that, as it is traced, differs between its replicas."""
+        self._variation: list[set[str]] | None = None
+        """Once it is traced, the axes along which each result, and then each written variable, may differ."""
         self._unchecked = self._in_traced_code = False
         out_specs = nest.flatten(None, owner.out_specs)[0]
         out_specs += [tiling.spec for tiling in self._stacked]
@@ -244,46 +256,33 @@ class _Trace:
         self._compare()
         groups, layouts, variables = self._program(evens), self._layouts, self._signature.variables
         split = len(groups) - len(variables)
-        for variable, tiling, written in zip(variables, self._stacked, groups[split:], strict=True):
-            for even in written:
-                variable.assign(layouts.from_even(even, tiling), read_value=False)
         results = list(map(layouts.from_even, itertools.chain(*groups[:split]), self._results))
+        writes = [
+            (variable, layouts.from_even(even, tiling), tiling)
+            for variable, tiling, written in zip(variables, self._stacked, groups[split:], strict=True)
+            for even in written
+        ]
         if self._owner.checks_replicas:
-            self._check_replicas(results)
+            named = [(f"manual: result {n}", each, self._results[n]) for n, each in enumerate(results)]
+            self._check_replicas(named + [("manual: a variable's new value", *each[1:]) for each in writes])
+        self._owner.out_variation = self._variation or [set(self._owner.axes)] * len(results)
+        for variable, value, _ in writes:
+            variable.assign(value, read_value=False)
         return nest.map_leaves(layouts.ops, results.__getitem__, self._skeleton)
 
-    def _check_replicas(self, results: Sequence[Any]) -> None:
-        """Refuse results that differ along an axis which their specs leave out."""
-        owner = self._owner
-        if not self._in_traced_code and not any(map(self._layouts.is_traced, results)):
-            owner.eager_calls += 1
-            # Calls 1, 2, 4, 8 and so on, as this waits for devices.
-            if owner.eager_calls.bit_count() == 1 or self._unreduced:
-                for number, result in enumerate(results):
-                    check_replicas(self._layouts, result, f"manual: result {number}")
+    def _check_replicas(self, outputs: Sequence[tuple[str, Any, Tiling]]) -> None:
+        """Refuse values that differ, or in traced code may differ, along an axis that their specs omit."""
+        owner, pairs = self._owner, zip(outputs, self._variation or (), strict=False)
+        doubts = [doubt for (name, _, t), differs in pairs if (doubt := find_unequal(name, t.spec, differs))]
+        if self._in_traced_code or any(self._layouts.is_traced(value) for _, value, _ in outputs):
+            if doubts:
+                raise ShardingError(doubts[0])
             return
-        lost = _split_axes(self._arguments) - _split_axes([*self._results, *self._stacked])
-        if results and (axis := min(lost - self._collective_axes, default=None)):
-            raise ShardingError(
-                f"manual: an argument is split over axis {axis!r}, but no result is, and the function has "
-                f"no collective of distcore along it. Add one, such as rt.all_reduce(x, axis={axis!r}), "
-                "or split the result."
-            )
-        if self._unreduced:
-            raise ShardingError(self._unreduced)
-
-    def _find_unreduced(self, scope: ManualScope, shards: list[Tensor], results: list[Tensor]) -> str | None:
-        for number, (result, tiling) in enumerate(zip(results, self._results, strict=True)):
-            for place in scope.exchanged.own_inputs(scope.region, result, shards):
-                lost = _split_axes([self._signature.tilings[place]]) - _split_axes([tiling])
-                if axis := min(lost, default=None):
-                    return (
-                        f"manual: result {number} is not split over axis {axis!r}, but comes from an input "
-                        "that is, with no collective of distcore between them. Add one, such as "
-                        f"rt.all_reduce(x, axis={axis!r}), or split the result. If the devices do get equal "
-                        "values, pass them through rt.broadcast."
-                    )
-        return None
+        owner.eager_calls += 1
+        is_due = owner.eager_calls.bit_count() == 1  # Calls 1, 2, 4 and so on, as this waits for devices.
+        if is_due or doubts:
+            for name, value, _ in outputs:
+                check_replicas(self._layouts, value, name)
 
     def _compare(self) -> None:
         """Compare the body once in each run: beforehand if it is known, and else as soon as it is."""
@@ -299,13 +298,22 @@ class _Trace:
             )
             for shard, tiling in zip(stored, signature.tilings, strict=True)
         ]
+        is_followed = owner.checks_replicas or owner.in_variation is not None
+        is_first_trace = ops.is_tracing() and self._variation is None
+        variation = Variation(region, owner.mesh) if is_followed and is_first_trace else None
+        differing = [*(owner.in_variation or ())]
+        differing += [tiling.spec.used_axes for tiling in signature.tilings[len(differing) :]]
+        if variation:
+            shards = list(map(variation.differing, shards, differing))
         slices = {
             variable: ops.reshape(shard, ops.shape(shard)[1:])
             for variable, shard in zip(signature.variables, shards[len(self._arguments) :], strict=True)
         }
         has_padding = any(tiling.is_padded for tiling in signature.tilings)
         devices = self._layouts.backend.network.devices
-        scope = ManualScope(region, devices, owner.mesh, owner.axes, has_padding, slices, self.unbound)
+        scope = ManualScope(
+            region, devices, owner.mesh, owner.axes, has_padding, slices, self.unbound, variation
+        )
 
         def argument(place: Any) -> Any:
             if isinstance(place, _Number):
@@ -332,11 +340,15 @@ class _Trace:
             changed = [ops.reshape(slices[variable], tiling.shard_shape)] if variable in scope.written else []
             groups.append([self._stored(region, shard, tiling) for shard in changed])
         self._skeleton, self._results = nest.flatten(ops, result)[1](list(range(len(tilings)))), tilings
-        self._collective_axes |= scope.collective_axes
+        if variation:
+            values = [shard for group in outputs for shard, _ in group]
+            values += [slices[variable] for variable in signature.variables if variable in scope.written]
+            unreduced = set(itertools.chain(*differing)) - scope.collective_axes
+            found = variation.of(values) or [unreduced] * len(values)
+            self._variation = [axes & set(owner.axes) for axes in found]
         if owner.checks_replicas and ops.is_tracing():
             owner.closure = owner.closure or Closure(ops, owner.function)
             owner.closure.remember()
-            self._unreduced = self._find_unreduced(scope, shards, [s for group in outputs for s, _ in group])
         if owner.checker and ops.is_tracing():
             steps = tuple((f"collective #{n}", call.summary()) for n, call in enumerate(scope.calls, 1))
             kinds = tuple((tiling.shape, "result") for tiling in tilings)

@@ -1,6 +1,6 @@
 """Per-device values outside a manual function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 import attrs
@@ -17,7 +17,7 @@ class _Sharder(Protocol):
 
     def shard(self, value: Any, spec: ShardingSpec, /) -> Any: ...
     def local_shards(self, value: Any, /) -> list[Tensor]: ...
-    def manual(self, function: Any, in_specs: Any, out_specs: Any, axes: Any, /) -> Any: ...
+    def manual(self, function: Any, in_specs: Any, out_specs: Any, axes: Any, /, **options: Any) -> Any: ...
     def map_values(self, function: Any, tree: Any, /) -> Any: ...
 
 
@@ -30,6 +30,8 @@ class ManualTensor:
     """The devices' values, stacked along a first dimension that `axes` split."""
     mesh: Mesh
     axes: tuple[str, ...]
+    variation: Collection[str]
+    """Those of the axes along which the values may differ."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,9 +60,13 @@ class ManualTensor:
             result = function(*(ops.reshape(row, ops.shape(row)[1:]) for row in rows))
             return nest.map_leaves(ops, lambda leaf: ops.reshape(leaf, (1, *ops.shape(leaf))), result)
 
-        run = self._sharder.manual(per_device, self.spec, self.spec, self.axes)
+        known = [each.variation for each in (self, *others)]
+        run = self._sharder.manual(per_device, self.spec, self.spec, self.axes, in_variation=known)
         stacked = run(self.stacked, *(other.stacked for other in others))
-        return self._sharder.map_values(lambda value: attrs.evolve(self, stacked=value), stacked)
+        found = iter(run.out_variation)
+        return self._sharder.map_values(
+            lambda v: attrs.evolve(self, stacked=v, variation=next(found)), stacked
+        )
 
     def __array__(self, *args: object, **kwargs: object) -> Any:
         raise ShardingError(f"{self!r} differs between devices. Use rt.manual_to_auto, or its map or local.")

@@ -13,7 +13,7 @@ from distcore.comm.topology import Topology
 from distcore.control.checks import Call, Description, Options
 from distcore.control.checks.calls import RecordedCall
 from distcore.errors import ShardingError
-from distcore.runtime.sharded.unreduced import Exchanged, NotingGroup
+from distcore.runtime.sharded.variation import Variation
 from distcore.sharding import Mesh, default_mesh, manual_axes
 from distcore.tensors import Tensor
 from distcore.variables import VarWrapper
@@ -36,22 +36,27 @@ class ManualScope:
     """This device's slice of each stacked variable that is an input."""
     unbound: list[VarWrapper]
     """Collects those that are not, so that the function can be run again with them."""
+    variation: Variation | None
+    """Follows the axes along which values differ, if this trace is to tell that."""
     written: set[VarWrapper] = attrs.Factory(set)
     collective_axes: set[str] = attrs.Factory(set)
     """The axes along which the function has asked for a process group."""
     calls: list[Description] = attrs.Factory(list)
     """The collectives of a function that the framework records, and runs later."""
-    exchanged: Exchanged = attrs.Factory(Exchanged)
+
+    def names(self, axis: str | Sequence[str] | None) -> tuple[str, ...]:
+        """Return the axes that a collective's argument stands for."""
+        return self.axes if axis is None else self.mesh.names_of(axis)
 
     def call(self, name: str, axis: str | Sequence[str] | None) -> tuple[Call, Options]:
         """Return the scope of a collective, and the options that say among whom it is."""
-        names, peers = self.axes if axis is None else self.mesh.names_of(axis), self.peers(axis)
+        names, peers = self.names(axis), self.peers(axis)
         recorded = peers.checker is None
         return RecordedCall(peers.ops, name, self.calls) if recorded else peers.call(name), (("axis", names),)
 
     def peers(self, axis: str | Sequence[str] | None) -> Peers:
         """Return the devices along some manual axes, by default all, with differentiable collectives."""
-        names = self.axes if axis is None else self.mesh.names_of(axis)
+        names = self.names(axis)
         if automatic := [name for name in names if name not in self.axes]:
             raise ShardingError(
                 f"Axis {automatic[0]!r} is not manual here; only {self.axes} are. Add it to rt.manual's axes."
@@ -60,8 +65,6 @@ class ManualScope:
         # All groups run one program, so a schedule can follow their hosts only if they are laid out alike.
         layouts = {Topology.of(self.devices[i] for i in group) for group in self.mesh.groups(names)}
         peers = differentiable(self.region.peers(names))
-        if peers.ops.is_tracing():
-            peers = peers.wrapped(lambda _, group: NotingGroup(self.exchanged, group))
         if len(layouts) == 1:
             return attrs.evolve(peers, topology=layouts.pop())
         return attrs.evolve(peers, topology=Topology.regular(1, peers.size), partly_shared=False)

@@ -11,7 +11,7 @@ from distcore.control import threads
 from distcore.control.store import Reduce
 from distcore.errors import ShardingError
 from distcore.runtime.sharded import shards
-from distcore.runtime.sharded.manual import ManualFunction, is_whole
+from distcore.runtime.sharded.manual import ManualFunction, find_unequal, is_whole
 from distcore.runtime.sharded.manual_tensor import ManualTensor
 from distcore.runtime.sharded.placing import Placer
 from distcore.runtime.sharded.scope import check_automatic, current_scope
@@ -108,16 +108,16 @@ class Sharder(Placer):
         check_automatic("gather")
         return shards.gather(self, value)
 
-    def manual(self, *arguments: Any) -> ManualFunction:
+    def manual(self, *arguments: Any, **options: Any) -> ManualFunction:
         """Return a `ManualFunction` for distcore's own use, whose results need no checks."""
-        return ManualFunction(self, *arguments)
+        return ManualFunction(self, *arguments, **options)
 
     def auto_to_manual(self, value: Any, spec: ShardingSpec) -> ManualTensor:
         name = "auto_to_manual: the tensor"
         value = self.admit(value, name)
         tiling = self.tiling(value.shape, spec, name)
         stacked = self._conversion(spec, tiling.shape, spec.mesh.axis_names, True)(value)
-        return ManualTensor(self, stacked, spec.mesh, spec.mesh.axis_names)
+        return ManualTensor(self, stacked, spec.mesh, spec.mesh.axis_names, spec.used_axes)
 
     def manual_to_auto(self, value: ManualTensor, spec: ShardingSpec, shape: Sequence[int] | None) -> Any:
         if not isinstance(value, ManualTensor):
@@ -133,12 +133,15 @@ class Sharder(Placer):
         result = self._conversion(spec, tiling.shape, value.axes, False)(value.stacked)
         if not self.is_traced(result):
             shards.check_replicas(self, result, name)
+        elif doubt := find_unequal(name, spec, value.variation):
+            raise ShardingError(doubt)
         return result
 
     def read_slice(self, stacked: VarWrapper) -> Any:
         if (scope := current_scope()) is not None:
             return scope.slice_of(stacked)
-        return ManualTensor(self, stacked.value(), stacked.spec.mesh, stacked.spec.axes_of(0))
+        axes = stacked.spec.axes_of(0)
+        return ManualTensor(self, stacked.value(), stacked.spec.mesh, axes, axes)
 
     def write_slice(self, stacked: VarWrapper, value: Any, how: Write, read_value: bool) -> Any:
         if (scope := current_scope()) is None:

@@ -10,24 +10,24 @@ orders a group's GPUs by their links, which only an all-reduce does not show.
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from distcore.allreduce import Engine, Peers
-from distcore.backend import Region, search_back
+from distcore.backend import Flow, Region
 from distcore.sharding import ShardingSpec
 from distcore.tensors import Tensor, TensorOps
 from distcore_tensorflow.mesh import Grid
+from distcore_tensorflow.sharded import dataflow
 from distcore_tensorflow.tensors import dense, linear_map
 from distcore_tensorflow.transport import ring
 from distcore_tensorflow.transport.pairs import as_swaps
 
 Groups = Sequence[Sequence[int]]
 """Disjoint sets of device ids, of one size, each in the order of its members."""
-_OF_SHAPES = ("OnesLike", "Rank", "Shape", "ShapeN", "Size", "ZerosLike")
 
 _latest: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
 """The name of each graph's last op that communicates between GPUs."""
@@ -62,11 +62,11 @@ class MeshRegion(Region):
         relayout = functools.partial(self._grid.relayout, layout=self._grid.layout(spec, tensor.shape.rank))
         return linear_map(relayout, relayout, dense(tensor))
 
-    def sources(self, result: Tensor, marked: Sequence[Tensor]) -> set[int] | None:
-        graph = tf.compat.v1.get_default_graph()
-        if any(tf.is_symbolic_tensor(each) and each.graph is not graph for each in marked):
-            return None  # A collective is hidden in a loop or a branch.
-        return search_back(result, marked, _inputs_of)
+    def label(self, tensor: Tensor, name: str) -> Tensor:
+        return tf.identity(tensor, name)
+
+    def dataflow(self, results: Sequence[Tensor]) -> tuple[list[Hashable], list[Flow]]:
+        return dataflow.read(list(map(dense, results)), self.mesh.axis_names)
 
     def look_up(self, table: dict[int, Any]) -> tf.Tensor:
         """Return the running device's integers from a table by device id, or 0 if it has no entry."""
@@ -107,16 +107,6 @@ class MeshRegion(Region):
             result = collective()
         _latest[graph] = result.op.name
         return result
-
-
-def _inputs_of(tensor: Tensor) -> Sequence[Tensor] | None:
-    """Return the tensors whose values an op uses, or None if it communicates or has a function inside."""
-    if not tf.is_symbolic_tensor(tensor) or (op := tensor.op).type in _OF_SHAPES:
-        return []
-    if op.type == "IdentityN":
-        return [op.inputs[tensor.value_index]]
-    has_function = any(attr.type in ("func", "list(func)") for attr in op.op_def.attr)
-    return None if has_function or op.type.startswith("Collective") else list(op.inputs)
 
 
 class _MeshEngine(Engine):
