@@ -21,10 +21,11 @@ import xxhash
 
 from distcore import activity
 from distcore.backend.draws import HOST, Generators, derive_seed, is_swapped
+from distcore.backend.drift import LastSteps, find_drift
 from distcore.backend.patching import Patch
 from distcore.control import threads
 from distcore.control.checks import CollectiveChecker
-from distcore.errors import UnsupportedError
+from distcore.errors import DriftError, UnsupportedError
 from distcore.tensors import examples
 
 _READING = frozenset({"put", "append", "next", "random"})
@@ -60,8 +61,11 @@ class Alignment:
     stand_ins_made: ClassVar[int] = 0
     """It goes into the next one's seed, so checkpoints hold it."""
 
-    def __init__(self, checker: CollectiveChecker | None, generators: Callable[[], Generators]) -> None:
+    def __init__(
+        self, checker: CollectiveChecker | None, generators: Callable[[], Generators], last_steps: LastSteps
+    ) -> None:
         self._checker = checker
+        self._last_steps = last_steps
         self._generators = generators
         self._input_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.polls = self.repairs = 0
@@ -80,10 +84,13 @@ class Alignment:
         generators = self._generators()
         states = {key: generator.get() for key, generator in generators.items()}
         mine = {key: xxhash.xxh3_64_intdigest(state) for key, state in states.items()}
-        said = self._checker.poll(name, [value, mine, Alignment.stand_ins_made], self._draws_elsewhere)
+        own = [value, mine, Alignment.stand_ins_made, self._last_steps.take_recent()]
+        said = self._checker.poll(name, own, self._draws_elsewhere)
         if said is None:
             return None
-        values, digests, counts = zip(*(each[0] for each in said), strict=True)
+        values, digests, counts, recent = zip(*(each[0] for each in said), strict=True)
+        if problem := find_drift(dict(enumerate(recent)), "since the batch before this one"):
+            raise DriftError(problem)
         Alignment.stand_ins_made = counts[0]
         apart = [key for key in digests[0] if len({each.get(key) for each in digests}) > 1]
         self.repairs += bool(apart)

@@ -73,8 +73,8 @@ def find_drift(by_rank: Mapping[int, Summaries], occasion: str) -> str | None:
             if abs(projection - expected) > _TOLERANCE * norm:
                 return (
                     f"{label} differs between rank {other} and rank {rank} {occasion}. Whatever changes a "
-                    "model or its optimizer, such as setting the learning rate, adding noise or restoring "
-                    "weights, has to do the same on every rank."
+                    "model, its optimizer or a sharded tensor, such as setting the learning rate, adding "
+                    "noise or restoring weights, has to do the same on every rank."
                 )
     return None
 
@@ -88,6 +88,12 @@ class LastSteps:
         self._membership: Membership | None = None
         self._final: dict[int, Summaries] = {}
         """What this rank and its neighbours had when they closed."""
+        self.recent: dict[str, tuple[str, float, float]] = {}
+        """Running summaries, from zero, of values that all ranks must have used alike.
+
+        The next exchange of a batch compares them, and so do a save and closing. A norm of 0 allows no
+        difference.
+        """
 
     def note(self, model: Hashable, read: Callable[[], Iterable[Replica]]) -> None:
         """Note a step, with a function that gives its replicas later, without communicating.
@@ -99,10 +105,17 @@ class LastSteps:
     def forget(self) -> None:
         """Compare nothing of the steps so far."""
         self._readers.clear()
+        self.take_recent()
+
+    def take_recent(self) -> Summaries:
+        """Return the `recent` summaries, and start them again."""
+        taken, self.recent = self.recent, {key: (label, 0, 0) for key, (label, _, _) in self.recent.items()}
+        return taken
 
     def summaries(self) -> Summaries:
         """Return this rank's side of a comparison."""
-        return summarize_replicas(self._ops, (each for read in self._readers.values() for each in read()))
+        replicas = (each for read in self._readers.values() for each in read())
+        return {**self.recent, **summarize_replicas(self._ops, replicas)}
 
     def listen(self, membership: Membership) -> None:
         """Keep the summaries of the ranks that close before this one."""

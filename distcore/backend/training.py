@@ -89,7 +89,7 @@ class Training(Digests, ABC):
         self.ops = network.ops
         self.rows: ShardingSpec | None = None
         """How the first dimension of a batch is split. None is plain data parallelism."""
-        self.alignment = Alignment(network.checker(), self.generators)
+        self.alignment = Alignment(network.checker(), self.generators, network.last_steps)
 
     # Models
 

@@ -148,7 +148,7 @@ class JaxTraining(Training):
         self._local.note_step()
         copy = None if self.ops.is_tracing() else _private.concrete_value(mean)
         if copy is not None and copy.sharding.num_devices == self._mesh.size:
-            self._local.require_close("mean", [copy])
+            self._local.check_mean(copy)
         return mean
 
     def sum_over_batch(self, partial: Tensor) -> Tensor:
@@ -207,7 +207,8 @@ class JaxTraining(Training):
             "model": objective.params,
             "arguments": [each for each in objective.arguments if each.ndim],
         }
-        self._compare("value_and_grad", reduction.options, arrays_in)
+        with self.network.world().routine():
+            self._compare("value_and_grad", reduction.options, arrays_in)
         if layouts:
             return schedule_gathers(plain, layouts, self._exchanges(reduction), *inputs)
         try:

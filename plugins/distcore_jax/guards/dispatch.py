@@ -47,6 +47,7 @@ def watch(local_values: LocalValues) -> None:
     _install()
     _watch_values()
     _runtimes[local_values] = None
+    _private.forget_dispatches()
 
 
 def watch_gradients(tell: Callable[[], None]) -> None:

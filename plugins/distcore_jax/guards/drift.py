@@ -1,9 +1,8 @@
-"""Comparing, now and then, what one rank may compute alone and so is never compared where it is computed.
+"""Comparing later what would take too many exchanges to compare where it is computed.
 
 That is eager arithmetic on replicas, and an eager operation on a split array and a scalar.
 """
 
-import collections
 import functools
 import os
 import weakref
@@ -12,18 +11,18 @@ from typing import Any
 
 import jax
 import numpy as np
+import xxhash
 
-from distcore import ArgumentError, DriftError
-from distcore.allreduce import Peers
-from distcore.backend import Network, Replica, calling_line, is_comparison_due
+from distcore import DriftError
+from distcore.backend import Network, Replica, calling_line, is_comparison_due, project
 from distcore_jax import _private
 
 _SAMPLE = 256
 """About how many elements are compared of an array that JAX takes to be replicated."""
 _KEPT_ELEMENTS = 1024
 """A step's arrays up to this size are kept alive, since an eager update drops the step's inputs."""
-_WINDOW = 16
-"""For how many more arrays scalars are noted. That is at least a step, unless a batch has more."""
+_ALL, _ANY_NUMBER = "all scalars", "The series of eager operations on a split array and a number"
+"""Every rank has this digest, even one that has skipped a line which the others ran."""
 
 
 class DriftChecks:
@@ -34,35 +33,39 @@ class DriftChecks:
         self._steps = 0
         self._arrays = 0
         self._are_replicas_due = False
-        self._window_end: int | None = None
-        self._scalars: dict[str, set[str]] = collections.defaultdict(set)
-        """The values that each source line has used in this window."""
+        self._last_steps.recent[_ALL] = _ANY_NUMBER, 0, 0
 
     def note_batch(self) -> None:
         """Count an array of a batch."""
         if not self._peers.can_compare or _private.is_under_staging():
             return
         self._arrays += 1
-        begins = is_comparison_due(self._arrays)
-        if self._window_end is not None and (begins or self._arrays == self._window_end):
-            self._window_end = None
-            self._compare_scalars()
-        if begins:
-            self._are_replicas_due, self._window_end = True, self._arrays + _WINDOW
+        if is_comparison_due(self._arrays):
+            self._are_replicas_due = True
             _private.forget_dispatches()
 
-    def note_scalars(self, scalars: Sequence[Any]) -> bool:
-        """Note those that meet a split array. Return whether later calls of the operation need that too."""
-        if self._window_end is None or not scalars:
-            return False
-        self._scalars[os.path.basename(calling_line())].update(f"{np.asarray(each):.5g}" for each in scalars)
-        return True
+    def note_scalars(self, digests: Sequence[int], replicas: Sequence[jax.Array]) -> None:
+        """Have the next exchange compare scalars: local ones by digest, and replicas up to rounding."""
+        line = os.path.basename(calling_line())
+        label, recent = f"A number that meets a split array at {line}", self._last_steps.recent
+        for replica in replicas:
+            value, norm = project(np.asarray(replica.addressable_data(0)))
+            _, total, norms = recent.get(key := f"replicas at {line}", (label, 0, 0))
+            recent[key] = label, total + value, norms + norm
+        self._extend(f"scalars at {line}", label, str(digests))
+        self._extend(_ALL, _ANY_NUMBER, str(digests))
+
+    def _extend(self, key: str, label: str, text: str) -> None:
+        """Add to a digest, which goes last so that an error names a line if it can."""
+        _, digest, _ = self._last_steps.recent.pop(key, (label, 0, 0))
+        self._last_steps.recent[key] = label, xxhash.xxh3_64_intdigest(f"{digest} {text}".encode()), 0
 
     def check_replicas(self, replicas: Iterable[jax.Array]) -> None:
         """Compare a step's replicated parameters, if that is due. All ranks call this."""
         if self._are_replicas_due:
             self._are_replicas_due = False
-            if (rank := rank_apart(self._peers, "comparing replicas", list(replicas))) is not None:
+            said = self._peers.poll("comparing replicas", list(map(sample_of, replicas)))
+            if (rank := rank_apart(said)) is not None:
                 self.forget_step()
                 raise DriftError(
                     f"A step's parameters differ between rank 0 and rank {rank}. They were changed with a "
@@ -79,19 +82,6 @@ class DriftChecks:
     def forget_step(self) -> None:
         """Leave the latest step out of the last comparison."""
         self._last_steps.note(self, tuple)
-
-    def _compare_scalars(self) -> None:
-        mine = {line: sorted(values) for line, values in sorted(self._scalars.items())}
-        self._scalars.clear()
-        first, *others = self._peers.poll("comparing the scalars that met a split array", mine) or [mine]
-        for rank, theirs in enumerate(others, 1):
-            for line in sorted(first.keys() & theirs.keys()):
-                ours, other = set(first[line]), set(theirs[line])
-                if not (ours <= other or other <= ours):  # One rank may have run the line more often.
-                    raise ArgumentError(
-                        f"A number that meets a split array at {line} differs between rank 0 and rank "
-                        f"{rank}. Seed it alike, or pass it through rt.broadcast."
-                    )
 
 
 def is_small(array: jax.Array) -> bool:
@@ -110,15 +100,13 @@ def _replicas(step: str, held: Sequence[Callable[[], Any]], kept: Sequence[jax.A
             yield Replica(f"{step} {position} {shard.index}", label, values)
 
 
-def rank_apart(peers: Peers, caller: str, replicas: Sequence[jax.Array]) -> int | None:
-    """Return a rank whose copies of some arrays differ from rank 0's by more than rounding."""
-    if peers.size == 1 or not replicas:
-        return None
-    said = peers.poll(caller, list(map(_sample, replicas)))
+def rank_apart(said: Sequence[Sequence[list[float]]]) -> int | None:
+    """Given each rank's samples of some arrays, return one that differs from rank 0 by more than rounding."""
     return next((rank for rank, own in enumerate(said) if not all(map(_is_close, own, said[0]))), None)
 
 
-def _sample(replica: jax.Array) -> list[float]:
+def sample_of(replica: jax.Array) -> list[float]:
+    """Return some elements of this process's copy."""
     own = replica.addressable_data(0)
     whole = np.asarray(own) if own.device.platform == "cpu" else own  # Only the sample leaves an accelerator.
     return np.asarray(whole.ravel()[:: whole.size // _SAMPLE | 1], np.float64).tolist()

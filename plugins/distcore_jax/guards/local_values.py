@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from distcore import ArgumentError
-from distcore.backend import Training
+from distcore.backend import Training, first_difference
 from distcore_jax import _private, jaxprs
-from distcore_jax.guards.drift import DriftChecks, is_small, rank_apart
+from distcore_jax.guards.drift import DriftChecks, is_small, rank_apart, sample_of
 from distcore_jax.guards.marks import Marks
 
 _BUILT_IN = "an array or a number that it closes over"
@@ -51,6 +51,8 @@ class LocalValues:
         """The programs that all ranks run on parameters, with where their calls have those."""
         self._met: dict[str, set[int]] | None = None
         """While a derivative is taken eagerly, the digests of the local values that have met global ones."""
+        self._means: list[jax.Array] = []
+        """The replicated means in that derivative, which are compared with those."""
 
     def add_model(self, parameters: Any) -> None:
         """Note a distributed model, so that a function that returns such parameters counts as a step."""
@@ -103,8 +105,10 @@ class LocalValues:
         """Check the inputs of a compiled function. Return whether its later calls need that too."""
         spread = [each for each in arguments if isinstance(each, jax.Array) and not each.is_fully_addressable]
         is_noted = not self._inputs_of_steps.isdisjoint(program.jaxpr.invars)
-        if not (spread or is_noted) or not self._peers.can_compare:
+        if not (spread or is_noted):
             return False
+        if not self._peers.can_compare:  # The program may yet make the same call itself.
+            return _private.is_library_function(program)
         named = zip(_private.argument_names(program), arguments, strict=True)
         local = {f"the argument {name}": each for name, each in named if is_local(each)}
         if self._met is not None:
@@ -114,7 +118,7 @@ class LocalValues:
         devices = len(self._training.network.devices)
         is_split = any(not x.is_fully_replicated and x.sharding.num_devices == devices for x in spread)
         if _private.is_library_function(program):
-            return is_split and self._check_operation(local, spread)
+            return is_split and self._check_operation(program, local, spread)
         if is_step := self.is_step(program):
             # One rank may run a function of replicated arrays and scalars alone, as for a moving average.
             is_joint = is_noted or is_split or any(map(_is_more_than_scalar, local.values()))
@@ -145,17 +149,22 @@ class LocalValues:
             return run()
         values = list(map(_private.value_behind, _private.leaves(seeds)))
         met = self._met = collections.defaultdict(set)
+        means = self._means
         try:
             self._note_met(filter(is_local, values))
             _private.forget_dispatches()
             results = run()
         finally:
-            self._met = None
-        caller = "A derivative by distributed parameters"
-        self._compare(caller, {name: sorted(digests) for name, digests in sorted(met.items())})
+            self._met, self._means = None, []
+            _private.forget_dispatches()  # Outside a derivative, more calls need to be seen each time.
+        digests = {name: sorted(each) for name, each in sorted(met.items())}
         if has_values:
             values += map(_private.value_behind, _private.leaves(results[0]))
-        self.require_close(caller, list(filter(_is_replica, values)))
+        copies = [*filter(_is_replica, values), *means]
+        if has_values or any(map(np.ndim, values)):
+            self._compare("A derivative by distributed parameters", digests, copies)
+        else:  # The backward pass from a loss. What its forward pass met has been compared.
+            self.drift.note_scalars([each for some in digests.values() for each in some], copies)
         return results
 
     def require_same(self, caller: str, values: Mapping[str, Any], program: Any = None) -> None:
@@ -166,13 +175,12 @@ class LocalValues:
                 digests[_BUILT_IN] = self.digest_of_constants(program)
             self._compare(caller, digests)
 
-    def require_close(self, caller: str, copies: Sequence[jax.Array]) -> None:
-        """Raise unless arrays that JAX takes to be replicated are that, up to rounding."""
-        if (rank := rank_apart(self._peers, caller, copies)) is not None:
-            raise ArgumentError(
-                f"{caller}: the values come from a process-local array that differs between rank 0 and "
-                f"rank {rank}. {_REMEDY}"
-            )
+    def check_mean(self, mean: jax.Array) -> None:
+        """Raise unless a mean that JAX takes to be replicated is that, up to rounding."""
+        if self._met is not None:
+            self._means.append(mean)
+        elif self._peers.size > 1:
+            self._compare("mean", {}, [mean])
 
     def digest_of_constants(self, program: Any) -> int:
         """Return a digest of the local arrays and the numbers that are built into a program."""
@@ -181,16 +189,20 @@ class LocalValues:
             self._program_digests[program] = self._training.digest(list(map(_comparable, local)))
         return self._program_digests[program]
 
-    def _check_operation(self, local: Mapping[str, Any], spread: Sequence[jax.Array]) -> bool:
+    def _check_operation(self, program: Any, local: Mapping[str, Any], spread: Sequence[jax.Array]) -> bool:
         """Check an eager operation on a split array. An earlier layer may have replicated own rows."""
         caller = "An operation on an array that is split between processes"
         arrays = {name: each for name, each in local.items() if _is_more_than_scalar(each)}
-        if arrays:
-            self.require_same(caller, arrays)
-        copies = [x for x in spread if _is_replica(x) and x.ndim and x.shape not in self.parameter_shapes]
-        self.require_close(caller, copies)
-        scalars = [each for name, each in local.items() if name not in arrays]
-        return self.drift.note_scalars(scalars) or bool(arrays or copies)
+        replicas = list(filter(_is_replica, spread))
+        copies = [x for x in replicas if x.ndim and x.shape not in self.parameter_shapes]
+        if arrays or copies:
+            self._compare(caller, {name: self._digest(each) for name, each in arrays.items()}, copies)
+        digests = [self._digest(each) for name, each in local.items() if name not in arrays]
+        digests += [each.params["y"] for each in program.jaxpr.eqns if each.primitive.name == "integer_pow"]
+        scalars = [x for x in replicas if not x.ndim]
+        if digests or scalars:
+            self.drift.note_scalars(digests, scalars)
+        return bool(arrays or copies or digests or scalars)
 
     def _check_drift(self, values: Iterable[Any]) -> None:
         self.drift.check_replicas(x for x in values if _is_replica(x) and x.shape in self.parameter_shapes)
@@ -213,9 +225,16 @@ class LocalValues:
         for value in values:
             self._met[f"an input of shape {np.shape(value)}"].add(self._digest(value))  # type: ignore[index]
 
-    def _compare(self, caller: str, digests: Mapping[str, Any]) -> None:
-        if found := self._peers.first_difference("comparing process-local arrays", digests):
+    def _compare(self, caller: str, digests: Mapping[str, Any], copies: Sequence[jax.Array] = ()) -> None:
+        """Compare the digests of local values and, up to rounding, replicas, in one exchange."""
+        said = self._peers.poll("comparing process-local arrays", [digests, list(map(sample_of, copies))])
+        if found := first_difference([theirs for theirs, _ in said]):
             raise ArgumentError(f"{caller}: {found[0]} differs between rank 0 and rank {found[1]}. {_REMEDY}")
+        if (rank := rank_apart([samples for _, samples in said])) is not None:
+            raise ArgumentError(
+                f"{caller}: the values come from a process-local array that differs between rank 0 and "
+                f"rank {rank}. {_REMEDY}"
+            )
 
     def _digest(self, value: Any) -> int:
         if (digest := self._digests.get(value)) is None:

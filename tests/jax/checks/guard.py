@@ -378,18 +378,28 @@ def check_a_change_in_the_last_steps_is_noticed_and_one_after_them_is_allowed(ca
     case.expect(errors_at_close(case, change_afterwards) == 0)
 
 
-def check_a_scalar_that_differs_is_refused(case):
-    def train(weight):
-        for _ in range(280):
-            x = rt.shard_batch(rows)
-            weight * x
-            if rt.rank == 0:
-                x + 0.5
-
+def check_a_scalar_that_differs_in_any_step_is_refused(case):
     rt, rows = case.rt, normal(case, len(case.rt.devices), 3)
-    train(0.3)
-    with case.raises(dc.ArgumentError, r"A number that meets a split array at guard.py:\d+ differs"):
-        train(0.3 + rt.rank)
+    replica = rt.distribute({"w": np.ones(17, np.float32)})["w"]
+    line = r"A number that meets a split array at guard.py:\d+ differs"
+    for operation, pattern in (
+        (lambda x, own: (1 + 1e-6 * own) * x, line),
+        (lambda x, own: x + jnp.float32(own), line),
+        (lambda x, own: x ** (2 + own), line),
+        (lambda x, own: [x * weight for weight in (1 + own, 2 - own)], line),
+        (lambda x, own: x * (replica + own).sum(), line),
+        (lambda x, own: x - 1 if own else x, "eager operations on a split array and a number differs"),
+    ):
+        for step in range(21):
+            operation(rt.shard_batch(rows), rt.rank * (step == 20))
+        with case.raises(dc.DriftError, pattern):
+            rt.shard_batch(rows)
+
+    def end_on_own_number(rt):
+        rt.shard_batch(rows) * float(rt.rank)
+        expect_a_refused_save(case, rt, {"step": 1}, line)
+
+    case.expect(errors_at_close(case, end_on_own_number) > 0)
 
 
 def check_numbers_of_the_whole_batch_are_not_summed_over_ranks(case):
