@@ -25,6 +25,7 @@ _GENERATED = ("<frozen", "<attrs")
 
 _latest: list["Span | None"] = [None] * LANES
 _awaited: list[int] = []
+_lent: list[Site] = []
 _origins: dict[str, int] = {}
 _listener: Listener | None = None
 
@@ -118,7 +119,17 @@ def calling_site(frame: FrameType | None = None) -> Site:
         if origin == _LIBRARY and fallback is None:
             fallback = code, frame.f_lasti
         frame = frame.f_back
-    return fallback
+    return _lent[-1] if _lent else fallback
+
+
+@contextlib.contextmanager
+def lending_line() -> Iterator[None]:
+    """Return a scope in which a framework's threads, which work for this call, have its `calling_line`."""
+    _lent.append(calling_site())
+    try:
+        yield
+    finally:
+        _lent.pop()
 
 
 @functools.lru_cache(maxsize=1024)

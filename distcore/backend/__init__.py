@@ -1,6 +1,6 @@
 """The contract between the core and a plugin. Optional parts are in `checkpoints`, `draws` and `roles`."""
 
-from distcore.activity import calling_line, is_user_code
+from distcore.activity import calling_line, is_user_code, lending_line
 from distcore.backend.contract import Backend
 from distcore.backend.defaults import NestTraining
 from distcore.backend.discovery import BackendInfo
@@ -90,6 +90,7 @@ __all__ = [
     "hookimpl",
     "is_comparison_due",
     "is_user_code",
+    "lending_line",
     "pack_examples",
     "project",
     "projection_role",

@@ -18,7 +18,7 @@ from distcore_torch import patches
 from distcore_torch._private import backward_id, shard_of, uncompiled, untraced
 from distcore_torch.input import feeding
 from distcore_torch.input.generators import default_generators, share_sampler_order
-from distcore_torch.models.hooks import wait_for_failed_passes
+from distcore_torch.models.hooks import follow_gpu_thread
 from distcore_torch.models.parameters import describe
 from distcore_torch.models.sharded_init import ShardedInit
 from distcore_torch.models.structure import Model
@@ -59,7 +59,7 @@ class TorchTraining(Training):
         if network.world_size > 1:
             share_sampler_order()
         if device.type == "cuda":
-            wait_for_failed_passes()
+            follow_gpu_thread()
 
     def close(self) -> None:
         """Make distributed models ordinary again, unless they are sharded."""

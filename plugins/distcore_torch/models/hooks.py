@@ -14,6 +14,7 @@ import attrs
 import torch
 from torch.utils.hooks import unserializable_hook
 
+from distcore.backend import lending_line
 from distcore_torch import _private, patches
 from distcore_torch._private import untraced
 
@@ -171,17 +172,18 @@ def follow_backward(failed: Callable[[], None], succeeded: Callable[[], None] = 
 
 
 @functools.cache
-def wait_for_failed_passes() -> None:
-    """Have a backward pass on a GPU raise only after `follow_backward` has told of its failure.
+def follow_gpu_thread() -> None:
+    """Make a backward pass on a GPU's own thread act like one on the program's.
 
-    The GPU's thread hands the error over first, and drops the pass afterwards. It takes one pass at a time,
-    so it has done that once it has run another.
+    Its errors name the program's line, and come only after `follow_backward` has told of the failure. That
+    thread hands an error over first and drops the pass afterwards, which it has done once it has run another.
     """
 
     @_private.uncompiled
     def run(native: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return native(*args, **kwargs)
+            with lending_line():
+                return native(*args, **kwargs)
         except BaseException:
             if _private.backward_id() < 0:  # A nested pass is on that thread already.
                 with contextlib.suppress(RuntimeError), torch.inference_mode(False), _private.unseen():
