@@ -193,7 +193,8 @@ class TorchTraining(Training):
     def watch_gradients(self, tell: Callable[[], None]) -> None:
         def watched(original: Callable[..., Any]) -> Callable[..., Any]:
             def run(*args: Any, **kwargs: Any) -> Any:
-                if backward_id() < 0:  # A reentrant checkpoint's is part of another.
+                # A reentrant checkpoint's is part of another, and the compiler's only traces.
+                if backward_id() < 0 and not torch.compiler.is_compiling():
                     tell()
                 return original(*args, **kwargs)
 

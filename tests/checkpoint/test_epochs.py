@@ -323,6 +323,11 @@ def two_passes_and_prefetching(run):
     two_passes_for_a_batch(run, 1)
 
 
+def prefetching_with_one_more_backward_pass(run):
+    for batch in itertools.islice(ahead(endless(run.feed), 1), 5 - run.step):
+        run.train(batch, 1 + (run.step == 2))
+
+
 def accumulating_unevenly(run):
     batches = endless(run.feed)
     while run.step < 7:
@@ -374,6 +379,7 @@ def a_pass_for_statistics_first(run):
         (accumulating_and_prefetching, "inside", [1], False),
         (fetching_after_the_step, "inside", range(1, 8), True),
         (two_passes_and_prefetching, "inside", range(1, 9), False),
+        (prefetching_with_one_more_backward_pass, "inside", [1, 3, 4, 5], False),
         (joining_unevenly, "inside", range(1, 8), False),
         (fetching_whole_passes, "inside", [1, 2, 4, 5], False),
     ],

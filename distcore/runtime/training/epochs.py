@@ -394,7 +394,8 @@ class Resumable(ShardedBatches, ABC):
         if progress.left_over:
             return now._replace(doubt=now.doubt or "lead")
         if pace.may_lead:
-            if not (pace.is_known and (saved := self._before(pace.untrained, now))):
+            is_known = pace.is_known and not (progress.batches and pace.has_lost_lead)
+            if not (is_known and (saved := self._before(pace.untrained, now))):
                 return self._doubted(now, True)
             if self._iterator() is not None and (point := self._before_last_step(pace)):
                 return _Saved(point, "last step")

@@ -54,6 +54,12 @@ class Pace:
         return batches > steps and any(surplus)
 
     @property
+    def has_lost_lead(self) -> bool:
+        """Whether there were extra steps, in a loop that does not fetch as many as at first in one go."""
+        (first, steps, _), *later = self._early
+        return bool(later) and later[0][0] != first and self.untrained < first - (self.rate or 0) * steps
+
+    @property
     def unused(self) -> int:
         """The batches that have been fetched since the latest step."""
         return self.batches - self._latest[0] if self._first and self._latest else 0
