@@ -115,7 +115,7 @@ class Batches:
     @_private.untraced
     def _compare_operands(self) -> None:
         for group in () if now.local else self._groups.values():
-            group.catch_up()
+            group.end_step()
             group.operands.compare()
 
 

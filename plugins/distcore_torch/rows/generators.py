@@ -5,15 +5,13 @@ are slow, a program that has not done so in its first calls is trusted, and chec
 """
 
 import contextlib
-import random
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 
 from distcore.backend import Training
+from distcore.backend.draws import HOST
 from distcore_torch import _private
 from distcore_torch.rows import scalars, streams
 from distcore_torch.rows.group import RowGroup
@@ -53,9 +51,9 @@ class CallAlignment:
         said = alignment.poll("aligning the random generators", self._drew_on_host)
         self._may_trust = not (said or self._drew_on_host or alignment.repairs != repairs)
         self._calls += 1
-        before = host_streams()
+        before = host_states()
         yield
-        self._drew_on_host |= before != host_streams()
+        self._drew_on_host |= before != host_states()
 
     @contextlib.contextmanager
     def _trusting(self) -> Iterator[None]:
@@ -66,10 +64,9 @@ class CallAlignment:
             self._group.operands.note_scalars({scalars.GENERATORS: [before]})
 
 
-def host_streams() -> Any:
-    """Return the states of Python's and NumPy's global generators, in a form that can be compared."""
-    state: Any = np.random.get_state(legacy=False)
-    return random.getstate(), {key: np.asarray(value).tobytes() for key, value in state["state"].items()}
+def host_states() -> list[bytes]:
+    """Return the states of Python's and NumPy's global generators."""
+    return [generator.get() for generator in HOST.values()]
 
 
 def _digest() -> int:

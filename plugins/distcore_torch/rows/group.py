@@ -74,7 +74,7 @@ class RowGroup:
         return self._take(self.peers)
 
     @untraced
-    def catch_up(self) -> None:
+    def end_step(self) -> None:
         """End a step, with an exchange if it has left anything to compare."""
         if self.peers.can_compare:
             self._is_in_step = False
@@ -127,7 +127,7 @@ class RowGroup:
         self._on_backward()
         self._has_trained = True
         if self._is_in_step and _private.backward_id() >= 0:  # This comes after the reducer's exchange.
-            follow_backward(lambda: None, self.catch_up)
+            follow_backward(lambda: None, self.end_step)
         return self._reduce(self.copies, gradient, "mean") if self.has_other_layouts else gradient
 
     def _join(self, part: Tensor, dim: int, owners: Ownership) -> Tensor:

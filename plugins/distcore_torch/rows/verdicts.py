@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from distcore_torch import _private
 from distcore_torch.rows import counts, guards, objects
 from distcore_torch.rows.calls import found_in
-from distcore_torch.rows.generators import host_streams
+from distcore_torch.rows.generators import host_states
 from distcore_torch.rows.ownership import Ownership
 from distcore_torch.rows.scope import Watch, mixes_rows, now
 from distcore_torch.rows.tensor import Rows, rows_in
@@ -91,14 +91,14 @@ def _watch(
     needs_whole = any(0 in rows.owners.counts or rows.numbers for rows in batches)
     if needs_whole or found_in((args, kwargs), counts.KINDS, []) or guards.is_hooked(module):
         return run.on_whole_batches(args, kwargs, None), None
-    settings, streams, watch = guards.Settings(module), host_streams(), Watch(module)
+    settings, streams, watch = guards.Settings(module), host_states(), Watch(module)
     watch.row_wise = not settings.is_opaque
     watch.has_positions = len(args) > 1 or kwargs.get("position_ids") is not None
     output = run.on_whole_batches(args, kwargs, watch)
     kept = [each for reference in watch.made if (each := reference()) is not None]
     if now.watch is not None:
         now.watch.made += watch.made
-    if not watch.row_wise or streams != host_streams():
+    if not watch.row_wise or streams != host_states():
         return output, None
     settings.settle()
     ours = set(map(id, kept))

@@ -1,28 +1,11 @@
 """The scopes of a forward pass, in an activation checkpoint's recomputation on another thread."""
 
-import _thread
-import queue
-
 import torch
+from gpu_stand_ins import backward_elsewhere
 from torch.utils.checkpoint import checkpoint
 
 import distcore as dc
 from distcore import sharding
-
-
-def backward_elsewhere(loss):
-    """Run it on a thread that `threading` did not start, as autograd does for a GPU."""
-    outcome = queue.SimpleQueue()
-
-    def run():
-        try:
-            outcome.put(loss.backward())
-        except BaseException as error:
-            outcome.put(error)
-
-    _thread.start_new_thread(run, ())
-    if error := outcome.get(timeout=300):
-        raise error
 
 
 def check_a_recomputation_has_the_scopes_of_the_mesh(case):
