@@ -17,7 +17,7 @@ from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.devices import TorchDevices
 from distcore_torch.rows import arrays
-from distcore_torch.rows.scope import mixes_rows, now
+from distcore_torch.rows.scope import mixes_rows, note_own_rows, now
 from distcore_torch.rows.tensor import Rows
 from distcore_torch.rows.total import Total, ordinary
 
@@ -87,6 +87,7 @@ class TorchOps(TensorOps):
     def own_rows(self, tensor: Tensor) -> Tensor:
         if type(tensor) is Rows:
             mixes_rows()
+            note_own_rows()
             arrays.take_back([tensor])
             return tensor.part
         return ordinary(tensor) if type(tensor) is Total else tensor

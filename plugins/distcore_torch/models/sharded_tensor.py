@@ -21,6 +21,9 @@ from distcore_torch.models.gradients import mean_gradient
 from distcore_torch.models.hooks import GradientHooks
 from distcore_torch.models.sharded_parameter import TO_WRITE, ParameterLayout
 from distcore_torch.models.slots import GUARDED_GRAD
+from distcore_torch.rows.group import RowGroup
+from distcore_torch.rows.scope import now
+from distcore_torch.rows.total import numbers_for_model
 
 _OWN = ("stored", "shard")
 
@@ -50,6 +53,8 @@ class Sharded(DTensor):
     @untraced
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         Sharded.writes += _private.is_mutable(func)
+        if torch.is_grad_enabled() and torch.Tag.pointwise in func.tags:
+            _note_factors(args, kwargs or {})
         return Sharded.rule_for(func)(func, args, kwargs or {})
 
     @property
@@ -300,6 +305,14 @@ def keep_as_parameter(shard: torch.Tensor) -> torch.Tensor:
 def is_parameter_memory(shard: torch.Tensor) -> bool:
     """See `keep_as_parameter`."""
     return "is_parameter" in vars(shard)
+
+
+def _note_factors(args: Any, kwargs: dict[str, Any]) -> None:
+    """Have the numbers in a penalty compared. Each shard would get its own rank's, which no result shows."""
+    group = RowGroup.latest
+    has_gradient = any(isinstance(each, Sharded) and each.requires_grad for each in args)
+    if has_gradient and group is not None and not (group.is_closed or now.local):
+        group.operands.note_scalars(numbers_for_model(args, kwargs))
 
 
 def _copied(tensor: Sharded) -> torch.Tensor:

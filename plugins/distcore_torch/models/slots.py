@@ -27,10 +27,14 @@ SLOTS = WeakIdKeyDictionary()
 class Slot:
     """A parameter's hooks and its place in a reducer. It does not keep the parameter alive."""
 
-    def __init__(self, reducer: Any, parameter: torch.Tensor, reduction: Reduction, model: int) -> None:
+    def __init__(
+        self, reducer: Any, parameter: torch.Tensor, reduction: Reduction, model: int, index: int
+    ) -> None:
         self.reducer = reducer
         self.model = model
         """The number of the call of `distribute` that brought the parameter."""
+        self.number = hash((model, index))
+        """Stands for the parameter on every rank. Unlike `position`, it never changes."""
         self.name = f"a parameter of shape {tuple(parameter.shape)}"
         self.parameter: Callable[[], torch.Tensor | None] = weakref.ref(parameter)
         self.reduction = reduction

@@ -48,7 +48,7 @@ def _apply_to_batches(apply: Callable[..., Any], function: Any, args: Any, kwarg
     for arg in args:
         if isinstance(arg, Tensor) and type(arg) is not Rows:
             leaves.adopt(arg, call.group)
-    past = history.after(function, rows_in(args)) if history.is_moving() else now.history
+    past = history.after(function, rows_in(args))
     result = _placed(_OnBatches.apply(call, *given), call.outputs)
     for rows in rows_in([result]):
         rows.history = past

@@ -14,7 +14,7 @@ from distcore import ArgumentError
 from distcore.tensors import totals
 from distcore_torch import _private
 from distcore_torch._private import BatchNorm, untraced
-from distcore_torch.rows import DECLARED, arrays, compiling, guards, history, leaves, objects, streams
+from distcore_torch.rows import DECLARED, arrays, compiling, history, leaves, objects, streams
 from distcore_torch.rows.aligning import own
 from distcore_torch.rows.batches import Batches
 from distcore_torch.rows.boundary import Boundary
@@ -24,9 +24,9 @@ from distcore_torch.rows.group import RowGroup
 from distcore_torch.rows.mode import mode_off, mode_on
 from distcore_torch.rows.objects import map_outputs, ordinary
 from distcore_torch.rows.ownership import Ownership
-from distcore_torch.rows.scope import Watch, mixes_rows, now
+from distcore_torch.rows.scope import Watch, mixes_rows, note_own_rows, now
 from distcore_torch.rows.tensor import Rows, rows_in
-from distcore_torch.rows.total import numbers_for_model
+from distcore_torch.rows.total import WHOLE_NUMBERS, numbers_for_model, numbers_in
 from distcore_torch.rows.verdicts import Verdicts
 
 
@@ -46,7 +46,6 @@ class ModelCalls:
         self._drops_out = drops_out
         self._is_split = is_split
         self._boundary = Boundary(group) if is_split and group.copies.size > 1 else None
-        self._has_generator: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         self._verdicts: weakref.WeakKeyDictionary[nn.Module, Verdicts] = weakref.WeakKeyDictionary()
         self._draws_for_step: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
@@ -62,7 +61,7 @@ class ModelCalls:
             return compiling.call_unless_it_draws(forward, args, kwargs)
         compiler, before = (
             _private.set_compiler(None),
-            (now.compiler, now.in_model, now.history, now.has_generator),
+            (now.compiler, now.in_model, now.history, now.call),
         )
         try:
             if compiler is not None:
@@ -70,15 +69,15 @@ class ModelCalls:
                 _private.count_as_compiled()
             return self._call(_Run(module, forward, self._group), module, args, kwargs)
         finally:
-            now.compiler, now.in_model, now.history, now.has_generator = before
+            now.compiler, now.in_model, now.history, now.call = before
             _private.set_compiler(compiler)
 
     def _call(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any) -> Any:
         # A recomputation in the backward pass has the stream of the call that it was part of.
         is_outermost = not now.in_model and not streams.is_in_model()
         found = list(objects.search((args, kwargs)).values()) if is_outermost else rows_in((args, kwargs))
-        if found and not now.local and history.is_moving():
-            self._begin_history(module, found)
+        if found and not now.local:
+            history.enter(module, _in_order((args, kwargs)), found if is_outermost else ())
         now.in_model = True
         arrays.take_back(found)
         if found and not now.local:
@@ -95,12 +94,6 @@ class ModelCalls:
         call = functools.partial(self._call_outermost, run, module, args, kwargs, bool(found))
         return call() if self._boundary is None else self._boundary.around(call, module, args, kwargs)
 
-    def _begin_history(self, module: nn.Module, found: list[Rows]) -> None:
-        if module not in self._has_generator:
-            self._has_generator[module] = bool(guards.generators_in(module))
-        now.has_generator = self._has_generator[module]
-        now.history = history.after(type(module), sorted(found, key=lambda rows: rows.history))
-
     def _call_outermost(self, run: "_Run", module: nn.Module, args: Any, kwargs: Any, has_rows: bool) -> Any:
         copies = self._group.copies if module.training or self._is_split else None
         with contextlib.ExitStack() as scopes:
@@ -114,6 +107,8 @@ class ModelCalls:
                 stream = streams.RowStream(streams.WHOLE_BATCH, self._group.index)
             else:
                 is_common = not now.local and self._has_common_input(module, args, kwargs)
+                if not is_common:
+                    note_own_rows()
                 kind, shard = (streams.COMMON, 0) if is_common else (streams.OWN_ROWS, self._group.index)
                 stream = streams.RowStream(kind, shard, copies if copies and copies.size > 1 else None)
             # A rank that skips its dropout layers must move on with the others.
@@ -168,7 +163,8 @@ class ModelCalls:
             if rows.owners.has_padding:
                 owners = owners.padded(rows.owners.by_position() & 1 == 0)
             part = owners.take(rows.whole(asked=True), rows.row_dim)
-            return moved.setdefault(id(rows), Rows.of(part.clone(), rows.row_dim, owners))
+            new = Rows.of(part.clone(), rows.row_dim, owners).with_history(rows.history)
+            return moved.setdefault(id(rows), new)
 
         moved: dict[int, Rows] = {}
         if not any(map(is_misplaced, found)):
@@ -215,7 +211,7 @@ class _Run:
         self._module = module
         self._is_outermost = not now.in_model
         self._forward = forward
-        self._group = group
+        self.group = group
 
     def as_given(self, args: Any, kwargs: Any) -> Any:
         """With arguments that hold no batch."""
@@ -228,9 +224,7 @@ class _Run:
         before, now.watch = now.watch, watch
         try:
             if watch is not None:  # Copies, which show whether the module keeps its arguments.
-                args, kwargs = _each_argument(
-                    lambda rows: Rows.of(rows.part, rows.row_dim, rows.owners), args, kwargs
-                )
+                args, kwargs = _each_argument(_copy, args, kwargs)
             with mode_on():
                 return self._forward(*args, **kwargs)
         finally:
@@ -252,9 +246,22 @@ class _Run:
 
     def _adopt(self, shares: set[int], value: Any) -> None:
         if isinstance(value, Tensor) and type(value) is not Rows:
-            leaves.adopt(value, self._group)
+            leaves.adopt(value, self.group)
             if shares.isdisjoint(value.shape):  # Otherwise it may have some rank's own rows.
-                self._group.operands.check(value)
+                self.group.operands.check(value)
+
+
+def _copy(rows: Rows) -> Rows:
+    return Rows.of(rows.part, rows.row_dim, rows.owners).with_history(rows.history)
+
+
+def _in_order(value: Any) -> list[Rows]:
+    """Return the batches in plain containers. A dict that was filled from a set has no common order."""
+    if type(value) is dict:
+        value = [value[key] for key in sorted(value, key=str)]
+    if isinstance(value, tuple | list):
+        return [rows for each in value if type(each) not in objects.PRIMITIVE for rows in _in_order(each)]
+    return [value] if type(value) is Rows else []
 
 
 def _each_argument(function: Callable[[Rows], Any], args: Any, kwargs: Any) -> Any:
@@ -293,6 +300,9 @@ def _call_declared(run: _Run, module: nn.Module, args: Any, kwargs: Any) -> Any:
     if not (found := rows_in((args, kwargs))):
         return NotImplemented
     lead, owners = found[0], found[0].owners
+    if DECLARED in vars(module):  # It may keep a loss of its own rows, and no call shows what a flag does.
+        note_own_rows()
+        run.group.operands.note_scalars(numbers_in(args, kwargs, WHOLE_NUMBERS))
 
     def aligned(rows: Rows) -> Rows:
         is_alike = rows.owners.size == owners.size

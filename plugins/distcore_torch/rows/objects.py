@@ -93,5 +93,5 @@ def map_outputs(function: Callable[[torch.Tensor], torch.Tensor], output: Any) -
 def ordinary(value: Any) -> Any:
     """Gather a tensor that tensor parallelism has split, differentiably. Return anything else as it is."""
     if type(value) is Rows:
-        return value.like(ordinary(value.part))
+        return value.like(ordinary(value.part)).with_history(value.history)
     return value.gathered() if hasattr(type(value), "gathered") else value

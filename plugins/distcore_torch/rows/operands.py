@@ -7,6 +7,7 @@ the one that ends a backward pass. What none has carried is compared before an o
 next batch.
 """
 
+import collections
 import ctypes
 import weakref
 from collections.abc import Mapping, Sequence
@@ -23,7 +24,8 @@ from distcore.backend import calling_line
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models.slots import SLOTS
-from distcore_torch.rows import scalars
+from distcore_torch.rows import scalars, scope
+from distcore_torch.rows.history import PROGRAM, History
 from distcore_torch.rows.scope import now
 from distcore_torch.transport.checks import differing, fingerprint
 
@@ -31,10 +33,17 @@ _TOLERANCE = 1e-5
 _LARGE = 1 << 16
 """The fingerprint of a tensor with more elements is kept for as long as its memory stays the same."""
 _MOST_WAITING = 1024
+_RECENT_PASSES = 4
+"""For so many backward passes after per-rank code, a term may be of a rank's own rows."""
 _DIFFERS = (
     "A tensor of shape {shape} is used with a batch at {line}, but differs between the ranks. Seed the "
     "generator before making it, pass it through rt.broadcast, or register it as a buffer of a distributed "
     "model. If it is meant to differ, use it inside rt.per_rank()."
+)
+_TERM_DIFFERS = (
+    "A term of shape {shape} is combined with a result of the whole batch at {line}, but differs between the "
+    "ranks, or only some have it. Give its factors and its noise the same values on all ranks. If it is "
+    "meant to differ, add it inside rt.per_rank()."
 )
 
 
@@ -44,6 +53,10 @@ class Operand(NamedTuple):
     shape: tuple[int, ...]
     fingerprint: Tensor
     line: str
+    is_term: bool = False
+    """Whether it has a gradient, and met only a result of the whole batch, as a penalty on weights does."""
+    is_own: bool = False
+    """Whether it may come from this rank's own rows. No rank's terms are compared then."""
 
     @classmethod
     def of(cls, tensor: Tensor, line: str = "") -> "Operand":
@@ -65,11 +78,17 @@ class Operands:
         self._large = WeakIdKeyDictionary()
         self._recent: dict[tuple[int, bool], tuple[weakref.ref[Tensor], Any]] = {}
         """The waiting tensors and their states, since each block of a model may get the same mask."""
+        self._own_rows_uses = collections.deque([scope.own_rows_uses], _RECENT_PASSES + 1)
+        """Their number at each of the latest backward passes."""
 
     def note_use(self) -> None:
         """Count an operation on one of the group's batches, or a call of one of its models."""
         self._uses += 1
         Operands._all_uses += 1
+
+    def note_pass(self) -> None:
+        """Count a backward pass that is about to begin."""
+        self._own_rows_uses.append(scope.own_rows_uses)
 
     def uses_elsewhere(self) -> int:
         """Return how many of those all other groups have had."""
@@ -83,13 +102,19 @@ class Operands:
                 self._lines.add(line)
                 self.compare()
 
-    def check_in_backward(self, tensor: Tensor, result: Tensor) -> None:
+    def check_in_backward(self, tensor: Tensor, result: Tensor, is_term: bool = False) -> None:
         """Do the same if a backward pass reaches a result of the tensor. One rank may compute that alone."""
         line, in_model = calling_line(), now.in_model
 
         @untraced
         def note(gradient: Tensor) -> None:
-            self._note(tensor, in_model, line)
+            if not is_term:
+                self._note(tensor, in_model, line)
+            elif may_differ(tensor):
+                is_own = scope.own_rows_uses != self._own_rows_uses[0]
+                term = Operand((), torch.empty(0, device="cpu"), line) if is_own else Operand.of(tensor, line)
+                for waiting in self._lists(in_model):
+                    waiting.append(term._replace(is_term=True, is_own=is_own))
 
         result.register_hook(note)
 
@@ -100,10 +125,18 @@ class Operands:
         for peers, noted in self._scalars.items():
             for line, values in by_line.items() if among in (None, peers) and peers.can_compare else ():
                 noted.add(line, values, optimizer)
+        for line, values in by_line.items() if now.watch else ():
+            now.watch.numbers.add(line, values, optimizer)  # type: ignore[union-attr]
 
-    def note_history(self, history: int) -> None:
+    def note_again(self, numbers: scalars.Remembered) -> None:
+        """Do the same for those of a watched call, when a later one has used them unseen."""
+        for peers, noted in self._scalars.items():
+            if peers.can_compare:
+                noted.repeat(numbers)
+
+    def note_history(self, history: History) -> None:
         """Do the same for the history of a value that all ranks are about to combine."""
-        self.note_scalars({scalars.HISTORIES: [history]})
+        self.note_scalars({scalars.HISTORIES: [PROGRAM.steps_of(history)]})
 
     def note_scalars_in_backward(self, by_line: Mapping[str, Sequence[Any]], result: Tensor) -> None:
         """Do the same if a backward pass reaches their result. A number for the log may well differ."""
@@ -123,8 +156,8 @@ class Operands:
 
     def note_current_history(self, peers: Peers) -> None:
         """Have the history of the running operation compared, at an exchange among these ranks."""
-        if now.history:
-            self._scalars[peers].add(scalars.HISTORIES, [now.history], "")
+        if now.history and (steps := PROGRAM.steps_of(now.history)):
+            self._scalars[peers].add(scalars.HISTORIES, [steps], "")
 
     def compare_scalars(self, *among: Peers) -> None:
         """Compare the numbers, by default among all ranks, in an exchange that all of them must make."""
@@ -146,9 +179,13 @@ class Operands:
             if operands:
                 compare(peers, operands)
 
+    def _lists(self, in_model: bool) -> list[list[Operand]]:
+        """In a model, copies may differ."""
+        return [each for peers, each in self._waiting.items() if not (in_model and peers is self._copies)]
+
     def _note(self, tensor: Any, in_model: bool, line: str = "") -> str | None:
-        """Return the source line, unless the tensor needs no comparison. In a model, copies may differ."""
-        lists = [each for peers, each in self._waiting.items() if not (in_model and peers is self._copies)]
+        """Return the source line, unless the tensor needs no comparison."""
+        lists = self._lists(in_model)
         if not (lists and getattr(tensor, "has_constants", True)):
             return None
         with _private.unseen():
@@ -195,6 +232,7 @@ def state_of(tensor: Tensor) -> tuple[int, int]:
 
 def checksum(operands: Sequence[Operand]) -> int:
     """Return 64 bits that depend on the shapes and the fingerprints, or 0 if there are none."""
+    operands = [each for each in operands if not each.is_own]
     state = xxhash.xxh3_64(repr([each.shape for each in operands]).encode())
     for each in operands:
         state.update(each.fingerprint.cpu().numpy().data)
@@ -203,11 +241,15 @@ def checksum(operands: Sequence[Operand]) -> int:
 
 def compare(peers: Peers, operands: Sequence[Operand], problem: str = _DIFFERS) -> None:
     """Raise on all peers unless their operands are the same, apart from rounding."""
-    mine = [[each.shape, len(each.fingerprint), each.line] for each in operands]
-    said = peers.poll("comparing the tensors that met a batch", [checksum(operands), mine])
+    mine = [[each.shape, len(each.fingerprint), each.line, each.is_term] for each in operands]
+    has_own = any(each.is_own for each in operands)
+    said = peers.poll("comparing the tensors that met a batch", [checksum(operands), mine, has_own])
     if not said:
         return
-    lists = [listed for _, listed in said]
+    if any(theirs[2] for theirs in said):
+        compare(peers, [each for each in operands if not each.is_term], problem)
+        return
+    lists = [theirs[1] for theirs in said]
     longest = max(lists, key=len)
     places = [
         i
@@ -215,5 +257,5 @@ def compare(peers: Peers, operands: Sequence[Operand], problem: str = _DIFFERS) 
         if any(i >= len(each) or each[i][:2] != ours[:2] for each in lists)
     ]
     if places := places or differing(peers, [each.fingerprint for each in operands]):
-        shape, _, line = longest[places[0]]
-        raise ArgumentError(problem.format(shape=tuple(shape), line=line))
+        shape, _, line, is_term = longest[places[0]]
+        raise ArgumentError((_TERM_DIFFERS if is_term else problem).format(shape=tuple(shape), line=line))

@@ -9,8 +9,8 @@ import collections
 import json
 import math
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
@@ -35,8 +35,9 @@ _DIFFERS = (
 )
 _HISTORIES_DIFFER = (
     "The ranks have applied different operations to a batch before {line}, as when a branch or the length of "
-    "a loop depends on the rank or on a generator of your own. Seed that alike on all ranks, or pass its "
-    "draw through rt.broadcast. If they are meant to differ, work inside rt.per_rank()."
+    "a loop, in the model or around it, depends on the rank, on a flag that differs or on a generator of "
+    "your own. Give all ranks the same value, as by a seed or rt.broadcast. If they are meant to differ, "
+    "work inside rt.per_rank()."
 )
 _GENERATORS_DIFFER = (
     "Only some ranks drew from PyTorch's generator between sharding a batch and calling the model, so the "
@@ -48,12 +49,36 @@ _SETTINGS_DIFFER = (
 )
 
 
+class Kept:
+    """The numbers that one line had in a watched call, with None for those that depend on its sizes."""
+
+    def __init__(self, count: int, values: list[Any]) -> None:
+        self.count, self.values = count, values
+        self.checksum = checksum([count, values])
+
+    def in_common_with(self, other: "Kept") -> "Kept":
+        pairs = zip(self.values, other.values, strict=True)
+        return Kept(self.count, [ours if ours == theirs else None for ours, theirs in pairs])
+
+
+Remembered: TypeAlias = Mapping[tuple[str, str], Kept]
+
+
+def in_common(first: Remembered, second: Remembered) -> Remembered:
+    """Return the numbers that two calls with different sizes have both used."""
+    return {
+        key: kept.in_common_with(second[key])
+        for key, kept in first.items()
+        if key in second and len(kept.values) == len(second[key].values)
+    }
+
+
 class Scalars:
     """What one group of ranks has yet to compare."""
 
     def __init__(self) -> None:
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
-        self._values: dict[tuple[str, str], list[float]] = collections.defaultdict(list)
+        self._values: dict[tuple[str, str], list[Any]] = collections.defaultdict(list)
 
     def add(self, line: str, values: Iterable[float], optimizer: str) -> None:
         """`optimizer` tells apart those that step on one line, and is empty for numbers that meet a batch."""
@@ -62,8 +87,19 @@ class Scalars:
         self._values[key] += values
         del self._values[key][:-_MOST_KEPT]
 
+    def repeat(self, numbers: Remembered) -> None:
+        """Add those of a watched call. Only their checksums are read, unless ranks differ."""
+        for key, kept in numbers.items():
+            self._counts[key] += kept.count
+            self._values[key].append(kept)
+            del self._values[key][:-_MOST_KEPT]
+
+    def remember(self) -> Remembered:
+        """Return the notes for `repeat`."""
+        return {key: Kept(count, _spelled_out(self._values[key])) for key, count in self._counts.items()}
+
     def take(self) -> list[Any]:
-        """Return the notes as JSON, and forget them."""
+        """Return the notes for `checksum` and `compare`, and forget them."""
         notes = [[*key, count, self._values.pop(key)] for key, count in sorted(self._counts.items())]
         self._counts.clear()
         return notes
@@ -71,13 +107,21 @@ class Scalars:
 
 def checksum(notes: list[Any]) -> int:
     """Return 64 bits that depend on the notes, or 0 if there are none."""
-    return xxhash.xxh3_64_intdigest(json.dumps(notes).encode()) if notes else 0
+    text = json.dumps(notes, default=lambda kept: kept.checksum)
+    return xxhash.xxh3_64_intdigest(text.encode()) if notes else 0
+
+
+def _spelled_out(values: list[Any]) -> list[Any]:
+    return [number for each in values for number in (each.values if type(each) is Kept else [each])][
+        -_MOST_KEPT:
+    ]
 
 
 def compare(peers: Peers, notes: list[Any]) -> None:
     """Raise on all peers if two had other numbers on a line, apart from rounding."""
     runs: dict[Any, list[tuple[int, list[float]]]] = collections.defaultdict(list)
-    for theirs in peers.poll("comparing the numbers of a step", notes):
+    ours = [[*note, _spelled_out(values)] for *note, values in notes]
+    for theirs in peers.poll("comparing the numbers of a step", ours):
         for line, optimizer, count, values in theirs:
             runs[line, optimizer].append((count, values))
     for (line, optimizer), ranks in sorted(runs.items()):
@@ -104,7 +148,9 @@ def _difference(known: list[float], values: list[float], are_paired: bool) -> tu
     return None
 
 
-def _are_same(a: float, b: float) -> bool:
+def _are_same(a: float | None, b: float | None) -> bool:
+    if a is None or b is None:
+        return True
     if isinstance(a, int) and isinstance(b, int):
         return a == b
     return math.isclose(a, b, rel_tol=_TOLERANCE) or (math.isnan(a) and math.isnan(b))

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from distcore_torch.rows.scalars import Scalars
+
 
 @dataclasses.dataclass
 class Watch:
@@ -19,6 +21,8 @@ class Watch:
     """Whether the call may have been given a transformer's ``position_ids``."""
     made: list["weakref.ref[Any]"] = dataclasses.field(default_factory=list)
     """The batches and row counts that it has made. Any that outlive the call have been kept somewhere."""
+    numbers: Scalars = dataclasses.field(default_factory=Scalars)
+    """Those that have met its batches."""
 
 
 class _Now(threading.local):
@@ -28,10 +32,10 @@ class _Now(threading.local):
     """Whether a module of a distributed model is running."""
     in_rule = False
     """Whether a rule is running, whose ordinary tensors may be this rank's rows."""
-    history = 0
+    history: Any = None
     """That of the batches which the running operation or module makes. See `distcore_torch.rows.history`."""
-    has_generator = False
-    """Whether the running module has a random generator of the program's own."""
+    call: Any = None
+    """The `history.Call` of the running module."""
     on_split: Callable[[Any], None] | None = None
     """Gets each whole tensor on which tensor parallelism is about to compute in parts."""
     last_shared: tuple[Any, ...] = ()
@@ -42,6 +46,14 @@ class _Now(threading.local):
 
 
 now = _Now()
+own_rows_uses = 0
+"""How often the program has begun to work on a rank's own rows."""
+
+
+def note_own_rows() -> None:
+    """Count such a use. The ordinary tensors that come from it may differ between the ranks."""
+    global own_rows_uses
+    own_rows_uses += 1
 
 
 def mixes_rows() -> None:
@@ -54,6 +66,7 @@ def mixes_rows() -> None:
 def per_rank() -> Iterator[None]:
     """See `Runtime.per_rank`."""
     mixes_rows()
+    note_own_rows()
     before, now.local = now.local, True
     try:
         yield

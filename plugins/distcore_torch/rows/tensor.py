@@ -18,6 +18,7 @@ from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.rows import arrays, counts, history, mirrors, streams
 from distcore_torch.rows.calls import KEEPS_NUMBERS, READS_COUNTS, RULES, changed_by, found_in, map_nested
+from distcore_torch.rows.history import History
 from distcore_torch.rows.ownership import Ownership, merged
 from distcore_torch.rows.scope import mixes_rows, now
 from distcore_torch.rows.total import WHOLE_NUMBERS, Total, as_total, numbers_in
@@ -40,7 +41,7 @@ class Rows(Tensor):
     part: Tensor
     row_dim: int
     owners: Ownership
-    history: int
+    history: History
     numbers: list[Ownership] | None = None
 
     @staticmethod
@@ -58,7 +59,8 @@ class Rows(Tensor):
             shape[row_dim] = owners.size
             rows = _private.wrapper_subclass(Rows, shape, dtype=part.dtype, device=part.device)
         rows.part, rows.row_dim, rows.owners = part, row_dim, owners
-        rows.history = 0 if 0 in owners.counts else now.history  # PyTorch has shortcuts for empty tensors.
+        # PyTorch has shortcuts for empty tensors.
+        rows.history = now.history if now.history and 0 not in owners.counts else history.NONE
         if now.watch is not None:
             now.watch.made.append(weakref.ref(rows))
         return rows
@@ -68,6 +70,11 @@ class Rows(Tensor):
         if part is self.part and row_dim in (None, self.row_dim):
             return self
         return Rows.of(part, self.row_dim if row_dim is None else row_dim, self.owners)
+
+    def with_history(self, past: History) -> "Rows":
+        """Set the history of a batch that no operation has made, and return it."""
+        self.history = past
+        return self
 
     def whole(self, asked: bool = False) -> Tensor:
         """Gather all rows, differentiably."""
@@ -199,12 +206,11 @@ def _note_call(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         operands.note_use()
         if func is not Tensor.new_tensor:
             operands.note_scalars(numbers_in(args, kwargs, WHOLE_NUMBERS if is_step else ()))
-    if history.is_moving():
-        named = [kwargs[name] for name in sorted(kwargs) if name != "device"]
-        inputs = found_in((args, named), (Rows, Total, str), [])
-        now.history = history.after(func, inputs) if is_step else history.of_first(inputs)
-        if type(target := changed_by(func, args, kwargs)) is Rows and is_step:
-            target.history = now.history
+    values = [*args, *(kwargs[name] for name in sorted(kwargs) if name != "device")]
+    inputs = found_in(values, (Rows, Total, str), [])
+    now.history = history.after(func, inputs, values) if is_step else history.of_first(inputs)
+    if type(target := changed_by(func, args, kwargs)) is Rows and is_step:
+        target.history = now.history
 
 
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

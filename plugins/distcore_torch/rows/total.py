@@ -29,7 +29,7 @@ class Total(Tensor):
     """Whether ordinary tensors went into it that the ranks have not compared."""
     scalars: Mapping[str, list[float]] = {}
     """The numbers that went into it, by their source line, unless a backward pass would find them."""
-    history = 0
+    history = history.NONE
     """See `distcore_torch.rows.history`."""
 
     @classmethod
@@ -73,18 +73,20 @@ def _check_constants(func: Any, args: Any, kwargs: dict[str, Any], returned: Any
     is_step = history.is_step(func)
     scalars = numbers_in(args, kwargs, WHOLE_NUMBERS if is_step else ())
     inputs = [each for each in tensors if type(each) is Total]
-    # A rank may add as many terms of its own to a loss as it likes.
-    is_step = is_step and not any(type(each) is Tensor and each.grad_fn for each in tensors)
-    past = history.after(func, inputs) if is_step and history.is_moving() else history.of_first(inputs)
+    terms = [each for each in tensors if type(each) is Tensor and each.grad_fn]
+    is_step = is_step and not terms  # In per-rank code, each rank may add as many to a loss as it likes.
+    past = history.after(func, inputs) if is_step else history.of_first(inputs)
     for result in results:
         if result is target or not any(result is each for each in inputs):
             result.history = past
-    for result in results if constants or scalars else ():
+    for result in results if constants or scalars or terms else ():
         if result.grad_fn is None:
             result.has_constants, result.scalars = result.has_constants or bool(constants), scalars
             continue
         for each in constants:
             group.operands.check_in_backward(each, result)
+        for each in terms:
+            group.operands.check_in_backward(each, result, is_term=True)
         if scalars:
             group.operands.note_scalars_in_backward(scalars, result)
 
@@ -106,7 +108,7 @@ def numbers_in(args: Any, kwargs: dict[str, Any], integers: tuple[type, ...]) ->
 
 
 def numbers_for_model(args: Any, kwargs: dict[str, Any]) -> dict[str, list[float]]:
-    """Do the same for a module's call, in which a flag may tell one rank to keep a log."""
+    """Do the same for a module's call, in which a flag counts only by what it changes in the history."""
     return numbers_in(args, kwargs, INTEGERS)
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from distcore_torch import _private
-from distcore_torch.rows import counts, guards, objects
+from distcore_torch.rows import counts, guards, history, objects, scalars
 from distcore_torch.rows.calls import found_in
 from distcore_torch.rows.generators import host_states
 from distcore_torch.rows.ownership import Ownership
@@ -36,6 +36,7 @@ class RowWise:
     largest: list[int]
     batches: dict[objects.Path, Callable[[Any], Any]]
     """Where the call leaves batches, in its output and its arguments, and how to make each of its part."""
+    numbers: scalars.Remembered
     changes: int = 0
 
     def covers(self, sizes: list[int]) -> bool:
@@ -65,6 +66,8 @@ class Verdicts:
             elif known.covers(sizes):
                 known.changes = 0
                 output = run.on_own_rows(args, kwargs)
+                run.group.operands.note_again(known.numbers)
+                _show_to_outer_watch(known)
                 return objects.replace((output, args, kwargs), known.batches, in_place=True)[0]
         elif key in self._known:
             mixes_rows()
@@ -72,10 +75,12 @@ class Verdicts:
         output, verdict = _watch(module, run, args, kwargs, sizes)
         if verdict is not None:
             verdict.changes = changes
+            _show_to_outer_watch(verdict)
             if known is not None and _has_only_given_rows(verdict, args, kwargs):
                 verdict.smallest = list(map(min, known.smallest, sizes))
                 verdict.largest = list(map(max, known.largest, sizes))
                 verdict.batches = known.batches | verdict.batches
+                verdict.numbers = scalars.in_common(known.numbers, verdict.numbers)
         self._known[key] = verdict if changes < _CHANGES else None
         if len(self._known) > _KINDS_OF_CALL:
             self._known.popitem(last=False)
@@ -105,12 +110,23 @@ def _watch(
     found = {path: rows for path, rows in objects.search((output, args, kwargs)).items() if id(rows) in ours}
     if ours - set(map(id, found.values())) or any(rows.numbers for rows in found.values()):
         return output, None
-    wraps = {path: functools.partial(_wrap, rows.row_dim, rows.owners) for path, rows in found.items()}
-    return output, RowWise(settings, sizes, sizes, dict(wraps))
+    steps_of = history.current_call().steps_of
+    wraps = {
+        path: functools.partial(_wrap, rows.row_dim, rows.owners, steps_of(rows.history))
+        for path, rows in found.items()
+    }
+    return output, RowWise(settings, sizes, sizes, dict(wraps), watch.numbers.remember())
 
 
-def _wrap(dim: int, owners: Ownership, part: Any) -> Any:
-    return Rows.of(part, dim, owners) if isinstance(part, Tensor) and type(part) is not Rows else part
+def _show_to_outer_watch(verdict: RowWise) -> None:
+    if now.watch is not None:
+        now.watch.numbers.repeat(verdict.numbers)
+
+
+def _wrap(dim: int, owners: Ownership, steps: int, part: Any) -> Any:
+    if not isinstance(part, Tensor) or type(part) is Rows:
+        return part
+    return Rows.of(part, dim, owners).with_history(history.current_call().history_of(steps))
 
 
 def _has_only_given_rows(verdict: RowWise, args: Any, kwargs: Any) -> bool:

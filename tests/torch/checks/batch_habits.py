@@ -18,6 +18,7 @@ from torch.nn import functional as F
 
 import distcore as dc
 from distcore.allreduce import Peers
+from distcore_torch.rows import row_wise
 
 X, LABELS = BATCHES[0]
 
@@ -478,6 +479,123 @@ def check_a_branch_or_a_loop_that_differs_between_ranks_is_refused(case):
                 loss_of(x, 1 + rt.rank).backward()
     with case.raises(dc.ArgumentError, "different operations"):
         rt.gather(repeated(torch.sin, x, rt.rank))
+
+
+class Switched(nn.Module):
+    """Treats each row alone, and returns its second argument as it is."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(32, 32), nn.Linear(32, 32)
+        self.squashes, self.scale, self.shift = False, 0.5, 1
+
+    def forward(self, x, other, way=None, logs=False):
+        h = self.second(x) if way == "layer" else self.first(other if way == "input" else x)
+        if logs:
+            self.log = len(h.detach().abs().shape)
+        h = h.tanh() if self.squashes or way is True else h
+        return (h * self.scale).roll(self.shift, -1).view(-1, x.size(1), 32).contiguous(), other
+
+
+class AroundSwitched(nn.Module):
+    def __init__(self, mixes):
+        super().__init__()
+        self.inner, self.mixes = Switched(), mixes
+
+    def forward(self, x, **options):
+        h, other = self.inner(x, x.sin(), **options)
+        return (h - h.mean(0) if self.mixes else h) + other
+
+
+def check_a_branch_in_a_model_that_differs_between_ranks_is_refused(case):
+    rt = case.rt
+
+    def step(length, **options):
+        x = rt.shard_batch(X[:, None].repeat(1, length, 1))
+        model(x, **options).square().mean().backward()
+
+    operations, numbers = "different operations to a batch", r"number .*batch_habits.py:\d+ differs"
+    changes = [
+        *((operations, {}, way) for way in (True, "layer", "input")),
+        (operations, {"squashes": True}, None),
+        (numbers, {"scale": 0.25}, None),
+        (numbers, {"shift": 2}, None),
+    ]
+    for plan, mixes in itertools.product(plans(rt)[:2], (False, True)):
+        for problem, attributes, way in changes:
+            model = rt.distribute(AroundSwitched(mixes), plan)
+            for length in (2, 5, 3):
+                step(length, way=way)
+                step(length)
+            step(4, logs=rt.rank == 0)  # Only this rank watches the call, and the flag changes no result.
+            if rt.rank == 0:
+                vars(model.inner).update(attributes)
+            with case.raises(dc.ArgumentError, problem):
+                step(3, way=None if rt.rank else way)
+    model = rt.distribute(AroundSwitched(False))
+    if rt.rank == 0:
+        model.inner.first.register_forward_hook(lambda module, inputs, output: output.abs().ndim and None)
+    for length in (2, 5, 3):
+        step(length)
+    row_wise(model)
+    with case.raises(dc.ArgumentError, "differs between the ranks: [01] and [01]"):
+        step(3, way=rt.rank == 0)
+
+
+def check_a_term_of_the_loss_that_differs_between_ranks_is_refused(case):
+    rt = case.rt
+
+    def penalty(model):
+        return model[0].weight.square().sum()
+
+    def noise(value):
+        return torch.full((48, 32), value)
+
+    terms = [
+        lambda model, value: value * penalty(model),
+        lambda model, value: torch.tensor(value) * penalty(model),
+        lambda model, value: (model[0].weight * value).square().sum(),
+        lambda model, value: (model[0].weight + noise(value)).square().sum(),
+    ]
+    for plan, term in itertools.product(layouts(rt), terms):
+
+        def loss_of(model, x, value=0.5, term=term):
+            return rt.mean(model(x) * randn(12, 48)) + term(model, value)
+
+        note = f"term {terms.index(term)} under {plan}"
+        model = same_training(case, all_split(), loss_of, [X] * 5, plan, note)
+        with case.raises(dc.ArgumentError, r"batch_habits.py:\d+.* differs between the ranks"):
+            loss_of(model, rt.shard_batch(X), 0.5 + rt.rank).backward()
+    model = same_training(case, all_split(), lambda model, x: model(x).mean(), [X] * 5)
+    with case.raises(dc.ArgumentError, "only some have it"):
+        loss = model(rt.shard_batch(X)).mean()
+        (loss + penalty(model) if rt.rank == 0 else loss).backward()
+
+
+def check_a_term_of_a_ranks_own_rows_is_averaged(case):
+    rt = case.rt
+
+    def in_scope(model, x):
+        with rt.per_rank():
+            return model(x)
+
+    ways = [
+        lambda model, x: rt.local(model(x)),
+        lambda model, x: model(own(rt, X)),
+        lambda model, x: rt.local(x) @ model[0].weight.T,
+        in_scope,
+    ]
+    for way in ways:
+
+        def loss_of(model, x, way=way):
+            rows = model(x) if type(x) is torch.Tensor else way(model, x)
+            return model(x).sin().mean() + rows.square().mean()
+
+        alone, model = all_split(), rt.distribute(all_split())
+        for _ in range(6):
+            loss_of(alone, X).backward()
+            loss_of(model, rt.shard_batch(X)).backward()
+        case.close(model[0].weight.grad, alone[0].weight.grad, atol=1e-5)
 
 
 def check_ranks_that_split_a_model_must_give_it_the_same_values(case):

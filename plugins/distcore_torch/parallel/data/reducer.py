@@ -50,11 +50,11 @@ class Reducer:
         if reduction.defer:
             self._shared.deferral.connect()
             self._has_work = True
-        for parameter in parameters:
+        for index, parameter in enumerate(parameters):
             if not self.has(parameter):
                 if parameter in SLOTS:
                     SLOTS[parameter].release()
-                SLOTS[parameter] = Slot(self, parameter, reduction, self._models)
+                SLOTS[parameter] = Slot(self, parameter, reduction, self._models, index)
                 self._slots.append(SLOTS[parameter])
             SLOTS[parameter].reduction = reduction
             if self._has_work:

@@ -17,9 +17,10 @@ from distcore import ArgumentError
 from distcore.backend import is_user_code
 from distcore.tensors import totals
 from distcore_torch._private import without_torch_function
+from distcore_torch.rows import history
 from distcore_torch.rows.calls import TOTAL_RULES, argument, found_in, rule
-from distcore_torch.rows.scope import mixes_rows, now
-from distcore_torch.rows.tensor import Rows, part_of, parts
+from distcore_torch.rows.scope import mixes_rows, note_own_rows, now
+from distcore_torch.rows.tensor import Rows, part_of, parts, rows_in
 from distcore_torch.rows.total import Total
 
 _GATHERED_FROM = "_distcore_gathered_from"
@@ -52,7 +53,9 @@ def _collective(func: Any, /, *args: Any, **kwargs: Any) -> Any:
             "already. Use the batch as it is, or size the output from rt.local(batch)."
         )
     for total in found_in(args[:1], (Total,), []) if name == "broadcast" else ():
-        total.history, total.scalars = 0, {}
+        total.history, total.scalars = history.NONE, {}
+    if rows_in((args, kwargs)):
+        note_own_rows()
     with without_torch_function():
         return func(*parts(args), **parts(kwargs))
 

@@ -144,6 +144,7 @@ def _seeds(outputs: Any, gradients: Any) -> tuple[list[Any], list[Any]]:
 def _backward(func: Any, tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
     outputs, gradients = _seeds(tensors, grad_tensors)
     if (group := RowGroup.latest) is not None and not (group.is_closed or now.local):
+        group.operands.note_pass()
         for loss in found_in(outputs, (Total,), []):
             group.operands.note_history(loss.history)
     if options.get("inputs") is not None:
