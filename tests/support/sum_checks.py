@@ -45,6 +45,29 @@ def check_a_batchs_size_beside_a_loss_of_a_ranks_own_is_not_summed(case):
     refused(case, {"loss": 0.3 + case.rt.rank**2, "count": len(batch(case))})
 
 
+def hits(case, threshold):
+    """Return how many rows of a new batch exceed a number."""
+    ops = case.rt.backend.ops
+    return int(case.rt.gather(ops.xp.sum(ops.cast(batch(case) > threshold, "int32"))))
+
+
+def check_a_count_that_was_read_is_not_summed_beside_a_loss_of_a_ranks_own(case):
+    counts = [hits(case, threshold) for threshold in (0.2, 0.5, 0.9)]
+    for count in (counts[-1], sum(counts)):
+        refused(case, {"loss": 0.3 + case.rt.rank**2, "count": count})
+
+
+def check_a_count_that_was_zero_at_first_is_judged_later(case):
+    rt = case.rt
+    for step in range(4):
+        whole = hits(case, 0.5 if step == 3 else 1e6)
+        try:
+            total = rt.all_reduce(np.array([5 + rt.rank**2, whole, 17 * step]))
+        except dc.ArgumentError:
+            total = None
+        case.expect((total is None) == (step == 3), f"step {step}: {total}")
+
+
 def check_a_single_hit_that_numpy_has_counted_is_not_summed(case):
     refused(case, (case.rt.gather(batch(case)) == 0).sum())
     case.expect(case.rt.all_reduce(1) == case.rt.world_size)
