@@ -4,6 +4,7 @@ A comparison in every step would slow training, and no rank knows which step is 
 notes where its replicas are. They are read when a checkpoint is saved and when the runtime closes.
 """
 
+import itertools
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -23,6 +24,7 @@ _TOLERANCE = 1e-4
 """Some updates on a GPU add in another order on each rank."""
 _TOPIC = "replicas"
 _ANSWER_SECONDS = 1.0
+_KEPT_ELEMENTS = 1 << 22
 
 Summaries: TypeAlias = Mapping[str, Sequence[Any]]
 """A label, a projection and a norm for the key of each `Replica`."""
@@ -35,7 +37,8 @@ class Replica(NamedTuple):
     """Equal on the ranks whose copies should be equal. A copy that no other rank has is not compared."""
     label: str
     """What an error calls it, at the start of a sentence."""
-    values: Tensor | np.ndarray
+    values: Tensor | np.ndarray | tuple[float, float]
+    """Or their projection, from `LastSteps.summary_of`."""
 
 
 def is_comparison_due(step: int, period: int = 256) -> bool:
@@ -58,10 +61,13 @@ def project(values: np.ndarray) -> tuple[float, float]:
 
 def summarize_replicas(ops: TensorOps, replicas: Iterable[Replica]) -> Summaries:
     """Return what `find_drift` needs of this rank's replicas, as JSON."""
-    return {
-        key: (label, *project(values if isinstance(values, np.ndarray) else host_values(ops, values)))
-        for key, label, values in replicas
-    }
+    return {key: (label, *_summary(ops, values)) for key, label, values in replicas}
+
+
+def _summary(ops: TensorOps, values: Any) -> tuple[float, float]:
+    if isinstance(values, tuple):
+        return values
+    return project(values if isinstance(values, np.ndarray) else host_values(ops, values))
 
 
 def find_drift(by_rank: Mapping[int, Summaries], occasion: str) -> str | None:
@@ -101,6 +107,20 @@ class LastSteps:
         That leaves out what the program has changed since training, which one rank may do alone.
         """
         self._readers[model] = read
+
+    def summary_of(self, values: Tensor) -> tuple[float, float]:
+        """Return what stands for the values of a `Replica`, once the program has dropped its tensor."""
+        return _summary(self._ops, values)
+
+    @staticmethod
+    def to_keep(sizes: Mapping[int, int]) -> list[int]:
+        """Choose the smallest tensors, by position, for a framework that cannot read one as it is dropped.
+
+        Keeping those alive costs little memory.
+        """
+        places = sorted(sizes, key=sizes.__getitem__)
+        totals = itertools.accumulate(sizes[place] for place in places)
+        return [place for place, total in zip(places, totals, strict=True) if total <= _KEPT_ELEMENTS]
 
     def forget(self) -> None:
         """Compare nothing of the steps so far."""

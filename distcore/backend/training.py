@@ -242,6 +242,9 @@ class Training(Digests, ABC):
         if threads.is_owner_thread() and not self.ops.is_tracing():
             self.alignment.poll("aligning the random generators")
 
+    def mark_fields(self, tensors: Mapping[str, Any]) -> None:
+        """Tell a batch's placed tensors their paths, if the backend compares what ranks do with each."""
+
     def mark_padding(self, batch: Any, real: np.ndarray) -> Any:
         """Return a sharded batch whose padding batch norm will leave out.
 

@@ -132,6 +132,8 @@ data_of, set_data = torch._C.TensorBase.data.__get__, torch._C.TensorBase.data._
 grad_of, set_grad = torch._C.TensorBase.grad.__get__, torch._C.TensorBase.grad.__set__
 """Read and assign those attributes, whatever a subclass or a patch makes of that."""
 share_memory = torch._C._is_alias_of
+lazy_clone, is_copy_on_write = torch._lazy_clone, torch._C._is_cow_tensor
+"""Make a copy that shares a tensor's memory until a write, and ask whether none has been asked for since."""
 name_of: Callable[[Any], str] = attrgetter("_opname")
 """Return an operator's name, without its namespace and overload."""
 hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")

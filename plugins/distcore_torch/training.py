@@ -25,7 +25,7 @@ from distcore_torch.models.structure import Model
 from distcore_torch.parallel.data.buckets import average_now
 from distcore_torch.parallel.data.reducer import Reducers
 from distcore_torch.parallel.model import Models, NewModel
-from distcore_torch.rows import scope
+from distcore_torch.rows import history, scope
 from distcore_torch.rows.batches import BatchAxes, Batches, with_padding
 from distcore_torch.rows.calls import map_nested
 from distcore_torch.rows.rules import reductions
@@ -34,6 +34,7 @@ from distcore_torch.rows.total import Total, as_total
 from distcore_torch.sharding import TorchSharding
 
 _MEAN = Reduction("mean")
+_SAMPLE = 64
 _numbers = itertools.count()
 
 
@@ -170,10 +171,20 @@ class TorchTraining(Training):
     def shard_rows(self, rows: Tensor | np.ndarray) -> Tensor:
         # As a view, a batch that is changed in place would change only this rank's rows of its source.
         own = super().shard_rows(rows).to(self._device, copy=torch.is_tensor(rows))
-        return self.batches.looking_whole(own, self._axes(), True)
+        batch = self.batches.looking_whole(own, self._axes(), True)
+        is_on_host = isinstance(rows, np.ndarray) or (rows.is_cpu and rows.layout is torch.strided)
+        if type(batch) is Rows and is_on_host:  # A few values show if ranks go on with different batches.
+            flat = rows.reshape(-1)
+            batch.history = history.after(None, [str(self.digest(flat[:: len(flat) // _SAMPLE | 1]))])
+        return batch
 
     def join_rows(self, own: Tensor | np.ndarray) -> Tensor:
         return self.batches.looking_whole(super().join_rows(own).to(self._device), self._axes(), False)
+
+    def mark_fields(self, tensors: Mapping[str, Any]) -> None:
+        for path, rows in tensors.items():
+            if type(rows) is Rows:
+                rows.history = history.after(None, [path, rows])
 
     def mark_padding(self, batch: Any, real: np.ndarray) -> Any:
         return map_nested(lambda rows: with_padding(rows, real), batch)

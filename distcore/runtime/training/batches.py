@@ -90,6 +90,7 @@ class Batch:
         if not real.all():
             tensors = training.mark_padding(tensors, real)
         placed = dict(zip(arrays, tensors, strict=False))
+        training.mark_fields(placed)
         rows = own_rows(training, len(real))
         for path, entries in lists.items():
             if training.batches_look_whole:

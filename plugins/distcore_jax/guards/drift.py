@@ -6,7 +6,7 @@ That is eager arithmetic on replicas, and an eager operation on a split array an
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,8 +19,6 @@ from distcore_jax import _private
 
 _SAMPLE = 256
 """About how many elements are compared of an array that JAX takes to be replicated."""
-_KEPT_ELEMENTS = 1024
-"""A step's arrays up to this size are kept alive, since an eager update drops the step's inputs."""
 _ALL, _ANY_NUMBER = "all scalars", "The series of eager operations on a split array and a number"
 """Every rank has this digest, even one that has skipped a line which the others ran."""
 
@@ -73,6 +71,10 @@ class DriftChecks:
                     "it through rt.broadcast. dc.check_replicas names the parameters."
                 )
 
+    def to_keep(self, arrays: Mapping[int, jax.Array]) -> list[int]:
+        """Choose those to keep alive, since an eager update or the end of training drops the arrays."""
+        return self._last_steps.to_keep({place: array.aval.size for place, array in arrays.items()})
+
     def note_step(self, way: str, parameters: Sequence[jax.Array], small: Sequence[jax.Array]) -> None:
         """Note the parameters that a step has taken or returned. Each `way` to call it lists them alike."""
         self._steps += 1
@@ -82,11 +84,6 @@ class DriftChecks:
     def forget_step(self) -> None:
         """Leave the latest step out of the last comparison."""
         self._last_steps.note(self, tuple)
-
-
-def is_small(array: jax.Array) -> bool:
-    """Whether `DriftChecks.note_step` may keep an array alive."""
-    return bool(array.aval.size <= _KEPT_ELEMENTS)
 
 
 def _replicas(step: str, held: Sequence[Callable[[], Any]], kept: Sequence[jax.Array]) -> Iterator[Replica]:

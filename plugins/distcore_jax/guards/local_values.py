@@ -15,7 +15,7 @@ import numpy as np
 from distcore import ArgumentError
 from distcore.backend import Training, first_difference
 from distcore_jax import _private, jaxprs
-from distcore_jax.guards.drift import DriftChecks, is_small, rank_apart, sample_of
+from distcore_jax.guards.drift import DriftChecks, rank_apart, sample_of
 from distcore_jax.guards.marks import Marks
 
 _BUILT_IN = "an array or a number that it closes over"
@@ -212,7 +212,7 @@ class LocalValues:
         found = [
             i for i, x in enumerate(values) if _is_global_float(x) and x.aval.shape in self.parameter_shapes
         ]
-        return found, [i for i in found if is_small(values[i])]
+        return found, self.drift.to_keep({i: values[i] for i in found})
 
     def _note_parameters(self, way: str, values: Sequence[Any], places: tuple[list[int], list[int]]) -> None:
         if places[0] and _is_global_float(values[places[0][0]]):

@@ -33,6 +33,8 @@ class Drift:
         self._steps = self._writes = 0
         """The steps of all models, and the writes to their weights since the latest, other than its own."""
         self._recent_writes = collections.deque([0], maxlen=_RECENT_STEPS)
+        self._kept: list[tf.Variable] = []
+        """Variables of the latest model, which can then be compared although the program has dropped it."""
         self.tell: Callable[[], None] | None = None
         """Is called for each step; see `reporting`."""
         self._stepping: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
@@ -76,6 +78,7 @@ class Drift:
             stack.enter_context(patches.CALLING_A_TRACE.wrapping(run))
             stack.enter_context(around_updates(update))
             stack.enter_context(observing_writes(self._note_write))
+            stack.callback(self._kept.clear)
             yield
 
     def note_step(self, sources: Sequence[Any]) -> None:
@@ -114,6 +117,8 @@ class Drift:
                 self.compare("in a step", trained := [first, *stores])
                 read = functools.partial(self._last_replicas, self._steps, list(map(weakref.ref, trained)))
                 self._last_steps.note(id(first), read)
+                sizes = {i: store.shape.num_elements() or 0 for i, store in enumerate(trained)}
+                self._kept[:] = [trained[i] for i in self._last_steps.to_keep(sizes)]
 
     def _note_write(self, store: tf.Variable, value: np.ndarray | None = None) -> None:
         if not store.trainable:
@@ -129,7 +134,9 @@ class Drift:
     def _last_replicas(self, model: int, trained: Sequence[weakref.ref[tf.Variable]]) -> list[Replica]:
         """One rank may change its copies after training, as by restoring the best, but never its shards."""
         stores = [reference() for reference in trained]
-        if not tf.executing_eagerly() or not all(self._is_replica(s) or is_sharded(s) for s in stores):
+        if not tf.executing_eagerly() or not all(
+            s is None or self._is_replica(s) or is_sharded(s) for s in stores
+        ):
             return []
         step, is_usual = f"{model} {self._steps}", self._writes <= max(self._recent_writes)
         return [*_writes(step, stores), *(_copies(f"{step} {self._writes}", stores) if is_usual else ())]
@@ -160,7 +167,7 @@ def _settings(stores: Sequence[Any], optimizers: Sequence[Any]) -> Iterator[Repl
 
 def _copies(prefix: str, stores: Sequence[Any]) -> Iterator[Replica]:
     for i, store in enumerate(stores):
-        if store.dtype.is_numeric or store.dtype.is_bool:
+        if store is not None and (store.dtype.is_numeric or store.dtype.is_bool):
             yield _replica(f"{prefix} variable {i}", f"The variable {store.name!r}", store)
 
 

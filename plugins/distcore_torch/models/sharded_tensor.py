@@ -20,7 +20,7 @@ from distcore_torch._private import untraced
 from distcore_torch.models.gradients import mean_gradient
 from distcore_torch.models.hooks import GradientHooks
 from distcore_torch.models.sharded_parameter import TO_WRITE, ParameterLayout
-from distcore_torch.models.slots import GUARDED_GRAD
+from distcore_torch.models.slots import GUARDED_GRAD, SLOTS
 from distcore_torch.rows.group import RowGroup
 from distcore_torch.rows.scope import now
 from distcore_torch.rows.total import numbers_for_model
@@ -161,6 +161,8 @@ class Sharded(DTensor):
         _private.set_dtensor_data(self, Sharded.of(stored, shard))
         self.shard = shard
         Sharded.writes += 1
+        if self in SLOTS:
+            SLOTS[self].note_memory(self)
 
     def check_source(self) -> None:
         """Refuse a change of the tensor that `assign` copied, since one device would share its memory."""

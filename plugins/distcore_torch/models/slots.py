@@ -4,6 +4,7 @@ It also follows the parameter's changes, so that replicas that differ are notice
 is not averaged yet.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -36,7 +37,7 @@ class Slot:
         self.number = hash((model, index))
         """Stands for the parameter on every rank. Unlike `position`, it never changes."""
         self.name = f"a parameter of shape {tuple(parameter.shape)}"
-        self.parameter: Callable[[], torch.Tensor | None] = weakref.ref(parameter)
+        self.parameter: Callable[[], torch.Tensor | None] = weakref.ref(parameter, self._summarize)
         self.reduction = reduction
         self.position = -1
         self.changed = False
@@ -50,6 +51,10 @@ class Slot:
         self._seen: tuple[int, int] | None = None
         """The version and the writes at the last gradient."""
         self._usual = 0, 0
+        self._memory: torch.Tensor | None = None
+        """Shares a trained parameter's memory and version, for `_summarize`."""
+        self._last: tuple[int, tuple[float, float]] | None = None
+        """The version and the summary of a parameter that the program has dropped."""
 
     def follow(self, alias: torch.Tensor) -> None:
         """Count the changes through a result of `data`."""
@@ -61,21 +66,40 @@ class Slot:
         if (parameter := self.parameter()) is None:
             return False
         before, self._seen = self._seen, (_private.version(parameter), self._count_writes())
+        if before is None:
+            self.note_memory(parameter)
         if before is None or before == self._seen:
             return before is None
         usual, self._usual = self._usual, (self._seen[0] - before[0], self._seen[1] - before[1])
         return usual != self._usual
 
+    def note_memory(self, parameter: torch.Tensor) -> None:
+        """Follow the memory that the parameter has now."""
+        self._memory = None if self._seen is None else parameter.detach()
+
     def replica(self, step: str) -> Replica | None:
         """Return this rank's copy, unless more than an optimizer has changed it since its last gradient."""
-        if (parameter := self.parameter()) is None or self._seen is None:
+        last: tuple[int, Any] | None = self._last
+        if (tensor := self._memory) is not None and tensor.layout is torch.strided:
+            last = _private.version(tensor), _private.shard_of(tensor)
+        if last is None or self._seen is None:
             return None
-        changes = _private.version(parameter) - self._seen[0], self._count_writes() - self._seen[1]
-        shard = _private.shard_of(parameter)
-        if (any(changes) and changes != self._usual) or shard.layout is not torch.strided:
+        changes = last[0] - self._seen[0], self._count_writes() - self._seen[1]
+        if any(changes) and changes != self._usual:
             return None
-        key = f"{step} {self.position} {any(changes)}"
-        return Replica(key, self.name[0].upper() + self.name[1:], shard.detach())
+        return Replica(
+            f"{step} {self.position} {any(changes)}", self.name[0].upper() + self.name[1:], last[1]
+        )
+
+    @untraced
+    def _summarize(self, _: Any) -> None:
+        """Let a dropped parameter's memory go, and keep enough to compare it. This may run at any time."""
+        tensor, self._memory = self._memory, None
+        if tensor is not None and tensor.layout is torch.strided:
+            # It may also run where the device cannot be read, as in a loader's worker.
+            with _private.unseen(), _private.outside_transforms(), contextlib.suppress(RuntimeError):
+                summarize, shard = self.reducer.last_steps.summary_of, _private.shard_of(tensor)
+                self._last = _private.version(tensor), _private.without_torch_dispatch(summarize, shard)
 
     def _count_writes(self) -> int:
         aliases, self._aliases = self._aliases, []
@@ -120,6 +144,7 @@ class Slot:
         return peers.ops.linear(mean, mean, gradient)
 
     def release(self) -> None:
+        self._memory = None
         if self.hooks is not None:
             self.hooks.leave_slot()
             self.hooks = None
@@ -140,6 +165,7 @@ def _set_data(parameter: torch.Tensor, value: torch.Tensor) -> None:
     _private.set_data(parameter, value)
     if parameter in SLOTS:
         SLOTS[parameter].writes += 1
+        SLOTS[parameter].note_memory(parameter)
 
 
 @untraced

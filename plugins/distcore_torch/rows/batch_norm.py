@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from distcore_torch import _private
 from distcore_torch._private import uncompiled, untraced
-from distcore_torch.rows import streams
+from distcore_torch.rows import history, streams
 from distcore_torch.rows.scope import mixes_rows, now
 from distcore_torch.rows.tensor import rows_in
 
@@ -76,7 +76,8 @@ def normalize(
     own_mean = counted.sum(dims) / max(count, 1)
     squares, own_mean = (counted - own_mean.view(shape)).square().sum(dims).double(), own_mean.double()
     mine = [torch.full_like(own_mean, count), count * own_mean, squares + count * own_mean.square()]
-    counts, sums, squares = total(torch.stack(mine))
+    with history.as_at_the_models_call():
+        counts, sums, squares = total(torch.stack(mine))
     counts = counts.detach().clamp(min=1)
     mean = sums / counts
     variance = (squares / counts - mean.square()).clamp(min=0)

@@ -134,7 +134,9 @@ def _settings(optimizer: torch.optim.Optimizer, with_devices: bool) -> list[floa
 
 def with_padding(value: Any, real: np.ndarray) -> Any:
     """Return a batch that knows which of its rows are padding."""
-    return Rows.of(value.part, 0, value.owners.padded(real)) if type(value) is Rows else value
+    if type(value) is not Rows:
+        return value
+    return Rows.of(value.part, 0, value.owners.padded(real)).with_history(value.history)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """What a module's code could branch on, so that a change of it has the module watched again."""
 
 import collections
+import contextlib
 import dis
 import functools
 import inspect
@@ -18,9 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from distcore_torch import _private
+from distcore_torch.rows import writes
 from distcore_torch.rows.counts import KINDS
 from distcore_torch.rows.objects import OPAQUE, PRIMITIVE
-from distcore_torch.rows.operands import state_of
 from distcore_torch.rows.tensor import Rows
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -150,6 +151,10 @@ class Settings:
         values += itertools.chain.from_iterable(self._views)
         return len(values) == len(self._values) and all(map(operator.is_, values, self._values))
 
+    def only_read(self) -> contextlib.AbstractContextManager[None]:
+        """Return the scope of a call that treats each row alone."""
+        return writes.only_reading(each() for each in self._tensors)
+
     def _tensor_versions(self) -> list[Any]:
         with _private.unseen():
             return [None if (tensor := each()) is None else _state(tensor) for each in self._tensors]
@@ -265,7 +270,9 @@ class _Without:
 
 
 def _state(tensor: Tensor) -> Any:
-    return state_of(tensor) if type(tensor) is Tensor else _private.version(tensor)
+    return (
+        writes.state_of(tensor, follows_devices=True) if type(tensor) is Tensor else _private.version(tensor)
+    )
 
 
 def _fields(value: Any) -> Mapping[Any, Any]:

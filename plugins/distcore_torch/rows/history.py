@@ -7,9 +7,10 @@ A module's call counts its operations from its own arguments on. So a watched ca
 of its kind add, although those run unseen on ordinary tensors.
 """
 
+import contextlib
 import functools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import xxhash
@@ -46,6 +47,7 @@ class Call:
     def __init__(self, outer: "Call | None" = None, given: Sequence[int] = (), entry: int = 0) -> None:
         """`given` has those batches' steps in the `outer` call, and `entry` is what this adds to all."""
         self._outer, self._given, self._entry = outer, given, entry
+        self.outermost: Call = outer.outermost if outer and outer._outer else self
 
     def steps_of(self, history: History) -> int:
         """Return a checksum of what this call, and those that it made, have done to a value."""
@@ -80,6 +82,18 @@ def enter(module: Any, given: Iterable[Any], others: Iterable[Any]) -> None:
     known, rest = ([outer.steps_of(rows.history) for rows in each] for each in (given, others))
     now.call = Call(outer, known, hash((_of_text(type(module).__name__), *known, *sorted(rest))))
     now.history = History(_UNKNOWN, now.call)
+
+
+@contextlib.contextmanager
+def as_at_the_models_call() -> Iterator[None]:
+    """Return the scope of an exchange that some ranks may make in a call on ordinary tensors."""
+    before = now.history
+    if now.call is not None:
+        now.history = History(_UNKNOWN, now.call.outermost)
+    try:
+        yield
+    finally:
+        now.history = before
 
 
 def is_step(func: Any) -> bool:

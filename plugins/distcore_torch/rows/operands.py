@@ -8,7 +8,6 @@ next batch.
 """
 
 import collections
-import ctypes
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -24,7 +23,7 @@ from distcore.backend import calling_line
 from distcore_torch import _private
 from distcore_torch._private import untraced
 from distcore_torch.models.slots import SLOTS
-from distcore_torch.rows import scalars, scope
+from distcore_torch.rows import scalars, scope, writes
 from distcore_torch.rows.history import PROGRAM, History
 from distcore_torch.rows.scope import now
 from distcore_torch.transport.checks import differing, fingerprint
@@ -191,13 +190,16 @@ class Operands:
         with _private.unseen():
             if not may_differ(tensor) or not may_differ(base := _private.viewed(tensor)):
                 return None
-            state = state_of(tensor)
-            if (known := self._recent.get((id(tensor), in_model))) and (
-                known[0]() is tensor and known[1] == state
+            state, known = writes.state_of(tensor), self._recent.get((id(tensor), in_model))
+            if (
+                known
+                and known[0]() is tensor
+                and known[1] == state
+                and (in_model or writes.is_on_host(tensor))
             ):
                 return None
             self._recent[id(tensor), in_model] = weakref.ref(tensor), state
-            if tensor.numel() > _LARGE and tensor.is_cpu:
+            if tensor.numel() > _LARGE and writes.is_on_host(tensor):
                 layout = state[1], tensor.dtype, tensor.shape, tensor.stride()
                 if self._large.get(base, (None,))[0] != layout:
                     self._large[base] = layout, Operand.of(tensor)
@@ -216,18 +218,6 @@ def may_differ(tensor: Any) -> bool:
         return False
     has_values = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
     return has_values and not (tensor in SLOTS or tensor.is_quantized or _private.is_in_transform())
-
-
-def state_of(tensor: Tensor) -> tuple[int, int]:
-    """Return a tensor's version, and a digest of its host memory, which `data` and NumPy write to unseen."""
-    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    if not (is_dense and tensor.is_cpu and tensor.numel()) or _private.is_in_transform():
-        return _private.version(tensor), 0
-    values = tensor.detach().resolve_conj().resolve_neg()
-    if not values.is_contiguous():
-        values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True)).contiguous()
-    memory = (ctypes.c_char * values.nbytes).from_address(values.data_ptr())  # NumPy would forbid resizing.
-    return _private.version(tensor), xxhash.xxh3_64_intdigest(memory)
 
 
 def checksum(operands: Sequence[Operand]) -> int:

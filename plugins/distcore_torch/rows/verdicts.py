@@ -65,7 +65,8 @@ class Verdicts:
                 changes, known = known.changes + 1, None
             elif known.covers(sizes):
                 known.changes = 0
-                output = run.on_own_rows(args, kwargs)
+                with known.settings.only_read():
+                    output = run.on_own_rows(args, kwargs)
                 run.group.operands.note_again(known.numbers)
                 _show_to_outer_watch(known)
                 return objects.replace((output, args, kwargs), known.batches, in_place=True)[0]

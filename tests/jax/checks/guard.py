@@ -1,6 +1,7 @@
 """What JAX would take on trust: a rank's own values, padded rows and padded parameters."""
 
 import copy
+import gc
 import io
 import math
 import pickle
@@ -353,8 +354,8 @@ def check_a_change_in_the_last_steps_is_noticed_and_one_after_them_is_allowed(ca
     def plain_step(params, x):
         return jax.tree.map(lambda p, g: p - 0.01 * g, params, gradient(params, x))
 
-    def train(rt, step, when):
-        params = rt.distribute({"w": np.ones((3, 13), np.float32)})
+    def train(rt, step, when, width=13):
+        params = rt.distribute({"w": np.ones((3, width), np.float32)})
         for number in range(1, STEPS + 2):
             if number == when and rt.rank == 0:
                 params = {"w": params["w"] * 0.5}
@@ -372,10 +373,15 @@ def check_a_change_in_the_last_steps_is_noticed_and_one_after_them_is_allowed(ca
         expect_a_refused_save(case, rt, params, "The tensor 'w'")
         return params
 
+    def drop(rt):
+        train(rt, jax.jit(plain_step), STEPS, width=1300)
+        gc.collect()
+
     x = normal(case, len(case.rt.devices), 3)
     case.rt.distribute({"w": np.ones((3, 13), np.float32)})  # The outer runtime sees these steps too.
     case.expect(errors_at_close(case, change_late) > 0)
     case.expect(errors_at_close(case, change_afterwards) == 0)
+    case.expect(errors_at_close(case, drop) > 0)
 
 
 def check_a_scalar_that_differs_in_any_step_is_refused(case):

@@ -4,6 +4,7 @@ import csv
 import os
 import shutil
 import tempfile
+import weakref
 
 import keras
 import numpy as np
@@ -433,7 +434,13 @@ def check_a_change_in_the_last_steps_is_noticed_and_one_after_them_is_allowed(ca
                 step(rt.shard_batch(np.ones((6, 36), "f")))
         return model
 
+    def drop(rt):
+        model = weakref.ref(train(rt, STEPS))
+        keras.backend.clear_session()
+        case.expect(model() is None)
+
     case.expect(errors_at_close(case, lambda rt: train(rt, STEPS)) > 0)
+    case.expect(errors_at_close(case, drop) > 0)
     case.expect(errors_at_close(case, lambda rt: train(rt, STEPS + 1)) == 0)
     with case.raises(DriftError, "number of writes to the sharded .*kernel.* in a step"):
         train(case.rt, 2, FSDP)

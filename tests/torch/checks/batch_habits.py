@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 import distcore as dc
 from distcore.allreduce import Peers
-from distcore_torch.rows import row_wise
+from distcore_torch.rows import row_wise, writes
 
 X, LABELS = BATCHES[0]
 
@@ -398,6 +398,53 @@ def check_a_write_through_numpy_or_data_is_found_at_the_next_use(case):
             model(rt.shard_batch(X), 0).mean()
 
 
+class Addressing(nn.Linear):
+    """Asks for the right to write to its buffer in both passes, as a compiled kernel does."""
+
+    def forward(self, x):
+        self.addresses.add(self.offset.data_ptr())
+        y = super().forward(x + self.offset)
+        if type(y) is torch.Tensor:
+            y.register_hook(lambda gradient: self.addresses.add(self.offset.data_ptr()))
+        return y
+
+
+def check_a_write_through_data_on_a_device_is_found_without_reading_it_in_each_step(case):
+    rt = case.rt
+
+    def step():
+        model(rt.shard_batch(X)).mean().backward()
+
+    changes = [
+        lambda value: model.offset.data.fill_(value),
+        lambda value: setattr(model.offset, "data", torch.full((32,), value)),
+    ]
+    for change in changes:
+        with (
+            mock.patch.object(writes, "is_on_host", return_value=False),
+            mock.patch.object(writes, "_digest", wraps=writes._digest) as read,
+        ):
+            model = Addressing(32, 32)
+            model.register_buffer("offset", torch.zeros(32))
+            model.addresses = set()
+            rt.distribute(model)
+            for _ in range(2):
+                step()
+            read.reset_mock()
+            for _ in range(3):
+                step()
+            case.expect(not read.called and len(model.addresses) == 1, str(model.addresses))
+            if rt.rank == 0:
+                model.offset.data_ptr()
+            step()
+            change(1.0)
+            step()
+            step()
+            change(2.0 + rt.rank)
+            with case.raises(dc.ArgumentError, "differs between the ranks"):
+                step()
+
+
 class Rolling(nn.Linear):
     def __init__(self, seed):
         super().__init__(32, 32)
@@ -479,6 +526,16 @@ def check_a_branch_or_a_loop_that_differs_between_ranks_is_refused(case):
                 loss_of(x, 1 + rt.rank).backward()
     with case.raises(dc.ArgumentError, "different operations"):
         rt.gather(repeated(torch.sin, x, rt.rank))
+
+
+def check_a_choice_of_a_batch_or_a_field_that_differs_between_ranks_is_refused(case):
+    rt = case.rt
+    rt.distribute(network())
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, -X), 12)
+    for choices in ([rt.shard_batch(x) for x, _ in BATCHES], *rt.shard_batches(loader)):
+        case.close(choices[0].mean(), X.mean(), atol=1e-6)
+        with case.raises(dc.ArgumentError, "different operations"):
+            choices[rt.rank > 0].mean()
 
 
 class Switched(nn.Module):

@@ -1,6 +1,7 @@
 """Tensors in collectives, and the life of the process groups."""
 
 import contextlib
+import gc
 import ipaddress
 import os
 import socket
@@ -16,6 +17,7 @@ from last_steps import STEPS, errors_at_close, expect_a_refused_save
 from replicas import Pair, mlp, plain_loss, small_buckets
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
 import distcore as dc
@@ -128,7 +130,7 @@ def another_runtime(case, **options):
 
 
 def check_a_change_in_the_last_steps_is_noticed_and_one_after_them_is_allowed(case):
-    def train(rt, when):
+    def train(rt, when, drops=False):
         model = rt.distribute(torch.nn.Linear(3, 2))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for step in range(1, STEPS + 1):
@@ -138,12 +140,19 @@ def check_a_change_in_the_last_steps_is_noticed_and_one_after_them_is_allowed(ca
             optimizer.step()
         if when is None and rt.rank == 0:
             model.load_state_dict(torch.nn.Linear(3, 2).state_dict())
-        if when:
+        if drops:
+            memory = StorageWeakRef(model.bias.untyped_storage())
+            model = optimizer = None
+            gc.collect()
+            case.expect(memory.expired(), "the dropped model's memory is still in use")
+        elif when:
             expect_a_refused_save(case, rt, model, r"parameter of shape \(2,\)")
         return model
 
     case.expect(errors_at_close(case, lambda rt: train(rt, STEPS), in_turn=True) > 0)
     case.expect(errors_at_close(case, lambda rt: train(rt, None)) == 0)
+    case.expect(errors_at_close(case, lambda rt: train(rt, STEPS, drops=True)) > 0)
+    case.expect(errors_at_close(case, lambda rt: train(rt, None, drops=True)) == 0)
 
 
 def check_a_second_runtime_takes_a_model_over(case):

@@ -28,7 +28,7 @@ class Reducer:
     def __init__(self, peers: Callable[[Lane], Peers], shared: "Reducers") -> None:
         self.peers = peers(Lane.CALLER)
         self._background = functools.cache(lambda: peers(Lane.BACKGROUND))
-        self._shared = shared
+        self._shared, self.last_steps = shared, shared.last_steps
         self._has_work = self.peers.size > 1
         """False for a single rank, unless gradients are deferred: it must delay them as several would."""
         self._slots: list[Slot] = []
@@ -125,9 +125,7 @@ class Reducer:
     def _note_step(self, trained: list[Slot]) -> None:
         if trained and self.peers.checker:
             step = f"{self.peers.checker.ranks[:2]} {self.peers.size} {self._rounds}"
-            self._shared.last_steps.note(
-                trained[0], lambda: filter(None, (slot.replica(step) for slot in trained))
-            )
+            self.last_steps.note(trained[0], lambda: filter(None, (slot.replica(step) for slot in trained)))
 
     def _fail(self, current: Round) -> None:
         if current is self._round:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from distcore_torch._private import untraced
-from distcore_torch.rows import leaves
+from distcore_torch.rows import leaves, writes
 from distcore_torch.rows.aligning import own
 from distcore_torch.rows.calls import RULES, TOTAL_RULES, found_in, rule
 from distcore_torch.rows.group import RowGroup
@@ -149,7 +149,7 @@ def _backward(func: Any, tensors: Any, grad_tensors: Any = None, **options: Any)
             group.operands.note_history(loss.history)
     if options.get("inputs") is not None:
         options["inputs"] = list(map(part_of, _listed(options["inputs"], 1)))
-    with _as_ordinary(outputs, options):
+    with _as_ordinary(outputs, options), writes.only_reading():
         func(outputs, gradients, **options)
 
 
