@@ -53,6 +53,21 @@ def serve_store(job: Any) -> tuple[dist.Store, int]:
     return store, port
 
 
+@contextlib.contextmanager
+def _starting_batch_threads() -> Iterator[None]:
+    """Return a scope whose new threads take no core from another thread when they wake.
+
+    Gloo's reading thread spins while its sending thread holds a lock. If it has displaced that thread, it
+    does so for a whole time slice, which makes a collective a millisecond longer.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError, AttributeError):  # Only Linux has this policy.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 class ProcessGroups:
     """Makes the groups of one runtime, and keeps PyTorch's default group alive for DeviceMesh and DDP.
 
@@ -140,7 +155,8 @@ class ProcessGroups:
         with self._connecting(ranks):
             # A connection of its own, since waiting on one would hold up another thread's use of it.
             store = dist.PrefixStore(name, self._store(ranks[0]).clone())
-            groups = {"cpu": dist.ProcessGroupGloo(store, index, size, self._timeout)}
+            with _starting_batch_threads():
+                groups = {"cpu": dist.ProcessGroupGloo(store, index, size, self._timeout)}
             # The first rank must not leave while the others still read its store.
             groups["cpu"].barrier(dist.BarrierOptions()).wait()
             if self._cuda:

@@ -1,6 +1,7 @@
 """`AllReduceAlgorithm`: the collectives that algorithms run on, over gloo for CPUs and NCCL for GPUs."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from distcore_torch._private import untraced
 from distcore_torch.cluster import failure
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
+_RING_BYTES = 256 << 10
+"""Gloo gathers into a buffer of its own. From this size, copying that costs more than a loop in Python."""
 
 
 class TorchEngine(Engine):
@@ -47,7 +50,13 @@ class TorchEngine(Engine):
     @untraced
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         result = tensor.new_empty((self._size, *tensor.shape))
-        self._run("all_gather", tensor, _private.ALL_GATHER_INTO, _wire(result), _wire(tensor))
+        if not tensor.is_cpu or tensor.nbytes < _RING_BYTES:
+            self._run("all_gather", tensor, _private.ALL_GATHER_INTO, _wire(result), _wire(tensor))
+            return result
+        result[self._index] = tensor
+        with self._calling("all_gather", "cpu"):
+            for place in range(self._index, self._index - self._size + 1, -1):
+                self._pass_on(_wire(result[place]), _wire(result[place - 1]))
         return result
 
     @untraced
@@ -92,8 +101,22 @@ class TorchEngine(Engine):
         )
         return result
 
+    def _pass_on(self, sent: torch.Tensor, received: torch.Tensor) -> None:
+        """Take one step around the ring of members."""
+        works = [self._groups["cpu"].recv([received], (self._index - 1) % self._size, 0)]
+        try:
+            works.append(self._groups["cpu"].send([sent], (self._index + 1) % self._size, 0))
+            while works:
+                works.pop().wait()
+        finally:
+            works.clear()  # A traceback would keep them, and with them the sockets open.
+
     def _run(self, name: str, tensor: torch.Tensor | None, method: str, *args: Any) -> None:
-        device_type = "cpu" if tensor is None else tensor.device.type
+        with self._calling(name, device_type := "cpu" if tensor is None else tensor.device.type):
+            getattr(self._groups[device_type], method)(*args).wait()
+
+    @contextlib.contextmanager
+    def _calling(self, name: str, device_type: str) -> Iterator[None]:
         if not self._groups:
             raise CommunicationError(f"{name}: this runtime is closed. Call dc.init again.")
         if device_type not in self._groups:
@@ -101,7 +124,7 @@ class TorchEngine(Engine):
                 f"{name}: the tensor is on a {device_type} device. Move it to {' or '.join(self._groups)}."
             )
         try:
-            getattr(self._groups[device_type], method)(*args).wait()
+            yield
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

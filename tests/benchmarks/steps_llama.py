@@ -57,19 +57,21 @@ def training(model, batch, overall=float, context=contextlib.nullcontext):
     return Trial(step, lambda: [overall(step()) for _ in range(steps.CHECKED_STEPS)])
 
 
-def _distributed(rt, layout, blocks):
+def _distributed(rt, plan, blocks):
     model, tokens = build(blocks)
-    model = rt.distribute(model, PLANS[layout])
+    model = rt.distribute(model, plan)
     return model, training(model, lambda: rt.shard_batch({"input_ids": tokens, "labels": tokens}))
 
 
 def with_distcore(rt, layout, blocks):
-    return _distributed(rt, layout, blocks)[1]
+    """Under fsdp, keep the gathered weights as the peer does."""
+    plan = dc.Plan(fsdp="data", reshard_after_forward=False) if layout == "fsdp" else PLANS[layout]
+    return _distributed(rt, plan, blocks)[1]
 
 
 def with_any_release(rt, layout, blocks):
     """Check the gradients, since the first release's loss is only that of a rank's rows."""
-    model, (run, _) = _distributed(rt, layout, blocks)
+    model, (run, _) = _distributed(rt, PLANS[layout], blocks)
 
     def check():
         run(), run()

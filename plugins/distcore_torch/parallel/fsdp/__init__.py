@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distcore.backend import Layout
+from distcore.backend import Heap, Layout
 from distcore_torch.models.sharded_parameter import ParameterLayout
 from distcore_torch.models.sharded_tensor import Sharded
 from distcore_torch.models.structure import callable_in
@@ -36,9 +36,8 @@ def _find_units(roots: Sequence[nn.Module], layout: Layout, sharding: TorchShard
         return {}
     axis: Any = Counter(_axis_of(p.stored) for p in fitting.values()).most_common(1)[0][0]
     along = functools.partial(sharding.network.along, layout.mesh)
-    exchange = Exchange(
-        along(layout.batch_axes), along(axis), along([a for a in layout.batch_axes if a != axis])
-    )
+    groups = along(layout.batch_axes), along(axis), along([a for a in layout.batch_axes if a != axis])
+    exchange = Exchange(*groups, Heap() if layout.reshard_after_forward else None)
     prefetch = Prefetch(next(iter(fitting.values())).shard.device)
     models = Counter(id(parameter) for root in roots for parameter in root.parameters())
     free = {key for key, p in fitting.items() if _axis_of(p.stored) == axis and models[key] == 1}

@@ -37,7 +37,8 @@ class Exchange:
     batch: Peers
     sharers: Peers
     replicas: Peers
-    heap: Heap = attrs.field(factory=Heap)
+    heap: Heap | None
+    """Trims what blocks leave behind, unless the plan spends memory to save time."""
     unpacked_bytes: int = attrs.field(factory=lambda: UNPACKED_BYTES)
 
     def gather(self, members: Sequence[Sharded]) -> list[torch.Tensor]:
@@ -95,7 +96,7 @@ class Exchange:
 
     def _begin(self, action: str, members: Sequence[Sharded]) -> None:
         """Make sure that all ranks are at this block."""
-        if members[0].shard.is_cpu:
+        if self.heap and members[0].shard.is_cpu:
             self.heap.trim()
         require_all(self.batch, f"{action} the block with {members[0].stored.path}", SAME_PATH)
 

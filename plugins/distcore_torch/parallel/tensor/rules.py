@@ -101,7 +101,7 @@ def _embedding(func: Any, input: Any, weight: Any, padding_idx: Any = None, **op
 
 _ELEMENTWISE = """
     add sub mul div true_divide neg pow square sqrt rsqrt exp erf abs tanh sigmoid clamp masked_fill
-    relu gelu silu mish elu leaky_relu softplus float half bfloat16 double
+    relu gelu silu mish elu leaky_relu softplus
     __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __neg__ __pow__
 """
 
@@ -137,6 +137,10 @@ def _to(func: Any, x: Any, *args: Any, **options: Any) -> Tensor | None:
         case [torch.dtype() as dtype] if in_parts(x) and dtype.is_floating_point:
             return x if dtype == x.dtype else SplitTensor.of(x.part.to(dtype), x.cut_dim, x.cut)
     return None
+
+
+def _cast(dtype: torch.dtype, func: Any, x: Any, **options: Any) -> Tensor | None:
+    return None if options else _to(func, x, dtype)
 
 
 def _dropout(func: Any, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
@@ -257,6 +261,8 @@ _rule("matmul __matmul__")(_matmul)
 _rule("transpose permute unsqueeze t T mT")(_reorder)
 _rule("view reshape flatten unflatten")(_reshape)
 _rule("to", Tensor)(_to)
+for _name in ("float", "half", "bfloat16", "double"):
+    _rule(_name, Tensor)(functools.partial(_cast, getattr(torch, _name)))
 _rule("contiguous", Tensor)(_contiguous)
 _rule("expand", Tensor)(_expand)
 _rule("__getitem__", Tensor)(_index)
