@@ -211,6 +211,11 @@ class Peers:
         """Return whether all ranks gave the same 64 bits."""
         return self.checker is None or self.checker.agrees(name, checksum)
 
+    def agrees_in_groups(self, name: str, checksums: Mapping["Peers", int]) -> bool:
+        """Return whether that holds in all the smaller groups that any rank gives. It takes one round."""
+        groups = {peers.checker: checksum for peers, checksum in checksums.items() if peers.checker}
+        return self.checker is None or self.checker.agrees_in_groups(name, groups)
+
     def before_next_call(self, calls: Callable[[], None]) -> None:
         """Put off some calls until this rank makes another, or calls `catch_up`."""
         if self.checker is not None:

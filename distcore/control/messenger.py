@@ -18,6 +18,8 @@ Channel: TypeAlias = int | str
 
 _POLL_SECONDS = 0.1
 _CONNECT_SECONDS = 1.0
+_CHILDREN = 4
+_RELAY = "relay"
 
 
 class Messenger:
@@ -38,17 +40,30 @@ class Messenger:
         server = socket.create_server((store.host, 0), family=family_of(store.host), backlog=socket.SOMAXCONN)
         address = Address(store.host, server.getsockname()[1])
         self._listener = Listener(Endpoint(address, f"rank {self.rank}", self._token), [server])
-        try:
-            self.addresses = [Address.parse(text) for text in store.exchange(str(address))]
-        except BaseException:
-            self._listener.close()
-            raise
         self._thread = threading.Thread(target=self._accept, name="distcore-listener", daemon=True)
         self._thread.start()
+        self._addresses: list[str] = []
+        store.relay = self.relay
+        try:
+            self._addresses = store.reduce(str(address), lambda values: list(values.values()))
+        except BaseException:
+            self.close()
+            raise
+        self.addresses = list(map(Address.parse, self._addresses))
+
+    def relay(self, value: Any) -> Any:
+        """Return rank 0's JSON value, which travels down a tree. Every rank calls this."""
+        start = time.monotonic()
+        if self.rank:
+            value = self.receive((self.rank - 1) // _CHILDREN, _RELAY, start)
+        self._addresses = self._addresses or value  # The first value is the table of addresses itself.
+        for child in range(len(self._addresses))[self.rank * _CHILDREN + 1 :][:_CHILDREN]:
+            self.send(child, _RELAY, value, start)
+        return value
 
     def connect(self, rank: int, channel: Channel, deadline: float) -> Connection:
         """Return a new connection to a rank, or raise `OSError` at the deadline."""
-        endpoint = Endpoint(self.addresses[rank], f"rank {rank}", self._token)
+        endpoint = Endpoint(Address.parse(self._addresses[rank]), f"rank {rank}", self._token)
         return connect(endpoint, [self.rank, channel], deadline)
 
     def take(self, rank: int, channel: Channel, deadline: float) -> Connection:

@@ -2,6 +2,7 @@
 
 Member 0 listens, and every other member keeps one connection to it. An exchange is one message from each
 member and one reply, which is encoded once. Member 0 combines the values, so the reply can be small.
+A large one, such as a table with an entry for each member, goes through `Store.relay` if there is one.
 """
 
 import collections
@@ -37,6 +38,9 @@ _REFUSAL_SECONDS = 1.0
 _SOCKETS_PER_MEMBER = 8
 """A generous guess. Besides member 0's one, each group of an engine such as gloo has one on every rank."""
 _OTHER_DESCRIPTORS = 64
+_SMALL_BYTES, _MOST_BYTES = 256, 64 << 10
+"""A reply is relayed if it has more than the first, and all its copies together more than the second."""
+_RELAYED = object()
 
 
 class Store:
@@ -59,6 +63,8 @@ class Store:
         self.size = size
         self.host = LOOPBACK
         """An address of this machine that the other members can reach."""
+        self.relay: Callable[[Any], Any] | None = None
+        """Returns member 0's JSON value on every member, each of which sends it to only a few."""
         self._endpoint = endpoint
         self._timeout = timeout
         self._title = self.noun.capitalize()
@@ -93,13 +99,18 @@ class Store:
             raise CommunicationError("This job's connections are closed. Start a new job.")
         if self.number:
             self._send([0], "value", value)
-            return self._receive(0, time.monotonic())
+            reply = self._receive(0, time.monotonic())
+            return self.relay(None) if self.relay and reply is _RELAYED else reply
         start = time.monotonic()
         values = {number: self._receive(number, start) for number in sorted(self._connections)}
         members = [number for number in values if number in self._connections]
         result = combine({0: _as_received(value)} | {number: values[number] for number in members})
+        text = json.dumps(result)
+        if self.relay and len(text) > max(_SMALL_BYTES, _MOST_BYTES // self.size):
+            self._send(members, "relayed")
+            return self.relay(json.loads(text))
         self._send(members, "value", result)
-        return _as_received(result)
+        return json.loads(text)
 
     def exchange(self, value: Any) -> list[Any]:
         """See `exchange`."""
@@ -243,7 +254,7 @@ class Store:
     def _on_message(self, sender: int, message: list[Any]) -> None:
         if message[0] == "error":
             raise self._abort(message[1], late=message[2])
-        self._values[sender].append(message[1])
+        self._values[sender].append(_RELAYED if message[0] == "relayed" else message[1])
 
     def _on_lost(self, number: int, error: OSError) -> None:
         """Do nothing: `_receive` raises when it needs the member."""
@@ -275,7 +286,7 @@ class RankStore(Store):
 def exchange(reduce: Reduce, value: Any) -> list[Any]:
     """Return every member's value, in order.
 
-    If they differ, the bytes grow with the square of the members. Use it only for tables that all need.
+    If they differ, every member gets bytes for every other. Use it only for tables that all need.
     """
     return from_runs(reduce(value, lambda values: to_runs(values.values())))
 

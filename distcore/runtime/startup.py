@@ -70,6 +70,9 @@ def init(
         resources.callback(store.close)
         store.agree("backend", info.name)
         store.agree("devices_per_process", devices_per_process)
+        if cluster.world_size > 1:  # From here on, it relays the store's tables.
+            messenger = Messenger(store, float(timeout))
+            resources.callback(messenger.close)
         job = Job(
             cluster=detection.with_local_rank(cluster, store.exchange),
             devices_per_process=devices_per_process,
@@ -80,8 +83,6 @@ def init(
         )
         watchdog = checks = None
         if cluster.world_size > 1:
-            messenger = Messenger(store, job.timeout)
-            resources.callback(messenger.close)
             watchdog = Watchdog(store, messenger, job.timeout)
             resources.callback(watchdog.close)
             resources.enter_context(Leaving(watchdog))

@@ -2,8 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from distcore.backend import LocalDevices, Worker
 from distcore_torch import _private
@@ -55,6 +58,16 @@ class SideStreams:
         for stream in self._streams:
             torch.cuda.current_stream(stream.device).wait_stream(stream)
 
+    def mark(self) -> Callable[[], None]:
+        """Return a function that does what `join` does, for only the work that they have now."""
+        events = [(stream.device, stream.record_event()) for stream in self._streams]
+
+        def join() -> None:
+            for device, event in events:
+                torch.cuda.current_stream(device).wait_event(event)
+
+        return join
+
 
 class StreamWorker(Worker):
     """On GPUs a task runs at once, on side streams. NCCL may deadlock if two threads launch its kernels."""
@@ -62,6 +75,9 @@ class StreamWorker(Worker):
     def __init__(self, devices: Sequence[torch.device]) -> None:
         super().__init__()
         self._streams = SideStreams(devices)
+        self.has_streams = bool(self._streams)
+        self._joins = WeakIdKeyDictionary()
+        """For each tensor that a started task has made, how to wait for that task and no later one."""
 
     def submit(self, task: Callable[[], None]) -> None:
         if not self._streams:
@@ -69,6 +85,14 @@ class StreamWorker(Worker):
             return
         with self._streams.current():
             task()
+
+    def start(self, task: Callable[[], Any]) -> Future[Any]:
+        future = super().start(task)
+        if self._streams and not future.exception():
+            join = self._streams.mark()
+            for tensor in future.result():
+                self._joins[tensor] = join
+        return future
 
     def borrow(self, tensors: Iterable[torch.Tensor]) -> None:
         # The allocator gives freed memory straight back to the stream that asked for it, unless it is told.
@@ -78,5 +102,7 @@ class StreamWorker(Worker):
                     part.record_stream(torch.cuda.current_stream(part.device))
 
     def receive(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._streams.join()
+        tensors = list(tensors)
+        for join in {self._joins.get(each, self._streams.join) for each in tensors} or {self._streams.join}:
+            join()
         self.borrow(tensors)

@@ -25,6 +25,7 @@ from distcore.control import faults
 from distcore.control.checks.rounds import SocketRounds
 from distcore.control.connection import Connection, encode
 from distcore.control.listener import Endpoint, connect
+from distcore.control.messenger import Messenger
 from distcore.control.store import Store
 
 SECONDS = 600
@@ -66,13 +67,21 @@ class Member:
 
 
 def exchange(call, value_of, size):
+    """Count what rank 0 gets and sends. Where it relays the reply, no other rank sends more."""
     sizes = []
+    messenger = SimpleNamespace(
+        rank=0,
+        _addresses=range(size),
+        send=lambda rank, channel, value, start: sizes.append(len(encode(value))),
+    )
 
     def accept_all(store, deadline):
         store._connections |= {rank: Member(value_of(rank), sizes) for rank in range(1, size)}
 
     with mock.patch.object(Store, "_accept_all", accept_all):
-        call(Store(Endpoint("unused", "ranks"), 0, size, SECONDS), value_of(0))
+        store = Store(Endpoint("unused", "ranks"), 0, size, SECONDS)
+    store.relay = functools.partial(Messenger.relay, messenger)
+    call(store, value_of(0))
     return len(sizes), sum(sizes)
 
 
@@ -129,7 +138,7 @@ WORK = {
     "A status poll": functools.partial(on_the_overlay, status_poll),
     "A departure": functools.partial(on_the_overlay, departure),
     "A fault": functools.partial(on_the_overlay, fault),
-    "A table of addresses, at start-up": functools.partial(exchange, Store.exchange, address_of),
+    "A table of addresses, on the busiest rank": functools.partial(exchange, Store.exchange, address_of),
 }
 
 

@@ -25,6 +25,15 @@ class Stream:
             for check in pending:
                 check()
 
+    def record_event(self):
+        return self, list(self.pending)
+
+    def wait_event(self, event):
+        stream, earlier = event
+        for check in [each for each in stream.pending if each in earlier]:
+            stream.pending.remove(check)
+            check()
+
 
 MAIN = Stream()
 _entered = [MAIN]

@@ -22,7 +22,7 @@ import distcore as dc
 from distcore.backend import Job, Network
 from distcore.cluster import Device
 from distcore.control import threads
-from distcore.control.checks import RankChecks
+from distcore.control.checks import CollectiveChecker, RankChecks
 from distcore.control.checks.rounds import SocketRounds
 from distcore.runtime.forks import Resources
 from distcore.runtime.runtime import Runtime
@@ -162,18 +162,20 @@ class Block(nn.Module):
             nn.Linear(WIDTH, WIDTH),
             nn.Linear(WIDTH, WIDTH),
         )
+        self.shift = nn.Parameter(torch.zeros(WIDTH))
 
     def forward(self, x):
-        return x + self.down(self.up(self.norm(x)).tanh())
+        return x + self.down(self.up(self.norm(x)).tanh()) + self.shift
 
 
 def steps(plan, depth):
-    """Return what a steady step does, and what the next does on another thread and with delays."""
+    """Return what three steps do: a steady one, one on another thread with delays, one without a gradient."""
     global longest_delay
     with runtime() as rt:
         model = rt.distribute(nn.Sequential(*(Block() for _ in range(depth))), plan)
         optimizer, found = torch.optim.SGD(model.parameters(), 0.0), []
-        for step in range(1, 8):
+        for step in range(1, 9):
+            model[-1].shift.requires_grad_(step != 8)
             longest_delay = 0.003 * (step == 7)
             x, labels = rt.shard_batch((torch.ones(2 * RANKS, WIDTH), torch.arange(2 * RANKS) % WIDTH))
             loss = nn.functional.cross_entropy(model(x), labels)
@@ -183,13 +185,14 @@ def steps(plan, depth):
             found.append(dict(seen))
             seen.clear()
         longest_delay = 0.0
-        return found[-2:]
+        return found[-3:]
 
 
 with (
     gpu.side_streams(),
     mock.patch.object(backend, "ProcessGroups", Groups),
     mock.patch.object(schedules, "BUCKET_BYTES", 1000),
+    mock.patch.object(CollectiveChecker, "_term", return_value=0),  # An echo would not cancel it.
     mock.patch.object(SocketRounds, "_spread", counting(SocketRounds._spread)),
     mock.patch.object(units._Starting, "apply", on_main_stream(units._Starting.apply)),
     mock.patch.object(Exchange, "scatter", following_inputs(Exchange.scatter, list)),

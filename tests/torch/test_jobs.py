@@ -34,7 +34,7 @@ test_check = checks_test(
     # A mesh with two real axes needs four, as does a hybrid plan.
     Job(
         "torch",
-        [DEADLOCKS, SOAK, *SHARDED],
+        [DEADLOCKS, SOAK, *SHARDED, *own("steady_hybrid")],
         processes=4,
         full=[*OPERATIONS, *BATCHES, *own("foreign"), REPLICAS, *own("drift")],
     ),

@@ -22,16 +22,12 @@ def recorded():
 @pytest.fixture(params=PLANS)
 def depths(request, recorded):
     """For 3 and for 6 blocks: a step, and the next, with delays and backward on a foreign thread."""
-    return recorded[request.param]
+    return [steps[:2] for steps in recorded[request.param]]
 
 
 def test_two_exchanges_cross_the_job_whatever_the_depth(depths):
     for step in (step for pair in depths for step in pair):
-        *wide, last = sorted(step["rounds"], reverse=True)
-        assert len(wide) == 1 or (len(wide), last) == (
-            2,
-            8,
-        )  # The third is among those that split the layers.
+        assert step["rounds"] == [1024, 1024]
         assert len(step["messages"]) <= 3 * 5 * len(step["rounds"])  # To 3 ranks in each of log4(1024) steps.
         assert not [each for each in step["launches"] if each[3] == "torch.int32"]  # The tables of buckets.
 
@@ -46,6 +42,12 @@ def test_only_the_program_and_its_backward_pass_launch(depths):
 def test_delays_leave_the_order_alone(depths):
     for plain, delayed in depths:
         assert plain["launches"] == delayed["launches"]
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_a_bucket_keeps_its_place_on_a_rank_that_lacks_its_gradient(recorded, plan):
+    for plain, _, lacking in recorded[plan]:
+        assert lacking["launches"][: len(plain["launches"])] == plain["launches"]
 
 
 def test_gradients_outlive_the_side_stream_that_reads_them(depths):

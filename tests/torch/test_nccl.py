@@ -3,6 +3,7 @@
 import threading
 from unittest import mock
 
+import gpu_stand_ins as gpu
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ import distcore as dc
 from distcore.backend import Job, Worker
 from distcore_torch import _private
 from distcore_torch.cluster import ProcessGroups
+from distcore_torch.devices import StreamWorker
 
 
 @pytest.fixture
@@ -66,3 +68,17 @@ def test_a_started_reduction_tells_its_stream_of_its_inputs():
         Worker.close(rt.backend.async_worker)
         assert borrowed == [("distcore-worker", [1]), ("distcore-worker", [0, 0])]
         handle.wait()
+
+
+def test_a_result_waits_for_no_later_task():
+    def task(number):
+        gpu.current_stream().pending.append(lambda: awaited.append(number))
+        return [torch.ones(1)]
+
+    with gpu.side_streams():
+        worker, awaited = StreamWorker([]), []
+        jobs = [worker.start(lambda number=number: task(number)) for number in range(3)]
+        worker.receive(jobs[1].result())
+        assert awaited == [0, 1]
+        worker.wait()
+        assert awaited == [0, 1, 2]

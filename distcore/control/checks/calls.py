@@ -46,7 +46,7 @@ class Checker(Protocol):
     def predicts(self, description: Description) -> bool: ...
 
     def compare(
-        self, description: Description, span: activity.Span, checksum: int, routine: bool
+        self, description: Description, span: activity.Span, checksum: int, routine: bool, term: int | None
     ) -> bool: ...
 
 
@@ -65,6 +65,7 @@ class Call:
     blocks_the_program = False
     has_round = False
     _nbytes = _checksum = 0
+    _term: int | None = None
     _agrees = False
     _unknown_sizes: Sequence[Tensor] = ()
     _settled = False
@@ -122,12 +123,12 @@ class Call:
         if path and (span := self.span) and span.algorithm in ("", "auto"):
             span.algorithm = path
 
-    def agrees_on(self, checksum: int) -> bool:
+    def agrees_on(self, checksum: int, term: int | None = None) -> bool:
         """Compare an eager call now and, in the same round, 64 bits. Return whether all gave the same bits.
 
-        With the checks off, only 0 is taken to agree.
+        Any `term`s must also add up to 0. With the checks off, only a checksum of 0 is taken to agree.
         """
-        self._checksum, self._checking = checksum, Checking.ROUND
+        self._checksum, self._term, self._checking = checksum, term, Checking.ROUND
         self.settle()
         return self._agrees if self._checked else not checksum
 
@@ -156,6 +157,8 @@ class Call:
             threads.require_owner_thread_to_compile(self.name)
         else:
             self._other_thread = threads.other_thread()
+            if lanes.before_call:
+                lanes.before_call(self.checker.lane, self.checker.ranks)
             lanes.acquire(self.checker.lane, self)
             self.blocks_the_program = not self.checker.lane or threads.is_owner_thread()
         lanes.current.call = self
@@ -191,7 +194,7 @@ class Call:
             routine = self._checking is Checking.ROUTINE
             if not (routine and checker.predicts(description)):
                 self.has_round = True
-                self._agrees = checker.compare(description, self.span, self._checksum, routine)
+                self._agrees = checker.compare(description, self.span, self._checksum, routine, self._term)
 
     def _end(self, error: BaseException | None) -> None:
         lanes, lane, span = self.checker.lanes, self.checker.lane, self.span

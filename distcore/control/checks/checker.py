@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import xxhash
@@ -117,6 +117,18 @@ class CollectiveChecker:
             call.describe(())
             return call.agrees_on(checksum)
 
+    def agrees_in_groups(self, name: str, checksums: Mapping["CollectiveChecker", int]) -> bool:
+        """Do in one round what `agrees` does in each member's smaller groups. Return whether all agree."""
+        with Call(self, name, traced=False, checked=True) as call:
+            call.describe(())
+            return call.agrees_on(0, sum(group._term(checksum) for group, checksum in checksums.items()))
+
+    def _term(self, checksum: int) -> int:
+        """Return a number that cancels the other members' if they have this checksum, and the same calls."""
+        place, text = self.ranks.index(self.lanes.rank), f"{self.key} {self._skipped} {checksum}".encode()
+        following = (place + 1) % len(self.ranks)
+        return xxhash.xxh3_64_intdigest(text, place) - xxhash.xxh3_64_intdigest(text, following)
+
     def poll(self, name: str, value: Any, detail: Callable[[], Any] = bool) -> list[list[Any]] | None:
         """Return None if all have the same JSON value, and otherwise each one's, paired with its `detail`."""
         checksum, outer = xxhash.xxh3_64_intdigest(json.dumps(value).encode()), self.lanes.current.call
@@ -141,6 +153,7 @@ class CollectiveChecker:
         span: activity.Span,
         checksum: int = 0,
         routine: bool = False,
+        term: int | None = None,
         *,
         final: bool = False,
     ) -> bool:
@@ -160,7 +173,7 @@ class CollectiveChecker:
             digest = xxhash.xxh3_64_intdigest(os.fsencode(os.path.basename(span.line)), digest)
         error, nbytes = None, span.nbytes
         try:
-            while not (agrees := self._agree(digest ^ checksum, name, nbytes)):
+            while not (agrees := self._agree(digest ^ checksum, name, nbytes, term)):
                 if self._agree(digest, name, nbytes):
                     break
                 mine = _Attempt(own, span.line, refusing and not final, self._skipped)
@@ -184,10 +197,14 @@ class CollectiveChecker:
             self._predictor.record(description.digest)
         return agrees
 
-    def _agree(self, digest: int, name: str, nbytes: int = 0) -> bool:
+    def _agree(self, digest: int, name: str, nbytes: int = 0, term: int | None = None) -> bool:
         self._entered += 1
         self._state.progress[self] = self._entered, self._skipped
-        return self._rounds.agree(digest, name, nbytes)
+        return (
+            self._rounds.agree(digest, name, nbytes)
+            if term is None
+            else self._rounds.cancel(digest, name, term)
+        )
 
     def _send_error(self, refusal: Description, line: str) -> None:
         """Give the rest of the group an error that was deferred."""

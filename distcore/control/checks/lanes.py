@@ -78,6 +78,7 @@ class Lanes(Generic[C]):
         checking: Whether calls are compared. Ranks may change it only together, between calls.
         current: Has the outermost call of this thread, and how its calls are compared.
         owed: Functions that make calls which must come before this rank's next on the caller's lane.
+        before_call: Gets the lane and the ranks of each call that is about to begin, unless it is owed.
         failure: Why no lane works any more, if none does.
     """
 
@@ -90,6 +91,7 @@ class Lanes(Generic[C]):
         self.failed = threading.Event()
         self.has_routine_calls = False
         self.owed: list[Callable[[], None]] = []
+        self.before_call: Callable[[int, tuple[int, ...]], None] | None = None
         self._watchdog = watchdog
         self._close_lane = close_lane
 
@@ -112,12 +114,12 @@ class Lanes(Generic[C]):
         if not self.owed:
             return
         owed, self.owed, checking = self.owed, [], self.current.checking
-        self.current.checking = Checking.ROUND
+        self.current.checking, before_call, self.before_call = Checking.ROUND, self.before_call, None
         try:
             for calls in owed:
                 calls()
         finally:
-            self.current.checking = checking
+            self.current.checking, self.before_call = checking, before_call
 
     def release(self, lane: int) -> None:
         """Free a lane."""

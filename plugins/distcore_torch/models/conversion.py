@@ -49,8 +49,10 @@ class Conversion:
             if (first := self._twins.get(ref.path, ref.path)) not in shards:
                 if init is not None:
                     init.fetch(whole)
-                replicas.broadcast_tensors(self._world, [whole])
-                shards[first] = keep_as_parameter(stored.shard(whole))
+                values = whole.detach().to(stored.mesh.device_type)  # NCCL is far quicker than gloo.
+                replicas.broadcast_tensors(self._world, [values])
+                shards[first] = keep_as_parameter(stored.shard(values))
+                del values
             sharded: Any = nn.Parameter(Sharded.of(stored, shards[first]), requires_grad=False)
             vars(sharded).update(vars(whole))
             if whole in SLOTS:

@@ -42,6 +42,8 @@ class Slot:
         self.position = -1
         self.changed = False
         """Whether the gradient holds something that is not averaged yet."""
+        self.like_gradient: Callable[[], torch.Tensor]
+        """Makes a tensor like the last gradient, also once the parameter has been collected."""
         self.hooks: GradientHooks | None = None
         self._delivered: tuple[Callable[[], Any], int] | None = None
         self.writes = 0

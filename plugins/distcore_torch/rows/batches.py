@@ -52,7 +52,9 @@ class Batches:
                 copies = network.peers(tuple((rank,) for rank in range(network.world_size)))
             else:
                 copies = network.along(axes[0], [axis for axis in axes[0].axis_names if axis not in axes[1]])
-            self._groups[peers] = RowGroup.latest = RowGroup(peers, copies, self._on_backward)
+            self._groups[peers] = RowGroup.latest = RowGroup(
+                peers, copies, network.world(), self._on_backward
+            )
             for group in self._groups.values():
                 group.has_other_layouts = len(self._groups) > 1
             self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)

@@ -2,7 +2,8 @@
 
 Each computes a part of every layer, so inputs or gradients that differ would be mixed. Whatever the program
 does around the model reaches it as one of the two, and what its modules do shows in the inputs of its split
-layers. A training step compares all that in one exchange, when its backward pass ends.
+layers. A training step compares all that in one exchange, when its backward pass ends. If the
+batch is split too, the exchange that ends the step carries it.
 """
 
 import functools
@@ -78,7 +79,8 @@ class Boundary:
             self._may_differ |= uses != self._group.operands.uses_elsewhere()
             self._note(_GRADIENT, gradient, line)
             self._is_training = True
-            follow_backward(self._take, self._end_backward)
+            # Queued a second time, it comes after the exchange that ends the step.
+            follow_backward(self.take, functools.partial(follow_backward, self.take, self._end_backward))
 
         def follow(tensor: Tensor) -> Tensor:
             with _private.unseen():
@@ -98,13 +100,20 @@ class Boundary:
                 tolerance = 1e-4 if tensor.is_cpu and (itemsize or tensor.itemsize) > 2 else 5e-2
                 summary = fingerprint(_shortened(tensor.detach()), tolerance)
                 self._waiting[problem].append(Operand(tuple(tensor.shape), summary, line))
+                self._group.boundaries[self] = None
 
     @untraced
     def _end_backward(self) -> None:
         if self._waiting[_GRADIENT]:
             self._compare()
 
-    def _take(self) -> Any:
+    def checksum(self) -> int:
+        """Return that of what waits to be compared."""
+        return hash(tuple(map(operands.checksum, self._waiting.values())))
+
+    def take(self) -> Any:
+        """Return what waits to be compared, and forget it."""
+        self._group.boundaries.pop(self, None)
         taken = self._waiting, self._may_differ
         self._waiting, self._may_differ = {problem: [] for problem in self._waiting}, False
         return taken
@@ -113,7 +122,7 @@ class Boundary:
         copies = self._group.copies
         if self._group.is_closed or not copies.can_compare:
             return
-        waiting, may_differ = self._take()
+        waiting, may_differ = self.take()
         notes = self._group.operands.take_scalars(copies)
         checksums = [scalars.checksum(notes), *map(operands.checksum, waiting.values())]
         if said := copies.poll("comparing what goes into a split model", [may_differ, *checksums]):

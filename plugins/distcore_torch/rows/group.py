@@ -9,6 +9,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,17 +46,21 @@ class RowGroup:
     Attributes:
         has_other_layouts: Whether the runtime also splits batches in another way. A gradient may then come
             from rows that lie differently, and differ between copies, which must average it.
+        boundaries: The `Boundary` of each split model whose copies have something to compare.
     """
 
     latest: "RowGroup | None" = None
     """The one that split a batch last."""
 
-    def __init__(self, peers: Peers, copies: Peers, on_backward: Callable[[], None]) -> None:
+    def __init__(self, peers: Peers, copies: Peers, world: Peers, on_backward: Callable[[], None]) -> None:
         self.peers, self.copies = peers, copies
         self.size: int = peers.size
         self.index: int = peers.index
         self.operands = Operands(peers, copies)
         self.has_other_layouts = False
+        self._world = world if min(peers.size, copies.size) > 1 and world.predicts else None
+        """All ranks, if they end a step in one exchange, which saves the copies one of their own."""
+        self.boundaries: dict[Any, None] = {}
         self.batches_split = 0
         self.is_closed = False
         self._on_backward = on_backward
@@ -66,24 +71,52 @@ class RowGroup:
     def begin_step(self) -> None:
         """Note a call that a backward pass should follow. Until that ends, exchanges are routine calls."""
         self.peers.catch_up()
-        self._is_in_step |= self._has_trained and self.peers.predicts and self.peers.can_compare
+        self._is_in_step |= (
+            self._has_trained and (self._world or self.peers).predicts and self.peers.can_compare
+        )
+
+    @property
+    def compares_copies_later(self) -> bool:
+        """Whether the exchange that ends this step will carry what the copies have to compare."""
+        return self._is_in_step and self._world is not None
 
     def take_comparison(self) -> Comparison:
-        """End a step. Return what the ranks have yet to compare, and leave that to the caller."""
+        """End a backward pass. Return what the ranks have yet to compare, and leave that to the caller."""
         self._is_in_step = self._is_behind = False
-        return self._take(self.peers)
+        comparison = self._take(self.peers)
+        if self._world is not None:
+            comparison.wider = functools.partial(self._agrees_with_copies, self._world)
+        return comparison
 
     @untraced
-    def end_step(self) -> None:
+    def end_step(self, ends_backward: bool = False) -> None:
         """End a step, with an exchange if it has left anything to compare."""
         if self.peers.can_compare:
             self._is_in_step = False
-            if self._is_behind and not self.peers.agrees(_STEP, (left := self.take_comparison()).checksum):
-                left.run(self.peers)
+            if self._is_behind:
+                left = self.take_comparison()
+                if not ends_backward:  # The copies may not be here.
+                    left.wider = None
+                if not left.agrees(self.peers, _STEP):
+                    left.run(self.peers)
+
+    def _agrees_with_copies(self, world: Peers, name: str, checksum: int) -> bool:
+        """If anything differs, it stays for the exchanges that the copies would have made anyway."""
+        own = hash((self.operands.checksum(self.copies), *(each.checksum() for each in self.boundaries)))
+        if agrees := world.agrees_in_groups(name, {self.peers: checksum, self.copies: own}):
+            self.operands.take_scalars(self.copies)
+            self.operands.take(self.copies)
+            for boundary in list(self.boundaries):
+                boundary.take()
+        return agrees
+
+    def _compare_copies(self) -> None:
+        if not self.compares_copies_later:
+            self.operands.compare(self.copies)
 
     def reduce(self, tensor: Tensor, op: str = "sum") -> Tensor:
         """Combine the ranks' tensors outside autograd."""
-        self.operands.compare(self.copies)
+        self._compare_copies()
         return self._reduce(self.peers, tensor, op)
 
     def total(self, partial: Tensor) -> Tensor:
@@ -105,7 +138,7 @@ class RowGroup:
 
     def gather(self, part: Tensor, dim: int, owners: Ownership, asked: bool = False) -> Tensor:
         """Return the whole tensor, contiguous and in memory of its own."""
-        self.operands.compare(self.copies)
+        self._compare_copies()
         if not asked and self.size > 1 and self.index == self.copies.index == 0:
             shape = torch.Size((*part.shape[:dim], owners.size, *part.shape[dim + 1 :]))
             log_gather(f"all rows of a tensor of shape {tuple(shape)}", shape.numel() * part.itemsize, _MIXES)
@@ -127,7 +160,7 @@ class RowGroup:
         self._on_backward()
         self._has_trained = True
         if self._is_in_step and _private.backward_id() >= 0:  # This comes after the reducer's exchange.
-            follow_backward(lambda: None, self.end_step)
+            follow_backward(lambda: None, functools.partial(self.end_step, ends_backward=True))
         return self._reduce(self.copies, gradient, "mean") if self.has_other_layouts else gradient
 
     def _join(self, part: Tensor, dim: int, owners: Ownership) -> Tensor:

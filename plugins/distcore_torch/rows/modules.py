@@ -102,7 +102,7 @@ class ModelCalls:
                     self._group.begin_step()
                 if copies is not None:
                     scopes.enter_context(self._alignment.around())
-                    if self._boundary is None:
+                    if self._boundary is None and not self._group.compares_copies_later:
                         self._group.operands.compare_scalars(copies)
                 stream = streams.RowStream(streams.WHOLE_BATCH, self._group.index)
             else:

@@ -172,6 +172,10 @@ class Operands:
         taken, self._waiting[peers] = self._waiting[peers], []
         return taken
 
+    def checksum(self, peers: Peers) -> int:
+        """Return that of the numbers and tensors that these ranks have yet to compare."""
+        return scalars.checksum(self._scalars[peers].notes()) ^ checksum(self._waiting[peers])
+
     def compare(self, *among: Peers) -> None:
         """Compare what is waiting, by default among all ranks, in an exchange of its own."""
         for peers, operands in [(each, self.take(each)) for each in among or self._waiting]:

@@ -98,10 +98,15 @@ class Scalars:
         """Return the notes for `repeat`."""
         return {key: Kept(count, _spelled_out(self._values[key])) for key, count in self._counts.items()}
 
+    def notes(self) -> list[Any]:
+        """Return the notes for `checksum` and `compare`."""
+        return [[*key, count, self._values[key]] for key, count in sorted(self._counts.items())]
+
     def take(self) -> list[Any]:
-        """Return the notes for `checksum` and `compare`, and forget them."""
-        notes = [[*key, count, self._values.pop(key)] for key, count in sorted(self._counts.items())]
+        """Return the notes, and forget them."""
+        notes = self.notes()
         self._counts.clear()
+        self._values.clear()
         return notes
 
 

@@ -49,6 +49,33 @@ def check_hooks_see_one_devices_gradient(case):
     acts_alike(case, optimizer_in_backward)
 
 
+def check_autocast_and_a_gradient_scaler(case):
+    def scaled(rt, fused=False):
+        model, scales = rt.distribute(wide()), []
+        device = model[0].weight.device.type
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5, fused=fused)
+        scaler = torch.amp.GradScaler(device, 1024.0)
+        for step in range(3):
+            optimizer.zero_grad()
+            with torch.autocast(device, torch.float16):
+                output = model(rt.shard_batch(ROWS[step]))
+                loss = rt.mean((output.float() - 1).square())
+            case.expect(output.dtype == torch.float16, f"the output is {output.dtype}")
+            scaler.scale(loss).backward()
+            if step == 1:  # Under a plan that splits, only one rank has this element.
+                model[0].weight.grad[-1, -1] = torch.inf
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            scales.append(scaler.get_scale())
+        case.expect(scales == [1024, 512, 512], f"the scales are {scales}")
+        return list(model.parameters())
+
+    acts_alike(case, scaled, atol=1e-4)
+    acts_alike(case, lambda rt: scaled(rt, fused=True), atol=1e-4)
+
+
 def check_one_rank_may_watch_the_gradients(case):
     def watch(rt):
         model, seen = rt.distribute(wide()), []

@@ -3,14 +3,17 @@
 import contextlib
 import copy
 import itertools
+from unittest import mock
 
 import control_traffic as traffic
 import torch
 from gpu_stand_ins import backward_elsewhere, side_streams
+from planned import gradients_of
 from replicas import mlp, small_buckets
 from torch import nn
 
 import distcore as dc
+from distcore_torch.collectives import TorchEngine
 
 WIDTH, WARM = 192, 5
 
@@ -109,6 +112,42 @@ def check_steps_as_on_a_gpu_equal_one_device(case):
                     vars(model).update(change)
                 training.run(2).compare(case, f"{name}, {change}")
             case.expect(all(block.unused.weight.grad is None for block in training.model.blocks), name)
+
+
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.BatchNorm1d(WIDTH) for _ in range(3))
+        self.shift = nn.Parameter(torch.ones(WIDTH))
+
+    def forward(self, x, uses):
+        """`uses` names the layer that each row gets the shift after. No row may have it, which skips it."""
+        for index, norm in enumerate(self.norms):
+            x = norm(x).tanh()
+            if (chosen := uses == index).any():
+                x = x + chosen[:, None] * self.shift
+        return x
+
+
+def check_ranks_that_use_different_parameters_launch_in_one_order(case):
+    def noting(engine, name, tensor, *args):
+        launches.append([name, tensor.numel(), str(tensor.dtype)])
+        run(engine, name, tensor, *args)
+
+    run, launches, alone = TorchEngine._run, [], Shifted()
+    usual, never = (2, 2, 2), (-1, -1, -1)
+    with side_streams(), fresh(case) as rt, small_buckets(), mock.patch.object(TorchEngine, "_run", noting):
+        model = rt.distribute(copy.deepcopy(alone))
+        for step, uses in enumerate([(0, 1, 2), (2, -1, 2), never, (0, 0, 0), (2, 0, -1)]):
+            for each in usual, usual, uses:
+                x = torch.randn(12, WIDTH, generator=torch.Generator().manual_seed(step))
+                each = torch.tensor(each).repeat_interleave(4)
+                if step < 4:  # The last passes add to the gradients that are there.
+                    model.zero_grad(), alone.zero_grad()
+                alone(x, each).square().mean().backward()
+                model(x.chunk(3)[rt.rank], each.chunk(3)[rt.rank]).square().mean().backward()
+            case.close(gradients_of(model), gradients_of(alone), f"{uses}", atol=1e-6)
+    case.expect(case.rt.backend.job.exchange(launches) == 3 * [launches], "the orders differ")
 
 
 def check_one_rank_may_read_a_weight_while_the_next_block_is_prefetched(case):

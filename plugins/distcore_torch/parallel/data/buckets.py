@@ -1,6 +1,5 @@
 """Averaging gradients on which the ranks have agreed: now, or one step late."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -29,7 +28,12 @@ class Deferral:
         """Start doing what `average` does, and return the parameters' gradients before these, or zeros."""
         before = [self.take(reduction, parameter) for parameter in parameters]
         peers = self._network.world(Lane.ASYNC)
-        job = self._worker.start(functools.partial(average, peers, reduction, gradients, parameters))
+
+        def task() -> list[torch.Tensor]:
+            self._worker.borrow(gradients)
+            return average(peers, reduction, gradients, parameters)
+
+        job = self._worker.start(task)
         for place, parameter in enumerate(parameters):
             reduction.memory[Reduction.STORED, id(parameter)] = job, place
         return [

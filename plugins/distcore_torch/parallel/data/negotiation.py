@@ -27,16 +27,20 @@ class Table:
         lost: Whether the parameter has been collected, which happens at another time on each rank.
         trainable: Whether it asks for a gradient.
         turn: When the pass made a dense gradient for it.
-        late: Whether the pass added to the gradient after its bucket had left.
+        place: How far the pass's other collectives had come by then. See `Round.advance`.
+        sent: Whether a bucket has left with the gradient.
+        late: Whether the pass made the gradient, or added to it, after its bucket had left.
         launched: How many buckets have left.
         compares: Whether the replicas are to be compared.
         failed: One more than the place of a rank whose pass has failed.
     """
 
     def __init__(self, parameters: int) -> None:
-        self._values = np.zeros(6 * parameters + 3, np.int32)
-        rows = self._values[:-3].reshape(6, parameters)
-        self.changed, self.layout, self.lost, self.trainable, self.turn, self.late = rows
+        self._values = np.zeros(8 * parameters + 3, np.int32)
+        rows = self._values[:-3].reshape(8, parameters)
+        self.changed, self.layout, self.lost, self.trainable, self.turn, self.place, self.sent, self.late = (
+            rows
+        )
         self.launched, self.compares, self.failed = np.split(self._values[-3:], 3)
         self.turn[:] = NEVER
 

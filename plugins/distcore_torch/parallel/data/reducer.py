@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from distcore.allreduce import Peers, Reduction
-from distcore.backend import Lane, Layout, Network, Worker, require_owner_thread
+from distcore.backend import Lane, Layout, Network, require_owner_thread
 from distcore_torch import _private
 from distcore_torch._private import untraced
+from distcore_torch.devices import StreamWorker
 from distcore_torch.models.hooks import follow_backward
 from distcore_torch.models.replicas import COMPARED_EVERY
 from distcore_torch.models.slots import SLOTS, Slot
@@ -36,6 +37,12 @@ class Reducer:
         self._rounds = 0
         self._models = 0
         self._schedules = Schedules()
+        ranks = self.peers.checker.ranks if self.peers.checker else ()
+        self._is_within = functools.cache(frozenset(ranks).issubset)
+
+    @property
+    def communicates(self) -> bool:
+        return bool(self._slots) and self.peers.size > 1
 
     def has(self, parameter: torch.Tensor) -> bool:
         """Whether the parameter is distributed."""
@@ -90,10 +97,18 @@ class Reducer:
                 self._schedules,
                 shared.take_comparison,
             )
-            self._round = Round(context, self._slots, self._rounds % COMPARED_EVERY == 0)
+            schedule = self._schedules.expected if shared.may_overlap else ()
+            self._round = Round(context, self._slots, schedule, self._rounds % COMPARED_EVERY == 0)
         self._round.passes.add(_private.backward_id())
         follow_backward(functools.partial(self._fail, self._round), functools.partial(self._end, self._round))
         return self._round
+
+    def before_call(self, ranks: tuple[int, ...]) -> None:
+        """Launch the buckets that precede another collective. All ranks count those from the same start."""
+        if (is_common := self._is_within(ranks)) and _private.running_node() is not None:
+            self.join()
+        if self._round is not None:
+            self._round.advance(is_common)
 
     @untraced
     def before_gradient(self, slot: Slot) -> None:
@@ -142,7 +157,7 @@ class Reducer:
 class Reducers:
     """A runtime's reducers: one for each way in which its plans have split the batch."""
 
-    def __init__(self, network: Network, worker: Worker, deferral: Deferral) -> None:
+    def __init__(self, network: Network, worker: StreamWorker, deferral: Deferral) -> None:
         self._network = network
         self.world, self.worker, self.deferral = network.world(), worker, deferral
         self.take_comparison: Callable[[Peers], Comparison] = lambda peers: Comparison()
@@ -150,6 +165,8 @@ class Reducers:
         self.last_steps = network.last_steps
         self.is_syncing = True
         self._by_peers = {network.world(): Reducer(network.world, self)}
+        if worker.has_streams and network.checks:
+            network.checks.lanes.before_call = self._before_call
 
     def along(self, layout: Layout) -> Reducer:
         """Return the one for the ranks that have the other rows of a batch."""
@@ -157,6 +174,18 @@ class Reducers:
         if not layout.is_data_parallel:
             peers = functools.partial(self._network.along, layout.mesh, layout.batch_axes)
         return self._by_peers.setdefault(peers(Lane.CALLER), Reducer(peers, self))
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether buckets may leave during a pass. On GPUs, those of two reducers would have no one order."""
+        return not self.worker.has_streams or sum(each.communicates for each in self._by_peers.values()) < 2
+
+    @untraced
+    def _before_call(self, lane: int, ranks: tuple[int, ...]) -> None:
+        if lane != Lane.BACKGROUND and _private.backward_id() >= 0:
+            for reducer in self._by_peers.values():
+                if reducer.communicates:
+                    reducer.before_call(ranks)
 
     def covers(self, parameter: torch.Tensor) -> bool:
         """Whether the parameter's gradient needs no further averaging."""

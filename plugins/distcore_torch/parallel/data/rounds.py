@@ -9,15 +9,19 @@ import torch
 
 from distcore import CommunicationError, DriftError, MismatchError
 from distcore.allreduce import Peers
-from distcore.backend import Lane, Worker
+from distcore.backend import Lane
 from distcore_torch import _private
+from distcore_torch.devices import StreamWorker
 from distcore_torch.models.replicas import drifted
 from distcore_torch.models.slots import Slot
 from distcore_torch.parallel.data.buckets import Averaging, Deferral
 from distcore_torch.parallel.data.negotiation import DENSE, Table
-from distcore_torch.parallel.data.schedules import Bucket, Schedules, buckets_of
+from distcore_torch.parallel.data.schedules import Bucket, Schedule, Schedules, buckets_of
 from distcore_torch.rows.comparison import Comparison
 from distcore_torch.rows.total import as_total
+
+_PRIVATE_PLACES = 1 << 12
+"""How many collectives among fewer ranks are counted between two that all of a reducer's ranks make."""
 
 
 class Context(NamedTuple):
@@ -26,7 +30,7 @@ class Context(NamedTuple):
     peers: Peers
     background: Peers
     """The same ranks, on the lane of the buckets."""
-    worker: Worker
+    worker: StreamWorker
     deferral: Deferral
     schedules: Schedules
     take_comparison: Callable[[Peers], Comparison]
@@ -41,7 +45,7 @@ def _gradient(parameter: torch.Tensor | None) -> torch.Tensor | None:
 class Round:
     """The gradients of one call of backward. With `compares`, it checks the replicas in any case."""
 
-    def __init__(self, context: Context, slots: list[Slot], compares: bool) -> None:
+    def __init__(self, context: Context, slots: list[Slot], schedule: Schedule, compares: bool) -> None:
         self.passes: set[int] = set()
         self._context, self._peers, self._slots = context, context.peers, slots
         self._parameters: list[Any] = [slot.parameter() for slot in slots]
@@ -60,11 +64,15 @@ class Round:
         self._averaging = self._new_pass()
         self._table = Table(len(slots))
         self._table.compares[:] = compares
-        self._schedule = context.schedules.expected
-        self._launched = 0
+        self._schedule = schedule
+        self._early = len(schedule) - context.worker.has_streams
+        """How many buckets may leave once they are complete. See `_launch_early_buckets`."""
+        self._launched = self._place = 0
         self._turns: dict[int, int] = {}
         """The order in which the dense gradients have come."""
         self._submitted: dict[int, torch.Tensor] = {}
+        self._missed: set[int] = set()
+        """The gradients that had not come when their buckets left."""
         self._error: Exception | None = None
 
     def protect(self, position: int) -> None:
@@ -80,16 +88,33 @@ class Round:
         self._launch_complete_buckets()
         if not gradient.is_sparse:
             self._turns.setdefault(position, len(self._turns))
+            self._table.place[position] = self._place
+            self._slots[position].like_gradient = functools.partial(
+                torch.empty, gradient.shape, dtype=gradient.dtype, device=gradient.device
+            )
+
+    def advance(self, is_common: bool) -> None:
+        """Count another collective, and launch the buckets whose place is before it, complete or not.
+
+        One that not all of the reducer's ranks make, such as a split layer's, does not shift the common ones.
+        """
+        if is_common:
+            self._place += _PRIVATE_PLACES - self._place % _PRIVATE_PLACES
+        elif (self._place + 1) % _PRIVATE_PLACES:
+            self._place += 1
+        while self._launched < len(self._schedule) and self._schedule[self._launched][0] < self._place:
+            self._launch_next()
 
     def finish(self) -> list[Slot]:
         """Average what is left, store the gradients, and return the slots that have got one."""
+        self._launch_early_buckets()
         makes_graph, table = torch.is_grad_enabled(), self._table
         rest, late, graphs = {}, {}, {}
         for i, parameter in enumerate(self._parameters):
             if (gradient := _gradient(parameter)) is not None:
                 if i not in self._submitted:
                     rest[i] = gradient
-                elif gradient is not self._submitted[i]:
+                if i in self._missed or gradient is not self._submitted.get(i, gradient):
                     late[i] = gradient
                 if makes_graph and (own := _private.grad_of(parameter)).requires_grad:
                     graphs[i] = own
@@ -130,19 +155,38 @@ class Round:
         self._peers.before_next_call(self._report_failure)
 
     def _report_failure(self) -> None:
+        self._turns.clear()  # The gradients are the program's again.
+        self._launch_early_buckets()
         self._table.launched[:] = self._launched
         with contextlib.suppress(MismatchError):  # This rank's next call raises, if the job cannot go on.
             self._agree({})
 
     def _launch_complete_buckets(self) -> None:
-        while self._launched < len(self._schedule):
+        while self._launched < self._early:
+            place, bucket = self._schedule[self._launched]
             # A bucket's last member is usually the last to come.
-            if not all(map(self._turns.__contains__, reversed(bucket := self._schedule[self._launched]))):
+            if place > self._place or not all(map(self._turns.__contains__, reversed(bucket))):
                 return
-            gradients = {i: g for i in bucket if (g := _gradient(self._parameters[i])) is not None}
-            self._submitted.update(gradients)
-            self._launched += 1
-            self._context.worker.submit(functools.partial(self._average_early, bucket, gradients))
+            self._launch_next()
+
+    def _launch_early_buckets(self) -> None:
+        """On GPUs, launch all that another rank may have, since that one may be waiting for its GPU."""
+        while self._context.worker.has_streams and self._launched < self._early:
+            self._launch_next()
+
+    def _launch_next(self) -> None:
+        _, bucket = self._schedule[self._launched]
+        gradients = {}
+        for i in bucket:
+            if i not in self._turns:
+                self._missed.add(i)
+                if self._shards[i] is None:
+                    self._shards[i] = self._slots[i].like_gradient()
+            elif (gradient := _gradient(self._parameters[i])) is not None:
+                gradients[i] = gradient
+        self._submitted.update(gradients)
+        self._launched += 1
+        self._context.worker.submit(functools.partial(self._average_early, bucket, gradients))
 
     def _average_early(self, bucket: Bucket, gradients: Mapping[int, torch.Tensor]) -> None:
         try:
@@ -157,6 +201,7 @@ class Round:
         table.lost[:] = [parameter is None for parameter in self._parameters]
         table.trainable[:] = [p is not None and p.requires_grad for p in self._parameters]
         table.turn[list(self._turns)] = list(self._turns.values())
+        table.sent[list(self._submitted)] = 1
         table.late[list(late)] = 1
         table.note_layouts({**rest, **self._submitted})
         table.launched[:] = self._launched
@@ -175,7 +220,7 @@ class Round:
         if self._error is not None:
             raise self._error
         try:
-            are_alike = self._peers.agrees("backward", table.checksum() ^ comparison.checksum)
+            are_alike = comparison.agrees(self._peers, "backward", table.checksum())
             if not are_alike:
                 table.combine(self._peers)
         except MismatchError as error:
@@ -184,7 +229,7 @@ class Round:
             context.worker.wait()
         if self._error is not None:
             raise self._error
-        for bucket in self._schedule[self._launched : table.launched[0]]:
+        for _, bucket in self._schedule[self._launched : table.launched[0]]:
             self._averaging.run(dict.fromkeys(bucket, DENSE), gradients)
         return None if are_alike else comparison
 
@@ -192,6 +237,10 @@ class Round:
         self, rest: Mapping[int, torch.Tensor], late: Mapping[int, torch.Tensor]
     ) -> dict[int, torch.Tensor]:
         table, results = self._table, self._averaging.results
+        for i in self._missed:
+            if table.lost[i] or not table.sent[i]:  # The bucket has averaged only zeros.
+                del results[i]
+                table.late[i] = 0
         due = {i: layout for i, layout in table.due().items() if i not in results}
         buckets = buckets_of(table, self._slots, self._shards)
         for bucket in buckets:

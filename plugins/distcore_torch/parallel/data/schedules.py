@@ -2,6 +2,9 @@
 
 Ranks do not compare these launches. They all follow the schedule that earlier passes predict, each as far as
 it has the gradients, and catch up with each other at the end.
+
+NCCL needs more: one order for all that a rank launches, on whichever communicator. So on GPUs each bucket has
+a place among the pass's other collectives, and leaves there with those of its gradients that have come.
 """
 
 import itertools
@@ -17,7 +20,8 @@ BUCKET_BYTES = 8 << 20
 
 Bucket = tuple[int, ...]
 """The positions of gradients that are averaged together."""
-Schedule = tuple[Bucket, ...]
+Schedule = tuple[tuple[int, Bucket], ...]
+"""Buckets with their places."""
 
 _KEPT = 64
 
@@ -49,9 +53,9 @@ class Schedules:
 
     def record(self, table: Table, buckets: Sequence[Bucket]) -> None:
         """Learn from a pass on which all ranks have agreed."""
-        turn = table.turn.tolist()
+        turn, place = table.turn.tolist(), table.place.tolist()
         turns = sorted((max(turn[i] for i in bucket), bucket) for bucket in buckets)
-        schedule = tuple(bucket for last, bucket in turns if last < NEVER)
+        schedule = tuple((max(place[i] for i in bucket), bucket) for last, bucket in turns if last < NEVER)
         if len(self._known) == _KEPT:
             self._known.clear()
         self._known[digest := hash(schedule) % 2**64] = schedule
