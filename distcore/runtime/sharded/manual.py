@@ -280,7 +280,7 @@ class _Trace:
             return
         owner.eager_calls += 1
         is_due = owner.eager_calls.bit_count() == 1  # Calls 1, 2, 4 and so on, as this waits for devices.
-        if is_due or doubts:
+        if is_due or doubts or self._variation is None:
             for name, value, _ in outputs:
                 check_replicas(self._layouts, value, name)
 
