@@ -46,6 +46,8 @@ class Boundary:
         """Whether a gradient may come from rows that lie in another way. Copies then average it."""
         self._is_training = False
         """Whether a backward pass has followed the last call."""
+        self._is_narrow = False
+        """Whether its layers computed in half precision."""
 
     def around(self, call: Callable[[], Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         """Make a call, and compare its values at once unless a backward pass is about to follow."""
@@ -60,6 +62,7 @@ class Boundary:
         finally:
             now.on_split = before
         if sums:
+            self._is_narrow = any(each.itemsize <= 2 for each in sums)
             with _private.unseen():
                 self._note(_INSIDE, torch.cat([each.float() for each in sums]), line, sums[0].itemsize)
         output = output if _private.is_in_transform() else self._followed(output, line)
@@ -96,8 +99,9 @@ class Boundary:
     def _note(self, problem: str, tensor: Any, line: str, itemsize: int = 0) -> None:
         with _private.unseen():
             if operands.may_differ(tensor):
-                # Accelerators may add in another order on each rank.
-                tolerance = 1e-4 if tensor.is_cpu and (itemsize or tensor.itemsize) > 2 else 5e-2
+                # A GPU may add in another order on each rank, and round products to ten bits.
+                is_narrow = (itemsize or tensor.itemsize) <= 2 or (self._is_narrow and not tensor.is_cpu)
+                tolerance = 5e-2 if is_narrow else 1e-4 if tensor.is_cpu else 3e-3
                 summary = fingerprint(_shortened(tensor.detach()), tolerance)
                 self._waiting[problem].append(Operand(tuple(tensor.shape), summary, line))
                 self._group.boundaries[self] = None
@@ -161,5 +165,6 @@ def _can_sum(tensor: Tensor) -> bool:
 
 @functools.lru_cache(256)
 def _weights(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Their mean is not 0, so that a sum shows a shift of all elements."""
     wave = torch.arange(length, dtype=torch.float64, device="cpu").cos()
-    return (wave + wave.sign()).to(device, dtype)
+    return (wave + wave.sign() + 0.5).to(device, dtype)

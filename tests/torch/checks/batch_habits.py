@@ -686,6 +686,9 @@ def check_ranks_that_split_a_model_must_give_it_the_same_values(case):
                 loss_of(batch(X), 1.0 + rt.rank).backward()
     with torch.no_grad(), case.raises(dc.ArgumentError, "input.*differs between the ranks"):
         run(X + rt.rank)
+    with torch.no_grad(), case.raises(dc.ArgumentError, "input.*differs between the ranks"):
+        model.bfloat16()
+        run((X.repeat(200, 1) + rt.rank / 4).bfloat16())
 
 
 def check_a_steady_step_compares_tensors_in_no_exchange_of_their_own(case):
