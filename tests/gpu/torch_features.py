@@ -164,6 +164,25 @@ def check_convolutions_with_channels_last_and_batch_norm(case):
     trains_alike(case, plans({"0": OUT, "3": IN}), network, rows(4, 3, 9, 9), lambda: plain_step(squares))
 
 
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(32, 4)
+        self.register_buffer("scale", torch.ones(32))
+
+    def forward(self, x):
+        return super().forward(x * self.scale)
+
+
+def check_a_buffer_that_one_rank_changes_through_data(case):
+    model, step = case.rt.distribute(Scaled()), plain_step(squares)
+    optimizer = sgd(model)
+    for number in range(4):
+        step(model, optimizer, case.rt.shard_batch(rows(4, 32)(number)))
+    model.scale.data.add_(case.rt.rank)
+    with case.raises(dc.ArgumentError, "differs between the ranks"):
+        step(model, optimizer, case.rt.shard_batch(rows(4, 32)(4)))
+
+
 def check_compiled_blocks(case):
     def network():
         return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 8))

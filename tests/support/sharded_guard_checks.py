@@ -46,7 +46,8 @@ def check_a_result_whose_replicas_differ_is_refused(case):
     array = np.arange(rows.mesh.size, dtype=np.float32)
     zeros, tensor = rt.shard(0 * array, rows), rt.shard(array, rows)
     unreduced = rt.manual(lambda x: x + x, rows, whole)
-    case.equal(unreduced(zeros), np.zeros(1, np.float32))
+    for _ in range(2):  # The third call is one that no schedule picks.
+        case.equal(unreduced(zeros), np.zeros(1, np.float32))
     for run in case.modes(lambda x: unreduced(x)):
         with case.raises(dc.ShardingError, "evices 0 and 1.*replicas|no collective of distcore"):
             run(tensor)

@@ -687,7 +687,7 @@ def check_ranks_that_split_a_model_must_give_it_the_same_values(case):
     with torch.no_grad(), case.raises(dc.ArgumentError, "input.*differs between the ranks"):
         run(X + rt.rank)
     with torch.no_grad(), case.raises(dc.ArgumentError, "input.*differs between the ranks"):
-        model.bfloat16()
+        model.bfloat16()[0].offset = 0
         run((X.repeat(200, 1) + rt.rank / 4).bfloat16())
 
 
