@@ -400,6 +400,59 @@ def test_backward_passes_show_what_was_trained_on(rt, tmp_path, loop, saves, ref
         assert (run.seen, run.state["epoch"]) == (whole.seen[step:], whole.state["epoch"]), step
 
 
+def in_groups(run, after_step=lambda: None, bad=None):
+    for _ in run.feed.epochs(3):
+        batches = iter(run.feed)
+        while group := [int(batch[0]) for batch in itertools.islice(batches, 3)]:
+            run.train(group, sum(number != bad for number in group))
+            after_step()
+        run.state["epoch"] += 1
+        run.save("after")
+
+
+def counting(rt, length, *options):
+    run = Differentiating(rt, "global", *options)
+    run.feed = run.state["input"] = rt.shard_batches(list(np.arange(length)[:, None]))
+    return run
+
+
+def test_a_loop_that_fetches_groups_resumes_after_a_pass(rt, tmp_path):
+    in_groups(whole := counting(rt, 9, tmp_path, "after"))
+    for path in whole.paths:
+        step = load(rt, path, (run := counting(rt, 9)).state)["step"]
+        in_groups(run)
+        assert (run.seen, run.state["epoch"]) == (whole.seen[step:], 3)
+
+
+def test_a_loop_that_fetches_groups_resumes_again_after_a_short_one(rt, tmp_path):
+    def train(folder, start=None):
+        run = counting(rt, 11)
+        if start:
+            shutil.copytree(start, folder / start.name)
+        with Manager(rt, folder, every=1, keep=100) as manager:
+            manager.restore(run.state)
+            in_groups(run, lambda: manager.maybe_save(run.step, run.state))
+        return run, sorted(folder.glob("step*"))
+
+    whole, paths = train(tmp_path / "first")
+    _, paths = train(tmp_path / "second", paths[1])
+    assert len(paths) == 11
+    for path in paths[:5]:
+        step = load(rt, path, (run := counting(rt, 11)).state)["step"]
+        in_groups(run)
+        assert (run.seen, run.state["epoch"]) == (whole.seen[step:], 3), step
+
+
+def test_a_batch_of_a_group_that_had_no_backward_pass_is_not_given_again_unasked(rt, tmp_path):
+    in_groups(whole := counting(rt, 12, tmp_path, "inside"), bad=7)
+    load(rt, whole.paths[2], (run := counting(rt, 12)).state)
+    with pytest.raises(dc.CheckpointError, match="skip_fetched"):
+        next(iter(run.feed))
+    run.feed.continue_pass(skip_fetched=True)
+    in_groups(run)
+    assert run.seen == whole.seen[3:]
+
+
 def test_batches_that_are_given_again_have_their_draws(rt, tmp_path):
     class Noisy:
         def __iter__(self):

@@ -19,7 +19,7 @@ import attrs
 from distcore.backend import ShardedBatches
 from distcore.backend.checkpoints import Opaque, Parts
 from distcore.errors import ArgumentError, CheckpointError
-from distcore.runtime.training.pace import Pace
+from distcore.runtime.training.pace import GradientPace, Pace
 from distcore.runtime.training.positions import RANDOM_PART, Position
 from distcore.tensors.examples import is_per_rank
 
@@ -149,7 +149,7 @@ class _Progress:
     to_skip: int = 0
     pace: Pace = attrs.Factory(Pace)
     """By a manager's steps."""
-    gradients: Pace = attrs.Factory(Pace)
+    gradients: GradientPace = attrs.Factory(GradientPace)
     """By the backward passes that followed its batches."""
     by_gradients: bool = False
     """Whether those showed what is `given_back`."""
@@ -313,7 +313,7 @@ class Resumable(ShardedBatches, ABC):
         if position.is_repeatable and not position.is_resuming:
             if position.can_end_early:  # The source starts again.
                 self._cut_short()
-                progress.gradients = Pace(progress.gradients.rate)
+                progress.gradients = GradientPace(progress.gradients.rate)
             progress.batches = 0
         may_be_empty = progress.knows_epoch or progress.unconfirmed != progress.epoch
         before, point = progress.batches, self._point()
@@ -380,7 +380,9 @@ class Resumable(ShardedBatches, ABC):
             return now
         # A job that leaves a pass only to stop has interrupted it.
         is_interrupted = now.doubt == "left" and self._is_stopping and not progress.cuts_short
-        if self._is_at_step and pace.is_known:
+        # A short step early on, such as a pass's last, looks like a lead to a manager.
+        only_seems_to_lead = pace.may_lead and progress.gradients.is_caught_up
+        if self._is_at_step and pace.is_known and not only_seems_to_lead:
             if (pace.may_lead or is_interrupted) and (saved := self._before(pace.untrained, now)):
                 point = self._before_last_step(pace) or saved.point
                 doubt = None if is_interrupted else now.doubt
@@ -393,7 +395,16 @@ class Resumable(ShardedBatches, ABC):
         progress, pace = self._progress, self._progress.gradients
         if progress.left_over:
             return now._replace(doubt=now.doubt or "lead")
-        if pace.may_lead:
+        if pace.rest_of_group:
+            now = now._replace(doubt=now.doubt or "unused")
+            return self._before(pace.rest_of_group + pace.unused, now) or now._replace(doubt="lead")
+        if pace.in_groups:
+            if pace.has_run_out and not pace.unused and (point := self._end_of_pass()):
+                if self._is_at_step and progress.pace.has_run_out:
+                    return _Saved(point, now.doubt)
+                if self._iterator() is not None:
+                    return _Saved(point, "last step")
+        elif pace.may_lead:
             is_known = pace.is_known and not (progress.batches and pace.has_lost_lead)
             if not (is_known and (saved := self._before(pace.untrained, now))):
                 return self._doubted(now, True)
@@ -413,8 +424,10 @@ class Resumable(ShardedBatches, ABC):
 
     def _before_last_step(self, pace: Pace) -> _Point | None:
         """Return the pass's end, if the latest step took the last batch and the feed had run out before."""
-        is_last = pace.is_trailing and not (pace.untrained or self._progress.batches)
-        return self._before_end if is_last and not self.position.is_stateful else None
+        return self._end_of_pass() if pace.is_trailing and not pace.untrained else None
+
+    def _end_of_pass(self) -> _Point | None:
+        return None if self._progress.batches or self.position.is_stateful else self._before_end
 
     def _doubted(self, now: _Saved, may_lead: bool) -> _Saved:
         return now._replace(doubt=now.doubt or ("lead" if may_lead and self._progress.batches else None))

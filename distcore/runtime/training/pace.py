@@ -20,7 +20,9 @@ class Pace:
     is_steady: bool = True
     """Whether one rate explains all steps so far."""
     is_trailing: bool = False
-    """Whether the latest step trained on what a leading loop had left, and fetched nothing."""
+    """Whether the latest step trained on what a leading loop had left of a pass, and fetched nothing."""
+    has_run_out: bool = False
+    """Whether the latest step came after its pass had run out, and an earlier one within a pass."""
     _first: tuple[int, int] | None = None
     """The batches and steps at the first step within a pass."""
     _latest: tuple[int, int] | None = None
@@ -75,6 +77,7 @@ class Pace:
         self._latest = self.batches, step
         self.steps += step - previous
         self.is_trailing = False
+        self.has_run_out = self._first is not None and step != previous and not is_within_pass
         if self._first is None:
             if not (is_within_pass and self.batches):
                 return self.restart()
@@ -90,12 +93,8 @@ class Pace:
         is_telling = self.rate is not None or len(self._early) > 1 or not is_within_pass
         if step != previous and self.is_steady and is_telling:
             self._fit(*self._first, step > previous)
-            self.is_trailing = self.batches == fetched and self.may_lead and self._first[1] > 0
-
-    def add_step(self, epoch: int, is_within_pass: bool) -> None:
-        """Count one more step."""
-        previous = self._latest[1] if self._latest else 0
-        self.note(previous + 1, previous, epoch, is_within_pass)
+            is_left = self.has_run_out and self.batches == fetched
+            self.is_trailing = is_left and self.may_lead and self._first[1] > 0
 
     def _fit(self, first_batches: int, first_steps: int, goes_on: bool) -> None:
         """Take the least rate at which the lead has never grown, unless the steps then lack batches."""
@@ -103,3 +102,42 @@ class Pace:
         if goes_on:
             self.rate = self._least_rate = max(self._least_rate, -(-batches // steps))
         self.is_steady = goes_on and self.untrained >= 0
+
+
+@attrs.define
+class GradientPace(Pace):
+    """The pace of backward passes. It also knows a loop that accumulates gradients over *groups*.
+
+    Such a loop fetches several batches, and makes a backward pass for each before it fetches again.
+    """
+
+    in_groups: bool = False
+    _group: int = 0
+    """How many batches the loop last fetched in one go."""
+    _rest: int = 0
+    """That number, less the steps since."""
+    _uses_up: bool = True
+    """Whether each fetch so far came when that was 0."""
+
+    @property
+    def rest_of_group(self) -> int:
+        """The batches of the latest group that have had no backward pass."""
+        return max(self._rest, 0) if self.in_groups else 0
+
+    @property
+    def is_caught_up(self) -> bool:
+        """Whether the backward passes show that no batch is waiting for one."""
+        is_behind = self.rest_of_group if self.in_groups else self.may_lead or not self.is_steady
+        return self._first is not None and not (is_behind or self.unused)
+
+    def add_step(self, epoch: int, is_within_pass: bool) -> None:
+        """Count one more backward pass."""
+        if fetched := self.unused if self._first else self.batches:
+            self._uses_up &= not self._rest
+            # At the end of a pass, a loop that leads uses up its batches too.
+            is_telling = self._first is not None and not self.has_run_out
+            self.in_groups |= is_telling and self._uses_up and min(fetched, self._group) > 1
+            self._group = self._rest = fetched
+        self._rest -= 1
+        previous = self._latest[1] if self._latest else 0
+        self.note(previous + 1, previous, epoch, is_within_pass)
