@@ -21,7 +21,7 @@ _runtimes: weakref.WeakKeyDictionary[LocalValues, None] = weakref.WeakKeyDiction
 _derivatives: weakref.WeakKeyDictionary[Any, LocalValues] = weakref.WeakKeyDictionary()
 """The linear programs that `jax.vjp` and `jax.linearize` have made for distributed parameters."""
 _programs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-"""The latest program of each of the user's compiled functions."""
+"""The latest program of each of the user's compiled functions. One with a backward pass goes first."""
 
 
 class _Gradients:
@@ -33,6 +33,22 @@ class _Gradients:
         """How many have been met while tracing."""
         self.programs: weakref.WeakSet[Any] = weakref.WeakSet()
         """Those that contain one."""
+        self.mixed: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The others of a function that has both kinds, as by a static flag. C++ must not dispatch them."""
+        self._others: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
+
+    def stands_for(self, function: Any, program: Any) -> bool:
+        """Whether a function's calls that C++ dispatches can from now on be taken for this program's."""
+        others = self._others.setdefault(function, weakref.WeakSet())
+        if program not in self.programs:
+            is_mixed = function in _programs and _programs[function]() in self.programs
+            (self.mixed if is_mixed else others).add(program)
+            return not is_mixed
+        if others:
+            self.mixed |= others
+            others.clear()
+            _private.forget_dispatches()
+        return True
 
     def note_call(self, program: Any) -> None:
         if program in self.programs:
@@ -117,7 +133,8 @@ def _trace_call(original: Any, function: Any, options: Any, args: Any, kwargs: A
         _gradients.programs.add(found.params["jaxpr"])
         _gradients.traced += 1  # For a function that calls this one, which may not be traced again.
     padded_storage.note_inputs(found.params["jaxpr"], inputs, (args, kwargs))
-    if not _private.is_staging() and not _private.is_library_function(found.params["jaxpr"]):
+    is_users = not _private.is_staging() and not _private.is_library_function(found.params["jaxpr"])
+    if is_users and _gradients.stands_for(function, found.params["jaxpr"]):
         _programs[function] = weakref.ref(found.params["jaxpr"])
     return found, inputs
 
@@ -127,7 +144,8 @@ def _run_call(original: Any, *args: Any, **params: Any) -> Any:
     results, executable, *rest = original(*args, **params)
     _gradients.note_call(params["jaxpr"])
     _note_call("python", params["jaxpr"], (args, results))
-    return results, None if finish(results) else executable, *rest  # With no executable, JAX caches nothing.
+    stays_in_python = finish(results) or params["jaxpr"] in _gradients.mixed
+    return results, None if stays_in_python else executable, *rest  # With no executable, JAX caches nothing.
 
 
 def _after_fast_call(function: Any, values: Any) -> None:

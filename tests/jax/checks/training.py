@@ -10,7 +10,9 @@ import numpy as np
 import optax
 from flax import nnx
 
+from distcore.checkpoint import load, save
 from distcore.errors import ArgumentError, UnsupportedError
+from distcore.testing.checks.checkpoints import shared_folder
 
 ROWS = 12
 
@@ -299,3 +301,25 @@ def check_batches_are_global_and_narrowed_with_care(case):
         rt.to_numpy(batch["ints"])
     with case.raises(ArgumentError, "global tensor"):
         rt.all_reduce(batch["ints"])
+
+
+def check_a_function_that_trains_or_evaluates_by_a_static_flag_resumes_its_input(case):
+    rt = case.rt
+    weights = rt.distribute({"w": jnp.ones(2)})
+    source = [np.full((len(rt.devices), 2), number, np.float32) for number in range(6)]
+
+    def run(weights, batch, trains):
+        def loss(weights):
+            return rt.mean(batch * weights["w"])
+
+        return jax.grad(loss)(weights) if trains else loss(weights)
+
+    step, feed = jax.jit(run, static_argnums=2), rt.shard_batches(source)
+    with shared_folder(case) as path:
+        for number, batch in enumerate(feed):
+            jax.block_until_ready(step(weights, batch, True))
+            if number == 4:
+                save(rt, path, feed)
+            jax.block_until_ready(step(weights, batch, False))
+        rest = [int(rt.gather(batch)[0, 0]) for batch in load(rt, path, rt.shard_batches(source))]
+    case.expect(rest == [5], str(rest))
