@@ -104,13 +104,13 @@ class Operands:
     def check_in_backward(self, tensor: Tensor, result: Tensor, is_term: bool = False) -> None:
         """Do the same if a backward pass reaches a result of the tensor. One rank may compute that alone."""
         line, in_model = calling_line(), now.in_model
+        is_own = scope.own_rows_uses != self._own_rows_uses[0]
 
         @untraced
         def note(gradient: Tensor) -> None:
             if not is_term:
                 self._note(tensor, in_model, line)
             elif may_differ(tensor):
-                is_own = scope.own_rows_uses != self._own_rows_uses[0]
                 term = Operand((), torch.empty(0, device="cpu"), line) if is_own else Operand.of(tensor, line)
                 for waiting in self._lists(in_model):
                     waiting.append(term._replace(is_term=True, is_own=is_own))

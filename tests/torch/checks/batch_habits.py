@@ -652,7 +652,9 @@ def check_a_term_of_a_ranks_own_rows_is_averaged(case):
         for _ in range(6):
             loss_of(alone, X).backward()
             loss_of(model, rt.shard_batch(X)).backward()
-        case.close(model[0].weight.grad, alone[0].weight.grad, atol=1e-5)
+        for loss in [loss_of(model, rt.shard_batch(X)) for _ in range(6)]:
+            loss.backward()
+        case.close(model[0].weight.grad / 2, alone[0].weight.grad, atol=1e-5)
 
 
 def check_ranks_that_split_a_model_must_give_it_the_same_values(case):
