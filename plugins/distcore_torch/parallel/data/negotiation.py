@@ -29,6 +29,7 @@ class Table:
         turn: When the pass made a dense gradient for it.
         place: How far the pass's other collectives had come by then. See `Round.advance`.
         sent: Whether a bucket has left with the gradient.
+        missed: Whether a bucket has left without it.
         late: Whether the pass made the gradient, or added to it, after its bucket had left.
         launched: How many buckets have left.
         compares: Whether the replicas are to be compared.
@@ -36,11 +37,10 @@ class Table:
     """
 
     def __init__(self, parameters: int) -> None:
-        self._values = np.zeros(8 * parameters + 3, np.int32)
-        rows = self._values[:-3].reshape(8, parameters)
-        self.changed, self.layout, self.lost, self.trainable, self.turn, self.place, self.sent, self.late = (
-            rows
-        )
+        self._values = np.zeros(9 * parameters + 3, np.int32)
+        rows = self._values[:-3].reshape(9, parameters)
+        self.changed, self.layout, self.lost, self.trainable, self.turn, self.place = rows[:6]
+        self.sent, self.missed, self.late = rows[6:]
         self.launched, self.compares, self.failed = np.split(self._values[-3:], 3)
         self.turn[:] = NEVER
 
@@ -55,6 +55,10 @@ class Table:
         """Take the maximum over the ranks. It runs on the CPU, so that reading it waits for no GPU."""
         mine = torch.from_numpy(self._values)
         self._values[:] = peers.fastest([mine]).all_reduce([mine], "max")[0].numpy()
+
+    def left_out(self) -> list[int]:
+        """Return the positions for which a bucket has nothing to average, so that its result is dropped."""
+        return np.flatnonzero((self.missed == 1) & ((self.lost == 1) | (self.sent == 0))).tolist()
 
     def due(self) -> dict[int, int]:
         """Return the layout of each gradient that is to be averaged, by position."""

@@ -71,8 +71,6 @@ class Round:
         self._turns: dict[int, int] = {}
         """The order in which the dense gradients have come."""
         self._submitted: dict[int, torch.Tensor] = {}
-        self._missed: set[int] = set()
-        """The gradients that had not come when their buckets left."""
         self._error: Exception | None = None
 
     def protect(self, position: int) -> None:
@@ -114,7 +112,7 @@ class Round:
             if (gradient := _gradient(parameter)) is not None:
                 if i not in self._submitted:
                     rest[i] = gradient
-                if i in self._missed or gradient is not self._submitted.get(i, gradient):
+                if table.missed[i] or gradient is not self._submitted.get(i, gradient):
                     late[i] = gradient
                 if makes_graph and (own := _private.grad_of(parameter)).requires_grad:
                     graphs[i] = own
@@ -179,7 +177,7 @@ class Round:
         gradients = {}
         for i in bucket:
             if i not in self._turns:
-                self._missed.add(i)
+                self._table.missed[i] = 1
                 if self._shards[i] is None:
                     self._shards[i] = self._slots[i].like_gradient()
             elif (gradient := _gradient(self._parameters[i])) is not None:
@@ -230,17 +228,17 @@ class Round:
         if self._error is not None:
             raise self._error
         for _, bucket in self._schedule[self._launched : table.launched[0]]:
-            self._averaging.run(dict.fromkeys(bucket, DENSE), gradients)
+            sent = {i: gradients[i] for i in gradients.keys() - table.left_out()}
+            self._averaging.run(dict.fromkeys(bucket, DENSE), sent)
         return None if are_alike else comparison
 
     def _average_rest(
         self, rest: Mapping[int, torch.Tensor], late: Mapping[int, torch.Tensor]
     ) -> dict[int, torch.Tensor]:
         table, results = self._table, self._averaging.results
-        for i in self._missed:
-            if table.lost[i] or not table.sent[i]:  # The bucket has averaged only zeros.
-                del results[i]
-                table.late[i] = 0
+        for i in table.left_out():
+            del results[i]
+            table.late[i] = 0
         due = {i: layout for i, layout in table.due().items() if i not in results}
         buckets = buckets_of(table, self._slots, self._shards)
         for bucket in buckets:
