@@ -144,6 +144,13 @@ class Snapshot:
             )
         if gone := self.gone():
             return exited_early(gone)
+        if not seconds:
+            return Fault(
+                f"The framework's collective timed out on rank {self.rank}, which had hardly waited. A pause "
+                "of the job that is longer than the timeout does that, and so may an earlier failure in this "
+                "process. Start the job again, after a pause with a longer timeout for dc.init.",
+                late=True,
+            )
         remedy = "Check that all make the same calls in the same order."
         return Fault(f"The ranks wait for each other. {self.describe(seconds)} {remedy}", late=True)
 

@@ -283,6 +283,8 @@ def test_real_mpiexec_jobs_have_a_socket_each_also_behind_wrapper_scripts():
         (HYDRA | {"PMI_SIZE": "8"}, "PMI_RANK, PMI_SIZE.*Set DISTCORE_COORDINATOR"),
         (variables("PMI_PORT=a:1 PMI_ID=0 MPI_LOCALRANKID=0"), "without -pmi-port"),
         (variables("PMIX_RANK=1 PMIX_NAMESPACE=job"), "PMIX_RANK is set.*DISTCORE_WORLD_SIZE"),
+        (variables("LOCAL_WORLD_SIZE=4 LOCAL_RANK=0"), "LOCAL_WORLD_SIZE is set for a job of several"),
+        (variables("SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2"), "SLURM_STEP_NUM_TASKS is set for a job"),
         (variables("WORLD_SIZE=8 MASTER_ADDR=node0"), "WORLD_SIZE is set for a job of several.*To run alone"),
         (BATCH | variables("LOCAL_RANK=1 WORLD_SIZE=4"), "LOCAL_RANK is set for a job of several"),
         (variables("JAX_COORDINATOR_ADDRESS=a:1"), "JAX_COORDINATOR_ADDRESS is set for a job of several"),

@@ -29,7 +29,10 @@ _READERS: dict[str, Callable[[Variables], Claim | str | None]] = {
 """In order of priority. A launcher may be started by a later one, and inherit that one's variables."""
 
 _RANKS = ("LOCAL_RANK", "PMIX_RANK", "TPU_WORKER_ID", "MEGASCALE_SLICE_ID")
-_SIZES = ("WORLD_SIZE", "JAX_NUM_PROCESSES", "PET_NNODES", "PET_NPROC_PER_NODE", "MEGASCALE_NUM_SLICES")
+_SIZES = (
+    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "JAX_NUM_PROCESSES", "SLURM_STEP_NUM_TASKS"),
+    *("PET_NNODES", "PET_NPROC_PER_NODE", "MEGASCALE_NUM_SLICES"),
+)
 
 C = TypeVar("C")
 """`Cluster`, whose module imports this one."""

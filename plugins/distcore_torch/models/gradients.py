@@ -1,4 +1,4 @@
-"""Averaging gradients of every layout over the ranks."""
+"""Averaging gradients of every layout over the ranks, and knowing which an optimizer has used."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -7,6 +7,7 @@ import torch
 
 from distcore.allreduce import Peers, Reduction
 from distcore.backend import Entries, gather_entries
+from distcore_torch import _private
 from distcore_torch.memory import memory_order, sendable
 from distcore_torch.transport.checks import require_all
 
@@ -14,6 +15,22 @@ _ON_EVERY_RANK = (
     "This gradient is needed at once, so every rank must run the same blocks in the same order, with the "
     "same hooks on their parameters."
 )
+_USED = "_distcore_used"
+"""The attribute in which a gradient has its versions at the latest step."""
+
+
+def mark_used(gradient: torch.Tensor) -> None:
+    """Note that an optimizer's step has used a gradient."""
+    vars(gradient)[_USED] = _versions(gradient)
+
+
+def is_used(gradient: torch.Tensor) -> bool:
+    """Whether a step has, and the gradient has not changed since."""
+    return _USED in vars(gradient) and bool(vars(gradient)[_USED] == _versions(gradient))
+
+
+def _versions(gradient: torch.Tensor) -> tuple[int, int]:
+    return _private.version(gradient), _private.version(_private.shard_of(gradient))
 
 
 def average_dense(

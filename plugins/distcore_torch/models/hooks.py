@@ -8,7 +8,7 @@ import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import torch
@@ -17,6 +17,7 @@ from torch.utils.hooks import unserializable_hook
 from distcore.backend import lending_line
 from distcore_torch import _private, patches
 from distcore_torch._private import untraced
+from distcore_torch.models.gradients import is_used
 
 _OWN = -1
 """The key of distcore's own hook in a table. PyTorch numbers the others from 0."""
@@ -64,6 +65,9 @@ class GradientHooks:
     The program's hooks run at once on a gradient that arrives reduced. Otherwise they wait for the end of the
     backward pass, or, if that will average nothing, the gradient is averaged for them alone.
     """
+
+    has_met_used: ClassVar[bool] = False
+    """Whether a pass has added to a gradient that a step had used, as when ``zero_grad`` is left out."""
 
     def __init__(self, parameter: torch.Tensor, replaces: torch.Tensor | None = None) -> None:
         """Hooks of a parameter that this one `replaces` still get the old object: it may be a dict key."""
@@ -124,6 +128,8 @@ class GradientHooks:
         self._has_arrived = gradient is not None
         if gradient is None or parameter is None:
             return None
+        if (earlier := _private.grad_of(parameter)) is not None and is_used(earlier):
+            GradientHooks.has_met_used |= not _private.is_capturing()
         has_hooks, is_reduced = self.has_hooks, False
         if self._is_sharded:
             gradient, is_reduced = parameter.settle(gradient), parameter.is_reduced

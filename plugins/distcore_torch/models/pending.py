@@ -9,11 +9,8 @@ import torch
 from distcore.allreduce import Reduction
 from distcore_torch import _private
 from distcore_torch._private import grad_of, shard_of, untraced
-from distcore_torch.models.gradients import average, zeros
+from distcore_torch.models.gradients import average, is_used, mark_used, zeros
 from distcore_torch.models.slots import SLOTS
-
-_USED = "_distcore_used"
-"""The attribute in which a gradient has its versions at the latest step."""
 
 
 @untraced
@@ -23,14 +20,14 @@ def note_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for group in optimizer.param_groups:
             for gradient in map(grad_of, group["params"]):
                 if gradient is not None:
-                    vars(gradient)[_USED] = _versions(gradient)
+                    mark_used(gradient)
 
 
 def is_pending(parameter: torch.Tensor) -> bool:
     """Whether a parameter has a gradient that is new, or has changed, since the latest step."""
     with _private.unseen():
         gradient = grad_of(parameter)
-        return gradient is not None and vars(gradient).get(_USED) != _versions(gradient)
+        return gradient is not None and not is_used(gradient)
 
 
 def is_zero(gradient: torch.Tensor) -> bool:
@@ -64,7 +61,3 @@ def average_now(parameters: Iterable[torch.Tensor]) -> None:
         means = average(reducer.peers, Reduction("mean"), gradients, list(map(shard_of, members)))
         for parameter, mean in zip(members, means, strict=True) if is_sparse else ():
             parameter.grad = mean
-
-
-def _versions(gradient: torch.Tensor) -> tuple[int, int]:
-    return _private.version(gradient), _private.version(shard_of(gradient))

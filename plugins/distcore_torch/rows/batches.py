@@ -14,6 +14,7 @@ from distcore.allreduce import Peers
 from distcore.backend import Training, calling_line, is_comparison_due
 from distcore.sharding import Mesh
 from distcore_torch import _private, patches
+from distcore_torch.models.hooks import GradientHooks
 from distcore_torch.models.replicas import COMPARED_EVERY
 from distcore_torch.models.slots import SLOTS
 from distcore_torch.rows import compiling, counts, functions, leaves, objects, rules
@@ -98,13 +99,15 @@ class Batches:
         so their optimizer also makes an exchange of its own, after 1, 2, 4 ... steps and routinely.
         """
         self._compare_operands()
-        held = (p for group in optimizer.param_groups for p in group["params"])
+        held = [p for group in optimizer.param_groups for p in group["params"]]
         first = next((p for p in held if hasattr(p, "stored") or (p in SLOTS and not now.local)), None)
         if first is None:
             return
         stored, slot = getattr(first, "stored", None), SLOTS.get(first)
         if (group := self._groups.get(stored.batch if stored else slot.reducer.peers)) is None:
             return  # The model is another runtime's.
+        if group.batches_split:
+            self._note_step(held, stored.path if stored else slot.number)
         step = self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
         is_due = is_comparison_due(step, COMPARED_EVERY)
         settings = _settings(optimizer, with_devices=is_due)
@@ -113,6 +116,17 @@ class Batches:
         group.operands.note_scalars({calling_line(): settings}, str(name))
         if is_due and stored and _private.backward_id() < 0:
             group.operands.compare_scalars()
+
+    def _note_step(self, held: list[Tensor], first: object) -> None:
+        """Have the next batch, a save or closing find a rank that has left a step out, or altered it."""
+        has_met_used, GradientHooks.has_met_used = GradientHooks.has_met_used, False
+        with _private.unseen():
+            frozen = sum(not parameter.requires_grad for parameter in held)
+        label = (
+            f"The optimizer's step at {calling_line()}, or which gradients were cleared or parameters frozen "
+            "before it,"
+        )
+        self._network.last_steps.recent[f"step {first} {len(held)}"] = label, 1 + has_met_used + 2 * frozen, 0
 
     @_private.untraced
     def _compare_operands(self) -> None:

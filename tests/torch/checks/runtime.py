@@ -155,6 +155,28 @@ def check_a_change_in_the_last_steps_is_noticed_and_one_after_them_is_allowed(ca
     case.expect(errors_at_close(case, lambda rt: train(rt, None, drops=True)) == 0)
 
 
+def check_a_rank_that_leaves_out_part_of_a_step_is_noticed(case):
+    def train(rt, plan, left_out, steps):
+        model = rt.distribute(torch.nn.Linear(32, 48, bias=False), plan)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(1, steps + 1):
+            fault = left_out if step == 3 and rt.rank == 1 else None
+            if fault != "zero_grad":
+                optimizer.zero_grad(set_to_none=step % 2 == 0)
+            model(rt.shard_batch(torch.ones(6, 32))).square().mean().backward()
+            model.requires_grad_(fault != "training")
+            if fault != "step":
+                optimizer.step()
+        return model
+
+    for plan in None, dc.Plan(fsdp="data"), dc.Plan({"model": -1}, {"weight": ["model", "-"]}):
+        for left_out in "step", "zero_grad", "training":
+            with case.raises(dc.DriftError, r"optimizer's step at \S+runtime.py:\d+.*rank 0 and rank 1"):
+                train(case.rt, plan, left_out, 4)
+        expect_a_refused_save(case, case.rt, train(case.rt, plan, "step", 3), "optimizer's step")
+        case.rt.backend.network.last_steps.forget()
+
+
 def check_a_second_runtime_takes_a_model_over(case):
     pair = Pair(case)
     with another_runtime(case) as other:
