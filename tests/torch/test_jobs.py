@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from check_jobs import Job, checks_test
+from check_jobs import SUPPORT, Job, checks_test
 from shared_jobs import DEADLOCKS, GRADIENTS, REPLICAS, SOAK, SUMS, THREADS, soak_test
 
 
@@ -17,7 +17,7 @@ OPERATIONS, BATCHES = own("batch_operations"), own("batch_habits", "batch_models
 TRANSFORMERS, MORE_TRANSFORMERS = own("batch_transformers"), own("batch_more_transformers")
 
 test_check = checks_test(
-    Job("torch", own("loader_positions", "scopes")),
+    Job("torch", [*own("loader_positions", "scopes"), SUPPORT / "gpu_stand_ins.py"]),
     Job(
         "torch",
         [*BASICS, THREADS, *own("scopes"), *FILES, *BATCHES, *TRANSFORMERS],
