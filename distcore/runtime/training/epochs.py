@@ -43,15 +43,22 @@ _DOUBTS = {
         "were never trained on",
         "Let the source read ahead, and not the loop",
     ),
+    "first step": (
+        "was saved at a run's first step, when the loop had fetched more batches than its steps explain. "
+        "Continuing counts one as trained on for each backward pass, or else for the step, and gives the "
+        "others again, unless you pass skip_fetched=True",
+        "Save from the second step on",
+    ),
     "unused": (
         "was saved after the loop had fetched batches that no backward pass has followed. Continuing gives "
         "them again, unless you pass skip_fetched=True",
         "Save between a step and the next fetch",
     ),
     "last step": (
-        "was saved after a pass's last step by a loop that fetches ahead, so what that loop does after a "
+        "was saved when a pass had run out, perhaps before its last step, so what the loop does after a "
         "pass may or may not have happened",
-        "Save through a manager's maybe_save",
+        "Call a manager's maybe_save inside the loop over the batches, or feed.end_pass() before a save that "
+        "follows that loop",
     ),
 }
 """Why a checkpoint may not show where the loop was, and how a program avoids that."""
@@ -139,6 +146,10 @@ class _Progress:
     """The epoch that was loaded after it had begun, unless the program has said that it goes on."""
     knows_epoch: bool = False
     """Whether the loop has taken its epochs from the feed since the load."""
+    is_epoch: bool = False
+    """Whether such a loop has trained on this pass, which therefore counts even if it is cut short."""
+    before_end: _Point | None = None
+    """The point just before the feed last ran out, unless the program has ended the pass since."""
     got_empty_pass: bool = False
     """Whether the loaded pass had no batch left, and the loop may have counted that as an epoch."""
     loaded_doubt: str | None = None
@@ -162,6 +173,11 @@ class _Progress:
     left_over: int = 0
     """Of a pass that was fetched to its end before any step, the batches that no step has taken since."""
 
+    @property
+    def only_seems_to_lead(self) -> bool:
+        """Whether a manager's steps mislead, as when one of the first is a pass's last, and short."""
+        return self.pace.may_lead and self.gradients.is_caught_up
+
     def note_gradient(self) -> None:
         """Count a backward pass, if it is this feed's."""
         pace = self.gradients
@@ -171,6 +187,7 @@ class _Progress:
                 self.left_over = 0 if self.batches or pace.steps else pace.batches
             self.left_over = max(self.left_over - 1, 0)
             pace.add_step(self.epoch, bool(self.batches))
+            self.is_epoch = self.knows_epoch
         self.fetch = 0
 
     def check_lead(self, pace: Pace) -> None:
@@ -234,8 +251,6 @@ class Resumable(ShardedBatches, ABC):
         self._is_at_step = self._is_stopping = False
         self._recent: collections.deque[_Point] = collections.deque(maxlen=_MAX_LEAD)
         """The points just before the latest batches."""
-        self._before_end: _Point | None = None
-        """The point just before the feed last ran out."""
         _feeds[id(self)] = self
 
     def __iter__(self) -> Iterator[Any]:
@@ -280,6 +295,7 @@ class Resumable(ShardedBatches, ABC):
             self._cut_short()
         if self._progress.batches:
             self._end()
+        self._progress.before_end = None
 
     def parts(self) -> Parts:
         """Describe the feed for a checkpoint."""
@@ -313,8 +329,10 @@ class Resumable(ShardedBatches, ABC):
         if position.is_repeatable and not position.is_resuming:
             if position.can_end_early:  # The source starts again.
                 self._cut_short()
+                progress.epoch += progress.is_epoch
                 progress.gradients = GradientPace(progress.gradients.rate)
             progress.batches = 0
+        progress.is_epoch = False
         may_be_empty = progress.knows_epoch or progress.unconfirmed != progress.epoch
         before, point = progress.batches, self._point()
         try:
@@ -338,7 +356,7 @@ class Resumable(ShardedBatches, ABC):
             raise
         if progress.batches == before and not may_be_empty and (limit or position.is_repeatable):
             progress.got_empty_pass = True
-        self._before_end, progress.was_whole = point, not before
+        progress.before_end, progress.was_whole = point, not before
         self._end()
 
     def _drawing_again(self, items: Iterator[Any]) -> Iterator[Any]:
@@ -369,10 +387,26 @@ class Resumable(ShardedBatches, ABC):
     def _note_step(self, step: int, previous: int) -> None:
         progress = self._progress
         progress.pace.note(step, previous, progress.epoch, bool(progress.batches))
+        progress.is_epoch |= progress.knows_epoch and step != previous and not progress.has_left
         if progress.pace.batches and not progress.by_gradients:
             progress.check_lead(progress.pace)
 
     def _saved_point(self) -> _Saved:
+        """Go back to the end of a pass that has run out, if the loop may not have gone beyond it."""
+        saved, progress = self._after_training(), self._progress
+        end, pace, gradients = progress.before_end, progress.pace, progress.gradients
+        if end is None or progress.batches or saved.given_back or saved.doubt or self.position.is_stateful:
+            return saved
+        is_held, is_last_step = self._iterator() is not None, self._is_at_step and pace.ends_pass
+        if (is_last_step and is_held) or (self._is_at_step and pace.is_known and pace.is_trailing):
+            return _Saved(end, None)
+        # A loop that fetches groups would have made a backward pass since, if it were still in the pass.
+        may_be_within = is_held and progress.trains and (gradients.has_run_out or not gradients.in_groups)
+        if (is_last_step or may_be_within) and not self._is_stopping:
+            return _Saved(end, "last step")
+        return saved
+
+    def _after_training(self) -> _Saved:
         """Go by a manager's steps if they explain the batches, and else by the backward passes."""
         progress, pace = self._progress, self._progress.pace
         now = _Saved(_Point(self.position, progress.epoch, progress.batches), progress.doubt())
@@ -380,41 +414,32 @@ class Resumable(ShardedBatches, ABC):
             return now
         # A job that leaves a pass only to stop has interrupted it.
         is_interrupted = now.doubt == "left" and self._is_stopping and not progress.cuts_short
-        # A short step early on, such as a pass's last, looks like a lead to a manager.
-        only_seems_to_lead = pace.may_lead and progress.gradients.is_caught_up
-        if self._is_at_step and pace.is_known and not only_seems_to_lead:
+        if self._is_at_step and pace.is_known and not progress.only_seems_to_lead:
             if (pace.may_lead or is_interrupted) and (saved := self._before(pace.untrained, now)):
-                point = self._before_last_step(pace) or saved.point
                 doubt = None if is_interrupted else now.doubt
-                return _Saved(point, doubt, saved.given_back if pace.may_lead else 0)
+                return _Saved(saved.point, doubt, saved.given_back if pace.may_lead else 0)
         elif progress.trains or progress.gradients.steps > 1:
             return self._by_gradients(now)
-        return self._doubted(now, pace.may_lead)
+        return self._doubted(now, pace) if pace.may_lead else now
 
     def _by_gradients(self, now: _Saved) -> _Saved:
         progress, pace = self._progress, self._progress.gradients
         if progress.left_over:
-            return now._replace(doubt=now.doubt or "lead")
+            return self._unused(progress.left_over + pace.batches, now)
         if pace.rest_of_group:
-            now = now._replace(doubt=now.doubt or "unused")
-            return self._before(pace.rest_of_group + pace.unused, now) or now._replace(doubt="lead")
-        if pace.in_groups:
-            if pace.has_run_out and not pace.unused and (point := self._end_of_pass()):
-                if self._is_at_step and progress.pace.has_run_out:
-                    return _Saved(point, now.doubt)
-                if self._iterator() is not None:
-                    return _Saved(point, "last step")
-        elif pace.may_lead:
+            return self._unused(pace.rest_of_group + pace.unused, now)
+        if pace.may_lead and not pace.in_groups:
             is_known = pace.is_known and not (progress.batches and pace.has_lost_lead)
             if not (is_known and (saved := self._before(pace.untrained, now))):
-                return self._doubted(now, True)
-            if self._iterator() is not None and (point := self._before_last_step(pace)):
-                return _Saved(point, "last step")
+                return self._doubted(now, pace)
             return saved._replace(by_gradients=True)
         if not (pace.unused and progress.batches and progress.trains) or progress.is_late or now.doubt:
             return now
-        # They may be for the next step, or the loop may have passed over them.
-        return self._before(pace.unused, now._replace(doubt="unused")) or self._doubted(now, True)
+        return self._unused(pace.unused, now)
+
+    def _unused(self, count: int, now: _Saved, doubt: str = "unused") -> _Saved:
+        """Give back batches that may be for the next step, or that the loop may be done with."""
+        return self._before(count, now._replace(doubt=now.doubt or doubt)) or now._replace(doubt="lead")
 
     def _before(self, count: int, now: _Saved) -> _Saved | None:
         """Give the latest batches back, if that is possible."""
@@ -422,15 +447,13 @@ class Resumable(ShardedBatches, ABC):
             return None
         return _Saved(self._recent[-count] if count else now.point, now.doubt, count)
 
-    def _before_last_step(self, pace: Pace) -> _Point | None:
-        """Return the pass's end, if the latest step took the last batch and the feed had run out before."""
-        return self._end_of_pass() if pace.is_trailing and not pace.untrained else None
-
-    def _end_of_pass(self) -> _Point | None:
-        return None if self._progress.batches or self.position.is_stateful else self._before_end
-
-    def _doubted(self, now: _Saved, may_lead: bool) -> _Saved:
-        return now._replace(doubt=now.doubt or ("lead" if may_lead and self._progress.batches else None))
+    def _doubted(self, now: _Saved, pace: Pace) -> _Saved:
+        """Say that a loop may lead by a number that its steps do not show."""
+        if now.doubt or not self._progress.batches:
+            return now
+        if pace.is_steady and pace.rate is None:
+            return self._unused(pace.batches - pace.steps, now, "first step")
+        return now._replace(doubt="lead")
 
     def _cut_short(self) -> None:
         """Note that the loop, and not the feed, ends a pass. A single batch is only a look at the data."""
@@ -454,9 +477,11 @@ class Resumable(ShardedBatches, ABC):
         self._progress.check_gradients()
         (position, epoch, batches, _), doubt, lead, is_theirs = self._saved_point()
         pace, gradients = self._progress.pace, self._progress.gradients
+        has_rate = pace.is_steady and not self._progress.only_seems_to_lead
         return position.state() | {
             "loop": [epoch, batches, doubt],
-            "pace": [pace.rate if pace.is_steady else None, lead],
+            "pace": [pace.rate if has_rate else None, lead],
+            "each step": pace.is_each_step,
             # Ranks may differ in backward passes that nothing depends on, and their positions must not.
             "gradients": [gradients.rate if gradients.is_steady and gradients.may_lead else None, is_theirs],
         }
@@ -467,6 +492,7 @@ class Resumable(ShardedBatches, ABC):
         rate, lead = state.get("pace", (None, 0))
         self._progress.got_empty_pass = False
         self._progress = _Progress(epoch, batches, loaded_doubt=doubt, given_back=lead, pace=Pace(rate))
+        self._progress.pace.is_each_step = state.get("each step", False)
         self._progress.unconfirmed = epoch if batches else None
         self._progress.gradients.rate, self._progress.by_gradients = state.get("gradients", (None, False))
 

@@ -23,6 +23,10 @@ class Pace:
     """Whether the latest step trained on what a leading loop had left of a pass, and fetched nothing."""
     has_run_out: bool = False
     """Whether the latest step came after its pass had run out, and an earlier one within a pass."""
+    is_each_step: bool = False
+    """Whether every step has been noted, right after it was made. At first, as in the run that saved."""
+    ends_pass: bool = False
+    """Whether the latest step was noted like that, and the pass ran out while it fetched."""
     _first: tuple[int, int] | None = None
     """The batches and steps at the first step within a pass."""
     _latest: tuple[int, int] | None = None
@@ -78,11 +82,15 @@ class Pace:
         self.steps += step - previous
         self.is_trailing = False
         self.has_run_out = self._first is not None and step != previous and not is_within_pass
+        self.is_each_step &= step - previous in (0, 1)
+        self.ends_pass = (
+            self.is_each_step and step != previous and self.batches > fetched and not is_within_pass
+        )
         if self._first is None:
             if not (is_within_pass and self.batches):
                 return self.restart()
             self._first = self.batches, self.steps
-            self._early = [(*self._first, epoch)]
+            self._early, self.is_each_step = [(*self._first, epoch)], self.steps == 1
             self.is_steady = 0 <= self.steps <= self.batches
             if self.is_steady and (self.steps > 1 or self.batches == self.steps):
                 self.rate = self.batches // self.steps
@@ -136,7 +144,8 @@ class GradientPace(Pace):
             self._uses_up &= not self._rest
             # At the end of a pass, a loop that leads uses up its batches too.
             is_telling = self._first is not None and not self.has_run_out
-            self.in_groups |= is_telling and self._uses_up and min(fetched, self._group) > 1
+            is_group = fetched > 1 or not is_within_pass
+            self.in_groups |= is_telling and self._uses_up and self._group > 1 and is_group
             self._group = self._rest = fetched
         self._rest -= 1
         previous = self._latest[1] if self._latest else 0
