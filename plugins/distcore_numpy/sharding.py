@@ -98,7 +98,7 @@ class NumpySharding(Sharding):
 
 
 def _agreed(shards: dict[int, np.ndarray], spec: ShardingSpec) -> ShardedArray:
-    """Build a result, checking that its replicas are equal. The core does that only for some calls."""
+    """Build a result whose replicas must be equal. The core checks only the program's own functions."""
     for first, *others in spec.mesh.groups(spec.unused_axes):
         for other in others:
             if shards[first].tobytes() != shards[other].tobytes():

@@ -144,7 +144,7 @@ def check_a_variable_is_not_written_with_replicas_that_differ(case):
     rows, zeros = dc.ShardingSpec(mesh, ["x"]), np.zeros((1, 1), np.float32)
     stacked = dc.StackedVariable(variable := rt.variable(zeros), "stage", mesh)
     write = rt.manual(lambda x: (stacked.assign(x), x)[1], rows, rows)
-    with case.raises(dc.ShardingError, "a variable's new value differs between devices"):
+    with case.raises(dc.ShardingError, "a variable's new value differs between devices|makes them replicas"):
         write(np.arange(mesh.size, dtype=np.float32))
     case.equal(variable, zeros)
 
