@@ -112,7 +112,8 @@ class Reducer:
 
     @untraced
     def before_gradient(self, slot: Slot) -> None:
-        require_owner_thread("Training")
+        if self._round is None or _private.backward_id() not in self._round.passes:
+            require_owner_thread("Training")
         if self._round is not None:
             self._round.protect(slot.position)
 

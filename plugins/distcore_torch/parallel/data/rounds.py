@@ -84,8 +84,10 @@ class Round:
     def add(self, position: int, gradient: torch.Tensor) -> None:
         """Note a new gradient. Autograd still holds that one, so its bucket leaves with the next."""
         self._launch_complete_buckets()
-        if not gradient.is_sparse:
-            self._turns.setdefault(position, len(self._turns))
+        if gradient.is_sparse:
+            return
+        self._turns.setdefault(position, len(self._turns))
+        if self._context.worker.has_streams:
             self._table.place[position] = self._place
             self._slots[position].like_gradient = functools.partial(
                 torch.empty, gradient.shape, dtype=gradient.dtype, device=gradient.device
