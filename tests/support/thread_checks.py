@@ -89,6 +89,20 @@ def check_a_second_thread_places_reads_and_computes_alone(case):
         case.equal(elsewhere(rt.start_all_reduce, np.int32(1)).wait(), np.int32(rt.world_size))
 
 
+def check_a_second_thread_cannot_have_xla_communicate(case):
+    if case.rt.backend.name != "jax":
+        return
+    jax, rows = importlib.import_module("jax"), np.arange(2.0 * len(case.rt.devices), dtype=np.float32)
+    x = case.rt.shard_batch(rows)
+    total, twice = jax.jit(lambda x: x.sum()), jax.jit(lambda x: 2 * x)
+    for function in jax.numpy.sum, total, total.lower(x).compile():
+        case.equal(function(x), rows.sum())
+        for _ in range(2):
+            refused(case, function, x)
+    for function in lambda x: x + x, twice, twice.lower(x).compile():
+        case.equal(elsewhere(function, x), 2 * rows)
+
+
 def check_batches_that_differ_on_input_threads_are_refused(case):
     rt = case.rt
 

@@ -15,6 +15,7 @@ import jax
 from distcore_jax import _private, patches
 from distcore_jax.guards import padded_rows, padded_sizes, padded_storage, read_numbers
 from distcore_jax.guards.local_values import LocalValues, is_local
+from distcore_jax.transport import threads
 
 _runtimes: weakref.WeakKeyDictionary[LocalValues, None] = weakref.WeakKeyDictionary()
 """In the order of opening. Each compares a call with its peers, so all ranks need one order."""
@@ -140,6 +141,7 @@ def _trace_call(original: Any, function: Any, options: Any, args: Any, kwargs: A
 
 
 def _run_call(original: Any, *args: Any, **params: Any) -> Any:
+    threads.check_call(args, params)
     finish = _check(params["jaxpr"], args)
     results, executable, *rest = original(*args, **params)
     _gradients.note_call(params["jaxpr"])
@@ -189,6 +191,7 @@ def _compile(original: Any, lowered: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _run_executable(original: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    threads.check_executable(compiled, (args, kwargs))
     program = getattr(compiled, "distcore_program", None)
     arguments = [] if program is None else jax.tree.leaves((args, kwargs))
     is_checked = program is not None and (compiled.distcore_checks or any(map(is_local, arguments)))
