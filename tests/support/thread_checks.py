@@ -103,6 +103,14 @@ def check_a_second_thread_cannot_have_xla_communicate(case):
         case.equal(elsewhere(function, x), 2 * rows)
 
 
+def check_a_second_thread_cannot_have_dtensor_communicate(case):
+    if case.rt.backend.name != "tensorflow":
+        return
+    _, array, x = split_value(case)
+    refused(case, importlib.import_module("tensorflow").reduce_sum, x)
+    case.equal(elsewhere(lambda: 2 * x + x), 3 * array)
+
+
 def check_batches_that_differ_on_input_threads_are_refused(case):
     rt = case.rt
 

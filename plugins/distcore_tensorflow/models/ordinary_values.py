@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
-from distcore.backend import acts_for_owner
+from distcore.backend import acts_for_owner, require_owner_thread
 from distcore_tensorflow import _private, _private_ops, _private_variables, patches
 from distcore_tensorflow.rows.comm import BatchComm
 from distcore_tensorflow.rows.draws import DRAWING
@@ -18,6 +18,13 @@ from distcore_tensorflow.rows.tags import Mark, Mode, plain, state
 from distcore_tensorflow.sharded.layouts import is_dtensor, layout_of, mesh_of
 from distcore_tensorflow.sharded.placing import Placer
 from distcore_tensorflow.transport.comparing import hashed_strings
+
+_ON_EACH_SHARD = (
+    *("Abs", "AddV2", "ClipByValue", "Exp", "Log", "Maximum", "Minimum", "Mul", "Neg", "RealDiv", "Sqrt"),
+    *("Square", "Sub", "Equal", "Greater", "Less", "NotEqual", "Cast", "Identity", "ZerosLike"),
+    *("Rank", "Shape", "Size"),
+)
+"""The ops that any thread may run on split tensors of one layout. DTensor might communicate for another."""
 
 
 def updating_once(placer: Placer) -> contextlib.AbstractContextManager[None]:
@@ -69,6 +76,8 @@ def comparing(comm: BatchComm, placer: Placer) -> contextlib.AbstractContextMana
         if state.mode is Mode.GLOBAL and tf.executing_eagerly():
             inputs = tf.nest.flatten(_private_ops.inputs_among(op, arguments))
             sharded = [each for each in inputs if isinstance(each, tf.Tensor) and is_dtensor(each)]
+            if sharded and not acts_for_owner() and comm.peers.size > 1:
+                _refuse_communication(op, sharded)
             ordinary = [each for each in inputs if sharded and _is_ordinary(each)]
             if ordinary and op not in DRAWING and is_compared(sharded):
                 note(ordinary, any(map(_is_split, sharded)), comm.line())
@@ -87,6 +96,12 @@ def comparing(comm: BatchComm, placer: Placer) -> contextlib.AbstractContextMana
         return run(function, *inputs)
 
     return patches.wrapping({patches.RUNNING_AN_OP_FAST: run_op, patches.RUNNING_A_FUNCTION: run_function})
+
+
+def _refuse_communication(op: str, sharded: list[tf.Tensor]) -> None:
+    layouts = {layout_of(each).to_string() for each in sharded if _is_split(each)}
+    if len(layouts) > (op in _ON_EACH_SHARD):
+        require_owner_thread(f"The op {op} on a split tensor")
 
 
 def _is_ordinary(value: Any) -> bool:
