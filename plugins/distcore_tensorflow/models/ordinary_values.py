@@ -99,7 +99,7 @@ def comparing(comm: BatchComm, placer: Placer) -> contextlib.AbstractContextMana
 
 
 def _refuse_communication(op: str, sharded: list[tf.Tensor]) -> None:
-    layouts = {layout_of(each).to_string() for each in sharded if _is_split(each)}
+    layouts = {str(layout_of(each)) for each in sharded if _is_split(each)}
     if len(layouts) > (op in _ON_EACH_SHARD):
         require_owner_thread(f"The op {op} on a split tensor")
 
