@@ -14,54 +14,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import attrs
-
 from distcore.backend import ShardedBatches
 from distcore.backend.checkpoints import Opaque, Parts
 from distcore.errors import ArgumentError, CheckpointError
 from distcore.runtime.training.pace import GradientPace, Pace
 from distcore.runtime.training.positions import RANDOM_PART, Position
+from distcore.runtime.training.progress import Point, Progress, unclear
 from distcore.tensors.examples import is_per_rank
 
 _MAX_LEAD = 64
-_DOUBTS = {
-    "left": (
-        "was saved after the loop had left a pass, which may be over or interrupted. If the loop left before "
-        "training on the last batch that it fetched, continuing may skip that batch",
-        "Shorten passes with feed.take(batches), and save inside the loop, after the step",
-    ),
-    "cut short": (
-        "was saved within a pass, and the loop cuts passes short by a count that the feed does not know",
-        "Shorten passes with feed.take(batches)",
-    ),
-    "read ahead": (
-        "was saved while another thread read the feed, so it may count batches that were never trained on",
-        "Iterate over the feed on the thread that saves, and let its source read ahead",
-    ),
-    "lead": (
-        "was saved by a loop that had fetched more batches than its steps explain, so it may count some that "
-        "were never trained on",
-        "Let the source read ahead, and not the loop",
-    ),
-    "first step": (
-        "was saved at a run's first step, when the loop had fetched more batches than its steps explain. "
-        "Continuing counts one as trained on for each backward pass, or else for the step, and gives the "
-        "others again, unless you pass skip_fetched=True",
-        "Save from the second step on",
-    ),
-    "unused": (
-        "was saved after the loop had fetched batches that no backward pass has followed. Continuing gives "
-        "them again, unless you pass skip_fetched=True",
-        "Save between a step and the next fetch",
-    ),
-    "last step": (
-        "was saved when a pass had run out, perhaps before its last step, so what the loop does after a "
-        "pass may or may not have happened",
-        "Call a manager's maybe_save inside the loop over the batches, or feed.end_pass() before a save that "
-        "follows that loop",
-    ),
-}
-"""Why a checkpoint may not show where the loop was, and how a program avoids that."""
 
 _feeds: "weakref.WeakValueDictionary[int, Resumable]" = weakref.WeakValueDictionary()
 _fetches = itertools.count(1)
@@ -107,134 +68,14 @@ def epoch_of(state: Mapping[str, Any]) -> int:
     return int(state["loop"][0] if "loop" in state else state["passes"] - bool(state["batches"]))
 
 
-class _Point(NamedTuple):
-    """Where a feed was at some time."""
-
-    position: Position
-    epoch: int
-    batches: int
-    random: dict[str, Any] | None = None
-    """The states of the global generators, if the next batch might be given back."""
-
-
 class _Saved(NamedTuple):
     """Where a checkpoint puts a feed."""
 
-    point: _Point
+    point: Point
     doubt: str | None
     given_back: int = 0
     by_gradients: bool = False
     """Whether backward passes have shown this, and not a manager's steps."""
-
-
-@attrs.define
-class _Progress:
-    """What the loop has done with a feed."""
-
-    epoch: int = 0
-    batches: int = 0
-    """Those given in this pass."""
-    has_left: bool = False
-    """Whether the loop has dropped its iterator before the pass's end."""
-    was_whole: bool = False
-    """Whether one iterator gave all of the latest pass that ran out."""
-    cuts_short: bool = False
-    """Whether it has ended an earlier pass itself."""
-    reader: int | None = None
-    """The thread that took the latest batch."""
-    unconfirmed: int | None = None
-    """The epoch that was loaded after it had begun, unless the program has said that it goes on."""
-    knows_epoch: bool = False
-    """Whether the loop has taken its epochs from the feed since the load."""
-    is_epoch: bool = False
-    """Whether such a loop has trained on this pass, which therefore counts even if it is cut short."""
-    before_end: _Point | None = None
-    """The point just before the feed last ran out, unless the program has ended the pass since."""
-    got_empty_pass: bool = False
-    """Whether the loaded pass had no batch left, and the loop may have counted that as an epoch."""
-    loaded_doubt: str | None = None
-    given_back: int = 0
-    """The batches that the saving loop had fetched ahead, until this loop shows that it does so too."""
-    ahead: Sequence[Any] = ()
-    """For each of those that is still to come, `_Point.random` of its first fetch."""
-    to_skip: int = 0
-    pace: Pace = attrs.Factory(Pace)
-    """By a manager's steps."""
-    gradients: GradientPace = attrs.Factory(GradientPace)
-    """By the backward passes that followed its batches."""
-    by_gradients: bool = False
-    """Whether those showed what is `given_back`."""
-    fetch: int = 0
-    """The number, among all feeds, of its latest batch. It is 0 once a backward pass has followed."""
-    trains: bool = False
-    """Whether the latest backward pass counted as its step."""
-    is_late: bool = False
-    """Whether training began before its first batch."""
-    left_over: int = 0
-    """Of a pass that was fetched to its end before any step, the batches that no step has taken since."""
-
-    @property
-    def only_seems_to_lead(self) -> bool:
-        """Whether a manager's steps mislead, as when one of the first is a pass's last, and short."""
-        return self.pace.may_lead and self.gradients.is_caught_up
-
-    def note_gradient(self) -> None:
-        """Count a backward pass, if it is this feed's."""
-        pace = self.gradients
-        self.is_late |= not (pace.batches or self.trains)
-        if self.trains:
-            if self.fetch:
-                self.left_over = 0 if self.batches or pace.steps else pace.batches
-            self.left_over = max(self.left_over - 1, 0)
-            pace.add_step(self.epoch, bool(self.batches))
-            self.is_epoch = self.knows_epoch
-        self.fetch = 0
-
-    def check_lead(self, pace: Pace) -> None:
-        """After the first step since a load, raise if batches were given back and this loop does not lead."""
-        count, self.given_back = self.given_back, 0
-        if count and not pace.may_lead:
-            raise CheckpointError(
-                f"shard_batches: the run that saved had fetched {count} more batches than its steps "
-                "explain, so the feed gave them again, but this run does not fetch ahead. Right after "
-                "the load, call feed.continue_pass() if they were not trained on, or else "
-                "feed.continue_pass(skip_fetched=True). Give a manager the number of updates made."
-            )
-
-    def check_gradients(self) -> None:
-        """Do that for a lead that backward passes showed. Raising within one of those would break it."""
-        if self.by_gradients and self.gradients.steps:
-            self.check_lead(self.gradients)
-
-    def check_epochs(self) -> None:
-        """Call this when the loop is over. One that stopped within a pass did not count passes."""
-        is_short, self.got_empty_pass = self.got_empty_pass and not self.batches, False
-        if is_short:
-            raise CheckpointError(
-                "shard_batches: this run may have stopped one epoch early. It resumed at the last batch of a "
-                "pass, so its first pass was empty, and a loop over range(step // len(loader), epochs) "
-                "counts that as the next epoch. No batch was skipped or repeated. Use feed.epochs(epochs) "
-                "and run again. If the loop counts steps, or saves the number of its unfinished epoch, the "
-                "run is complete: say so with feed.continue_pass() after the load."
-            )
-
-    def doubt(self) -> str | None:
-        """Return the key in `_DOUBTS` that applies to a checkpoint which this thread saves now."""
-        if self.reader not in (None, threading.get_ident()):
-            return "read ahead"
-        if self.batches and (self.has_left or self.cuts_short):
-            return "left" if self.has_left else "cut short"
-        return self.loaded_doubt
-
-
-def _unclear(doubt: str) -> CheckpointError:
-    """Return the error for a resumed loop that has not said where it goes on."""
-    cause, advice = _DOUBTS[doubt]
-    return CheckpointError(
-        f"shard_batches: the checkpoint {cause}. Right after loading it, call feed.continue_pass() to go on "
-        f"with what is left of that pass, or feed.end_pass() to begin the next. {advice}, and later "
-        "checkpoints need neither."
-    )
 
 
 class Resumable(ShardedBatches, ABC):
@@ -243,13 +84,13 @@ class Resumable(ShardedBatches, ABC):
     def __init__(self, position: Position, remainder: str) -> None:
         self.position = position
         self.remainder = remainder
-        self._progress = _Progress()
+        self._progress = Progress()
         self._resumed: Callable[[], Any] | None = None
         """Gives the first iterator since a load."""
         self._iterator: Callable[[], Any] = lambda: None
         """Gives the latest iterator, while the loop holds it."""
         self._is_at_step = self._is_stopping = False
-        self._recent: collections.deque[_Point] = collections.deque(maxlen=_MAX_LEAD)
+        self._recent: collections.deque[Point] = collections.deque(maxlen=_MAX_LEAD)
         """The points just before the latest batches."""
         _feeds[id(self)] = self
 
@@ -322,7 +163,7 @@ class Resumable(ShardedBatches, ABC):
             )
         self._resumed = None
         if progress.loaded_doubt:
-            raise _unclear(progress.loaded_doubt)
+            raise unclear(progress.loaded_doubt)
         if progress.batches or progress.was_whole:
             progress.pace.restart()
             progress.gradients.restart()
@@ -375,14 +216,14 @@ class Resumable(ShardedBatches, ABC):
     def _set_ahead(self, states: Sequence[Any]) -> None:
         self._progress.ahead = states
 
-    def _point(self) -> _Point:
+    def _point(self) -> Point:
         progress, position = self._progress, self.position
         paces = progress.pace, progress.gradients
         is_early = all(not pace.steps and pace.batches <= _MAX_LEAD for pace in paces)
         is_kept = is_early or any(pace.may_lead for pace in paces)
         random = progress.ahead[0] if progress.ahead else position.global_states() if is_kept else None
         starts_again = position.can_end_early and not progress.batches and not position.is_resuming
-        return _Point(position.snapshot(ended=starts_again), progress.epoch, progress.batches, random)
+        return Point(position.snapshot(ended=starts_again), progress.epoch, progress.batches, random)
 
     def _note_step(self, step: int, previous: int) -> None:
         progress = self._progress
@@ -409,7 +250,7 @@ class Resumable(ShardedBatches, ABC):
     def _after_training(self) -> _Saved:
         """Go by a manager's steps if they explain the batches, and else by the backward passes."""
         progress, pace = self._progress, self._progress.pace
-        now = _Saved(_Point(self.position, progress.epoch, progress.batches), progress.doubt())
+        now = _Saved(Point(self.position, progress.epoch, progress.batches), progress.doubt())
         if now.doubt == "read ahead":
             return now
         # A job that leaves a pass only to stop has interrupted it.
@@ -461,7 +302,7 @@ class Resumable(ShardedBatches, ABC):
         is_cut = progress.batches > 1
         # The loaded pass may have run out before the loop's count did, so the next one tells too.
         if progress.unconfirmed in (progress.epoch, progress.epoch - is_cut):
-            raise _unclear("cut short")
+            raise unclear("cut short")
         progress.cuts_short |= is_cut
 
     def _end(self) -> None:
@@ -491,7 +332,7 @@ class Resumable(ShardedBatches, ABC):
         epoch, batches, doubt = state.get("loop", (epoch_of(state), state["batches"], None))
         rate, lead = state.get("pace", (None, 0))
         self._progress.got_empty_pass = False
-        self._progress = _Progress(epoch, batches, loaded_doubt=doubt, given_back=lead, pace=Pace(rate))
+        self._progress = Progress(epoch, batches, loaded_doubt=doubt, given_back=lead, pace=Pace(rate))
         self._progress.pace.is_each_step = state.get("each step", False)
         self._progress.unconfirmed = epoch if batches else None
         self._progress.gradients.rate, self._progress.by_gradients = state.get("gradients", (None, False))
